@@ -1,0 +1,202 @@
+//! The one error type of `acl`, `hccl` and `lccl`.
+
+use std::{error::Error as StdError, fmt, sync::Arc};
+
+use crate::LogicalId;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What sort of thing went wrong, for programs that react to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, file or environment variable is wrong. Nothing was enqueued.
+    InvalidInput,
+    /// This chip, CANN release or topology cannot do what was asked.
+    Unsupported,
+    /// A library, device, port or other resource is missing or taken.
+    Unavailable,
+    /// Not yet: the same call may succeed later.
+    NotReady,
+    /// A deadline passed. The work that was waited for may still be running.
+    Timeout,
+    /// An earlier failure made this object unusable. Drop it and build a new one.
+    Poisoned,
+    /// A peer died, closed its end or fell silent.
+    Disconnected,
+    /// A peer did not prove the shared secret, or does not speak our protocol.
+    Refused,
+    /// Device or pinned memory ran out.
+    OutOfMemory,
+    /// CANN reported a failure: see [`Error::code`] and [`Error::vendor_message`].
+    Vendor,
+    /// The operating system reported a failure.
+    Io,
+    /// An error of the application's own, from [`Error::other`].
+    Other,
+}
+
+/// A failure, with as much of the call, rank, device, code and CANN's own message as is known.
+///
+/// Its `Display` form holds all of them, and so does `Debug`, since that is what `main` prints.
+#[derive(Clone)]
+pub struct Error(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    call: Option<&'static str>,
+    rank: Option<usize>,
+    device: Option<LogicalId>,
+    code: Option<i32>,
+    vendor_message: Option<String>,
+    other: Option<Arc<dyn StdError + Send + Sync>>,
+}
+
+impl Error {
+    /// An error of the given kind. The message should name the cause and the remedy.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Inner {
+            kind,
+            message: message.into(),
+            call: None,
+            rank: None,
+            device: None,
+            code: None,
+            vendor_message: None,
+            other: None,
+        }))
+    }
+
+    /// Wraps an error of the application's own, or a string, so that a rank can return it.
+    pub fn other(error: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        let error = error.into();
+        let mut this = Self::new(ErrorKind::Other, error.to_string());
+        this.0.other = Some(error.into());
+        this
+    }
+
+    /// The sort of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The C function that failed, or the method that refused its arguments.
+    pub fn call(&self) -> Option<&str> {
+        self.0.call
+    }
+
+    /// The rank on which it happened.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+
+    /// The device on which it happened.
+    pub fn device(&self) -> Option<LogicalId> {
+        self.0.device
+    }
+
+    /// The `aclError`, `HcclResult` or LCCL code that [`call`](Self::call) returned.
+    pub fn code(&self) -> Option<i32> {
+        self.0.code
+    }
+
+    /// CANN's own account of the failure.
+    #[doc(alias = "aclGetRecentErrMsg")]
+    pub fn vendor_message(&self) -> Option<&str> {
+        self.0.vendor_message.as_deref()
+    }
+
+    /// The error that was given to [`Error::other`], if it has type `E`.
+    pub fn downcast_ref<E: StdError + 'static>(&self) -> Option<&E> {
+        self.0.other.as_deref()?.downcast_ref()
+    }
+}
+
+/// Builders for the crates of this workspace. The innermost context wins, as it is the most exact.
+#[doc(hidden)]
+impl Error {
+    #[cold]
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// An operating-system failure while doing `what`, such as "reading ranks.json".
+    #[cold]
+    pub fn io(what: impl fmt::Display, error: std::io::Error) -> Self {
+        let mut this = Self::new(ErrorKind::Io, format!("{what}: {error}"));
+        this.0.other = Some(Arc::new(error));
+        this
+    }
+
+    pub fn in_call(mut self, call: &'static str) -> Self {
+        self.0.call.get_or_insert(call);
+        self
+    }
+
+    pub fn on_rank(mut self, rank: usize) -> Self {
+        self.0.rank.get_or_insert(rank);
+        self
+    }
+
+    pub fn on_device(mut self, device: LogicalId) -> Self {
+        self.0.device.get_or_insert(device);
+        self
+    }
+
+    pub fn with_code(mut self, code: i32, vendor_message: Option<String>) -> Self {
+        self.0.code = Some(code);
+        self.0.vendor_message = vendor_message;
+        self
+    }
+
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Appends a remedy to the message.
+    pub fn with_hint(mut self, hint: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {hint}", self.0.message);
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let inner = &*self.0;
+        let place = match (inner.rank, inner.device) {
+            (Some(rank), Some(device)) => Some(format!("rank {rank} (device {device})")),
+            (Some(rank), None) => Some(format!("rank {rank}")),
+            (None, Some(device)) => Some(format!("device {device}")),
+            (None, None) => None,
+        };
+        match (inner.call, place) {
+            (Some(call), Some(place)) => write!(f, "{call} on {place}: ")?,
+            (Some(call), None) => write!(f, "{call}: ")?,
+            (None, Some(place)) => write!(f, "{place}: ")?,
+            (None, None) => {}
+        }
+        f.write_str(&inner.message)?;
+        match &inner.vendor_message {
+            Some(message) => write!(f, ". CANN says: {message}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        // The wrapped error's own text is already part of ours.
+        self.0.other.as_deref()?.source()
+    }
+}

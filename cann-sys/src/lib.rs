@@ -1,0 +1,1 @@
+//! C types, the function table and the loader for CANN.

@@ -1,0 +1,1 @@
+//! Finds deadlocks, races and wrong results in schedules and traces.

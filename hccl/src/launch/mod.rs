@@ -1,0 +1,1 @@
+//! What a launcher tells a process, and how its ranks first meet.

@@ -1,0 +1,1 @@
+//! Framed, authenticated TCP connections between our own processes.

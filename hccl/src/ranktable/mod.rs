@@ -1,0 +1,1 @@
+//! Rank tables: which rank runs on which device of which server.

@@ -1,0 +1,1 @@
+//! Low-latency collectives on one host.

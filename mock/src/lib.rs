@@ -1,0 +1,1 @@
+//! ACL, HCCL and LCCL on the CPU, behind their C ABI.

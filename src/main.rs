@@ -1,0 +1,3 @@
+//! The `hccl-rs` command.
+
+fn main() {}
