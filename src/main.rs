@@ -1,3 +1,53 @@
 //! The `hccl-rs` command.
 
-fn main() {}
+mod bench;
+mod check;
+mod doctor;
+mod ranktable;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+/// Launch, benchmark, diagnose and check communication on Ascend NPUs, or on a CPU mock.
+///
+/// HCCL_RS_BACKEND chooses the backend: `real`, `mock` or `auto` (the default), which uses the
+/// mock only on a machine with neither CANN nor an Ascend driver.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    /// The least severe log lines to print: off, error, warn, info, debug or trace
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "warn")]
+    log: LevelFilter,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Bench(bench::Args),
+    Run(run::Args),
+    Doctor(doctor::Args),
+    Ranktable(ranktable::Args),
+    Check(check::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_max_level(cli.log)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .without_time()
+        .init();
+    match cli.command {
+        Command::Bench(args) => bench::main(args),
+        Command::Run(args) => run::main(args),
+        Command::Doctor(args) => doctor::main(args),
+        Command::Ranktable(args) => ranktable::main(args),
+        Command::Check(args) => check::main(args),
+    }
+}

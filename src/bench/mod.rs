@@ -1,0 +1,11 @@
+//! The `bench` subcommand.
+
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn main(_: Args) -> ExitCode {
+    eprintln!("hccl-rs bench is not built yet");
+    ExitCode::FAILURE
+}
