@@ -1,1 +1,21 @@
-//! C types, the function table and the loader for CANN.
+//! C types, the function table and the run-time loader for Huawei CANN (ACL, HCCL and LCCL).
+//!
+//! Nothing is linked, so building needs neither CANN nor clang. [`load`] finds the libraries
+//! and fills an [`Api`], in which a function that the release lacks is `None`.
+//!
+//! Types and constants keep their C names and come from `include/cann.h`. A C enum is an
+//! integer newtype, because a newer library may return a value that this crate has never seen.
+//! For safe wrappers, see the `hccl` crate.
+//!
+
+#[allow(missing_docs, non_camel_case_types, non_snake_case)]
+#[allow(clippy::undocumented_unsafe_blocks)]
+#[rustfmt::skip]
+#[macro_use]
+mod bindings;
+#[allow(dead_code)]
+mod api;
+mod config;
+
+pub use api::{Api, Library};
+pub use bindings::*;

@@ -1,0 +1,41 @@
+/* The calls of libmsprofiler.so that the vendor's hccl_test links. */
+#ifndef HCCL_RS_CANN_PROFILER_H
+#define HCCL_RS_CANN_PROFILER_H
+
+#include "acl_types.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct aclprofConfig aclprofConfig;
+typedef struct aclprofAicoreEvents aclprofAicoreEvents;
+
+typedef enum {
+    ACL_AICORE_ARITHMETIC_UTILIZATION = 0,
+    ACL_AICORE_PIPE_UTILIZATION = 1,
+    ACL_AICORE_MEMORY_BANDWIDTH = 2,
+    ACL_AICORE_L0B_AND_WIDTH = 3,
+    ACL_AICORE_RESOURCE_CONFLICT_RATIO = 4,
+    ACL_AICORE_MEMORY_UB = 5,
+    ACL_AICORE_L2_CACHE = 6,
+    ACL_AICORE_PIPE_EXECUTE_UTILIZATION = 7,
+    ACL_AICORE_MEMORY_ACCESS = 8,
+    ACL_AICORE_NONE = 255,
+} aclprofAicoreMetrics;
+
+/* Sessions */
+aclprofConfig *aclprofCreateConfig(uint32_t *deviceIdList, uint32_t deviceNums,
+                                   aclprofAicoreMetrics aicoreMetrics,
+                                   const aclprofAicoreEvents *aicoreEvents,
+                                   uint64_t dataTypeConfig);
+aclError aclprofFinalize(void);
+aclError aclprofInit(const char *profilerResultPath, size_t length);
+aclError aclprofStart(const aclprofConfig *profilerConfig);
+aclError aclprofStop(const aclprofConfig *profilerConfig);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
