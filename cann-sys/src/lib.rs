@@ -7,15 +7,22 @@
 //! integer newtype, because a newer library may return a value that this crate has never seen.
 //! For safe wrappers, see the `hccl` crate.
 //!
+//! ```no_run
+//! let cann = cann_sys::load::cann(None)?;
+//! println!("CANN {:?} from {:?}", cann.release(), cann.paths);
+//! println!("one-sided put: {}", cann.api.HcclBatchPut.is_some());
+//! # Ok::<(), cann_sys::load::LoadError>(())
+//! ```
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case)]
 #[allow(clippy::undocumented_unsafe_blocks)]
 #[rustfmt::skip]
 #[macro_use]
 mod bindings;
-#[allow(dead_code)]
 mod api;
 mod config;
+pub mod load;
 
 pub use api::{Api, Library};
 pub use bindings::*;
+pub use load::{LoadError, Loaded};
