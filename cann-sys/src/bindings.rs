@@ -470,6 +470,33 @@ pub struct aclCANNPackageVersion {
     pub patchVersion: [::core::ffi::c_char; 64usize],
     pub reserved: [::core::ffi::c_char; 128usize],
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    [
+        "Size of aclCANNPackageVersion",
+    ][::core::mem::size_of::<aclCANNPackageVersion>() - 512usize];
+    [
+        "Alignment of aclCANNPackageVersion",
+    ][::core::mem::align_of::<aclCANNPackageVersion>() - 1usize];
+    [
+        "Offset of field: aclCANNPackageVersion::version",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, version) - 0usize];
+    [
+        "Offset of field: aclCANNPackageVersion::majorVersion",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, majorVersion) - 128usize];
+    [
+        "Offset of field: aclCANNPackageVersion::minorVersion",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, minorVersion) - 192usize];
+    [
+        "Offset of field: aclCANNPackageVersion::releaseVersion",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, releaseVersion) - 256usize];
+    [
+        "Offset of field: aclCANNPackageVersion::patchVersion",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, patchVersion) - 320usize];
+    [
+        "Offset of field: aclCANNPackageVersion::reserved",
+    ][::core::mem::offset_of!(aclCANNPackageVersion, reserved) - 384usize];
+};
 impl Default for aclCANNPackageVersion {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -485,6 +512,19 @@ pub struct aclrtMemLocation {
     pub id: u32,
     pub type_: aclrtMemLocationType,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of aclrtMemLocation"][::core::mem::size_of::<aclrtMemLocation>() - 8usize];
+    [
+        "Alignment of aclrtMemLocation",
+    ][::core::mem::align_of::<aclrtMemLocation>() - 4usize];
+    [
+        "Offset of field: aclrtMemLocation::id",
+    ][::core::mem::offset_of!(aclrtMemLocation, id) - 0usize];
+    [
+        "Offset of field: aclrtMemLocation::type_",
+    ][::core::mem::offset_of!(aclrtMemLocation, type_) - 4usize];
+};
 impl Default for aclrtMemLocation {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -503,6 +543,30 @@ pub struct aclrtPhysicalMemProp {
     pub location: aclrtMemLocation,
     pub reserve: u64,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    [
+        "Size of aclrtPhysicalMemProp",
+    ][::core::mem::size_of::<aclrtPhysicalMemProp>() - 32usize];
+    [
+        "Alignment of aclrtPhysicalMemProp",
+    ][::core::mem::align_of::<aclrtPhysicalMemProp>() - 8usize];
+    [
+        "Offset of field: aclrtPhysicalMemProp::handleType",
+    ][::core::mem::offset_of!(aclrtPhysicalMemProp, handleType) - 0usize];
+    [
+        "Offset of field: aclrtPhysicalMemProp::allocationType",
+    ][::core::mem::offset_of!(aclrtPhysicalMemProp, allocationType) - 4usize];
+    [
+        "Offset of field: aclrtPhysicalMemProp::memAttr",
+    ][::core::mem::offset_of!(aclrtPhysicalMemProp, memAttr) - 8usize];
+    [
+        "Offset of field: aclrtPhysicalMemProp::location",
+    ][::core::mem::offset_of!(aclrtPhysicalMemProp, location) - 12usize];
+    [
+        "Offset of field: aclrtPhysicalMemProp::reserve",
+    ][::core::mem::offset_of!(aclrtPhysicalMemProp, reserve) - 24usize];
+};
 impl Default for aclrtPhysicalMemProp {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -519,6 +583,24 @@ pub struct aclrtPtrAttributes {
     pub pageSize: u32,
     pub rsv: [u32; 4usize],
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    [
+        "Size of aclrtPtrAttributes",
+    ][::core::mem::size_of::<aclrtPtrAttributes>() - 28usize];
+    [
+        "Alignment of aclrtPtrAttributes",
+    ][::core::mem::align_of::<aclrtPtrAttributes>() - 4usize];
+    [
+        "Offset of field: aclrtPtrAttributes::location",
+    ][::core::mem::offset_of!(aclrtPtrAttributes, location) - 0usize];
+    [
+        "Offset of field: aclrtPtrAttributes::pageSize",
+    ][::core::mem::offset_of!(aclrtPtrAttributes, pageSize) - 8usize];
+    [
+        "Offset of field: aclrtPtrAttributes::rsv",
+    ][::core::mem::offset_of!(aclrtPtrAttributes, rsv) - 12usize];
+};
 impl Default for aclrtPtrAttributes {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -703,6 +785,65 @@ pub struct HcclCommConfig {
     pub hcclQos: u32,
     pub hcclSymWinMaxMemSizePerRank: u64,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclCommConfig"][::core::mem::size_of::<HcclCommConfig>() - 2240usize];
+    ["Alignment of HcclCommConfig"][::core::mem::align_of::<HcclCommConfig>() - 8usize];
+    [
+        "Offset of field: HcclCommConfig::reserved",
+    ][::core::mem::offset_of!(HcclCommConfig, reserved) - 0usize];
+    [
+        "Offset of field: HcclCommConfig::hcclBufferSize",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclBufferSize) - 24usize];
+    [
+        "Offset of field: HcclCommConfig::hcclDeterministic",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclDeterministic) - 28usize];
+    [
+        "Offset of field: HcclCommConfig::hcclCommName",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclCommName) - 32usize];
+    [
+        "Offset of field: HcclCommConfig::hcclUdi",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclUdi) - 160usize];
+    [
+        "Offset of field: HcclCommConfig::hcclOpExpansionMode",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclOpExpansionMode) - 288usize];
+    [
+        "Offset of field: HcclCommConfig::hcclRdmaTrafficClass",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclRdmaTrafficClass) - 292usize];
+    [
+        "Offset of field: HcclCommConfig::hcclRdmaServiceLevel",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclRdmaServiceLevel) - 296usize];
+    [
+        "Offset of field: HcclCommConfig::hcclWorldRankID",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclWorldRankID) - 300usize];
+    [
+        "Offset of field: HcclCommConfig::hcclJobID",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclJobID) - 304usize];
+    [
+        "Offset of field: HcclCommConfig::aclGraphZeroCopyEnable",
+    ][::core::mem::offset_of!(HcclCommConfig, aclGraphZeroCopyEnable) - 312usize];
+    [
+        "Offset of field: HcclCommConfig::hcclExecTimeOut",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclExecTimeOut) - 316usize];
+    [
+        "Offset of field: HcclCommConfig::hcclAlgo",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclAlgo) - 320usize];
+    [
+        "Offset of field: HcclCommConfig::hcclRetryEnable",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclRetryEnable) - 1920usize];
+    [
+        "Offset of field: HcclCommConfig::hcclRetryParams",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclRetryParams) - 1970usize];
+    [
+        "Offset of field: HcclCommConfig::hcclBufferName",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclBufferName) - 2098usize];
+    [
+        "Offset of field: HcclCommConfig::hcclQos",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclQos) - 2228usize];
+    [
+        "Offset of field: HcclCommConfig::hcclSymWinMaxMemSizePerRank",
+    ][::core::mem::offset_of!(HcclCommConfig, hcclSymWinMaxMemSizePerRank) - 2232usize];
+};
 impl Default for HcclCommConfig {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -717,6 +858,16 @@ impl Default for HcclCommConfig {
 pub union HcclConfigValue {
     pub value: i32,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclConfigValue"][::core::mem::size_of::<HcclConfigValue>() - 4usize];
+    [
+        "Alignment of HcclConfigValue",
+    ][::core::mem::align_of::<HcclConfigValue>() - 4usize];
+    [
+        "Offset of field: HcclConfigValue::value",
+    ][::core::mem::offset_of!(HcclConfigValue, value) - 0usize];
+};
 impl Default for HcclConfigValue {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -738,6 +889,16 @@ pub struct HcclMem {
     pub addr: *mut ::core::ffi::c_void,
     pub size: u64,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclMem"][::core::mem::size_of::<HcclMem>() - 24usize];
+    ["Alignment of HcclMem"][::core::mem::align_of::<HcclMem>() - 8usize];
+    [
+        "Offset of field: HcclMem::type_",
+    ][::core::mem::offset_of!(HcclMem, type_) - 0usize];
+    ["Offset of field: HcclMem::addr"][::core::mem::offset_of!(HcclMem, addr) - 8usize];
+    ["Offset of field: HcclMem::size"][::core::mem::offset_of!(HcclMem, size) - 16usize];
+};
 impl Default for HcclMem {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -752,6 +913,14 @@ impl Default for HcclMem {
 pub struct HcclMemDesc {
     pub desc: [::core::ffi::c_char; 512usize],
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclMemDesc"][::core::mem::size_of::<HcclMemDesc>() - 512usize];
+    ["Alignment of HcclMemDesc"][::core::mem::align_of::<HcclMemDesc>() - 1usize];
+    [
+        "Offset of field: HcclMemDesc::desc",
+    ][::core::mem::offset_of!(HcclMemDesc, desc) - 0usize];
+};
 impl Default for HcclMemDesc {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -767,6 +936,17 @@ pub struct HcclMemDescs {
     pub array: *mut HcclMemDesc,
     pub arrayLength: u32,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclMemDescs"][::core::mem::size_of::<HcclMemDescs>() - 16usize];
+    ["Alignment of HcclMemDescs"][::core::mem::align_of::<HcclMemDescs>() - 8usize];
+    [
+        "Offset of field: HcclMemDescs::array",
+    ][::core::mem::offset_of!(HcclMemDescs, array) - 0usize];
+    [
+        "Offset of field: HcclMemDescs::arrayLength",
+    ][::core::mem::offset_of!(HcclMemDescs, arrayLength) - 8usize];
+};
 impl Default for HcclMemDescs {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -784,6 +964,25 @@ pub struct HcclOneSideOpDesc {
     pub count: u64,
     pub dataType: HcclDataType,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclOneSideOpDesc"][::core::mem::size_of::<HcclOneSideOpDesc>() - 32usize];
+    [
+        "Alignment of HcclOneSideOpDesc",
+    ][::core::mem::align_of::<HcclOneSideOpDesc>() - 8usize];
+    [
+        "Offset of field: HcclOneSideOpDesc::localAddr",
+    ][::core::mem::offset_of!(HcclOneSideOpDesc, localAddr) - 0usize];
+    [
+        "Offset of field: HcclOneSideOpDesc::remoteAddr",
+    ][::core::mem::offset_of!(HcclOneSideOpDesc, remoteAddr) - 8usize];
+    [
+        "Offset of field: HcclOneSideOpDesc::count",
+    ][::core::mem::offset_of!(HcclOneSideOpDesc, count) - 16usize];
+    [
+        "Offset of field: HcclOneSideOpDesc::dataType",
+    ][::core::mem::offset_of!(HcclOneSideOpDesc, dataType) - 24usize];
+};
 impl Default for HcclOneSideOpDesc {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -801,6 +1000,25 @@ pub struct HcclPrepareConfig {
     pub rsvd1: u64,
     pub rsvd2: u64,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclPrepareConfig"][::core::mem::size_of::<HcclPrepareConfig>() - 32usize];
+    [
+        "Alignment of HcclPrepareConfig",
+    ][::core::mem::align_of::<HcclPrepareConfig>() - 8usize];
+    [
+        "Offset of field: HcclPrepareConfig::topoType",
+    ][::core::mem::offset_of!(HcclPrepareConfig, topoType) - 0usize];
+    [
+        "Offset of field: HcclPrepareConfig::rsvd0",
+    ][::core::mem::offset_of!(HcclPrepareConfig, rsvd0) - 8usize];
+    [
+        "Offset of field: HcclPrepareConfig::rsvd1",
+    ][::core::mem::offset_of!(HcclPrepareConfig, rsvd1) - 16usize];
+    [
+        "Offset of field: HcclPrepareConfig::rsvd2",
+    ][::core::mem::offset_of!(HcclPrepareConfig, rsvd2) - 24usize];
+};
 impl Default for HcclPrepareConfig {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -815,6 +1033,14 @@ impl Default for HcclPrepareConfig {
 pub struct HcclRootInfo {
     pub internal: [::core::ffi::c_char; 4108usize],
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclRootInfo"][::core::mem::size_of::<HcclRootInfo>() - 4108usize];
+    ["Alignment of HcclRootInfo"][::core::mem::align_of::<HcclRootInfo>() - 1usize];
+    [
+        "Offset of field: HcclRootInfo::internal",
+    ][::core::mem::offset_of!(HcclRootInfo, internal) - 0usize];
+};
 impl Default for HcclRootInfo {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -833,6 +1059,28 @@ pub struct HcclSendRecvItem {
     pub dataType: HcclDataType,
     pub remoteRank: u32,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclSendRecvItem"][::core::mem::size_of::<HcclSendRecvItem>() - 32usize];
+    [
+        "Alignment of HcclSendRecvItem",
+    ][::core::mem::align_of::<HcclSendRecvItem>() - 8usize];
+    [
+        "Offset of field: HcclSendRecvItem::sendRecvType",
+    ][::core::mem::offset_of!(HcclSendRecvItem, sendRecvType) - 0usize];
+    [
+        "Offset of field: HcclSendRecvItem::buf",
+    ][::core::mem::offset_of!(HcclSendRecvItem, buf) - 8usize];
+    [
+        "Offset of field: HcclSendRecvItem::count",
+    ][::core::mem::offset_of!(HcclSendRecvItem, count) - 16usize];
+    [
+        "Offset of field: HcclSendRecvItem::dataType",
+    ][::core::mem::offset_of!(HcclSendRecvItem, dataType) - 24usize];
+    [
+        "Offset of field: HcclSendRecvItem::remoteRank",
+    ][::core::mem::offset_of!(HcclSendRecvItem, remoteRank) - 28usize];
+};
 impl Default for HcclSendRecvItem {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -860,6 +1108,17 @@ pub struct CommAttr {
     pub mode: WorkMode,
     pub deviceId: u32,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of CommAttr"][::core::mem::size_of::<CommAttr>() - 8usize];
+    ["Alignment of CommAttr"][::core::mem::align_of::<CommAttr>() - 4usize];
+    [
+        "Offset of field: CommAttr::mode",
+    ][::core::mem::offset_of!(CommAttr, mode) - 0usize];
+    [
+        "Offset of field: CommAttr::deviceId",
+    ][::core::mem::offset_of!(CommAttr, deviceId) - 4usize];
+};
 impl Default for CommAttr {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -878,12 +1137,40 @@ pub struct HcclStatus {
     pub cancelled: ::core::ffi::c_int,
     pub count: ::core::ffi::c_int,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of HcclStatus"][::core::mem::size_of::<HcclStatus>() - 20usize];
+    ["Alignment of HcclStatus"][::core::mem::align_of::<HcclStatus>() - 4usize];
+    [
+        "Offset of field: HcclStatus::srcRank",
+    ][::core::mem::offset_of!(HcclStatus, srcRank) - 0usize];
+    [
+        "Offset of field: HcclStatus::tag",
+    ][::core::mem::offset_of!(HcclStatus, tag) - 4usize];
+    [
+        "Offset of field: HcclStatus::error",
+    ][::core::mem::offset_of!(HcclStatus, error) - 8usize];
+    [
+        "Offset of field: HcclStatus::cancelled",
+    ][::core::mem::offset_of!(HcclStatus, cancelled) - 12usize];
+    [
+        "Offset of field: HcclStatus::count",
+    ][::core::mem::offset_of!(HcclStatus, count) - 16usize];
+};
 pub type LcalCommPtr = *mut ::core::ffi::c_void;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct LcalUniqueId {
     pub internal: [::core::ffi::c_char; 128usize],
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of LcalUniqueId"][::core::mem::size_of::<LcalUniqueId>() - 128usize];
+    ["Alignment of LcalUniqueId"][::core::mem::align_of::<LcalUniqueId>() - 1usize];
+    [
+        "Offset of field: LcalUniqueId::internal",
+    ][::core::mem::offset_of!(LcalUniqueId, internal) - 0usize];
+};
 impl Default for LcalUniqueId {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -917,6 +1204,23 @@ pub struct hcclMockAccess {
     pub reads: u32,
     pub writes: u32,
 }
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of hcclMockAccess"][::core::mem::size_of::<hcclMockAccess>() - 24usize];
+    ["Alignment of hcclMockAccess"][::core::mem::align_of::<hcclMockAccess>() - 8usize];
+    [
+        "Offset of field: hcclMockAccess::addr",
+    ][::core::mem::offset_of!(hcclMockAccess, addr) - 0usize];
+    [
+        "Offset of field: hcclMockAccess::size",
+    ][::core::mem::offset_of!(hcclMockAccess, size) - 8usize];
+    [
+        "Offset of field: hcclMockAccess::reads",
+    ][::core::mem::offset_of!(hcclMockAccess, reads) - 16usize];
+    [
+        "Offset of field: hcclMockAccess::writes",
+    ][::core::mem::offset_of!(hcclMockAccess, writes) - 20usize];
+};
 impl Default for hcclMockAccess {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
@@ -1062,6 +1366,15 @@ macro_rules! for_each_function {
             [Acl] aclmdlRICaptureEnd = "aclmdlRICaptureEnd" (stream: aclrtStream, modelRI: *mut aclmdlRI) -> aclError;
             [Acl] aclmdlRIExecuteAsync = "aclmdlRIExecuteAsync" (modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
             [Acl] aclmdlRIDestroy = "aclmdlRIDestroy" (modelRI: aclmdlRI) -> aclError;
+            [Hccd] HcclInitComm = "HcclInitComm" (rankTable: *const c_char, rank: u32, attr: *const CommAttr, comm: *mut HcclComm) -> HcclResult;
+            [Hccd] HcclFinalizeComm = "HcclFinalizeComm" (comm: HcclComm) -> HcclResult;
+            [Hccd] HcclRegisterMemory = "HcclRegisterMemory" (comm: HcclComm, buffer: *mut c_void, size: u64) -> HcclResult;
+            [Hccd] HcclUnregisterMemory = "HcclUnregisterMemory" (comm: HcclComm, buffer: *mut c_void) -> HcclResult;
+            [Hccd] HcclIsend = "HcclIsend" (buffer: *mut c_void, count: c_int, dataType: HcclDataType, dstRank: c_int, tag: c_int, comm: HcclComm, request: *mut HcclRequest) -> c_int;
+            [Hccd] HcclImprobe = "HcclImprobe" (srcRank: c_int, tag: c_int, comm: HcclComm, flag: *mut c_int, msg: *mut HcclMessage, status: *mut HcclStatus) -> c_int;
+            [Hccd] HcclGetCount = "HcclGetCount" (status: *const HcclStatus, dataType: HcclDataType, count: *mut c_int) -> c_int;
+            [Hccd] HcclImrecv = "HcclImrecv" (buffer: *mut c_void, count: c_int, dataType: HcclDataType, msg: *mut HcclMessage, request: *mut HcclRequest) -> c_int;
+            [Hccd] HcclTestSome = "HcclTestSome" (count: c_int, requestArray: *mut HcclRequest, compCount: *mut c_int, compIndices: *mut c_int, compStatus: *mut HcclStatus) -> c_int;
             [Hccl] HcclBatchSendRecv = "HcclBatchSendRecv" (sendRecvInfo: *mut HcclSendRecvItem, itemNum: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult;
             [Hccl] HcclRecv = "HcclRecv" (recvBuf: *mut c_void, count: u64, dataType: HcclDataType, srcRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult;
             [Hccl] HcclSend = "HcclSend" (sendBuf: *mut c_void, count: u64, dataType: HcclDataType, destRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult;
@@ -1122,16 +1435,7 @@ macro_rules! for_each_function {
             [Hcomm] HcclCommWorkingDevNicSet = "HcclCommWorkingDevNicSet" (comm: HcclComm, ranks: *mut u32, useBackup: *mut bool, nRanks: u32) -> HcclResult;
             [Hcomm] HcclGroupEnd = "HcclGroupEnd" () -> HcclResult;
             [Hcomm] HcclGroupStart = "HcclGroupStart" () -> HcclResult;
-            [Hccd] HcclInitComm = "HcclInitComm" (rankTable: *const c_char, rank: u32, attr: *const CommAttr, comm: *mut HcclComm) -> HcclResult;
-            [Hccd] HcclFinalizeComm = "HcclFinalizeComm" (comm: HcclComm) -> HcclResult;
-            [Hccd] HcclRegisterMemory = "HcclRegisterMemory" (comm: HcclComm, buffer: *mut c_void, size: u64) -> HcclResult;
-            [Hccd] HcclUnregisterMemory = "HcclUnregisterMemory" (comm: HcclComm, buffer: *mut c_void) -> HcclResult;
-            [Hccd] HcclIsend = "HcclIsend" (buffer: *mut c_void, count: c_int, dataType: HcclDataType, dstRank: c_int, tag: c_int, comm: HcclComm, request: *mut HcclRequest) -> c_int;
-            [Hccd] HcclImprobe = "HcclImprobe" (srcRank: c_int, tag: c_int, comm: HcclComm, flag: *mut c_int, msg: *mut HcclMessage, status: *mut HcclStatus) -> c_int;
-            [Hccd] HcclGetCount = "HcclGetCount" (status: *const HcclStatus, dataType: HcclDataType, count: *mut c_int) -> c_int;
-            [Hccd] HcclImrecv = "HcclImrecv" (buffer: *mut c_void, count: c_int, dataType: HcclDataType, msg: *mut HcclMessage, request: *mut HcclRequest) -> c_int;
-            [Hccd] HcclTestSome = "HcclTestSome" (count: c_int, requestArray: *mut HcclRequest, compCount: *mut c_int, compIndices: *mut c_int, compStatus: *mut HcclStatus) -> c_int;
-            [Lcal] LcalCommInitRankLocal = "LcalCommInitRankLocal" (rankSize: c_int, rank: c_int, comm: *mut LcalCommPtr) -> c_int;
+            [Lcal] LcalCommInitRankLocal = "LcalCommInitRankLocal" (rankSize: c_int, rank: c_int, comms: *mut LcalCommPtr) -> c_int;
             [Lcal] LcalCommInitRankWithDomain = "LcalCommInitRankWithDomain" (commDomain: c_int, rankSize: c_int, rank: c_int, comm: *mut LcalCommPtr) -> c_int;
             [Lcal] LcalCommInitRankWithCustDomainSize = "LcalCommInitRankWithCustDomainSize" (commDomain: c_int, bufferSize: c_int, rankSize: c_int, rank: c_int, comm: *mut LcalCommPtr, isEnableAutoMagicNum: bool) -> c_int;
             [Lcal] LcalCommInitThread = "LcalCommInitThread" (rank: c_int, rankSize: c_int, uid: *const c_char, comms: *mut LcalCommPtr) -> c_int;
@@ -1153,16 +1457,16 @@ macro_rules! for_each_function {
             [Lcal] LcclAll2All = "_ZNK4Lcal4Lccl7All2AllEPvS1_l12HcclDataTypeS1_" (lccl: *const c_void, sendBuf: *mut c_void, recvBuf: *mut c_void, count: i64, dataType: HcclDataType, stream: aclrtStream) -> c_int;
             [Lcal] LcclAll2AllStrided = "_ZNK4Lcal4Lccl7All2AllEPvS1_lii12HcclDataTypeS1_" (lccl: *const c_void, sendBuf: *mut c_void, recvBuf: *mut c_void, count: i64, burstLen: c_int, stride: c_int, dataType: HcclDataType, stream: aclrtStream) -> c_int;
             [Lcal] LcclGetBlockNum = "_ZNK4Lcal4Lccl11GetBlockNumENS_8LcalTypeEjlij" (lccl: *const c_void, cclType: LcalType, rankSize: u32, dataSize: i64, localRankSize: c_int, extraFlag: u32) -> u32;
-            [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
-            [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
-            [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;
-            [Profiler] aclprofStart = "aclprofStart" (profilerConfig: *const aclprofConfig) -> aclError;
-            [Profiler] aclprofStop = "aclprofStop" (profilerConfig: *const aclprofConfig) -> aclError;
             [Mock] hcclMockVersion = "hcclMockVersion" () -> *const c_char;
             [Mock] hcclMockLaunchKernel = "hcclMockLaunchKernel" (stream: aclrtStream, name: *const c_char, accesses: *const hcclMockAccess, count: u32, kernel: hcclMockKernel, release: aclrtCallback, user: *mut c_void) -> aclError;
             [Mock] hcclMockSetFaults = "hcclMockSetFaults" (spec: *const c_char) -> aclError;
             [Mock] hcclMockTraceSignal = "hcclMockTraceSignal" (token: *const c_char) -> ();
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
+            [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
+            [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
+            [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;
+            [Profiler] aclprofStart = "aclprofStart" (profilerConfig: *const aclprofConfig) -> aclError;
+            [Profiler] aclprofStop = "aclprofStop" (profilerConfig: *const aclprofConfig) -> aclError;
         }
     };
 }

@@ -39,7 +39,7 @@ typedef enum {
     LCAL_TYPE_BANDWIDTH = 201,
 } LcalType;
 
-int LcalCommInitRankLocal(int rankSize, int rank, LcalCommPtr *comm);
+int LcalCommInitRankLocal(int rankSize, int rank, LcalCommPtr *comms);
 int LcalCommInitRankWithDomain(int commDomain, int rankSize, int rank, LcalCommPtr *comm);
 int LcalCommInitRankWithCustDomainSize(int commDomain, int bufferSize, int rankSize, int rank,
                                        LcalCommPtr *comm, bool isEnableAutoMagicNum);
