@@ -1,1 +1,97 @@
-//! What a launcher tells a process, and how its ranks first meet.
+//! This process's place in a job, as its launcher tells it.
+
+mod detect;
+mod rendezvous;
+#[cfg(test)]
+mod tests;
+mod variables;
+mod venue;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Mutex,
+    time::Duration,
+};
+
+use crate::{
+    Error, Result,
+    net::{Secret, lock},
+};
+use variables::Variables;
+use venue::Venue;
+
+/// This process's place in a job of one process per device.
+///
+/// It is read from the variables of `hccl-rs run`, torchrun, Open MPI, MPICH, Slurm or Ascend's
+/// Kubernetes operator. Where one launcher runs inside another, the inner one counts. Reading it
+/// contacts nobody.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    launcher: &'static str,
+    rank: usize,
+    size: usize,
+    local_rank: usize,
+    rank_table: Option<PathBuf>,
+    /// What tells this job from others, and from its own earlier attempts.
+    job: String,
+    venue: Venue,
+    secret: Secret,
+}
+
+impl Launch {
+    /// Reads the launcher's variables. Fails if there are none, or if they contradict each other.
+    pub fn from_env() -> Result<Self> {
+        Self::detect()?.ok_or_else(|| {
+            Error::invalid(
+                "this process was not started by a launcher; start it with \
+                 `hccl-rs run -n N -- PROGRAM`, mpirun, torchrun or srun, or use `hccl::spawn` \
+                 for ranks as threads",
+            )
+        })
+    }
+
+    /// Like [`from_env`](Self::from_env), but a process that was started alone gets `None`.
+    pub fn detect() -> Result<Option<Self>> {
+        detect::detect(Variables(&|name| std::env::var_os(name)))
+    }
+
+    /// This process's rank in the job.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// This process's index among the job's processes on this host.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    /// The launcher's name, for logs.
+    pub fn launcher(&self) -> &str {
+        self.launcher
+    }
+
+    /// The job's rank table, if it has one. The file may not be complete yet.
+    pub fn rank_table(&self) -> Option<&Path> {
+        self.rank_table.as_deref()
+    }
+
+    /// Gives every rank the bytes that rank 0 makes once all have arrived, or its failure.
+    ///
+    /// The nth call of each process meets the nth call of the others.
+    pub(crate) fn share(
+        &self,
+        timeout: Duration,
+        make: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
+        static ROUNDS: Mutex<u64> = Mutex::new(0);
+        // Held throughout, since rank 0 can listen for only one round at a time.
+        let mut round = lock(&ROUNDS);
+        *round += 1;
+        rendezvous::meet(self, *round, timeout, make)
+    }
+}

@@ -1,0 +1,234 @@
+//! A connection in service: a thread keeps its heartbeat and queues what arrives.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    task::{Context, Poll, Waker},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    Address, Channel, Deadline, Header, Pulse, Socket,
+    frame::{self, Frame, Reader},
+    lock,
+    socket::poll,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Bytes of unread messages at which the connection fails, since reading must never stop: the
+/// heartbeats come the same way.
+const MAX_UNREAD: usize = 64 << 20;
+
+/// A connection that carries messages of type `M` both ways, and notices a dead or frozen peer.
+///
+/// Every method takes `&self`. The first failure is final; messages that arrived before it can
+/// still be received. Dropping closes the connection and never waits for the peer.
+#[derive(Debug)]
+pub(crate) struct Connection<M> {
+    shared: Arc<Shared<M>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug)]
+struct Shared<M> {
+    socket: Socket,
+    limit: u32,
+    patience: Duration,
+    /// Held while a frame is written.
+    writing: Mutex<()>,
+    inbox: Mutex<Inbox<M>>,
+    changed: Condvar,
+}
+
+#[derive(Debug)]
+struct Inbox<M> {
+    messages: VecDeque<(M, usize)>,
+    unread: usize,
+    failure: Option<Error>,
+    wakers: Vec<Waker>,
+}
+
+impl<M> Inbox<M> {
+    fn take(&mut self) -> Option<Result<M>> {
+        let Some((message, len)) = self.messages.pop_front() else {
+            return self.failure.clone().map(Err);
+        };
+        self.unread -= len;
+        Some(Ok(message))
+    }
+}
+
+impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
+    /// Starts the heartbeat. A peer that is silent for `patience` counts as dead.
+    ///
+    /// `on_failure` runs once, on the connection's thread, when the peer is lost or misbehaves. It
+    /// does not run for a connection that is dropped first.
+    pub(crate) fn start(
+        channel: Channel,
+        patience: Duration,
+        on_failure: impl FnOnce(&Error) + Send + 'static,
+    ) -> Result<Self> {
+        let Channel {
+            socket,
+            reader,
+            limit,
+        } = channel;
+        let shared = Arc::new(Shared {
+            socket,
+            limit,
+            patience,
+            writing: Mutex::new(()),
+            inbox: Mutex::new(Inbox {
+                messages: VecDeque::new(),
+                unread: 0,
+                failure: None,
+                wakers: Vec::new(),
+            }),
+            changed: Condvar::new(),
+        });
+        let served = Arc::clone(&shared);
+        let serve = move || {
+            let Err(error) = served.serve(reader);
+            let error = served.fail(error);
+            if error.kind() != ErrorKind::Poisoned {
+                on_failure(&error);
+            }
+        };
+        let thread = (thread::Builder::new()
+            .name("hccl-heartbeat".into())
+            .spawn(serve))
+        .map_err(|error| Error::io("starting a connection's thread", error))?;
+        let thread = Some(thread);
+        Ok(Self { shared, thread })
+    }
+
+    pub(crate) fn peer(&self) -> &Address {
+        self.shared.socket.peer()
+    }
+
+    /// The failure that ended the connection, if one has.
+    pub(crate) fn check(&self) -> Result<()> {
+        lock(&self.shared.inbox).failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Sends a message. It blocks only while the peer's buffers are full, and at most `patience`.
+    pub(crate) fn send(&self, message: &M) -> Result<()> {
+        self.check()?;
+        let frame = frame::encode(message, self.shared.limit)?;
+        let _writing = lock(&self.shared.writing);
+        self.shared
+            .write(&frame)
+            .map_err(|error| self.shared.fail(error))
+    }
+
+    /// The next message, or `None` if none has come by the deadline.
+    pub(crate) fn recv(&self, deadline: Deadline) -> Result<Option<M>> {
+        let idle = |inbox: &mut Inbox<M>| inbox.messages.is_empty() && inbox.failure.is_none();
+        let (mut inbox, _) = (self.shared.changed)
+            .wait_timeout_while(lock(&self.shared.inbox), deadline.remaining(), idle)
+            .unwrap_or_else(PoisonError::into_inner);
+        inbox.take().transpose()
+    }
+
+    /// The next message, for a future on any executor.
+    pub(crate) fn poll_recv(&self, context: &Context<'_>) -> Poll<Result<M>> {
+        let mut inbox = lock(&self.shared.inbox);
+        if let Some(outcome) = inbox.take() {
+            return Poll::Ready(outcome);
+        }
+        if !inbox
+            .wakers
+            .iter()
+            .any(|waker| waker.will_wake(context.waker()))
+        {
+            inbox.wakers.push(context.waker().clone());
+        }
+        Poll::Pending
+    }
+}
+
+impl<M> Shared<M> {
+    fn serve(&self, mut reader: Reader) -> Result<std::convert::Infallible>
+    where
+        M: DeserializeOwned,
+    {
+        let mut pulse = Pulse::new(self.patience);
+        loop {
+            let now = Instant::now();
+            let mut fds = [PollFd::new(&self.socket, PollFlags::IN)];
+            poll(&mut fds, Pulse::INTERVAL / 2);
+            if !fds[0].revents().is_empty() {
+                pulse.hear(Instant::now());
+                if let Some(Frame::Message { message, len }) =
+                    reader.read(&self.socket, self.limit)?
+                {
+                    self.deliver(message, len + size_of::<M>())?;
+                }
+            }
+            // A frame that is being written tells the peer as much as a heartbeat would.
+            if pulse.beat(&self.socket, now)?
+                && let Ok(_writing) = self.writing.try_lock()
+            {
+                self.write(&Header::HEARTBEAT.to_bytes())?;
+            }
+        }
+    }
+
+    fn write(&self, frame: &[u8]) -> Result<()> {
+        let written = self.socket.write_all(frame, Deadline::after(self.patience));
+        written.map_err(|error| error.with_kind(ErrorKind::Disconnected))
+    }
+
+    fn deliver(&self, message: M, len: usize) -> Result<()> {
+        let unread = self.update(|inbox| {
+            inbox.messages.push_back((message, len));
+            inbox.unread += len;
+            inbox.unread
+        });
+        if unread > MAX_UNREAD {
+            let why = format!(
+                "sent {} MiB of messages that nobody has read",
+                MAX_UNREAD >> 20
+            );
+            return Err(self.socket.refuse(why));
+        }
+        Ok(())
+    }
+
+    /// Ends the connection, and returns the first failure.
+    fn fail(&self, error: Error) -> Error {
+        let first = self.update(|inbox| inbox.failure.get_or_insert(error).clone());
+        self.socket.shut_down();
+        first
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Inbox<M>) -> T) -> T {
+        let mut inbox = lock(&self.inbox);
+        let outcome = change(&mut inbox);
+        let wakers = std::mem::take(&mut inbox.wakers);
+        drop(inbox);
+        self.changed.notify_all();
+        wakers.into_iter().for_each(Waker::wake);
+        outcome
+    }
+}
+
+impl<M> Drop for Connection<M> {
+    fn drop(&mut self) {
+        (self.shared).fail(Error::new(
+            ErrorKind::Poisoned,
+            "the connection was dropped",
+        ));
+        // `on_failure` may drop the last owner, on the connection's own thread.
+        let is_other = |thread: &mut JoinHandle<()>| thread.thread().id() != thread::current().id();
+        if let Some(thread) = self.thread.take_if(is_other)
+            && thread.join().is_err()
+        {
+            tracing::error!("a connection's thread panicked");
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A listener that takes many callers through the handshake at once, and returns the good ones.
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::TcpListener,
+    os::{fd::OwnedFd, linux::net::SocketAddrExt, unix::net as unix},
+    time::Duration,
+};
+
+use rustix::{
+    event::{PollFd, PollFlags},
+    io::Errno,
+    net::SocketFlags,
+};
+use serde::de::DeserializeOwned;
+
+use super::{
+    Address, Channel, Deadline, Protocol, Secret, Socket, frame::Frame, handshake::Answer,
+    socket::poll,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Unfinished handshakes that are kept. One more evicts the oldest, whose caller tries again.
+const MAX_PENDING: usize = 128;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Every rank of a large job may call at once. The kernel lowers this to its own limit.
+const BACKLOG: i32 = 4096;
+
+/// A bound address. It has no thread: handshakes advance while someone is in `accept`.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    fd: OwnedFd,
+    address: Address,
+    protocol: Protocol,
+    secret: Secret,
+    pending: VecDeque<Pending>,
+    last_refusal: Option<Error>,
+}
+
+#[derive(Debug)]
+struct Pending {
+    channel: Channel,
+    answer: Answer,
+    expiry: Deadline,
+}
+
+impl Pending {
+    /// Handles what has arrived, and returns the greeting once it is there.
+    fn advance<G: DeserializeOwned>(
+        &mut self,
+        protocol: Protocol,
+        secret: &Secret,
+    ) -> Result<Option<G>> {
+        let Channel {
+            socket,
+            reader,
+            limit,
+        } = &mut self.channel;
+        if self.answer.advance(socket, protocol, secret)? {
+            match reader.read(socket, *limit)? {
+                Some(Frame::Message { message, .. }) => return Ok(Some(message)),
+                Some(Frame::Heartbeat) => return Err(socket.refuse("sent no greeting")),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Listener {
+    /// Binds exactly `address`. Port 0 takes a free port, which [`address`](Self::address) tells.
+    pub(crate) fn bind(address: &Address, protocol: Protocol, secret: &Secret) -> Result<Self> {
+        let (fd, address) = bind(address).map_err(|error| {
+            Error::io(format!("listening on {address}"), error).with_kind(ErrorKind::Unavailable)
+        })?;
+        Ok(Self {
+            fd,
+            address,
+            protocol,
+            secret: secret.clone(),
+            pending: VecDeque::new(),
+            last_refusal: None,
+        })
+    }
+
+    pub(crate) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Why a caller was last turned away: often the reason why an expected peer is missing.
+    pub(crate) fn last_refusal(&self) -> Option<&Error> {
+        self.last_refusal.as_ref()
+    }
+
+    /// Waits for a caller that proves the secret and sends a greeting of type `G`.
+    ///
+    /// Other callers are dropped and logged. A timeout loses nothing.
+    pub(crate) fn accept<G: DeserializeOwned>(
+        &mut self,
+        deadline: Deadline,
+    ) -> Result<(Channel, G)> {
+        loop {
+            let (has_callers, readable) = self.wait(deadline);
+            for index in readable.into_iter().rev() {
+                match self.pending[index].advance(self.protocol, &self.secret) {
+                    Ok(None) => {}
+                    Ok(Some(greeting)) => {
+                        let caller = self.pending.remove(index).expect("it was just advanced");
+                        return Ok((caller.channel, greeting));
+                    }
+                    Err(error) => {
+                        tracing::debug!(address = %self.address, %error, "dropped a caller");
+                        self.pending.remove(index);
+                        if error.kind() == ErrorKind::Refused {
+                            self.last_refusal = Some(error);
+                        }
+                    }
+                }
+            }
+            self.pending.retain(|caller| !caller.expiry.passed());
+            if has_callers {
+                self.admit()?;
+            }
+            if deadline.passed() {
+                let message = format!("nobody connected to {} in time", self.address);
+                let error = Error::new(ErrorKind::Timeout, message);
+                return Err(match &self.last_refusal {
+                    Some(refusal) => error.with_hint(refusal),
+                    None => error,
+                });
+            }
+        }
+    }
+
+    /// Sleeps, then tells whether someone new is calling, and which pending callers have spoken.
+    fn wait(&self, deadline: Deadline) -> (bool, Vec<usize>) {
+        let sockets = self.pending.iter().map(|caller| caller.channel.socket());
+        let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        fds.push(PollFd::new(&self.fd, PollFlags::IN));
+        let oldest = self
+            .pending
+            .front()
+            .map_or(deadline, |caller| caller.expiry);
+        poll(&mut fds, deadline.min(oldest).remaining());
+        let is_ready = |index: &usize| !fds[*index].revents().is_empty();
+        let count = self.pending.len();
+        (is_ready(&count), (0..count).filter(is_ready).collect())
+    }
+
+    /// Takes one new caller, so that a flood cannot evict those who answer promptly.
+    fn admit(&mut self) -> Result<()> {
+        let (fd, from) = match rustix::net::acceptfrom_with(&self.fd, SocketFlags::CLOEXEC) {
+            Ok(accepted) => accepted,
+            Err(errno @ (Errno::MFILE | Errno::NFILE)) if self.pending.pop_front().is_none() => {
+                let error = Error::io(format!("accepting on {}", self.address), errno.into());
+                return Err(error.with_hint("raise `ulimit -n`"));
+            }
+            // The caller has gone already, or room has just been made for it.
+            Err(_) => return Ok(()),
+        };
+        let from = from.and_then(|from| from.try_into().ok());
+        match Socket::new(fd, from.map_or_else(|| self.address.clone(), Address::Tcp)) {
+            Ok(socket) => self.pending.push_back(Pending {
+                channel: Channel::new(socket, self.protocol),
+                answer: Answer::default(),
+                expiry: Deadline::after(HANDSHAKE_TIMEOUT),
+            }),
+            Err(error) => tracing::debug!(address = %self.address, %error, "dropped a caller"),
+        }
+        if self.pending.len() > MAX_PENDING {
+            self.pending.pop_front();
+        }
+        Ok(())
+    }
+}
+
+fn bind(address: &Address) -> io::Result<(OwnedFd, Address)> {
+    let (fd, bound): (OwnedFd, _) = match address {
+        Address::Tcp(address) => {
+            let listener = TcpListener::bind(address)?;
+            let bound = listener.local_addr()?.into();
+            (listener.into(), bound)
+        }
+        Address::Local(name) => {
+            let name = unix::SocketAddr::from_abstract_name(name)?;
+            (
+                unix::UnixListener::bind_addr(&name)?.into(),
+                address.clone(),
+            )
+        }
+    };
+    rustix::net::listen(&fd, BACKLOG)?;
+    rustix::io::ioctl_fionbio(&fd, true)?;
+    Ok((fd, bound))
+}

@@ -1,0 +1,190 @@
+//! A connected, non-blocking stream socket: TCP, or Unix within one host.
+
+use std::{
+    fmt,
+    io::{self, IoSlice},
+    net::{SocketAddr, TcpStream},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        linux::net::SocketAddrExt,
+        unix::net as unix,
+    },
+    time::Duration,
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec},
+    io::Errno,
+    net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt},
+};
+
+use super::Deadline;
+use crate::{Error, ErrorKind, Result};
+
+/// Where a listener is.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Address {
+    Tcp(SocketAddr),
+    /// A name in Linux's abstract namespace. It leaves no file, and admits only the same user.
+    Local(String),
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::Tcp(address)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => address.fmt(f),
+            Self::Local(name) => write!(f, "@{name}"),
+        }
+    }
+}
+
+/// A connected socket that never blocks and never raises `SIGPIPE`.
+#[derive(Debug)]
+pub(crate) struct Socket {
+    fd: OwnedFd,
+    peer: Address,
+}
+
+impl Socket {
+    pub(super) fn dial(address: &Address, deadline: Deadline) -> io::Result<Self> {
+        match address {
+            Address::Tcp(peer) => {
+                let timeout = deadline.remaining().max(Duration::from_millis(1));
+                let stream = TcpStream::connect_timeout(peer, timeout)?;
+                // Dialling a free local port often enough ends with the kernel choosing that same
+                // port as the source, which connects the socket to itself.
+                if stream.local_addr()? == *peer {
+                    return Err(io::ErrorKind::ConnectionRefused.into());
+                }
+                Self::new(stream.into(), address.clone())
+            }
+            Address::Local(name) => {
+                let name = unix::SocketAddr::from_abstract_name(name)?;
+                Self::new(
+                    unix::UnixStream::connect_addr(&name)?.into(),
+                    address.clone(),
+                )
+            }
+        }
+    }
+
+    pub(super) fn new(fd: OwnedFd, peer: Address) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        match peer {
+            Address::Tcp(_) => sockopt::set_tcp_nodelay(&fd, true)?,
+            Address::Local(_) => {
+                if sockopt::socket_peercred(&fd)?.uid != rustix::process::geteuid() {
+                    return Err(io::Error::other("the other end belongs to another user"));
+                }
+            }
+        }
+        Ok(Self { fd, peer })
+    }
+
+    pub(crate) fn peer(&self) -> &Address {
+        &self.peer
+    }
+
+    /// This end's TCP address: the one of the host's addresses by which the peer reaches it.
+    pub(crate) fn local_addr(&self) -> Option<SocketAddr> {
+        net::getsockname(&self.fd).ok()?.try_into().ok()
+    }
+
+    /// Reads what has arrived into a buffer that is not empty. Returns 0 if nothing has.
+    pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize> {
+        match net::recv(&self.fd, buffer, RecvFlags::empty()) {
+            Ok((0, _)) => Err(self.lost("it closed the connection")),
+            Ok((count, _)) => Ok(count),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(errno) => Err(self.lost(errno)),
+        }
+    }
+
+    /// Writes as much as fits, which may be nothing.
+    pub(crate) fn write(&self, parts: &[IoSlice<'_>]) -> Result<usize> {
+        let mut no_control = SendAncillaryBuffer::default();
+        match net::sendmsg(&self.fd, parts, &mut no_control, SendFlags::NOSIGNAL) {
+            Ok(count) => Ok(count),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+            Err(errno) => Err(self.lost(errno)),
+        }
+    }
+
+    pub(super) fn write_all(&self, mut bytes: &[u8], deadline: Deadline) -> Result<()> {
+        loop {
+            bytes = &bytes[self.write(&[IoSlice::new(bytes)])?..];
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            self.wait(PollFlags::OUT, deadline)?;
+        }
+    }
+
+    /// Reads what has arrived until `buffer` holds `len` bytes, and says whether it does.
+    ///
+    /// The buffer grows with what arrives, not with what a peer announces.
+    pub(super) fn fill(&self, buffer: &mut Vec<u8>, len: usize) -> Result<bool> {
+        let mut chunk = [0; 16 << 10];
+        while buffer.len() < len {
+            let wanted = chunk.len().min(len - buffer.len());
+            match self.read(&mut chunk[..wanted])? {
+                0 => return Ok(false),
+                count => buffer.extend_from_slice(&chunk[..count]),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sleeps until the socket may be ready. Fails only once the deadline has passed.
+    pub(super) fn wait(&self, events: PollFlags, deadline: Deadline) -> Result<()> {
+        if deadline.passed() {
+            let message = format!("{} did not answer in time", self.peer);
+            return Err(Error::new(ErrorKind::Timeout, message));
+        }
+        poll(&mut [PollFd::new(self, events)], deadline.remaining());
+        Ok(())
+    }
+
+    /// Whether the peer has closed its end.
+    pub(crate) fn is_closed(&self) -> bool {
+        let mut fds = [PollFd::new(self, PollFlags::RDHUP)];
+        poll(&mut fds, Duration::ZERO);
+        !fds[0].revents().is_empty()
+    }
+
+    /// Ends the connection, which also wakes every thread that waits on it.
+    pub(crate) fn shut_down(&self) {
+        // It fails only if the connection has ended already.
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+    }
+
+    pub(crate) fn lost(&self, why: impl fmt::Display) -> Error {
+        let message = format!("lost the peer at {}: {why}", self.peer);
+        Error::new(ErrorKind::Disconnected, message)
+    }
+
+    pub(crate) fn refuse(&self, why: impl fmt::Display) -> Error {
+        Error::new(
+            ErrorKind::Refused,
+            format!("the peer at {} {why}", self.peer),
+        )
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Sleeps until one of `fds` is ready, the time is up, or a signal arrives.
+pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) {
+    // Every caller looks again in a loop that has its own deadline, so a failure is an early return.
+    let _ = rustix::event::poll(fds, Timespec::try_from(timeout).ok().as_ref());
+}
