@@ -1,11 +1,79 @@
 //! The `ranktable` subcommand.
 
-use std::process::ExitCode;
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
+use hccl::{ErrorKind, ranktable::RankTable};
+use serde_json::json;
+
+/// Check and normalise rank tables
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
 
-pub fn main(_: Args) -> ExitCode {
-    eprintln!("hccl-rs ranktable is not built yet");
-    ExitCode::FAILURE
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Count a table's servers and ranks, or say what is wrong with it
+    ///
+    /// Exits with 0 if the table is valid, and with 1 if it is wrong, unreadable or not ready.
+    Check {
+        /// A table of format 1.0, 1.2, 2.0 or group_list
+        file: PathBuf,
+        /// Print one JSON object, with `status`, `format`, `servers`, `ranks` and `error`
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a table with every value of the type that HCCL demands
+    #[command(alias = "normalize")]
+    Normalise {
+        /// A table of format 1.0, 1.2, 2.0 or group_list
+        file: PathBuf,
+    },
+}
+
+pub fn main(Args { action }: Args) -> ExitCode {
+    let (Action::Check { file, .. } | Action::Normalise { file }) = &action;
+    let table = RankTable::read(file);
+    let output = match (&action, &table) {
+        (Action::Check { json: true, .. }, _) => format!("{}\n", verdict(&table)),
+        (Action::Check { .. }, Ok(table)) => summary(table),
+        (Action::Normalise { .. }, Ok(table)) => table.to_json(),
+        (_, Err(_)) => String::new(),
+    };
+    let printed = std::io::stdout().write_all(output.as_bytes());
+    match table.and(printed.map_err(|error| hccl::Error::io("printing", error))) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("hccl-rs: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn summary(table: &RankTable) -> String {
+    let servers = table
+        .server_count()
+        .map_or("-".into(), |count| count.to_string());
+    let (format, ranks) = (table.format(), table.len());
+    format!("status:  valid\nformat:  {format}\nservers: {servers}\nranks:   {ranks}\n")
+}
+
+fn verdict(table: &hccl::Result<RankTable>) -> serde_json::Value {
+    match table {
+        Ok(table) => json!({
+            "status": "valid",
+            "format": table.format().to_string(),
+            "servers": table.server_count(),
+            "ranks": table.len(),
+            "error": null,
+        }),
+        Err(error) => json!({
+            "status": if error.kind() == ErrorKind::NotReady { "not ready" } else { "invalid" },
+            "format": null,
+            "servers": 0,
+            "ranks": 0,
+            "error": error.to_string(),
+        }),
+    }
 }

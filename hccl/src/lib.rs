@@ -5,3 +5,5 @@ mod net;
 pub mod ranktable;
 
 pub use acl::{Error, ErrorKind, LogicalId, PhysicalId, Result};
+pub use launch::Launch;
+pub use net::Secret;

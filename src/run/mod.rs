@@ -1,11 +1,87 @@
-//! The `run` subcommand.
+//! The `run` subcommand, and the jobs that other subcommands start.
+//!
+//! The launcher starts one more copy of this program, the *keeper*, and that starts the ranks. Each
+//! of the two ends every descendant if the other dies, so not even `kill -9` leaves a rank behind.
 
-use std::process::ExitCode;
+mod job;
+mod keeper;
+mod output;
+mod processes;
 
+use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::builder::RangedU64ValueParser;
+pub(crate) use job::Job;
+use job::Nodes;
+
+/// Start one process per rank on this host
+///
+/// Each process finds its rank with `hccl::Comm::from_env()`. If one fails, the others are ended,
+/// and its exit code is returned (128 + N for signal N). Ctrl-C is passed on; a second one kills.
+/// No process is left behind. Rank 0 gets the standard input, unless that is a terminal.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The number of ranks on this host [default: those of the rank table]
+    #[arg(short = 'n', long, value_name = "N", value_parser = up_to(job::MAX_RANKS))]
+    #[arg(required_unless_present = "rank_table")]
+    ranks: Option<usize>,
 
-pub fn main(_: Args) -> ExitCode {
-    eprintln!("hccl-rs run is not built yet");
-    ExitCode::FAILURE
+    /// Form the communicator from this table, which also gives each rank its device
+    #[arg(long, value_name = "FILE")]
+    rank_table: Option<PathBuf>,
+
+    /// The number of hosts that each run this command with the same -n. Without a rank table, they
+    /// need the same HCCL_RS_SECRET, and the first one's name in HCCL_RS_HOST or MASTER_ADDR
+    #[arg(long, value_name = "M", requires = "node_rank", value_parser = up_to(65536))]
+    nodes: Option<usize>,
+
+    /// Which of those hosts this is, from 0
+    #[arg(long, value_name = "I", requires = "nodes")]
+    node_rank: Option<usize>,
+
+    /// Leave the ranks' output as it is, with no `[rank N]` before each line
+    #[arg(long)]
+    no_prefix: bool,
+
+    /// How long a rank has to end after a signal, before it is killed
+    #[arg(long, value_name = "SECONDS", default_value_t = job::DEFAULT_GRACE.as_secs())]
+    grace: u64,
+
+    /// Be the keeper of the launcher with this process id
+    #[arg(long, hide = true)]
+    keeper_of: Option<i32>,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=limit as u64)
+}
+
+pub fn main(args: Args) -> ExitCode {
+    run(args).unwrap_or_else(|error| {
+        eprintln!("hccl-rs: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(mut args: Args) -> hccl::Result<ExitCode> {
+    let program = args.command.remove(0);
+    let job = Job {
+        ranks: args.ranks,
+        rank_table: args.rank_table,
+        prefix: !args.no_prefix,
+        nodes: Nodes {
+            count: args.nodes.unwrap_or(1),
+            index: args.node_rank.unwrap_or(0),
+        },
+        grace: Duration::from_secs(args.grace),
+        ..Job::new(program, args.command)
+    };
+    match args.keeper_of {
+        Some(launcher) => keeper::keep(&job, launcher).map(ExitCode::from),
+        None => job.run().map(ExitCode::from),
+    }
 }

@@ -51,14 +51,13 @@ fn read_rank(rank: &mut Object<'_>) -> Result<Entry> {
 }
 
 fn read_level(level: &mut Object<'_>) -> Result<()> {
-    const NET_TYPES: [&str; 7] = [
+    const NET_TYPES: [&str; 6] = [
         "TOPO_FILE_DESC",
         "CLOS",
         "1DMESH",
         "2DMESH",
         "A3_SERVER",
         "A2_AX_SERVER",
-        "MESH",
     ];
     level.id("net_instance_id", 1024)?;
     level.text("net_attr")?;

@@ -1,0 +1,91 @@
+//! Finding, signalling and reaping everything below this process.
+
+use std::{
+    collections::HashMap,
+    fs, iter, thread,
+    time::{Duration, Instant},
+};
+
+use hccl::{Error, Result};
+use rustix::process::{self as system, Pid, Signal, WaitOptions, WaitStatus};
+
+/// The signals that ask a job to end.
+pub(super) const PASSED_ON: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+
+/// A process that is stuck in a driver cannot be killed until it comes back.
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) fn passed_on(signal: i32) -> Option<Signal> {
+    PASSED_ON.into_iter().find(|known| known.as_raw() == signal)
+}
+
+/// The code that a shell reports for a process that exited, or was killed.
+pub(super) fn exit_code(code: Option<i32>, signal: Option<i32>) -> u8 {
+    code.unwrap_or(128 + signal.unwrap_or(0)) as u8
+}
+
+/// Makes descendants stay descendants, even if their parent dies or they start a new session.
+pub(super) fn adopt_orphans() -> Result<()> {
+    system::set_child_subreaper(Some(system::getpid()))
+        .map_err(|errno| Error::io("becoming the reaper of the job's processes", errno.into()))
+}
+
+/// The children that have ended since the last call.
+pub(super) fn reap() -> impl Iterator<Item = (Pid, WaitStatus)> {
+    iter::from_fn(|| system::wait(WaitOptions::NOHANG).ok()?)
+}
+
+pub(super) fn signal_descendants(signal: Signal) {
+    for pid in descendants() {
+        // It may have ended since it was listed.
+        let _ = system::kill_process(pid, signal);
+    }
+}
+
+/// Kills and reaps, again and again, since a process may fork just before it dies.
+pub(super) fn kill_descendants() {
+    let start = Instant::now();
+    loop {
+        reap().for_each(drop);
+        // This fails once there is no child left, and so no descendant.
+        if system::wait(WaitOptions::NOHANG).is_err() {
+            return;
+        }
+        if start.elapsed() > KILL_TIMEOUT {
+            let left: Vec<_> = descendants().into_iter().map(Pid::as_raw_nonzero).collect();
+            return tracing::error!("could not kill the processes {left:?}");
+        }
+        signal_descendants(Signal::KILL);
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn descendants() -> Vec<Pid> {
+    let mut children = HashMap::<Pid, Vec<Pid>>::new();
+    for (pid, parent) in fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(lineage)
+    {
+        children.entry(parent).or_default().push(pid);
+    }
+    let mut found = children.remove(&system::getpid()).unwrap_or_default();
+    let mut next = 0;
+    while let Some(pid) = found.get(next) {
+        found.extend(children.remove(pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// The process of one entry of /proc, and its parent.
+fn lineage(entry: fs::DirEntry) -> Option<(Pid, Pid)> {
+    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
+    let process = pid(entry.file_name().to_str()?)?;
+    let stat = fs::read(entry.path().join("stat")).ok()?;
+    // The name, in brackets, may hold anything. The state and the parent follow it.
+    let stat = String::from_utf8_lossy(&stat);
+    let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
+    Some((process, pid(parent)?))
+}
