@@ -1,11 +1,17 @@
 //! The `doctor` subcommand.
 
+mod layout;
+
 use std::process::ExitCode;
 
+use layout::Layout;
+
+/// Say whether the bindings agree with the installed CANN's headers
 #[derive(clap::Args)]
 pub struct Args {}
 
 pub fn main(_: Args) -> ExitCode {
-    eprintln!("hccl-rs doctor is not built yet");
-    ExitCode::FAILURE
+    let layout = Layout::check();
+    println!("layout     {layout}");
+    ExitCode::from(u8::from(matches!(layout, Layout::Differs { .. })))
 }
