@@ -1,0 +1,153 @@
+//! Vector clocks that share what they have in common.
+//!
+//! A clock is a tree with one counter per lane at its leaves. Copying one copies a pointer, lanes
+//! that it has not heard from take no room, and a join skips the subtrees that both sides share.
+
+use std::array;
+use std::rc::Rc;
+
+const LEAF_BITS: u32 = 5;
+const BRANCH_BITS: u32 = 4;
+
+/// A point on a lane: a sequence of steps that happen one after another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Epoch {
+    pub lane: u32,
+    /// Counted from 1, so that a new clock has seen nothing.
+    pub tick: u32,
+}
+
+#[derive(Clone)]
+enum Node {
+    Leaf([u32; 1 << LEAF_BITS]),
+    Branch([Tree; 1 << BRANCH_BITS]),
+}
+
+type Tree = Option<Rc<Node>>;
+
+/// For each lane, the last tick that is known to have happened.
+#[derive(Clone)]
+pub(crate) struct Clock {
+    root: Tree,
+    /// Levels of branches above the leaves.
+    height: u32,
+}
+
+fn child(lane: u32, level: u32) -> usize {
+    (lane >> (LEAF_BITS + BRANCH_BITS * (level - 1))) as usize % (1 << BRANCH_BITS)
+}
+
+impl Clock {
+    pub fn new(lanes: usize) -> Self {
+        let bits = lanes.next_power_of_two().ilog2();
+        Self {
+            root: None,
+            height: bits.saturating_sub(LEAF_BITS).div_ceil(BRANCH_BITS),
+        }
+    }
+
+    pub fn get(&self, lane: u32) -> u32 {
+        let (mut tree, mut level) = (&self.root, self.height);
+        loop {
+            match tree.as_deref() {
+                None => return 0,
+                Some(Node::Leaf(ticks)) => return ticks[lane as usize % ticks.len()],
+                Some(Node::Branch(children)) => tree = &children[child(lane, level)],
+            }
+            level -= 1;
+        }
+    }
+
+    pub fn has_seen(&self, epoch: Epoch) -> bool {
+        self.get(epoch.lane) >= epoch.tick
+    }
+
+    pub fn observe(&mut self, epoch: Epoch) {
+        if self.has_seen(epoch) {
+            return;
+        }
+        let (mut tree, mut level) = (&mut self.root, self.height);
+        loop {
+            let node = tree.get_or_insert_with(|| {
+                Rc::new(match level {
+                    0 => Node::Leaf(Default::default()),
+                    _ => Node::Branch(Default::default()),
+                })
+            });
+            match Rc::make_mut(node) {
+                Node::Leaf(ticks) => return ticks[epoch.lane as usize % ticks.len()] = epoch.tick,
+                Node::Branch(children) => tree = &mut children[child(epoch.lane, level)],
+            }
+            level -= 1;
+        }
+    }
+
+    pub fn join(&mut self, other: &Clock) {
+        self.root = joined(&self.root, &other.root);
+    }
+}
+
+fn same(a: &Tree, b: &Tree) -> bool {
+    a.as_ref().map(Rc::as_ptr) == b.as_ref().map(Rc::as_ptr)
+}
+
+/// The larger of each pair of counters: one of the two trees itself where that is the answer.
+fn joined(a: &Tree, b: &Tree) -> Tree {
+    let (node, is_a, is_b) = match (a.as_deref(), b.as_deref()) {
+        (Some(Node::Leaf(x)), Some(Node::Leaf(y))) if !same(a, b) => {
+            let ticks = array::from_fn(|i| x[i].max(y[i]));
+            (Node::Leaf(ticks), ticks == *x, ticks == *y)
+        }
+        (Some(Node::Branch(x)), Some(Node::Branch(y))) if !same(a, b) => {
+            let children = array::from_fn(|i| joined(&x[i], &y[i]));
+            let is = |side: &[Tree]| children.iter().zip(side).all(|(new, old)| same(new, old));
+            let (is_a, is_b) = (is(x), is(y));
+            (Node::Branch(children), is_a, is_b)
+        }
+        (None, _) => return b.clone(),
+        _ => return a.clone(),
+    };
+    match (is_a, is_b) {
+        (_, true) => b.clone(),
+        (true, _) => a.clone(),
+        _ => Some(Rc::new(node)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 48,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn agrees_with_plain_vectors(
+            lanes in prop::sample::select(vec![1usize, 32, 33, 512, 513, 9000]),
+            steps in prop::collection::vec((0..4usize, 0..4usize, any::<u32>(), 1..50u32), 0..80),
+        ) {
+            let mut clocks = vec![Clock::new(lanes); 4];
+            let mut plain = vec![vec![0; lanes]; 4];
+            for (to, from, lane, tick) in steps {
+                let lane = lane % lanes as u32;
+                clocks[from].observe(Epoch { lane, tick });
+                plain[from][lane as usize] = plain[from][lane as usize].max(tick);
+                let other = clocks[from].clone();
+                clocks[to].join(&other);
+                plain[to] = plain[to].iter().zip(&plain[from]).map(|(a, b)| *a.max(b)).collect();
+            }
+            for (clock, plain) in clocks.iter().zip(plain) {
+                let ticks: Vec<_> = (0..lanes as u32).map(|lane| clock.get(lane)).collect();
+                prop_assert_eq!(ticks, plain);
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Reports as a page that needs no other file.
+
+use serde::Serialize;
+
+use super::Report;
+
+/// How a step is drawn.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Shape {
+    Copy,
+    Reduce,
+    Transfer,
+    Post,
+    Wait,
+    Other,
+}
+
+/// A step: its column, shape and text, and whether it ever runs.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Mark(pub u32, pub Shape, pub String, pub bool);
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Lane {
+    /// As in [`Site::lane`](super::Site::lane).
+    pub name: String,
+    /// By [`Site::index`](super::Site::index).
+    pub marks: Vec<Mark>,
+}
+
+/// A signal, from one lane and index to another.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Arrow(pub (u32, u32), pub (u32, u32));
+
+/// Every step, in a column to the right of all that it waits for.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Timeline {
+    pub lanes: Vec<Lane>,
+    pub arrows: Vec<Arrow>,
+}
+
+impl Report {
+    /// A self-contained page with the findings of `reports`. It draws a lane per queue for those
+    /// that were made with [`Options::timeline`](crate::Options::timeline).
+    pub fn to_html(reports: &[Report]) -> String {
+        let timelines: Vec<_> = reports.iter().map(|report| &report.timeline).collect();
+        let timelines = serde_json::to_string(&timelines).expect("a timeline has only string keys");
+        let data = format!("[{},{timelines}]", Self::to_value(reports));
+        // Without a `<`, nothing in the data can end its script element or open a comment. The
+        // script puts it on the page only as text.
+        let data = data.replace('<', "\\u003c");
+        format!(
+            include_str!("page.html"),
+            style = include_str!("page.css"),
+            script = include_str!("page.js"),
+            data = data,
+        )
+    }
+}

@@ -1,0 +1,177 @@
+//! What a check found, and its three renderings.
+
+mod html;
+mod text;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub(crate) use html::{Arrow, Lane, Mark, Shape, Timeline};
+pub(crate) use text::{counted, printable};
+
+/// Findings of one kind beyond this many are counted but not listed.
+const MAX_LISTED: usize = 10_000;
+
+named! {
+    /// What kind of fault a finding is.
+    pub enum FindingKind as "kind of finding" {
+        /// A side queue is not started or not joined, or a loop's brackets do not match.
+        QueueShape = "queue-shape",
+        /// A slice runs past the end of its buffer.
+        OutOfBounds = "out-of-bounds",
+        /// A destination is smaller than its source.
+        SizeMismatch = "size-mismatch",
+        /// A wait can never end.
+        Deadlock = "deadlock",
+        /// A signal is never taken, so it would release a wait of the next collective.
+        UnmatchedPost = "unmatched-post",
+        /// Two unordered steps use the same bytes and one changes them, or a task's source
+        /// overlaps its destination.
+        MemoryConflict = "memory-conflict",
+        /// The result is not that of the collective.
+        Semantics = "semantics",
+    }
+}
+
+/// A task or call that a finding points to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Site {
+    /// Its queue, stream or thread, in words.
+    pub lane: String,
+    /// Its rank, where it has one.
+    pub rank: Option<u32>,
+    /// The number of its queue or stream.
+    pub queue: Option<u32>,
+    /// Its position in the lane, from 0.
+    pub index: u32,
+    /// Its line in the file, from 1.
+    pub line: Option<usize>,
+    /// What it does.
+    pub task: String,
+}
+
+/// The memory that a finding is about.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Bytes {
+    /// The rank that owns the buffer, where one does.
+    pub rank: Option<u32>,
+    /// The buffer's name.
+    pub buffer: String,
+    /// Offsets in the buffer.
+    #[serde(flatten)]
+    pub range: Range<u64>,
+}
+
+/// One fault, with its witness.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// The kind of fault.
+    pub kind: FindingKind,
+    /// What is wrong, in a sentence.
+    pub message: String,
+    /// The steps that show it: the waits of a cycle, the two unordered tasks, and so on.
+    pub witness: Vec<Site>,
+    /// The memory concerned, if any is.
+    pub bytes: Option<Bytes>,
+}
+
+/// Gathers findings, up to the limit for each kind.
+#[derive(Clone, Default)]
+pub(crate) struct Findings {
+    listed: BTreeMap<FindingKind, Vec<Finding>>,
+    omitted: usize,
+}
+
+impl Findings {
+    /// Adds a finding. `describe` gives its message, witness and bytes, if there is room for it.
+    pub fn add(
+        &mut self,
+        kind: FindingKind,
+        describe: impl FnOnce() -> (String, Vec<Site>, Option<Bytes>),
+    ) {
+        let listed = self.listed.entry(kind).or_default();
+        if listed.len() == MAX_LISTED {
+            self.omitted += 1;
+            return;
+        }
+        let (message, witness, bytes) = describe();
+        listed.push(Finding {
+            kind,
+            message,
+            witness,
+            bytes,
+        });
+    }
+
+    pub fn count(&self) -> usize {
+        self.listed.values().map(Vec::len).sum::<usize>() + self.omitted
+    }
+
+    pub fn into_report(self, subject: String, notes: Vec<String>) -> Report {
+        Report {
+            subject,
+            findings: self.listed.into_values().flatten().collect(),
+            omitted: self.omitted,
+            notes,
+            timeline: None,
+        }
+    }
+}
+
+/// The outcome of a check. It prints as text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// What was checked, in a line.
+    pub subject: String,
+    /// The faults, by kind. Up to 10,000 of each kind are listed.
+    pub findings: Vec<Finding>,
+    /// How many more were found than are listed.
+    pub omitted: usize,
+    /// What was not checked, and what had to be assumed.
+    pub notes: Vec<String>,
+    pub(crate) timeline: Option<Timeline>,
+}
+
+impl Report {
+    /// Whether nothing was found.
+    pub fn is_sound(&self) -> bool {
+        self.findings.is_empty()
+    }
+
+    /// One versioned JSON object for `reports`. Its `findings` are those of them all, each with
+    /// the position of its `report` in `reports`.
+    pub fn to_json(reports: &[Report]) -> String {
+        Self::to_value(reports).to_string()
+    }
+
+    fn to_value(reports: &[Report]) -> Value {
+        let findings = reports.iter().enumerate().flat_map(|(position, report)| {
+            report.findings.iter().map(move |finding| {
+                let mut finding = json!(finding);
+                finding["report"] = position.into();
+                finding
+            })
+        });
+        let summaries = reports.iter().map(|report| {
+            json!({
+                "subject": report.subject,
+                "sound": report.is_sound(),
+                "omitted": report.omitted,
+                "notes": report.notes,
+            })
+        });
+        json!({
+            "version": 1,
+            "sound": reports.iter().all(Report::is_sound),
+            "findings": findings.collect::<Value>(),
+            "reports": summaries.collect::<Value>(),
+        })
+    }
+}

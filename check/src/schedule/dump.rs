@@ -1,0 +1,235 @@
+//! Finds the task dumps in a log.
+
+use super::parse::Cursor;
+use super::{MAX_QUEUES, Schedule};
+use crate::error::{Error, Result, refuse};
+
+/// A line that belongs to a dump.
+enum Line<'a> {
+    Rank(u32),
+    Queue {
+        queue: u32,
+        /// How many tasks a newer dump announces.
+        tasks: Option<usize>,
+    },
+    Task {
+        rank: u32,
+        queue: u32,
+        /// Only classic dumps number their tasks.
+        index: Option<usize>,
+        text: &'a str,
+    },
+}
+
+/// Sorts a line by how it starts. Anything else is the log's own noise.
+fn classify(line: &str) -> Result<Option<Line<'_>>> {
+    let mut cursor = Cursor(line);
+    // The vendor's errors carry tags such as `[rankId:3]`, which are not tasks.
+    let tag_only = || {
+        line.split(']')
+            .next()
+            .is_some_and(|tag| !tag.contains(',') && tag != line)
+    };
+    let classic = cursor.eat("[rankId:");
+    if classic && !tag_only() || !classic && cursor.eat("rankIdx:") {
+        let rank = cursor.number()?;
+        cursor.expect(&[",", if classic { "queueId:" } else { "threadIdx:" }])?;
+        let queue = cursor.number()?;
+        cursor.expect(&[","])?;
+        let mut index = None;
+        if classic {
+            cursor.expect(&["index:"])?;
+            index = Some(cursor.number()?);
+            cursor.expect(&["]"])?;
+        }
+        return Ok(Some(Line::Task {
+            rank,
+            queue,
+            index,
+            text: cursor.0,
+        }));
+    }
+    let header = if cursor.eat("rank id is") || cursor.eat("rankId is :") {
+        Line::Rank(cursor.number()?)
+    } else if cursor.eat("stream/queue id is") {
+        let queue = cursor.number()?;
+        Line::Queue { queue, tasks: None }
+    } else if cursor.eat("threadIdx :") {
+        let queue = cursor.number()?;
+        cursor.expect(&[",", "taskNum", ":"])?;
+        let tasks = Some(cursor.number()?);
+        Line::Queue { queue, tasks }
+    } else {
+        return Ok(None);
+    };
+    Ok(cursor.at_end().then_some(header))
+}
+
+#[derive(Default)]
+struct Reader {
+    schedules: Vec<Schedule>,
+    /// The test that is running, until a dump takes its name.
+    test: Option<String>,
+    /// The indentation of the current rank's header.
+    indent: usize,
+    /// The line of the current queue's header, and the number of tasks that it announced.
+    announced: Option<(usize, usize)>,
+    /// The index that the current queue's next task should have.
+    next_index: usize,
+    /// Ranks and queues of all dumps so far.
+    lanes: usize,
+}
+
+impl Reader {
+    /// The current dump, rank and queue.
+    fn current(&mut self) -> Result<(&mut Schedule, u32, Option<u32>)> {
+        let Some(schedule) = self.schedules.last_mut() else {
+            refuse!("no `rank id is 0` line comes before this one; was the log's start cut off?");
+        };
+        let rank = schedule.ranks() - 1;
+        let queue = schedule.queues(rank).checked_sub(1);
+        Ok((schedule, rank, queue))
+    }
+
+    fn close_queue(&mut self) -> Result<()> {
+        let found = std::mem::take(&mut self.next_index);
+        if let Some((line, count)) = self.announced.take().filter(|(_, count)| *count != found) {
+            let text = format!("line {line} announces {count} tasks, but {found} follow");
+            self.current()?.0.remark(text);
+        }
+        Ok(())
+    }
+
+    fn add_lanes(&mut self, count: u32) -> Result<()> {
+        self.lanes += count as usize;
+        match self.lanes > 4 * MAX_QUEUES {
+            true => refuse!(
+                "the log's dumps have over {} ranks and queues; split it",
+                4 * MAX_QUEUES
+            ),
+            false => Ok(()),
+        }
+    }
+
+    fn open_rank(&mut self, rank: u32, number: usize) -> Result<()> {
+        self.close_queue()?;
+        if rank == 0 || self.schedules.is_empty() {
+            self.schedules.push(Schedule {
+                name: self.test.take(),
+                ..Schedule::empty()
+            });
+        }
+        let last = self.schedules.len() - 1;
+        let schedule = &mut self.schedules[last];
+        let expected = schedule.ranks();
+        if rank < expected {
+            refuse!(
+                "rank {rank} follows rank {}; a dump lists its ranks in order, from 0",
+                expected - 1
+            );
+        }
+        schedule.grow_to(rank)?;
+        if rank > expected {
+            schedule.remark(format!(
+                "line {number} skips rank {expected}, which is taken as idle"
+            ));
+        }
+        self.add_lanes(rank + 1 - expected)
+    }
+
+    fn open_queue(&mut self, queue: u32) -> Result<()> {
+        self.close_queue()?;
+        let (schedule, rank, last) = self.current()?;
+        if let Some(last) = last.filter(|last| queue <= *last) {
+            refuse!(
+                "queue {queue} follows queue {last} of rank {rank}; is a rank's header missing?"
+            );
+        }
+        schedule.queue_mut(rank, queue)?;
+        self.add_lanes(queue - last.unwrap_or(0))
+    }
+
+    fn line(&mut self, raw: &str, number: usize) -> Result<()> {
+        let text = raw.trim_start();
+        let indent = raw.len() - text.len();
+        // A log message goes on over indented lines, and may quote a task there.
+        let quoted = indent > self.indent;
+        let line = match classify(text) {
+            Ok(Some(line)) => line,
+            Err(error) if !quoted => return Err(error),
+            _ => {
+                if let Some((_, name)) = text.split_once("[ RUN      ]") {
+                    self.test = Some(name.trim_start_matches("\x1b[m").trim().to_owned());
+                }
+                return Ok(());
+            }
+        };
+        match line {
+            Line::Rank(rank) => {
+                self.indent = indent;
+                self.open_rank(rank, number)
+            }
+            Line::Queue { queue, tasks } => {
+                self.open_queue(queue)?;
+                self.announced = tasks.map(|tasks| (number, tasks));
+                Ok(())
+            }
+            Line::Task {
+                rank,
+                queue,
+                index,
+                text,
+            } => {
+                let expected = self.next_index;
+                let in_turn = index.is_none_or(|index| index == expected);
+                let open = self.current().map(|(_, rank, queue)| (rank, queue));
+                let in_place = open == Ok((rank, Some(queue)));
+                if quoted && !(in_place && in_turn) {
+                    return Ok(());
+                }
+                let schedule = self.current()?.0;
+                if !in_place {
+                    refuse!(
+                        "a task of rank {rank} queue {queue} stands under another header; is a header missing, or are two outputs mixed?"
+                    );
+                }
+                schedule.append(rank, queue, text.parse()?, Some(number))?;
+                if let Some(index) = index.filter(|_| !in_turn) {
+                    schedule.remark(format!(
+                        "line {number} has index {index} where {expected} was due; tasks are taken in the order of their lines"
+                    ));
+                }
+                self.next_index = index.unwrap_or(expected).saturating_add(1);
+                Ok(())
+            }
+        }
+    }
+}
+
+/// Every dump in `log`, in order. There is at least one.
+pub(super) fn read(log: &str) -> Result<Vec<Schedule>> {
+    let mut reader = Reader::default();
+    for (number, line) in (1..).zip(log.lines()) {
+        reader
+            .line(line, number)
+            .map_err(|error| error.at(number))?;
+    }
+    reader.close_queue()?;
+    if reader.schedules.is_empty() {
+        let header = |line: &str| line.contains("rank id is 0") || line.contains("rankId is : 0");
+        return Err(match log.lines().position(header) {
+            Some(index) => Error::new(
+                "a dump's lines must stand alone; remove the timestamps or other text around them, and end each with a line feed",
+            )
+            .at(index + 1),
+            None => Error::new(
+                "found neither a task dump (which starts with `rank id is 0` or `rankId is : 0`) nor a JSON schedule (which starts with `{`)",
+            ),
+        });
+    }
+    reader
+        .schedules
+        .iter()
+        .try_for_each(Schedule::validate_peers)?;
+    Ok(reader.schedules)
+}

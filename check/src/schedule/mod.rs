@@ -1,0 +1,270 @@
+//! The model of a schedule, and the forms in which it is stored.
+
+mod collective;
+mod dump;
+mod fields;
+mod json;
+mod parse;
+mod print;
+mod task;
+mod values;
+
+use std::io::Read;
+
+pub(crate) use collective::Block;
+pub use collective::{Collective, CollectiveOp};
+pub use print::DumpFormat;
+pub(crate) use task::Movement;
+pub use task::{Shadow, Signal, Task, Transfer};
+pub use values::{Buffer, BufferSizes, DataType, Link, Notify, ReduceOp, Reduction, Slice};
+
+use crate::error::{Error, Result, refuse};
+use crate::report::Site;
+
+const MAX_RANKS: u32 = 1 << 16;
+/// Over all ranks.
+const MAX_QUEUES: usize = 1 << 18;
+const MAX_TASKS: usize = 1 << 24;
+/// Remarks about the file beyond this many are dropped.
+const MAX_REMARKS: usize = 10;
+
+/// Where a task stands in its schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Place {
+    pub rank: u32,
+    pub queue: u32,
+    pub index: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Queue {
+    tasks: Vec<Task>,
+    /// The lines of the tasks that were read from a dump, which come first.
+    lines: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Rank {
+    queues: Vec<Queue>,
+    buffers: BufferSizes,
+}
+
+/// The tasks of one collective call: for each rank, queues that run in parallel.
+///
+/// Queue 0 is a rank's main queue. It starts the others with [`Task::LocalPostTo`] and waits for
+/// them with [`Task::LocalWaitFrom`]. A schedule holds up to 65,536 ranks, 262,144 queues and
+/// 16,777,216 tasks.
+#[derive(Clone, Debug)]
+pub struct Schedule {
+    /// A name for reports. A dump takes the name of the gtest case that printed it.
+    pub name: Option<String>,
+    /// What the schedule should compute. Without it the result is not checked.
+    pub collective: Option<Collective>,
+    buffers: BufferSizes,
+    ranks: Vec<Rank>,
+    queue_count: usize,
+    task_count: usize,
+    /// Oddities of the file that the schedule came from.
+    pub(crate) remarks: Vec<String>,
+}
+
+impl Schedule {
+    fn empty() -> Self {
+        Self {
+            name: None,
+            collective: None,
+            buffers: BufferSizes::default(),
+            ranks: Vec::new(),
+            queue_count: 0,
+            task_count: 0,
+            remarks: Vec::new(),
+        }
+    }
+
+    /// A schedule of `ranks` idle ranks.
+    ///
+    /// # Errors
+    /// If `ranks` is 0 or past the limit.
+    pub fn new(ranks: u32) -> Result<Self> {
+        let Some(last) = ranks.checked_sub(1) else {
+            refuse!("a schedule needs at least one rank");
+        };
+        let mut schedule = Self::empty();
+        schedule.grow_to(last)?;
+        Ok(schedule)
+    }
+
+    /// Reads a JSON schedule, or every task dump in a log, in either format. The input may be
+    /// compressed with gzip. The list is never empty.
+    ///
+    /// # Errors
+    /// If the input cannot be read, holds no schedule, or has a malformed line, which is named.
+    pub fn read(input: impl Read) -> Result<Vec<Self>> {
+        crate::input::with_text(input, |text| match text.trim_start().starts_with('{') {
+            true => Ok(vec![json::read(text)?]),
+            false => dump::read(text),
+        })
+    }
+
+    /// Adds `task` to the end of a queue. Queues come into being as they are named.
+    ///
+    /// # Errors
+    /// If the rank or the task's peer is not in the schedule, or a limit is passed.
+    pub fn push(&mut self, rank: u32, queue: u32, task: Task) -> Result<()> {
+        task.validate()?;
+        self.has_rank(rank.max(task.peer().unwrap_or(0)))?;
+        self.append(rank, queue, task, None)
+    }
+
+    /// Sets buffer sizes on every rank. Buffers that `sizes` does not list keep theirs.
+    pub fn set_buffers(&mut self, sizes: &BufferSizes) {
+        self.buffers.extend(sizes);
+        let with_own = self
+            .ranks
+            .iter_mut()
+            .filter(|rank| !rank.buffers.is_empty());
+        with_own.for_each(|rank| rank.buffers.extend(sizes));
+    }
+
+    /// Sets buffer sizes on one rank.
+    ///
+    /// # Errors
+    /// If the rank is not in the schedule.
+    pub fn set_rank_buffers(&mut self, rank: u32, sizes: &BufferSizes) -> Result<()> {
+        self.has_rank(rank)?;
+        self.ranks[rank as usize].buffers.extend(sizes);
+        Ok(())
+    }
+
+    /// The size of a rank's buffer, if it is known.
+    pub fn buffer_size(&self, rank: u32, buffer: Buffer) -> Option<u64> {
+        let own = self.ranks.get(rank as usize)?.buffers.get(buffer);
+        own.or(self.buffers.get(buffer))
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// The number of queues of `rank`, empty ones included.
+    pub fn queues(&self, rank: u32) -> u32 {
+        self.ranks
+            .get(rank as usize)
+            .map_or(0, |rank| rank.queues.len() as u32)
+    }
+
+    /// The tasks of a queue. One that does not exist has none.
+    pub fn tasks(&self, rank: u32, queue: u32) -> &[Task] {
+        let rank = self.ranks.get(rank as usize);
+        let queue = rank.and_then(|rank| rank.queues.get(queue as usize));
+        queue.map_or(&[], |queue| &queue.tasks)
+    }
+
+    /// The number of tasks on all ranks.
+    pub fn task_count(&self) -> usize {
+        self.task_count
+    }
+
+    /// Every rank and queue, in order.
+    pub(crate) fn all_queues(&self) -> impl Iterator<Item = (u32, u32)> {
+        (0..self.ranks()).flat_map(|rank| (0..self.queues(rank)).map(move |queue| (rank, queue)))
+    }
+
+    pub(crate) fn places(&self, rank: u32, queue: u32) -> impl Iterator<Item = (Place, &Task)> {
+        let tasks = (0..).zip(self.tasks(rank, queue));
+        tasks.map(move |(index, task)| (Place { rank, queue, index }, task))
+    }
+
+    pub(crate) fn all_places(&self) -> impl Iterator<Item = (Place, &Task)> {
+        self.all_queues()
+            .flat_map(|(rank, queue)| self.places(rank, queue))
+    }
+
+    pub(crate) fn task(&self, place: Place) -> &Task {
+        &self.tasks(place.rank, place.queue)[place.index as usize]
+    }
+
+    fn line(&self, place: Place) -> Option<usize> {
+        let queue = &self.ranks[place.rank as usize].queues[place.queue as usize];
+        queue
+            .lines
+            .get(place.index as usize)
+            .map(|&line| line as usize)
+    }
+
+    pub(crate) fn site(&self, place: Place) -> Site {
+        Site {
+            lane: format!("rank {} queue {}", place.rank, place.queue),
+            rank: Some(place.rank),
+            queue: Some(place.queue),
+            index: place.index,
+            line: self.line(place),
+            task: self.task(place).brief(),
+        }
+    }
+
+    /// An error about the task at `place`.
+    pub(crate) fn blame(&self, place: Place, cause: impl std::fmt::Display) -> Error {
+        let Place { rank, queue, index } = place;
+        Error::new(format!("rank {rank} queue {queue} task {index}: {cause}")).at(self.line(place))
+    }
+
+    fn has_rank(&self, rank: u32) -> Result<()> {
+        match rank < self.ranks() {
+            true => Ok(()),
+            false => refuse!("there is no rank {rank}: the last is {}", self.ranks() - 1),
+        }
+    }
+
+    fn grow_to(&mut self, last_rank: u32) -> Result<()> {
+        if last_rank >= MAX_RANKS {
+            refuse!("rank {last_rank} is past the limit of {MAX_RANKS} ranks");
+        }
+        self.ranks
+            .resize_with(last_rank as usize + 1, Rank::default);
+        Ok(())
+    }
+
+    fn queue_mut(&mut self, rank: u32, queue: u32) -> Result<&mut Queue> {
+        let queues = &mut self.ranks[rank as usize].queues;
+        let new = (queue as usize + 1).saturating_sub(queues.len());
+        if self.queue_count + new > MAX_QUEUES {
+            refuse!("queue {queue} of rank {rank} is past the limit of {MAX_QUEUES} queues in all");
+        }
+        self.queue_count += new;
+        queues.resize_with(queues.len() + new, Queue::default);
+        Ok(&mut queues[queue as usize])
+    }
+
+    fn append(&mut self, rank: u32, queue: u32, task: Task, line: Option<usize>) -> Result<()> {
+        if self.task_count == MAX_TASKS {
+            refuse!("the schedule is past the limit of {MAX_TASKS} tasks");
+        }
+        let queue = self.queue_mut(rank, queue)?;
+        queue.tasks.push(task);
+        queue.lines.extend(line.map(|line| line as u32));
+        self.task_count += 1;
+        Ok(())
+    }
+
+    fn remark(&mut self, text: String) {
+        if self.remarks.len() < MAX_REMARKS {
+            self.remarks.push(text);
+        }
+    }
+
+    fn validate_peers(&self) -> Result<()> {
+        self.all_places().try_for_each(|(place, task)| {
+            self.has_rank(task.peer().unwrap_or(0))
+                .map_err(|error| self.blame(place, format!("{error}; is the file cut short?")))
+        })
+    }
+}
+
+/// Schedules are equal if they have the same tasks in the same queues.
+impl PartialEq for Schedule {
+    fn eq(&self, other: &Self) -> bool {
+        self.ranks() == other.ranks() && self.all_places().eq(other.all_places())
+    }
+}

@@ -1,0 +1,169 @@
+//! The `check` subcommand.
+
+mod collective;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule};
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// Find deadlocks, races and wrong results in a schedule or in a program's trace
+///
+/// Exits with 0 if the input is sound, 1 if there are findings, and 2 if it cannot be read.
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// A log with HCCL task dumps, a JSON schedule (either may be gzipped; `-` is standard input),
+    /// or a folder that HCCL_MOCK_TRACE named
+    path: PathBuf,
+
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Also write the report as a page with a timeline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    #[command(flatten)]
+    collective: collective::Flags,
+
+    /// Buffer sizes in bytes, as INPUT,OUTPUT,INPUT_CCL,OUTPUT_CCL,SCRATCH or as NAME=BYTES pairs.
+    /// Without them, bounds are not checked
+    #[arg(long, value_name = "SIZES", help_heading = "Schedules")]
+    buffers: Option<BufferSizes>,
+
+    /// Count unordered reductions into the same bytes as conflicts
+    #[arg(long, help_heading = "Schedules")]
+    strict_reduce: bool,
+
+    /// Take only the Nth dump of a log, counted from 1
+    #[arg(long, value_name = "N", help_heading = "Schedules")]
+    dump: Option<std::num::NonZeroUsize>,
+
+    /// Print the schedule in this form instead of checking it
+    #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"], help_heading = "Schedules")]
+    print: Option<Form>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Form {
+    Classic,
+    Newer,
+    Json,
+    /// A classic dump with Being and shadow tasks
+    Bilateral,
+}
+
+pub fn main(args: Args) -> ExitCode {
+    match run(&args) {
+        Ok(sound) => ExitCode::from(u8::from(!sound)),
+        Err(error) => {
+            let message = format!("{}: {error}", args.path.display());
+            eprintln!("error: {message}");
+            if args.json {
+                // The exit code already says that this run failed.
+                let _ = print(&format!(
+                    "{}\n",
+                    serde_json::json!({"version": 1, "error": message})
+                ));
+            }
+            ExitCode::from(2)
+        }
+    }
+}
+
+/// Checks the traces in `folder` and prints the report, as `hccl-rs check FOLDER` does.
+#[allow(dead_code)]
+pub(crate) fn check_trace_folder(folder: &Path) -> ExitCode {
+    main(Args {
+        path: folder.to_owned(),
+        ..Args::default()
+    })
+}
+
+/// Returns whether the input is sound.
+fn run(args: &Args) -> Outcome<bool> {
+    let mut options = Options::default();
+    options.strict_reduce = args.strict_reduce;
+    options.timeline = args.html.is_some();
+    let schedules = read_schedules(args)?;
+    if let Some(form) = args.print {
+        return print_schedules(&schedules, form).map(|()| true);
+    }
+    let reports = schedules.iter().map(|schedule| schedule.check(&options));
+    let reports = reports.collect::<Result<Vec<_>, _>>()?;
+    match args.json {
+        true => print(&(Report::to_json(&reports) + "\n"))?,
+        false => print(
+            &reports
+                .iter()
+                .map(|it| format!("{it}\n"))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )?,
+    }
+    if let Some(file) = &args.html {
+        save(file, &Report::to_html(&reports), &args.path)?;
+    }
+    Ok(reports.iter().all(Report::is_sound))
+}
+
+fn read_schedules(args: &Args) -> Outcome<Vec<Schedule>> {
+    let mut schedules = match args.path.to_str() {
+        Some("-") => Schedule::read(io::stdin())?,
+        _ => Schedule::read(File::open(&args.path)?)?,
+    };
+    let count = schedules.len();
+    for (number, schedule) in (1..).zip(&mut schedules) {
+        args.collective.apply(&mut schedule.collective)?;
+        if let Some(sizes) = &args.buffers {
+            schedule.set_buffers(sizes);
+        }
+        if count > 1 {
+            let test = schedule
+                .name
+                .iter()
+                .map(|name| format!(" ({name})"))
+                .collect::<String>();
+            schedule.name = Some(format!("dump {number} of {count}{test}"));
+        }
+    }
+    match args.dump.map(usize::from) {
+        None => Ok(schedules),
+        Some(number) if number <= count => Ok(vec![schedules.swap_remove(number - 1)]),
+        Some(number) => Err(format!("there is no dump {number}: the last is {count}").into()),
+    }
+}
+
+fn print_schedules(schedules: &[Schedule], form: Form) -> Outcome<()> {
+    for schedule in schedules {
+        print(&match form {
+            Form::Classic => schedule.to_dump(DumpFormat::Classic),
+            Form::Newer => schedule.to_dump(DumpFormat::Newer),
+            Form::Bilateral => schedule.bilateral()?.to_dump(DumpFormat::Classic),
+            Form::Json if schedules.len() == 1 => schedule.to_json(),
+            Form::Json => Err("a JSON schedule holds one dump; choose it with --dump N")?,
+        })?;
+    }
+    Ok(())
+}
+
+/// Writes to standard output. A reader such as `head` may stop early without changing the verdict.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn save(file: &Path, text: &str, input: &Path) -> Outcome<()> {
+    if fs::canonicalize(file).is_ok_and(|file| fs::canonicalize(input).is_ok_and(|it| it == file)) {
+        Err("the output would replace the input; name another file")?;
+    }
+    fs::write(file, text)
+        .map_err(|error| format!("cannot write {}: {error}", file.display()).into())
+}
