@@ -1,6 +1,6 @@
 //! The one error type of `acl`, `hccl` and `lccl`.
 
-use std::{error::Error as StdError, fmt, sync::Arc};
+use std::{any::Any, error::Error as StdError, fmt, sync::Arc};
 
 use crate::LogicalId;
 
@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Vendor,
     /// The operating system reported a failure.
     Io,
+    /// The application's code panicked, in a spawned rank or a stand-in kernel.
+    Panic,
     /// An error of the application's own, from [`Error::other`].
     Other,
 }
@@ -132,6 +134,15 @@ impl Error {
         this
     }
 
+    /// A caught panic.
+    #[cold]
+    pub fn panicked(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied());
+        let message = format!("panicked: {}", text.unwrap_or("with no message"));
+        Self::new(ErrorKind::Panic, message)
+    }
+
     pub fn in_call(mut self, call: &'static str) -> Self {
         self.0.call.get_or_insert(call);
         self
@@ -156,6 +167,14 @@ impl Error {
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
+    }
+
+    /// The error of a later call on `what`, which this failure has made unusable.
+    #[cold]
+    pub fn poisons(&self, what: &str) -> Self {
+        let message =
+            format!("{what} has failed, so drop it and make a new one. The cause: {self}");
+        Self::new(ErrorKind::Poisoned, message)
     }
 
     /// Appends a remedy to the message.

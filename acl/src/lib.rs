@@ -1,7 +1,63 @@
 //! Safe devices, streams, events and buffers for Ascend NPUs.
+//!
+//! The `hccl` crate re-exports everything here, and adds communication.
+//!
+//! ```
+//! let stream = acl::Device::new(0)?.new_stream()?;
+//! let x = stream.upload(&[1.0f32, 2.0, 3.0])?;
+//! let mut y = stream.zeros::<f32>(4)?;
+//! stream.copy(&x, &mut y.slice_mut(1..)?)?;
+//! drop(x); // The stream keeps the memory until the copy is known to have run.
+//! assert_eq!(stream.download(&y)?, [0.0, 1.0, 2.0, 3.0]);
+//! # Ok::<(), acl::Error>(())
+//! ```
+//!
+//! Device memory is never a Rust reference, so a missing event between two streams gives wrong
+//! numbers, not undefined behaviour. Every handle is `Send + Sync` and selects its own device.
 
+#[macro_use]
+mod status;
+
+mod backend;
+mod chip;
+mod completion;
+mod device;
+mod element;
+mod endpoint;
 mod error;
+mod event;
+mod graph;
+mod group;
 mod ids;
+mod memory;
+mod runtime;
+mod stream;
+pub mod testing;
+mod threads;
 
+pub use backend::{Backend, RuntimeConfig};
+pub use chip::Chip;
+pub use completion::Completion;
+pub use device::{Device, MemoryInfo};
+pub use element::{DataType, Dyn, Element, ElementOrDyn, F8E4M3, F8E5M2, F8E8M0, HiF8};
 pub use error::{Error, ErrorKind, Result};
+pub use event::Event;
+pub use graph::{CaptureId, Graph};
+pub use half::{bf16, f16};
 pub use ids::{LogicalId, PhysicalId};
+pub use memory::{
+    AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
+    SharedHostBuffer, View, ViewMut,
+};
+pub use runtime::{Feature, Runtime};
+pub use stream::{Operand, Stream};
+
+/// What `hccl` and `lccl` build on. No part of the public API: it changes without notice.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::endpoint::{Endpoint, Resource};
+    pub use crate::group::{Ambient, Group};
+    pub use crate::memory::Span;
+    pub use crate::status::{Status, missing, vendor_message};
+    pub use crate::threads::InitGuard;
+}

@@ -1,0 +1,149 @@
+//! Choosing between an installed CANN and the built-in mock.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use cann_sys::{Api, Loaded};
+
+use crate::{Error, ErrorKind, Result};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What answers the C calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Huawei's CANN libraries.
+    Real,
+    /// The CPU mock.
+    Mock,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Real => "real",
+            Self::Mock => "mock",
+        })
+    }
+}
+
+/// A program's own choices for [`Runtime::init`](crate::Runtime::init). What it leaves unset, the
+/// environment decides.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeConfig {
+    backend: Option<Backend>,
+    cann_dir: Option<PathBuf>,
+    pub(crate) lccl_dir: Option<PathBuf>,
+    timeout: Option<Duration>,
+}
+
+impl RuntimeConfig {
+    /// A config with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Loads installed libraries, or takes the built-in mock, whatever `HCCL_RS_BACKEND` says.
+    #[must_use]
+    pub fn with_backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// Loads CANN from this toolkit root or library folder, and from nowhere else.
+    #[must_use]
+    pub fn with_cann_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.cann_dir = Some(dir.into());
+        self
+    }
+
+    /// Loads LCCL from this ATB install or library folder, and from nowhere else.
+    #[must_use]
+    pub fn with_lccl_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.lccl_dir = Some(dir.into());
+        self
+    }
+
+    /// Sets the default deadline of every wait, in place of `HCCL_RS_TIMEOUT_MS` or 10 minutes.
+    #[must_use]
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    pub(crate) fn timeout(&self) -> Result<Duration> {
+        match (self.timeout, variable("HCCL_RS_TIMEOUT_MS")) {
+            (Some(timeout), _) => Ok(timeout),
+            (None, None) => Ok(DEFAULT_TIMEOUT),
+            (None, Some(text)) => match text.parse() {
+                Ok(milliseconds @ 1..) => Ok(Duration::from_millis(milliseconds)),
+                _ => Err(Error::invalid(format!(
+                    "HCCL_RS_TIMEOUT_MS is {text:?}; set it to a whole number of milliseconds \
+                     above 0, such as 30000"
+                ))),
+            },
+        }
+    }
+
+    /// `None` stands for `auto`.
+    fn backend(&self) -> Result<Option<Backend>> {
+        if self.backend.is_some() || self.cann_dir.is_some() {
+            return Ok(self.backend.or(Some(Backend::Real)));
+        }
+        let text = variable("HCCL_RS_BACKEND").map(|text| text.to_lowercase());
+        match text.as_deref() {
+            None | Some("auto") => Ok(None),
+            Some("real") => Ok(Some(Backend::Real)),
+            Some("mock") => Ok(Some(Backend::Mock)),
+            Some(other) => Err(Error::invalid(format!(
+                "HCCL_RS_BACKEND is {other:?}; set it to real, mock or auto"
+            ))),
+        }
+    }
+
+    /// The function table, and the libraries behind it unless it is built in.
+    pub(crate) fn load(&self) -> Result<(Api, Option<Loaded>)> {
+        let backend = self.backend()?;
+        if backend == Some(Backend::Mock) {
+            return Ok((built_in()?, None));
+        }
+        match cann_sys::load::cann(self.cann_dir.as_deref()) {
+            Ok(loaded) => Ok((loaded.api.clone(), Some(loaded))),
+            Err(error) if backend.is_none() && error.nothing_installed() => {
+                if !cfg!(feature = "mock") {
+                    let hint = "to run without an NPU, enable the `mock` feature";
+                    return Err(unavailable(error).with_hint(hint));
+                }
+                tracing::warn!(
+                    "no CANN install and no Ascend driver found: running on the CPU mock \
+                     (HCCL_RS_BACKEND=mock silences this)"
+                );
+                Ok((built_in()?, None))
+            }
+            Err(error) => Err(unavailable(error)),
+        }
+    }
+}
+
+pub(crate) fn unavailable(error: cann_sys::LoadError) -> Error {
+    Error::new(ErrorKind::Unavailable, error.to_string())
+}
+
+/// A variable's value, unless it is unset or blank.
+fn variable(name: &str) -> Option<String> {
+    let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!text.is_empty()).then_some(text)
+}
+
+#[cfg(feature = "mock")]
+fn built_in() -> Result<Api> {
+    hccl_mock::api().map_err(Error::invalid)
+}
+
+#[cfg(not(feature = "mock"))]
+fn built_in() -> Result<Api> {
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        "the mock was chosen, but is not part of this program; enable the `mock` feature",
+    ))
+}

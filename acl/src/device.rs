@@ -1,0 +1,272 @@
+//! Devices, and selecting one on the calling thread.
+
+use std::{
+    ffi::c_void,
+    fmt,
+    hash::{Hash, Hasher},
+    marker::PhantomData,
+    ptr,
+    time::Duration,
+};
+
+use cann_sys::{Api, aclrtMemAttr};
+use once_cell::sync::OnceCell;
+
+use crate::{
+    Chip, Error, ErrorKind, LogicalId, PhysicalId, Result, Runtime, graph::Captures,
+    status::vendor_message, stream::Streams, threads::Threads,
+};
+
+/// A vendor handle, which any thread may pass to the vendor's calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Handle(usize);
+
+impl Handle {
+    pub(crate) fn new(raw: *mut c_void) -> Self {
+        Self(raw.expose_provenance())
+    }
+
+    #[inline]
+    pub(crate) fn raw(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+pub(crate) struct DeviceState {
+    api: &'static Api,
+    index: usize,
+    timeout: Duration,
+    /// The device's default context, which every user of `aclrtSetDevice` shares.
+    context: OnceCell<Handle>,
+    pub(crate) threads: Threads,
+    pub(crate) streams: Streams,
+    pub(crate) captures: Captures,
+}
+
+impl DeviceState {
+    pub(crate) fn new(api: &'static Api, index: usize, timeout: Duration) -> Self {
+        Self {
+            api,
+            index,
+            timeout,
+            context: OnceCell::new(),
+            threads: Threads::default(),
+            streams: Streams::default(),
+            captures: Captures::default(),
+        }
+    }
+}
+
+/// One NPU.
+///
+/// A device is opened when it is first used, and is never reset. Everything made on it selects it
+/// for each call, on any thread, and then puts back the thread's own context if it had one.
+#[derive(Clone, Copy)]
+pub struct Device(pub(crate) &'static DeviceState);
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// What is not allocated.
+    pub free: usize,
+    /// All that applications can use.
+    pub total: usize,
+}
+
+impl Device {
+    /// The device with this logical index.
+    #[doc(alias = "aclrtSetDevice")]
+    pub fn new(index: usize) -> Result<Self> {
+        let devices = Runtime::get()?.device_states()?;
+        devices.get(index).map(Self).ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no device {index}: this process sees {}, numbered from 0; check \
+                 ASCEND_RT_VISIBLE_DEVICES, or HCCL_MOCK_DEVICES on the mock",
+                devices.len()
+            ))
+        })
+    }
+
+    /// Every device that this process can see.
+    pub fn all() -> Result<Vec<Self>> {
+        Runtime::get()?.devices()
+    }
+
+    /// The device that is card `id` of this server. It needs CANN 8.5 or later.
+    pub fn from_physical_id(id: PhysicalId) -> Result<Self> {
+        let mut visible = Vec::new();
+        for device in Self::all()? {
+            match device.physical_id()? {
+                card if card == id => return Ok(device),
+                card => visible.push(format!("card {card} as device {}", device.logical_id())),
+            }
+        }
+        let message = format!(
+            "card {id} (a physical id) is not visible: this process sees {}; check \
+             ASCEND_RT_VISIBLE_DEVICES and the container's devices",
+            visible.join(", ")
+        );
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    /// The device's index in this process.
+    pub fn logical_id(self) -> LogicalId {
+        LogicalId(self.0.index)
+    }
+
+    /// The card's number in its server. It needs CANN 8.5 or later.
+    #[doc(alias = "aclrtGetPhyDevIdByLogicDevId")]
+    pub fn physical_id(self) -> Result<PhysicalId> {
+        let mut id = 0;
+        // SAFETY: `id` is valid for a write. Despite its name, the call takes the process's index.
+        unsafe {
+            call!(
+                self.api(),
+                aclrtGetPhyDevIdByLogicDevId(self.c_id(), &mut id)
+            )
+        }
+        .map_err(|error| self.blame(error))?;
+        Ok(PhysicalId(id.cast_unsigned()))
+    }
+
+    /// The chip's family, if it is one that this version knows.
+    pub fn chip(self) -> Option<Chip> {
+        Runtime::loaded()?.chip()
+    }
+
+    /// How much memory is free.
+    #[doc(alias = "aclrtGetMemInfo")]
+    pub fn memory_info(self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        let kind = aclrtMemAttr::ACL_HBM_MEM;
+        // SAFETY: both outputs are valid for writes.
+        self.with_context(|| unsafe {
+            call!(self.api(), aclrtGetMemInfo(kind, &mut free, &mut total))
+        })?;
+        Ok(MemoryInfo { free, total })
+    }
+
+    /// Runs `f` with this device's context current, for vendor calls of your own.
+    #[doc(alias = "aclrtSetCurrentContext")]
+    #[inline]
+    pub fn with_context<R>(self, f: impl FnOnce() -> Result<R>) -> Result<R> {
+        let run = || {
+            let _entered = self.enter()?;
+            f()
+        };
+        run().map_err(|error| self.blame(error))
+    }
+
+    #[inline]
+    fn enter(self) -> Result<Entered> {
+        let current = current_context(self.api());
+        let mut entered = Entered {
+            api: self.api(),
+            restore: None,
+            _thread: PhantomData,
+        };
+        if current.is_none() || current != self.0.context.get().copied() {
+            entered.restore = current;
+            self.select()?;
+        }
+        Ok(entered)
+    }
+
+    fn select(self) -> Result<()> {
+        let api = self.api();
+        let context = self.0.context.get_or_try_init(|| {
+            let mut context = ptr::null_mut();
+            // SAFETY: the index is below the device count, and `context` is valid for a write.
+            unsafe {
+                call!(api, aclrtSetDevice(self.c_id()))?;
+                call!(api, aclrtGetCurrentContext(&mut context))?;
+            }
+            Ok::<_, Error>(Handle::new(context))
+        })?;
+        // SAFETY: the context lasts until the device is reset, and our count on it is never given up.
+        unsafe { call!(api, aclrtSetCurrentContext(context.raw())) }
+    }
+
+    /// Whether the calling thread has no context, or this device's.
+    pub(crate) fn has_thread_to_itself(self) -> bool {
+        current_context(self.api()).is_none_or(|context| self.0.context.get() == Some(&context))
+    }
+
+    #[cold]
+    pub(crate) fn blame(self, error: Error) -> Error {
+        error.on_device(self.logical_id())
+    }
+
+    fn c_id(self) -> i32 {
+        self.0.index as i32
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn api(self) -> &'static Api {
+        self.0.api
+    }
+
+    #[doc(hidden)]
+    pub fn default_timeout(self) -> Duration {
+        self.0.timeout
+    }
+}
+
+#[inline]
+fn current_context(api: &Api) -> Option<Handle> {
+    let mut context = ptr::null_mut();
+    // SAFETY: `context` is valid for a write.
+    if unsafe { api.aclrtGetCurrentContext?(&mut context) } != 0 {
+        vendor_message(api);
+        return None;
+    }
+    (!context.is_null()).then(|| Handle::new(context))
+}
+
+/// Puts back the context that a thread had.
+struct Entered {
+    api: &'static Api,
+    restore: Option<Handle>,
+    _thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(context) = self.restore {
+            // SAFETY: this was the thread's context a moment ago.
+            let restored = unsafe { call!(self.api, aclrtSetCurrentContext(context.raw())) };
+            log_failure("restoring the thread's context", restored);
+        }
+    }
+}
+
+/// For failures in a destructor, which has nobody to return them to.
+pub(crate) fn log_failure(what: &str, outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!("{what}: {error}");
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.index.hash(state);
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.0.index).finish()
+    }
+}

@@ -1,0 +1,89 @@
+//! What a thread hands down to the threads that work for it.
+
+use std::{
+    cell::RefCell,
+    ffi::CString,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use crate::{Error, Result, testing};
+
+/// How often a wait that can be interrupted looks up.
+pub(crate) const LOOK_UP: Duration = Duration::from_millis(10);
+
+thread_local! {
+    static AMBIENT: RefCell<Ambient> = RefCell::default();
+}
+
+/// Threads that fail together: the first failure ends the others' waits.
+#[derive(Clone, Debug, Default)]
+pub struct Group(Arc<OnceLock<Error>>);
+
+impl Group {
+    /// The group that the calling thread works for.
+    #[inline]
+    pub fn current() -> Option<Self> {
+        // A thread-local that holds a stream may be dropped after ours.
+        AMBIENT
+            .try_with(|ambient| ambient.borrow().group.clone())
+            .unwrap_or_default()
+    }
+
+    /// Fails if the calling thread's group has.
+    pub fn check_current() -> Result<()> {
+        Self::current().map_or(Ok(()), |group| group.check())
+    }
+
+    /// Records `cause`, unless another came first.
+    pub fn poison(&self, cause: &Error) {
+        self.0.get_or_init(|| cause.clone());
+    }
+
+    /// Fails if the group has.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self.0.get() {
+            None => Ok(()),
+            Some(cause) => Err(cause.poisons("the group")),
+        }
+    }
+}
+
+/// A thread's group and injected faults.
+#[derive(Clone, Debug, Default)]
+pub struct Ambient {
+    group: Option<Group>,
+    faults: Option<CString>,
+}
+
+impl Ambient {
+    /// That of the calling thread.
+    pub fn current() -> Self {
+        AMBIENT
+            .try_with(|ambient| ambient.borrow().clone())
+            .unwrap_or_default()
+    }
+
+    /// The same, in another group.
+    #[must_use]
+    pub fn with_group(mut self, group: Group) -> Self {
+        self.group = Some(group);
+        self
+    }
+
+    /// Makes it that of the calling thread, which is new.
+    pub fn adopt(self) -> Result<()> {
+        if self.faults.is_some() {
+            testing::set_faults(self.faults.as_deref())?;
+        }
+        AMBIENT.set(self);
+        Ok(())
+    }
+
+    pub(crate) fn replace_faults(faults: Option<CString>) -> Option<CString> {
+        AMBIENT
+            .try_with(|ambient| std::mem::replace(&mut ambient.borrow_mut().faults, faults))
+            .unwrap_or_default()
+    }
+}

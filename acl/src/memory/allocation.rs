@@ -1,0 +1,127 @@
+//! One allocation, which is freed when its last buffer and its last queued use are gone.
+
+use std::{ffi::c_void, ptr};
+
+use cann_sys::aclrtMemMallocPolicy as Policy;
+
+use super::pinned::Loans;
+use crate::{
+    Device, ErrorKind, Result,
+    device::{Handle, log_failure},
+};
+
+/// Memory that peers reach over HCCS must start on a huge page.
+const HUGE_PAGE: usize = 2 << 20;
+
+pub(crate) enum Kind {
+    Device,
+    /// Device memory that starts on a huge page.
+    Aligned,
+    /// Device memory that is freed by whoever owns this.
+    Foreign(#[expect(dead_code, reason = "only dropped")] Box<dyn Send + Sync>),
+    /// Pinned memory that the host borrows between copies.
+    Pinned(Loans),
+    /// Pinned memory that the host only copies from and to.
+    SharedHost,
+}
+
+pub struct Allocation {
+    pub(crate) device: Device,
+    pub(crate) kind: Kind,
+    base: Handle,
+}
+
+impl std::fmt::Debug for Allocation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Allocation")
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Allocation {
+    /// Host memory comes zeroed. Before it reports that memory has run out, this frees what only
+    /// finished work still holds.
+    pub(crate) fn new(device: Device, kind: Kind, bytes: usize) -> Result<Self> {
+        let allocate = || device.with_context(|| allocate(device, &kind, bytes));
+        let mut outcome = allocate();
+        let mut reclaim = None;
+        while matches!(&outcome, Err(error) if error.kind() == ErrorKind::OutOfMemory)
+            && reclaim
+                .get_or_insert_with(|| device.reclaim())
+                .next()
+                .is_some()
+        {
+            outcome = allocate();
+        }
+        let base =
+            outcome.map_err(|error| error.with_hint(format!("{bytes} bytes were asked for")))?;
+        let allocation = Self { device, kind, base };
+        if allocation.is_host() {
+            // SAFETY: `aclrtMallocHost` gave `bytes` of host memory, which nobody else knows yet.
+            unsafe { base.raw().cast::<u8>().write_bytes(0, bytes) };
+        }
+        Ok(allocation)
+    }
+
+    pub(crate) fn foreign(device: Device, start: *mut c_void, owner: Box<dyn Send + Sync>) -> Self {
+        Self {
+            device,
+            kind: Kind::Foreign(owner),
+            base: Handle::new(start),
+        }
+    }
+
+    pub(crate) fn start(&self) -> usize {
+        let base = self.base.raw().addr();
+        match self.kind {
+            Kind::Aligned => base.next_multiple_of(HUGE_PAGE),
+            _ => base,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_host(&self) -> bool {
+        matches!(self.kind, Kind::Pinned(_) | Kind::SharedHost)
+    }
+}
+
+fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<Handle> {
+    let api = device.api();
+    let mut base = ptr::null_mut();
+    // The vendor refuses 0 bytes, and some calls refuse a null pointer even with no elements.
+    let bytes = bytes.max(1);
+    // SAFETY: `base` is valid for a write. `bytes` is at most `isize::MAX`, so the sum fits.
+    unsafe {
+        match kind {
+            Kind::Pinned(_) | Kind::SharedHost => call!(api, aclrtMallocHost(&mut base, bytes)),
+            Kind::Aligned => {
+                let policy = Policy::ACL_MEM_MALLOC_HUGE_ONLY;
+                call!(api, aclrtMalloc(&mut base, bytes + HUGE_PAGE, policy))
+            }
+            _ => {
+                let policy = Policy::ACL_MEM_MALLOC_HUGE_FIRST;
+                call!(api, aclrtMalloc(&mut base, bytes, policy))
+            }
+        }
+    }?;
+    Ok(Handle::new(base))
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if matches!(self.kind, Kind::Foreign(_)) {
+            return;
+        }
+        let (api, base) = (self.device.api(), self.base.raw());
+        // SAFETY: `base` came from the matching call. Streams and graphs share the allocation for
+        // as long as their work may use it, so none does now.
+        let freed = self.device.with_context(|| unsafe {
+            match self.is_host() {
+                true => call!(api, aclrtFreeHost(base)),
+                false => call!(api, aclrtFree(base)),
+            }
+        });
+        log_failure("freeing a buffer", freed);
+    }
+}

@@ -1,0 +1,20 @@
+//! Memory: allocations, and the buffers and views that share them.
+
+#[macro_use]
+mod traits;
+
+mod allocation;
+mod buffer;
+mod host;
+mod pinned;
+mod span;
+mod view;
+
+pub(crate) use allocation::{Allocation, Kind};
+pub use buffer::{DeviceBuffer, SharedBuffer};
+pub use host::SharedHostBuffer;
+pub use pinned::PinnedBuffer;
+pub use span::Span;
+pub(crate) use traits::Sealed;
+pub use traits::{AnyView, AnyViewMut, AsView, AsViewMut};
+pub use view::{View, ViewMut};

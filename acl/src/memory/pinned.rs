@@ -1,0 +1,112 @@
+//! Pinned host memory that the host and streams take turns with.
+
+use std::{marker::PhantomData, slice, sync::Arc};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Kind, span::OwnedSpan};
+use crate::{Device, Element, Error, ErrorKind, Event, Result, stream::Slot};
+
+/// Page-locked host memory, which makes [`Stream::copy`](crate::Stream::copy) asynchronous.
+///
+/// It lends its elements to the host only once the work queued on them has finished.
+pub struct PinnedBuffer<T> {
+    span: OwnedSpan,
+    _type: PhantomData<T>,
+}
+
+readable!(PinnedBuffer, OwnedSpan);
+writable!(PinnedBuffer, &mut);
+castable!(PinnedBuffer);
+
+impl Device {
+    /// Allocates `len` zeros of pinned host memory.
+    #[doc(alias = "aclrtMallocHost")]
+    pub fn alloc_pinned<T: Element>(self, len: usize) -> Result<PinnedBuffer<T>> {
+        let kind = Kind::Pinned(Loans::default());
+        OwnedSpan::allocate(self, kind, T::DATA_TYPE, len).map(PinnedBuffer::of)
+    }
+}
+
+impl<T: Element> PinnedBuffer<T> {
+    /// Waits for the work queued on this buffer, by its stream's deadline, and lends the elements.
+    ///
+    /// Fails if that work does, and while a graph that uses the buffer exists.
+    pub fn as_slice(&self) -> Result<&[T]> {
+        self.wait()?;
+        // SAFETY: the memory was zeroed, is aligned, and any bits are a `T`. Earlier work on it has
+        // finished, and work that writes it can be queued only through `&mut self`.
+        Ok(unsafe { slice::from_raw_parts(self.as_raw().cast(), self.len()) })
+    }
+
+    /// Like [`as_slice`](Self::as_slice), for writing.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.wait()?;
+        // SAFETY: as in `as_slice`, and no work at all can be queued during this borrow.
+        Ok(unsafe { slice::from_raw_parts_mut(self.as_raw().cast(), self.len()) })
+    }
+
+    fn wait(&self) -> Result<()> {
+        match &self.span.allocation.kind {
+            Kind::Pinned(loans) => loans.wait(),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The streams and graphs that a pinned allocation has been lent to.
+#[derive(Default)]
+pub(crate) struct Loans {
+    /// For each stream, an event behind its last use.
+    events: Mutex<SmallVec<[Event; 1]>>,
+    /// Uses that have no event behind them yet, or never will because recording it failed.
+    untracked: Mutex<usize>,
+    /// Every graph that uses the allocation holds a clone.
+    graphs: Arc<()>,
+}
+
+impl Loans {
+    /// Call before work is queued, and [`lent`](Self::lent) after.
+    pub(crate) fn lending(&self, slot: &mut Slot<'_>) {
+        match slot.is_captured() {
+            true => slot.keep(&self.graphs),
+            false => *self.untracked.lock() += 1,
+        }
+    }
+
+    pub(crate) fn lent(&self, slot: &mut Slot<'_>) -> Result<()> {
+        if slot.is_captured() {
+            return Ok(());
+        }
+        let mut events = self.events.lock();
+        let same = |event: &Event| event.is_on(slot.core());
+        match events.iter().position(same) {
+            Some(index) => slot.record_into(&mut events[index])?,
+            None => {
+                events.retain(|event| !event.is_known_complete());
+                events.push(slot.record(false)?);
+            }
+        }
+        *self.untracked.lock() -= 1;
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        if Arc::strong_count(&self.graphs) > 1 {
+            return Err(Error::invalid(
+                "a graph uses this pinned buffer, so the host cannot; drop the graph and \
+                 synchronize its stream, or use a `SharedHostBuffer`",
+            ));
+        }
+        if *self.untracked.lock() > 0 {
+            return Err(Error::new(
+                ErrorKind::NotReady,
+                "this pinned buffer is in a call that has not returned, or that failed halfway; \
+                 in that case allocate a new one",
+            ));
+        }
+        let events = self.events.lock().clone();
+        events.iter().try_for_each(Event::synchronize)
+    }
+}

@@ -1,0 +1,199 @@
+//! A run of elements within an allocation: what every buffer and view is, under its type.
+
+use std::{
+    borrow::Borrow,
+    ffi::c_void,
+    fmt,
+    ops::{Bound, RangeBounds},
+    ptr,
+    sync::Arc,
+};
+
+use super::{Allocation, Kind};
+use crate::{DataType, Device, Error, Result};
+
+/// Elements that lie within the allocation, aligned to their size.
+#[derive(Clone, Copy)]
+pub struct Run<A> {
+    pub(crate) allocation: A,
+    address: usize,
+    len: usize,
+    data_type: DataType,
+}
+
+/// A borrowed run of elements.
+pub type Span<'a> = Run<&'a Arc<Allocation>>;
+
+pub(crate) type OwnedSpan = Run<Arc<Allocation>>;
+
+fn byte_len(data_type: DataType, len: usize) -> Result<usize> {
+    let bytes = len.checked_mul(data_type.size());
+    bytes
+        .filter(|&bytes| isize::try_from(bytes).is_ok())
+        .ok_or_else(|| Error::invalid(format!("{len} elements of {data_type} exceed any memory")))
+}
+
+impl OwnedSpan {
+    pub(crate) fn allocate(
+        device: Device,
+        kind: Kind,
+        data_type: DataType,
+        len: usize,
+    ) -> Result<Self> {
+        let allocation = Allocation::new(device, kind, byte_len(data_type, len)?)?;
+        Self::whole(allocation, data_type, len)
+    }
+
+    pub(crate) fn whole(allocation: Allocation, data_type: DataType, len: usize) -> Result<Self> {
+        let address = allocation.start();
+        let fits = address.checked_add(byte_len(data_type, len)?).is_some();
+        if !fits || (address == 0 && len > 0) || !address.is_multiple_of(data_type.size()) {
+            return Err(Error::invalid(format!(
+                "{address:#x} cannot hold {len} elements of {data_type}: the address must be a \
+                 multiple of their size, and not null"
+            )));
+        }
+        Ok(Self {
+            allocation: Arc::new(allocation),
+            address,
+            len,
+            data_type,
+        })
+    }
+}
+
+#[allow(missing_docs)]
+impl<A: Borrow<Arc<Allocation>>> Run<A> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn byte_len(&self) -> usize {
+        self.len * self.data_type.size()
+    }
+
+    #[inline]
+    pub fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// The address of element `index`, which the caller has checked.
+    #[inline]
+    pub fn ptr_at(&self, index: usize) -> *mut c_void {
+        self.as_ptr()
+            .wrapping_byte_add(index * self.data_type.size())
+    }
+
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.allocation.borrow().device
+    }
+
+    #[inline]
+    pub fn is_host(&self) -> bool {
+        self.allocation.borrow().is_host()
+    }
+
+    /// Refuses host memory for the argument `name`.
+    #[inline]
+    pub fn require_device(&self, name: &str) -> Result<()> {
+        match self.is_host() {
+            false => Ok(()),
+            true => Err(Error::invalid(format!(
+                "{name} is host memory, where device memory is needed; move the data with \
+                 `Stream::copy`"
+            ))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn borrowed(&self) -> Span<'_> {
+        self.with(self.allocation.borrow())
+    }
+
+    pub(crate) fn owned(&self) -> OwnedSpan {
+        self.with(Arc::clone(self.allocation.borrow()))
+    }
+
+    #[inline]
+    fn with<B>(&self, allocation: B) -> Run<B> {
+        Run {
+            allocation,
+            address: self.address,
+            len: self.len,
+            data_type: self.data_type,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn slice(mut self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let len = self.len;
+            return Err(Error::invalid(format!(
+                "the range {start}..{end} does not lie within {len} elements"
+            )));
+        }
+        self.address += start * self.data_type.size();
+        self.len = end - start;
+        Ok(self)
+    }
+
+    /// The same bytes, as elements of another type.
+    pub(crate) fn cast(mut self, data_type: DataType) -> Result<Self> {
+        let (bytes, size) = (self.byte_len(), data_type.size());
+        if !bytes.is_multiple_of(size) || !self.address.is_multiple_of(size) {
+            return Err(Error::invalid(format!(
+                "{bytes} bytes at {:#x} are no run of {data_type}: both must be multiples of {size}",
+                self.address
+            )));
+        }
+        self.len = bytes / size;
+        self.data_type = data_type;
+        Ok(self)
+    }
+
+    pub(crate) fn require_type(self, data_type: DataType) -> Result<Self> {
+        match self.data_type {
+            held if held == data_type => Ok(self),
+            held => Err(Error::invalid(format!(
+                "the buffer holds {held}, not {data_type}; `cast` reads its bytes as another type"
+            ))),
+        }
+    }
+}
+
+impl<A: Borrow<Arc<Allocation>>> fmt::Debug for Run<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "[{}; {}] at {:#x}",
+            self.data_type, self.len, self.address
+        )?;
+        match self.is_host() {
+            true => f.write_str(" on the host"),
+            false => write!(f, " on device {}", self.device().logical_id()),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The libraries that this process runs on.
+
+use std::{ffi::CStr, fmt, path::PathBuf, ptr, time::Duration};
+
+use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, Api, Loaded};
+use once_cell::sync::OnceCell;
+
+use crate::{
+    Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable, device::DeviceState,
+};
+
+static RUNTIME: OnceCell<Runtime> = OnceCell::new();
+
+/// Something that only some installs can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Graph capture and replay.
+    Graphs,
+    /// Aborting a stream.
+    StreamAbort,
+    /// Asking a communicator for a failure of its queued work.
+    AsyncErrors,
+    /// Converting between logical and physical device ids.
+    PhysicalIds,
+    /// One-sided put and get.
+    OneSided,
+    /// Tagged messaging through `libhccd.so`. Messaging over TCP needs no feature.
+    Hccd,
+    /// LCCL, through `liblcal.so`.
+    Lccl,
+}
+
+impl Feature {
+    /// Every feature that this version knows.
+    pub const ALL: &[Self] = &[
+        Self::Graphs,
+        Self::StreamAbort,
+        Self::AsyncErrors,
+        Self::PhysicalIds,
+        Self::OneSided,
+        Self::Hccd,
+        Self::Lccl,
+    ];
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Graphs => "graphs",
+            Self::StreamAbort => "stream-abort",
+            Self::AsyncErrors => "async-errors",
+            Self::PhysicalIds => "physical-ids",
+            Self::OneSided => "one-sided",
+            Self::Hccd => "hccd",
+            Self::Lccl => "lccl",
+        })
+    }
+}
+
+/// The libraries that this process runs on: loaded on first use, and never unloaded or finalised.
+///
+/// Most programs never name it. An ACL that another library has initialised is accepted.
+pub struct Runtime {
+    config: RuntimeConfig,
+    api: &'static Api,
+    /// `None` for the built-in mock.
+    cann: Option<Loaded>,
+    release: Option<String>,
+    soc_name: Option<String>,
+    timeout: Duration,
+    devices: Result<Vec<DeviceState>>,
+    hccd: OnceCell<Loaded>,
+    lcal: OnceCell<Loaded>,
+}
+
+impl Runtime {
+    /// The runtime, which the first call loads as the environment says.
+    ///
+    /// `HCCL_RS_BACKEND` is `real`, `mock` or `auto`. `auto`, the default, takes the built-in mock
+    /// only on a machine with neither CANN nor an Ascend driver.
+    #[doc(alias = "aclInit")]
+    pub fn get() -> Result<&'static Self> {
+        RUNTIME.get_or_try_init(|| Self::load(RuntimeConfig::new()))
+    }
+
+    /// Loads the runtime as `config` says. Fails if it was already loaded with another config.
+    pub fn init(config: &RuntimeConfig) -> Result<&'static Self> {
+        let runtime = RUNTIME.get_or_try_init(|| Self::load(config.clone()))?;
+        if runtime.config != *config {
+            return Err(Error::invalid(
+                "the runtime is already loaded with another config; call `Runtime::init` before \
+                 anything that uses a device",
+            ));
+        }
+        Ok(runtime)
+    }
+
+    pub(crate) fn loaded() -> Option<&'static Self> {
+        RUNTIME.get()
+    }
+
+    fn load(config: RuntimeConfig) -> Result<Self> {
+        let _span = tracing::info_span!("load").entered();
+        let timeout = config.timeout()?;
+        let (api, cann) = config.load()?;
+        let api: &'static Api = Box::leak(Box::new(api));
+        // SAFETY: a null path stands for no configuration file.
+        match unsafe { call!(api, aclInit(ptr::null())) } {
+            Err(error) if error.code() != Some(ACL_ERROR_REPEAT_INITIALIZE) => return Err(error),
+            _ => {}
+        }
+        let mut count = 0;
+        // SAFETY: `count` is valid for a write.
+        let counted = unsafe { call!(api, aclrtGetDeviceCount(&mut count)) };
+        let state = |index| DeviceState::new(api, index, timeout);
+        let runtime = Self {
+            config,
+            api,
+            release: cann.as_ref().map_or_else(|| api.release(), Loaded::release),
+            cann,
+            soc_name: soc_name(api),
+            timeout,
+            devices: counted.map(|()| (0..count as usize).map(state).collect()),
+            hccd: OnceCell::new(),
+            lcal: OnceCell::new(),
+        };
+        tracing::info!(?runtime, "loaded");
+        Ok(runtime)
+    }
+
+    /// What answers the calls. The mock's `.so` files count as the mock.
+    pub fn backend(&self) -> Backend {
+        match self.api.hcclMockVersion {
+            Some(_) => Backend::Mock,
+            None => Backend::Real,
+        }
+    }
+
+    /// The CANN release, such as `8.1.RC1` or `9.0.0`, if it can be told.
+    pub fn release(&self) -> Option<&str> {
+        self.release.as_deref()
+    }
+
+    /// The ACL and HCCL libraries that were opened. The built-in mock has none.
+    pub fn paths(&self) -> &[PathBuf] {
+        self.cann.as_ref().map_or(&[], |cann| &cann.paths)
+    }
+
+    /// The chip's exact name, such as `Ascend910B3`.
+    #[doc(alias = "aclrtGetSocName")]
+    pub fn soc_name(&self) -> Option<&str> {
+        self.soc_name.as_deref()
+    }
+
+    /// The chip's family, if it is one that this version knows.
+    pub fn chip(&self) -> Option<Chip> {
+        Chip::of_soc(self.soc_name()?)
+    }
+
+    /// The deadline of a wait for which no other has been set.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The devices that this process can see. Listing them opens none.
+    #[doc(alias = "aclrtGetDeviceCount")]
+    pub fn devices(&'static self) -> Result<Vec<Device>> {
+        Ok(self.device_states()?.iter().map(Device).collect())
+    }
+
+    pub(crate) fn device_states(&self) -> Result<&[DeviceState]> {
+        self.devices.as_deref().map_err(Error::clone)
+    }
+
+    /// Whether the install has the calls for `feature`. A chip may still refuse them.
+    pub fn supports(&self, feature: Feature) -> bool {
+        let api = self.api;
+        match feature {
+            Feature::Graphs => api.aclmdlRICaptureBegin.is_some(),
+            Feature::StreamAbort => api.aclrtStreamAbort.is_some(),
+            Feature::AsyncErrors => api.HcclGetCommAsyncError.is_some(),
+            Feature::PhysicalIds => api.aclrtGetPhyDevIdByLogicDevId.is_some(),
+            Feature::OneSided => api.HcclCommPrepare.is_some() && api.HcclBatchPut.is_some(),
+            Feature::Hccd => self.hccd_api().is_ok_and(|api| api.HcclIsend.is_some()),
+            Feature::Lccl => self.lcal_api().is_ok_and(|api| api.LcclAllReduce.is_some()),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl Runtime {
+    pub fn api(&self) -> &'static Api {
+        self.api
+    }
+
+    pub fn hccd_api(&self) -> Result<&Api> {
+        let Some(cann) = &self.cann else {
+            return Ok(self.api);
+        };
+        let loaded = self.hccd.get_or_try_init(|| cann_sys::load::hccd(cann));
+        Ok(&loaded.map_err(unavailable)?.api)
+    }
+
+    pub fn lcal_api(&self) -> Result<&Api> {
+        if self.cann.is_none() {
+            return Ok(self.api);
+        }
+        let dir = self.config.lccl_dir.as_deref();
+        let loaded = self.lcal.get_or_try_init(|| cann_sys::load::lcal(dir));
+        Ok(&loaded.map_err(unavailable)?.api)
+    }
+}
+
+fn soc_name(api: &Api) -> Option<String> {
+    // SAFETY: the call takes no arguments.
+    let name = unsafe { api.aclrtGetSocName?() };
+    // SAFETY: the vendor returns null or a C string that is never freed.
+    (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy().into())
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime")
+            .field("backend", &self.backend())
+            .field("release", &self.release)
+            .field("soc_name", &self.soc_name)
+            .field("paths", &self.paths())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,151 @@
+//! Calling a C function through the table, and turning its status into an [`Error`].
+
+use std::ffi::CStr;
+
+use cann_sys::{Api, HcclResult};
+
+use crate::{Error, ErrorKind, Result};
+
+/// `call!(api, name(args))` gives a `Result<()>`. Like the call itself, it needs an `unsafe` block.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {{
+        let api = $api;
+        match api.$name {
+            Some(function) => {
+                $crate::internal::Status::check(function($($argument),*), api, stringify!($name))
+            }
+            None => Err($crate::internal::missing(stringify!($name))),
+        }
+    }};
+}
+
+/// What a C function returns.
+pub trait Status: Copy {
+    /// The number, which is 0 for success.
+    fn code(self) -> i32;
+
+    /// The kind of a failure, and what it means to the user.
+    fn meaning(self) -> (ErrorKind, &'static str);
+
+    /// Must run on the thread that made the call, which holds CANN's message.
+    #[inline]
+    fn check(self, api: &Api, call: &'static str) -> Result<()> {
+        match self.code() {
+            0 => Ok(()),
+            code => Err(failure(api, call, code, self.meaning())),
+        }
+    }
+}
+
+#[cold]
+fn failure(api: &Api, call: &'static str, code: i32, (kind, meaning): (ErrorKind, &str)) -> Error {
+    Error::new(kind, format!("{meaning} (code {code})"))
+        .in_call(call)
+        .with_code(code, vendor_message(api))
+}
+
+/// The error for a function that the loaded libraries do not export.
+#[cold]
+pub fn missing(call: &'static str) -> Error {
+    let release = crate::Runtime::loaded().and_then(crate::Runtime::release);
+    let release = release.unwrap_or("of unknown release");
+    let message = format!("unsupported on CANN {release}, which lacks this call; use a newer CANN");
+    Error::new(ErrorKind::Unsupported, message).in_call(call)
+}
+
+/// Takes this thread's message. After a failure that is expected, this keeps its message from
+/// being reported with the next one.
+pub fn vendor_message(api: &Api) -> Option<String> {
+    // SAFETY: the call takes no arguments.
+    let text = unsafe { api.aclGetRecentErrMsg?() };
+    if text.is_null() {
+        return None;
+    }
+    // SAFETY: the vendor returns a C string that lasts until this thread's next such call.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+impl Status for cann_sys::aclError {
+    fn code(self) -> i32 {
+        self
+    }
+
+    #[cold]
+    fn meaning(self) -> (ErrorKind, &'static str) {
+        use ErrorKind::*;
+        use cann_sys::*;
+        match self {
+            ACL_ERROR_INVALID_PARAM | ACL_ERROR_RT_PARAM_INVALID => {
+                (InvalidInput, "an argument was refused")
+            }
+            ACL_ERROR_RT_INVALID_DEVICEID => (InvalidInput, "no such device"),
+            ACL_ERROR_RT_STREAM_CONTEXT => (
+                InvalidInput,
+                "the stream belongs to another context than its device's default one",
+            ),
+            ACL_ERROR_RT_NO_DEVICE => (
+                Unavailable,
+                "no NPU is visible; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES",
+            ),
+            ACL_ERROR_BAD_ALLOC | ACL_ERROR_RT_MEMORY_ALLOCATION | ACL_ERROR_RT_DEVICE_OOM => {
+                (OutOfMemory, "out of memory")
+            }
+            ACL_ERROR_RT_NO_STREAM_RESOURCE | ACL_ERROR_RT_NO_EVENT_RESOURCE => (
+                Unavailable,
+                "the device has no stream or event left; drop some, or some graphs",
+            ),
+            ACL_ERROR_API_NOT_SUPPORT
+            | ACL_ERROR_FEATURE_UNSUPPORTED
+            | ACL_ERROR_RT_FEATURE_NOT_SUPPORT => {
+                (Unsupported, "unsupported on this chip or release")
+            }
+            ACL_ERROR_RT_STREAM_SYNC_TIMEOUT | ACL_ERROR_RT_EVENT_SYNC_TIMEOUT => {
+                (Timeout, "the work did not finish in time")
+            }
+            ACL_ERROR_RT_WAIT_TIMEOUT | ACL_ERROR_RT_TASK_TIMEOUT | ACL_ERROR_RT_TIMEOUT => {
+                (Timeout, "a task timed out on the device")
+            }
+            ACL_ERROR_RT_STREAM_ABORT | ACL_ERROR_RT_DEVICE_TASK_ABORT => {
+                (Poisoned, "the stream was aborted")
+            }
+            ACL_ERROR_RT_SUSPECT_REMOTE_ERROR | ACL_ERROR_RT_LINK_ERROR => {
+                (Disconnected, "a peer or the link to it was lost")
+            }
+            ACL_ERROR_RT_CAPTURE_DEPENDENCY..=ACL_ERROR_RT_STREAM_CAPTURE_IMPLICIT
+            | ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED => (
+                InvalidInput,
+                "this breaks the rules of graph capture, which allow only asynchronous work on \
+                 streams that join by an event and are joined back",
+            ),
+            _ => (Vendor, "failed"),
+        }
+    }
+}
+
+impl Status for HcclResult {
+    fn code(self) -> i32 {
+        self.0.cast_signed()
+    }
+
+    #[cold]
+    fn meaning(self) -> (ErrorKind, &'static str) {
+        use ErrorKind::*;
+        match self {
+            Self::HCCL_E_PARA | Self::HCCL_E_PTR => (InvalidInput, "an argument was refused"),
+            Self::HCCL_E_NOT_SUPPORT => {
+                (Unsupported, "unsupported on this chip, release or topology")
+            }
+            Self::HCCL_E_UNAVAIL => (Unavailable, "a resource is missing or taken"),
+            Self::HCCL_E_TIMEOUT => (Timeout, "a peer did not answer in time"),
+            Self::HCCL_E_AGAIN => (NotReady, "busy"),
+            Self::HCCL_E_MEMORY | Self::HCCL_E_OOM => (OutOfMemory, "out of memory"),
+            Self::HCCL_E_REMOTE | Self::HCCL_E_TCP_TRANSFER | Self::HCCL_E_ROCE_TRANSFER => {
+                (Disconnected, "a peer or the link to it was lost")
+            }
+            _ => (Vendor, "failed"),
+        }
+    }
+}

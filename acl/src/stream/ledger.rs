@@ -1,0 +1,156 @@
+//! What a stream's queued work still needs.
+//!
+//! Time is counted in epochs. Work is stamped with the current one, and each event or
+//! synchronize closes it. Seeing that event complete retires everything up to its epoch.
+
+use std::{
+    any::Any,
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque, hash_map::Entry},
+    sync::{Arc, Weak},
+};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Core;
+use crate::endpoint::Endpoint;
+
+/// A share in something that queued work uses.
+pub(crate) type Keep = Arc<dyn Any + Send + Sync>;
+
+/// An `Arc` that can be told from others without being cloned.
+pub(crate) trait Share: Sync {
+    fn key(&self) -> usize;
+    fn share(&self) -> Keep;
+}
+
+impl<T: Any + Send + Sync> Share for Arc<T> {
+    #[inline]
+    fn key(&self) -> usize {
+        Arc::as_ptr(self).addr()
+    }
+
+    fn share(&self) -> Keep {
+        self.clone()
+    }
+}
+
+/// A communicator whose failure spoils a stream's work.
+#[derive(Clone)]
+pub(crate) struct Watch {
+    pub(crate) endpoint: Weak<Endpoint>,
+    /// Whether it worked on another stream, which this one waits for.
+    pub(crate) upstream: bool,
+}
+
+pub(crate) type Watches = SmallVec<[Watch; 4]>;
+
+/// What a retirement frees. It is dropped outside the stream's lock.
+#[derive(Default)]
+pub(crate) struct Retired {
+    pub(crate) keeps: SmallVec<[Keep; 16]>,
+    /// Other streams, and the epochs that they are now known to have reached.
+    pub(crate) reached: SmallVec<[(Arc<Core>, u64); 4]>,
+}
+
+pub(crate) struct Ledger {
+    epoch: u64,
+    /// One entry for each thing kept, with the epoch of its last use.
+    kept: FxHashMap<usize, (u64, Keep)>,
+    /// Each key of `kept` once, at or before its last use, so that a repeated use costs nothing.
+    due: BinaryHeap<Reverse<(u64, usize)>>,
+    watched: SmallVec<[(u64, Watch); 4]>,
+    /// In epoch `.0`, this stream waited for stream `.1` to finish its epoch `.2`.
+    followed: VecDeque<(u64, Arc<Core>, u64)>,
+}
+
+impl Ledger {
+    pub(crate) fn new() -> Self {
+        Self {
+            epoch: 1,
+            kept: FxHashMap::default(),
+            due: BinaryHeap::new(),
+            watched: SmallVec::new(),
+            followed: VecDeque::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    /// Ends the current epoch. Returns it, and the communicators whose work it may hold.
+    #[inline]
+    pub(crate) fn close_epoch(&mut self) -> (u64, Watches) {
+        self.epoch += 1;
+        let watches = self.watched.iter().map(|(_, watch)| watch.clone());
+        (self.epoch - 1, watches.collect())
+    }
+
+    #[inline]
+    pub(crate) fn keep(&mut self, item: &(impl Share + ?Sized)) {
+        match self.kept.entry(item.key()) {
+            Entry::Occupied(entry) => entry.into_mut().0 = self.epoch,
+            Entry::Vacant(entry) => {
+                self.due.push(Reverse((self.epoch, *entry.key())));
+                entry.insert((self.epoch, item.share()));
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn watch(
+        &mut self,
+        address: *const Endpoint,
+        upstream: bool,
+        weak: impl FnOnce() -> Weak<Endpoint>,
+    ) {
+        let same = |watch: &Watch| watch.endpoint.as_ptr() == address && watch.upstream == upstream;
+        match self.watched.iter_mut().find(|(_, watch)| same(watch)) {
+            Some((epoch, _)) => *epoch = self.epoch,
+            None => {
+                let endpoint = weak();
+                self.watched
+                    .push((self.epoch, Watch { endpoint, upstream }));
+            }
+        }
+    }
+
+    pub(crate) fn follow(&mut self, other: &Arc<Core>, epoch: u64) {
+        let known = |(_, other, epoch): &mut (u64, Arc<Core>, u64)| other.has_reached(*epoch);
+        while self.followed.pop_front_if(known).is_some() {}
+        self.followed.push_back((self.epoch, other.clone(), epoch));
+    }
+
+    pub(crate) fn kept(&self) -> impl Iterator<Item = &Keep> {
+        self.kept.values().map(|(_, keep)| keep)
+    }
+
+    /// Gives up what no work after `epoch` uses.
+    pub(crate) fn retire(&mut self, epoch: u64, retired: &mut Retired) {
+        while let Some(&Reverse((due, key))) = self.due.peek()
+            && due <= epoch
+        {
+            self.due.pop();
+            if let Entry::Occupied(entry) = self.kept.entry(key) {
+                match entry.get().0 {
+                    used if used > epoch => self.due.push(Reverse((used, key))),
+                    _ => retired.keeps.push(entry.remove().1),
+                }
+            }
+        }
+        self.watched.retain(|(used, _)| *used > epoch);
+        while let Some((_, other, reached)) = self.followed.pop_front_if(|(at, ..)| *at <= epoch) {
+            match retired
+                .reached
+                .iter_mut()
+                .find(|(known, _)| Arc::ptr_eq(known, &other))
+            {
+                Some((_, known)) => *known = reached.max(*known),
+                None => retired.reached.push((other, reached)),
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A point in a stream's queue, and waiting for it.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::{ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT};
+
+use super::{Core, ledger::Watches};
+use crate::{Error, Result, endpoint::Endpoint, group::Group};
+
+/// How long a wait that its group can interrupt blocks in the vendor's call before it turns to
+/// polling. Real CANN logs an error at every timeout, so the call is not repeated in short slices.
+const FIRST_SLICE: Duration = Duration::from_secs(1);
+const POLL_PAUSE: Duration = Duration::from_micros(200);
+/// How long a blocking wait lingers for the stream's lock, to free memory.
+const PATIENCE: Duration = Duration::from_millis(10);
+
+/// The end of an epoch, and the communicators whose work lies before it.
+#[derive(Clone, Default)]
+pub(crate) struct Mark {
+    pub(crate) epoch: u64,
+    pub(super) watches: Watches,
+}
+
+/// The vendor's calls that tell whether a mark has been passed.
+pub(crate) trait Signal {
+    /// Whether `block` reports the failure of an earlier task. That of an event does not.
+    const REPORTS_FAILURES: bool;
+
+    fn block(&self, milliseconds: i32) -> Result<()>;
+    fn is_set(&self) -> Result<bool>;
+}
+
+/// The vendor refuses a timeout of 0, and takes a negative one as none.
+fn milliseconds(timeout: Duration) -> i32 {
+    let whole = timeout.as_secs().saturating_mul(1000);
+    let total = whole.saturating_add(timeout.subsec_nanos().div_ceil(1_000_000).into());
+    total.try_into().unwrap_or(i32::MAX).max(1)
+}
+
+fn is_sync_timeout(error: &Error) -> bool {
+    matches!(
+        error.code(),
+        Some(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT | ACL_ERROR_RT_EVENT_SYNC_TIMEOUT)
+    )
+}
+
+impl Mark {
+    /// Blocks until the mark is passed, and retires the work before it.
+    #[inline]
+    pub(crate) fn wait<S: Signal>(&self, core: &Core, signal: &S, timeout: Duration) -> Result<()> {
+        let group = Group::current();
+        let blocked = match (&group, self.check(group.as_ref())) {
+            (None, Ok(())) => signal.block(milliseconds(timeout)),
+            (Some(group), Ok(())) if timeout > FIRST_SLICE => {
+                match signal.block(milliseconds(FIRST_SLICE)) {
+                    Err(error) if is_sync_timeout(&error) => {
+                        self.poll(signal, group, timeout - FIRST_SLICE)?;
+                        // It returns at once, or gives the vendor's account of the delay.
+                        signal.block(1)
+                    }
+                    outcome => outcome,
+                }
+            }
+            (Some(_), Ok(())) => signal.block(milliseconds(timeout)),
+            (_, Err(_)) if signal.is_set()? => signal.block(milliseconds(FIRST_SLICE)),
+            (_, Err(poisoned)) => return Err(poisoned),
+        };
+        match blocked {
+            Ok(()) => self.passed(core, S::REPORTS_FAILURES, PATIENCE),
+            Err(error) => Err(self.failed(core, error, timeout)),
+        }
+    }
+
+    fn poll(&self, signal: &impl Signal, group: &Group, timeout: Duration) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < timeout && matches!(signal.is_set(), Ok(false)) {
+            self.check(Some(group))?;
+            thread::sleep(POLL_PAUSE);
+        }
+        Ok(())
+    }
+
+    /// Like [`wait`](Self::wait), without blocking.
+    pub(crate) fn query<S: Signal>(&self, core: &Core, signal: &S) -> Result<bool> {
+        match signal.is_set() {
+            Ok(true) => self.passed(core, false, Duration::ZERO).map(|()| true),
+            Ok(false) => self.check(None).map(|()| false),
+            Err(error) => Err(self.failed(core, error, Duration::ZERO)),
+        }
+    }
+
+    /// Fails if the work before the mark is not worth waiting for.
+    #[inline]
+    pub(crate) fn check(&self, group: Option<&Group>) -> Result<()> {
+        group.map_or(Ok(()), Group::check)?;
+        self.endpoints().try_for_each(|endpoint| endpoint.check())
+    }
+
+    #[inline]
+    fn passed(&self, core: &Core, reported: bool, patience: Duration) -> Result<()> {
+        core.check()?;
+        for watch in &self.watches {
+            if (watch.upstream || !reported)
+                && let Some(endpoint) = watch.endpoint.upgrade()
+            {
+                endpoint.async_error()?;
+            }
+        }
+        core.reach(self.epoch, patience);
+        Ok(())
+    }
+
+    /// A timeout leaves the stream as it is, since its work may yet finish. Either way the ranks no
+    /// longer agree on what has happened, so the communicators are poisoned.
+    #[cold]
+    pub(crate) fn failed(&self, core: &Core, error: Error, timeout: Duration) -> Error {
+        let mut error = core.device.blame(error);
+        if let Some(endpoint) = self.endpoints().next() {
+            error = error.on_rank(endpoint.rank());
+        }
+        let error = match is_sync_timeout(&error) {
+            true => error.with_hint(format!("the deadline was {timeout:?}")),
+            false => core.fail(error),
+        };
+        self.poison(&error);
+        error
+    }
+
+    pub(super) fn poison(&self, cause: &Error) {
+        self.endpoints().for_each(|endpoint| endpoint.poison(cause));
+    }
+
+    #[inline]
+    pub(super) fn endpoints(&self) -> impl Iterator<Item = Arc<Endpoint>> {
+        self.watches
+            .iter()
+            .filter_map(|watch| watch.endpoint.upgrade())
+    }
+}

@@ -1,0 +1,176 @@
+//! What a piece of work reads, writes or needs alive.
+
+use std::{any::Any, ffi::c_void, fmt, ops::Range, ptr, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::{Slot, ledger::Share};
+use crate::{
+    AnyView, AnyViewMut, Device, Error, Result,
+    memory::{Kind, Span},
+};
+
+/// Something that work queued by [`Stream::enqueue`](crate::Stream::enqueue) uses.
+#[derive(Clone, Copy)]
+pub struct Operand<'a>(Use<'a>);
+
+#[derive(Clone, Copy)]
+enum Use<'a> {
+    Memory {
+        span: Span<'a>,
+        reads: bool,
+        writes: bool,
+    },
+    Kept(&'a dyn Share),
+}
+
+impl<'a> Operand<'a> {
+    /// Memory that the work reads.
+    #[inline]
+    pub fn input(view: &'a (impl AnyView + ?Sized)) -> Self {
+        Self::memory(view.span(), true, false)
+    }
+
+    /// Memory that the work writes.
+    #[inline]
+    pub fn output(view: &'a mut (impl AnyViewMut + ?Sized)) -> Self {
+        Self::memory((*view).span(), false, true)
+    }
+
+    /// Memory that the work reads and writes.
+    #[inline]
+    pub fn in_place(view: &'a mut (impl AnyViewMut + ?Sized)) -> Self {
+        Self::memory((*view).span(), true, true)
+    }
+
+    /// Anything else that must outlive the work, such as a tensor descriptor.
+    #[inline]
+    pub fn keep(value: &'a Arc<impl Any + Send + Sync>) -> Self {
+        Self(Use::Kept(value))
+    }
+
+    #[inline]
+    fn memory(span: Span<'a>, reads: bool, writes: bool) -> Self {
+        Self(Use::Memory {
+            span,
+            reads,
+            writes,
+        })
+    }
+
+    /// The address of the memory, or null for [`keep`](Self::keep).
+    #[inline]
+    pub fn as_raw(&self) -> *mut c_void {
+        self.access()
+            .map_or(ptr::null_mut(), |(span, ..)| span.as_ptr())
+    }
+
+    /// The memory, and whether it is read and written.
+    #[doc(hidden)]
+    #[inline]
+    pub fn access(&self) -> Option<(Span<'a>, bool, bool)> {
+        match self.0 {
+            Use::Memory {
+                span,
+                reads,
+                writes,
+            } => Some((span, reads, writes)),
+            Use::Kept(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn kind(&self) -> Option<&'a Kind> {
+        self.access().map(|(span, ..)| &span.allocation.kind)
+    }
+
+    #[inline]
+    pub(super) fn keep_in(&self, slot: &mut Slot<'_>) {
+        match self.0 {
+            Use::Memory { span, .. } => slot.keep(span.allocation),
+            Use::Kept(value) => slot.keep(value),
+        }
+    }
+
+    /// The addresses used, unless there are none, and whether they are written.
+    #[inline]
+    fn bytes(&self) -> Option<(Range<usize>, bool)> {
+        let (span, _, writes) = self.access()?;
+        let start = span.as_ptr().addr();
+        (!span.is_empty()).then(|| (start..start + span.byte_len(), writes))
+    }
+}
+
+impl fmt::Debug for Operand<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.access() {
+            Some((span, _, true)) => write!(f, "the output {span:?}"),
+            Some((span, _, false)) => write!(f, "the input {span:?}"),
+            None => f.write_str("a kept value"),
+        }
+    }
+}
+
+/// Refuses memory of another device, and an output that overlaps another operand.
+#[inline]
+pub(super) fn check(operands: &[Operand<'_>], device: Device) -> Result<()> {
+    for operand in operands {
+        if let Some((span, ..)) = operand.access()
+            && span.device() != device
+            && !span.is_host()
+        {
+            return Err(elsewhere(operand, device));
+        }
+    }
+    match operands {
+        [] | [_] => Ok(()),
+        [a, b] => check_pair(a, b),
+        many => check_many(many),
+    }
+}
+
+#[inline]
+fn check_pair(a: &Operand<'_>, b: &Operand<'_>) -> Result<()> {
+    match (a.bytes(), b.bytes()) {
+        (Some((x, writes_x)), Some((y, writes_y)))
+            if (writes_x || writes_y) && x.start < y.end && y.start < x.end =>
+        {
+            Err(overlap(a, b))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// In order of address, an operand can only clash if it does with the input or the output that
+/// reaches furthest so far.
+fn check_many(operands: &[Operand<'_>]) -> Result<()> {
+    let with_bytes = |operand| Some((Operand::bytes(operand)?, operand));
+    let mut sorted: SmallVec<[_; 32]> = operands.iter().filter_map(with_bytes).collect();
+    sorted.sort_unstable_by_key(|((bytes, _), _)| bytes.start);
+    let mut furthest = [None, None];
+    for ((bytes, writes), operand) in sorted {
+        for (_, earlier) in furthest.into_iter().flatten() {
+            check_pair(earlier, operand)?;
+        }
+        let furthest = &mut furthest[usize::from(writes)];
+        if furthest.is_none_or(|(end, _)| end < bytes.end) {
+            *furthest = Some((bytes.end, operand));
+        }
+    }
+    Ok(())
+}
+
+#[cold]
+fn elsewhere(operand: &Operand<'_>, device: Device) -> Error {
+    Error::invalid(format!(
+        "{operand:?} is not on the stream's device {}; use a stream of its own device",
+        device.logical_id()
+    ))
+}
+
+#[cold]
+fn overlap(a: &Operand<'_>, b: &Operand<'_>) -> Error {
+    Error::invalid(format!(
+        "{a:?} overlaps {b:?}; use separate memory, or the call's in-place form"
+    ))
+}

@@ -1,0 +1,200 @@
+//! HCCL's rules for threads: one call at a time on a device, one init at a time, and one device
+//! for each thread, since HCCL remembers the first that a thread used.
+
+use std::{
+    cell::Cell,
+    panic::{self, AssertUnwindSafe},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::{
+    Device, Error, ErrorKind, Result,
+    group::{Ambient, Group, LOOK_UP},
+};
+
+thread_local! {
+    /// The device that HCCL takes this thread to serve.
+    static BOUND: Cell<Option<Device>> = const { Cell::new(None) };
+}
+
+#[derive(Default)]
+pub(crate) struct Threads {
+    /// Held during every HCCL call that enqueues.
+    calls: Mutex<Option<Proxy>>,
+    initialising: Mutex<bool>,
+    initialised: Condvar,
+}
+
+/// Locks `mutex`, which `what` names, by a deadline.
+#[inline]
+pub(crate) fn lock<'a, T>(
+    mutex: &'a Mutex<T>,
+    timeout: Duration,
+    what: &str,
+) -> Result<MutexGuard<'a, T>> {
+    mutex
+        .try_lock_for(timeout)
+        .ok_or_else(|| held_too_long(what, timeout))
+}
+
+#[cold]
+pub(crate) fn held_too_long(what: &str, timeout: Duration) -> Error {
+    let message = format!(
+        "another thread's call on {what} did not return within {timeout:?}; it may be waiting for \
+         a peer to connect"
+    );
+    Error::new(ErrorKind::Timeout, message)
+}
+
+type Job = &'static mut (dyn FnMut() + Send);
+
+/// The thread that makes a device's calls for threads that serve another device.
+struct Proxy {
+    jobs: SyncSender<Job>,
+    done: Receiver<()>,
+}
+
+impl Proxy {
+    fn start(device: Device) -> Result<Self> {
+        let (jobs, inbox) = mpsc::sync_channel::<Job>(1);
+        let (outbox, done) = mpsc::sync_channel(1);
+        start_thread(format!("hccl-device-{}", device.logical_id()), move || {
+            for job in inbox {
+                job();
+                let _ = outbox.send(());
+            }
+        })?;
+        Ok(Self { jobs, done })
+    }
+
+    fn run(&self, job: &mut (dyn FnMut() + Send)) {
+        // SAFETY: only the lifetime changes. The thread is done with the job when it answers or
+        // has ended, and this function waits for one of the two.
+        let job = unsafe { std::mem::transmute::<&mut (dyn FnMut() + Send), Job>(job) };
+        if self.jobs.send(job).is_ok() {
+            let _ = self.done.recv();
+        }
+    }
+}
+
+pub(crate) fn start_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    let started = thread::Builder::new().name(name).spawn(body);
+    started
+        .map(drop)
+        .map_err(|error| Error::io("starting a thread", error))
+}
+
+/// The right to initialise a communicator on a device.
+#[derive(Debug)]
+pub struct InitGuard(Device);
+
+impl Drop for InitGuard {
+    fn drop(&mut self) {
+        let threads = &self.0.0.threads;
+        *threads.initialising.lock() = false;
+        threads.initialised.notify_one();
+    }
+}
+
+#[doc(hidden)]
+impl Device {
+    /// Whether the calling thread may make this device's HCCL calls itself. Ask before selecting
+    /// the device: a thread that has another one's context may have used HCCL without us.
+    #[inline]
+    pub(crate) fn claim_thread(self) -> bool {
+        if BOUND.get().is_none() && self.has_thread_to_itself() {
+            BOUND.set(Some(self));
+        }
+        BOUND.get() == Some(self)
+    }
+
+    /// Makes an HCCL call under the device's lock: `here`, where the device is selected, or else on
+    /// its proxy thread.
+    #[inline]
+    pub(crate) fn exclusively<R: Send>(
+        self,
+        here: bool,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send,
+    ) -> Result<R> {
+        let mut proxy = lock(&self.0.threads.calls, timeout, "this device")?;
+        if here {
+            return call();
+        }
+        let proxy = match &mut *proxy {
+            Some(proxy) => proxy,
+            none => none.insert(Proxy::start(self)?),
+        };
+        let (mut call, mut outcome) = (Some(call), None);
+        proxy.run(&mut || {
+            let run = |call| panic::catch_unwind(AssertUnwindSafe(|| self.with_context(call)));
+            outcome = call.take().map(run);
+        });
+        match outcome {
+            Some(outcome) => outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)),
+            None => Err(Error::other("the device's thread has ended")),
+        }
+    }
+
+    /// Makes a short HCCL call that enqueues nothing, as HCCL's rules for threads require.
+    pub fn hccl_call<R: Send>(
+        self,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send,
+    ) -> Result<R> {
+        let here = self.claim_thread();
+        self.with_context(|| self.exclusively(here, timeout, call))
+    }
+
+    /// Makes a call that may block, such as an init, on a thread of its own with this device
+    /// selected. CANN cannot interrupt it, so after `timeout`, or when the caller's group fails, the
+    /// thread is left behind, and drops the result if one comes.
+    pub fn detached<R: Send + 'static>(
+        self,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        let (ambient, span) = (Ambient::current(), tracing::Span::current());
+        start_thread("hccl-call".into(), move || {
+            let _span = span.entered();
+            let _ = sender.send(ambient.adopt().and_then(|()| self.with_context(call)));
+        })?;
+        let start = Instant::now();
+        let error = loop {
+            match receiver.recv_timeout(LOOK_UP) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Disconnected) => break Error::other("its thread panicked"),
+                Err(RecvTimeoutError::Timeout) if start.elapsed() >= timeout => {
+                    let message = format!("did not return within {timeout:?}");
+                    break Error::new(ErrorKind::Timeout, message);
+                }
+                Err(RecvTimeoutError::Timeout) => Group::check_current()?,
+            }
+        };
+        Err(self.blame(error.in_call(what)))
+    }
+
+    /// Waits for the device's turn to initialise a communicator.
+    pub fn lock_init(self, timeout: Duration) -> Result<InitGuard> {
+        let threads = &self.0.threads;
+        let mut busy = threads.initialising.lock();
+        threads
+            .initialised
+            .wait_while_for(&mut busy, |busy| *busy, timeout);
+        if std::mem::replace(&mut *busy, true) {
+            let message = format!(
+                "another communicator was still being set up on this device after {timeout:?}; \
+                 give each rank of a process its own device, and set groups up in the same order \
+                 on all of them"
+            );
+            return Err(self.blame(Error::new(ErrorKind::Timeout, message)));
+        }
+        Ok(InitGuard(self))
+    }
+}
