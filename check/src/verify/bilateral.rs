@@ -1,6 +1,6 @@
 //! The bilateral view: each transfer also appears on the rank whose memory it touches.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::graph::Graph;
 use super::run::Run;
@@ -173,7 +173,7 @@ impl Schedule {
             positions: HashMap::new(),
         };
         // The lanes and peers with RDMA work that has not been rejoined.
-        let mut away = std::collections::HashSet::new();
+        let mut away = HashSet::new();
         for &number in &run.order {
             let (step, Some(task)) = (graph.step(number), graph.task(number)) else {
                 continue;

@@ -51,21 +51,24 @@ struct Analysis<'a> {
     by_queue: usize,
 }
 
-/// Whether the key may stand for several parallel links, which a classic dump prints alike.
-fn may_hide_links(channel: &Channel) -> bool {
-    matches!(channel.key, Key::Remote { topic: 0, .. })
+fn queues_of(graph: &Graph, steps: &[u32]) -> Vec<u32> {
+    steps
+        .iter()
+        .map(|&step| graph.step(step).place.queue)
+        .collect()
 }
 
-/// Whether several queues post on `channel`, each as often as the peer's queue of that number waits.
+/// Whether the channel may stand for parallel links, which a classic dump prints alike. Each link
+/// would have a queue of its own on both ranks.
+fn may_hide_links(graph: &Graph, channel: &Channel) -> bool {
+    let sides = [&channel.posts, &channel.waits].map(|steps| queues_of(graph, steps));
+    matches!(channel.key, Key::Remote { topic: 0, .. })
+        && sides.iter().all(|queues| queues.first() != queues.last())
+}
+
+/// Whether each queue posts on `channel` as often as the peer's queue of that number waits.
 fn pairs_by_queue(graph: &Graph, channel: &Channel) -> bool {
-    let queues = |steps: &[u32]| -> Vec<u32> {
-        steps
-            .iter()
-            .map(|&step| graph.step(step).place.queue)
-            .collect()
-    };
-    let posting = queues(&channel.posts);
-    posting.first() != posting.last() && posting == queues(&channel.waits)
+    queues_of(graph, &channel.posts) == queues_of(graph, &channel.waits)
 }
 
 /// Pairs the signals, and adds the deadlocks and races to `known`.
@@ -86,8 +89,8 @@ fn analyse<'a>(schedule: &'a Schedule, options: &Options, known: &Findings) -> A
             .ambiguous
             .iter()
             .map(|&number| &graph.channels[number as usize]);
-        let parallel =
-            ambiguous.filter(|channel| may_hide_links(channel) && pairs_by_queue(&graph, channel));
+        let parallel = ambiguous
+            .filter(|channel| may_hide_links(&graph, channel) && pairs_by_queue(&graph, channel));
         by_queue.extend(parallel.map(|channel| channel.key));
         if by_queue.len() == before {
             break;
@@ -101,7 +104,7 @@ fn analyse<'a>(schedule: &'a Schedule, options: &Options, known: &Findings) -> A
         .ambiguous
         .iter()
         .map(|&number| &graph.channels[number as usize]);
-    let shared = ambiguous.filter(|channel| !may_hide_links(channel));
+    let shared = ambiguous.filter(|channel| !may_hide_links(&graph, channel));
     let steps = shared.flat_map(|channel| channel.posts.iter().chain(&channel.waits));
     let rivals: BTreeSet<u32> = steps.map(|&step| graph.step(step).lane).collect();
     for slow in rivals.into_iter().take(MAX_ORDERS) {

@@ -8,7 +8,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::bytes;
-use super::graph::{Graph, Role};
+use super::graph::{Graph, Role, Step};
 use super::run::Run;
 use crate::Options;
 use crate::clock::{Clock, Epoch};
@@ -169,6 +169,15 @@ pub(super) fn check_races(
             in_flight[number as usize] = Some(view);
         }
     }
+    // A wait that is stuck might have taken the post that went to another.
+    for (lane, clock) in (0..).zip(&clocks) {
+        if let Some(Role::Wait(channel)) =
+            run.stuck_at(graph, lane).map(|wait| graph.step(wait).role)
+            && latest[channel as usize][1].is_some_and(|winner| !clock.has_seen(winner))
+        {
+            ambiguous.insert(channel);
+        }
+    }
     // A rank's first lane is its main queue.
     let mut mains: Vec<_> = graph
         .lanes
@@ -176,8 +185,7 @@ pub(super) fn check_races(
         .map(|lane| graph.step(lane.start))
         .collect();
     mains.dedup_by_key(|step| step.place.rank);
-    let unfinished =
-        |main: &super::graph::Step| memory.unfinished(main.place.rank, &clocks[main.lane as usize]);
+    let unfinished = |main: &Step| memory.unfinished(main.place.rank, &clocks[main.lane as usize]);
     Ordering {
         ambiguous,
         straggler: mains.iter().find_map(unfinished),
