@@ -4,6 +4,7 @@
 
 use std::{
     ffi::{CStr, CString, c_char, c_void},
+    fmt::Display,
     marker::PhantomData,
     panic::{self, AssertUnwindSafe},
     ptr, slice,
@@ -234,18 +235,18 @@ impl Drop for Faults {
 /// of the same `token`, in any process. Call it before you signal over a channel of your own.
 ///
 /// It does nothing on real CANN, or when no trace is recorded.
-pub fn signal(token: &str) {
+pub fn signal(token: impl Display) {
     declare(token, |api| api.hcclMockTraceSignal);
 }
 
 /// The other half of [`signal`]. Call it after your own channel has delivered.
-pub fn awaited(token: &str) {
+pub fn awaited(token: impl Display) {
     declare(token, |api| api.hcclMockTraceAwait);
 }
 
-fn declare(token: &str, call: fn(&Api) -> Option<unsafe extern "C" fn(*const c_char)>) {
+fn declare(token: impl Display, call: fn(&Api) -> Option<unsafe extern "C" fn(*const c_char)>) {
     if let Some(call) = Runtime::loaded().and_then(|runtime| call(runtime.api()))
-        && let Ok(token) = CString::new(token.replace('\0', "\\0"))
+        && let Ok(token) = CString::new(token.to_string().replace('\0', "\\0"))
     {
         // SAFETY: the call takes a C string, and copies it.
         unsafe { call(token.as_ptr()) };

@@ -1,6 +1,7 @@
 //! Safe communication on Ascend NPUs.
 
 mod launch;
+pub mod messaging;
 mod net;
 pub mod ranktable;
 

@@ -13,9 +13,11 @@ use std::{
     time::Duration,
 };
 
+use serde_json::{Value, json};
+
 use crate::{
     Error, Result,
-    net::{Secret, lock},
+    net::{Address, Deadline, Listener, Protocol, Secret, lock},
 };
 use variables::Variables;
 use venue::Venue;
@@ -88,10 +90,48 @@ impl Launch {
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
+        self.meet(timeout, Value::Null, |_| make())
+    }
+
+    /// Has every rank listen, and gives each the addresses of all, in rank order.
+    pub(crate) fn listen(
+        &self,
+        protocol: Protocol,
+        timeout: Duration,
+    ) -> Result<(Listener, Vec<Vec<Address>>)> {
+        let deadline = Deadline::after(timeout);
+        let listener = Listener::bind(
+            &self.venue.to_bind_beside(deadline)?,
+            protocol,
+            &self.secret,
+        )?;
+        let ours = self
+            .venue
+            .advertise(listener.address(), self.rank, deadline)?;
+        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
+        let all = self.meet(deadline.remaining(), json!(ours), encode)?;
+        let all: Vec<Address> = serde_json::from_slice(&all).map_err(|_| {
+            Error::invalid("a rank came to the rendezvous for something else; every rank must make its `from_env` calls in the same order")
+        })?;
+        let first_host = self.venue.resolve(deadline)?;
+        let locate = |address| Venue::locate(address, &first_host);
+        Ok((listener, all.into_iter().map(locate).collect()))
+    }
+
+    pub(crate) fn secret(&self) -> &Secret {
+        &self.secret
+    }
+
+    fn meet(
+        &self,
+        timeout: Duration,
+        offer: Value,
+        make: impl FnOnce(Vec<Value>) -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
         static ROUNDS: Mutex<u64> = Mutex::new(0);
         // Held throughout, since rank 0 can listen for only one round at a time.
         let mut round = lock(&ROUNDS);
         *round += 1;
-        rendezvous::meet(self, *round, timeout, make)
+        rendezvous::meet(self, *round, timeout, offer, make)
     }
 }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{Launch, Venue};
 use crate::{
@@ -28,6 +29,7 @@ struct Arrival {
     size: usize,
     /// Rank 0 gives up when the first rank does, so that every rank learns who is missing.
     patience: Duration,
+    offer: Value,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,18 +66,20 @@ impl Reply {
     }
 }
 
+/// Rank 0 calls `make` with every rank's `offer`, in rank order.
 pub(super) fn meet(
     launch: &Launch,
     round: u64,
     timeout: Duration,
-    make: impl FnOnce() -> Result<Vec<u8>>,
+    offer: Value,
+    make: impl FnOnce(Vec<Value>) -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
     let _span = tracing::info_span!("rendezvous", rank = launch.rank, round).entered();
     let deadline = Deadline::after(timeout);
     let outcome = match (launch.rank, launch.size) {
-        (_, 1) => make(),
-        (0, _) => host(launch, round, deadline, make),
-        _ => visit(launch, round, deadline),
+        (_, 1) => make(vec![offer]),
+        (0, _) => host(launch, round, deadline, offer, make),
+        _ => visit(launch, round, deadline, &offer),
     };
     outcome.map_err(|error| error.on_rank(launch.rank))
 }
@@ -84,10 +88,12 @@ fn host(
     launch: &Launch,
     round: u64,
     deadline: Deadline,
-    make: impl FnOnce() -> Result<Vec<u8>>,
+    offer: Value,
+    make: impl FnOnce(Vec<Value>) -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
     let mut guests = Vec::new();
-    let outcome = gather(launch, round, deadline, &mut guests).and_then(|()| make());
+    let outcome = gather(launch, round, deadline, &mut guests)
+        .and_then(|offers| make([offer].into_iter().chain(offers.into_values()).collect()));
     let reply = match &outcome {
         Ok(bytes) => Reply::Bytes(bytes.clone()),
         Err(error) => Reply::failed(error),
@@ -102,14 +108,14 @@ fn gather(
     round: u64,
     mut deadline: Deadline,
     guests: &mut Vec<Channel>,
-) -> Result<()> {
+) -> Result<BTreeMap<usize, Value>> {
     let remedy = match launch.venue {
         Venue::Local(_) => "if two jobs share this host, give each its own HCCL_RS_JOB",
         _ => "give every rank another HCCL_RS_PORT",
     };
     let mut listener = Listener::bind(&launch.venue.to_bind(deadline)?, PROTOCOL, &launch.secret)
         .map_err(|error| error.with_hint(remedy))?;
-    let mut seats = BTreeMap::new();
+    let (mut seats, mut offers) = (BTreeMap::new(), BTreeMap::new());
     while seats.len() + 1 < launch.size {
         let (guest, arrival) = match listener.accept::<Arrival>(deadline) {
             Err(error) if error.kind() == ErrorKind::Timeout => {
@@ -138,6 +144,7 @@ fn gather(
             return Err(Error::invalid(message).with_hint(remedy));
         }
         deadline = deadline.min(Deadline::after(arrival.patience));
+        offers.insert(rank, arrival.offer);
     }
     match seats
         .iter()
@@ -147,7 +154,7 @@ fn gather(
             ErrorKind::Disconnected,
             format!("rank {rank} ended while it waited for the others"),
         )),
-        None => Ok(()),
+        None => Ok(offers),
     }
 }
 
@@ -198,7 +205,7 @@ fn absence(launch: &Launch, seats: &BTreeMap<usize, usize>, listener: &Listener)
     }
 }
 
-fn visit(launch: &Launch, round: u64, deadline: Deadline) -> Result<Vec<u8>> {
+fn visit(launch: &Launch, round: u64, deadline: Deadline, offer: &Value) -> Result<Vec<u8>> {
     let addresses = launch.venue.resolve(deadline)?;
     let absent = |why: &dyn std::fmt::Display| {
         Error::new(
@@ -215,6 +222,7 @@ fn visit(launch: &Launch, round: u64, deadline: Deadline) -> Result<Vec<u8>> {
             rank: launch.rank,
             size: launch.size,
             patience: deadline.remaining(),
+            offer: offer.clone(),
         };
         let mut channel = match net::connect(
             &addresses,

@@ -3,10 +3,19 @@ use std::{
     thread,
 };
 
-use super::{rendezvous::meet, *};
+use super::*;
 use crate::{ErrorKind, net::Deadline};
 
 const LONG: Duration = Duration::from_secs(30);
+
+fn meet(
+    launch: &Launch,
+    round: u64,
+    timeout: Duration,
+    make: impl FnOnce() -> Result<Vec<u8>>,
+) -> Result<Vec<u8>> {
+    rendezvous::meet(launch, round, timeout, Value::Null, |_| make())
+}
 
 /// Detects from `NAME=value` words. A later word overrides an earlier one.
 fn detect(words: &str) -> Result<Option<Launch>> {

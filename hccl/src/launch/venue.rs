@@ -1,7 +1,7 @@
 //! Where the ranks of a job meet rank 0.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
     ops::Range,
     time::Duration,
 };
@@ -102,6 +102,45 @@ impl Venue {
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
         Ok(SocketAddr::new(ip, *port).into())
+    }
+
+    /// A free address of the same reach, for any rank.
+    pub(super) fn to_bind_beside(&self, deadline: Deadline) -> Result<Address> {
+        self.to_bind(deadline)?.beside()
+    }
+
+    /// What a rank that has bound `bound` tells the others. A loopback address stands for rank 0's
+    /// host, which cannot tell by which of its addresses it is known.
+    pub(super) fn advertise(
+        &self,
+        bound: &Address,
+        rank: usize,
+        deadline: Deadline,
+    ) -> Result<Address> {
+        let Address::Tcp(bound) = bound else {
+            return Ok(bound.clone());
+        };
+        // Connecting a datagram socket sends nothing, and picks the interface towards rank 0.
+        let towards = |address: &Address| {
+            let socket = UdpSocket::bind((bound.ip(), 0)).ok()?;
+            socket.connect(address.as_tcp()?).ok()?;
+            Some(socket.local_addr().ok()?.ip().to_canonical())
+        };
+        let ip = match rank {
+            0 => None,
+            _ => self.resolve(deadline)?.iter().find_map(towards),
+        };
+        Ok(SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), bound.port()).into())
+    }
+
+    /// Where to call a rank that has advertised `address`.
+    pub(super) fn locate(address: Address, first_host: &[Address]) -> Vec<Address> {
+        match address {
+            Address::Tcp(at) if at.ip().is_loopback() => (first_host.iter())
+                .filter_map(|host| Some(SocketAddr::new(host.as_tcp()?.ip(), at.port()).into()))
+                .collect(),
+            address => vec![address],
+        }
     }
 }
 

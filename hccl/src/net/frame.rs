@@ -123,11 +123,16 @@ impl Pulse {
     /// Whether a heartbeat is due. Call it after reading, with a time from before, so that a pause
     /// of this process is not taken for the peer's silence.
     pub(crate) fn beat(&mut self, socket: &Socket, now: Instant) -> Result<bool> {
+        self.is_due(now).map_err(|why| socket.lost(why))
+    }
+
+    /// [`beat`](Self::beat) for a peer that has no socket.
+    pub(crate) fn is_due(&mut self, now: Instant) -> Result<bool, String> {
         if now.saturating_duration_since(self.heard) > self.patience {
-            return Err(socket.lost(format!(
+            return Err(format!(
                 "it has been silent for {:?}, so it is frozen or cut off",
                 self.patience
-            )));
+            ));
         }
         let due = now.saturating_duration_since(self.beaten) >= Self::INTERVAL;
         if due {

@@ -37,7 +37,7 @@ pub(crate) use frame::{Header, Pulse};
 pub(crate) use handshake::Protocol;
 pub(crate) use listener::Listener;
 pub use secret::Secret;
-pub(crate) use socket::{Address, Socket};
+pub(crate) use socket::{Address, Socket, poll};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -29,6 +29,24 @@ pub(crate) enum Address {
     Local(String),
 }
 
+impl Address {
+    pub(crate) fn as_tcp(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp(address) => Some(*address),
+            Self::Local(_) => None,
+        }
+    }
+
+    /// An address of the same kind and interface that is free to bind.
+    pub(crate) fn beside(&self) -> Result<Self> {
+        if let Self::Tcp(address) = self {
+            return Ok(SocketAddr::new(address.ip(), 0).into());
+        }
+        let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
+        Ok(Self::Local(format!("hccl-rs/{random:016x}")))
+    }
+}
+
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
         Self::Tcp(address)
@@ -156,6 +174,18 @@ impl Socket {
         let mut fds = [PollFd::new(self, PollFlags::RDHUP)];
         poll(&mut fds, Duration::ZERO);
         !fds[0].revents().is_empty()
+    }
+
+    /// Tells the peer that nothing follows what has been written.
+    pub(crate) fn stop_writing(&self) {
+        // It fails only if the connection has ended already.
+        let _ = net::shutdown(&self.fd, Shutdown::Write);
+    }
+
+    /// Discards what arrives until the peer closes its end, or the deadline passes.
+    pub(crate) fn skip_to_end(&self, deadline: Deadline) {
+        let mut unwanted = [0; 16 << 10];
+        while self.read(&mut unwanted).is_ok() && self.wait(PollFlags::IN, deadline).is_ok() {}
     }
 
     /// Ends the connection, which also wakes every thread that waits on it.

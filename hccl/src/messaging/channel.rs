@@ -1,0 +1,207 @@
+//! Named channels, with credits and completions.
+
+use std::{collections::VecDeque, fmt, marker::PhantomData, time::Duration};
+
+use super::{
+    ChannelId, Completion, Endpoint, Envelope, EventKind, Payload, PayloadMut, Rejected,
+    events::Watch,
+    payload::restore,
+    state::State,
+    transport::{Id, Route, Tag},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// A named, ordered, two-way stream of messages to one peer, from [`Endpoint::channel`].
+///
+/// `B` is its buffers' type, and `U` that of the value which each request carries to its
+/// completion. No method blocks: wait with [`Endpoint::next_event`], for all channels at once.
+///
+/// Dropping it frees the name. Its requests go on, and messages that it has not received wait for
+/// the next channel of that name.
+#[doc(alias = "HcclFreeTag")]
+pub struct Channel<B, U = ()> {
+    endpoint: Endpoint,
+    name: String,
+    route: Route,
+    id: ChannelId,
+    /// The values of the requests in the queues of its `Watch`.
+    sends: VecDeque<U>,
+    receives: VecDeque<U>,
+    buffer: PhantomData<fn(B) -> B>,
+}
+
+impl<B: Payload, U> Channel<B, U> {
+    pub(super) fn open(
+        endpoint: &Endpoint,
+        peer: usize,
+        name: &str,
+        credits: usize,
+    ) -> Result<Self> {
+        let tag = Tag::named(name);
+        let route = Route { peer, tag };
+        let id = endpoint
+            .engine()
+            .with(|state| state.open_channel(route, credits));
+        let explain = |error: Error| error.with_hint(format!("that is the channel {name:?}"));
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            name: name.to_owned(),
+            route,
+            id: id.map_err(|error| endpoint.context("channel", explain(error)))?,
+            sends: VecDeque::new(),
+            receives: VecDeque::new(),
+            buffer: PhantomData,
+        })
+    }
+
+    /// What its events carry.
+    pub fn id(&self) -> ChannelId {
+        self.id
+    }
+
+    /// The name that it was opened with.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The rank at its other end.
+    pub fn peer(&self) -> usize {
+        self.route.peer
+    }
+
+    /// Starts a send, which holds a credit until the peer has received it.
+    ///
+    /// Without a credit it fails with [`ErrorKind::NotReady`], and
+    /// [`EventKind::CongestionRelieved`] follows once there is one.
+    #[doc(alias = "HcclIsendWithEvent")]
+    pub fn send(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>> {
+        let started = self.endpoint.engine().with(|state| {
+            let started = state.send(self.route, Box::new(buffer));
+            self.update(state, |watch| {
+                watch.sends.extend(started.as_ref().ok());
+                watch.is_congested = match &started {
+                    Ok(_) => false,
+                    Err((error, _)) => watch.is_congested || error.kind() == ErrorKind::NotReady,
+                };
+            });
+            started
+        });
+        if let Err((error, held)) = started {
+            return Err(self.endpoint.rejected("send", error, (restore(held), user)));
+        }
+        self.sends.push_back(user);
+        Ok(())
+    }
+
+    /// The completion of the oldest send, if that is over.
+    #[doc(alias = "HcclGetSendCompletion")]
+    pub fn sent(&mut self) -> Option<Completion<B, U>> {
+        complete(&self.endpoint, self.route, &mut self.sends, |watch| {
+            &mut watch.sends
+        })
+    }
+
+    /// Describes the next message, which stays where it is. Fails if the peer is lost.
+    #[doc(alias = "HcclGetRecvRequest")]
+    pub fn incoming(&self) -> Result<Option<Envelope>> {
+        let attempt = |state: &mut State| state.peek(self.route).transpose();
+        let next = self.endpoint.engine().block(Duration::ZERO, attempt);
+        (next.transpose()).map_err(|error| self.endpoint.context("incoming", error))
+    }
+
+    /// Starts to receive the next message into the start of `buffer`.
+    ///
+    /// It fails with [`ErrorKind::NotReady`] if there is none. A buffer that is too short, or of
+    /// another element type or kind of memory, is handed back and leaves the message where it is.
+    #[doc(alias = "HcclIrecvWithEvent")]
+    pub fn receive(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>>
+    where
+        B: PayloadMut,
+    {
+        let started = self.endpoint.engine().with(|state| {
+            let none = || Error::new(ErrorKind::NotReady, "no message is waiting");
+            let id = match state
+                .peek(self.route)
+                .and_then(|next| next.ok_or_else(none))
+            {
+                Ok(envelope) => state.receive(self.route, envelope, Box::new(buffer)),
+                Err(error) => Err((error, Box::new(buffer) as _)),
+            }?;
+            state.pop(self.route);
+            self.update(state, |watch| watch.receives.push_back(id));
+            Ok(())
+        });
+        if let Err((error, held)) = started {
+            return Err(self
+                .endpoint
+                .rejected("receive", error, (restore(held), user)));
+        }
+        self.receives.push_back(user);
+        Ok(())
+    }
+
+    /// Discards the next message, and says whether there was one.
+    pub fn skip(&mut self) -> bool {
+        self.endpoint.engine().with(|state| {
+            let next = state.peek(self.route).ok().flatten();
+            if let Some(envelope) = next {
+                state.pop(self.route);
+                state.discard(self.route, envelope);
+            }
+            next.is_some()
+        })
+    }
+
+    /// The completion of the oldest receive, if that is over.
+    #[doc(alias = "HcclGetRecvData")]
+    pub fn received(&mut self) -> Option<Completion<B, U>> {
+        complete(&self.endpoint, self.route, &mut self.receives, |watch| {
+            &mut watch.receives
+        })
+    }
+
+    /// Allows the next event of a kind, which comes at once if there is still something to do.
+    ///
+    /// It makes no difference whether this comes before or after handling the last event.
+    #[doc(alias = "HcclEventContinue")]
+    pub fn rearm(&self, kind: EventKind) {
+        self.endpoint
+            .engine()
+            .with(|state| state.rearm(self.route, kind));
+    }
+
+    fn update(&self, state: &mut State, change: impl FnOnce(&mut Watch)) {
+        state.watch(self.route).map(change);
+        state.raise(self.route);
+    }
+}
+
+fn complete<B: Payload, U>(
+    endpoint: &Endpoint,
+    route: Route,
+    users: &mut VecDeque<U>,
+    queue: fn(&mut Watch) -> &mut VecDeque<Id>,
+) -> Option<Completion<B, U>> {
+    users.front()?;
+    let ended = endpoint.engine().block(Duration::ZERO, |state| {
+        let oldest = *queue(state.watch(route)?).front()?;
+        let ended = state.collect(oldest)?;
+        queue(state.watch(route)?).pop_front();
+        Some(ended)
+    })?;
+    Some(Completion::new(endpoint, ended, users.pop_front()?))
+}
+
+impl<B, U> Drop for Channel<B, U> {
+    fn drop(&mut self) {
+        self.endpoint
+            .engine()
+            .with(|state| state.close_channel(self.route));
+    }
+}
+
+impl<B, U> fmt::Debug for Channel<B, U> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Channel({:?} to rank {})", self.name, self.route.peer)
+    }
+}

@@ -1,0 +1,368 @@
+//! libhccd's communicator, which owns every buffer that the library may touch.
+//!
+//! Its handle is of another C++ class than that of a collective communicator, so it has a type of
+//! its own and never leaves this file. Everything travels as bytes, so no count can be misread.
+
+use std::{
+    ffi::{CString, c_int, c_void},
+    mem, ptr,
+    sync::{Arc, Mutex},
+};
+
+use acl::{Runtime, internal::Status};
+use cann_sys::{Api, CommAttr, HcclDataType, HcclResult, HcclStatus, WorkMode};
+
+use crate::{
+    Error, ErrorKind, PhysicalId, Result,
+    messaging::{payload::Held, transport::Registration},
+    net::lock,
+};
+
+const BYTE: HcclDataType = HcclDataType::HCCL_DATA_TYPE_INT8;
+const NO_STATUS: HcclStatus = HcclStatus {
+    srcRank: 0,
+    tag: 0,
+    error: 0,
+    cancelled: 0,
+    count: 0,
+};
+
+/// Like `acl::call!`. Five of the calls return their `HcclResult` as an `int`.
+macro_rules! hccd {
+    ($api:expr, $name:ident($($argument:expr),*)) => {
+        match $api.$name {
+            Some(function) => check(function($($argument),*), stringify!($name)),
+            None => Err(acl::internal::missing(stringify!($name))),
+        }
+    };
+}
+
+fn check(status: impl Status, call: &'static str) -> Result<()> {
+    // The message of a failure is in ACL's table, not in libhccd's.
+    HcclResult(status.code().cast_unsigned()).check(Runtime::get()?.api(), call)
+}
+
+/// A communicator, request or message of the library.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Handle(*mut c_void);
+
+// SAFETY: the library ties no handle to a thread, and `Library::open` serialises all uses.
+unsafe impl Send for Handle {}
+
+struct Library {
+    api: &'static Api,
+    /// The communicator until it is finalised, and the addresses that are registered with it.
+    open: Mutex<Option<(Handle, Vec<usize>)>>,
+}
+
+impl Library {
+    fn with<R>(
+        &self,
+        call: impl FnOnce(&Api, *mut c_void, &mut Vec<usize>) -> Result<R>,
+    ) -> Result<R> {
+        match &mut *lock(&self.open) {
+            Some((comm, regions)) => call(self.api, comm.0, regions),
+            None => Err(Error::new(ErrorKind::Poisoned, "it has been finalised")),
+        }
+    }
+
+    fn unregister(&self, which: impl Fn(usize) -> bool) {
+        // Once the communicator is finalised, nothing is registered.
+        let _ = self.with(|api, comm, regions| {
+            for address in regions.extract_if(.., |address| which(*address)) {
+                let address = ptr::with_exposed_provenance_mut(address);
+                // SAFETY: the communicator is open, and the address is only looked up.
+                if let Err(error) = unsafe { hccd!(api, HcclUnregisterMemory(comm, address)) } {
+                    tracing::error!("{error}");
+                }
+            }
+            Ok(())
+        });
+    }
+
+    fn finalise(&self) -> Result<()> {
+        self.unregister(|_| true);
+        match lock(&self.open).take() {
+            // SAFETY: the communicator is open, and none of its handles can be used after this.
+            Some((comm, _)) => unsafe { hccd!(self.api, HcclFinalizeComm(comm.0)) },
+            None => Ok(()),
+        }
+    }
+}
+
+struct Region(Arc<Library>, usize);
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.0.unregister(|address| address == self.1);
+    }
+}
+
+/// The library keeps one checksum of the table for the whole process: `HcclInitComm` overwrites it
+/// and `HcclFinalizeComm` zeroes it. So communicators that live together must share a table, and
+/// are finalised together.
+struct Process {
+    table: String,
+    live: usize,
+    retired: Vec<(Arc<Library>, Vec<Held>)>,
+}
+
+static PROCESS: Mutex<Process> = Mutex::new(Process {
+    table: String::new(),
+    live: 0,
+    retired: Vec::new(),
+});
+
+/// A message that has been taken from its queue.
+pub(super) struct Probed {
+    message: Handle,
+    pub(super) peer: usize,
+    pub(super) len: usize,
+}
+
+/// A buffer, with its peer and what it is for.
+pub(super) struct Transfer<P> {
+    pub(super) peer: usize,
+    pub(super) buffer: Held,
+    pub(super) purpose: P,
+}
+
+/// A transfer that has ended. One that failed keeps its buffer with the communicator.
+pub(super) type Ended<P> = Result<Transfer<P>, (usize, Error)>;
+
+pub(super) struct Comm<P> {
+    library: Arc<Library>,
+    /// In step with each other.
+    requests: Vec<Handle>,
+    transfers: Vec<Transfer<P>>,
+    /// The buffers of requests that will never finish. There is no call that cancels one.
+    stranded: Vec<Held>,
+}
+
+impl<P> Comm<P> {
+    pub(super) fn new(table: String, rank: usize, device: PhysicalId) -> Result<Self> {
+        let api = Runtime::get()?
+            .hccd_api()
+            .map_err(|error| error.with_hint("use the TCP transport, which needs no library"))?;
+        let mut process = lock(&PROCESS);
+        if process.live > 0 && process.table != table {
+            let message = "libhccd holds one rank table per process; drop the other endpoint first";
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let text = CString::new(table.as_str()).map_err(Error::other)?;
+        let attr = CommAttr {
+            mode: WorkMode::HCCL_MODE_NORMAL,
+            deviceId: device.0,
+        };
+        let mut comm = ptr::null_mut();
+        // SAFETY: the text ends in NUL, and the other pointers are to locals.
+        unsafe {
+            hccd!(
+                api,
+                HcclInitComm(text.as_ptr(), rank as u32, &attr, &mut comm)
+            )
+        }?;
+        process.table = table;
+        process.live += 1;
+        let open = Mutex::new(Some((Handle(comm), Vec::new())));
+        Ok(Self {
+            library: Arc::new(Library { api, open }),
+            requests: Vec::new(),
+            transfers: Vec::new(),
+            stranded: Vec::new(),
+        })
+    }
+
+    /// The memory must stay valid until the result is dropped.
+    pub(super) fn register(&self, address: usize, size: usize) -> Result<Registration> {
+        self.library.with(|api, comm, regions| {
+            let start = ptr::with_exposed_provenance_mut(address);
+            // SAFETY: the pool that owns the range drops the registration before its memory.
+            unsafe { hccd!(api, HcclRegisterMemory(comm, start, size as u64)) }?;
+            regions.push(address);
+            Ok(())
+        })?;
+        Ok(Box::new(Region(Arc::clone(&self.library), address)))
+    }
+
+    /// Fails with `NotReady` while the connection is full.
+    pub(super) fn send(
+        &mut self,
+        transfer: Transfer<P>,
+        tag: c_int,
+    ) -> Result<(), (Error, Transfer<P>)> {
+        let (bytes, peer) = (transfer.buffer.bytes(), transfer.peer as c_int);
+        let mut request = ptr::null_mut();
+        let started = self.library.with(|api, comm, _| {
+            let len = c_int::try_from(bytes.len()).map_err(Error::other)?;
+            let start = bytes.as_ptr().cast_mut().cast();
+            // SAFETY: the bytes are on the heap, only read, and ours until the request has ended.
+            unsafe {
+                hccd!(
+                    api,
+                    HcclIsend(start, len, BYTE, peer, tag, comm, &mut request)
+                )
+            }
+        });
+        self.keep(started, request, transfer)
+    }
+
+    pub(super) fn probe(&self, peer: usize, tag: c_int) -> Result<Option<Probed>> {
+        self.library.with(|api, comm, _| {
+            let (mut found, mut message, mut status) = (0, ptr::null_mut(), NO_STATUS);
+            let source = peer as c_int;
+            // SAFETY: the communicator is open, and the outputs are locals.
+            unsafe {
+                hccd!(
+                    api,
+                    HcclImprobe(source, tag, comm, &mut found, &mut message, &mut status)
+                )
+            }?;
+            if found == 0 {
+                return Ok(None);
+            }
+            let mut count = 0;
+            // SAFETY: both pointers are to locals.
+            unsafe { hccd!(api, HcclGetCount(&status, BYTE, &mut count)) }?;
+            let (message, len) = (Handle(message), count.cast_unsigned() as usize);
+            Ok(Some(Probed { message, peer, len }))
+        })
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        probed: Probed,
+        mut buffer: Held,
+        purpose: P,
+    ) -> Result<(), (Error, Transfer<P>)> {
+        let Probed {
+            mut message,
+            peer,
+            len,
+        } = probed;
+        // The library does not compare the two.
+        let start = buffer.bytes_mut()[..len].as_mut_ptr().cast();
+        let mut request = ptr::null_mut();
+        let started = self.library.with(|api, _, _| {
+            // SAFETY: the message is used once. Peers send bytes, so it is `len` of them, which are
+            // on the heap and ours until the request has ended.
+            unsafe {
+                hccd!(
+                    api,
+                    HcclImrecv(start, len as c_int, BYTE, &mut message.0, &mut request)
+                )
+            }
+        });
+        self.keep(
+            started,
+            request,
+            Transfer {
+                peer,
+                buffer,
+                purpose,
+            },
+        )
+    }
+
+    fn keep(
+        &mut self,
+        started: Result<()>,
+        request: *mut c_void,
+        transfer: Transfer<P>,
+    ) -> Result<(), (Error, Transfer<P>)> {
+        if let Err(error) = started {
+            return Err((error, transfer));
+        }
+        self.requests.push(Handle(request));
+        self.transfers.push(transfer);
+        Ok(())
+    }
+
+    pub(super) fn purposes(&self) -> impl Iterator<Item = &P> {
+        self.transfers.iter().map(|transfer| &transfer.purpose)
+    }
+
+    /// Takes the transfers that have finished, and names the peers of those that have failed.
+    pub(super) fn test(&mut self) -> Vec<Ended<P>> {
+        let count = self.requests.len();
+        if count == 0 {
+            return Vec::new();
+        }
+        let (mut done, mut indices, mut statuses) = (0, vec![0; count], vec![NO_STATUS; count]);
+        let tested = self.library.with(|api, _, _| {
+            let requests = self.requests.as_mut_ptr().cast();
+            let (indices, statuses) = (indices.as_mut_ptr(), statuses.as_mut_ptr());
+            // SAFETY: every request is unfinished, and all three arrays have `count` entries.
+            unsafe {
+                hccd!(
+                    api,
+                    HcclTestSome(count as c_int, requests, &mut done, indices, statuses)
+                )
+            }
+        });
+        let mut ended = Vec::new();
+        if let Err(error) = tested {
+            if error.code() != Some(HcclResult::HCCL_E_IN_STATUS.code()) {
+                // It may have freed some requests, and has nulled those.
+                self.take_finished(&mut ended);
+                let peers = self.transfers.iter().map(|transfer| transfer.peer);
+                ended.extend(peers.map(|peer| Err((peer, error.clone()))));
+                return ended;
+            }
+            let listed = indices.iter().zip(&statuses).take(done as usize);
+            for (&index, status) in listed.filter(|(_, status)| status.error != 0) {
+                let message = format!("a transfer failed (code {})", status.error);
+                let failure = Error::new(ErrorKind::Disconnected, message).in_call("HcclTestSome");
+                let failure =
+                    failure.with_code(status.error, error.vendor_message().map(Into::into));
+                ended.push(Err((self.transfers[index as usize].peer, failure)));
+            }
+        }
+        if done > 0 {
+            self.take_finished(&mut ended);
+        }
+        ended
+    }
+
+    fn take_finished(&mut self, ended: &mut Vec<Ended<P>>) {
+        let mut requests = self.requests.iter();
+        let is_finished = |_: &mut _| requests.next().is_some_and(|request| request.0.is_null());
+        ended.extend(self.transfers.extract_if(.., is_finished).map(Ok));
+        self.requests.retain(|request| !request.0.is_null());
+    }
+
+    /// Gives up the transfers with `peer`. Their buffers stay until the communicator is finalised.
+    pub(super) fn abandon(&mut self, peer: usize) -> Vec<P> {
+        let mut transfers = self.transfers.iter();
+        (self.requests).retain(|_| {
+            transfers
+                .next()
+                .is_some_and(|transfer| transfer.peer != peer)
+        });
+        let abandoned = self
+            .transfers
+            .extract_if(.., |transfer| transfer.peer == peer);
+        let (buffers, purposes): (Vec<_>, _) = abandoned.map(|it| (it.buffer, it.purpose)).unzip();
+        self.stranded.extend(buffers);
+        purposes
+    }
+}
+
+impl<P> Drop for Comm<P> {
+    fn drop(&mut self) {
+        let mut buffers = mem::take(&mut self.stranded);
+        buffers.extend(self.transfers.drain(..).map(|transfer| transfer.buffer));
+        let mut process = lock(&PROCESS);
+        process.live -= 1;
+        process.retired.push((Arc::clone(&self.library), buffers));
+        if process.live == 0 {
+            for (library, buffers) in process.retired.drain(..) {
+                if let Err(error) = library.finalise() {
+                    tracing::error!("leaking the buffers of unfinished messages: {error}");
+                    mem::forget(buffers);
+                }
+            }
+        }
+    }
+}

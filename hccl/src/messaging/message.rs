@@ -1,0 +1,80 @@
+//! A message that has been probed and not yet received.
+
+use std::{fmt, ops::Deref};
+
+use super::{
+    Endpoint, Envelope, PayloadMut, Rejected, Request, payload::restore, transport::Route,
+};
+
+/// A message that a probe has taken from its queue, so that no other thread can get it.
+///
+/// It dereferences to its [`Envelope`]. Dropping it discards the message, and lets its send finish.
+#[doc(alias = "HcclMessage")]
+#[must_use = "dropping a message discards it"]
+pub struct Message {
+    endpoint: Endpoint,
+    route: Route,
+    envelope: Envelope,
+    is_received: bool,
+}
+
+impl Message {
+    pub(super) fn new(endpoint: &Endpoint, route: Route, envelope: Envelope) -> Self {
+        Self {
+            endpoint: endpoint.clone(),
+            route,
+            envelope,
+            is_received: false,
+        }
+    }
+
+    /// The rank that sent it.
+    pub fn peer(&self) -> usize {
+        self.route.peer
+    }
+
+    /// The tag that it was sent with.
+    pub fn tag(&self) -> u32 {
+        self.route.tag.0 as u32
+    }
+
+    /// Starts to receive it into the start of `buffer`, whose length stays as it is.
+    ///
+    /// A buffer that is too short, or of another element type or kind of memory, is handed back
+    /// with the message.
+    #[doc(alias = "HcclImrecv")]
+    pub fn receive<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
+        let endpoint = self.endpoint.clone();
+        let (route, envelope) = (self.route, self.envelope);
+        match (endpoint.engine()).with(|state| state.receive(route, envelope, Box::new(buffer))) {
+            Ok(id) => {
+                self.is_received = true;
+                Ok(Request::new(&endpoint, id))
+            }
+            Err((error, held)) => Err(endpoint.rejected("receive", error, (self, restore(held)))),
+        }
+    }
+}
+
+impl Deref for Message {
+    type Target = Envelope;
+
+    fn deref(&self) -> &Envelope {
+        &self.envelope
+    }
+}
+
+impl Drop for Message {
+    fn drop(&mut self) {
+        if !self.is_received {
+            (self.endpoint.engine()).with(|state| state.discard(self.route, self.envelope));
+        }
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Route { peer, tag } = self.route;
+        write!(f, "Message({:?} from rank {peer} on {tag})", self.envelope)
+    }
+}

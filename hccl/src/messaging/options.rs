@@ -1,0 +1,90 @@
+//! An endpoint's limits and deadlines.
+
+use std::time::Duration;
+
+use crate::{Error, Result};
+
+/// libhccd counts bytes in an `int`.
+const LARGEST_MESSAGE: usize = i32::MAX as usize;
+
+/// An [`Endpoint`](super::Endpoint)'s limits and deadlines. The ranks need not agree on them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    pub(super) connect_timeout: Duration,
+    pub(super) peer_timeout: Duration,
+    pub(super) max_message: usize,
+    pub(super) max_pending: usize,
+    pub(super) max_pending_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            connect_timeout: Duration::from_secs(120),
+            peer_timeout: Duration::from_secs(10),
+            max_message: 256 << 20,
+            max_pending: 1 << 14,
+            max_pending_bytes: 256 << 20,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How long to wait for all ranks to connect: 120 s.
+    pub fn with_connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// The silence after which a peer counts as dead: 10 s, and at least 0.75 s.
+    ///
+    /// Heartbeats come from a thread, so a peer that is merely busy is not silent. Dropping an
+    /// endpoint waits this long for unfinished requests.
+    pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = timeout;
+        self
+    }
+
+    /// The largest message, in bytes: 256 MiB, and below 2 GiB.
+    ///
+    /// Between two ranks the smaller of their limits holds, and the sender gets the error.
+    pub fn with_max_message(mut self, bytes: usize) -> Self {
+        self.max_message = bytes;
+        self
+    }
+
+    /// The unfinished sends to one peer on one tag at which more are refused: 16,384.
+    ///
+    /// A channel has its credits instead.
+    pub fn with_max_pending(mut self, sends: usize) -> Self {
+        self.max_pending = sends;
+        self
+    }
+
+    /// The bytes of unfinished sends to one peer on one tag or channel at which more are refused:
+    /// 256 MiB. The last send to be accepted may go past it.
+    pub fn with_max_pending_bytes(mut self, bytes: usize) -> Self {
+        self.max_pending_bytes = bytes;
+        self
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if self.max_message > LARGEST_MESSAGE {
+            return Err(Error::invalid(format!(
+                "max_message is {}, and can be at most {LARGEST_MESSAGE}",
+                self.max_message
+            )));
+        }
+        if self.max_pending == 0 || self.max_pending_bytes == 0 {
+            let message = "max_pending and max_pending_bytes must be at least 1";
+            return Err(Error::invalid(message));
+        }
+        Ok(())
+    }
+}

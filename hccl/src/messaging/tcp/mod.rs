@@ -1,0 +1,204 @@
+//! The default transport: one socket to each peer.
+
+mod mesh;
+mod peer;
+mod sender;
+mod wire;
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+pub use mesh::Listener;
+use peer::{Body, Notices, Peer};
+
+use super::{
+    Envelope, Options,
+    payload::Held,
+    poller::Poller,
+    transport::{Id, Notice, Registration, Route, Transport},
+};
+use crate::{
+    Error, Result,
+    net::{Deadline, Pulse, Socket},
+};
+
+/// How long closing waits for peers to close their ends too.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+struct Tcp {
+    /// By rank. This rank and lost ones have none.
+    peers: Vec<Option<Peer>>,
+    poller: Arc<Poller>,
+    notices: Notices,
+    /// Peers with a receipt that waits for company.
+    held_back: Vec<usize>,
+    next_round: Instant,
+}
+
+impl Tcp {
+    fn new(sockets: Vec<Option<Socket>>, poller: Arc<Poller>, options: &Options) -> Result<Self> {
+        let peer = |(rank, socket): (usize, Option<Socket>)| {
+            let start = |socket| {
+                poller
+                    .add(&socket, rank)
+                    .map(|()| Peer::new(rank, socket, options))
+            };
+            socket.map(start).transpose()
+        };
+        Ok(Self {
+            peers: sockets
+                .into_iter()
+                .enumerate()
+                .map(peer)
+                .collect::<Result<_>>()?,
+            poller,
+            notices: Notices::new(),
+            held_back: Vec::new(),
+            next_round: Instant::now(),
+        })
+    }
+
+    /// Runs `action` on a peer that is not lost, and writes what there is to write.
+    fn tend(&mut self, rank: usize, action: impl FnOnce(&mut Peer, &mut Notices) -> Result<()>) {
+        let Some(peer) = &mut self.peers[rank] else {
+            return;
+        };
+        let tended = action(peer, &mut self.notices).and_then(|()| {
+            peer.sender.write(&peer.socket).inspect_err(|_| {
+                // The peer's last words may be receipts.
+                while let Ok(true) = peer.read(&mut self.notices) {}
+            })?;
+            let is_blocked = !peer.sender.is_idle();
+            match mem::replace(&mut peer.is_blocked, is_blocked) == is_blocked {
+                true => Ok(()),
+                false => self.poller.want_room(&peer.socket, rank, is_blocked),
+            }
+        });
+        if let Err(error) = tended {
+            self.lose(rank, error);
+        }
+    }
+
+    fn lose(&mut self, rank: usize, error: Error) {
+        let Some(peer) = self.peers[rank].take() else {
+            return;
+        };
+        let error = match peer.is_leaving {
+            true => error.with_hint(format!(
+                "that is rank {rank}, which has closed its endpoint"
+            )),
+            false => error.with_hint(format!("that is rank {rank}")),
+        };
+        self.poller.remove(&peer.socket);
+        peer.socket.shut_down();
+        peer.fail(&error, &mut self.notices);
+        self.notices.push_back(Notice::Lost(rank, error));
+    }
+
+    fn tend_all(&mut self, mut action: impl FnMut(&mut Peer) -> Result<()>) {
+        (0..self.peers.len()).for_each(|rank| self.tend(rank, |peer, _| action(peer)));
+    }
+
+    fn acknowledge(&mut self, rank: usize, message: Id) {
+        match self.peers[rank]
+            .as_mut()
+            .map(|peer| peer.acknowledge(message))
+        {
+            Some(true) if self.held_back.contains(&rank) => {}
+            Some(true) => self.held_back.push(rank),
+            _ => self.tend(rank, |_, _| Ok(())),
+        }
+    }
+
+    fn take_body(&mut self, route: Route, envelope: Envelope) -> Body {
+        let body = (self.peers[route.peer].as_mut()).and_then(|peer| peer.take_body(envelope.id));
+        body.expect("a message of a live peer is received once")
+    }
+}
+
+impl Transport for Tcp {
+    fn admit(&self, _: &Held) -> Result<()> {
+        Ok(())
+    }
+
+    fn send(&mut self, route: Route, envelope: Envelope, buffer: Held) {
+        self.tend(route.peer, |peer, _| {
+            peer.note_send();
+            peer.sender.start(route.tag, envelope, buffer, [0; 2]);
+            Ok(())
+        });
+    }
+
+    fn watch(&mut self, _: Route) {}
+
+    fn receive(&mut self, id: Id, route: Route, envelope: Envelope, mut buffer: Held) {
+        match self.take_body(route, envelope) {
+            Body::Inline(bytes) => {
+                buffer.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
+                self.notices.push_back(Notice::Finished(id, buffer));
+                self.acknowledge(route.peer, envelope.id);
+            }
+            Body::Offered(_) => self.tend(route.peer, |peer, _| {
+                peer.pull(id, envelope, buffer);
+                Ok(())
+            }),
+        }
+    }
+
+    fn discard(&mut self, route: Route, envelope: Envelope) {
+        self.take_body(route, envelope);
+        self.acknowledge(route.peer, envelope.id);
+    }
+
+    fn register(&mut self, _: usize, _: usize) -> Result<Registration> {
+        Ok(Box::new(()))
+    }
+
+    fn flush(&mut self) {
+        while let Some(rank) = self.held_back.pop() {
+            self.tend(rank, |_, _| Ok(()));
+        }
+    }
+
+    fn nap(&self) -> Duration {
+        Pulse::INTERVAL / 2
+    }
+
+    fn progress(&mut self, ready: &[usize], since: Instant) {
+        let now = Instant::now();
+        for &rank in ready {
+            self.tend(rank, |peer, notices| peer.read(notices).map(drop));
+        }
+        if now >= self.next_round {
+            self.next_round = now + Pulse::INTERVAL / 4;
+            self.tend_all(|peer| peer.beat(since));
+        }
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    fn leave(&mut self) {
+        self.tend_all(|peer| {
+            peer.sender.frames.begin(wire::LEAVING, 0);
+            Ok(())
+        });
+    }
+
+    fn close(&mut self, error: &Error) {
+        self.flush();
+        let deadline = Deadline::after(FAREWELL);
+        let peers = Vec::from_iter(self.peers.iter_mut().filter_map(Option::take));
+        peers.iter().for_each(|peer| peer.socket.stop_writing());
+        for peer in peers {
+            // Closing with unread bytes would reset the connection, and lose our last receipts.
+            peer.socket.skip_to_end(deadline);
+            self.poller.remove(&peer.socket);
+            peer.fail(error, &mut self.notices);
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The connection to one peer: what its frames mean.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use bytemuck::{pod_read_unaligned, try_pod_read_unaligned};
+
+use super::{
+    sender::Sender,
+    wire::{self, Inbox, Offer},
+};
+use crate::{
+    Error, Result,
+    messaging::{
+        Envelope, Options,
+        payload::{Held, Label},
+        state::MAX_UNFINISHED,
+        transport::{Id, Notice, Route},
+    },
+    net::{Header, Pulse, Socket},
+};
+
+/// Reads before other peers and threads get their turn.
+const READS_PER_TURN: usize = 16;
+/// Read ahead while chunks are expected, whose bytes had better go straight to their buffer.
+const SHORT_READ: usize = 4 << 10;
+/// A send this soon after a receipt counts as an answer.
+const PROMPT: Duration = Duration::from_micros(200);
+
+pub(super) type Notices = VecDeque<Notice>;
+
+/// Where the bytes of a message that has arrived are.
+pub(super) enum Body {
+    Inline(Vec<u8>),
+    /// With the sender; at this place, if they are in device memory.
+    Offered([u64; 2]),
+}
+
+struct Pull {
+    id: Id,
+    envelope: Envelope,
+    buffer: Held,
+    filled: usize,
+}
+
+pub(super) struct Peer {
+    rank: usize,
+    pub(super) socket: Socket,
+    pulse: Pulse,
+    /// Whether anything has arrived since the pulse was last taken.
+    has_spoken: bool,
+    pub(super) sender: Sender,
+    /// Whether the poller reports room to write.
+    pub(super) is_blocked: bool,
+    pub(super) is_leaving: bool,
+    max_message: usize,
+    inbox: Inbox,
+    arrived: HashMap<Id, Body>,
+    inline_bytes: usize,
+    pulls: VecDeque<Pull>,
+    /// Bytes of the present chunk that have yet to come.
+    chunk_left: usize,
+    /// When the last receipt was written, if nothing has been sent since.
+    receipt: Option<Instant>,
+    /// Whether the program answered its last message at once. If so, the next receipt waits to
+    /// share the answer's packet, which halves the system calls of a round trip.
+    answers: bool,
+}
+
+impl Peer {
+    pub(super) fn new(rank: usize, socket: Socket, options: &Options) -> Self {
+        Self {
+            rank,
+            socket,
+            pulse: Pulse::new(options.peer_timeout),
+            has_spoken: false,
+            sender: Sender::default(),
+            is_blocked: false,
+            is_leaving: false,
+            max_message: options.max_message,
+            inbox: Inbox::new(),
+            arrived: HashMap::new(),
+            inline_bytes: 0,
+            pulls: VecDeque::new(),
+            chunk_left: 0,
+            receipt: None,
+            answers: false,
+        }
+    }
+
+    /// Queues a heartbeat if one is due, and fails if the peer was silent for too long at `since`.
+    pub(super) fn beat(&mut self, since: Instant) -> Result<()> {
+        if std::mem::take(&mut self.has_spoken) {
+            self.pulse.hear(Instant::now());
+        }
+        if self.pulse.beat(&self.socket, since)? && self.sender.is_idle() {
+            self.sender.frames.begin(Header::HEARTBEAT.kind, 0);
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_send(&mut self) {
+        if let Some(receipt) = self.receipt.take() {
+            self.answers = receipt.elapsed() < PROMPT;
+        }
+    }
+
+    /// Queues the receipt for a message, and says whether it had better wait for company.
+    pub(super) fn acknowledge(&mut self, message: Id) -> bool {
+        self.sender.frames.push(wire::TAKEN, &message, &[]);
+        self.answers &= self.receipt.replace(Instant::now()).is_none();
+        self.answers
+    }
+
+    pub(super) fn take_body(&mut self, message: Id) -> Option<Body> {
+        let body = self.arrived.remove(&message)?;
+        if let Body::Inline(bytes) = &body {
+            self.inline_bytes -= bytes.len();
+        }
+        Some(body)
+    }
+
+    pub(super) fn pull(&mut self, id: Id, envelope: Envelope, buffer: Held) {
+        self.sender.frames.push(wire::PULL, &envelope.id, &[]);
+        self.pulls.push_back(Pull {
+            id,
+            envelope,
+            buffer,
+            filled: 0,
+        });
+    }
+
+    /// Handles what has arrived, and says whether more may be waiting.
+    pub(super) fn read(&mut self, notices: &mut Notices) -> Result<bool> {
+        for _ in 0..READS_PER_TURN {
+            let has_more = match self.pulls.front_mut() {
+                Some(pull) if self.chunk_left > 0 => {
+                    let room = &mut pull.buffer.bytes_mut()[pull.filled..][..self.chunk_left];
+                    let count = self.socket.read(room)?;
+                    self.filled(count, notices);
+                    count > 0
+                }
+                Some(_) => self.inbox.read(&self.socket, SHORT_READ)?,
+                None => self.inbox.read(&self.socket, usize::MAX)?,
+            };
+            while self.parse(notices)? {
+                self.has_spoken = true;
+            }
+            if !has_more {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn filled(&mut self, count: usize, notices: &mut Notices) {
+        self.chunk_left -= count;
+        self.has_spoken |= count > 0;
+        let is_whole = |pull: &mut Pull| {
+            pull.filled += count;
+            pull.filled == pull.envelope.byte_len()
+        };
+        if let Some(pull) = self.pulls.pop_front_if(is_whole) {
+            self.sender.frames.push(wire::TAKEN, &pull.envelope.id, &[]);
+            notices.push_back(Notice::Finished(pull.id, pull.buffer));
+        }
+    }
+
+    /// Handles the inbox's next frame, if enough of it is there.
+    fn parse(&mut self, notices: &mut Notices) -> Result<bool> {
+        let Some(Header { kind, len }) = Header::parse(self.inbox.unread()) else {
+            return Ok(false);
+        };
+        let len = len as usize;
+        let wanted = (self.pulls.front()).map_or(0, |pull| pull.envelope.byte_len() - pull.filled);
+        let is_valid = match kind {
+            wire::INLINE => (0..=wire::MAX_INLINE).contains(&len.wrapping_sub(size_of::<Label>())),
+            wire::OFFER => len == size_of::<Offer>(),
+            wire::PULL | wire::TAKEN => len == size_of::<Id>(),
+            wire::CHUNK => (1..=wanted).contains(&len),
+            _ => len == 0 && [wire::LEAVING, Header::HEARTBEAT.kind].contains(&kind),
+        };
+        if !is_valid {
+            let why = format!("sent an unexpected frame of kind {kind} and {len} bytes");
+            return Err(self.socket.refuse(why));
+        }
+        let present = len.min(self.inbox.unread().len() - Header::SIZE);
+        if present < len && kind != wire::CHUNK {
+            return Ok(false);
+        }
+        let body = &self.inbox.consume(Header::SIZE + present)[Header::SIZE..];
+        let id = try_pod_read_unaligned::<Id>(body).unwrap_or_default();
+        let unknown = || self.socket.refuse("named a message that it cannot have");
+        match kind {
+            wire::INLINE => {
+                let (label, bytes) = body.split_at(size_of::<Label>());
+                let (label, body) = (pod_read_unaligned(label), Body::Inline(bytes.to_vec()));
+                notices.push_back(self.arrive(label, body)?);
+            }
+            wire::OFFER => {
+                let Offer { label, place } = pod_read_unaligned(body);
+                notices.push_back(self.arrive(label, Body::Offered(place))?);
+            }
+            wire::CHUNK => {
+                let pull = &mut self.pulls[0];
+                pull.buffer.bytes_mut()[pull.filled..][..present].copy_from_slice(body);
+                self.chunk_left = len;
+                self.filled(present, notices);
+            }
+            wire::PULL => self.sender.pull(id).ok_or_else(unknown)?,
+            wire::TAKEN => {
+                let buffer = self.sender.finish(id).ok_or_else(unknown)?;
+                notices.push_back(Notice::Finished(id, buffer));
+            }
+            wire::LEAVING => {
+                self.is_leaving = true;
+                notices.push_back(Notice::Leaving(self.rank));
+            }
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    fn arrive(&mut self, label: Label, body: Body) -> Result<Notice> {
+        let (tag, envelope) =
+            (label.open(self.max_message)).map_err(|why| self.socket.refuse(why))?;
+        let is_consistent = match &body {
+            Body::Inline(bytes) => {
+                self.inline_bytes += bytes.len();
+                bytes.len() == envelope.byte_len() && !envelope.is_on_device()
+            }
+            Body::Offered(_) => envelope.is_on_device() || !envelope.is_empty(),
+        };
+        if !is_consistent || self.arrived.insert(envelope.id, body).is_some() {
+            return Err(self
+                .socket
+                .refuse("sent a message that contradicts its label"));
+        }
+        if self.inline_bytes > wire::INLINE_WINDOW || self.arrived.len() > MAX_UNFINISHED {
+            return Err(self.socket.refuse("sent more than may be waiting"));
+        }
+        let peer = self.rank;
+        Ok(Notice::Arrived(Route { peer, tag }, envelope))
+    }
+
+    /// Fails all requests. No other process can write to their buffers.
+    pub(super) fn fail(self, error: &Error, notices: &mut Notices) {
+        let pulls = self.pulls.into_iter().map(|pull| (pull.id, pull.buffer));
+        let mut buffers: Vec<_> = self.sender.into_buffers().chain(pulls).collect();
+        buffers.sort_by_key(|&(id, _)| id);
+        let failed = |(id, buffer)| Notice::Failed(id, error.clone(), Some(buffer));
+        notices.extend(buffers.into_iter().map(failed));
+    }
+}

@@ -1,0 +1,110 @@
+//! What the bookkeeping needs from whatever moves the bytes.
+
+use std::{
+    any::Any,
+    fmt,
+    time::{Duration, Instant},
+};
+
+use sha2::{Digest, Sha256};
+
+use super::{Envelope, payload::Held};
+use crate::{Error, Result};
+
+/// Names a request within its endpoint. That of a send also names its message.
+pub(super) type Id = u64;
+
+/// A user's tag, or a channel's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Tag(pub(super) u64);
+
+impl Tag {
+    const NAMED: u64 = 1 << 63;
+
+    /// Both ends derive it, so opening a channel needs no answer from the peer.
+    pub(super) fn named(name: &str) -> Self {
+        Self(Self::NAMED | bytemuck::pod_read_unaligned::<u64>(&Sha256::digest(name)[..8]))
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            number @ ..Self::NAMED => write!(f, "tag {number}"),
+            _ => f.write_str("a named channel"),
+        }
+    }
+}
+
+/// Messages keep their order within one route.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Route {
+    pub(super) peer: usize,
+    pub(super) tag: Tag,
+}
+
+impl Route {
+    pub(super) fn new(peer: usize, tag: u32) -> Self {
+        let tag = Tag(tag.into());
+        Self { peer, tag }
+    }
+}
+
+/// Something that a transport has to report.
+pub(super) enum Notice {
+    /// The next message of a route can be received.
+    Arrived(Route, Envelope),
+    /// A request is over, and here is its buffer.
+    Finished(Id, Held),
+    /// A request has failed. Its buffer is missing if something may still touch it.
+    Failed(Id, Error, Option<Held>),
+    /// The peer has begun to close, and will start no more receives.
+    Leaving(usize),
+    /// The peer is gone. All its requests have failed before this.
+    Lost(usize, Error),
+}
+
+/// Undoes a registration when it is dropped.
+pub(super) type Registration = Box<dyn Any + Send + Sync>;
+
+/// Moves messages. No method but `close` blocks, and outcomes come back as notices.
+///
+/// It owns the buffer of every unfinished request. It is not called for a peer that it has reported
+/// lost, nor after `close`.
+#[cfg_attr(test, mockall::automock)]
+pub(super) trait Transport: Send {
+    /// Refuses a buffer in memory that this transport cannot reach.
+    fn admit(&self, buffer: &Held) -> Result<()>;
+
+    /// Starts a send, which finishes once the peer has received or discarded the message.
+    fn send(&mut self, route: Route, envelope: Envelope, buffer: Held);
+
+    /// Asks for arrivals on a route. A transport may report them unasked.
+    fn watch(&mut self, route: Route);
+
+    /// Starts to receive a message that has arrived, into a buffer that fits it.
+    fn receive(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held);
+
+    /// Lets the send of a message that has arrived finish, without receiving it.
+    fn discard(&mut self, route: Route, envelope: Envelope);
+
+    /// Prepares host memory that will hold many messages. It stays valid until the result is dropped.
+    fn register(&mut self, address: usize, size: usize) -> Result<Registration>;
+
+    /// Sends whatever was held back in the hope of company.
+    fn flush(&mut self);
+
+    /// How long `progress` may wait, if none of the transport's sockets gets ready.
+    fn nap(&self) -> Duration;
+
+    /// Does what can be done. The sockets of the peers in `ready` were found ready after `since`.
+    fn progress(&mut self, ready: &[usize], since: Instant);
+
+    fn next_notice(&mut self) -> Option<Notice>;
+
+    /// Tells all peers that this end has begun to close.
+    fn leave(&mut self);
+
+    /// Fails all unfinished requests with `error`, and disconnects.
+    fn close(&mut self, error: &Error);
+}
