@@ -1,9 +1,28 @@
 //! ACL, HCCL and LCCL on the CPU, behind their C ABI.
+//!
+//! [`api`] fills the same table of C functions that `cann_sys` fills from a real install.
+//! `docs/mock-internals.md` explains how it works.
+#![allow(dead_code, unused_imports)]
+
+mod acl;
+mod context;
+mod entry;
+mod error;
+mod faults;
+mod handle;
+mod memory;
+mod os;
+mod platform;
+mod settings;
+mod stream;
 
 /// The table of the configured release.
 ///
 /// # Errors
 /// If an `HCCL_MOCK_*` variable is invalid. The message names it and the remedy.
 pub fn api() -> Result<cann_sys::Api, String> {
-    Ok(cann_sys::Api::default())
+    settings::load()?;
+    let mut api = cann_sys::Api::default();
+    acl::install(&mut api);
+    Ok(api)
 }

@@ -1,0 +1,111 @@
+//! Devices and contexts.
+
+use std::time::Instant;
+
+use cann_sys::*;
+
+use crate::{
+    context::{Context, device},
+    entry::{Bind, Out},
+    error::{Fail, Result},
+    settings::settings,
+    stream::STREAMS,
+};
+
+pub(super) fn install(api: &mut Api) {
+    api.aclrtGetDeviceCount(count);
+    api.aclrtSetDevice(|id| Context::hold_default(device(id)?).map(Context::select));
+    api.aclrtResetDevice(|id| Context::release_default(device(id)?, 1));
+    api.aclrtResetDeviceForce(|id| Context::release_default(device(id)?, u64::MAX));
+    api.aclrtGetDevice(|id: Out<_>| id.put(Context::current()?.device as i32));
+    api.aclrtCreateContext(create_context);
+    api.aclrtDestroyContext(destroy_context);
+    api.aclrtGetCurrentContext(|context: Out<_>| context.put(Context::current()?.handle()));
+    api.aclrtSetCurrentContext(|context| named(context).map(Context::select));
+    api.aclrtGetPhyDevIdByLogicDevId(physical_id);
+    api.aclrtGetLogicDevIdByUserDevId(physical_id);
+    api.aclrtGetLogicDevIdByPhyDevId(logical_id);
+    api.aclrtQueryDeviceStatus(status);
+    api.aclrtSynchronizeDevice(|| synchronize(-1));
+    api.aclrtSynchronizeDeviceWithTimeout(synchronize);
+    api.aclrtDeviceTaskAbort(abort_tasks);
+}
+
+fn count(count: Out<u32>) -> Result {
+    count.put(settings().visible.len() as u32)?;
+    if settings().visible.is_empty() {
+        let message =
+            "ASCEND_RT_VISIBLE_DEVICES names no device; list existing ids in ascending order";
+        return Err(Fail::new(ACL_ERROR_RT_NO_DEVICE, message));
+    }
+    Ok(())
+}
+
+#[inline]
+fn named(context: aclrtContext) -> Result<Context> {
+    if context.is_null() {
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "context is null"));
+    }
+    Context::from_handle(context)
+}
+
+fn create_context(handle: Out<aclrtContext>, id: i32) -> Result {
+    let context = Context::create(device(id)?)?;
+    context.select();
+    handle.put(context.handle())
+}
+
+fn destroy_context(handle: aclrtContext) -> Result {
+    let context = named(handle)?;
+    if context.is_default() {
+        return Err(Fail::invalid(
+            "a default context is released by aclrtResetDevice",
+        ));
+    }
+    context.destroy()
+}
+
+fn physical_id(logical: i32, physical: Out<i32>) -> Result {
+    physical.put(settings().visible[device(logical)? as usize] as i32)
+}
+
+fn logical_id(physical: i32, logical: Out<i32>) -> Result {
+    let found = settings()
+        .visible
+        .iter()
+        .position(|&id| id as i32 == physical);
+    let hidden = || {
+        Fail::new(
+            ACL_ERROR_RT_INVALID_DEVICEID,
+            format!("physical device {physical} is not visible"),
+        )
+    };
+    logical.put(found.ok_or_else(hidden)? as i32)
+}
+
+fn status(id: i32, status: Out<aclrtDeviceStatus>) -> Result {
+    device(id)?;
+    status.put(aclrtDeviceStatus::ACL_RT_DEVICE_STATUS_NORMAL)
+}
+
+fn synchronize(milliseconds: i32) -> Result {
+    let (timeout, context, start) = (
+        super::timeout(milliseconds)?,
+        Context::current()?,
+        Instant::now(),
+    );
+    let streams = STREAMS.filter(|stream| stream.context == context);
+    let outcomes = streams.iter().map(|(_, stream)| {
+        stream.synchronize(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))
+    });
+    // Every stream is waited for, even after one has failed.
+    outcomes.collect::<Vec<_>>().into_iter().collect()
+}
+
+fn abort_tasks(id: i32, _timeout: u32) -> Result {
+    let device = device(id)?;
+    for (_, stream) in STREAMS.filter(|stream| stream.device() == device) {
+        stream.abort_queued();
+    }
+    Ok(())
+}

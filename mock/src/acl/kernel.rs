@@ -1,0 +1,144 @@
+//! The user's code on a stream: stand-in kernels and host functions.
+
+use std::{
+    ffi::{c_char, c_void},
+    sync::Arc,
+};
+
+use cann_sys::*;
+
+use crate::{
+    entry::{Arg, Bind, In},
+    error::{Fail, Result},
+    memory::{Access, Span},
+    stream::{Job, Stream, Task},
+};
+
+pub(super) fn install(api: &mut Api) {
+    api.hcclMockLaunchKernel(launch_kernel);
+    api.aclrtLaunchHostFunc(launch_host_function);
+}
+
+/// The user's pointer, and the function that releases it.
+struct User(*mut c_void, aclrtCallback);
+
+// SAFETY: the C contract is that callbacks get the pointer on another thread.
+unsafe impl Send for User {}
+// SAFETY: as above.
+unsafe impl Sync for User {}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        if let Some(release) = self.1 {
+            // SAFETY: the user gave the function for this pointer, and this is its one call.
+            unsafe { release(self.0) };
+        }
+    }
+}
+
+struct Kernel {
+    name: String,
+    accesses: Vec<Access>,
+    function: unsafe extern "C" fn(*mut c_void, *const *mut c_void) -> i32,
+    user: User,
+}
+
+impl Job for Kernel {
+    fn name(&self) -> String {
+        format!("the kernel {:?}", self.name)
+    }
+
+    fn accesses(&self) -> &[Access] {
+        &self.accesses
+    }
+
+    fn may_block(&self) -> bool {
+        true
+    }
+
+    fn run(&self) -> Result {
+        let addresses: Vec<_> = self
+            .accesses
+            .iter()
+            .map(|access| access.span.host.cast())
+            .collect();
+        // SAFETY: the user gave the function for this pointer and for one address per access.
+        match unsafe { (self.function)(self.user.0, addresses.as_ptr()) } {
+            0 => Ok(()),
+            result => Err(Fail::new(
+                ACL_ERROR_RT_AICORE_EXCEPTION,
+                format!("{} returned {result}", self.name()),
+            )),
+        }
+    }
+}
+
+fn launch_kernel(
+    stream: aclrtStream,
+    name: *const c_char,
+    accesses: *const hcclMockAccess,
+    count: u32,
+    kernel: hcclMockKernel,
+    release: aclrtCallback,
+    user: *mut c_void,
+) -> Result {
+    let user = User(user, release);
+    let null = |what| Fail::new(ACL_ERROR_INVALID_PARAM, format!("{what} is null"));
+    let (function, stream) = (
+        kernel.ok_or_else(|| null("kernel"))?,
+        Stream::current(stream)?,
+    );
+    let list: Option<In<hcclMockAccess>> = Arg::from_c(accesses);
+    let declared = match &list {
+        // SAFETY: the array holds `count` accesses.
+        Some(list) => unsafe { list.array(count as usize) },
+        None if count == 0 => &[],
+        None => return Err(null("accesses")),
+    };
+    let check = |access: &hcclMockAccess| {
+        let span = Span::on_device(access.addr, access.size as usize, stream.device())?;
+        Ok(Access {
+            span,
+            reads: access.reads != 0,
+            writes: access.writes != 0,
+        })
+    };
+    let accesses = declared.iter().map(check).collect::<Result<_>>()?;
+    let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
+    stream.submit(Task::Job(Arc::new(Kernel {
+        name,
+        accesses,
+        function,
+        user,
+    })))
+}
+
+struct HostFunction(unsafe extern "C" fn(*mut c_void), User);
+
+impl Job for HostFunction {
+    fn name(&self) -> String {
+        "a host function".into()
+    }
+
+    fn accesses(&self) -> &[Access] {
+        &[]
+    }
+
+    fn may_block(&self) -> bool {
+        true
+    }
+
+    fn run(&self) -> Result {
+        // SAFETY: the user gave the function for this pointer.
+        unsafe { self.0(self.1.0) };
+        Ok(())
+    }
+}
+
+fn launch_host_function(stream: aclrtStream, function: aclrtHostFunc, user: *mut c_void) -> Result {
+    let function = function.ok_or_else(|| Fail::new(ACL_ERROR_INVALID_PARAM, "fn is null"))?;
+    Stream::current(stream)?.submit(Task::Job(Arc::new(HostFunction(
+        function,
+        User(user, None),
+    ))))
+}

@@ -1,0 +1,210 @@
+//! Allocation, copies and fills.
+
+use std::{ffi::c_void, ptr};
+
+use cann_sys::*;
+
+use crate::{
+    context::Context,
+    entry::{Bind, In, Out},
+    error::{Fail, Result},
+    memory::{Place, Span, heap},
+    settings::settings,
+    stream::{Stream, Task, capture},
+};
+
+pub(super) fn install(api: &mut Api) {
+    api.aclrtMalloc(allocate_on_device);
+    api.aclrtMallocAlign32(allocate_on_device);
+    api.aclrtMallocHost(|address, bytes| allocate(address, bytes, |_| Place::Host));
+    api.aclrtFree(|address: Out<_>| heap()?.free(address.as_ptr(), false));
+    api.aclrtFreeHost(|address: Out<_>| heap()?.free(address.as_ptr(), true));
+    api.aclrtGetMemInfo(memory_info);
+    api.aclrtMemcpy(copy);
+    api.aclrtMemcpyAsync(copy_async);
+    api.aclrtMemset(fill);
+    api.aclrtMemsetAsync(fill_async);
+    api.aclrtPointerGetAttributes(attributes);
+}
+
+fn allocate_on_device(address: Out<*mut c_void>, bytes: usize, _: aclrtMemMallocPolicy) -> Result {
+    allocate(address, bytes, Place::Device)
+}
+
+fn allocate(address: Out<*mut c_void>, bytes: usize, place: fn(u32) -> Place) -> Result {
+    if bytes == 0 {
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "the size is 0"));
+    }
+    address.put(heap()?.allocate(place(Context::current()?.device), bytes)?)
+}
+
+fn memory_info(_: aclrtMemAttr, free: Out<usize>, total: Out<usize>) -> Result {
+    let memory = settings().chip.memory();
+    free.put(memory - heap()?.used(Context::current()?.device))?;
+    total.put(memory)
+}
+
+fn attributes(address: In<c_void>, attributes: Out<aclrtPtrAttributes>) -> Result {
+    use aclrtMemLocationType as Location;
+    let (id, type_) = match Span::find(address.as_ptr(), 1)?.map(|span| span.place) {
+        Some(Place::Device(device)) => (device, Location::ACL_MEM_LOCATION_TYPE_DEVICE),
+        Some(Place::Host) => (0, Location::ACL_MEM_LOCATION_TYPE_HOST),
+        None => (0, Location::ACL_MEM_LOCATION_TYPE_UNREGISTERED),
+    };
+    attributes.put(aclrtPtrAttributes {
+        location: aclrtMemLocation { id, type_ },
+        pageSize: rustix::param::page_size() as u32,
+        rsv: [0; 4],
+    })
+}
+
+fn check_count(count: usize, room: usize) -> Result {
+    if count > room {
+        return Err(Fail::invalid(format!(
+            "the count is {count}, but the destination holds {room} bytes"
+        )));
+    }
+    if count == 0 && !settings().release.copies_zero_bytes() {
+        return Err(Fail::invalid("the count is 0"));
+    }
+    Ok(())
+}
+
+/// One end of a copy. Ordinary host memory has no span.
+struct End {
+    host: *mut u8,
+    span: Option<Span>,
+}
+
+impl End {
+    fn new(address: *const c_void, bytes: usize) -> Result<Self> {
+        let span = Span::find(address, bytes)?;
+        Ok(Self {
+            host: span.map_or(address.cast_mut().cast(), |span| span.host),
+            span,
+        })
+    }
+
+    fn is_on_device(&self) -> bool {
+        self.span.is_some_and(|span| span.place != Place::Host)
+    }
+}
+
+/// Checks a copy, and returns its destination and source.
+fn ends(
+    to: Out<c_void>,
+    room: usize,
+    from: In<c_void>,
+    count: usize,
+    kind: aclrtMemcpyKind,
+) -> Result<[End; 2]> {
+    use aclrtMemcpyKind as Kind;
+    check_count(count, room)?;
+    let to = End::new(to.as_ptr(), count).map_err(|fail| fail.about("dst"))?;
+    let from = End::new(from.as_ptr(), count).map_err(|fail| fail.about("src"))?;
+    let actual = [from.is_on_device(), to.is_on_device()];
+    let stated = match kind {
+        Kind::ACL_MEMCPY_HOST_TO_HOST => [false, false],
+        Kind::ACL_MEMCPY_HOST_TO_DEVICE | Kind::ACL_MEMCPY_HOST_TO_BUF_TO_DEVICE => [false, true],
+        Kind::ACL_MEMCPY_DEVICE_TO_HOST => [true, false],
+        Kind::ACL_MEMCPY_DEVICE_TO_DEVICE
+        | Kind::ACL_MEMCPY_INNER_DEVICE_TO_DEVICE
+        | Kind::ACL_MEMCPY_INTER_DEVICE_TO_DEVICE => [true, true],
+        Kind::ACL_MEMCPY_DEFAULT => actual,
+        _ => {
+            return Err(Fail::new(
+                ACL_ERROR_INVALID_PARAM,
+                format!("{} is not a kind of copy", kind.0),
+            ));
+        }
+    };
+    if stated != actual && count > 0 {
+        let name = |ends: [bool; 2]| {
+            ends.map(|device| if device { "device" } else { "host" })
+                .join(" to ")
+        };
+        return Err(Fail::invalid(format!(
+            "the kind is {}, but the pointers are {}",
+            name(stated),
+            name(actual)
+        )));
+    }
+    Ok([to, from])
+}
+
+fn copy(
+    to: Out<c_void>,
+    room: usize,
+    from: In<c_void>,
+    count: usize,
+    kind: aclrtMemcpyKind,
+) -> Result {
+    Context::current()?;
+    capture::refuse_synchronous_call()?;
+    let [to, from] = ends(to, room, from, count, kind)?;
+    // SAFETY: each end is a checked span, or host memory that the caller vouches for.
+    unsafe { ptr::copy(from.host, to.host, count) };
+    Ok(())
+}
+
+fn copy_async(
+    to: Out<c_void>,
+    room: usize,
+    from: In<c_void>,
+    count: usize,
+    kind: aclrtMemcpyKind,
+    stream: aclrtStream,
+) -> Result {
+    let stream = Stream::current(stream)?;
+    if kind == aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_HOST {
+        return Err(Fail::new(
+            ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            "a stream cannot copy from host to host",
+        ));
+    }
+    let [to, from] = ends(to, room, from, count, kind)?;
+    if let (Some(to), Some(from)) = (to.span, from.span) {
+        return stream.submit(Task::Copy { to, from });
+    }
+    stream.refuse_if_capturing("given a copy of host memory that is not pinned")?;
+    stream.wait_for_queued();
+    // SAFETY: each end is a checked span, or host memory that the caller vouches for.
+    unsafe { ptr::copy(from.host, to.host, count) };
+    Ok(())
+}
+
+fn filled(to: Out<c_void>, room: usize, count: usize) -> Result<Span> {
+    check_count(count, room)?;
+    let span = Span::find(to.as_ptr(), count)?;
+    span.ok_or_else(|| {
+        Fail::invalid(format!(
+            "{:p} is neither device nor pinned memory",
+            to.as_ptr()
+        ))
+    })
+}
+
+fn fill(to: Out<c_void>, room: usize, value: i32, count: usize) -> Result {
+    Context::current()?;
+    capture::refuse_synchronous_call()?;
+    // SAFETY: the span is mapped, and holds `count` bytes.
+    unsafe {
+        filled(to, room, count)?
+            .host
+            .write_bytes(value as u8, count)
+    };
+    Ok(())
+}
+
+fn fill_async(
+    to: Out<c_void>,
+    room: usize,
+    value: i32,
+    count: usize,
+    stream: aclrtStream,
+) -> Result {
+    Stream::current(stream)?.submit(Task::Fill {
+        to: filled(to, room, count)?,
+        byte: value as u8,
+    })
+}

@@ -1,0 +1,37 @@
+//! The ACL runtime's C functions.
+
+mod device;
+mod event;
+mod graph;
+mod kernel;
+mod memory;
+mod runtime;
+mod stream;
+
+use std::time::Duration;
+
+use cann_sys::Api;
+
+use crate::error::{Fail, Result};
+
+pub(crate) fn install(api: &mut Api) {
+    device::install(api);
+    event::install(api);
+    graph::install(api);
+    kernel::install(api);
+    memory::install(api);
+    runtime::install(api);
+    stream::install(api);
+}
+
+/// The timeout of a synchronize. `None` is for ever.
+#[inline]
+fn timeout(milliseconds: i32) -> Result<Option<Duration>> {
+    match milliseconds {
+        -1 => Ok(None),
+        1.. => Ok(Some(Duration::from_millis(milliseconds as u64))),
+        _ => Err(Fail::invalid(format!(
+            "the timeout is {milliseconds}; pass milliseconds, or -1 for none"
+        ))),
+    }
+}

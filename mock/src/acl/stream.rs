@@ -1,0 +1,65 @@
+//! Streams.
+
+use std::sync::atomic::Ordering;
+
+use cann_sys::*;
+
+use crate::{
+    context::Context,
+    entry::{Bind, Out},
+    error::{Fail, Result},
+    stream::Stream,
+};
+
+pub(super) fn install(api: &mut Api) {
+    api.aclrtCreateStream(create);
+    api.aclrtCreateStreamWithConfig(|stream, _priority: u32, _flags: u32| create(stream));
+    api.aclrtCtxGetCurrentDefaultStream(|stream: Out<_>| {
+        stream.put(Context::current()?.default_stream()?)
+    });
+    api.aclrtDestroyStream(|stream| destroy(stream, false));
+    api.aclrtDestroyStreamForce(|stream| destroy(stream, true));
+    api.aclrtGetStreamAvailableNum(|count: Out<_>| {
+        count.put(Stream::available(Context::current()?.device))
+    });
+    api.aclrtSetStreamFailureMode(set_failure_mode);
+    api.aclrtStreamAbort(|stream| Stream::get(stream).map(|stream| stream.abort()));
+    api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::get(stream)?.id as i32));
+    api.aclrtStreamQuery(query);
+    api.aclrtSynchronizeStream(|stream| Stream::get(stream)?.synchronize(None));
+    api.aclrtSynchronizeStreamWithTimeout(|stream, timeout| {
+        Stream::get(stream)?.synchronize(super::timeout(timeout)?)
+    });
+}
+
+fn create(stream: Out<aclrtStream>) -> Result {
+    stream.put(Stream::create(Context::current()?, false)?)
+}
+
+fn destroy(handle: aclrtStream, force: bool) -> Result {
+    if handle.is_null() {
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "stream is null"));
+    }
+    if Stream::current(handle)?.is_default {
+        return Err(Fail::invalid(
+            "a default stream is destroyed with its context",
+        ));
+    }
+    Stream::destroy(handle, force);
+    Ok(())
+}
+
+fn set_failure_mode(stream: aclrtStream, mode: u64) -> Result {
+    let stops = mode == u64::from(ACL_STOP_ON_FAILURE);
+    Stream::current(stream)?
+        .stops_on_failure
+        .store(stops, Ordering::Relaxed);
+    Ok(())
+}
+
+fn query(stream: aclrtStream, status: Out<aclrtStreamStatus>) -> Result {
+    status.put(match Stream::get(stream)?.is_idle()? {
+        true => aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE,
+        false => aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY,
+    })
+}

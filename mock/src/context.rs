@@ -1,0 +1,159 @@
+//! Contexts, and which one each thread has selected.
+
+use std::{
+    cell::Cell,
+    ffi::c_void,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicPtr, Ordering},
+    },
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use crate::{
+    error::{Fail, Result},
+    handle::Handles,
+    os,
+    settings::{MAX_DEVICES, settings},
+    stream::{self, Stream},
+};
+
+/// A context's handle and device. Copies may outlive the context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Context {
+    handle: usize,
+    /// The logical id.
+    pub(crate) device: u32,
+}
+
+struct State {
+    device: u32,
+    default_stream: AtomicPtr<c_void>,
+}
+
+static CONTEXTS: Handles<State> = Handles::new(1);
+/// Each device's default context, and how many `aclrtSetDevice` calls hold it.
+static DEFAULTS: Mutex<[Option<(Context, u64)>; MAX_DEVICES as usize]> = Mutex::new([None; _]);
+
+thread_local! {
+    static CURRENT: Cell<Option<Context>> = const { Cell::new(None) };
+}
+
+/// Checks a logical device id.
+pub(crate) fn device(id: i32) -> Result<u32> {
+    let count = settings().visible.len();
+    u32::try_from(id)
+        .ok()
+        .filter(|&id| (id as usize) < count)
+        .ok_or_else(|| {
+            let message = format!(
+                "there is no device {id}: the mock shows {count}; \
+             see HCCL_MOCK_DEVICES and ASCEND_RT_VISIBLE_DEVICES"
+            );
+            Fail::new(ACL_ERROR_RT_INVALID_DEVICEID, message)
+        })
+}
+
+#[cold]
+fn missing() -> Fail {
+    let message = "this thread has no context, or it was destroyed; call aclrtSetDevice first";
+    Fail::new(ACL_ERROR_RT_CONTEXT_NULL, message)
+}
+
+impl Context {
+    /// The calling thread's, which may since have been destroyed.
+    #[inline]
+    pub(crate) fn selected() -> Result<Self> {
+        CURRENT.get().ok_or_else(missing)
+    }
+
+    /// The calling thread's.
+    #[inline]
+    pub(crate) fn current() -> Result<Self> {
+        os::refuse_if_forked()?;
+        Self::from_handle(Self::selected()?.handle())
+    }
+
+    #[inline]
+    pub(crate) fn from_handle(handle: aclrtContext) -> Result<Self> {
+        let device = CONTEXTS.get(handle).ok_or_else(missing)?.device;
+        Ok(Self {
+            handle: handle.addr(),
+            device,
+        })
+    }
+
+    pub(crate) fn handle(self) -> aclrtContext {
+        ptr::without_provenance_mut(self.handle)
+    }
+
+    pub(crate) fn select(self) {
+        CURRENT.set(Some(self));
+    }
+
+    pub(crate) fn create(device: u32) -> Result<Self> {
+        os::refuse_if_forked()?;
+        let state = State {
+            device,
+            default_stream: AtomicPtr::default(),
+        };
+        let exhausted = || Fail::new(ACL_ERROR_RT_RESOURCE_ALLOC_FAIL, "too many contexts");
+        let handle = CONTEXTS
+            .insert(Arc::new(state))
+            .ok_or_else(exhausted)?
+            .addr();
+        Ok(Self { handle, device })
+    }
+
+    /// A device's default context, with one more hold on it.
+    pub(crate) fn hold_default(device: u32) -> Result<Self> {
+        os::refuse_if_forked()?;
+        let default = &mut DEFAULTS.lock()[device as usize];
+        let (context, holds) = default.map_or_else(|| Ok((Self::create(device)?, 0)), Ok)?;
+        *default = Some((context, holds + 1));
+        Ok(context)
+    }
+
+    /// Gives up some holds. Without any, the context and its streams are destroyed.
+    pub(crate) fn release_default(device: u32, released: u64) -> Result {
+        let mut defaults = DEFAULTS.lock();
+        match defaults[device as usize].take() {
+            Some((context, holds)) if holds > released => {
+                defaults[device as usize] = Some((context, holds - released));
+            }
+            Some((context, _)) => {
+                drop(defaults);
+                context.destroy()?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_default(self) -> bool {
+        DEFAULTS.lock()[self.device as usize].is_some_and(|(default, _)| default == self)
+    }
+
+    pub(crate) fn destroy(self) -> Result {
+        CONTEXTS.remove(self.handle()).ok_or_else(missing)?;
+        for (handle, _) in stream::STREAMS.filter(|stream| stream.context == self) {
+            Stream::destroy(handle, true);
+        }
+        Ok(())
+    }
+
+    /// The stream that a null handle stands for. It is made on first use.
+    pub(crate) fn default_stream(self) -> Result<aclrtStream> {
+        let state = CONTEXTS.get(self.handle()).ok_or_else(missing)?;
+        let _creating = DEFAULTS.lock();
+        if state.default_stream.load(Ordering::Relaxed).is_null() {
+            state
+                .default_stream
+                .store(Stream::create(self, true)?, Ordering::Relaxed);
+        }
+        Ok(state.default_stream.load(Ordering::Relaxed))
+    }
+}

@@ -1,0 +1,71 @@
+//! Failures, and the per-thread message that `aclGetRecentErrMsg` hands out.
+
+use std::{cell::Cell, ffi::CString, ffi::c_char, io, ptr};
+
+use cann_sys::{ACL_ERROR_RT_INTERNAL_ERROR, ACL_ERROR_RT_PARAM_INVALID, HcclResult};
+
+pub(crate) type Result<T = (), E = Fail> = std::result::Result<T, E>;
+
+/// A C result code and its explanation.
+#[derive(Clone, Debug)]
+pub(crate) struct Fail(Box<(i32, String)>);
+
+impl Fail {
+    #[cold]
+    pub(crate) fn new(code: i32, message: impl Into<String>) -> Self {
+        Self(Box::new((code, message.into())))
+    }
+
+    pub(crate) fn hccl(code: HcclResult, message: impl Into<String>) -> Self {
+        Self::new(code.0 as i32, message)
+    }
+
+    /// An argument that the ACL runtime refuses.
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ACL_ERROR_RT_PARAM_INVALID, message)
+    }
+
+    /// The host refused the mock something.
+    pub(crate) fn os(attempt: &str, error: impl Into<io::Error>) -> Self {
+        let message = format!("the mock could not {attempt}: {}", error.into());
+        Self::new(ACL_ERROR_RT_INTERNAL_ERROR, message)
+    }
+
+    pub(crate) fn code(&self) -> i32 {
+        self.0.0
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.1
+    }
+
+    /// The same cause as HCCL reports it.
+    pub(crate) fn into_hccl(self, code: HcclResult) -> Self {
+        Self::hccl(code, self.0.1)
+    }
+
+    /// Puts `subject` before the message.
+    pub(crate) fn about(self, subject: impl std::fmt::Display) -> Self {
+        Self::new(self.code(), format!("{subject}: {}", self.message()))
+    }
+
+    /// Makes this the thread's most recent message.
+    #[cold]
+    pub(crate) fn report(&self, call: &str) {
+        let text = format!("{call}: {}", self.message()).replace('\0', "\\0");
+        let _ = RECENT.try_with(|recent| recent.set(CString::new(text).ok()));
+    }
+}
+
+thread_local! {
+    static RECENT: Cell<Option<CString>> = const { Cell::new(None) };
+    static LENT: Cell<Option<CString>> = const { Cell::new(None) };
+}
+
+/// Clears the thread's message and lends it until the next call of this function.
+pub(crate) fn take_recent() -> *const c_char {
+    let message = RECENT.try_with(Cell::take).ok().flatten();
+    let text = message.as_deref().map_or(ptr::null(), |text| text.as_ptr());
+    LENT.try_with(|lent| lent.set(message))
+        .map_or(ptr::null(), |()| text)
+}

@@ -1,0 +1,71 @@
+//! The heaps of other ranks.
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{heap, window::Window};
+use crate::{
+    error::Result,
+    os::{self, ProcessId, Reply},
+};
+
+/// How long one attempt waits for a process to hand over its heap.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// A process, which may be this one. Its heap is mapped on first use, until this is dropped.
+pub(crate) struct Peer {
+    pub(crate) process: ProcessId,
+    own: Option<&'static Window>,
+    fetched: OnceLock<Window>,
+}
+
+static PEERS: Mutex<Vec<(ProcessId, Weak<Peer>)>> = Mutex::new(Vec::new());
+
+impl Peer {
+    /// Another process must have called `Heap::share`, as joining a group does.
+    pub(crate) fn of(process: ProcessId) -> Result<Arc<Self>> {
+        let (heap, mut peers) = (heap()?, PEERS.lock());
+        peers.retain(|(_, peer)| peer.strong_count() > 0);
+        let known = peers
+            .iter()
+            .filter(|(id, _)| *id == process)
+            .find_map(|(_, peer)| peer.upgrade());
+        Ok(known.unwrap_or_else(|| {
+            let own = (process == heap.process).then_some(&heap.window);
+            let peer = Arc::new(Self {
+                process,
+                own,
+                fetched: OnceLock::new(),
+            });
+            peers.push((process, Arc::downgrade(&peer)));
+            peer
+        }))
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.own.is_some() || self.process.is_alive()
+    }
+
+    /// The address here of a [`Span::offset`](super::Span::offset) of the peer, valid while `self`
+    /// lives. `None` if the peer is dead or does not answer yet.
+    #[inline]
+    pub(crate) fn at(&self, offset: u64, bytes: usize) -> Result<Option<*mut u8>> {
+        let window = match self.own.or_else(|| self.fetched.get()) {
+            None => self.fetch()?,
+            window => window,
+        };
+        window.map(|window| window.at(offset, bytes)).transpose()
+    }
+
+    #[cold]
+    fn fetch(&self) -> Result<Option<&Window>> {
+        Ok(match os::fetch(&self.process.name("heap"), PATIENCE)? {
+            Reply::File(file) => Some(self.fetched.get_or_init(|| Window::new(file))),
+            Reply::Absent | Reply::Silent => None,
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Checked ranges of memory, as tasks hold them.
+
+use std::{cell::Cell, ffi::c_void, ptr, sync::atomic::Ordering};
+
+use cann_sys::ACL_ERROR_RT_DEVICE_MEM_ERROR;
+
+use super::heap::{Place, heap, is_device_address};
+use crate::error::{Fail, Result};
+
+/// A range within one allocation of this process, or an empty one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    /// The address that the user gave.
+    pub(crate) address: usize,
+    /// Where the CPU reaches it. This stays mapped even if the allocation is freed.
+    pub(crate) host: *mut u8,
+    /// Where it is in the heap, for [`Peer::at`](super::Peer::at).
+    pub(crate) offset: u64,
+    pub(crate) bytes: usize,
+    pub(crate) place: Place,
+    /// The id of the allocation, which is never reused.
+    pub(crate) allocation: u64,
+    /// How many frees the heap had seen when the allocation was last known to be live.
+    frees: u64,
+}
+
+// SAFETY: the heap is mapped for the life of the process, and is never lent as a reference.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+/// How a task uses a range.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Access {
+    pub(crate) span: Span,
+    pub(crate) reads: bool,
+    pub(crate) writes: bool,
+}
+
+const REMEMBERED: usize = 16;
+
+thread_local! {
+    /// Recent look-ups, each reaching to the end of its allocation.
+    static RECENT: [Cell<Span>; REMEMBERED] = const { [const { Cell::new(Span::EMPTY) }; _] };
+}
+
+impl Span {
+    pub(crate) const EMPTY: Self = Self {
+        address: 0,
+        host: ptr::dangling_mut::<u128>().cast(),
+        offset: 0,
+        bytes: 0,
+        place: Place::Host,
+        allocation: 0,
+        frees: 0,
+    };
+
+    /// The device or pinned memory at `address`. `None` if it is ordinary host memory.
+    #[inline]
+    pub(crate) fn find(address: *const c_void, bytes: usize) -> Result<Option<Self>> {
+        if bytes == 0 {
+            return Ok(Some(Self::EMPTY));
+        }
+        let frees = heap()?.frees.load(Ordering::Acquire);
+        let index = address.addr().wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            >> (usize::BITS - REMEMBERED.ilog2());
+        let known = RECENT.with(|recent| recent[index].get());
+        if known.address == address.addr() && known.frees == frees && bytes <= known.bytes {
+            return Ok(Some(Self { bytes, ..known }));
+        }
+        let found = Self::look_up(address, bytes, frees)?;
+        Ok(found.map(|rest| {
+            RECENT.with(|recent| recent[index].set(rest));
+            Self { bytes, ..rest }
+        }))
+    }
+
+    #[inline(never)]
+    fn look_up(address: *const c_void, bytes: usize, frees: u64) -> Result<Option<Self>> {
+        let heap = heap()?;
+        let Some((offset, allocation)) = heap.locate(address.addr()) else {
+            if is_device_address(address.addr()) {
+                return Err(Fail::invalid(format!(
+                    "{address:p} is in no allocation: it was freed, is out of bounds, or is another process's"
+                )));
+            }
+            return Ok(None);
+        };
+        let (into, whole) = ((offset - allocation.offset) as usize, allocation.bytes);
+        if bytes > whole - into {
+            return Err(Fail::invalid(format!(
+                "{bytes} bytes at {address:p} overrun their allocation: they start at byte {into} of {whole}"
+            )));
+        }
+        Ok(Some(Self {
+            address: address.addr(),
+            host: heap.window.at(offset, bytes)?,
+            offset,
+            bytes: whole - into,
+            place: allocation.place,
+            allocation: allocation.id,
+            frees,
+        }))
+    }
+
+    /// The range at `address`, which must be memory of `device`.
+    #[inline]
+    pub(crate) fn on_device(address: *const c_void, bytes: usize, device: u32) -> Result<Self> {
+        match Self::find(address, bytes)? {
+            Some(span) if span.place == Place::Device(device) || bytes == 0 => Ok(span),
+            Some(Self {
+                place: Place::Device(other),
+                ..
+            }) => Err(Fail::invalid(format!(
+                "{address:p} is memory of device {other}, not of device {device}"
+            ))),
+            _ => Err(Fail::invalid(format!(
+                "{address:p} is host memory, not device memory"
+            ))),
+        }
+    }
+
+    /// Fails if the allocation was freed. A task asks before it touches the range.
+    #[inline]
+    pub(crate) fn check_live(&self) -> Result {
+        let heap = heap()?;
+        if self.bytes == 0
+            || heap.frees.load(Ordering::Acquire) == self.frees
+            || heap
+                .around(self.offset)
+                .is_some_and(|found| found.id == self.allocation)
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "the memory at {:#x} was freed while work on it was queued; synchronize before freeing",
+            self.address
+        );
+        Err(Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message))
+    }
+
+    pub(crate) fn read(self) -> Access {
+        Access {
+            span: self,
+            reads: true,
+            writes: false,
+        }
+    }
+
+    pub(crate) fn written(self) -> Access {
+        Access {
+            span: self,
+            reads: false,
+            writes: true,
+        }
+    }
+}

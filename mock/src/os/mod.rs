@@ -1,0 +1,33 @@
+//! What the mock needs from Linux: shared memory, futexes and abstract sockets.
+
+mod bell;
+mod offer;
+mod process;
+mod shm;
+
+pub(crate) use bell::Bell;
+#[allow(unused_imports)]
+pub(crate) use offer::{Offer, Reply, fetch};
+pub(crate) use process::{ProcessId, random, refuse_if_forked};
+pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
+
+/// Part of every socket name. Raise it when anything that processes share changes its layout.
+pub(crate) const FORMAT: u32 = 1;
+
+/// The atomics and the futex that [`Bell`] is built on. The loom model supplies its own.
+mod sync {
+    pub(super) use std::sync::atomic::{AtomicU32, fence};
+    use std::time::Duration;
+
+    use rustix::thread::futex::{self, Flags, Timespec};
+
+    pub(super) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+        let timeout = Timespec::try_from(timeout).ok();
+        // Whatever ends the wait, the caller looks at its condition again.
+        let _ = futex::wait(word, Flags::empty(), expected, timeout.as_ref());
+    }
+
+    pub(super) fn futex_wake(word: &AtomicU32) {
+        let _ = futex::wake(word, Flags::empty(), i32::MAX as u32);
+    }
+}

@@ -1,0 +1,80 @@
+//! Naming a process, and telling whether it still lives.
+
+use std::{
+    os::fd::IntoRawFd,
+    sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed},
+};
+
+use cann_sys::ACL_ERROR_RT_INTERNAL_ERROR;
+use once_cell::sync::OnceCell;
+use rustix::{
+    io::Errno,
+    net::{SocketType, bind, connect},
+};
+
+use super::offer::{address, socket};
+use crate::error::{Fail, Result};
+
+/// A random number that names a process in any PID namespace, and is never reused. Never zero.
+///
+/// The process binds a socket of that name for life, and the kernel frees the name when it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ProcessId(pub(crate) u64);
+
+static BEACON: AtomicI32 = AtomicI32::new(-1);
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+pub(crate) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| {
+        Fail::os(
+            "draw a random number",
+            std::io::Error::other(error.to_string()),
+        )
+    })
+}
+
+/// A child that kept the socket would make its dead parent look alive.
+extern "C" fn in_forked_child() {
+    FORKED.store(true, Relaxed);
+    // SAFETY: the descriptor is the beacon, which nothing else closes, or -1.
+    unsafe { libc::close(BEACON.swap(-1, Relaxed)) };
+}
+
+/// A forked child shares its parent's device memory and has none of its threads.
+#[inline]
+pub(crate) fn refuse_if_forked() -> Result {
+    if FORKED.load(Relaxed) {
+        let message = "this process was forked after its parent had used a device; \
+                       fork before the first call, or start the process with exec";
+        return Err(Fail::new(ACL_ERROR_RT_INTERNAL_ERROR, message));
+    }
+    Ok(())
+}
+
+impl ProcessId {
+    pub(crate) fn own() -> Result<Self> {
+        static OWN: OnceCell<ProcessId> = OnceCell::new();
+        let own = OWN.get_or_try_init(|| {
+            let id = Self(random()? | 1);
+            let beacon = socket(SocketType::DGRAM)
+                .and_then(|beacon| bind(&beacon, &address(&id.name("alive"))?).map(|()| beacon));
+            let beacon = beacon.map_err(|error| Fail::os("bind a local socket", error))?;
+            BEACON.store(beacon.into_raw_fd(), Relaxed);
+            // SAFETY: the handler only stores to atomics and closes a descriptor.
+            unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+            Ok(id)
+        });
+        own.copied()
+    }
+
+    /// The name of one of the process's sockets.
+    pub(crate) fn name(self, purpose: &str) -> String {
+        format!("{purpose}/{:016x}", self.0)
+    }
+
+    /// A stopped process is alive. Asking does not disturb it.
+    pub(crate) fn is_alive(self) -> bool {
+        let probe = |probe| connect(probe, &address(&self.name("alive"))?);
+        socket(SocketType::DGRAM).and_then(probe) != Err(Errno::CONNREFUSED)
+    }
+}

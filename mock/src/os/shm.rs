@@ -1,0 +1,76 @@
+//! Memory files and their mappings. They have no name, so nothing outlives the processes.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    ptr,
+};
+
+use rustix::{
+    fs::{self, FallocateFlags, MemfdFlags},
+    mm::{self, MapFlags, ProtFlags},
+};
+
+use crate::error::{Fail, Result};
+
+/// A multiple of every page size, and the size of a huge page where pages are 4 KiB.
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+/// A sparse file of zeroes.
+pub(crate) fn memory_file(name: &str, bytes: u64) -> Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC)
+        .and_then(|file| fs::ftruncate(&file, bytes).map(|()| file));
+    file.map_err(|error| Fail::os("create shared memory", error))
+}
+
+/// Gives a range's pages back to the system. It then reads as zeroes.
+pub(crate) fn discard(file: impl AsFd, offset: u64, bytes: u64) {
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    // If it fails, the pages merely stay in use.
+    let _ = fs::fallocate(file, flags, offset, bytes);
+}
+
+/// A shared mapping that starts on a huge page's boundary.
+pub(crate) struct Mapping {
+    start: *mut u8,
+    reserved: (*mut u8, usize),
+}
+
+// SAFETY: a mapping belongs to the process, and this type never touches what is in it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub(crate) fn new(file: impl AsFd, offset: u64, bytes: usize) -> Result<Self> {
+        let failed = |error| Fail::os(&format!("map {bytes} bytes of shared memory"), error);
+        let (room, hold) = (bytes + HUGE_PAGE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel picks an unused address.
+        let reserved =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), hold) };
+        let reserved = reserved.map_err(failed)?.cast::<u8>();
+        let mapping = Self {
+            start: reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE)),
+            reserved: (reserved, room),
+        };
+        let (access, share) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::SHARED | MapFlags::FIXED,
+        );
+        // SAFETY: the range lies within the reservation just made.
+        unsafe { mm::mmap(mapping.start.cast(), bytes, access, share, file, offset) }
+            .map_err(failed)?;
+        Ok(mapping)
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the reservation is ours, and pointers into it do not outlive `self`.
+        let _ = unsafe { mm::munmap(self.reserved.0.cast(), self.reserved.1) };
+    }
+}

@@ -1,0 +1,99 @@
+//! The environment, read once.
+
+use std::{env, sync::Arc, sync::OnceLock, time::Duration};
+
+use crate::{
+    faults::Faults,
+    platform::{Chip, Release},
+};
+
+pub(crate) const MAX_DEVICES: u32 = 1024;
+
+pub(crate) struct Settings {
+    /// The physical id of each device that the process sees, by logical id.
+    pub(crate) visible: Vec<u32>,
+    pub(crate) soc: String,
+    pub(crate) chip: Chip,
+    pub(crate) release: Release,
+    /// If set, it replaces both of HCCL's timeouts.
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) faults: Option<Arc<Faults>>,
+}
+
+static SETTINGS: OnceLock<Result<Settings, String>> = OnceLock::new();
+
+pub(crate) fn load() -> Result<&'static Settings, String> {
+    SETTINGS.get_or_init(read).as_ref().map_err(String::clone)
+}
+
+#[inline]
+pub(crate) fn settings() -> &'static Settings {
+    let loaded = SETTINGS.get().and_then(|settings| settings.as_ref().ok());
+    loaded.expect("`api` hands out no function until the settings have loaded")
+}
+
+/// A variable's value. An empty one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn parsed<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
+    let parse = |value: String| parse(&value).map_err(|remedy| format!("{name}={value}: {remedy}"));
+    variable(name).map(parse).transpose()
+}
+
+fn number(text: &str, most: u32) -> Result<u32, String> {
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| format!("set it to a whole number from 1 to {most}"))
+}
+
+fn read() -> Result<Settings, String> {
+    let devices = parsed("HCCL_MOCK_DEVICES", |text| number(text, MAX_DEVICES))?.unwrap_or(8);
+    let soc = parsed("HCCL_MOCK_SOC", |soc| {
+        Ok((soc.to_owned(), Chip::parse(soc)?))
+    })?;
+    let (soc, chip) = soc.unwrap_or(("Ascend910_9391".into(), Chip::A3));
+    let timeout = parsed("HCCL_MOCK_TIMEOUT_MS", |text| number(text, u32::MAX))?;
+    Ok(Settings {
+        visible: visible(variable("ASCEND_RT_VISIBLE_DEVICES").as_deref(), devices),
+        soc,
+        chip,
+        release: parsed("HCCL_MOCK_RELEASE", Release::parse)?.unwrap_or(Release::V9_0),
+        timeout: timeout.map(|milliseconds| Duration::from_millis(milliseconds.into())),
+        faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
+    })
+}
+
+/// As the runtime does, stops at the first id that is bad, and sees nothing in a list out of order.
+fn visible(list: Option<&str>, devices: u32) -> Vec<u32> {
+    let Some(list) = list else {
+        return (0..devices).collect();
+    };
+    let ids = list.split(' ').next().unwrap_or_default().split(',');
+    let ids: Vec<u32> = ids
+        .map_while(|id| id.parse().ok().filter(|&id| id < devices))
+        .collect();
+    if ids.is_sorted_by(|a, b| a < b) {
+        ids
+    } else {
+        Vec::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::visible;
+
+    #[test]
+    fn visible_devices_stop_at_a_space_or_a_bad_id() {
+        assert_eq!(visible(None, 3), [0, 1, 2]);
+        assert_eq!(visible(Some("2,5,7"), 8), [2, 5, 7]);
+        assert_eq!(visible(Some("1,3, 4"), 8), [1, 3]);
+        assert_eq!(visible(Some("1,9,4"), 8), [1]);
+        assert_eq!(visible(Some("3,1"), 8), [0; 0]);
+    }
+}

@@ -1,0 +1,297 @@
+//! Capturing streams' work as a graph, and replaying it.
+//!
+//! A graph is its tasks in the order in which they were captured. That order respects every event
+//! between the captured streams, so a replay runs them all on one stream.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread::{self, ThreadId},
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use super::{Stream, Task};
+use crate::{
+    error::{Fail, Result},
+    handle::Handles,
+};
+
+pub(crate) static GRAPHS: Handles<Capture> = Handles::new(4);
+/// The captures under way.
+static ACTIVE: Mutex<Vec<Arc<Capture>>> = Mutex::new(Vec::new());
+
+/// A capture and, once it has ended, its graph.
+pub(crate) struct Capture {
+    device: u32,
+    mode: aclmdlRICaptureMode,
+    thread: ThreadId,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    handle: usize,
+    tasks: Vec<Task>,
+    /// The streams that take part, the first being the one that began. None once it has ended.
+    branches: Vec<Branch>,
+    /// For each event recorded, the `seen` of its stream.
+    recordings: Vec<Vec<usize>>,
+    invalidated: Option<String>,
+}
+
+struct Branch {
+    stream: Arc<Stream>,
+    /// How many tasks of each branch precede this one's next task.
+    seen: Vec<usize>,
+}
+
+impl State {
+    fn check(&self) -> Result {
+        self.invalidated.as_ref().map_or(Ok(()), |cause| {
+            let message = format!("the capture was invalidated: {cause}");
+            Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED, message))
+        })
+    }
+
+    fn branch(&self, stream: &Stream) -> Result<usize> {
+        self.check()?;
+        let index = self
+            .branches
+            .iter()
+            .position(|branch| branch.stream.id == stream.id);
+        index.ok_or_else(|| not_capturing(stream))
+    }
+}
+
+fn not_capturing(stream: &Stream) -> Fail {
+    Fail::new(
+        ACL_ERROR_RT_STREAM_NOT_CAPTURED,
+        format!("{stream} is not capturing"),
+    )
+}
+
+impl Stream {
+    #[inline]
+    pub(crate) fn capture(&self) -> Option<Arc<Capture>> {
+        self.capturing
+            .load(Relaxed)
+            .then(|| self.capture.lock().clone())?
+    }
+
+    fn set_capture(&self, capture: Option<Arc<Capture>>) {
+        self.capturing.store(capture.is_some(), Relaxed);
+        *self.capture.lock() = capture;
+    }
+
+    /// `done` completes "it cannot be ...".
+    #[inline]
+    pub(crate) fn refuse_if_capturing(&self, done: &str) -> Result {
+        self.capture().map_or(Ok(()), |capture| {
+            let message = format!("{self} is capturing, so it cannot be {done}");
+            Err(capture.invalidate(ACL_ERROR_RT_STREAM_CAPTURED, message))
+        })
+    }
+}
+
+/// Refuses a synchronous memory call while a capture whose mode forbids it is under way.
+pub(crate) fn refuse_synchronous_call() -> Result {
+    let forbids = |capture: &&Arc<Capture>| match capture.mode {
+        aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_GLOBAL => true,
+        aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL => {
+            capture.thread == thread::current().id()
+        }
+        _ => false,
+    };
+    let capture = ACTIVE.lock().iter().find(forbids).cloned();
+    capture.map_or(Ok(()), |capture| {
+        let message = "a synchronous copy or fill would not be part of the graph that is being \
+                       captured; use the asynchronous form, or the relaxed capture mode";
+        Err(capture.invalidate(ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT, message.into()))
+    })
+}
+
+/// Spoils the capture of a stream that is being destroyed.
+pub(super) fn abandon(stream: &Stream) {
+    if let Some(capture) = stream.capture() {
+        capture.invalidate(
+            ACL_ERROR_RT_STREAM_CAPTURED,
+            format!("{stream} was destroyed"),
+        );
+        if capture.state.lock().branch_zero_is(stream) {
+            capture.close();
+            GRAPHS.remove(capture.handle());
+        }
+    }
+}
+
+impl State {
+    fn branch_zero_is(&self, stream: &Stream) -> bool {
+        self.branches
+            .first()
+            .is_some_and(|first| first.stream.id == stream.id)
+    }
+}
+
+impl Capture {
+    pub(crate) fn begin(stream: &Arc<Stream>, mode: aclmdlRICaptureMode) -> Result {
+        if stream.capture().is_some() {
+            return Err(Fail::new(
+                ACL_ERROR_RT_STREAM_CAPTURED,
+                format!("{stream} is already capturing"),
+            ));
+        }
+        let branches = vec![Branch {
+            stream: stream.clone(),
+            seen: vec![0],
+        }];
+        let capture = Arc::new(Self {
+            device: stream.device(),
+            mode,
+            thread: thread::current().id(),
+            state: Mutex::new(State {
+                branches,
+                ..State::default()
+            }),
+        });
+        let exhausted = || Fail::new(ACL_ERROR_RT_NO_MODEL_RESOURCE, "too many graphs");
+        capture.state.lock().handle = GRAPHS.insert(capture.clone()).ok_or_else(exhausted)?.addr();
+        ACTIVE.lock().push(capture.clone());
+        stream.set_capture(Some(capture));
+        Ok(())
+    }
+
+    pub(crate) fn handle(&self) -> aclmdlRI {
+        std::ptr::without_provenance_mut(self.state.lock().handle)
+    }
+
+    pub(crate) fn is_invalidated(&self) -> bool {
+        self.state.lock().invalidated.is_some()
+    }
+
+    /// Dooms the capture, and returns the failure of the call that did it.
+    pub(crate) fn invalidate(&self, code: i32, message: String) -> Fail {
+        self.state
+            .lock()
+            .invalidated
+            .get_or_insert_with(|| message.clone());
+        Fail::new(code, message)
+    }
+
+    pub(super) fn add(&self, stream: &Stream, task: Task) -> Result {
+        let mut state = self.state.lock();
+        let branch = state.branch(stream)?;
+        state.branches[branch].seen[branch] += 1;
+        state.tasks.push(task);
+        Ok(())
+    }
+
+    /// Notes the recording of an event, and returns its number for [`join`](Self::join).
+    pub(super) fn record(&self, stream: &Stream) -> Result<usize> {
+        let mut state = self.state.lock();
+        let seen = state.branches[state.branch(stream)?].seen.clone();
+        state.recordings.push(seen);
+        Ok(state.recordings.len() - 1)
+    }
+
+    /// Has `stream` wait for a recording, which draws it into the capture.
+    pub(super) fn join(self: &Arc<Self>, stream: &Arc<Stream>, recording: usize) -> Result {
+        let other = stream.capture();
+        let mut state = self.state.lock();
+        if state.branches.is_empty()
+            || other
+                .as_ref()
+                .is_some_and(|other| !Arc::ptr_eq(other, self))
+        {
+            let message =
+                "the event was last recorded in another capture, or in one that has ended";
+            return Err(Fail::new(ACL_ERROR_RT_EVENT_CAPTURED, message));
+        }
+        if other.is_none() {
+            state.check()?;
+            let seen = vec![0; state.branches.len() + 1];
+            state.branches.push(Branch {
+                stream: stream.clone(),
+                seen,
+            });
+            stream.set_capture(Some(self.clone()));
+        }
+        let (branch, recorded) = (state.branch(stream)?, state.recordings[recording].clone());
+        let seen = &mut state.branches[branch].seen;
+        seen.resize(seen.len().max(recorded.len()), 0);
+        seen.iter_mut()
+            .zip(recorded)
+            .for_each(|(seen, recorded)| *seen = recorded.max(*seen));
+        Ok(())
+    }
+
+    pub(crate) fn end(stream: &Stream) -> Result<aclmdlRI> {
+        let capture = stream.capture().ok_or_else(|| not_capturing(stream))?;
+        if !capture.state.lock().branch_zero_is(stream) {
+            let message = format!("the capture did not begin on {stream}");
+            return Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURE_UNMATCHED, message));
+        }
+        if capture.mode != aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_RELAXED
+            && capture.thread != thread::current().id()
+        {
+            let message = "only the thread that began this capture may end it";
+            return Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURE_WRONG_THREAD, message));
+        }
+        let branches = capture.close();
+        let joined = |index: usize| {
+            branches[0].seen.get(index).copied().unwrap_or(0) == branches[index].seen[index]
+        };
+        let mut outcome = capture.state.lock().check();
+        if let Some(loose) = (1..branches.len()).find(|&index| !joined(index)) {
+            let message = format!(
+                "{} has captured work that {stream} does not wait for; record an event there and wait for it",
+                branches[loose].stream
+            );
+            outcome = outcome.and(Err(Fail::new(ACL_ERROR_RT_STREAM_UNJOINED, message)));
+        }
+        if outcome.is_err() {
+            GRAPHS.remove(capture.handle());
+        }
+        outcome.map(|()| capture.handle())
+    }
+
+    fn close(self: &Arc<Self>) -> Vec<Branch> {
+        ACTIVE.lock().retain(|other| !Arc::ptr_eq(other, self));
+        let branches = std::mem::take(&mut self.state.lock().branches);
+        branches
+            .iter()
+            .for_each(|branch| branch.stream.set_capture(None));
+        branches
+    }
+
+    /// The graph behind a handle, whose capture must have ended.
+    pub(crate) fn graph(handle: aclmdlRI) -> Result<Arc<Self>> {
+        let graph = GRAPHS.get(handle).ok_or_else(|| match handle.is_null() {
+            true => Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null"),
+            false => Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed")),
+        })?;
+        if !graph.state.lock().branches.is_empty() {
+            return Err(Fail::new(
+                ACL_ERROR_RT_MODEL_CAPTURED,
+                "the graph is still being captured",
+            ));
+        }
+        Ok(graph)
+    }
+
+    pub(crate) fn replay(&self, stream: &Arc<Stream>) -> Result {
+        stream.refuse_if_capturing("given a graph to replay")?;
+        if stream.device() != self.device {
+            let message = format!(
+                "the graph is of device {}, so {stream} cannot replay it",
+                self.device
+            );
+            return Err(Fail::new(ACL_ERROR_RT_MODEL_CONTEXT, message));
+        }
+        let state = self.state.lock();
+        state
+            .tasks
+            .iter()
+            .try_for_each(|task| stream.submit(task.clone()))
+    }
+}

@@ -1,0 +1,335 @@
+//! Streams: ordered queues of tasks that run behind the caller's back.
+//!
+//! Every task enters through [`Stream::submit`], and every host wait through [`Stream::wait`].
+
+pub(crate) mod capture;
+pub(crate) mod event;
+mod queue;
+mod run;
+mod task;
+
+use std::{
+    cell::RefCell,
+    fmt,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+pub(crate) use task::{Job, Mark, Task};
+
+use self::{capture::Capture, queue::Queue, task::Runner};
+use crate::{
+    context::Context,
+    error::{Fail, Result},
+    handle::Handles,
+    settings::{MAX_DEVICES, settings},
+};
+
+/// What [`Queue`] is built on. The loom model supplies its own.
+mod sync {
+    pub(super) use std::sync::atomic::AtomicU64;
+
+    pub(super) use parking_lot::{Condvar, Mutex, MutexGuard};
+}
+
+pub(crate) static STREAMS: Handles<Stream> = Handles::new(2);
+/// How many streams each device has, apart from default ones.
+static COUNTS: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
+
+/// How long a forced destroy waits for a kernel that is running.
+const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Stream {
+    /// Unique in the process.
+    pub(crate) id: u32,
+    pub(crate) context: Context,
+    pub(crate) is_default: bool,
+    pub(crate) stops_on_failure: AtomicBool,
+    queue: Queue<Task>,
+    worker: Mutex<Option<JoinHandle<()>>>,
+    /// The length of the worker's tick, in milliseconds.
+    tick: AtomicU32,
+    /// A copy of the task that is out, and its position, if it has taken a while.
+    slow_task: Mutex<Option<(u64, Task)>>,
+    /// The first failure that no synchronize has reported.
+    failure: Mutex<Option<Fail>>,
+    failed: AtomicBool,
+    /// Tasks up to this position are given up. At its maximum, the stream is beyond use.
+    cancel_through: AtomicU64,
+    capture: Mutex<Option<Arc<Capture>>>,
+    capturing: AtomicBool,
+}
+
+thread_local! {
+    /// The streams that this thread has enqueued on since it last waited.
+    static FED: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Stream {
+    pub(crate) fn create(context: Context, is_default: bool) -> Result<aclrtStream> {
+        static LAST_ID: AtomicU32 = AtomicU32::new(0);
+        let exhausted = || {
+            let (device, most) = (context.device, settings().chip.streams());
+            let message = format!("device {device} has all of its {most} streams in use");
+            Fail::new(ACL_ERROR_RT_NO_STREAM_RESOURCE, message)
+        };
+        if !is_default {
+            let raise = |count| (count + 1 < settings().chip.streams()).then_some(count + 1);
+            COUNTS[context.device as usize]
+                .fetch_update(Relaxed, Relaxed, raise)
+                .map_err(|_| exhausted())?;
+        }
+        let stream = Arc::new(Self {
+            id: LAST_ID.fetch_add(1, Relaxed) + 1,
+            context,
+            is_default,
+            stops_on_failure: AtomicBool::new(false),
+            queue: Queue::new(),
+            worker: Mutex::new(None),
+            tick: AtomicU32::new(1),
+            slow_task: Mutex::new(None),
+            failure: Mutex::new(None),
+            failed: AtomicBool::new(false),
+            cancel_through: AtomicU64::new(0),
+            capture: Mutex::new(None),
+            capturing: AtomicBool::new(false),
+        });
+        let handle = STREAMS.insert(stream.clone()).ok_or_else(exhausted)?;
+        let served = stream.clone();
+        let worker = thread::Builder::new()
+            .name("mock-stream".into())
+            .spawn(move || served.serve());
+        let worker = worker.map_err(|error| {
+            Self::destroy(handle, true);
+            Fail::os("start a stream's thread", error)
+        })?;
+        *stream.worker.lock() = Some(worker);
+        Ok(handle)
+    }
+
+    /// How many more streams a device can have.
+    pub(crate) fn available(device: u32) -> u32 {
+        settings().chip.streams() - 1 - COUNTS[device as usize].load(Relaxed)
+    }
+
+    /// Lets the queued work finish or, with `force`, gives it up.
+    pub(crate) fn destroy(handle: aclrtStream, force: bool) {
+        let Some(stream) = STREAMS.remove(handle) else {
+            return;
+        };
+        capture::abandon(&stream);
+        if force {
+            stream.abort();
+        }
+        stream.queue.close();
+        if !stream.is_default {
+            COUNTS[stream.device() as usize].fetch_sub(1, Relaxed);
+        }
+        let worker = stream.worker.lock().take();
+        let worker = worker.filter(|worker| worker.thread().id() != thread::current().id());
+        if let Some(worker) = worker
+            && stream.wait(stream.queue.issued(), force.then_some(ABORT_PATIENCE))
+        {
+            let _ = worker.join();
+        }
+    }
+
+    /// The stream behind a handle. Null is the current context's default stream.
+    #[inline]
+    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
+        let handle = if handle.is_null() {
+            Context::current()?.default_stream()?
+        } else {
+            handle
+        };
+        STREAMS.get(handle).ok_or_else(|| {
+            Fail::new(
+                ACL_ERROR_RT_STREAM_CONTEXT,
+                format!("{handle:p} is not a stream, or it was destroyed"),
+            )
+        })
+    }
+
+    /// As [`get`](Self::get), for a call that needs the stream's context to be current.
+    #[inline]
+    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
+        let (context, stream) = (Context::selected()?, Self::get(handle)?);
+        if stream.context != context {
+            let message = format!(
+                "{stream} belongs to another context than this thread's, which is on device {}",
+                context.device
+            );
+            return Err(Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, message));
+        }
+        Ok(stream)
+    }
+
+    /// The logical id.
+    #[inline]
+    pub(crate) fn device(&self) -> u32 {
+        self.context.device
+    }
+
+    /// Enqueues a task or, during a capture, adds it to the graph.
+    #[inline]
+    pub(crate) fn submit(self: &Arc<Self>, task: Task) -> Result {
+        match self.capture() {
+            Some(capture) => capture.add(self, task),
+            None => self.enqueue(task).map(drop),
+        }
+    }
+
+    /// Returns the task's position.
+    #[inline]
+    fn enqueue(self: &Arc<Self>, task: Task) -> Result<u64> {
+        crate::os::refuse_if_forked()?;
+        if self.cancel_through.load(Relaxed) == u64::MAX {
+            return Err(self.cancellation());
+        }
+        let urgent = task.runner() == Runner::Worker;
+        let position = self.queue.push(task).map_err(|mut task| {
+            let cause = Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, format!("{self} was destroyed"));
+            task.cancel(&cause);
+            cause
+        })?;
+        if urgent {
+            self.queue.kick();
+        }
+        let _ = FED.try_with(|fed| {
+            let mut fed = fed.borrow_mut();
+            if !fed.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
+                fed.retain(|other| other.strong_count() > 0);
+                fed.push(Arc::downgrade(self));
+            }
+        });
+        Ok(position)
+    }
+
+    /// What this thread is about to wait for may depend on its other streams, so they start now.
+    #[inline]
+    fn kick_others(&self) {
+        let _ = FED.try_with(|fed| {
+            fed.borrow_mut().retain(|other| {
+                let is_this = other.as_ptr() == std::ptr::from_ref(self);
+                if !is_this && let Some(other) = other.upgrade() {
+                    other.queue.kick();
+                }
+                is_this
+            });
+        });
+    }
+
+    /// Waits for all that is queued, and reports the first task that failed.
+    #[inline]
+    pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result {
+        self.refuse_if_capturing("synchronized")?;
+        if !self.wait(self.queue.issued(), timeout) {
+            return Err(self.timed_out(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, timeout));
+        }
+        if !self.failed.load(Acquire) {
+            return Ok(());
+        }
+        let mut failure = self.failure.lock();
+        if self.cancel_through.load(Relaxed) == u64::MAX {
+            return failure.clone().map_or(Ok(()), Err);
+        }
+        self.failed.store(false, Relaxed);
+        failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for all that is queued, with no deadline, and leaves failures to be reported later.
+    pub(crate) fn wait_for_queued(&self) {
+        self.wait(self.queue.issued(), None);
+    }
+
+    /// Whether all that is queued has run.
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        self.refuse_if_capturing("queried")?;
+        Ok(self.query(self.queue.issued()))
+    }
+
+    #[cold]
+    fn timed_out(&self, code: i32, timeout: Option<Duration>) -> Fail {
+        let timeout = timeout.unwrap_or_default();
+        Fail::new(
+            code,
+            format!("{self} is still busy after {timeout:?}: {}", self.explain()),
+        )
+    }
+
+    /// What the stream is doing, as a clause.
+    fn explain(&self) -> String {
+        let next = self.queue.completed() + 1;
+        let slow = self
+            .slow_task
+            .lock()
+            .clone()
+            .filter(|(position, _)| *position == next);
+        let task = slow
+            .map(|(_, task)| task)
+            .or_else(|| self.queue.inspect(|tasks| tasks.front().cloned()));
+        task.map_or_else(
+            || "it is running its last task".into(),
+            |task| task.explain(),
+        )
+    }
+
+    #[cold]
+    fn fail(&self, cause: Fail) {
+        let mut failure = self.failure.lock();
+        failure.get_or_insert(cause);
+        self.failed.store(true, Release);
+        if self.stops_on_failure.load(Relaxed) {
+            self.cancel_through.store(u64::MAX, Release);
+        }
+    }
+
+    /// Why tasks are being given up.
+    #[cold]
+    fn cancellation(&self) -> Fail {
+        self.failure
+            .lock()
+            .clone()
+            .unwrap_or_else(|| self.aborted())
+    }
+
+    fn aborted(&self) -> Fail {
+        Fail::new(ACL_ERROR_RT_STREAM_ABORT, format!("{self} was aborted"))
+    }
+
+    /// Gives up all work, for good.
+    pub(crate) fn abort(&self) {
+        self.cancel(u64::MAX, self.aborted());
+    }
+
+    /// Gives up the work that is queued. The stream stays usable.
+    pub(crate) fn abort_queued(&self) {
+        let issued = self.queue.issued();
+        if self.queue.completed() < issued {
+            let message = format!("the tasks of device {} were aborted", self.device());
+            self.cancel(issued, Fail::new(ACL_ERROR_RT_DEVICE_TASK_ABORT, message));
+            self.wait(issued, Some(ABORT_PATIENCE));
+        }
+    }
+
+    fn cancel(&self, through: u64, cause: Fail) {
+        let mut failure = self.failure.lock();
+        *failure = Some(cause);
+        self.failed.store(true, Release);
+        self.cancel_through.fetch_max(through, Release);
+        drop(failure);
+        self.queue.kick();
+    }
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {} of device {}", self.id, self.device())
+    }
+}

@@ -1,0 +1,195 @@
+//! A stream's queue, and the protocol by which its worker and waiting threads share the work.
+//!
+//! Waking a thread costs far more than a small collective, so enqueueing wakes nobody. A thread
+//! that synchronizes runs the tasks itself. The worker dozes: at each tick it takes over only what
+//! was already queued at the tick before, and after some idle ticks it parks until the next push.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::Ordering::{Acquire, Release},
+    time::Duration,
+};
+
+use super::sync::{AtomicU64, Condvar, Mutex, MutexGuard};
+
+/// Idle ticks before the worker parks.
+const IDLE_TICKS: u32 = if cfg!(loom) { 1 } else { 4 };
+/// While another thread stays on one task, ticks grow to at most this many times their length.
+const MAX_BACKOFF: u32 = 64;
+
+/// Tasks have positions from 1. At most one is out, with the thread that runs it.
+pub(super) struct Queue<T> {
+    state: Mutex<State<T>>,
+    issued: AtomicU64,
+    completed: AtomicU64,
+    /// The worker sleeps on this.
+    work: Condvar,
+    /// Threads that wait for a position sleep on this.
+    progress: Condvar,
+}
+
+struct State<T> {
+    tasks: VecDeque<T>,
+    out: bool,
+    parked: bool,
+    kicked: bool,
+    closed: bool,
+    /// The lowest position that a sleeping thread waits for.
+    awaited: u64,
+}
+
+impl<T> Queue<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            state: Mutex::new(State {
+                tasks: VecDeque::new(),
+                out: false,
+                parked: false,
+                kicked: false,
+                closed: false,
+                awaited: u64::MAX,
+            }),
+            issued: AtomicU64::new(0),
+            completed: AtomicU64::new(0),
+            work: Condvar::new(),
+            progress: Condvar::new(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn issued(&self) -> u64 {
+        self.issued.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn completed(&self) -> u64 {
+        self.completed.load(Acquire)
+    }
+
+    /// Returns the task's position, or the task if the queue is closed.
+    #[inline]
+    pub(super) fn push(&self, task: T) -> Result<u64, T> {
+        let mut state = self.state.lock();
+        if state.closed {
+            return Err(task);
+        }
+        state.tasks.push_back(task);
+        let position = self.issued() + 1;
+        self.issued.store(position, Release);
+        if state.parked {
+            state.parked = false;
+            self.work.notify_one();
+        }
+        Ok(position)
+    }
+
+    /// Takes out the next task, if none is out, it is not past `target`, and `suits` it.
+    #[inline]
+    pub(super) fn take(&self, target: u64, suits: impl FnOnce(&T) -> bool) -> Option<T> {
+        let mut state = self.state.lock();
+        if state.out || self.completed() >= target || !suits(state.tasks.front()?) {
+            return None;
+        }
+        state.out = true;
+        state.tasks.pop_front()
+    }
+
+    /// Ends the task that is out.
+    #[inline]
+    pub(super) fn finish(&self) {
+        let mut state = self.state.lock();
+        let completed = self.completed() + 1;
+        self.completed.store(completed, Release);
+        state.out = false;
+        if completed >= state.awaited {
+            state.awaited = u64::MAX;
+            self.progress.notify_all();
+        }
+        // Somebody sleeps on what is left, or wants it run, and this thread may now walk away.
+        if state.awaited != u64::MAX || state.kicked || state.closed {
+            self.rouse(&mut state);
+        }
+    }
+
+    /// Returns the task that is out, unfinished, and leaves it to the worker.
+    pub(super) fn put_back(&self, task: T) {
+        let mut state = self.state.lock();
+        state.tasks.push_front(task);
+        state.out = false;
+        self.rouse(&mut state);
+    }
+
+    /// Has the worker run what is queued without waiting for its tick.
+    pub(super) fn kick(&self) {
+        if self.completed() < self.issued() {
+            self.rouse(&mut self.state.lock());
+        }
+    }
+
+    fn rouse(&self, state: &mut State<T>) {
+        state.kicked = !state.tasks.is_empty();
+        if !state.out && (state.kicked || state.closed) {
+            self.work.notify_one();
+        }
+    }
+
+    /// Sleeps while other threads run the queue up to `target`. It may return early.
+    pub(super) fn sleep(&self, target: u64, timeout: Duration) {
+        let mut state = self.state.lock();
+        if self.completed() < target {
+            state.awaited = state.awaited.min(target);
+            self.rouse(&mut state);
+            self.progress.wait_for(&mut state, timeout);
+        }
+    }
+
+    /// Shows `look` the tasks that have not been taken out.
+    pub(super) fn inspect<R>(&self, look: impl FnOnce(&VecDeque<T>) -> R) -> R {
+        look(&self.state.lock().tasks)
+    }
+
+    /// Refuses further tasks. The worker ends when it has run the rest.
+    pub(super) fn close(&self) {
+        self.state.lock().closed = true;
+        self.work.notify_one();
+    }
+
+    /// The worker's wait. Returns `true` when it should run tasks, and `false` when it should end.
+    pub(super) fn doze(&self, tick: impl Fn() -> Duration) -> bool {
+        let mut state = self.state.lock();
+        let (mut seen, mut idle, mut backoff) = (self.completed(), 0, 1);
+        loop {
+            let (issued, completed) = (self.issued(), self.completed());
+            let overdue = completed < seen;
+            if state.closed && completed == issued {
+                return false;
+            }
+            if !state.out && completed < issued && (overdue || state.kicked || state.closed) {
+                state.kicked = false;
+                return true;
+            }
+            idle = if issued == seen && !overdue {
+                idle + 1
+            } else {
+                0
+            };
+            backoff = if overdue {
+                (2 * backoff).min(MAX_BACKOFF)
+            } else {
+                1
+            };
+            seen = issued;
+            if idle > IDLE_TICKS {
+                self.park(&mut state);
+            } else {
+                self.work.wait_for(&mut state, tick() * backoff);
+            }
+        }
+    }
+
+    fn park(&self, state: &mut MutexGuard<'_, State<T>>) {
+        state.parked = true;
+        self.work.wait(state);
+        state.parked = false;
+    }
+}

@@ -1,0 +1,168 @@
+//! What a stream runs.
+
+use std::{
+    fmt, ptr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Stream, event::Event};
+use crate::{
+    error::{Fail, Result},
+    memory::{Access, Span},
+};
+
+/// A query runs a task itself only if that moves at most this many bytes.
+const BRIEF_BYTES: usize = 64 << 10;
+
+/// Work that runs to its end without waiting for a peer. A graph runs it once per replay.
+pub(crate) trait Job: Send + Sync {
+    /// What it is, for messages: `kernel "add"`.
+    fn name(&self) -> String;
+
+    /// This process's memory that it uses. The stream checks that it is still allocated.
+    fn accesses(&self) -> &[Access];
+
+    /// Whether it may block, as the user's code may. Then only the stream's worker runs it.
+    fn may_block(&self) -> bool;
+
+    fn run(&self) -> Result;
+}
+
+/// A position on a stream.
+#[derive(Clone)]
+pub(crate) struct Mark {
+    pub(crate) stream: Arc<Stream>,
+    pub(crate) position: u64,
+}
+
+impl Mark {
+    pub(crate) fn is_reached(&self) -> bool {
+        self.stream.queue.completed() >= self.position
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Task {
+    Copy {
+        to: Span,
+        from: Span,
+    },
+    Fill {
+        to: Span,
+        byte: u8,
+    },
+    /// Stamps an event's recording of this number.
+    Record(Arc<Event>, u64),
+    Wait(Mark),
+    /// Holds the stream for a while. It knows its end once it has started.
+    Delay(Duration, Option<Instant>),
+    Job(Arc<dyn Job>),
+}
+
+/// Who would run a task, from the most patient to the least.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Runner {
+    Worker,
+    Synchronize,
+    Query,
+}
+
+impl Task {
+    /// Visits every range of this process's memory that the task reads or writes.
+    pub(crate) fn accesses(&self, mut visit: impl FnMut(Access)) {
+        match self {
+            Self::Copy { to, from } => [from.read(), to.written()].into_iter().for_each(visit),
+            Self::Fill { to, .. } => visit(to.written()),
+            Self::Job(job) => job.accesses().iter().copied().for_each(visit),
+            Self::Record(..) | Self::Wait(_) | Self::Delay(..) => {}
+        }
+    }
+
+    /// The least patient thread that may run it.
+    #[inline]
+    pub(super) fn runner(&self) -> Runner {
+        match self {
+            Self::Job(job) if job.may_block() => Runner::Worker,
+            Self::Job(_) => Runner::Synchronize,
+            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > BRIEF_BYTES => {
+                Runner::Synchronize
+            }
+            _ => Runner::Query,
+        }
+    }
+
+    /// Does what can be done now. Returns whether the task is over.
+    #[inline]
+    pub(super) fn poll(&mut self) -> Result<bool> {
+        match self {
+            Self::Copy { to, from } => {
+                from.check_live().and(to.check_live())?;
+                // SAFETY: both spans are mapped, and are of one length.
+                unsafe { ptr::copy(from.host, to.host, to.bytes) };
+            }
+            Self::Fill { to, byte } => {
+                to.check_live()?;
+                // SAFETY: the span is mapped.
+                unsafe { to.host.write_bytes(*byte, to.bytes) };
+            }
+            Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
+            Self::Wait(mark) => return Ok(mark.is_reached()),
+            Self::Delay(length, end) => {
+                let now = Instant::now();
+                return Ok(now >= *end.get_or_insert(now + *length));
+            }
+            Self::Job(job) => {
+                job.accesses()
+                    .iter()
+                    .try_for_each(|access| access.span.check_live())?;
+                job.run()?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Polls once more, and then sleeps until there may be news, for at most `timeout`.
+    pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
+        match self {
+            Self::Wait(mark) => mark.stream.queue.sleep(mark.position, timeout),
+            Self::Delay(_, Some(end)) => {
+                std::thread::sleep(timeout.min(end.saturating_duration_since(Instant::now())));
+            }
+            _ => {}
+        }
+        self.poll()
+    }
+
+    /// Gives the task up, whether or not it has started.
+    pub(super) fn cancel(&mut self, _cause: &Fail) {
+        if let Self::Record(event, recording) = self {
+            event.stamp(*recording, None);
+        }
+    }
+
+    /// What the task waits for, as a clause.
+    pub(super) fn explain(&self) -> String {
+        match self {
+            Self::Wait(mark) => format!(
+                "it waits for an event of {}, where {}",
+                mark.stream,
+                mark.stream.explain()
+            ),
+            _ => format!("it is running {self}"),
+        }
+    }
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Copy { to, .. } => write!(f, "a copy of {} bytes", to.bytes),
+            Self::Fill { to, .. } => write!(f, "a fill of {} bytes", to.bytes),
+            Self::Record(..) => write!(f, "the recording of an event"),
+            Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
+            Self::Delay(length, _) => write!(f, "an injected delay of {length:?}"),
+            Self::Job(job) => f.write_str(&job.name()),
+        }
+    }
+}
