@@ -273,7 +273,8 @@ impl Endpoint {
         let Some(mut resource) = self.resource.take() else {
             return Ok(());
         };
-        resource.destroy().map_err(|error| {
+        // A failed group must not cut this short, or its ranks would leak what they hold.
+        Group::outside(|| resource.destroy()).map_err(|error| {
             mem::forget((resource, mem::take(self.estate.get_mut())));
             self.blame(error).with_hint("the communicator is leaked")
         })

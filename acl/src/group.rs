@@ -35,6 +35,16 @@ impl Group {
         Self::current().map_or(Ok(()), |group| group.check())
     }
 
+    /// Runs `f`, which must not panic, as if the calling thread worked for no group.
+    pub(crate) fn outside<R>(f: impl FnOnce() -> R) -> R {
+        let swap =
+            |group| AMBIENT.try_with(|a| std::mem::replace(&mut a.borrow_mut().group, group));
+        let group = swap(None).unwrap_or_default();
+        let result = f();
+        let _ = swap(group);
+        result
+    }
+
     /// Records `cause`, unless another came first.
     pub fn poison(&self, cause: &Error) {
         self.0.get_or_init(|| cause.clone());

@@ -30,6 +30,7 @@ mod graph;
 mod group;
 mod ids;
 mod memory;
+mod ranks;
 mod runtime;
 mod stream;
 pub mod testing;
@@ -58,6 +59,7 @@ pub mod internal {
     pub use crate::endpoint::{Endpoint, Resource};
     pub use crate::group::{Ambient, Group};
     pub use crate::memory::Span;
+    pub use crate::ranks::run_ranks;
     pub use crate::status::{Status, missing, vendor_message};
     pub use crate::threads::InitGuard;
 }

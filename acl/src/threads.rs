@@ -180,6 +180,26 @@ impl Device {
         Err(self.blame(error.in_call(what)))
     }
 
+    /// [`lock_init`](Self::lock_init) for a rank on each of `devices`. The locks are taken in
+    /// ascending order, so that two groups cannot deadlock, and returned in rank order.
+    pub fn lock_inits(devices: &[Self], timeout: Duration) -> Result<Vec<InitGuard>> {
+        if devices.is_empty() {
+            return Err(Error::invalid("a group needs at least one rank"));
+        }
+        let mut ranks: Vec<_> = (0..devices.len()).collect();
+        ranks.sort_by_key(|&rank| devices[rank].logical_id());
+        if let Some([a, b]) = (ranks.windows(2)).find(|pair| devices[pair[0]] == devices[pair[1]]) {
+            return Err(Error::invalid(format!(
+                "ranks {a} and {b} are both on device {}; give each its own",
+                devices[*a].logical_id()
+            )));
+        }
+        let lock = |rank: usize| Ok((rank, devices[rank].lock_init(timeout)?));
+        let mut guards = ranks.into_iter().map(lock).collect::<Result<Vec<_>>>()?;
+        guards.sort_by_key(|&(rank, _)| rank);
+        Ok(guards.into_iter().map(|(_, guard)| guard).collect())
+    }
+
     /// Waits for the device's turn to initialise a communicator.
     pub fn lock_init(self, timeout: Duration) -> Result<InitGuard> {
         let threads = &self.0.threads;

@@ -1,0 +1,69 @@
+//! Running the ranks of a group as threads that fail together.
+
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+    thread,
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Error, ErrorKind, Result,
+    endpoint::Endpoint,
+    group::{Ambient, Group},
+};
+
+/// Runs `body` on a thread for each of `seeds`, and gives the results in order, or the first cause
+/// of failure.
+///
+/// An endpoint that `body` leaves in its last argument is destroyed only once the rank's outcome is
+/// on record, so that what the peers then see is never taken for the cause.
+pub fn run_ranks<S: Send, R: Send>(
+    seeds: Vec<S>,
+    body: impl Fn(usize, S, &mut Option<Arc<Endpoint>>) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let (group, failures) = (Group::default(), Mutex::new(Vec::new()));
+    let ambient = Ambient::current().with_group(group.clone());
+    let span = tracing::Span::current();
+    let record = |rank: usize, error: Error| {
+        let error = error.on_rank(rank);
+        let mut failures = failures.lock();
+        group.poison(&error);
+        failures.push(error);
+    };
+    let run = |rank, seed| {
+        let _span = tracing::info_span!(parent: &span, "rank", rank).entered();
+        let mut kept = None;
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            ambient.clone().adopt()?;
+            body(rank, seed, &mut kept)
+        }));
+        let outcome = outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)));
+        let result = outcome.map_err(|error| record(rank, error)).ok();
+        if let Some(Err(error)) = kept.map(Endpoint::release) {
+            record(rank, error);
+        }
+        result
+    };
+    let results: Vec<_> = thread::scope(|scope| {
+        let start = |(rank, seed)| {
+            let started = thread::Builder::new()
+                .name(format!("rank-{rank}"))
+                .spawn_scoped(scope, move || run(rank, seed));
+            (started.map_err(|error| record(rank, Error::io("starting a thread", error)))).ok()
+        };
+        let threads: Vec<_> = seeds.into_iter().enumerate().map(start).collect();
+        let join = |thread: thread::ScopedJoinHandle<'_, _>| {
+            (thread.join()).unwrap_or_else(|payload| panic::resume_unwind(payload))
+        };
+        threads.into_iter().flatten().filter_map(join).collect()
+    });
+    // A rank may notice that a peer has gone before that peer has said why.
+    let echo = |error: &Error| match error.kind() {
+        ErrorKind::Poisoned => 2,
+        ErrorKind::Disconnected => 1,
+        _ => 0,
+    };
+    (failures.into_inner().into_iter().min_by_key(echo)).map_or(Ok(results), Err)
+}

@@ -1,0 +1,267 @@
+//! The ways to join a group.
+
+use std::{
+    ffi::CString,
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    ptr,
+};
+
+use acl::{call, internal::InitGuard};
+use cann_sys::{HcclComm, HcclCommConfig};
+use tempfile::NamedTempFile;
+
+use super::{Comm, Config, Origin, Place, Raw, RootInfo};
+use crate::{
+    Device, Error, ErrorKind, Launch, Result,
+    ranktable::{Entry, RankTable},
+};
+
+impl Comm {
+    /// Joins the group of all the processes that a launcher started. It blocks until all have come.
+    ///
+    /// The launchers are those of [`Launch`]. The job's rank table names the device, if it has one.
+    /// Otherwise that is the local rank, or the only device that the process sees.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Config::new())
+    }
+
+    /// Like [`from_env`](Self::from_env), with options.
+    pub fn from_env_with(config: &Config) -> Result<Self> {
+        Self::launched(&Launch::from_env()?, None, config)
+    }
+
+    /// Like [`from_env_with`](Self::from_env_with), on a device of your choice.
+    pub fn from_launch(launch: &Launch, device: Device, config: &Config) -> Result<Self> {
+        Self::launched(launch, Some(device), config)
+    }
+
+    fn launched(launch: &Launch, device: Option<Device>, config: &Config) -> Result<Self> {
+        let (rank, size, timeout) = (launch.rank(), launch.size(), config.timeout()?);
+        let _span = tracing::info_span!("launch", launcher = launch.launcher(), rank).entered();
+        let join = || {
+            config.to_c()?;
+            if let Some(path) = launch.rank_table() {
+                let table = RankTable::wait_for(path, timeout)?;
+                if table.len() != size {
+                    return Err(Error::invalid(format!(
+                        "{} started {size} ranks, but the rank table {} has {}; make them agree",
+                        launch.launcher(),
+                        path.display(),
+                        table.len()
+                    )));
+                }
+                return Self::tabled(&table, rank, device, config);
+            }
+            let device = match (device, &Device::all()?[..]) {
+                (Some(device), _) | (None, &[device]) => device,
+                (None, _) => Device::new(launch.local_rank())?,
+            };
+            let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
+            let root = RootInfo::from_bytes(&launch.share(timeout, make)?)?;
+            Self::from_root_info(&root, rank, size, device, config)
+        };
+        join().map_err(|error| error.on_rank(rank))
+    }
+
+    /// Joins the group of `size` ranks that have `root`. It blocks until all have come.
+    ///
+    /// ```
+    /// use hccl::{Comm, Config, Device, RootInfo};
+    ///
+    /// let bytes = RootInfo::new(Device::new(0)?)?.as_bytes().to_vec();
+    /// let join = move |rank: usize| {
+    ///     let root = RootInfo::from_bytes(&bytes)?;
+    ///     Comm::from_root_info(&root, rank, 2, Device::new(rank)?, &Config::new())
+    /// };
+    /// let peer = std::thread::spawn({
+    ///     let join = join.clone();
+    ///     move || join(1)
+    /// });
+    /// assert_eq!(join(0)?.size(), 2);
+    /// assert_eq!(peer.join().unwrap()?.rank(), 1);
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "HcclCommInitRootInfo", alias = "HcclCommInitRootInfoConfig")]
+    pub fn from_root_info(
+        root: &RootInfo,
+        rank: usize,
+        size: usize,
+        device: Device,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::rooted(root, rank, size, device, config, None)
+    }
+
+    /// `guard` is the device's, if the caller already holds it.
+    pub(crate) fn rooted(
+        root: &RootInfo,
+        rank: usize,
+        size: usize,
+        device: Device,
+        config: &Config,
+        guard: Option<InitGuard>,
+    ) -> Result<Self> {
+        let place = Place::new(device, rank, size, config.timeout()?)?;
+        let (api, root) = (device.api(), root.clone());
+        let (rank, size) = (rank as u32, size as u32);
+        let name = "HcclCommInitRootInfoConfig";
+        // SAFETY: the root info and the config are whole, and `comm` is valid for a write.
+        place.init(name, config, guard, Origin::Ours, move |c, comm| unsafe {
+            call!(
+                api,
+                HcclCommInitRootInfoConfig(size, root.as_c(), rank, c, comm)
+            )
+        })
+    }
+
+    /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks until
+    /// all ranks have come.
+    ///
+    /// A device can have one such communicator at a time; make more with
+    /// [`sub_group`](Self::sub_group). HCCL reads the table from a temporary file.
+    #[doc(
+        alias = "HcclCommInitClusterInfo",
+        alias = "HcclCommInitClusterInfoConfig"
+    )]
+    pub fn from_rank_table(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
+        Self::tabled(table, rank, None, config)
+    }
+
+    /// Like [`from_rank_table`](Self::from_rank_table), once the file
+    /// [is complete](RankTable::wait_for).
+    pub fn from_rank_table_file(
+        path: impl AsRef<Path>,
+        rank: usize,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::from_rank_table(&RankTable::wait_for(path, config.timeout()?)?, rank, config)
+    }
+
+    fn tabled(
+        table: &RankTable,
+        rank: usize,
+        device: Option<Device>,
+        config: &Config,
+    ) -> Result<Self> {
+        let Some(entry) = table.rank(rank) else {
+            let last = table.len() - 1;
+            let message = format!("there is no rank {rank} in the table, which has 0 to {last}");
+            return Err(Error::invalid(message));
+        };
+        let device = (device.map_or_else(|| device_of(table, entry), Ok))
+            .map_err(|error| error.on_rank(rank))?;
+        let place = Place::new(device, rank, table.len(), config.timeout()?)?;
+        let (file, path) = temporary(&table.for_hccl())
+            .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
+        let (api, rank) = (device.api(), rank as u32);
+        let name = "HcclCommInitClusterInfoConfig";
+        let joined = place.init(name, config, None, Origin::Ours, move |c, comm| {
+            let _file = file;
+            // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a write.
+            unsafe {
+                call!(
+                    api,
+                    HcclCommInitClusterInfoConfig(path.as_ptr(), rank, c, comm)
+                )
+            }
+        });
+        let mut comm = joined.map_err(|error| {
+            error.with_hint(format!(
+                "the table gives this rank card {} (a physical id), taken to be device {}",
+                entry.physical_id(),
+                device.logical_id()
+            ))
+        })?;
+        comm.rules.several_servers = table.server_count().is_some_and(|count| count > 1);
+        Ok(comm)
+    }
+
+    /// Makes all ranks of a group in this process: rank `i` on `devices[i]`.
+    ///
+    /// Give each a thread, since on hardware a call may block until the other ranks make theirs.
+    ///
+    /// ```
+    /// let comms = hccl::Comm::from_devices(&hccl::Device::all()?, &hccl::Config::new())?;
+    /// assert_eq!(comms[1].rank(), 1);
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "HcclCommInitAll")]
+    pub fn from_devices(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
+        crate::spawn_with(devices, config, Ok)
+    }
+}
+
+impl Place {
+    /// Runs the init call `name` on a thread of its own. A communicator that comes too late for the
+    /// deadline is destroyed there.
+    pub(super) fn init(
+        self,
+        name: &'static str,
+        config: &Config,
+        guard: Option<InitGuard>,
+        origin: Origin,
+        call: impl FnOnce(&mut HcclCommConfig, &mut HcclComm) -> Result<()> + Send + 'static,
+    ) -> Result<Comm> {
+        let Self {
+            device, rank, size, ..
+        } = self;
+        let _span = tracing::info_span!("init", call = name, rank, size, ?device).entered();
+        let init = || {
+            let mut config = config.to_c()?;
+            let guard = guard.map_or_else(|| device.lock_init(self.timeout), Ok)?;
+            let made = device.detached(name, self.timeout, move || {
+                let mut raw = ptr::null_mut();
+                call(&mut config, &mut raw)?;
+                drop(guard);
+                Comm::assemble(self, Raw::new(raw), origin)
+            });
+            made.map_err(with_remedy)
+        };
+        init().map_err(|error| error.on_rank(rank).on_device(device.logical_id()))
+    }
+}
+
+/// Adds what to do about the common failures of set-up.
+pub(super) fn with_remedy(error: Error) -> Error {
+    let mut words =
+        (error.vendor_message().unwrap_or_default()).split(|c: char| !c.is_alphabetic());
+    if words.any(|word| word.eq_ignore_ascii_case("port")) {
+        error.with_hint(
+            "if another instance has taken the port, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
+             device's port, or another HCCL_IF_BASE_PORT for the host's",
+        )
+    } else if error.kind() == ErrorKind::Timeout {
+        error.with_hint("check that every rank has started, and makes the same call")
+    } else {
+        error
+    }
+}
+
+fn device_of(table: &RankTable, entry: &Entry) -> Result<Device> {
+    let card = entry.physical_id();
+    match Device::from_physical_id(card) {
+        // CANN 8.1 cannot convert. Visible cards are numbered in ascending order, so the table tells
+        // if the process sees just its server's. HCCL checks the choice against the table.
+        Err(error) if error.kind() == ErrorKind::Unsupported => {
+            let neighbour = |other: &&Entry| other.server_id() == entry.server_id();
+            let cards = table.ranks().iter().filter(neighbour);
+            Device::new(match Device::all()?.len() {
+                1 => 0,
+                seen if seen == cards.clone().count() => {
+                    cards.filter(|other| other.physical_id() < card).count()
+                }
+                _ => card.0 as usize,
+            })
+        }
+        found => found,
+    }
+}
+
+fn temporary(text: &str) -> io::Result<(NamedTempFile, CString)> {
+    let mut file = NamedTempFile::with_suffix(".json")?;
+    file.write_all(text.as_bytes())?;
+    let path = CString::new(file.path().as_os_str().as_bytes())?;
+    Ok((file, path))
+}

@@ -1,0 +1,237 @@
+//! What all operations share: checking arguments, and queueing the C call.
+
+use std::{ffi::c_void, fmt, ops::Deref};
+
+use acl::internal::Span;
+use cann_sys::{Api, HcclDataType};
+
+use super::{Comm, rules::Kind};
+use crate::{DataType, Error, Operand, Result, Stream};
+
+/// The most elements that one call takes.
+pub(super) const MAX_COUNT: usize = 0x7_FFFF_FFFF;
+
+/// A buffer argument.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer<'a> {
+    pub(super) operand: Operand<'a>,
+    pub(super) span: Span<'a>,
+}
+
+impl<'a> Buffer<'a> {
+    #[inline]
+    pub(super) fn input(view: &'a (impl acl::AnyView + ?Sized)) -> Self {
+        Self::of(Operand::input(view))
+    }
+
+    #[inline]
+    pub(super) fn output(view: &'a mut (impl acl::AnyViewMut + ?Sized)) -> Self {
+        Self::of(Operand::output(view))
+    }
+
+    #[inline]
+    pub(super) fn in_place(view: &'a mut (impl acl::AnyViewMut + ?Sized)) -> Self {
+        Self::of(Operand::in_place(view))
+    }
+
+    #[inline]
+    fn of(operand: Operand<'a>) -> Self {
+        let (span, ..) = operand.access().expect("the operand was made of a view");
+        Self { operand, span }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.span.len()
+    }
+
+    #[inline]
+    pub(super) fn ptr(&self) -> *mut c_void {
+        self.span.as_ptr()
+    }
+
+    /// Requires `needed` elements in the argument `name`, for the reason `why`.
+    #[inline]
+    pub(super) fn holds(&self, name: &str, needed: usize, why: fmt::Arguments<'_>) -> Result<()> {
+        match self.len() {
+            len if len == needed => Ok(()),
+            len => Err(wrong_length(name, len, needed, why)),
+        }
+    }
+}
+
+#[cold]
+pub(super) fn wrong_length(name: &str, len: usize, needed: usize, why: fmt::Arguments) -> Error {
+    Error::invalid(format!(
+        "{name} holds {len} elements, but needs {needed} ({why})"
+    ))
+}
+
+/// The operands of a call that has one buffer less when it runs in place, or off the root.
+pub(super) struct Operands<'a>([Operand<'a>; 2], usize);
+
+impl<'a> Operands<'a> {
+    #[inline]
+    pub(super) fn new(sometimes: &Option<Buffer<'a>>, always: &Buffer<'a>) -> Self {
+        match sometimes {
+            Some(buffer) => Self([always.operand, buffer.operand], 2),
+            None => Self([always.operand; 2], 1),
+        }
+    }
+}
+
+impl<'a> Deref for Operands<'a> {
+    type Target = [Operand<'a>];
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.0[..self.1]
+    }
+}
+
+/// What a C call needs besides its buffers.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub(super) api: &'static Api,
+    pub(super) comm: *mut c_void,
+    pub(super) stream: *mut c_void,
+}
+
+impl Comm {
+    /// Runs the body of the method `name`, and adds the place to its errors.
+    #[inline]
+    pub(super) fn method(
+        &self,
+        name: &'static str,
+        count: usize,
+        body: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        tracing::trace!(call = name, rank = self.rank(), count);
+        body().map_err(|error| self.endpoint.blame(error.in_call(name)))
+    }
+
+    /// Checks what holds for every buffer, and gives its type.
+    #[inline]
+    pub(super) fn admit(
+        &self,
+        kind: Kind,
+        name: &str,
+        buffer: &Buffer<'_>,
+    ) -> Result<HcclDataType> {
+        buffer.span.require_device(name)?;
+        self.rules.check(kind, buffer.span.data_type())?;
+        Ok(buffer.span.data_type().to_c())
+    }
+
+    /// Like [`admit`](Self::admit), for two buffers that must be of one type.
+    #[inline]
+    pub(super) fn admit_pair(
+        &self,
+        kind: Kind,
+        send: &Buffer<'_>,
+        recv: &Buffer<'_>,
+    ) -> Result<HcclDataType> {
+        recv.span.require_device("recv")?;
+        match (send.span.data_type(), recv.span.data_type()) {
+            (sent, received) if sent == received => self.admit(kind, "send", send),
+            (sent, received) => Err(mixed_types(sent, received)),
+        }
+    }
+
+    /// `rank`, if the group has it.
+    #[inline]
+    pub(super) fn peer(&self, name: &str, rank: usize) -> Result<u32> {
+        match rank < self.size {
+            true => Ok(rank as u32),
+            false => Err(Error::invalid(format!(
+                "{name} is rank {rank}, but the group has ranks 0 to {}",
+                self.size - 1
+            ))),
+        }
+    }
+
+    /// Requires `count` elements for each rank in the argument `name`.
+    #[inline]
+    pub(super) fn holds_all(&self, name: &str, buffer: &Buffer<'_>, count: usize) -> Result<()> {
+        let why = format_args!("{} ranks x {count}", self.size);
+        buffer.holds(name, count.saturating_mul(self.size), why)
+    }
+
+    /// The length of each rank's part of the argument `name`.
+    #[inline]
+    pub(super) fn part(&self, name: &str, buffer: &Buffer<'_>) -> Result<usize> {
+        let (len, size) = (buffer.len(), self.size);
+        match len.is_multiple_of(size) {
+            true => Ok(len / size),
+            false => Err(Error::invalid(format!(
+                "{name} holds {len} elements, which {size} ranks cannot share evenly; pad it, or \
+                 use the V form"
+            ))),
+        }
+    }
+
+    /// The buffer, start and length of this rank's part: all of `own`, or else its part of `whole`,
+    /// which is the argument `name` and holds such a part for each rank.
+    #[inline]
+    pub(super) fn own_part<'b, 'a>(
+        &self,
+        name: &str,
+        whole: &'b Buffer<'a>,
+        own: &'b Option<Buffer<'a>>,
+    ) -> Result<(&'b Buffer<'a>, usize, usize)> {
+        if let Some(own) = own {
+            self.holds_all(name, whole, own.len())?;
+            return Ok((own, 0, own.len()));
+        }
+        let count = self.part("the buffer", whole)?;
+        Ok((whole, self.rank() * count, count))
+    }
+
+    /// Queues a call on `count` elements, which it is given. HCCL does nothing for 0, and contacts
+    /// no peer, so that call is left out.
+    #[inline]
+    pub(super) fn issue_counted(
+        &self,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        count: usize,
+        call: impl FnOnce(Target, u64) -> Result<()> + Send,
+    ) -> Result<()> {
+        let count = checked_count(count)?;
+        self.issue(stream, operands, move |to| match count {
+            0 => Ok(()),
+            _ => call(to, count),
+        })
+    }
+
+    /// Queues a call. The stream keeps `operands` and the communicator until it has run.
+    #[inline]
+    pub(super) fn issue(
+        &self,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        call: impl FnOnce(Target) -> Result<()> + Send,
+    ) -> Result<()> {
+        self.endpoint.enqueue(stream, operands, move |stream| {
+            let (api, comm) = (self.device().api(), self.raw.get());
+            call(Target { api, comm, stream })
+        })
+    }
+}
+
+#[inline]
+pub(super) fn checked_count(count: usize) -> Result<u64> {
+    match count <= MAX_COUNT {
+        true => Ok(count as u64),
+        false => Err(Error::invalid(format!(
+            "{count} elements are above HCCL's limit of {MAX_COUNT}; use several calls"
+        ))),
+    }
+}
+
+#[cold]
+fn mixed_types(sent: DataType, received: DataType) -> Error {
+    Error::invalid(format!(
+        "send holds {sent}, but recv holds {received}; they must be of one type"
+    ))
+}

@@ -1,0 +1,236 @@
+//! Communicators, and the operations on them.
+
+mod collectives;
+mod config;
+mod handle;
+mod init;
+mod issue;
+mod movement;
+mod point_to_point;
+mod reduce_op;
+mod reduction;
+mod root_info;
+mod rules;
+mod splits;
+mod sub_group;
+mod uneven;
+
+use std::{
+    ffi::{CStr, c_void},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use acl::{call, internal::Endpoint};
+use cann_sys::COMM_NAME_MAX_LENGTH;
+
+use crate::{Device, Error, ErrorKind, Result};
+pub use collectives::{Collectives, SealedCollectives};
+pub use config::{Config, Determinism, Expansion};
+use handle::{Handle, Origin, Raw};
+pub use point_to_point::Transfer;
+pub use reduce_op::ReduceOp;
+pub use root_info::RootInfo;
+use rules::Rules;
+pub use splits::{CountMatrix, Splits};
+use sub_group::Family;
+
+/// One rank's end of a group of devices.
+///
+/// Every operation queues work on a [`Stream`](crate::Stream) of the communicator's device and
+/// returns. All ranks must make the same collective calls in the same order, with the same type,
+/// count, op and root. On hardware, the first call of a kind may block until the peers make it too.
+///
+/// An operation checks its arguments first, and a refusal leaves the communicator usable. A timeout
+/// or a failure of queued work poisons it: later calls fail at once, and the survivors drop it and
+/// form a new one.
+///
+/// Dropping it lets queued work finish, up to its [timeout](Self::timeout).
+#[doc(alias = "HcclComm")]
+pub struct Comm {
+    endpoint: Arc<Endpoint>,
+    raw: Raw,
+    size: usize,
+    rules: Rules,
+    /// Device addresses that stand in for an empty send and receive buffer.
+    placeholders: [Raw; 2],
+    family: Family,
+    closed: bool,
+}
+
+impl Comm {
+    /// Takes charge of `raw`, which is destroyed even if this fails.
+    fn assemble(place: Place, raw: Raw, origin: Origin) -> Result<Self> {
+        let Place {
+            device,
+            rank,
+            size,
+            timeout,
+        } = place;
+        let family = Family::new(matches!(origin, Origin::SubGroup { .. }));
+        let spare = device.alloc::<u64>(2);
+        let placeholders = spare.as_ref().map_err(Error::clone).map(|spare| {
+            [0, size_of::<u64>()].map(|offset| Raw::new(spare.as_raw().wrapping_byte_add(offset)))
+        });
+        let handle = Handle::new(device, raw, timeout, origin, spare.ok());
+        let endpoint = Endpoint::new(device, rank, timeout, handle);
+        Ok(Self {
+            placeholders: placeholders?,
+            endpoint,
+            raw,
+            size,
+            rules: Rules::of(crate::Runtime::get()?),
+            family,
+            closed: false,
+        })
+    }
+
+    /// Takes in a communicator that another library made, such as torch_npu. It is never destroyed
+    /// here.
+    ///
+    /// # Safety
+    /// `raw` must be an `HcclComm` on `device`, and stay valid for as long as `owner` lives. Nobody
+    /// else may call HCCL on that device during a call that uses the result.
+    pub unsafe fn from_raw(
+        device: Device,
+        raw: *mut c_void,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (api, raw, timeout) = (device.api(), Raw::new(raw), device.default_timeout());
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
+        device.hccl_call(timeout, || unsafe {
+            call!(api, HcclGetRankId(raw.get(), &mut rank))?;
+            call!(api, HcclGetRankSize(raw.get(), &mut size))
+        })?;
+        let place = Place::new(device, rank as usize, size as usize, timeout)?;
+        let _owner = Box::new(owner);
+        Self::assemble(place, raw, Origin::Foreign { _owner })
+    }
+
+    /// The `HcclComm`, which is valid while `self` lives.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.get()
+    }
+
+    /// This end's number, from 0. It need not be that of its device.
+    #[doc(alias = "HcclGetRankId")]
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.endpoint.rank()
+    }
+
+    /// The number of ranks.
+    #[doc(alias = "HcclGetRankSize")]
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The device that this end runs on.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.endpoint.device()
+    }
+
+    /// The deadline of its set-up and teardown. A wait for its work has the stream's deadline.
+    pub fn timeout(&self) -> Duration {
+        self.endpoint.timeout()
+    }
+
+    /// The name by which fused kernels find the communicator: that of its [`Config`], or HCCL's own.
+    #[doc(alias = "HcclGetCommName")]
+    pub fn name(&self) -> Result<String> {
+        let (api, raw) = (self.device().api(), self.raw);
+        let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize + 1];
+        // SAFETY: the handle lives as long as `self`, and HCCL writes at most COMM_NAME_MAX_LENGTH.
+        let ask = || unsafe { call!(api, HcclGetCommName(raw.get(), name.as_mut_ptr().cast())) };
+        (self.device().hccl_call(self.timeout(), ask))
+            .map_err(|error| self.endpoint.blame(error))?;
+        let name = CStr::from_bytes_until_nul(&name).map_err(Error::other)?;
+        Ok(name.to_string_lossy().into())
+    }
+
+    /// Fails if the communicator is poisoned, or if HCCL knows of a failure of its queued work. It
+    /// does not block.
+    ///
+    /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950. So
+    /// `Ok` does not show that the peers are alive: only a deadline does.
+    #[doc(alias = "HcclGetCommAsyncError")]
+    pub fn async_error(&self) -> Result<()> {
+        self.endpoint.async_error()?;
+        self.endpoint.check()
+    }
+
+    /// Poisons the communicator from any thread, and [aborts](crate::Stream::abort) the stream of
+    /// its unfinished work unless that is foreign.
+    ///
+    /// HCCL has no abort of its own: a call that is blocked on the host stays so until HCCL's connect
+    /// timeout, and the peers are not told.
+    pub fn abort(&self) -> Result<()> {
+        (self.endpoint).abort(&Error::new(ErrorKind::Poisoned, "it was aborted"))
+    }
+
+    /// Does what dropping does, and returns what went wrong.
+    ///
+    /// HCCL's object goes when the last graph and sub-group that use it have gone.
+    #[doc(alias = "HcclCommDestroy")]
+    pub fn close(mut self) -> Result<()> {
+        let (drained, endpoint) = (self.endpoint.drain(), self.endpoint.clone());
+        self.closed = true;
+        drop(self);
+        drained.and(endpoint.release())
+    }
+
+    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.endpoint
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if !self.closed
+            && self.endpoint.check().is_ok()
+            && let Err(error) = self.endpoint.drain()
+        {
+            tracing::warn!("dropping a communicator: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm")
+            .field("rank", &self.rank())
+            .field("size", &self.size)
+            .field("device", &self.device())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Where a communicator that is being made will stand in its group.
+#[derive(Clone, Copy)]
+struct Place {
+    device: Device,
+    rank: usize,
+    /// Above `rank`, and within `u32`.
+    size: usize,
+    timeout: Duration,
+}
+
+impl Place {
+    fn new(device: Device, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
+        if rank >= size || u32::try_from(size).is_err() {
+            return Err(Error::invalid(format!(
+                "there is no rank {rank} in a group of {size}; ranks are numbered from 0"
+            )));
+        }
+        Ok(Self {
+            device,
+            rank,
+            size,
+            timeout,
+        })
+    }
+}

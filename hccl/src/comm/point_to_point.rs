@@ -1,0 +1,192 @@
+//! Send and receive, alone and in batches.
+
+use std::fmt;
+
+use acl::call;
+use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
+use smallvec::SmallVec;
+
+use super::{
+    Comm,
+    issue::{Buffer, Target, checked_count},
+    rules::Kind,
+};
+use crate::{AnyView, AnyViewMut, Error, Result, Stream};
+
+/// A batch up to this long takes no heap allocation.
+const INLINE: usize = 32;
+
+pub(super) type Items = SmallVec<[HcclSendRecvItem; INLINE]>;
+
+/// One send or receive of a [`Comm::send_recv`].
+#[doc(alias = "HcclSendRecvItem")]
+pub struct Transfer<'a> {
+    buffer: Buffer<'a>,
+    peer: usize,
+    sends: bool,
+}
+
+impl<'a> Transfer<'a> {
+    /// Sends `buffer` to `peer`.
+    pub fn send(buffer: &'a (impl AnyView + ?Sized), peer: usize) -> Self {
+        Self {
+            buffer: Buffer::input(buffer),
+            peer,
+            sends: true,
+        }
+    }
+
+    /// Fills `buffer` from `peer`.
+    pub fn recv(buffer: &'a mut (impl AnyViewMut + ?Sized), peer: usize) -> Self {
+        Self {
+            buffer: Buffer::output(buffer),
+            peer,
+            sends: false,
+        }
+    }
+
+    fn to_c(&self) -> HcclSendRecvItem {
+        HcclSendRecvItem {
+            sendRecvType: match self.sends {
+                true => HcclSendRecvType::HCCL_SEND,
+                false => HcclSendRecvType::HCCL_RECV,
+            },
+            buf: self.buffer.ptr(),
+            count: self.buffer.len() as u64,
+            dataType: self.buffer.span.data_type().to_c(),
+            remoteRank: self.peer as u32,
+        }
+    }
+}
+
+impl fmt::Debug for Transfer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(if self.sends { "Send" } else { "Recv" })
+            .field("buffer", &self.buffer.span)
+            .field("peer", &self.peer)
+            .finish()
+    }
+}
+
+impl Comm {
+    /// Sends `buffer` to `peer`, which must [`recv`](Self::recv) as many elements of the same type.
+    ///
+    /// The stream waits for that receive, so two ranks that both send first deadlock: swap data with
+    /// [`send_recv`](Self::send_recv).
+    #[doc(alias = "HcclSend")]
+    #[inline]
+    pub fn send(
+        &self,
+        stream: &Stream,
+        buffer: &(impl AnyView + ?Sized),
+        peer: usize,
+    ) -> Result<()> {
+        self.transfer("send", stream, Transfer::send(buffer, peer))
+    }
+
+    /// Fills `buffer` with what `peer` [sends](Self::send).
+    #[doc(alias = "HcclRecv")]
+    #[inline]
+    pub fn recv(
+        &self,
+        stream: &Stream,
+        buffer: &mut (impl AnyViewMut + ?Sized),
+        peer: usize,
+    ) -> Result<()> {
+        self.transfer("recv", stream, Transfer::recv(buffer, peer))
+    }
+
+    fn transfer(&self, name: &'static str, stream: &Stream, transfer: Transfer<'_>) -> Result<()> {
+        let buffer = &transfer.buffer;
+        self.method(name, buffer.len(), || {
+            let t = self.admit(Kind::Directed, "the buffer", buffer)?;
+            let peer = self.peer("the peer", transfer.peer)?;
+            if transfer.peer == self.rank() {
+                return Err(Error::invalid(
+                    "the peer is this rank itself; use `Stream::copy`, or `send_recv`",
+                ));
+            }
+            // SAFETY: the buffer holds `count` elements of type `t`.
+            self.issue_counted(
+                stream,
+                &[buffer.operand],
+                buffer.len(),
+                |to, count| unsafe {
+                    match transfer.sends {
+                        true => call!(
+                            to.api,
+                            HcclSend(buffer.ptr(), count, t, peer, to.comm, to.stream)
+                        ),
+                        false => call!(
+                            to.api,
+                            HcclRecv(buffer.ptr(), count, t, peer, to.comm, to.stream)
+                        ),
+                    }
+                },
+            )
+        })
+    }
+
+    /// Sends and receives at once, with no transfer waiting for another.
+    ///
+    /// Each peer must have the counterpart in a `send_recv` of its own. Transfers with one peer pair
+    /// up in order, and a rank may pair them with itself. Empty ones are left out.
+    ///
+    /// ```
+    /// use hccl::Transfer;
+    ///
+    /// let got = hccl::spawn(3, |comm| {
+    ///     let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+    ///     let stream = comm.device().new_stream()?;
+    ///     let (x, mut y) = (stream.upload(&[comm.rank() as u32])?, stream.zeros::<u32>(1)?);
+    ///     comm.send_recv(&stream, &[Transfer::send(&x, next), Transfer::recv(&mut y, previous)])?;
+    ///     stream.download(&y)
+    /// })?;
+    /// assert_eq!(got, [[2], [0], [1]]);
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "HcclBatchSendRecv")]
+    pub fn send_recv(&self, stream: &Stream, transfers: &[Transfer<'_>]) -> Result<()> {
+        self.method("send_recv", transfers.len(), || {
+            for transfer in transfers {
+                self.admit(Kind::Directed, "a buffer", &transfer.buffer)?;
+                self.peer("a peer", transfer.peer)?;
+                checked_count(transfer.buffer.len())?;
+            }
+            let moving = || transfers.iter().filter(|t| !t.buffer.span.is_empty());
+            let own = |sends| {
+                let own = moving().filter(move |t| t.peer == self.rank() && t.sends == sends);
+                own.map(|t| (t.buffer.len(), t.buffer.span.data_type()))
+            };
+            if !own(true).eq(own(false)) {
+                return Err(Error::invalid(
+                    "this rank's sends to itself do not match its receives from itself; pair them \
+                     in order, with equal lengths and types",
+                ));
+            }
+            let operands: SmallVec<[_; INLINE]> = moving().map(|t| t.buffer.operand).collect();
+            // SAFETY: each item describes all of a buffer, and names a rank of the group.
+            self.issue(stream, &operands, |to| unsafe {
+                send_batch(to, &mut moving().map(Transfer::to_c).collect::<Items>())
+            })
+        })
+    }
+}
+
+/// # Safety
+/// Each item must describe device memory that the stream keeps.
+pub(super) unsafe fn send_batch(to: Target, items: &mut [HcclSendRecvItem]) -> Result<()> {
+    match u32::try_from(items.len()) {
+        Ok(0) => Ok(()),
+        // SAFETY: the caller vouches for the items, which HCCL reads before it returns.
+        Ok(count) => unsafe {
+            call!(
+                to.api,
+                HcclBatchSendRecv(items.as_mut_ptr(), count, to.comm, to.stream)
+            )
+        },
+        Err(_) => Err(Error::invalid(
+            "a batch holds under 2³² transfers; split it",
+        )),
+    }
+}

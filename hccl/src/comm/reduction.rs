@@ -1,0 +1,170 @@
+//! The collectives that combine the ranks' elements.
+
+use acl::call;
+
+use super::{
+    Comm, ReduceOp,
+    issue::{Buffer, Operands},
+    rules::Kind,
+};
+use crate::{AsView, AsViewMut, ElementOrDyn, Result, Stream};
+
+impl Comm {
+    /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
+    #[doc(alias = "HcclAllReduce")]
+    #[inline]
+    pub fn all_reduce<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.all_reduce_of(stream, Some(Buffer::input(send)), Buffer::output(recv), op)
+    }
+
+    /// [`all_reduce`](Self::all_reduce) within one buffer. That HCCL allows it is assumed: it does
+    /// not check, and its manual makes no promise.
+    #[inline]
+    pub fn all_reduce_in_place<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        buffer: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.all_reduce_of(stream, None, Buffer::in_place(buffer), op)
+    }
+
+    /// Without `send`, it runs in place.
+    pub(super) fn all_reduce_of(
+        &self,
+        stream: &Stream,
+        send: Option<Buffer<'_>>,
+        recv: Buffer<'_>,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.method("all_reduce", recv.len(), || {
+            let (operands, send) = (Operands::new(&send, &recv), send.as_ref().unwrap_or(&recv));
+            let t = self.admit_pair(Kind::AllReduce(op), send, &recv)?;
+            recv.holds("recv", send.len(), format_args!("as many as send"))?;
+            // SAFETY: both buffers hold `count` elements of type `t`.
+            self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
+                let (send, recv, op) = (send.ptr(), recv.ptr(), op.to_c());
+                call!(
+                    to.api,
+                    HcclAllReduce(send, recv, count, t, op, to.comm, to.stream)
+                )
+            })
+        })
+    }
+
+    /// Combines every rank's `send`, element by element, into `root`'s `recv`.
+    ///
+    /// HCCL needs a `recv` as long as `send` on every rank. Off the root, its contents are
+    /// unspecified afterwards.
+    #[doc(alias = "HcclReduce")]
+    #[inline]
+    pub fn reduce<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<()> {
+        self.reduce_of(
+            stream,
+            Some(Buffer::input(send)),
+            Buffer::output(recv),
+            op,
+            root,
+        )
+    }
+
+    /// [`reduce`](Self::reduce) within one buffer, whose contents are unspecified afterwards off the
+    /// root. That HCCL allows it is assumed.
+    #[inline]
+    pub fn reduce_in_place<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        buffer: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<()> {
+        self.reduce_of(stream, None, Buffer::in_place(buffer), op, root)
+    }
+
+    fn reduce_of(
+        &self,
+        stream: &Stream,
+        send: Option<Buffer<'_>>,
+        recv: Buffer<'_>,
+        op: ReduceOp,
+        root: usize,
+    ) -> Result<()> {
+        self.method("reduce", recv.len(), || {
+            let (operands, send) = (Operands::new(&send, &recv), send.as_ref().unwrap_or(&recv));
+            let t = self.admit_pair(Kind::Reduce(op), send, &recv)?;
+            let root = self.peer("the root", root)?;
+            let why = format_args!("as many as send, on every rank");
+            recv.holds("recv", send.len(), why)?;
+            // SAFETY: both buffers hold `count` elements of type `t`.
+            self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
+                let (send, recv, op) = (send.ptr(), recv.ptr(), op.to_c());
+                call!(
+                    to.api,
+                    HcclReduce(send, recv, count, t, op, root, to.comm, to.stream)
+                )
+            })
+        })
+    }
+
+    /// Combines every rank's `send`, and gives rank `i` the `i`th of [`size`](Self::size) equal
+    /// parts in `recv`.
+    #[doc(alias = "HcclReduceScatter")]
+    #[inline]
+    pub fn reduce_scatter<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.reduce_scatter_of(stream, Buffer::input(send), Some(Buffer::output(recv)), op)
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) within one buffer: the result replaces this rank's
+    /// part, and the other parts are unspecified afterwards. That HCCL allows it is assumed.
+    #[inline]
+    pub fn reduce_scatter_in_place<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        buffer: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.reduce_scatter_of(stream, Buffer::in_place(buffer), None, op)
+    }
+
+    /// Without `recv`, it runs in place.
+    pub(super) fn reduce_scatter_of(
+        &self,
+        stream: &Stream,
+        send: Buffer<'_>,
+        recv: Option<Buffer<'_>>,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.method("reduce_scatter", send.len(), || {
+            let operands = Operands::new(&recv, &send);
+            let (recv, start, count) = self.own_part("send", &send, &recv)?;
+            let t = self.admit_pair(Kind::AllReduce(op), &send, recv)?;
+            // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from `start`.
+            self.issue_counted(stream, &operands, count, |to, count| unsafe {
+                let (send, recv, op) = (send.ptr(), recv.span.ptr_at(start), op.to_c());
+                call!(
+                    to.api,
+                    HcclReduceScatter(send, recv, count, t, op, to.comm, to.stream)
+                )
+            })
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! How the uneven collectives divide their buffers.
+
+use std::sync::Arc;
+
+use super::issue::checked_count;
+use crate::{Error, Result};
+
+/// Each rank's part of a buffer, as a count and an offset in elements. A part may be empty.
+///
+/// It is cheap to clone, and a stream keeps it for as long as HCCL may read it.
+///
+/// ```
+/// let splits = hccl::Splits::new([2, 0, 3])?;
+/// assert_eq!(splits.part(2), Some(2..5));
+/// assert_eq!(splits.extent(), 5);
+/// # Ok::<(), hccl::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Splits(pub(super) Arc<Parts>);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Parts {
+    pub(super) counts: Vec<u64>,
+    pub(super) offsets: Vec<u64>,
+    extent: usize,
+    /// Two ranks whose parts overlap.
+    pub(super) overlap: Option<(usize, usize)>,
+}
+
+impl Splits {
+    /// Parts of these lengths, one after the other in rank order.
+    pub fn new(counts: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let mut end = 0usize;
+        Self::from_ranges(counts.into_iter().map(|count| {
+            let start = end;
+            end = end.saturating_add(count);
+            start..end
+        }))
+    }
+
+    /// Parts at these places, in rank order. They may leave gaps, and overlap in a buffer that is
+    /// only read.
+    pub fn from_ranges(parts: impl IntoIterator<Item = std::ops::Range<usize>>) -> Result<Self> {
+        let (mut counts, mut offsets, mut filled) = (Vec::new(), Vec::new(), Vec::new());
+        for (rank, part) in parts.into_iter().enumerate() {
+            let Some(count) = part.end.checked_sub(part.start) else {
+                let message = format!("rank {rank}'s part {part:?} ends before it starts");
+                return Err(Error::invalid(message));
+            };
+            counts.push(checked_count(count)?);
+            offsets.push(part.start as u64);
+            filled.extend((count > 0).then_some((part.start, part.end, rank)));
+        }
+        filled.sort_unstable();
+        let clash = filled.windows(2).find(|pair| pair[1].0 < pair[0].1);
+        Ok(Self(Arc::new(Parts {
+            counts,
+            offsets,
+            extent: filled.iter().map(|&(_, end, _)| end).max().unwrap_or(0),
+            overlap: clash.map(|pair| (pair[0].2, pair[1].2)),
+        })))
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.0.counts.len()
+    }
+
+    /// The place of one rank's part, if there is such a rank.
+    pub fn part(&self, rank: usize) -> Option<std::ops::Range<usize>> {
+        let (offset, count) = (self.0.offsets.get(rank)?, self.0.counts[rank]);
+        Some(*offset as usize..(offset + count) as usize)
+    }
+
+    /// The length of the shortest buffer that holds every part.
+    pub fn extent(&self) -> usize {
+        self.0.extent
+    }
+}
+
+/// How many elements each rank sends to each rank. All ranks need the same matrix.
+///
+/// It is cheap to clone, and a stream keeps it for as long as HCCL may read it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CountMatrix {
+    size: usize,
+    pub(super) counts: Arc<Vec<u64>>,
+}
+
+impl CountMatrix {
+    /// A matrix for `size` ranks, row by row: a row for each sender, a column for each receiver.
+    pub fn new(size: usize, counts: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let counts = (counts.into_iter().map(checked_count)).collect::<Result<Vec<_>>>()?;
+        if size.checked_mul(size) != Some(counts.len()) {
+            return Err(Error::invalid(format!(
+                "a matrix for {size} ranks needs {size} x {size} counts, not {}",
+                counts.len()
+            )));
+        }
+        let counts = Arc::new(counts);
+        Ok(Self { size, counts })
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// How many elements `rank` sends in all, or 0 if there is no such rank.
+    pub fn sent_by(&self, rank: usize) -> usize {
+        let mut rows = self.counts.chunks(self.size.max(1));
+        rows.nth(rank).into_iter().flatten().sum::<u64>() as usize
+    }
+
+    /// How many elements `rank` receives in all, or 0 if there is no such rank.
+    pub fn received_by(&self, rank: usize) -> usize {
+        let rows = self.counts.chunks(self.size.max(1));
+        rows.filter_map(|row| row.get(rank)).sum::<u64>() as usize
+    }
+}

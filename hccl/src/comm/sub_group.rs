@@ -1,0 +1,104 @@
+//! Groups within a group.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Mutex,
+};
+
+use acl::call;
+use sha2::{Digest, Sha256};
+
+use super::{Comm, Config, Origin, Place};
+use crate::{Error, ErrorKind, Result, net::lock};
+
+/// A communicator's standing as a parent.
+pub(super) struct Family {
+    is_sub_group: bool,
+    /// How many sub-groups have been made with each fingerprint.
+    made: Mutex<HashMap<u64, u64>>,
+}
+
+impl Family {
+    pub(super) fn new(is_sub_group: bool) -> Self {
+        Self {
+            is_sub_group,
+            made: Mutex::default(),
+        }
+    }
+
+    /// An id on which all members agree without talking, whatever other groups each has made.
+    fn next_id(&self, ranks: &[u32], name: Option<&str>) -> u64 {
+        let digest = Sha256::new()
+            .chain_update(format!("{ranks:?} {name:?}"))
+            .finalize();
+        let fingerprint = u64::from_le(bytemuck::pod_read_unaligned(&digest[..8]));
+        let mut made = lock(&self.made);
+        let count = made.entry(fingerprint).or_default();
+        *count += 1;
+        // The high bit keeps it from 0xffffffff, which stands for no group.
+        fingerprint.wrapping_add(*count) | 1 << 63
+    }
+}
+
+impl Comm {
+    /// Makes a communicator of some of the ranks, in which `ranks[i]` is rank `i`.
+    ///
+    /// Every member must call it with the same list and name. Other ranks need not, and get `None`.
+    /// It takes device memory of its own (see [`Config::with_buffer_mb`]), and cannot be split again.
+    ///
+    /// ```
+    /// let places = hccl::spawn(4, |world| {
+    ///     let first = world.rank() / 2 * 2;
+    ///     let config = hccl::Config::new().with_name(format!("tp{first}")).with_buffer_mb(32);
+    ///     let pair = world.sub_group(&[first, first + 1], &config)?.expect("a member");
+    ///     Ok((pair.name()?, pair.rank()))
+    /// })?;
+    /// assert_eq!(places[3], ("tp2".to_owned(), 1));
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "HcclCreateSubCommConfig", alias = "split")]
+    pub fn sub_group(&self, ranks: &[usize], config: &Config) -> Result<Option<Self>> {
+        let mut members = self
+            .members(ranks)
+            .map_err(|error| self.endpoint.blame(error.in_call("sub_group")))?;
+        let Some(rank) = ranks.iter().position(|&rank| rank == self.rank()) else {
+            return Ok(None);
+        };
+        config.to_c()?;
+        let place = Place::new(self.device(), rank, ranks.len(), config.timeout()?)?;
+        let id = self.family.next_id(&members, config.name.as_deref());
+        let (api, parent, _parent) = (self.device().api(), self.raw, self.endpoint.clone());
+        let (name, origin) = ("HcclCreateSubCommConfig", Origin::SubGroup { _parent });
+        let made = place.init(name, config, None, origin, move |c, comm| {
+            let (count, members) = (members.len() as u32, members.as_mut_ptr());
+            let (parent, rank) = (&mut parent.get(), rank as u32);
+            // SAFETY: `origin` keeps the parent, `members` holds `count`, and the rest is valid.
+            unsafe {
+                call!(
+                    api,
+                    HcclCreateSubCommConfig(parent, count, members, id, rank, c, comm)
+                )
+            }
+        });
+        made.map(Some)
+    }
+
+    fn members(&self, ranks: &[usize]) -> Result<Vec<u32>> {
+        self.endpoint.check()?;
+        if self.family.is_sub_group {
+            let message = "HCCL cannot split a sub-group again; split the first group instead";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if ranks.is_empty() {
+            return Err(Error::invalid("a group needs at least one rank"));
+        }
+        let mut seen = HashSet::new();
+        let member = |&rank: &usize| match seen.insert(rank) {
+            true => self.peer("the member", rank),
+            false => Err(Error::invalid(format!(
+                "rank {rank} is listed twice; list each member once"
+            ))),
+        };
+        ranks.iter().map(member).collect()
+    }
+}

@@ -1,0 +1,274 @@
+//! The collectives whose parts differ in length.
+//!
+//! They are called even with nothing to move, since the peers may have something.
+
+use std::{ffi::c_void, ptr};
+
+use acl::call;
+
+use super::{
+    Comm, CountMatrix, ReduceOp, Splits,
+    issue::{Buffer, wrong_length},
+    rules::Kind,
+};
+use crate::{AsView, AsViewMut, ElementOrDyn, Error, Operand, Result, Stream};
+
+impl Comm {
+    /// Puts rank `i`'s `send` into part `i` of every `recv`, and leaves the rest of `recv` alone.
+    ///
+    /// All ranks need the same counts in `splits`.
+    #[doc(alias = "HcclAllGatherV")]
+    #[inline]
+    pub fn all_gather_v<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        splits: &Splits,
+    ) -> Result<()> {
+        self.all_gather_v_of(stream, Buffer::input(send), Buffer::output(recv), splits)
+    }
+
+    fn all_gather_v_of(
+        &self,
+        stream: &Stream,
+        send: Buffer<'_>,
+        recv: Buffer<'_>,
+        splits: &Splits,
+    ) -> Result<()> {
+        self.method("all_gather_v", send.len(), || {
+            let t = self.admit_pair(Kind::AllGatherV, &send, &recv)?;
+            let own = self.divides_output(splits, &recv)?;
+            send.holds("send", own, format_args!("this rank's part"))?;
+            let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
+            // SAFETY: `send` holds `own` of type `t`, and `recv` each part of the kept arrays.
+            self.issue(stream, &operands, |to| unsafe {
+                let (send, recv) = (or_null(&send, own), or_null(&recv, splits.extent()));
+                let (counts, offsets) = arrays(splits);
+                call!(
+                    to.api,
+                    HcclAllGatherV(
+                        send, own as u64, recv, counts, offsets, t, to.comm, to.stream
+                    )
+                )
+            })
+        })
+    }
+
+    /// Combines part `i` of every rank's `send` into rank `i`'s `recv`.
+    ///
+    /// All ranks need the same counts in `splits`.
+    #[doc(alias = "HcclReduceScatterV")]
+    #[inline]
+    pub fn reduce_scatter_v<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        splits: &Splits,
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.reduce_scatter_v_of(
+            stream,
+            Buffer::input(send),
+            splits,
+            Buffer::output(recv),
+            op,
+        )
+    }
+
+    fn reduce_scatter_v_of(
+        &self,
+        stream: &Stream,
+        send: Buffer<'_>,
+        splits: &Splits,
+        recv: Buffer<'_>,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.method("reduce_scatter_v", send.len(), || {
+            let t = self.admit_pair(Kind::ReduceScatterV(op), &send, &recv)?;
+            let own = self.divides(splits, "send", &send)?;
+            recv.holds("recv", own, format_args!("this rank's part"))?;
+            let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
+            // SAFETY: `recv` holds `own` of type `t`, and `send` each part of the kept arrays.
+            self.issue(stream, &operands, |to| unsafe {
+                let (send, recv) = (or_null(&send, splits.extent()), or_null(&recv, own));
+                let ((counts, offsets), own, op) = (arrays(splits), own as u64, op.to_c());
+                call!(
+                    to.api,
+                    HcclReduceScatterV(send, counts, offsets, recv, own, t, op, to.comm, to.stream)
+                )
+            })
+        })
+    }
+
+    /// Puts part `j` of rank `i`'s `send` into part `i` of rank `j`'s `recv`, which must be as long.
+    ///
+    /// The rest of `recv` is left alone. A rank with nothing to send must still make the call.
+    ///
+    /// ```
+    /// use hccl::Splits;
+    ///
+    /// // Rank 0 has two tokens for rank 1, and rank 1 has none.
+    /// let got = hccl::spawn(2, |comm| {
+    ///     let (tokens, to, from): (&[i32], _, _) = match comm.rank() {
+    ///         0 => (&[7, 8], Splits::new([0, 2])?, Splits::new([0, 0])?),
+    ///         _ => (&[], Splits::new([0, 0])?, Splits::new([2, 0])?),
+    ///     };
+    ///     let stream = comm.device().new_stream()?;
+    ///     let (x, mut y) = (stream.upload(tokens)?, stream.zeros(from.extent())?);
+    ///     comm.all_to_all_v(&stream, &x, &to, &mut y, &from)?;
+    ///     stream.download(&y)
+    /// })?;
+    /// assert_eq!(got, [vec![], vec![7, 8]]);
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "HcclAlltoAllV")]
+    #[inline]
+    pub fn all_to_all_v<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        send_splits: &Splits,
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        recv_splits: &Splits,
+    ) -> Result<()> {
+        let (send, recv) = (Buffer::input(send), Buffer::output(recv));
+        self.all_to_all_v_of(stream, send, send_splits, recv, recv_splits)
+    }
+
+    fn all_to_all_v_of(
+        &self,
+        stream: &Stream,
+        send: Buffer<'_>,
+        sent: &Splits,
+        recv: Buffer<'_>,
+        received: &Splits,
+    ) -> Result<()> {
+        self.method("all_to_all_v", send.len(), || {
+            let t = self.admit_pair(Kind::Exchange, &send, &recv)?;
+            let to_self = self.divides(sent, "send", &send)?;
+            let from_self = self.divides_output(received, &recv)?;
+            if to_self != from_self {
+                return Err(Error::invalid(format!(
+                    "this rank sends itself {to_self} elements, but receives {from_self} from \
+                     itself; make its two splits agree"
+                )));
+            }
+            let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
+            // SAFETY: each buffer holds the parts of its kept arrays, of type `t`.
+            self.issue(
+                stream,
+                &[send.operand, recv.operand, kept[0], kept[1]],
+                |to| unsafe {
+                    let (send, recv) = (
+                        or_null(&send, sent.extent()),
+                        or_null(&recv, received.extent()),
+                    );
+                    let (s, r) = (arrays(sent), arrays(received));
+                    call!(
+                        to.api,
+                        HcclAlltoAllV(send, s.0, s.1, t, recv, r.0, r.1, t, to.comm, to.stream)
+                    )
+                },
+            )
+        })
+    }
+
+    /// [`all_to_all_v`](Self::all_to_all_v) where every rank knows all counts. The parts lie one
+    /// after the other in rank order, from the start of each buffer.
+    #[doc(alias = "HcclAlltoAllVC")]
+    #[inline]
+    pub fn all_to_all_vc<T: ElementOrDyn>(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<T> + ?Sized),
+        recv: &mut (impl AsViewMut<T> + ?Sized),
+        counts: &CountMatrix,
+    ) -> Result<()> {
+        self.all_to_all_vc_of(stream, Buffer::input(send), Buffer::output(recv), counts)
+    }
+
+    fn all_to_all_vc_of(
+        &self,
+        stream: &Stream,
+        send: Buffer<'_>,
+        recv: Buffer<'_>,
+        matrix: &CountMatrix,
+    ) -> Result<()> {
+        self.method("all_to_all_vc", send.len(), || {
+            let t = self.admit_pair(Kind::Directed, &send, &recv)?;
+            self.is_for_group("the matrix is", matrix.size())?;
+            let (sent, received) = (matrix.sent_by(self.rank()), matrix.received_by(self.rank()));
+            reaches("send", &send, sent)?;
+            reaches("recv", &recv, received)?;
+            let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
+            // SAFETY: the buffers hold this rank's row and column of the kept matrix, of type `t`.
+            self.issue(stream, &operands, |to| unsafe {
+                // This call refuses null and equal addresses, even for an empty side.
+                let [no_send, no_recv] = self.placeholders.map(|raw| raw.get());
+                let send = if sent == 0 { no_send } else { send.ptr() };
+                let recv = if received == 0 { no_recv } else { recv.ptr() };
+                let matrix = matrix.counts.as_ptr().cast();
+                call!(
+                    to.api,
+                    HcclAlltoAllVC(send, matrix, t, recv, t, to.comm, to.stream)
+                )
+            })
+        })
+    }
+
+    /// Requires `splits` to suit the group and the argument `name`, and gives this rank's count.
+    fn divides(&self, splits: &Splits, name: &str, buffer: &Buffer<'_>) -> Result<usize> {
+        self.is_for_group("the splits are", splits.size())?;
+        reaches(name, buffer, splits.extent())?;
+        Ok(splits.0.counts[self.rank()] as usize)
+    }
+
+    fn divides_output(&self, splits: &Splits, recv: &Buffer<'_>) -> Result<usize> {
+        match splits.0.overlap {
+            None => self.divides(splits, "recv", recv),
+            Some((a, b)) => Err(Error::invalid(format!(
+                "the parts of ranks {a} and {b} overlap in recv; give each its own elements"
+            ))),
+        }
+    }
+
+    fn is_for_group(&self, what: &str, size: usize) -> Result<()> {
+        match size == self.size {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "{what} for {size} ranks, but the group has {}; give a count for each, even 0",
+                self.size
+            ))),
+        }
+    }
+}
+
+fn reaches(name: &str, buffer: &Buffer<'_>, extent: usize) -> Result<()> {
+    match buffer.len() {
+        len if len >= extent => Ok(()),
+        len => Err(wrong_length(
+            name,
+            len,
+            extent,
+            format_args!("to hold every part"),
+        )),
+    }
+}
+
+/// HCCL takes null for a side that is empty, and may refuse an address that equals the other's.
+fn or_null(buffer: &Buffer<'_>, used: usize) -> *mut c_void {
+    if used == 0 {
+        ptr::null_mut()
+    } else {
+        buffer.ptr()
+    }
+}
+
+fn arrays(splits: &Splits) -> (*const c_void, *const c_void) {
+    (
+        splits.0.counts.as_ptr().cast(),
+        splits.0.offsets.as_ptr().cast(),
+    )
+}

@@ -1,0 +1,39 @@
+//! Ranks as threads.
+
+use acl::internal::run_ranks;
+
+use crate::{Comm, Config, Device, Result, RootInfo};
+
+/// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
+/// rank order.
+///
+/// The first error or panic poisons the group, so that the other ranks' waits end, and is returned.
+///
+/// ```
+/// let ranks = hccl::spawn(3, |comm| Ok(comm.rank()))?;
+/// assert_eq!(ranks, [0, 1, 2]);
+/// # Ok::<(), hccl::Error>(())
+/// ```
+pub fn spawn<R: Send>(size: usize, body: impl Fn(Comm) -> Result<R> + Sync) -> Result<Vec<R>> {
+    let devices = (0..size).map(Device::new).collect::<Result<Vec<_>>>()?;
+    spawn_with(&devices, &Config::new(), body)
+}
+
+/// Like [`spawn`], with rank `i` on `devices[i]`, and with options.
+pub fn spawn_with<R: Send>(
+    devices: &[Device],
+    config: &Config,
+    body: impl Fn(Comm) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let size = devices.len();
+    let _span = tracing::info_span!("spawn", size).entered();
+    config.to_c()?;
+    let timeout = config.timeout()?;
+    let guards = Device::lock_inits(devices, timeout)?;
+    let root = RootInfo::within(devices[0], timeout)?;
+    run_ranks(guards, |rank, guard, kept| {
+        let comm = Comm::rooted(&root, rank, size, devices[rank], config, Some(guard))?;
+        *kept = Some(comm.endpoint().clone());
+        body(comm)
+    })
+}
