@@ -45,6 +45,8 @@ mod pool;
 mod request;
 mod state;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 pub use channel::Channel;

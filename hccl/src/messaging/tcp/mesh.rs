@@ -53,7 +53,19 @@ impl Listener {
     ///
     /// It can be called again for each client, also after a timeout.
     pub fn accept(&mut self, options: &Options) -> Result<Endpoint> {
-        Mesh::new(0, 2, options)?.form(Some(&mut self.listener), &[], &self.secret)
+        let deadline = Deadline::after(options.connect_timeout);
+        loop {
+            let mesh = Mesh {
+                deadline,
+                ..Mesh::new(0, 2, options)?
+            };
+            match mesh.form(Some(&mut self.listener), &[], &self.secret) {
+                Err(error) if error.kind() == ErrorKind::Disconnected => {
+                    tracing::debug!(%error, "passed over a client that has given up");
+                }
+                formed => return formed,
+            }
+        }
     }
 
     /// Waits for a group to connect. `addresses` holds the listeners of all ranks, in rank order.
@@ -208,7 +220,10 @@ impl<'a> Mesh<'a> {
 
     fn start(mut self) -> Result<Endpoint> {
         // No rank may listen for heartbeats while another is still connecting.
-        let deadline = self.deadline;
+        // Those who came just in time are not turned away now.
+        let deadline = self
+            .deadline
+            .max(Deadline::after(self.options.peer_timeout));
         self.each_peer(|_, channel| channel.send(&(), deadline))?;
         self.each_peer(|_, channel| channel.recv(deadline))?;
         let split = |peer: Option<(Channel, Hello)>| match peer {

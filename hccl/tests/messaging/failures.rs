@@ -1,0 +1,181 @@
+//! Peers that close, die or freeze.
+
+use std::{
+    env,
+    process::{Child, Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use hccl::{
+    ErrorKind, Result,
+    messaging::{Channel, Endpoint, EventKind, Options},
+    ranktable::RankTable,
+};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::fixture::*;
+
+on_both_transports!(
+    a_killed_peer_fails_its_requests,
+    a_frozen_peer_fails_its_requests,
+    a_lost_peer_leaves_the_others_alone,
+    an_idle_peer_is_not_lost,
+    dropping_delivers_what_was_sent,
+    closing_reports_what_was_never_received,
+);
+
+const VICTIM: &str = "MESSAGING_VICTIM";
+
+fn impatient() -> Options {
+    Options::new().with_peer_timeout(Duration::from_millis(1500))
+}
+
+/// Rank 1, in a process of its own.
+struct Victim(Child);
+
+impl Drop for Victim {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+/// The process runs the calling test again, and stays in here.
+fn meet_victim(transport: &Transport) -> Result<(Endpoint, Victim)> {
+    if let Ok(place) = env::var(VICTIM) {
+        let endpoint = match transport {
+            Transport::Tcp => Endpoint::connect(place, &secret(), &Options::new()),
+            _ => Endpoint::over_hccd(&place.parse::<RankTable>()?, 1, &Options::new()),
+        }?;
+        endpoint.send(pattern(1, 1 << 20), 0, 0, LONG)?;
+        panic!("the victim's message was received");
+    }
+    let (mut listener, table) = (listen(), table(2));
+    let place = match transport {
+        Transport::Tcp => listener.local_addr().to_string(),
+        _ => table.to_json(),
+    };
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap()]);
+    let victim = Victim(
+        command
+            .env(VICTIM, place)
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap(),
+    );
+    let endpoint = match transport {
+        Transport::Tcp => listener.accept(&impatient()),
+        _ => Endpoint::over_hccd(&table, 0, &impatient()),
+    };
+    Ok((endpoint?, victim))
+}
+
+fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()> {
+    let (endpoint, victim) = meet_victim(transport)?;
+    let message = endpoint.probe(1, 0, LONG)?;
+    let mut channel: Channel<Vec<u8>> = endpoint.channel(1, "idle", 1)?;
+    let pid = Pid::from_child(&victim.0);
+    kill_process(pid, Signal::STOP).unwrap();
+    rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::UNTRACED).unwrap();
+    let receive = message.receive(vec![0u8; 1 << 20])?;
+    let send = endpoint.isend(vec![5u8; 3], 1, 0)?;
+    kill_process(pid, signal).unwrap();
+
+    assert_error(
+        endpoint.probe(1, 1, LONG).unwrap_err(),
+        ErrorKind::Disconnected,
+        words,
+    );
+    for (mut request, len) in [(receive, 1 << 20), (send, 3)] {
+        let failed = request.wait(LONG).unwrap_err();
+        // libhccd cannot cancel a request, so its network card may still touch the buffer.
+        let returned = matches!(transport, Transport::Tcp).then_some(len);
+        assert_eq!(failed.buffer.as_ref().map(Vec::len), returned);
+        assert_error(failed, ErrorKind::Disconnected, "rank 1");
+    }
+    assert_eq!(endpoint.next_event(LONG)?.kind, EventKind::MessageWaiting);
+    assert_error(
+        channel.incoming().unwrap_err(),
+        ErrorKind::Disconnected,
+        "rank 1",
+    );
+    assert_error(
+        channel.send(vec![], ()).unwrap_err(),
+        ErrorKind::Disconnected,
+        "rank 1",
+    );
+    Ok(())
+}
+
+fn a_killed_peer_fails_its_requests(transport: &Transport) -> Result<()> {
+    lose_victim(transport, Signal::KILL, "rank 1")
+}
+
+fn a_frozen_peer_fails_its_requests(transport: &Transport) -> Result<()> {
+    lose_victim(transport, Signal::STOP, "silent for 1.5s")
+}
+
+fn a_lost_peer_leaves_the_others_alone(transport: &Transport) -> Result<()> {
+    let [a, b, c] = transport.group(&impatient());
+    let clone = c.clone();
+    c.close(LONG)?;
+    assert_error(
+        clone.try_probe(0, 0).unwrap_err(),
+        ErrorKind::Poisoned,
+        "closed",
+    );
+    assert_error(
+        a.probe(2, 0, LONG).unwrap_err(),
+        ErrorKind::Disconnected,
+        "rank 2",
+    );
+    assert_error(a.check(2).unwrap_err(), ErrorKind::Disconnected, "rank 2");
+    drop(a.isend(vec![1u8], 1, 0)?);
+    assert_eq!(b.recv::<u8>(0, 0, LONG)?, [1]);
+    Ok(())
+}
+
+fn an_idle_peer_is_not_lost(transport: &Transport) -> Result<()> {
+    let [a, b] = transport.group(&impatient());
+    thread::sleep(Duration::from_secs(2));
+    a.check(1).and(b.check(0))
+}
+
+fn dropping_delivers_what_was_sent(transport: &Transport) -> Result<()> {
+    let [a, b] = transport.group(&Options::new().with_peer_timeout(LONG));
+    for len in [1, 1 << 20] {
+        drop(a.isend(pattern(2, len), 1, 0)?);
+    }
+    let dropping = thread::spawn(move || drop(a));
+    thread::sleep(SHORT);
+    for len in [1, 1 << 20] {
+        assert!(b.recv::<u8>(0, 0, LONG)? == pattern(2, len));
+    }
+    dropping.join().unwrap();
+    Ok(())
+}
+
+fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> {
+    let [a, b] = transport.pair();
+    let mut send = a.isend(vec![1u8; 4], 1, 6)?;
+    let error = a.close(SHORT).unwrap_err();
+    assert_error(
+        error,
+        ErrorKind::Timeout,
+        "rank 1 has not received the 4 bytes sent on tag 6",
+    );
+    assert_error(send.wait(LONG).unwrap_err(), ErrorKind::Poisoned, "closed");
+    drop((send, b));
+
+    // Neither waits out its timeout for the other.
+    let both = transport.pair();
+    thread::scope(|scope| {
+        for endpoint in both {
+            drop(endpoint.isend(vec![1u8], 1 - endpoint.rank(), 0)?);
+            let close = move || endpoint.close(LONG).unwrap_err();
+            scope.spawn(|| assert_error(close(), ErrorKind::Disconnected, "rank"));
+        }
+        Ok(())
+    })
+}

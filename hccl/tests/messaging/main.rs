@@ -1,0 +1,8 @@
+//! Tagged messaging, through its public API.
+
+mod channels;
+mod failures;
+mod fixture;
+mod random;
+mod requests;
+mod setup;

@@ -1,0 +1,140 @@
+//! Random peers, tags, sizes and timing lose, repeat and reorder nothing.
+
+use std::{collections::BTreeMap, thread, time::Duration};
+
+use hccl::{
+    Result,
+    messaging::{Endpoint, Options, RequestSet},
+};
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed, TestRunner},
+};
+
+use crate::fixture::*;
+
+on_both_transports!(every_message_arrives_once_and_in_order);
+
+const RANKS: usize = 3;
+const TAGS: u32 = 3;
+
+#[derive(Clone, Debug)]
+struct Letter {
+    from: usize,
+    to: usize,
+    tag: u32,
+    len: usize,
+    pauses: [u64; 2],
+    /// When the receiver turns to this letter's peer and tag, whatever the order of sending.
+    turn: u8,
+    is_discarded: bool,
+}
+
+fn letter() -> impl Strategy<Value = Letter> {
+    let len = prop_oneof![Just(0), 1..200usize, 60_000..70_000usize, 0..1_200_000usize];
+    let pause = || prop_oneof![4 => Just(0), 1 => 0..3000u64];
+    let route = (0..RANKS, 1..RANKS, 0..TAGS);
+    (
+        route,
+        len,
+        [pause(), pause()],
+        any::<u8>(),
+        prop::bool::weighted(0.1),
+    )
+        .prop_map(
+            |((from, step, tag), len, pauses, turn, is_discarded)| Letter {
+                from,
+                to: (from + step) % RANKS,
+                tag,
+                len,
+                pauses,
+                turn,
+                is_discarded,
+            },
+        )
+}
+
+fn send(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
+    let mut sends = RequestSet::new(endpoint);
+    for (index, it) in letters
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.from == endpoint.rank())
+    {
+        thread::sleep(Duration::from_micros(it.pauses[0]));
+        sends.push(
+            endpoint.isend(pattern(index, it.len), it.to, it.tag)?,
+            index,
+        )?;
+    }
+    finish(sends, letters)
+}
+
+fn receive(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
+    let ours = letters
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.to == endpoint.rank());
+    let mut expected = BTreeMap::<_, Vec<_>>::new();
+    for (index, it) in ours.clone().rev() {
+        expected.entry((it.from, it.tag)).or_default().push(index);
+    }
+    let mut turns = Vec::from_iter(ours.map(|(_, it)| (it.turn, it.from, it.tag)));
+    turns.sort_unstable();
+    let mut receives = RequestSet::new(endpoint);
+    for (_, from, tag) in turns {
+        let index = expected.get_mut(&(from, tag)).unwrap().pop().unwrap();
+        thread::sleep(Duration::from_micros(letters[index].pauses[1]));
+        let message = endpoint.probe(from, tag, LONG)?;
+        assert_eq!(message.len(), letters[index].len, "letter {index}");
+        if !letters[index].is_discarded {
+            receives.push(message.receive(vec![0; letters[index].len])?, index)?;
+        }
+    }
+    finish(receives, letters)
+}
+
+fn finish(mut set: RequestSet<Vec<u8>, usize>, letters: &[Letter]) -> Result<()> {
+    while !set.is_empty() {
+        for done in set.wait_some(LONG)? {
+            let index = done.user;
+            assert!(
+                done.result? == pattern(index, letters[index].len),
+                "letter {index}"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn every_message_arrives_once_and_in_order(transport: &Transport) -> Result<()> {
+    let config = Config {
+        cases: 16,
+        max_shrink_iters: 0,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let case = |letters: Vec<Letter>| {
+        let group: [_; RANKS] = transport.group(&Options::new());
+        thread::scope(|scope| {
+            for endpoint in &group {
+                scope.spawn(|| send(endpoint, &letters).unwrap());
+                scope.spawn(|| receive(endpoint, &letters).unwrap());
+            }
+        });
+        for endpoint in &group {
+            for peer in (0..RANKS).filter(|&peer| peer != endpoint.rank()) {
+                for tag in 0..TAGS {
+                    // It follows any repeated message.
+                    drop(group[peer].isend(vec![-1i64], endpoint.rank(), tag)?);
+                    prop_assert_eq!(endpoint.recv::<i64>(peer, tag, LONG)?, [-1]);
+                }
+            }
+        }
+        Ok(())
+    };
+    let letters = prop::collection::vec(letter(), 0..80);
+    TestRunner::new(config).run(&letters, case).unwrap();
+    Ok(())
+}
