@@ -1,11 +1,29 @@
 //! The `bench` subcommand.
 
+mod args;
+mod collectives;
+mod element;
+mod names;
+mod op;
+mod pattern;
+mod pin;
+mod plan;
+mod report;
+mod shape;
+mod sizes;
+mod start;
+mod subject;
+mod sweep;
+mod team;
+mod timing;
+
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
-pub struct Args {}
+pub use args::Args;
 
-pub fn main(_: Args) -> ExitCode {
-    eprintln!("hccl-rs bench is not built yet");
-    ExitCode::FAILURE
+pub fn main(args: Args) -> ExitCode {
+    ExitCode::from(start::start(&args).unwrap_or_else(|error| {
+        eprintln!("hccl-rs: {error}");
+        1
+    }))
 }

@@ -132,12 +132,7 @@ impl Job {
             ),
             None => command.env_remove("HCCL_RS_RANK_TABLE"),
         };
-        let cards = table.iter().flat_map(RankTable::ranks);
-        let devices = cards
-            .map(|entry| entry.physical_id().0 as usize + 1)
-            .max()
-            .unwrap_or(ranks);
-        if devices > DEFAULT_MOCK_DEVICES && env::var_os("HCCL_MOCK_DEVICES").is_none() {
+        if let Some(devices) = mock_devices_for(table.as_ref(), ranks) {
             command.env("HCCL_MOCK_DEVICES", devices.to_string());
         }
         command.envs(self.variables.iter().cloned());
@@ -172,6 +167,16 @@ impl Job {
             _ => Ok(ranks),
         }
     }
+}
+
+/// What `HCCL_MOCK_DEVICES` must be raised to, if it is unset and the default is too low.
+pub(crate) fn mock_devices_for(table: Option<&RankTable>, ranks: usize) -> Option<usize> {
+    let cards = table.into_iter().flat_map(RankTable::ranks);
+    let needed = cards
+        .map(|entry| entry.physical_id().0 as usize + 1)
+        .max()
+        .unwrap_or(ranks);
+    (needed > DEFAULT_MOCK_DEVICES && env::var_os("HCCL_MOCK_DEVICES").is_none()).then_some(needed)
 }
 
 fn random_hex() -> Result<String> {

@@ -11,8 +11,8 @@ mod processes;
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::builder::RangedU64ValueParser;
-pub(crate) use job::Job;
 use job::Nodes;
+pub(crate) use job::{Job, mock_devices_for};
 
 /// Start one process per rank on this host
 ///

@@ -1,0 +1,90 @@
+//! What the flags come to for a number of ranks, checked before any rank starts.
+
+use hccl::{DataType, Error, ErrorKind, Result};
+
+use super::{
+    Args, element::exact_up_to, names::Named, op::Op, pattern::Pattern, shape::Place, sizes,
+};
+
+pub struct Plan<'a> {
+    pub args: &'a Args,
+    pub ranks: usize,
+    /// In bytes, each of whole elements on every rank.
+    pub sizes: Vec<usize>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(args: &'a Args, ranks: usize) -> Result<Self> {
+        let Args {
+            op, root, datatype, ..
+        } = *args;
+        if ranks < op.min_ranks() {
+            let (name, least) = (op.name(), op.min_ranks());
+            return Err(Error::invalid(format!(
+                "{name} needs at least {least} ranks, and there is {ranks}; raise -p"
+            )));
+        }
+        if root >= ranks {
+            return Err(Error::invalid(format!(
+                "the root (-r {root}) is not one of the ranks, 0 to {}",
+                ranks - 1
+            )));
+        }
+        if op.reduces() && exact_up_to(datatype).is_none() {
+            let message = format!("no chip reduces {datatype}; choose another -d, such as f16");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let asked = args.sizes.list()?;
+        let sizes = match op {
+            Op::Barrier => vec![0],
+            _ => sizes::fit(&asked, datatype.size() * op.parts(ranks)),
+        };
+        Ok(Self { args, ranks, sizes })
+    }
+
+    pub fn largest(&self) -> usize {
+        self.sizes.iter().copied().max().unwrap_or(0)
+    }
+
+    pub fn element(&self) -> DataType {
+        self.args.datatype
+    }
+
+    pub fn place(&self, rank: usize) -> Place {
+        Place {
+            rank,
+            ranks: self.ranks,
+            root: self.args.root,
+        }
+    }
+
+    pub fn pattern(&self, seed: u64) -> Pattern {
+        Pattern {
+            element: self.element(),
+            reduction: self.args.op.reduces().then_some(self.args.reduction),
+            ranks: self.ranks,
+            seed,
+        }
+    }
+
+    /// The mock's devices are this host's memory, and the kernel kills what overdraws that.
+    pub fn require_host_memory(&self) -> Result<()> {
+        let info = rustix::system::sysinfo();
+        let have = info.totalram as f64 * f64::from(info.mem_unit);
+        // The input, the output, their copy on the host, and the source of refills.
+        let buffers = 3 + usize::from(self.args.timing.refill);
+        let need = (self.largest() * buffers) as f64 * self.ranks as f64;
+        if need <= have {
+            return Ok(());
+        }
+        let gib = f64::from(1 << 30);
+        let message = format!(
+            "{} ranks of the mock need up to {:.1} GiB for the largest size, and this host has \
+             {:.1} GiB; lower -e or -p",
+            self.ranks,
+            need / gib,
+            have / gib
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+}

@@ -1,0 +1,162 @@
+//! Getting the ranks running: as processes, as threads, or as one rank of a launcher's.
+
+use std::{collections::HashSet, env, process, thread, time::Duration};
+
+use hccl::{
+    Backend, Comm, Config, Error, ErrorKind, Launch, Result, Runtime, ranktable::RankTable,
+};
+
+use super::{Args, plan::Plan, sweep};
+use crate::run::{Job, mock_devices_for};
+
+/// Gives the exit code.
+pub fn start(args: &Args) -> Result<u8> {
+    let Some(launch) = Launch::detect()? else {
+        return start_ranks(args);
+    };
+    match be_rank(args, &launch) {
+        // Only rank 0 fails, so that no launcher ends it before it has printed.
+        Ok(right) => Ok(u8::from(!right && launch.rank() == 0)),
+        Err(error) => {
+            // Every rank meets these alike. A launcher ends the others once rank 0 has spoken.
+            if launch.rank() > 0
+                && matches!(
+                    error.kind(),
+                    ErrorKind::InvalidInput | ErrorKind::Unsupported
+                )
+            {
+                thread::sleep(Duration::from_secs(2));
+            }
+            Err(error)
+        }
+    }
+}
+
+fn be_rank(args: &Args, launch: &Launch) -> Result<bool> {
+    let (launcher, size) = (launch.launcher(), launch.size());
+    if args.ranks.threads {
+        return Err(Error::invalid(format!(
+            "{launcher} has made each rank a process; drop --threads"
+        )));
+    }
+    let plan = Plan::new(args, size)?;
+    let table = args
+        .ranks
+        .rank_table
+        .as_ref()
+        .map(RankTable::read)
+        .transpose()?;
+    load(table.as_ref(), size)?;
+    let comm = match &table {
+        None => Comm::from_env()?,
+        Some(table) if table.len() == size => {
+            Comm::from_rank_table(table, launch.rank(), &Config::new())?
+        }
+        Some(table) => {
+            return Err(Error::invalid(format!(
+                "{launcher} started {size} ranks, but the rank table has {}; make them agree",
+                table.len()
+            )));
+        }
+    };
+    sweep::run(&plan, &comm)
+}
+
+fn start_ranks(args: &Args) -> Result<u8> {
+    let table = args
+        .ranks
+        .rank_table
+        .as_ref()
+        .map(RankTable::read)
+        .transpose()?;
+    let runtime = load(table.as_ref(), args.ranks.npus.unwrap_or(0))?;
+    let devices = runtime.devices()?.len();
+    let is_mock = runtime.backend() == Backend::Mock;
+    let ranks = (table.as_ref().map(RankTable::len))
+        .or(args.ranks.npus)
+        .unwrap_or(devices.max(1));
+    let plan = Plan::new(args, ranks)?;
+    match &table {
+        Some(table) => require_one_host(args, table, is_mock)?,
+        None if ranks > devices => {
+            let variable = if is_mock {
+                "HCCL_MOCK_DEVICES"
+            } else {
+                "ASCEND_RT_VISIBLE_DEVICES"
+            };
+            return Err(Error::invalid(format!(
+                "{ranks} ranks need a device each, and there are {devices}; lower -p, or check {variable}"
+            )));
+        }
+        None => {}
+    }
+    if is_mock {
+        plan.require_host_memory()?;
+    }
+    if args.ranks.threads {
+        return as_threads(&plan, table.as_ref()).map(|right| u8::from(!right));
+    }
+    let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+    let mut job = Job::new(program, env::args_os().skip(1).collect());
+    job.ranks = Some(ranks);
+    job.rank_table = args.ranks.rank_table.clone();
+    if runtime.paths().is_empty() {
+        // The fall-back to the mock has been announced once.
+        job.variables
+            .push(("HCCL_RS_BACKEND".into(), "mock".into()));
+    }
+    job.run()
+}
+
+/// Loads the runtime, which if it is the mock's gets enough devices.
+fn load(table: Option<&RankTable>, ranks: usize) -> Result<&'static Runtime> {
+    if let Some(devices) = mock_devices_for(table, ranks) {
+        // SAFETY: the command starts no thread before the runtime is loaded.
+        unsafe { env::set_var("HCCL_MOCK_DEVICES", devices.to_string()) };
+    }
+    Runtime::get()
+}
+
+/// The mock can play several servers, with a process for each rank.
+fn require_one_host(args: &Args, table: &RankTable, is_mock: bool) -> Result<()> {
+    let cards: HashSet<_> = table
+        .ranks()
+        .iter()
+        .map(|entry| entry.physical_id())
+        .collect();
+    if cards.len() == table.len() && table.server_count().is_none_or(|servers| servers == 1) {
+        return Ok(());
+    }
+    match (is_mock, args.ranks.threads) {
+        (true, false) => Ok(()),
+        (true, true) => Err(Error::invalid(
+            "the rank table has several servers, and a process is on one; drop --threads",
+        )),
+        (false, _) => Err(Error::invalid(
+            "the rank table has several servers; on each, run `hccl-rs run --nodes M --node-rank I \
+             --rank-table FILE -- hccl-rs bench ...`, or use mpirun",
+        )),
+    }
+}
+
+fn as_threads(plan: &Plan<'_>, table: Option<&RankTable>) -> Result<bool> {
+    let Some(table) = table else {
+        return Ok(hccl::spawn(plan.ranks, |comm| sweep::run(plan, &comm))?[0]);
+    };
+    let be_rank = |rank| {
+        let comm = Comm::from_rank_table(table, rank, &Config::new());
+        comm.and_then(|comm| sweep::run(plan, &comm))
+            .unwrap_or_else(|error| {
+                // The other threads would wait for this one until their deadline.
+                let _last_word = std::io::stderr().lock();
+                eprintln!("hccl-rs: {error}");
+                process::exit(1)
+            })
+    };
+    Ok(thread::scope(|scope| {
+        for rank in 1..plan.ranks {
+            scope.spawn(move || be_rank(rank));
+        }
+        be_rank(0)
+    }))
+}

@@ -1,0 +1,55 @@
+//! What a sweep times. Each library, and each family of operations, is one [`Subject`].
+
+use hccl::{Comm, Device, Dyn, Result, SharedBuffer, Stream};
+
+use super::{
+    args::Lib,
+    collectives::Collectives,
+    plan::Plan,
+    shape::{Piece, Shape},
+};
+
+/// One rank's means of running the operation, set up once for the whole sweep.
+pub trait Subject {
+    /// Gets ready for calls whose larger buffer holds `count` elements.
+    fn trial(&mut self, count: usize) -> Result<Trial<'_>>;
+}
+
+/// Every rank calls this at the same point, so it may communicate.
+pub fn open<'a>(plan: &'a Plan<'a>, comm: &'a Comm) -> Result<Box<dyn Subject + 'a>> {
+    match plan.args.lib {
+        Lib::Hccl => Ok(Box::new(Collectives { plan, comm })),
+    }
+}
+
+/// One size on one rank.
+pub struct Trial<'a> {
+    pub buffers: Buffers,
+    pub call: Call<'a>,
+}
+
+/// Queues the operation once. The ranks meet before the first call, and before a check.
+pub type Call<'a> = Box<dyn FnMut(&Stream) -> Result<()> + 'a>;
+
+/// The sweep fills the input with this rank's pattern, and checks the output.
+pub struct Buffers {
+    pub input: SharedBuffer<Dyn>,
+    pub output: SharedBuffer<Dyn>,
+    /// What the output must start with.
+    pub answer: Vec<Piece>,
+}
+
+impl Buffers {
+    pub fn new(plan: &Plan<'_>, device: Device, shape: Shape) -> Result<Self> {
+        let alloc = |len| {
+            device
+                .alloc_dyn(plan.element(), len)
+                .map(SharedBuffer::from)
+        };
+        Ok(Self {
+            input: alloc(shape.input)?,
+            output: alloc(shape.output_len())?,
+            answer: shape.output,
+        })
+    }
+}
