@@ -1,17 +1,72 @@
 //! The `doctor` subcommand.
 
+mod install;
 mod layout;
+mod scrub;
+mod selftest;
 
-use std::process::ExitCode;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use layout::Layout;
+use hccl::{Error, Result};
+use serde_json::json;
 
-/// Say whether the bindings agree with the installed CANN's headers
+use install::Install;
+
+/// Say what this program runs on, and whether it works
+///
+/// It reports the backend, the libraries, the release, the chips, the features, and whether the
+/// bindings agree with the installed headers. The report holds no address, host name or secret, so
+/// it can be pasted into a bug. The exit code is 1 if anything is wrong.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
 
-pub fn main(_: Args) -> ExitCode {
-    let layout = Layout::check();
-    println!("layout     {layout}");
-    ExitCode::from(u8::from(matches!(layout, Layout::Differs { .. })))
+    #[command(flatten)]
+    selftest: selftest::Args,
+}
+
+pub fn main(args: Args) -> ExitCode {
+    match run(&args) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("hccl-rs: {}", scrub::message(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(args: &Args) -> Result<bool> {
+    if let Some(first) = args.selftest.worker_from {
+        return selftest::work(&args.selftest, first).map(|()| true);
+    }
+    let cases = args.selftest.cases()?;
+    let say = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
+    let install = Install::inspect();
+    say(&install)?;
+    let mut tested = None;
+    if args.selftest.selftest && install.error.is_none() {
+        let ranks = args.selftest.ranks(install.devices.len())?;
+        say(&format_args!("\nselftest on {ranks} rank(s)"))?;
+        let summary = selftest::run(&args.selftest, &cases, ranks, |result| say(result))?;
+        say(&summary)?;
+        tested = Some(summary);
+    }
+    let ok = install.is_sound() && tested.as_ref().is_none_or(selftest::Summary::is_sound);
+    if args.json {
+        let mut report = json!(install);
+        report["selftest"] = json!(tested);
+        report["ok"] = ok.into();
+        print(&report)?;
+    }
+    Ok(ok)
+}
+
+fn print(text: &dyn std::fmt::Display) -> Result<()> {
+    writeln!(io::stdout(), "{text}").map_err(|error| Error::io("printing the report", error))
 }

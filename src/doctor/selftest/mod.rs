@@ -1,0 +1,103 @@
+//! `doctor --selftest`: every feature against known answers.
+//!
+//! A feature adds a file with its `CASES`, and a line to [`FEATURES`].
+
+mod asynchronous;
+mod case;
+mod collectives;
+mod events;
+mod graphs;
+mod groups;
+mod in_place;
+mod memory;
+mod point_to_point;
+mod supervisor;
+mod worker;
+
+use hccl::{Error, Result};
+
+use case::{Case, expect};
+pub use supervisor::{Summary, run};
+pub use worker::work;
+
+/// Neighbouring cases on ranks share a communicator, which takes seconds to form on hardware.
+const FEATURES: &[&[Case]] = &[
+    memory::CASES,
+    events::CASES,
+    collectives::CASES,
+    in_place::CASES,
+    point_to_point::CASES,
+    groups::CASES,
+    asynchronous::CASES,
+    graphs::CASES,
+];
+
+const DEFAULT_RANKS: usize = 4;
+
+#[derive(clap::Args)]
+#[group(id = "selftest-options")]
+pub struct Args {
+    /// Also run every feature against known answers. The devices should be idle
+    #[arg(long)]
+    pub selftest: bool,
+
+    /// Run only the cases whose names start with one of these, such as memory,collectives/all-reduce
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        requires = "selftest"
+    )]
+    only: Vec<String>,
+
+    /// How many devices to test on [default: up to 4]
+    #[arg(short = 'p', long, value_name = "N", requires = "selftest")]
+    npus: Option<usize>,
+
+    /// The time for all cases. No case gets more than a third of it
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value_t = 55,
+        requires = "selftest"
+    )]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    time_limit: u32,
+
+    /// Be the process that runs the cases, from this one on
+    #[arg(long, hide = true, requires = "npus")]
+    pub worker_from: Option<usize>,
+}
+
+impl Args {
+    pub fn cases(&self) -> Result<Vec<&'static Case>> {
+        let all = FEATURES.iter().copied().flatten();
+        let picks = |start: &String, case: &Case| {
+            case.name
+                .starts_with(&start.trim().to_lowercase().replace('_', "-"))
+        };
+        if let Some(unknown) = self
+            .only
+            .iter()
+            .find(|start| !all.clone().any(|case| picks(start, case)))
+        {
+            let names = Vec::from_iter(all.map(|case| case.name)).join(", ");
+            return Err(Error::invalid(format!(
+                "no case starts with {unknown:?}; there are {names}"
+            )));
+        }
+        let is_picked = |case: &&Case| self.only.iter().any(|start| picks(start, case));
+        Ok(all
+            .filter(|case| self.only.is_empty() || is_picked(case))
+            .collect())
+    }
+
+    pub fn ranks(&self, devices: usize) -> Result<usize> {
+        match self.npus.unwrap_or(devices.min(DEFAULT_RANKS)) {
+            ranks if (1..=devices).contains(&ranks) => Ok(ranks),
+            ranks => Err(Error::invalid(format!(
+                "-p is {ranks}, but this process sees {devices} device(s); give 1 to {devices}"
+            ))),
+        }
+    }
+}

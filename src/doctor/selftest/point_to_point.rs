@@ -1,0 +1,47 @@
+//! Send and receive.
+
+use hccl::{Comm, Result, Stream, Transfer};
+
+use super::{
+    Case,
+    case::{PART, data, need_peer},
+    expect,
+};
+
+pub const CASES: &[Case] = &[
+    Case::on_ranks("send-recv/chain", chain),
+    Case::on_ranks("send-recv/batch", batch),
+];
+
+/// Rank 0's data is handed on from rank to rank.
+fn chain(comm: &Comm, stream: &Stream) -> Result<()> {
+    need_peer(comm.size())?;
+    let rank = comm.rank();
+    let mut x = stream.upload(&data(rank, PART))?;
+    if rank > 0 {
+        comm.recv(stream, &mut x, rank - 1)?;
+    }
+    if rank + 1 < comm.size() {
+        comm.send(stream, &x, rank + 1)?;
+    }
+    expect("rank 0's data", &stream.download(&x)?, data(0, PART))
+}
+
+/// A ring in which every rank sends first.
+fn batch(comm: &Comm, stream: &Stream) -> Result<()> {
+    let (rank, ranks) = (comm.rank(), comm.size());
+    let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+    let (x, mut y) = (
+        stream.upload(&data(rank, PART))?,
+        stream.zeros::<f32>(PART)?,
+    );
+    comm.send_recv(
+        stream,
+        &[Transfer::send(&x, next), Transfer::recv(&mut y, previous)],
+    )?;
+    expect(
+        "the neighbour's data",
+        &stream.download(&y)?,
+        data(previous, PART),
+    )
+}

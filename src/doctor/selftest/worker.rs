@@ -1,0 +1,101 @@
+//! The process that runs the cases. It prints a line for each, and ends at the first failure, since
+//! that may have left ranks stuck and devices unusable.
+
+use std::{
+    io::{self, Write},
+    panic, process,
+    sync::{Barrier, Mutex},
+    thread,
+};
+
+use hccl::{Comm, ErrorKind, Result, Stream};
+use serde::{Deserialize, Serialize};
+
+use super::{Args, case::Body};
+
+/// Tells our lines from what the vendor's libraries print.
+pub const MARK: &str = "hccl-rs-selftest ";
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(tag = "status", content = "detail", rename_all = "snake_case")]
+pub enum Outcome {
+    Passed,
+    Unsupported(String),
+    Failed(String),
+    NotRun(String),
+}
+
+impl From<Result<()>> for Outcome {
+    fn from(result: Result<()>) -> Self {
+        match result {
+            Ok(()) => Self::Passed,
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                Self::Unsupported(error.to_string())
+            }
+            Err(error) => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+fn report(outcome: Outcome) {
+    let mut stdout = io::stdout().lock();
+    let printed = writeln!(stdout, "\n{MARK}{}", serde_json::json!(outcome));
+    if printed.is_err() || matches!(outcome, Outcome::Failed(_)) {
+        process::exit(1);
+    }
+}
+
+pub fn work(args: &Args, first: usize) -> Result<()> {
+    panic::set_hook(Box::new(|panic| report(Outcome::Failed(panic.to_string()))));
+    // The supervisor holds the other end, so a stuck worker does not outlive it.
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(1);
+    });
+    let ranks = args.npus.unwrap_or(1);
+    let mut cases = args.cases()?.into_iter().skip(first).peekable();
+    while let Some(case) = cases.next() {
+        match case.body {
+            Body::Alone(body) => report(body(ranks).into()),
+            Body::OnRanks(body) => {
+                let mut bodies = vec![body];
+                while let Some(Body::OnRanks(body)) = cases.peek().map(|case| &case.body) {
+                    bodies.push(*body);
+                    cases.next();
+                }
+                on_ranks(ranks, &bodies);
+            }
+        }
+    }
+    Ok(())
+}
+
+type RankBody = fn(&Comm, &Stream) -> Result<()>;
+
+/// Forming the communicator counts towards the first case, and closing it towards the last.
+fn on_ranks(ranks: usize, bodies: &[RankBody]) {
+    let barrier = Barrier::new(ranks);
+    let pending = Mutex::new(Outcome::Passed);
+    let take = || std::mem::replace(&mut *pending.lock().unwrap(), Outcome::Passed);
+    let ran = hccl::spawn(ranks, |comm| {
+        for (index, body) in bodies.iter().enumerate() {
+            if index > 0 {
+                if barrier.wait().is_leader() {
+                    report(take());
+                }
+                barrier.wait();
+            }
+            // The stream is dropped only after the report, as that may wait for a stuck peer.
+            let stream = comm.device().new_stream();
+            let run = |stream| body(&comm, stream).and_then(|()| stream.synchronize());
+            let result = stream.as_ref().map_err(Clone::clone).and_then(run);
+            match Outcome::from(result.map_err(|error| error.on_rank(comm.rank()))) {
+                Outcome::Passed => {}
+                failed @ Outcome::Failed(_) => report(failed),
+                other => *pending.lock().unwrap() = other,
+            }
+        }
+        Ok(())
+    });
+    report(ran.map_or_else(|error| Outcome::Failed(error.to_string()), |_| take()));
+}
