@@ -1,0 +1,154 @@
+//! What a warm call costs, against a library whose calls do nothing.
+
+mod idle;
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+    sync::LazyLock,
+};
+
+use hccl::{
+    Comm, Config, CountMatrix, Device, ReduceOp::Sum, Result, RootInfo, Splits, Stream, Transfer,
+};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every request goes to the system's allocator. The provided `realloc` calls `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.dealloc(address, layout) }
+    }
+}
+
+/// Gives the number of vendor calls that this thread has made.
+static VENDOR_CALLS: LazyLock<extern "C" fn() -> u64> = LazyLock::new(|| {
+    idle::load(&["-DCOUNTED"]);
+    // SAFETY: `idle.c` defines it with this type, and is loaded globally and for good.
+    unsafe {
+        *libloading::os::unix::Library::this()
+            .get(b"idle_calls")
+            .unwrap()
+    }
+});
+
+const ROUNDS: u64 = 100;
+
+/// The heap allocations and vendor calls of `ROUNDS` calls, after one to warm up.
+fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
+    call().unwrap();
+    let (allocations, calls) = (ALLOCATIONS.get(), VENDOR_CALLS());
+    (0..ROUNDS).for_each(|_| call().unwrap());
+    (ALLOCATIONS.get() - allocations, VENDOR_CALLS() - calls)
+}
+
+/// Rank 0 of 8.
+fn rank() -> (Comm, Stream) {
+    LazyLock::force(&VENDOR_CALLS);
+    let device = Device::new(0).unwrap();
+    let root = RootInfo::new(device).unwrap();
+    let comm = Comm::from_root_info(&root, 0, 8, device, &Config::new()).unwrap();
+    (comm, device.new_stream().unwrap())
+}
+
+#[test]
+fn the_counters_count() {
+    let (comm, _) = rank();
+    let (allocations, calls) = cost(|| comm.device().alloc::<f32>(1).map(drop));
+    assert!(allocations >= ROUNDS && calls >= 2 * ROUNDS);
+}
+
+#[test]
+fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> Result<()> {
+    let (comm, stream) = rank();
+    let (s, alloc) = (&stream, |len| comm.device().alloc::<f32>(len));
+    let (x, mut y, mut part) = (alloc(64)?, alloc(64)?, alloc(8)?);
+    let (splits, matrix) = (Splits::new([8; 8])?, CountMatrix::new(8, [8; 64])?);
+    let check = |name: &str, own: u64, call: &mut dyn FnMut() -> Result<()>| {
+        assert_eq!(cost(&mut *call), (0, (own + 2) * ROUNDS), "{name}");
+        let (allocations, _) = cost(|| call().and_then(|()| s.synchronize()));
+        assert_eq!(allocations, 0, "{name}, with a synchronize");
+    };
+    check("all-reduce", 1, &mut || comm.all_reduce(s, &x, &mut y, Sum));
+    check("all-reduce of views", 1, &mut || {
+        comm.all_reduce(s, &x.slice(3..9)?, &mut y.slice_mut(..6)?, Sum)
+    });
+    check("all-reduce by the trait", 1, &mut || {
+        hccl::Collectives::all_reduce(&comm, s, &x, &mut y, Sum)
+    });
+    check("all-reduce in place", 1, &mut || {
+        comm.all_reduce_in_place(s, &mut y, Sum)
+    });
+    check("reduce", 1, &mut || comm.reduce(s, &x, &mut y, Sum, 0));
+    check("reduce in place", 1, &mut || {
+        comm.reduce_in_place(s, &mut y, Sum, 0)
+    });
+    check("broadcast", 1, &mut || comm.broadcast(s, &mut y, 0));
+    check("scatter", 1, &mut || comm.scatter(s, &x, &mut part, 0));
+    check("gather", 1, &mut || comm.gather(s, &part, &mut y, 1));
+    check("gather on the root, a batch and a copy", 2, &mut || {
+        comm.gather(s, &part, &mut y, 0)
+    });
+    check("all-gather", 1, &mut || comm.all_gather(s, &part, &mut y));
+    check("all-gather in place", 1, &mut || {
+        comm.all_gather_in_place(s, &mut y)
+    });
+    check("all-gather-v", 1, &mut || {
+        comm.all_gather_v(s, &part, &mut y, &splits)
+    });
+    check("reduce-scatter", 1, &mut || {
+        comm.reduce_scatter(s, &x, &mut part, Sum)
+    });
+    check("reduce-scatter in place", 1, &mut || {
+        comm.reduce_scatter_in_place(s, &mut y, Sum)
+    });
+    check("reduce-scatter-v", 1, &mut || {
+        comm.reduce_scatter_v(s, &x, &splits, &mut part, Sum)
+    });
+    check("all-to-all", 1, &mut || comm.all_to_all(s, &x, &mut y));
+    check("all-to-all-v", 1, &mut || {
+        comm.all_to_all_v(s, &x, &splits, &mut y, &splits)
+    });
+    check("all-to-all-vc", 1, &mut || {
+        comm.all_to_all_vc(s, &x, &mut y, &matrix)
+    });
+    check("send", 1, &mut || comm.send(s, &x, 1));
+    check("recv", 1, &mut || comm.recv(s, &mut y, 1));
+    check("a batch", 1, &mut || {
+        comm.send_recv(s, &[Transfer::send(&x, 1), Transfer::recv(&mut y, 7)])
+    });
+    check("barrier", 1, &mut || comm.barrier(s));
+    Ok(())
+}
+
+/// A decode step has a collective or two for each layer, and then one synchronize.
+#[test]
+fn a_warm_step_over_many_buffers_allocates_nothing() -> Result<()> {
+    let (comm, stream) = rank();
+    let mut layers = Vec::new();
+    for _ in 0..160 {
+        layers.push(comm.device().alloc::<f32>(64)?);
+    }
+    let (allocations, _) = cost(|| {
+        for layer in &mut layers {
+            comm.all_reduce_in_place(&stream, layer, Sum)?;
+        }
+        stream.synchronize()
+    });
+    assert_eq!(allocations, 0);
+    Ok(())
+}
