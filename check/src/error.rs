@@ -6,8 +6,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// An input that cannot be read or judged. Faults in a readable input are
 /// [findings](crate::Finding) instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+#[error("{file}{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
 pub struct Error {
+    /// Empty, or the name of a trace's file and a colon.
+    file: String,
     line: Option<usize>,
     message: String,
 }
@@ -15,6 +17,7 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(message: impl ToString) -> Self {
         Self {
+            file: String::new(),
             line: None,
             message: crate::report::printable(&message.to_string()),
         }
@@ -23,6 +26,13 @@ impl Error {
     pub(crate) fn at(self, line: impl Into<Option<usize>>) -> Self {
         Self {
             line: line.into(),
+            ..self
+        }
+    }
+
+    pub(crate) fn in_file(self, name: &str) -> Self {
+        Self {
+            file: crate::report::printable(name) + ": ",
             ..self
         }
     }

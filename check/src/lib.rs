@@ -18,6 +18,9 @@
 //! assert_eq!(report.findings[0].kind, FindingKind::MemoryConflict);
 //! # Ok::<(), hccl_check::Error>(())
 //! ```
+//!
+//! A [`Trace`] is what a program did on hccl-rs's mock. [`Trace::check`] applies the same analysis
+//! to its streams, events, host waits and ranks.
 
 #![forbid(unsafe_code)]
 
@@ -30,6 +33,7 @@ mod history;
 mod input;
 mod report;
 mod schedule;
+mod trace;
 mod verify;
 
 pub use error::{Error, Result};
@@ -38,6 +42,7 @@ pub use schedule::{
     Buffer, BufferSizes, Collective, CollectiveOp, DataType, DumpFormat, Link, Notify, ReduceOp,
     Reduction, Schedule, Shadow, Signal, Slice, Task, Transfer,
 };
+pub use trace::Trace;
 
 /// How to check.
 #[derive(Clone, Debug, Default)]

@@ -69,6 +69,10 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn names_an_op(&self) -> bool {
+        self.op.is_some()
+    }
+
     /// Lays the flags over what the schedule says of itself.
     pub fn apply(&self, slot: &mut Option<Collective>) -> Result<(), &'static str> {
         if slot.is_none() {

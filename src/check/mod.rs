@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule};
+use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -47,6 +47,10 @@ pub struct Args {
     /// Print the schedule in this form instead of checking it
     #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"], help_heading = "Schedules")]
     print: Option<Form>,
+
+    /// Also write the trace in the Chrome trace format, for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Traces")]
+    chrome: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -77,7 +81,6 @@ pub fn main(args: Args) -> ExitCode {
 }
 
 /// Checks the traces in `folder` and prints the report, as `hccl-rs check FOLDER` does.
-#[allow(dead_code)]
 pub(crate) fn check_trace_folder(folder: &Path) -> ExitCode {
     main(Args {
         path: folder.to_owned(),
@@ -90,12 +93,16 @@ fn run(args: &Args) -> Outcome<bool> {
     let mut options = Options::default();
     options.strict_reduce = args.strict_reduce;
     options.timeline = args.html.is_some();
-    let schedules = read_schedules(args)?;
-    if let Some(form) = args.print {
-        return print_schedules(&schedules, form).map(|()| true);
-    }
-    let reports = schedules.iter().map(|schedule| schedule.check(&options));
-    let reports = reports.collect::<Result<Vec<_>, _>>()?;
+    let reports = if args.path.is_dir() || Trace::is_named_like(&args.path) {
+        vec![check_trace(args, &options)?]
+    } else {
+        let schedules = read_schedules(args)?;
+        if let Some(form) = args.print {
+            return print_schedules(&schedules, form).map(|()| true);
+        }
+        let reports = schedules.iter().map(|schedule| schedule.check(&options));
+        reports.collect::<Result<Vec<_>, _>>()?
+    };
     match args.json {
         true => print(&(Report::to_json(&reports) + "\n"))?,
         false => print(
@@ -112,7 +119,21 @@ fn run(args: &Args) -> Outcome<bool> {
     Ok(reports.iter().all(Report::is_sound))
 }
 
+fn check_trace(args: &Args, options: &Options) -> Outcome<Report> {
+    let trace = Trace::open(&args.path)?;
+    if args.print.is_some() || args.dump.is_some() || args.collective.names_an_op() {
+        Err("--op, --dump and --print are for schedules, and this is a trace")?;
+    }
+    if let Some(file) = &args.chrome {
+        save(file, &trace.to_chrome()?, &args.path)?;
+    }
+    Ok(trace.check(options)?)
+}
+
 fn read_schedules(args: &Args) -> Outcome<Vec<Schedule>> {
+    if args.chrome.is_some() {
+        Err("--chrome needs a trace folder, since a schedule has no times; try --html")?;
+    }
     let mut schedules = match args.path.to_str() {
         Some("-") => Schedule::read(io::stdin())?,
         _ => Schedule::read(File::open(&args.path)?)?,
@@ -161,8 +182,11 @@ fn print(text: &str) -> io::Result<()> {
 }
 
 fn save(file: &Path, text: &str, input: &Path) -> Outcome<()> {
-    if fs::canonicalize(file).is_ok_and(|file| fs::canonicalize(input).is_ok_and(|it| it == file)) {
-        Err("the output would replace the input; name another file")?;
+    let same = |a: &Path| {
+        fs::canonicalize(a).is_ok_and(|a| fs::canonicalize(input).is_ok_and(|it| it == a))
+    };
+    if same(file) || Trace::is_named_like(file) {
+        Err("the output would replace the input, or be taken for a trace; name another file")?;
     }
     fs::write(file, text)
         .map_err(|error| format!("cannot write {}: {error}", file.display()).into())

@@ -3,6 +3,7 @@
 //! The launcher starts one more copy of this program, the *keeper*, and that starts the ranks. Each
 //! of the two ends every descendant if the other dies, so not even `kill -9` leaves a rank behind.
 
+mod checked;
 mod job;
 mod keeper;
 mod output;
@@ -47,6 +48,11 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = job::DEFAULT_GRACE.as_secs())]
     grace: u64,
 
+    /// Trace the ranks on the mock, then report races and deadlocks as `hccl-rs check` does. If the
+    /// ranks succeed, the exit code is that of the check. HCCL_MOCK_TRACE=DIR keeps the trace
+    #[arg(long)]
+    check: bool,
+
     /// Be the keeper of the launcher with this process id
     #[arg(long, hide = true)]
     keeper_of: Option<i32>,
@@ -82,6 +88,7 @@ fn run(mut args: Args) -> hccl::Result<ExitCode> {
     };
     match args.keeper_of {
         Some(launcher) => keeper::keep(&job, launcher).map(ExitCode::from),
+        None if args.check => checked::run(job),
         None => job.run().map(ExitCode::from),
     }
 }

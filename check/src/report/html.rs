@@ -11,6 +11,7 @@ pub(crate) enum Shape {
     Copy,
     Reduce,
     Transfer,
+    Collective,
     Post,
     Wait,
     Other,

@@ -33,6 +33,14 @@ named! {
         MemoryConflict = "memory-conflict",
         /// The result is not that of the collective.
         Semantics = "semantics",
+        /// The host copies or fills memory without waiting for work that uses it.
+        EarlyCopy = "early-copy",
+        /// Memory is freed before the work that uses it is sure to be over.
+        EarlyFree = "early-free",
+        /// Device memory is read, but was never written.
+        UnwrittenRead = "unwritten-read",
+        /// Ranks disagree on a collective, or a send and its receive on the data.
+        CallMismatch = "call-mismatch",
     }
 }
 

@@ -2,7 +2,8 @@
 const byId = (id) => document.getElementById(id);
 const [result, timelines] = JSON.parse(byId("data").textContent);
 const COLOURS = {
-  copy: "#0969da", reduce: "#8250df", transfer: "#1b7c83", post: "#d4a72c", wait: "#6e7781", other: "#afb8c1",
+  copy: "#0969da", reduce: "#8250df", transfer: "#1b7c83", collective: "#bf3989",
+  post: "#d4a72c", wait: "#6e7781", other: "#afb8c1",
 };
 const ALARM = "#cf222e";
 const ROW = 26;
@@ -135,6 +136,12 @@ function show(position) {
   laneByName = new Map(lanes.map((lane, number) => [lane.name, number]));
   columns = lanes.reduce((most, lane) => lane.marks.reduce((m, [x]) => Math.max(m, x + 1), most), 0);
   gutter = Math.min(300, 28 + 7 * lanes.reduce((most, lane) => Math.max(most, lane.name.length), 0));
+  const shapes = new Set(lanes.flatMap((lane) => lane.marks.map(([, shape]) => shape)));
+  byId("legend").replaceChildren();
+  for (const shape of Object.keys(COLOURS).filter((shape) => shapes.has(shape))) {
+    add(byId("legend"), "i").style.background = COLOURS[shape];
+    add(byId("legend"), "span", shape);
+  }
   witness = [];
   byId("focus").checked = count > 0 && lanes.length * ROW > scroller.clientHeight;
   byId("findings").replaceChildren();
@@ -165,10 +172,6 @@ scroller.onpointermove = (event) => {
 byId("focus").onchange = byId("zoom").oninput = () => { layOut(); reveal(); };
 byId("arrows").onchange = draw;
 byId("detail").textContent = HINT;
-for (const [shape, colour] of Object.entries(COLOURS)) {
-  add(byId("legend"), "i").style.background = colour;
-  add(byId("legend"), "span", shape);
-}
 result.reports.forEach((report) => add(byId("reports"), "option", `${report.sound ? "sound" : "faulty"}: ${report.subject}`));
 byId("reports").hidden = result.reports.length < 2;
 byId("reports").selectedIndex = Math.max(0, result.reports.findIndex((report) => !report.sound));

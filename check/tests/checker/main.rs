@@ -6,6 +6,7 @@ mod faults;
 mod formats;
 mod reference;
 mod results;
+mod traces;
 
 use hccl_check::{FindingKind, Options, Report, Schedule};
 

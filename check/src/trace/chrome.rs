@@ -1,0 +1,80 @@
+//! The Chrome trace format, which Perfetto reads.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use super::Trace;
+use super::record::Action;
+use super::steps::Steps;
+use crate::error::Result;
+use crate::report::Findings;
+
+fn microseconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e3
+}
+
+impl Trace {
+    /// The trace in the Chrome trace format, for Perfetto: a track for each thread and stream, with
+    /// an arrow from each enqueue to the time at which the mock ran it. Work that never ran has only
+    /// its enqueue. The times are those of the mock, and say nothing of an NPU.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check).
+    pub fn to_chrome(&self) -> Result<String> {
+        let steps = Steps::new(self, &mut Findings::default())?;
+        let (mut events, mut spans, mut origin) = (Vec::new(), HashMap::new(), u64::MAX);
+        let mut emit = |event: Value| events.push(event.to_string());
+        for (pid, process) in (1..).zip(&self.processes) {
+            let name = format!("{} ({})", process.header.program, process.name);
+            emit(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}));
+            for record in &process.records {
+                origin = origin.min(record.began());
+                if let (Action::Ran, Some(task)) = (&record.action, record.task) {
+                    let span = spans.entry((pid, task)).or_insert((u64::MAX, 0));
+                    *span = (span.0.min(record.began()), span.1.max(record.t));
+                }
+            }
+        }
+        let mut tracks = HashMap::new();
+        for (id, call) in (0..)
+            .zip(&steps.calls)
+            .filter(|(_, call)| call.replay.is_none())
+        {
+            let (lane, record) = (steps.lane_of(id), call.record);
+            let pid = lane.seat.0 + 1;
+            let mut slice = |lane, (start, end): (u64, u64), flow: Option<&str>| {
+                let next = tracks.len() + self.processes.len() + 1;
+                let tid = *tracks.entry(lane).or_insert(next);
+                if tid == next {
+                    let args = json!({"name": steps.lane_name(lane)});
+                    emit(
+                        json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}),
+                    );
+                }
+                let mut event = json!({
+                    "ph": "X", "name": record.call, "pid": pid, "tid": tid,
+                    "cat": if lane.stream.is_some() { "stream" } else { "host" },
+                    "ts": microseconds(start - origin), "dur": microseconds(end - start),
+                    "args": {"detail": record.detail, "line": record.line},
+                });
+                if let Some(flow) = flow {
+                    (event["bind_id"], event[flow]) = ((id + 1).into(), true.into());
+                }
+                emit(event);
+            };
+            let mut thread = lane;
+            (thread.stream, thread.thread) = (None, Some(record.thread));
+            let ran = record.task.and_then(|task| spans.get(&(pid, task)));
+            let ran = ran.filter(|_| lane.stream.is_some());
+            slice(thread, (record.began(), record.t), ran.map(|_| "flow_out"));
+            if let Some(&span) = ran {
+                slice(lane, span, Some("flow_in"));
+            }
+        }
+        let events = events.join(",\n");
+        Ok(format!(
+            "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{events}\n]}}\n"
+        ))
+    }
+}

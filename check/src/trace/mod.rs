@@ -1,0 +1,87 @@
+//! Checks what a program did on the mock.
+//!
+//! The calls of all processes become [`Steps`]: a graph of what has to happen before what. Vector
+//! clocks over it find the races, and the part that it cannot reach shows the deadlocks.
+
+mod chrome;
+mod dag;
+mod hazards;
+mod read;
+mod record;
+mod steps;
+mod stuck;
+mod timeline;
+
+use record::{Header, Record};
+use steps::Steps;
+
+use crate::Options;
+use crate::error::Result;
+use crate::report::{Findings, Report, counted};
+
+#[derive(Clone, Debug)]
+struct Process {
+    /// The name of its file.
+    name: String,
+    header: Header,
+    records: Vec<Record>,
+}
+
+/// The calls that a program made on the mock, as recorded under `HCCL_MOCK_TRACE`.
+///
+/// ```no_run
+/// use hccl_check::{Options, Trace};
+///
+/// let report = Trace::open("traces")?.check(&Options::default())?;
+/// assert!(report.is_sound(), "{report}");
+/// # Ok::<(), hccl_check::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    processes: Vec<Process>,
+    record_count: usize,
+    /// Oddities of the files.
+    remarks: Vec<String>,
+}
+
+impl Trace {
+    /// Looks for races, early frees, reads of memory never written, ranks that disagree on a call,
+    /// and deadlocks. The verdict rests on the program's synchronisation, not on this run's timing.
+    ///
+    /// # Errors
+    /// If the trace, with its graphs replayed, is past the limit of 33,554,432 steps.
+    pub fn check(&self, options: &Options) -> Result<Report> {
+        let mut findings = Findings::default();
+        let steps = Steps::new(self, &mut findings)?;
+        let run = steps.dag.run();
+        hazards::check(&steps, &run, &mut findings);
+        let mut notes = self.remarks.clone();
+        notes.extend(stuck::check(&steps, &run, &mut findings));
+        let runs = self.runs();
+        if runs > 1 {
+            notes.push(format!(
+                "these processes ran in {runs} separate periods; if some are of an earlier run, empty the folder and record again"
+            ));
+        }
+        let streams = steps.lanes.iter().filter(|lane| lane.stream.is_some());
+        let subject = format!(
+            "trace of {}, {}, {}",
+            counted(self.processes.len(), "process"),
+            counted(streams.count(), "stream"),
+            counted(steps.calls.len(), "call"),
+        );
+        let mut report = findings.into_report(subject, notes);
+        report.timeline = options.timeline.then(|| timeline::timeline(&steps, &run));
+        Ok(report)
+    }
+
+    /// The number of periods in which some process was alive.
+    fn runs(&self) -> usize {
+        let life = |process: &Process| {
+            let last = process.records.iter().map(|record| record.t).max();
+            process.header.t..last.unwrap_or(0).max(process.header.t).saturating_add(1)
+        };
+        let lives = self.processes.iter().map(life).filter(|it| !it.is_empty());
+        lives.collect::<rangemap::RangeSet<u64>>().len()
+    }
+}

@@ -1,0 +1,246 @@
+//! The lines of a trace file.
+
+use std::ops::Range;
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result, refuse};
+
+pub(super) const FORMAT: &str = "hccl-mock-trace";
+pub(super) const VERSION: u64 = 1;
+const MAX_RANKS: u32 = 1 << 16;
+
+/// The first line, as far as every version agrees on it.
+#[derive(Deserialize)]
+pub(super) struct Signature {
+    pub format: Option<String>,
+    pub version: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(super) struct Header {
+    pub pid: u32,
+    pub program: String,
+    pub t: u64,
+}
+
+/// An address and a size in bytes.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "(u64, u64)")]
+pub(super) struct Span(u64, u64);
+
+impl TryFrom<(u64, u64)> for Span {
+    type Error = Error;
+
+    fn try_from((start, size): (u64, u64)) -> Result<Self> {
+        match start.checked_add(size) {
+            Some(end) => Ok(Self(start, end)),
+            None => refuse!("{size} bytes at {start:#x} run past the end of the address space"),
+        }
+    }
+}
+
+impl Span {
+    pub fn range(self) -> Range<u64> {
+        self.0..self.1
+    }
+}
+
+/// A rank of a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "(u64, u32, u32)")]
+pub(super) struct Member {
+    pub comm: u64,
+    pub rank: u32,
+    pub ranks: u32,
+}
+
+impl TryFrom<(u64, u32, u32)> for Member {
+    type Error = Error;
+
+    fn try_from((comm, rank, ranks): (u64, u32, u32)) -> Result<Self> {
+        if ranks > MAX_RANKS {
+            refuse!("a communicator of {ranks} ranks is past the limit of {MAX_RANKS}");
+        }
+        if rank >= ranks {
+            refuse!("there is no rank {rank} in a communicator of {ranks}");
+        }
+        Ok(Self { comm, rank, ranks })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Memory {
+    Device,
+    /// Pinned. The host writes it unseen, so it counts as written.
+    Host,
+    /// Physical memory behind a mapping. It may have been written through another.
+    Mapped,
+}
+
+/// Ranges of one process's memory.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Ranges {
+    pub reads: Vec<Span>,
+    pub writes: Vec<Span>,
+}
+
+/// A peer, and a description of the data on which both ends must agree.
+pub(super) type Message = (u32, String);
+
+/// How a stream's operation involves other ranks.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Peers {
+    Collective {
+        /// The arguments on which all ranks must agree.
+        terms: String,
+        /// The ranks whose data this one receives, unless it is all of them.
+        from: Option<Vec<u32>>,
+    },
+    Messages {
+        sends: Vec<Message>,
+        recvs: Vec<Message>,
+    },
+    Remote {
+        peer: u32,
+        #[serde(flatten)]
+        ranges: Ranges,
+    },
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(super) enum Action {
+    Alloc {
+        span: Span,
+        memory: Memory,
+    },
+    Free {
+        address: u64,
+    },
+    /// The host itself uses memory.
+    Copy(Ranges),
+    NewStream {
+        stream: u64,
+        id: u32,
+    },
+    NewEvent {
+        event: u64,
+    },
+    Work {
+        stream: u64,
+        #[serde(flatten)]
+        ranges: Ranges,
+        member: Option<Member>,
+        peers: Option<Peers>,
+    },
+    Record {
+        stream: u64,
+        event: u64,
+    },
+    Wait {
+        stream: u64,
+        event: u64,
+    },
+    /// The host has seen the end of what a stream, an event or else the device held at `since`.
+    Sync {
+        stream: Option<u64>,
+        event: Option<u64>,
+    },
+    /// As `Sync`, and the stream is gone.
+    EndStream {
+        stream: u64,
+    },
+    /// A wait of the host ended with an error.
+    Failure,
+    Join {
+        member: Member,
+    },
+    Leave {
+        member: Member,
+    },
+    Signal {
+        token: String,
+    },
+    Await {
+        token: String,
+    },
+    Capture {
+        stream: u64,
+    },
+    Graph {
+        stream: u64,
+        graph: u64,
+    },
+    Replay {
+        stream: u64,
+        graph: u64,
+    },
+    /// A stream ran the operation `task` from `since` to `t`.
+    Ran,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Record {
+    /// When the call took effect, in nanoseconds of the host's monotonic clock.
+    pub t: u64,
+    /// When a call that waits began.
+    pub since: Option<u64>,
+    pub thread: u32,
+    /// The thread's current device.
+    pub device: Option<u32>,
+    /// The C function.
+    #[serde(default)]
+    pub call: String,
+    #[serde(default)]
+    pub detail: String,
+    /// Ties a stream's operation to its [`Action::Ran`].
+    pub task: Option<u64>,
+    #[serde(flatten)]
+    pub action: Action,
+    #[serde(skip)]
+    pub line: usize,
+}
+
+impl Record {
+    pub fn began(&self) -> u64 {
+        self.since.unwrap_or(self.t)
+    }
+
+    /// The call, in a line.
+    pub fn text(&self) -> String {
+        match self.detail.as_str() {
+            "" => self.call.clone(),
+            detail => format!("{}({detail})", self.call),
+        }
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        if self.began() > self.t {
+            refuse!("`since` is later than `t`");
+        }
+        let Action::Work {
+            member,
+            peers: Some(peers),
+            ..
+        } = &self.action
+        else {
+            return Ok(());
+        };
+        let Some(Member { ranks, .. }) = member else {
+            refuse!("`peers` needs `member`");
+        };
+        let highest = match peers {
+            Peers::Collective { from, .. } => from.iter().flatten().max(),
+            Peers::Messages { sends, recvs } => sends.iter().chain(recvs).map(|it| &it.0).max(),
+            Peers::Remote { peer, .. } => Some(peer),
+        };
+        match highest.filter(|peer| *peer >= ranks) {
+            Some(peer) => refuse!("there is no rank {peer} in a communicator of {ranks}"),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Calls and lanes, as reports name them.
+
+use super::{Builder, Line, Seat, Steps};
+use crate::report::Site;
+use crate::trace::record::Record;
+
+/// A row of the timeline: a stream, or a thread's calls for one device.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(in crate::trace) struct Lane {
+    pub seat: Seat,
+    /// The stream's id, and 0 or the number of a branch of a graph that it replays.
+    pub stream: Option<(u32, u32)>,
+    pub thread: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::trace) struct Call<'a> {
+    pub record: &'a Record,
+    pub lane: u32,
+    /// The replay that it is a part of.
+    pub replay: Option<&'a Record>,
+    /// Its position in the lane.
+    pub index: u32,
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn call(&mut self, lane: Lane, line: Line<'a>, replay: Option<&'a Record>) -> u32 {
+        let out = &mut self.out;
+        let (lane, count) = self.lane_numbers.entry(lane).or_insert_with(|| {
+            out.lanes.push(lane);
+            (out.lanes.len() as u32 - 1, 0)
+        });
+        let (record, lane, index) = (line.record, *lane, *count);
+        *count += 1;
+        out.calls.push(Call {
+            record,
+            lane,
+            replay,
+            index,
+        });
+        out.calls.len() as u32 - 1
+    }
+}
+
+impl Steps<'_> {
+    pub fn lane_of(&self, call: u32) -> Lane {
+        self.lanes[self.calls[call as usize].lane as usize]
+    }
+
+    /// `rank 1`, or the device where there is no communicator.
+    pub fn owner(&self, seat: Seat) -> String {
+        match (self.ranks.get(&seat), seat.1) {
+            (Some(rank), _) => format!("rank {rank}"),
+            (None, Some(device)) => format!("device {device}"),
+            (None, None) => "the host".to_owned(),
+        }
+    }
+
+    /// No two lanes have one name.
+    pub fn lane_name(&self, lane: Lane) -> String {
+        let what = match lane.stream {
+            Some((id, 0)) => format!("stream {id}"),
+            Some((id, branch)) => format!("stream {id} branch {branch}"),
+            None => format!("thread {}", lane.thread.unwrap_or(0)),
+        };
+        let mut place = Vec::new();
+        if self.processes.len() > 1 {
+            place.push(self.processes[lane.seat.0 as usize].name.clone());
+        }
+        if let (Some(&rank), Some(device)) = (self.ranks.get(&lane.seat), lane.seat.1) {
+            place.extend((rank != device).then(|| format!("device {device}")));
+        }
+        match place.join(", ").as_str() {
+            "" => format!("{} {what}", self.owner(lane.seat)),
+            place => format!("{} {what} ({place})", self.owner(lane.seat)),
+        }
+    }
+
+    pub fn site(&self, call: u32) -> Site {
+        let (lane, call) = (self.lane_of(call), self.calls[call as usize]);
+        Site {
+            lane: self.lane_name(lane),
+            rank: self.ranks.get(&lane.seat).copied(),
+            queue: lane.stream.map(|(id, _)| id),
+            index: call.index,
+            line: Some(call.record.line),
+            task: call.text(),
+        }
+    }
+}
+
+impl Call<'_> {
+    pub fn text(&self) -> String {
+        match self.replay {
+            Some(replay) => format!("{}, replayed in line {}", self.record.text(), replay.line),
+            None => self.record.text(),
+        }
+    }
+}

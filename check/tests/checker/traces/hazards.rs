@@ -1,0 +1,182 @@
+//! Faults within one rank.
+
+use hccl_check::FindingKind::{EarlyCopy, EarlyFree, MemoryConflict, UnwrittenRead};
+use serde_json::json;
+
+use super::{Script, X, Y};
+
+#[test]
+fn a_race_in_a_loop_is_one_finding_that_names_calls_streams_and_bytes() {
+    let mut script = Script::new(1);
+    for _ in 0..50 {
+        script.put(
+            0,
+            "work",
+            json!({"stream": 1, "call": "fill", "writes": [[X, 32]]}),
+        );
+        script.put(
+            0,
+            "work",
+            json!({"stream": 2, "call": "sum", "detail": "8 fp32", "reads": [[X + 16, 32]]}),
+        );
+    }
+    let report = script.check();
+    assert_eq!(report.findings.len(), 1, "{report}");
+    assert_eq!(
+        report.findings[0].to_string(),
+        "memory-conflict: fill writes bytes 16..32 of the 64-byte device buffer 0x1000 of rank 0, \
+         sum reads them, and nothing orders the two; record an event on one stream and wait for it \
+         on the other (98 more calls like it)\n    \
+         rank 0 stream 1 #0 (line 9): fill\n    rank 0 stream 2 #0 (line 10): sum(8 fp32)"
+    );
+}
+
+#[test]
+fn the_host_waits_before_it_copies_or_frees() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "writes", Y);
+    let download = |it: &mut Script| _ = it.put(0, "copy", json!({"reads": [[Y, 8]]}));
+    let free = |it: &mut Script| _ = it.put(0, "free", json!({"address": Y}));
+    assert_eq!(script.then(download), [EarlyCopy]);
+    assert_eq!(script.then(free), [EarlyFree]);
+    script.sync(0, 2);
+    assert_eq!(script.then(free), [EarlyFree]);
+    script.put(0, "record", json!({"stream": 1, "event": 5}));
+    for (kind, wait) in [
+        ("sync", json!({"stream": 1})),
+        ("sync", json!({"event": 5})),
+        ("sync", json!({})),
+        ("end_stream", json!({"stream": 1})),
+    ] {
+        let mut script = script.clone();
+        script.put(0, kind, wait);
+        download(&mut script);
+        assert_eq!(script.then(free), []);
+    }
+}
+
+#[test]
+fn a_wait_covers_only_what_was_queued_when_it_began() {
+    let mut script = Script::new(1);
+    let since = script.time + 1;
+    script.put(
+        0,
+        "work",
+        json!({"thread": 2, "stream": 1, "writes": [[X, 8]]}),
+    );
+    script.put(0, "sync", json!({"stream": 1, "since": since}));
+    assert_eq!(
+        script.then(|it| _ = it.work(0, 2, "reads", X)),
+        [MemoryConflict]
+    );
+}
+
+#[test]
+fn only_the_bytes_never_written_are_reported() {
+    let mut script = Script::new(1);
+    script.put(
+        0,
+        "work",
+        json!({"stream": 1, "writes": [[Y, 24], [Y + 40, 24]]}),
+    );
+    script.work(0, 1, "reads", Y);
+    let report = script.check();
+    assert_eq!(crate::kinds(&report), [UnwrittenRead]);
+    assert_eq!(report.findings[0].bytes.as_ref().unwrap().range, 24..40);
+}
+
+#[test]
+fn a_read_that_overtakes_its_write_is_a_race_and_no_more() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "reads", Y);
+    assert_eq!(
+        script.then(|it| _ = it.work(0, 2, "writes", Y)),
+        [MemoryConflict]
+    );
+}
+
+#[test]
+fn an_address_that_is_used_again_is_a_new_buffer() {
+    let mut script = Script::new(1);
+    script.put(0, "free", json!({"address": X}));
+    script.put(0, "alloc", json!({"span": [X, 64], "memory": "device"}));
+    assert_eq!(
+        script.then(|it| _ = it.work(0, 1, "reads", X)),
+        [UnwrittenRead]
+    );
+}
+
+#[test]
+fn a_stream_made_after_another_was_destroyed_still_races_with_a_third() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "writes", X);
+    script.put(0, "end_stream", json!({"stream": 1}));
+    script.put(0, "new_stream", json!({"stream": 1, "id": 4}));
+    assert_eq!(script.then(|it| _ = it.work(0, 2, "reads", X)), []);
+    script.work(0, 1, "writes", X);
+    assert_eq!(
+        script.then(|it| _ = it.work(0, 2, "reads", X)),
+        [MemoryConflict]
+    );
+}
+
+#[test]
+fn threads_are_ordered_on_one_device_and_through_pinned_memory() {
+    let mut script = Script::new(1);
+    script.put(0, "alloc", json!({"span": [0x9000, 64], "memory": "host"}));
+    script.put(
+        0,
+        "new_stream",
+        json!({"thread": 3, "device": 1, "stream": 8, "id": 8}),
+    );
+    script.work(0, 1, "writes", Y);
+    script.work(0, 1, "writes", 0x9000);
+    let read = |thread: u32, stream: u32, address: u64| {
+        move |it: &mut Script| {
+            _ = it.put(
+                0,
+                "work",
+                json!({"thread": thread, "stream": stream, "reads": [[address, 8]]}),
+            )
+        }
+    };
+    assert_eq!(script.then(read(3, 8, 0x9000)), [MemoryConflict]);
+    script.sync(0, 1);
+    assert_eq!(script.then(read(2, 2, Y)), []);
+    assert_eq!(script.then(read(3, 8, 0x9000)), []);
+    assert_eq!(script.then(read(3, 8, Y)), [MemoryConflict]);
+}
+
+#[test]
+fn a_graph_is_judged_at_each_replay_with_its_branches() {
+    let captured = |early_read: bool| {
+        let mut script = Script::new(1);
+        script.put(0, "capture", json!({"stream": 1}));
+        script.order(0, 1, 2);
+        script.work(0, 2, "writes", Y);
+        if early_read {
+            script.work(0, 1, "reads", Y);
+        }
+        script.order(0, 2, 1);
+        script.work(0, 1, "reads", Y);
+        script.put(0, "graph", json!({"stream": 1, "graph": 6}));
+        script
+    };
+    let replay = |it: &mut Script, stream: u32| {
+        _ = it.put(0, "replay", json!({"stream": stream, "graph": 6}))
+    };
+    assert_eq!(captured(true).then(|_| {}), []);
+    assert_eq!(captured(true).then(|it| replay(it, 3)), [MemoryConflict]);
+    let mut script = captured(false);
+    assert_eq!(
+        script.then(|it| _ = it.work(0, 2, "reads", Y)),
+        [UnwrittenRead]
+    );
+    replay(&mut script, 3);
+    assert_eq!(script.then(|it| replay(it, 3)), []);
+    assert!(script.then(|it| replay(it, 1)).contains(&MemoryConflict));
+    script.sync(0, 3);
+    script.put(0, "free", json!({"address": Y}));
+    assert_eq!(script.then(|_| {}), []);
+    assert_eq!(script.then(|it| replay(it, 3)), [EarlyFree, EarlyFree]);
+}
