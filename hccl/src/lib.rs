@@ -20,6 +20,7 @@
 
 mod comm;
 mod launch;
+pub mod link;
 pub mod messaging;
 mod net;
 pub mod ranktable;

@@ -65,11 +65,13 @@ impl<M> Inbox<M> {
 impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// Starts the heartbeat. A peer that is silent for `patience` counts as dead.
     ///
-    /// `on_failure` runs once, on the connection's thread, when the peer is lost or misbehaves. It
-    /// does not run for a connection that is dropped first.
+    /// Both closures run on the connection's thread. `screen` says whether to queue a message, or
+    /// refuses it. `on_failure` runs once, when the peer is lost or misbehaves, but not for a
+    /// connection that is dropped first.
     pub(crate) fn start(
         channel: Channel,
         patience: Duration,
+        screen: impl Fn(&M) -> Result<bool> + Send + 'static,
         on_failure: impl FnOnce(&Error) + Send + 'static,
     ) -> Result<Self> {
         let Channel {
@@ -92,7 +94,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
         });
         let served = Arc::clone(&shared);
         let serve = move || {
-            let Err(error) = served.serve(reader);
+            let Err(error) = served.serve(reader, screen);
             let error = served.fail(error);
             if error.kind() != ErrorKind::Poisoned {
                 on_failure(&error);
@@ -113,6 +115,11 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// The failure that ended the connection, if one has.
     pub(crate) fn check(&self) -> Result<()> {
         lock(&self.shared.inbox).failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Ends the connection with `cause`, unless it has ended.
+    pub(crate) fn hang_up(&self, cause: Error) {
+        self.shared.fail(cause);
     }
 
     /// Sends a message. It blocks only while the peer's buffers are full, and at most `patience`.
@@ -152,7 +159,11 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 }
 
 impl<M> Shared<M> {
-    fn serve(&self, mut reader: Reader) -> Result<std::convert::Infallible>
+    fn serve(
+        &self,
+        mut reader: Reader,
+        screen: impl Fn(&M) -> Result<bool>,
+    ) -> Result<std::convert::Infallible>
     where
         M: DeserializeOwned,
     {
@@ -165,6 +176,8 @@ impl<M> Shared<M> {
                 pulse.hear(Instant::now());
                 if let Some(Frame::Message { message, len }) =
                     reader.read(&self.socket, self.limit)?
+                    && screen(&message)
+                        .map_err(|why| self.socket.refuse(format!("was refused: {why}")))?
                 {
                     self.deliver(message, len + size_of::<M>())?;
                 }

@@ -158,6 +158,22 @@ impl RankTable {
         }
     }
 
+    /// The table of just two of its ranks, which keep their order.
+    pub(crate) fn pair(&self, a: usize, b: usize) -> Result<Self> {
+        let format = match self.format {
+            Format::GroupList => Format::V1_0,
+            format => format,
+        };
+        let renumber = |(rank, old): (usize, usize)| Entry {
+            rank,
+            ..self.entries[old].clone()
+        };
+        Self::build(
+            format,
+            [a.min(b), a.max(b)].into_iter().enumerate().map(renumber),
+        )
+    }
+
     /// The table's layout.
     pub fn format(&self) -> Format {
         self.format

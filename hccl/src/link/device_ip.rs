@@ -1,0 +1,96 @@
+//! Finding the address of a card's network port, where the vendor's HIXL looks for it.
+
+use std::{fs, io, net::IpAddr, process::Command};
+
+use crate::{Error, PhysicalId, Result};
+
+const CONF: &str = "/etc/hccn.conf";
+const TOOLS: [&str; 2] = ["/usr/local/Ascend/driver/tools/hccn_tool", "hccn_tool"];
+
+/// `None` if the card has no address, which only links that leave its server need.
+pub(super) fn find(card: PhysicalId) -> Result<Option<IpAddr>> {
+    match fs::read(CONF) {
+        Ok(conf) => in_conf(&String::from_utf8_lossy(&conf), card),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(ask_tool(card)),
+        Err(error) => Err(Error::io(format!("reading {CONF}"), error)),
+    }
+    .map_err(|error| error.with_hint("or name the address with `with_device_ip`"))
+}
+
+fn in_conf(conf: &str, card: PhysicalId) -> Result<Option<IpAddr>> {
+    let settings = (conf.trim_start_matches('\u{feff}').lines())
+        .filter_map(|line| line.split_once('='))
+        .map(|(key, value)| (key.trim(), value.trim()))
+        .filter(|(_, value)| !value.is_empty());
+    let setting = |key: String| settings.clone().find(|(found, _)| *found == key);
+    let found = setting(format!("address_{card}")).or(setting(format!("IPv6address_{card}")));
+    let parse = |(key, value): (&str, &str)| {
+        value.parse().map_err(|_| {
+            Error::invalid(format!(
+                "{key} in {CONF} is {value:?}, which is no IP address; mend the file"
+            ))
+        })
+    };
+    found.map(parse).transpose()
+}
+
+fn ask_tool(card: PhysicalId) -> Option<IpAddr> {
+    let ask = |query: &[&str]| {
+        let run = |tool| {
+            let mut command = Command::new(tool);
+            command.args(["-i", &card.to_string()]).args(query);
+            command.output().ok()
+        };
+        let output = TOOLS.iter().find_map(run)?;
+        in_answer(&String::from_utf8_lossy(&output.stdout))
+    };
+    ask(&["-ip", "-g"]).or_else(|| ask(&["-ip", "-inet6", "-g"]))
+}
+
+fn in_answer(answer: &str) -> Option<IpAddr> {
+    let (_, rest) = answer.split_once("ipaddr:")?;
+    rest.lines().next()?.trim().parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ip(text: &str) -> Option<IpAddr> {
+        Some(text.parse().unwrap())
+    }
+
+    #[test]
+    fn the_file_gives_each_card_its_own_address() -> Result<()> {
+        let clean = "address_1=192.0.2.1\naddress_10=192.0.2.10\nnetmask_1=255.255.255.0\n\
+                     IPv6address_1=2001:db8::1\naddress_2=\nIPv6address_2=2001:db8::2\n\
+                     #address_3=192.0.2.3\n";
+        let edited = format!(
+            "\u{feff}{}",
+            clean.replace('\n', " \r\n").replace('=', " = ")
+        );
+        for conf in [clean, &edited] {
+            assert_eq!(in_conf(conf, PhysicalId(1))?, ip("192.0.2.1"));
+            assert_eq!(in_conf(conf, PhysicalId(10))?, ip("192.0.2.10"));
+            assert_eq!(in_conf(conf, PhysicalId(2))?, ip("2001:db8::2"));
+            assert_eq!(in_conf(conf, PhysicalId(3))?, None);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_value_that_is_no_address_is_named() {
+        let error = in_conf("address_0=192.0.2", PhysicalId(0)).unwrap_err();
+        assert!(error.to_string().contains("address_0"), "{error}");
+    }
+
+    #[test]
+    fn the_tool_answers_with_an_address_or_a_complaint() {
+        let answer = "ipaddr:192.0.2.7\nnetmask:255.255.255.0\n";
+        assert_eq!(in_answer(answer), ip("192.0.2.7"));
+        assert_eq!(
+            in_answer("Get ipconf failed, because no ip was preset"),
+            None
+        );
+    }
+}

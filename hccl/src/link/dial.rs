@@ -1,0 +1,254 @@
+//! Links by address.
+//!
+//! ```text
+//! caller   -> Hello       where it is, and its regions
+//! listener -> Welcome     the same, the link's id, and the caller's server as it sees it
+//! both     -> outcome     of building the table and the communicator
+//! both     -> outcome     of HcclCommPrepare
+//! ```
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use acl::testing::{awaited, signal};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Link, LinkBuilder, Path,
+    builder::Offer,
+    catalog::{Catalog, LinkId},
+    handle::Parts,
+    place::Place,
+    raw::RawComm,
+};
+use crate::{
+    Error, ErrorKind, Result, Secret,
+    net::{self, Address, Channel, Deadline, Protocol},
+};
+
+/// The largest message is a catalog, and this holds one of 100,000 tensors.
+pub(crate) const PROTOCOL: Protocol = Protocol {
+    name: "link",
+    version: 1,
+    max_message: 4 << 20,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    place: Place,
+    catalog: Catalog,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Welcome {
+    id: LinkId,
+    hello: Hello,
+    caller_server: Option<String>,
+}
+
+/// A builder that has passed its checks, and knows where it is.
+#[derive(Debug)]
+struct End {
+    options: LinkBuilder,
+    offer: Offer,
+    place: Place,
+}
+
+/// An address at which peers connect, from [`LinkBuilder::listen`].
+///
+/// Dropping it leaves its links as they are.
+#[derive(Debug)]
+pub struct Listener {
+    socket: Mutex<net::Listener>,
+    address: SocketAddr,
+    end: End,
+}
+
+impl LinkBuilder {
+    /// Listens on exactly `address`. Port 0 takes a free port.
+    ///
+    /// Whoever connects can read and write the regions, so they must prove `secret`. To do without
+    /// on a closed network, both ends pass [`Secret::waived`].
+    pub fn listen(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Listener> {
+        let listen = || {
+            let end = End::new(self)?;
+            let address = resolve(address)?[0];
+            let socket = net::Listener::bind(&address.into(), PROTOCOL, secret)?;
+            Ok(Listener {
+                address: socket.address().as_tcp().unwrap_or(address),
+                socket: Mutex::new(socket),
+                end,
+            })
+        };
+        listen().map_err(|error: Error| error.in_call("listen"))
+    }
+
+    /// Makes a link to the peer that listens at `address`.
+    ///
+    /// It blocks until the peer accepts, up to the builder's timeout, so either may start first.
+    #[doc(alias = "HcclCommInitClusterInfoMemConfig", alias = "HcclCommPrepare")]
+    pub fn connect(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Link> {
+        let connect = || {
+            let (end, deadline) = (End::new(self)?, Deadline::after(self.timeout));
+            let addresses: Vec<_> = resolve(address)?.into_iter().map(Address::Tcp).collect();
+            let channel = net::connect(&addresses, PROTOCOL, secret, &end.hello(), deadline)?;
+            end.follow(channel, deadline)
+        };
+        connect().map_err(|error| error.in_call("connect"))
+    }
+
+    /// Makes a link over a channel of [`PROTOCOL`] whose greeting has passed. One end `leads`.
+    #[expect(dead_code, reason = "for device messages")]
+    pub(crate) fn over(&self, mut channel: Channel, leads: bool) -> Result<Link> {
+        let (end, deadline) = (End::new(self)?, Deadline::after(self.timeout));
+        if leads {
+            let hello = channel.recv(deadline)?;
+            return end.lead(channel, hello, deadline);
+        }
+        channel.send(&end.hello(), deadline)?;
+        end.follow(channel, deadline)
+    }
+}
+
+fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    let wrong = |why: &dyn std::fmt::Display| {
+        Error::invalid(format!(
+            "the address is wrong: {why}; give a host and a port, such as 192.0.2.1:7000"
+        ))
+    };
+    let addresses = Vec::from_iter(address.to_socket_addrs().map_err(|error| wrong(&error))?);
+    match addresses.is_empty() {
+        true => Err(wrong(&"it names no host")),
+        false => Ok(addresses),
+    }
+}
+
+impl Listener {
+    /// The address, with the port that was taken.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits up to `timeout` for a peer, and then up to the builder's timeout to link with it.
+    ///
+    /// Callers with a wrong secret or message, and those that leave halfway, are turned away and the
+    /// wait goes on. No error harms the listener or its links. Several threads may accept at once.
+    pub fn accept(&self, timeout: Duration) -> Result<Link> {
+        let deadline = Deadline::after(timeout);
+        let accept = || loop {
+            let Some(mut socket) = self.socket.try_lock_for(deadline.remaining()) else {
+                let message = format!("nobody connected to {} in time", self.address);
+                return Err(Error::new(ErrorKind::Timeout, message));
+            };
+            let (channel, hello) = socket.accept(deadline)?;
+            drop(socket);
+            match (self.end).lead(channel, hello, Deadline::after(self.end.options.timeout)) {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Refused) =>
+                {
+                    tracing::warn!(address = %self.address, %error, "turned a caller away");
+                }
+                outcome => return outcome,
+            }
+        };
+        accept().map_err(|error| error.in_call("accept"))
+    }
+}
+
+/// The server of an end that has `address`.
+fn server_at(address: Option<SocketAddr>) -> String {
+    let ip = address.map(|address| address.ip().to_canonical());
+    let here = IpAddr::V4(Ipv4Addr::LOCALHOST);
+    (ip.filter(|ip| !ip.is_loopback()).unwrap_or(here)).to_string()
+}
+
+impl End {
+    fn new(options: &LinkBuilder) -> Result<Self> {
+        Ok(Self {
+            offer: options.offer()?,
+            place: Place::find(options)?,
+            options: options.clone(),
+        })
+    }
+
+    fn hello(&self) -> Hello {
+        Hello {
+            place: self.place.clone(),
+            catalog: self.offer.catalog.clone(),
+        }
+    }
+
+    fn lead(&self, channel: Channel, mut peer: Hello, deadline: Deadline) -> Result<Link> {
+        let (socket, mut hello) = (channel.socket(), self.hello());
+        (hello.place.server).get_or_insert_with(|| server_at(socket.local_addr()));
+        (peer.place.server).get_or_insert_with(|| server_at(socket.peer().as_tcp()));
+        let welcome = Welcome {
+            id: LinkId::new()?,
+            hello,
+            caller_server: peer.place.server.clone(),
+        };
+        channel.send(&welcome, deadline)?;
+        self.establish(channel, welcome.id, &welcome.hello.place, peer, deadline)
+    }
+
+    fn follow(&self, mut channel: Channel, deadline: Deadline) -> Result<Link> {
+        let welcome: Welcome = channel.recv(deadline)?;
+        let mut place = self.place.clone();
+        place.server = welcome.caller_server;
+        self.establish(channel, welcome.id, &place, welcome.hello, deadline)
+    }
+
+    fn establish(
+        &self,
+        mut channel: Channel,
+        id: LinkId,
+        place: &Place,
+        peer: Hello,
+        deadline: Deadline,
+    ) -> Result<Link> {
+        let Self { options, offer, .. } = self;
+        let build = || {
+            peer.catalog.check()?;
+            let (table, rank) = place.table(&peer.place)?;
+            let comm = RawComm::new(options, &table, rank, &id.to_string(), &offer.regions)?;
+            signal(format!("{id}-{rank}"));
+            Ok((comm, rank, Path::of(options.device, &table)))
+        };
+        let (comm, rank, path) = agree(&mut channel, build(), deadline)?;
+        awaited(format!("{id}-{}", 1 - rank));
+        let socket = channel.socket();
+        let watch = || match socket.is_closed() {
+            true => Err(socket.lost("it left, or failed, while the devices were connecting")),
+            false => Ok(()),
+        };
+        let prepared = comm.prepare(deadline, watch);
+        let parts = Parts {
+            comm: agree(&mut channel, prepared, deadline)?,
+            channel,
+            id,
+            rank,
+            path,
+            peer_rank: None,
+            peer: peer.catalog,
+        };
+        Link::new(options, offer, parts)
+    }
+}
+
+/// Tells the peer how a step went, and fails unless it went well at both ends.
+pub(super) fn agree<T>(channel: &mut Channel, outcome: Result<T>, deadline: Deadline) -> Result<T> {
+    let ours = outcome.as_ref().err().map(Error::to_string);
+    let theirs = (channel.send(&ours, deadline)).and_then(|()| match &outcome {
+        // Reading the peer's report first keeps the kernel from discarding ours on close.
+        Err(_) => channel.recv(deadline.min(Deadline::after(Duration::from_millis(200)))),
+        Ok(_) => channel.recv::<Option<String>>(deadline),
+    });
+    match (outcome, theirs) {
+        (Err(error), _) if error.kind() != ErrorKind::Disconnected => Err(error),
+        (_, Ok(Some(why))) => Err(channel.socket().refuse(format!("could not link: {why}"))),
+        (outcome, theirs) => outcome.and_then(|value| theirs.map(|_| value)),
+    }
+}

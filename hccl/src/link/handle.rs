@@ -1,0 +1,368 @@
+//! A connected link.
+
+use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time::Duration};
+
+use acl::{AnyView, AnyViewMut, Chip, Device, Event, call};
+use parking_lot::Mutex;
+
+use super::{
+    Extent, LinkBuilder, Path, RemoteCache, RemoteRegion, Transfer,
+    builder::Offer,
+    catalog::{Area, Areas, Catalog, LinkId},
+    control::Control,
+    plan::{self, Direction},
+    queue::Queue,
+    raw::RawComm,
+    region::hccl_mem,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    net::{Channel, Deadline},
+};
+
+/// A connection to one peer, over which either end reads and writes the other's regions.
+///
+/// Its work runs in the order of the calls, on streams of its own, so that a dead peer holds up
+/// nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it against kernels.
+///
+/// A link fails for good when a transfer does, or when the peer dies, falls silent or closes it.
+/// Every call then gives the cause. Drop it, and connect anew.
+pub struct Link {
+    /// Both are `None` only while it closes.
+    queue: Option<Arc<Queue>>,
+    control: Option<Control>,
+    id: LinkId,
+    path: Path,
+    peer_rank: Option<usize>,
+    peer: Catalog,
+    local_areas: Areas,
+    remote_areas: Areas,
+    /// Kept between calls for its capacity.
+    plan: Mutex<Vec<Extent>>,
+}
+
+/// What connecting has brought about.
+pub(super) struct Parts {
+    pub(super) comm: RawComm,
+    pub(super) channel: Channel,
+    pub(super) id: LinkId,
+    /// Within the communicator.
+    pub(super) rank: usize,
+    pub(super) path: Path,
+    pub(super) peer_rank: Option<usize>,
+    pub(super) peer: Catalog,
+}
+
+impl Link {
+    /// The most bytes that one notification carries.
+    pub const MAX_NOTIFICATION: usize = 4096;
+
+    pub(super) fn new(options: &LinkBuilder, offer: &Offer, parts: Parts) -> Result<Self> {
+        let (control, queue) = Control::start(options, parts.channel, parts.comm, parts.rank)?;
+        tracing::debug!(peer = %control.peer(), path = %parts.path, "linked");
+        Ok(Self {
+            queue: Some(queue),
+            control: Some(control),
+            id: parts.id,
+            path: parts.path,
+            peer_rank: parts.peer_rank,
+            local_areas: Areas::new(offer.regions.iter().map(Area::of)),
+            remote_areas: Areas::new(parts.peer.regions.values().cloned()),
+            peer: parts.peer,
+            plan: Mutex::default(),
+        })
+    }
+
+    /// The device at this end.
+    pub fn device(&self) -> Device {
+        self.queue().endpoint().device()
+    }
+
+    /// The way that the data takes.
+    pub fn path(&self) -> Path {
+        self.path
+    }
+
+    /// The peer's end of the control channel, if that is TCP.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.control().peer().as_tcp()
+    }
+
+    /// The peer's rank, if the link was made from a rank table.
+    pub fn peer_rank(&self) -> Option<usize> {
+        self.peer_rank
+    }
+
+    /// Fails if the link has. It does not block.
+    pub fn check(&self) -> Result<()> {
+        self.queue().check()
+    }
+
+    /// The peer's region of this name.
+    pub fn remote_region(&self, name: &str) -> Result<RemoteRegion> {
+        let area = self.peer.regions.get(name);
+        let area = area.ok_or_else(|| unknown("region", name, self.peer.regions.keys()))?;
+        Ok(self.remote(name, area))
+    }
+
+    /// All of the peer's regions, in order of their names.
+    pub fn remote_regions(&self) -> impl Iterator<Item = RemoteRegion> {
+        (self.peer.regions.iter()).map(|(name, area)| self.remote(name, area))
+    }
+
+    /// The peer's cache of this name.
+    pub fn remote_cache(&self, name: &str) -> Result<RemoteCache> {
+        let layout = self.peer.caches.get(name);
+        let layout = layout.ok_or_else(|| unknown("cache", name, self.peer.caches.keys()))?;
+        Ok(RemoteCache::new(self.id, name, layout.clone()))
+    }
+
+    /// Copies any number of `extents` from `local`, which lies in a region of this link, to `remote`.
+    ///
+    /// It does not block, and queues nothing unless every extent lies within both and no byte is
+    /// written twice. The peer is not told: see [`notify`](Self::notify).
+    #[doc(alias = "HcclBatchPut")]
+    pub fn put(
+        &self,
+        local: &(impl AnyView + ?Sized),
+        remote: &RemoteRegion,
+        extents: impl IntoIterator<Item = Extent>,
+    ) -> Result<Transfer> {
+        (self.move_bytes(Direction::Put, bytes_of(local), remote, extents.into_iter()))
+            .map_err(|error| error.in_call("put"))
+    }
+
+    /// Like [`put`](Self::put) the other way: it copies from `remote` to `local`.
+    #[doc(alias = "HcclBatchGet")]
+    pub fn get(
+        &self,
+        local: &mut (impl AnyViewMut + ?Sized),
+        remote: &RemoteRegion,
+        extents: impl IntoIterator<Item = Extent>,
+    ) -> Result<Transfer> {
+        (self.move_bytes(Direction::Get, bytes_of(local), remote, extents.into_iter()))
+            .map_err(|error| error.in_call("get"))
+    }
+
+    /// Makes later transfers and notifications wait for `event`, of this device: behind the kernel
+    /// that fills a layer, say. It does not block.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        (self.queue().wait_event(event)).map_err(|error| error.in_call("wait_event"))
+    }
+
+    /// Sends the peer `bytes` once all transfers so far have landed, and never if one fails.
+    ///
+    /// It does not block. Notifications arrive in order.
+    pub fn notify(&self, bytes: &[u8]) -> Result<()> {
+        (self.control().notify(self.queue(), bytes)).map_err(|error| error.in_call("notify"))
+    }
+
+    /// The peer's next notification, if one has come. Those that came before the link failed are
+    /// handed out before the failure.
+    pub fn try_notification(&self) -> Result<Option<Vec<u8>>> {
+        self.control().recv(Deadline::after(Duration::ZERO))
+    }
+
+    /// Blocks for the peer's next notification. A timeout does the link no harm.
+    pub fn wait_notification(&self, timeout: Duration) -> Result<Vec<u8>> {
+        (self.control().recv(Deadline::after(timeout))?).ok_or_else(|| {
+            let peer = self.control().peer();
+            let message = format!("no notification came from {peer} within {timeout:?}");
+            Error::new(ErrorKind::Timeout, message)
+        })
+    }
+
+    /// The peer's next notification, on any executor. It waits for as long as the link lives, and
+    /// dropping it loses nothing.
+    pub async fn notification(&self) -> Result<Vec<u8>> {
+        future::poll_fn(|context| self.control().poll_recv(context)).await
+    }
+
+    /// Restores the network port's mapping of `memory`, after an uncorrectable fault in it has been
+    /// repaired. It works on a failed link too, for the sake of the device's other and later links.
+    #[doc(alias = "HcclRemapRegistedMemory")]
+    pub fn remap(&self, memory: &(impl AnyView + ?Sized)) -> Result<()> {
+        let (bytes, endpoint) = (bytes_of(memory), self.queue().endpoint());
+        let host = (self
+            .local_area(&bytes)
+            .map_err(|error| error.in_call("remap")))?
+        .host;
+        let (device, comm) = (endpoint.device(), self.queue().comm());
+        device.hccl_call(endpoint.timeout(), || {
+            let (mut comm, mut mem) = (comm.raw(), hccl_mem(&bytes, host));
+            // SAFETY: each array holds one element, and the queue keeps the communicator.
+            unsafe {
+                call!(
+                    device.api(),
+                    HcclRemapRegistedMemory(&mut comm, &mut mem, 1, 1)
+                )
+            }
+        })
+    }
+
+    /// Closes the link, as dropping does, but returns a failure.
+    ///
+    /// It lets queued transfers and notifications finish, and waits up to the heartbeat timeout for
+    /// the peer's. After success, the peer can no longer reach the regions. There is no wait on a
+    /// failed link, or during a panic.
+    #[doc(alias = "HcclCommUnbindMem", alias = "HcclCommDestroy")]
+    pub fn close(mut self) -> Result<()> {
+        self.shut()
+    }
+
+    fn shut(&mut self) -> Result<()> {
+        let (Some(control), Some(queue)) = (self.control.take(), self.queue.take()) else {
+            return Ok(());
+        };
+        if thread::panicking() {
+            queue.fail(Error::new(ErrorKind::Poisoned, "its thread panicked"));
+        }
+        let closed = control.close();
+        closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
+    }
+
+    fn queue(&self) -> &Arc<Queue> {
+        self.queue.as_ref().expect("the link is open")
+    }
+
+    fn control(&self) -> &Control {
+        self.control.as_ref().expect("the link is open")
+    }
+
+    fn remote(&self, name: &str, area: &Area) -> RemoteRegion {
+        RemoteRegion {
+            link: self.id,
+            name: name.into(),
+            area: area.clone(),
+        }
+    }
+
+    fn move_bytes(
+        &self,
+        direction: Direction,
+        ours: Range<usize>,
+        remote: &RemoteRegion,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<Transfer> {
+        let theirs = &remote.area.bytes;
+        self.require_own(remote.link, remote.name())?;
+        self.require_reachable(&ours, theirs, remote.name())?;
+        self.with_plan(|plan| {
+            plan::gather(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
+            plan::merge(plan, direction).map_err(|offset| {
+                let end = direction.written_end();
+                Error::invalid(format!(
+                    "two extents write the {end} byte at offset {offset}"
+                ))
+            })?;
+            let placed = |extent: &Extent| {
+                Extent::new(
+                    ours.start + extent.local,
+                    theirs.start + extent.remote,
+                    extent.len,
+                )
+            };
+            // SAFETY: each extent lies within `ours` and `theirs`, which lie in regions of this link.
+            unsafe { self.start(direction, plan.iter().map(placed)) }
+        })
+    }
+
+    /// Lends an empty list, without a lock: the user's iterator may use the link.
+    pub(super) fn with_plan<R>(&self, f: impl FnOnce(&mut Vec<Extent>) -> R) -> R {
+        let mut plan = mem::take(&mut *self.plan.lock());
+        plan.clear();
+        let outcome = f(&mut plan);
+        *self.plan.lock() = plan;
+        outcome
+    }
+
+    /// # Safety
+    /// As for [`Queue::submit`].
+    pub(super) unsafe fn start(
+        &self,
+        direction: Direction,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<Transfer> {
+        // SAFETY: the caller vouches for the extents.
+        let ticket = unsafe { self.queue().submit(direction, extents) }?;
+        Ok(Transfer::new(self.queue(), ticket))
+    }
+
+    pub(super) fn require_own(&self, link: LinkId, name: &str) -> Result<()> {
+        match link == self.id {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "the remote {name:?} came from another link, and a peer's addresses change when it \
+                 restarts; ask this link for it"
+            ))),
+        }
+    }
+
+    fn local_area(&self, bytes: &Range<usize>) -> Result<&Area> {
+        self.local_areas.holding(bytes).ok_or_else(|| {
+            Error::invalid(format!(
+                "the local memory {:#x}..{:#x} lies in no region of this link; register its buffer, \
+                 and give the region to the builder before connecting",
+                bytes.start, bytes.end
+            ))
+        })
+    }
+
+    /// Refuses local memory that is not bound, and host memory that the path does not reach.
+    pub(super) fn require_reachable(
+        &self,
+        ours: &Range<usize>,
+        theirs: &Range<usize>,
+        name: &str,
+    ) -> Result<()> {
+        let local_host = self.local_area(ours)?.host;
+        let remote_host = (self.remote_areas.holding(theirs)).is_some_and(|area| area.host);
+        let what = match self.path {
+            Path::Hccs if remote_host => format!("the peer's host memory {name:?}"),
+            Path::Hccs if local_host && self.device().chip() != Some(Chip::A3) => {
+                "local host memory on this chip".into()
+            }
+            _ => return Ok(()),
+        };
+        let message = format!(
+            "this link runs over HCCS, which does not reach {what}; use device memory, or set \
+             HCCL_INTRA_ROCE_ENABLE=1 at both ends"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+fn bytes_of(view: &(impl AnyView + ?Sized)) -> Range<usize> {
+    let view = view.as_dyn();
+    let start = view.as_raw().expose_provenance();
+    start..start + view.byte_len()
+}
+
+fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a String>) -> Error {
+    let known: Vec<_> = known.take(16).collect();
+    Error::invalid(format!(
+        "the peer has no {kind} {name:?}; among its {kind}s are {known:?}"
+    ))
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let reported = self.queue.as_ref().is_some_and(|q| q.check().is_err());
+        match self.shut() {
+            Err(error) if reported => tracing::debug!("dropping a link: {error}"),
+            Err(error) => tracing::warn!("dropping a link: {error}"),
+            Ok(()) => {}
+        }
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Link"))
+            .field("device", &self.device())
+            .field("peer", self.control().peer())
+            .field("path", &self.path)
+            .field("failure", &self.check().err())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,65 @@
+//! One-sided transfer between servers that come and go: put and get, with no part for the peer's CPU.
+//!
+//! 1. Register memory once, as a [`Region`]. Kernels and collectives go on using it.
+//! 2. Give a [`LinkBuilder`] the regions, and any [`PagedCache`] that lies in them.
+//! 3. Connect it to a peer, by an address or by a rank table. Each [`Link`] has one peer, and fails
+//!    alone.
+//! 4. [`put`](Link::put) and [`get`](Link::get) byte ranges, or [`push`](Link::push) and
+//!    [`pull`](Link::pull) blocks. Wait for the [`Transfer`], or [`notify`](Link::notify) the peer.
+//!
+//! ```
+//! use std::{thread, time::Duration};
+//! use hccl::{Device, Secret, link::{Extent, Link, Region}};
+//!
+//! let (secret, patience) = (Secret::new("a long random value")?, Duration::from_secs(60));
+//! let (prefill, decode) = (Device::new(0)?, Device::new(1)?);
+//! let (source, target) = (prefill.alloc_aligned::<u8>(4)?, decode.alloc_aligned::<u8>(4)?);
+//! let stream = prefill.new_stream()?;
+//! stream.copy(&stream.upload(&[1u8, 2, 3, 4])?, &mut source.view_mut())?;
+//!
+//! // Usually in two processes.
+//! let sending = Link::builder(prefill).with_region(&Region::register("kv", &source)?);
+//! let receiving = Link::builder(decode).with_region(&Region::register("kv", &target)?);
+//! let listener = receiving.listen("127.0.0.1:0", &secret)?;
+//! let address = listener.local_addr();
+//! let accepting = thread::spawn(move || listener.accept(patience));
+//! let sender = sending.connect(address, &secret)?;
+//! let receiver = accepting.join().unwrap()?;
+//!
+//! sender.wait_event(&stream.record()?)?;
+//! let halves = [Extent::new(0, 2, 2), Extent::new(2, 0, 2)];
+//! sender.put(&source, &sender.remote_region("kv")?, halves)?.wait()?;
+//! sender.notify(b"request 7")?;
+//!
+//! assert_eq!(receiver.wait_notification(patience)?, b"request 7");
+//! assert_eq!(decode.new_stream()?.download(&target)?, [3, 4, 1, 2]);
+//! # Ok::<(), hccl::Error>(())
+//! ```
+//!
+//! A peer can read and write all of every region that its link was built with. Both ends must use
+//! this module: it does not speak the handshake of HIXL, LLM-DataDist or Mooncake.
+
+mod builder;
+mod catalog;
+mod control;
+mod device_ip;
+mod dial;
+mod handle;
+mod paged;
+mod place;
+mod plan;
+mod queue;
+mod raw;
+mod region;
+mod table;
+mod transfer;
+
+pub use builder::LinkBuilder;
+pub use catalog::RemoteRegion;
+pub use dial::Listener;
+pub use handle::Link;
+pub use paged::{PagedCache, RemoteCache};
+pub use place::Path;
+pub use plan::Extent;
+pub use region::Region;
+pub use transfer::Transfer;

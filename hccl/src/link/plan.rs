@@ -1,0 +1,142 @@
+//! From the user's ranges to the fewest descriptors.
+
+use crate::{Error, Result};
+
+/// Bytes to move: where they start at each end, and how many they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Extent {
+    pub(super) local: usize,
+    pub(super) remote: usize,
+    pub(super) len: usize,
+}
+
+impl Extent {
+    /// `byte_len` bytes, from these byte offsets into the local view and the peer's region.
+    pub const fn new(local_offset: usize, remote_offset: usize, byte_len: usize) -> Self {
+        Self {
+            local: local_offset,
+            remote: remote_offset,
+            len: byte_len,
+        }
+    }
+
+    /// The offset into the local view.
+    pub const fn local_offset(self) -> usize {
+        self.local
+    }
+
+    /// The offset into the peer's region.
+    pub const fn remote_offset(self) -> usize {
+        self.remote
+    }
+
+    /// The number of bytes.
+    pub const fn byte_len(self) -> usize {
+        self.len
+    }
+}
+
+/// Which end is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Put,
+    Get,
+}
+
+impl Direction {
+    fn destination(self, extent: &Extent) -> usize {
+        match self {
+            Self::Put => extent.remote,
+            Self::Get => extent.local,
+        }
+    }
+
+    pub(super) fn written_end(self) -> &'static str {
+        match self {
+            Self::Put => "remote",
+            Self::Get => "local",
+        }
+    }
+}
+
+/// Appends the `extents` that are not empty, and refuses one that leaves either end's length.
+pub(super) fn gather(
+    plan: &mut Vec<Extent>,
+    extents: impl Iterator<Item = Extent>,
+    local_len: usize,
+    (remote_name, remote_len): (&str, usize),
+) -> Result<()> {
+    let fits = |offset: usize, len, room| offset <= room && len <= room - offset;
+    for (index, extent) in extents.enumerate() {
+        let Extent { local, remote, len } = extent;
+        let (offset, end, room) = if !fits(local, len, local_len) {
+            (local, "the local view".to_owned(), local_len)
+        } else if !fits(remote, len, remote_len) {
+            let end = format!("the peer's region {remote_name:?}");
+            (remote, end, remote_len)
+        } else {
+            plan.extend((len > 0).then_some(extent));
+            continue;
+        };
+        return Err(Error::invalid(format!(
+            "extent {index}, {len} bytes at offset {offset}, does not lie within the {room} bytes \
+             of {end}"
+        )));
+    }
+    Ok(())
+}
+
+/// Sorts by destination, and joins what follows on at both ends. The order within a batch is not
+/// promised, so a place that would be written twice is returned as the error.
+pub(super) fn merge(plan: &mut Vec<Extent>, direction: Direction) -> Result<(), usize> {
+    match direction {
+        Direction::Put => plan.sort_unstable_by_key(|extent| extent.remote),
+        Direction::Get => plan.sort_unstable_by_key(|extent| extent.local),
+    }
+    let mut twice = None;
+    plan.dedup_by(|next, run| {
+        if direction.destination(next) < direction.destination(run) + run.len {
+            twice.get_or_insert(direction.destination(next));
+        }
+        let follows = next.local == run.local + run.len && next.remote == run.remote + run.len;
+        if follows {
+            run.len += next.len;
+        }
+        follows
+    });
+    twice.map_or(Ok(()), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn merged(
+        extents: &[(usize, usize, usize)],
+        direction: Direction,
+    ) -> Result<Vec<Extent>, usize> {
+        let mut plan = extents
+            .iter()
+            .map(|&(a, b, len)| Extent::new(a, b, len))
+            .collect();
+        merge(&mut plan, direction).map(|()| plan)
+    }
+
+    #[test]
+    fn neighbours_at_both_ends_join_in_any_order() {
+        let plan = merged(
+            &[(14, 4, 2), (10, 0, 4), (20, 6, 1), (16, 9, 1)],
+            Direction::Put,
+        );
+        let expected =
+            [(10, 0, 6), (20, 6, 1), (16, 9, 1)].map(|(a, b, len)| Extent::new(a, b, len));
+        assert_eq!(plan.unwrap(), expected);
+    }
+
+    #[test]
+    fn a_source_may_repeat_but_a_destination_may_not() {
+        let fan_out = [(0, 0, 4), (2, 8, 4)];
+        assert_eq!(merged(&fan_out, Direction::Put).unwrap().len(), 2);
+        assert_eq!(merged(&fan_out, Direction::Get), Err(2));
+    }
+}

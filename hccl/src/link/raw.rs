@@ -1,0 +1,226 @@
+//! The two-rank communicator under a link, with its regions bound.
+
+use std::{
+    ffi::{CString, c_void},
+    mem, ptr,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use acl::{
+    Chip, Device, Feature, Runtime, call,
+    internal::{Ambient, Group, Resource},
+};
+use cann_sys::{HcclCommConfig, HcclPrepareConfig};
+use parking_lot::Mutex;
+
+use super::{LinkBuilder, Region};
+use crate::{Error, ErrorKind, Result, net::Deadline, ranktable::RankTable};
+
+/// How often a blocking call's caller looks whether to go on waiting.
+const LOOK_UP: Duration = Duration::from_millis(10);
+/// How long after its own timeout a blocking call may take to say why it gave up.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// A vendor handle, which any thread may pass to the vendor's calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Handle(usize);
+
+impl Handle {
+    pub(super) fn new(raw: *mut c_void) -> Self {
+        Self(raw.expose_provenance())
+    }
+
+    pub(super) fn raw(self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+pub(super) fn require_support(device: Device) -> Result<()> {
+    let runtime = Runtime::get()?;
+    let why = if !runtime.supports(Feature::OneSided) {
+        let release = runtime.release().unwrap_or("of unknown release");
+        format!("CANN {release} lacks its calls; use CANN 8.5 or later")
+    } else if device.chip() == Some(Chip::Ascend950) {
+        "HCCL cannot bind memory to a link on Ascend 950; use `Comm::send` and `recv`".into()
+    } else {
+        return Ok(());
+    };
+    let message = format!("one-sided transfer is unavailable: {why}");
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+/// Makes calls that change HCCL's unlocked, process-wide tables of one-sided state.
+pub(super) fn exclusively<R: Send + 'static>(
+    device: Device,
+    what: &'static str,
+    calls: impl FnOnce() -> Result<R> + Send + 'static,
+) -> Result<R> {
+    static TABLES: Mutex<()> = Mutex::new(());
+    device.detached(what, device.default_timeout(), move || {
+        let _tables = TABLES.lock();
+        calls()
+    })
+}
+
+/// A communicator from `HcclCommInitClusterInfoMemConfig`. It takes no collective.
+pub(super) struct RawComm {
+    device: Device,
+    handle: Handle,
+    /// `None` once it is destroyed.
+    bound: Option<Vec<Region>>,
+}
+
+impl RawComm {
+    /// Binds `regions`, which are distinct. It does not contact the peer, who must use the same name.
+    pub(super) fn new(
+        options: &LinkBuilder,
+        table: &RankTable,
+        rank: usize,
+        name: &str,
+        regions: &[Region],
+    ) -> Result<Self> {
+        let (device, api) = (options.device, options.device.api());
+        let table = CString::new(table.for_hccl()).map_err(Error::other)?;
+        // SAFETY: the call takes no arguments.
+        let capability = (api.HcclGetCommConfigCapability).map_or(0, |ask| unsafe { ask() });
+        let mut config = HcclCommConfig::portable(capability);
+        let room = config.hcclCommName.len() - 1;
+        for (to, from) in config.hcclCommName[..room].iter_mut().zip(name.bytes()) {
+            *to = bytemuck::cast(from);
+        }
+        if let Some(class) = options.traffic_class {
+            config.hcclRdmaTrafficClass = class.into();
+        }
+        if let Some(level) = options.service_level {
+            config.hcclRdmaServiceLevel = level.into();
+        }
+        let turn = device.lock_init(options.timeout)?;
+        let comm = exclusively(device, "HcclCommInitClusterInfoMemConfig", move || {
+            let (_turn, mut comm) = (turn, ptr::null_mut());
+            // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
+            unsafe {
+                call!(
+                    api,
+                    HcclCommInitClusterInfoMemConfig(
+                        table.as_ptr(),
+                        rank as u32,
+                        &mut config,
+                        &mut comm
+                    )
+                )
+            }?;
+            Ok(Self {
+                device,
+                handle: Handle::new(comm),
+                bound: Some(Vec::new()),
+            })
+        })?;
+        comm.bind(regions.to_vec())
+    }
+
+    fn bind(mut self, regions: Vec<Region>) -> Result<Self> {
+        // What takes the tables' lock to be dropped is handed back, not dropped under it.
+        let (comm, _regions, outcome) = exclusively(self.device, "HcclCommBindMem", move || {
+            let (api, comm) = (self.device.api(), self.handle.raw());
+            let outcome = regions.iter().try_for_each(|region| {
+                // SAFETY: both handles are live, and `bound` keeps the region until it is unbound.
+                unsafe { call!(api, HcclCommBindMem(comm, region.handle().raw())) }?;
+                self.bound.get_or_insert_default().push(region.clone());
+                Ok(())
+            });
+            Ok((self, regions, outcome))
+        })?;
+        outcome.map(|()| comm)
+    }
+
+    pub(super) fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    /// Connects to the peer, which calls this too, and exposes the bound regions to it.
+    pub(super) fn prepare(
+        self,
+        deadline: Deadline,
+        watch: impl Fn() -> Result<()>,
+    ) -> Result<Self> {
+        let api = self.device.api();
+        let prepare = move |comm: Handle, seconds| {
+            let full_mesh = HcclPrepareConfig::default();
+            // SAFETY: the communicator is live, and the config is read only during the call.
+            unsafe { call!(api, HcclCommPrepare(comm.raw(), &full_mesh, seconds)) }
+        };
+        let (comm, ()) = self.blocking("HcclCommPrepare", deadline, watch, prepare)?;
+        Ok(comm)
+    }
+
+    /// Makes a call that waits for the peer, and takes a timeout in seconds. CANN cannot interrupt
+    /// it, so when `watch` fails its thread is left behind, and destroys the communicator afterwards.
+    pub(super) fn blocking<R: Send + 'static>(
+        self,
+        what: &'static str,
+        deadline: Deadline,
+        watch: impl Fn() -> Result<()>,
+        call: impl FnOnce(Handle, i32) -> Result<R> + Send + 'static,
+    ) -> Result<(Self, R)> {
+        let seconds = (deadline.remaining().as_secs_f64().ceil() as i32).max(1);
+        let deadline = Deadline::after(Duration::from_secs(seconds as u64) + GRACE);
+        let (sender, receiver) = mpsc::sync_channel(1);
+        let ambient = Ambient::current();
+        let run = move || {
+            let call = || self.device.with_context(|| call(self.handle, seconds));
+            let outcome = ambient.adopt().and_then(|()| call());
+            let _ = sender.send((self, outcome));
+        };
+        (thread::Builder::new().name("hccl-call".into()).spawn(run))
+            .map_err(|error| Error::io("starting a thread", error))?;
+        loop {
+            match receiver.recv_timeout(LOOK_UP) {
+                Ok((comm, outcome)) => return outcome.map(|result| (comm, result)),
+                Err(RecvTimeoutError::Timeout) if !deadline.passed() => {
+                    Group::check_current().and_then(|()| watch())?;
+                }
+                Err(_) => {
+                    let message = format!("did not return within {seconds} s");
+                    return Err(Error::new(ErrorKind::Timeout, message).in_call(what));
+                }
+            }
+        }
+    }
+}
+
+impl Resource for RawComm {
+    /// A transfer counts as done only after its stream was synchronised, which reports everything.
+    fn async_error(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn destroy(&mut self) -> Result<()> {
+        let Some(bound) = self.bound.take() else {
+            return Ok(());
+        };
+        let (api, comm) = (self.device.api(), self.handle);
+        // The peer can reach the regions until the end, so they are leaked unless that is reached.
+        let kept = mem::ManuallyDrop::new(bound);
+        let destroyed = exclusively(self.device, "HcclCommDestroy", move || {
+            // SAFETY: no work is queued, and each region was bound once. Nothing uses `comm` again.
+            unsafe {
+                for region in kept.iter() {
+                    call!(api, HcclCommUnbindMem(comm.raw(), region.handle().raw()))?;
+                }
+                call!(api, HcclCommDestroy(comm.raw()))?;
+            }
+            Ok(mem::ManuallyDrop::into_inner(kept))
+        });
+        destroyed.map(drop)
+    }
+}
+
+impl Drop for RawComm {
+    fn drop(&mut self) {
+        if let Err(error) = self.destroy() {
+            tracing::warn!("dropping a link that was being set up: {error}");
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Links by rank table.
+//!
+//! Each pair of ranks gets a communicator of its own, so that one peer's death harms no other link.
+//! Once its devices are connected, the lower rank passes the higher an invitation through HCCL: the
+//! address and a fresh secret of the control channel.
+
+use std::{net::SocketAddr, ptr};
+
+use acl::{
+    Device, call,
+    testing::{awaited, signal},
+};
+use cann_sys::{HcclMemDesc, HcclMemDescs};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Link, LinkBuilder, Path,
+    catalog::{Catalog, LinkId},
+    dial::{PROTOCOL, agree},
+    handle::Parts,
+    raw::{Handle, RawComm},
+};
+use crate::{
+    Error, ErrorKind, Result, Secret,
+    net::{self, Address, Deadline},
+    ranktable::RankTable,
+};
+
+/// A descriptor starts with its owner's rank and its receiver's. HCCL passes the rest through.
+const RANKS: usize = 8;
+const DESCRIPTOR: usize = size_of::<HcclMemDesc>();
+
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    id: LinkId,
+    address: Address,
+    secret: String,
+}
+
+impl LinkBuilder {
+    /// Makes a link to every other rank of `table`, in rank order. All ranks call it, and it blocks.
+    ///
+    /// The builder's device must be the card that the table gives `rank`. The control channels
+    /// listen on the table's address for this host, each under a fresh secret that HCCL carries.
+    pub fn join(&self, table: &RankTable, rank: usize) -> Result<Vec<Link>> {
+        if table.len() < 2 {
+            let message = "the rank table has one rank, and a link needs two";
+            return Err(Error::invalid(message).in_call("join"));
+        }
+        let peers = (0..table.len()).filter(|&peer| peer != rank);
+        peers.map(|peer| self.pair(table, rank, peer)).collect()
+    }
+
+    /// Makes the link between two ranks of `table`, which both call it. It blocks.
+    ///
+    /// To link with a peer again after its restart, first drop the old link and its transfers.
+    #[doc(alias = "HcclExchangeMemDesc")]
+    pub fn pair(&self, table: &RankTable, rank: usize, peer: usize) -> Result<Link> {
+        self.link_ranks(table, rank, peer).map_err(|error| {
+            let error = match error.kind() {
+                ErrorKind::Timeout => error.with_hint(format!(
+                    "rank {peer} must link with the same table and name, and reach this host"
+                )),
+                _ => error,
+            };
+            error.in_call("pair").on_rank(rank)
+        })
+    }
+
+    fn link_ranks(&self, whole: &RankTable, rank: usize, peer: usize) -> Result<Link> {
+        let (offer, deadline) = (self.offer()?, Deadline::after(self.timeout));
+        self.check_ranks(whole, rank, peer)?;
+        let (table, side) = (whole.pair(rank, peer)?, usize::from(rank > peer));
+        let host = (side == 0).then(|| self.invite(&table)).transpose()?;
+        let (low, high, version) = (rank.min(peer), rank.max(peer), PROTOCOL.version);
+        let name = format!("hccl-rs-link{version}-{}-{low}-{high}", self.name);
+        let comm =
+            RawComm::new(self, &table, side, &name, &offer.regions).map_err(|error| match error
+                .kind()
+            {
+                ErrorKind::InvalidInput => error.with_hint(
+                    "if these ranks are linked already, drop that link and its transfers, or use \
+                     `with_name`",
+                ),
+                _ => error,
+            })?;
+        let comm = comm.prepare(deadline, || Ok(()))?;
+        let ours = serde_json::to_vec(&host.as_ref().map(|(_, invitation)| invitation));
+        let (ours, device) = (ours.map_err(Error::other)?, self.device);
+        // SAFETY: `blocking` keeps the communicator live, and selects its device.
+        let swap = move |comm, seconds| unsafe { swap(device, comm, side, &ours, seconds) };
+        let (comm, theirs) = comm.blocking("HcclExchangeMemDesc", deadline, || Ok(()), swap)?;
+
+        let (id, mut channel, catalog): (_, _, Catalog) = match host {
+            Some((mut listener, invitation)) => {
+                let (channel, catalog) = listener.accept(deadline)?;
+                channel.send(&offer.catalog, deadline)?;
+                (invitation.id, channel, catalog)
+            }
+            None => {
+                let Invitation {
+                    id,
+                    address,
+                    secret,
+                } = serde_json::from_slice(&theirs).map_err(|_| stranger())?;
+                let secret = Secret::new(secret)?;
+                let mut channel =
+                    net::connect(&[address], PROTOCOL, &secret, &offer.catalog, deadline)?;
+                let catalog = channel.recv(deadline)?;
+                (id, channel, catalog)
+            }
+        };
+        signal(format!("{id}-{side}"));
+        agree(&mut channel, catalog.check(), deadline)?;
+        awaited(format!("{id}-{}", 1 - side));
+        let parts = Parts {
+            comm,
+            channel,
+            id,
+            rank: side,
+            path: Path::of(self.device, &table),
+            peer_rank: Some(peer),
+            peer: catalog,
+        };
+        Link::new(self, &offer, parts)
+    }
+
+    fn check_ranks(&self, table: &RankTable, rank: usize, peer: usize) -> Result<()> {
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        if self.name.len() > 64 || !self.name.bytes().all(plain) {
+            return Err(Error::invalid(format!(
+                "the name {:?} must be up to 64 letters, digits, '-', '_' and '.'",
+                self.name
+            )));
+        }
+        let Some(entry) = (table.rank(rank)).filter(|_| peer < table.len() && peer != rank) else {
+            return Err(Error::invalid(format!(
+                "a link needs two different ranks below the table's {}, not {rank} and {peer}",
+                table.len()
+            )));
+        };
+        match self.device.physical_id()? {
+            card if card == entry.physical_id() => Ok(()),
+            card => Err(Error::invalid(format!(
+                "the table puts this rank on card {}, but the link's device {} is card {card}; \
+                 `Device::from_physical_id` finds the right one",
+                entry.physical_id(),
+                self.device.logical_id()
+            ))),
+        }
+    }
+
+    /// Listens as rank 0 of a table of two.
+    fn invite(&self, table: &RankTable) -> Result<(net::Listener, Invitation)> {
+        let entry = &table.ranks()[0];
+        let in_table = (entry.host_ip()).or_else(|| entry.server_id()?.parse().ok());
+        let remedy = "name this host's address by `with_host_ip`";
+        let address = match (self.host_ip, in_table) {
+            (None, _) if table.server_count() == Some(1) => {
+                Address::Local(String::new()).beside()?
+            }
+            (Some(ip), _) | (None, Some(ip)) => SocketAddr::new(ip, 0).into(),
+            (None, None) => {
+                let message = "the table has no host_ip for this rank, nor an IP as its server_id";
+                return Err(Error::invalid(message).with_hint(remedy));
+            }
+        };
+        let secret = format!("{}{}", LinkId::new()?, LinkId::new()?);
+        let listener = net::Listener::bind(&address, PROTOCOL, &Secret::new(&secret)?)
+            .map_err(|error| error.with_hint(remedy))?;
+        let invitation = Invitation {
+            id: LinkId::new()?,
+            address: listener.address().clone(),
+            secret,
+        };
+        Ok((listener, invitation))
+    }
+}
+
+fn stranger() -> Error {
+    let message =
+        "the peer's descriptors are not those of an hccl-rs link; use hccl-rs at both ends";
+    Error::new(ErrorKind::Refused, message)
+}
+
+/// Address space for as many descriptors as a peer can announce, since `HcclExchangeMemDesc` writes
+/// them all, whatever the array's length. Pages cost nothing until they are written.
+struct Inbox(*mut HcclMemDesc);
+
+impl Inbox {
+    const BYTES: usize = u32::MAX as usize * DESCRIPTOR;
+
+    fn new() -> Result<Self> {
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
+        // SAFETY: the kernel chooses the address, so no other mapping is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), Self::BYTES, access, flags) };
+        start.map(|start| Self(start.cast())).map_err(|errno| {
+            Error::io("reserving 2 TiB of address space", errno.into())
+                .with_hint("lift `ulimit -v` and strict overcommit, or use `listen` and `connect`")
+        })
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole mapping, and nothing points into it.
+        let _ = unsafe { mm::munmap(self.0.cast(), Self::BYTES) };
+    }
+}
+
+/// Swaps one descriptor's worth of JSON with the other rank.
+///
+/// # Safety
+/// `comm` must be live and prepared, with `device` selected.
+unsafe fn swap(
+    device: Device,
+    comm: Handle,
+    rank: usize,
+    ours: &[u8],
+    seconds: i32,
+) -> Result<Vec<u8>> {
+    let (rank, peer) = (rank as u32, 1 - rank as u32);
+    let mut bytes = [&rank.to_ne_bytes(), &peer.to_ne_bytes(), ours].concat();
+    bytes.resize(DESCRIPTOR, b' ');
+    let inbox = Inbox::new()?;
+    let list = |array| HcclMemDescs {
+        array,
+        arrayLength: 1,
+    };
+    let (mut local, mut remote, mut count) = (list(bytes.as_mut_ptr().cast()), list(inbox.0), 0);
+    // SAFETY: `bytes` is one descriptor, whose alignment is 1, and `inbox` has room for any count.
+    unsafe {
+        call!(
+            device.api(),
+            HcclExchangeMemDesc(
+                comm.raw(),
+                peer,
+                &mut local,
+                seconds,
+                &mut remote,
+                &mut count
+            )
+        )
+    }?;
+    // SAFETY: the mapping is readable, and the call is done with it.
+    let theirs: [u8; DESCRIPTOR] = unsafe { inbox.0.cast::<[u8; DESCRIPTOR]>().read() };
+    (count == 1)
+        .then(|| theirs[RANKS..].to_vec())
+        .ok_or_else(stranger)
+}
