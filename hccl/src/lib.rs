@@ -19,6 +19,7 @@
 //! backend, which [`Runtime::get`] takes only on a machine with no CANN and no Ascend driver.
 
 mod comm;
+mod host_group;
 mod launch;
 pub mod link;
 pub mod messaging;
@@ -40,6 +41,8 @@ pub use comm::{
     Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, Splits,
     Transfer,
 };
+#[doc(hidden)]
+pub use host_group::HostGroup;
 pub use launch::Launch;
 pub use net::Secret;
 pub use spawn::{spawn, spawn_with};

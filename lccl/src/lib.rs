@@ -1,1 +1,43 @@
-//! Low-latency collectives on one host.
+//! LCCL: collectives of low latency, for small messages between the Ascend NPUs of one host.
+//!
+//! ```
+//! // One thread and one device per rank. `Lccl::from_env()` is the process-per-rank form.
+//! let sums = lccl::spawn(4, |lccl| {
+//!     let stream = lccl.device().new_stream()?;
+//!     let x = stream.upload(&[lccl.rank() as f32; 768])?;
+//!     let mut y = stream.zeros::<f32>(768)?;
+//!     lccl.all_reduce(&stream, &x, &mut y, hccl::ReduceOp::Sum)?;
+//!     stream.download(&y)
+//! })?;
+//! assert_eq!(sums[3][0], 6.0);
+//! # Ok::<(), hccl::Error>(())
+//! ```
+//!
+//! Devices, streams, buffers and errors are those of [`hccl`]. [`Lccl`] and [`hccl::Comm`] both
+//! implement [`hccl::Collectives`], so a program can choose between them at run time.
+//!
+//! `liblcal.so` ships with ATB, and is found through `ATB_HOME_PATH` when the first group starts.
+//! It checks few of its arguments, and answers many bad ones with success and wrong output. This
+//! crate refuses those before the call.
+
+#[macro_use]
+mod status;
+
+mod bandwidth;
+mod collectives;
+mod config;
+mod group;
+mod handle;
+mod issue;
+mod movement;
+mod quantized;
+mod reduction;
+mod rules;
+mod start;
+mod topology;
+
+pub use config::Config;
+pub use group::Lccl;
+pub use quantized::Quantization;
+pub use start::{spawn, spawn_with};
+pub use topology::{Kernel, Topology};

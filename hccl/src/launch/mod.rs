@@ -93,6 +93,13 @@ impl Launch {
         self.meet(timeout, Value::Null, |_| make())
     }
 
+    /// Gives every rank the words of all, in rank order.
+    #[doc(hidden)]
+    pub fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>> {
+        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
+        serde_json::from_slice(&self.meet(timeout, json!(words), encode)?).map_err(|_| astray())
+    }
+
     /// Has every rank listen, and gives each the addresses of all, in rank order.
     pub(crate) fn listen(
         &self,
@@ -110,9 +117,7 @@ impl Launch {
             .advertise(listener.address(), self.rank, deadline)?;
         let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
         let all = self.meet(deadline.remaining(), json!(ours), encode)?;
-        let all: Vec<Address> = serde_json::from_slice(&all).map_err(|_| {
-            Error::invalid("a rank came to the rendezvous for something else; every rank must make its `from_env` calls in the same order")
-        })?;
+        let all: Vec<Address> = serde_json::from_slice(&all).map_err(|_| astray())?;
         let first_host = self.venue.resolve(deadline)?;
         let locate = |address| Venue::locate(address, &first_host);
         Ok((listener, all.into_iter().map(locate).collect()))
@@ -134,4 +139,10 @@ impl Launch {
         *round += 1;
         rendezvous::meet(self, *round, timeout, offer, make)
     }
+}
+
+fn astray() -> Error {
+    Error::invalid(
+        "a rank came to the rendezvous for something else; every rank must make its `from_env` calls in the same order",
+    )
 }

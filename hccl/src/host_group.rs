@@ -1,0 +1,128 @@
+//! Ranks of one user on one host, each with a local socket to every other. `lccl` starts and ends
+//! its groups through it.
+
+use std::time::Duration;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Error, ErrorKind, Result, Secret,
+    net::{Address, Channel, Deadline, Listener, Protocol, connect},
+};
+
+const PROTOCOL: Protocol = Protocol {
+    name: "host group",
+    version: 1,
+    max_message: 1 << 16,
+};
+
+/// One rank's connections.
+#[derive(Debug)]
+pub struct HostGroup {
+    rank: usize,
+    /// The ranks that have not left, in order.
+    peers: Vec<(usize, Channel)>,
+}
+
+impl HostGroup {
+    /// Waits for the `size` ranks that give the same `name`.
+    pub fn meet(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
+        let (deadline, secret) = (Deadline::after(timeout), Secret::waived());
+        let address = |rank| Address::Local(format!("hccl-rs/{name}/{rank}"));
+        let same_size = |peer: usize, theirs: usize| match theirs == size {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "rank {peer} expects {theirs} ranks, and rank {rank} expects {size}; make them agree"
+            ))),
+        };
+        let mut listener = Listener::bind(&address(rank), PROTOCOL, &secret)
+            .map_err(|error| error.with_hint(format!("another rank {rank} is already waiting")))?;
+        let mut peers = Vec::new();
+        for peer in 0..rank {
+            let late = |error| absent(error, &[peer], "come", timeout);
+            let mut channel = connect(&[address(peer)], PROTOCOL, &secret, &(rank, size), deadline)
+                .map_err(late)?;
+            same_size(peer, channel.recv(deadline).map_err(late)?)?;
+            peers.push((peer, channel));
+        }
+        let mut awaited: Vec<_> = (rank + 1..size).collect();
+        while !awaited.is_empty() {
+            let (channel, (peer, theirs)) = (listener.accept(deadline))
+                .map_err(|error| absent(error, &awaited, "come", timeout))?;
+            // A caller that has given up is missed by the first exchange, or comes again.
+            let _ = channel.send(&size, deadline);
+            same_size(peer, theirs)?;
+            awaited.retain(|&other| other != peer);
+            peers.retain(|&(other, _)| other != peer);
+            peers.push((peer, channel));
+        }
+        peers.sort_by_key(|&(peer, _)| peer);
+        Ok(Self { rank, peers })
+    }
+
+    /// Every rank's value, in rank order.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        own: T,
+        timeout: Duration,
+    ) -> Result<Vec<T>> {
+        let deadline = Deadline::after(timeout);
+        self.tell(&own, deadline);
+        let hear = |(peer, channel): &mut (usize, Channel)| {
+            (channel.recv(deadline)).map_err(|error| absent(error, &[*peer], "answer", timeout))
+        };
+        let mut all = self
+            .peers
+            .iter_mut()
+            .map(hear)
+            .collect::<Result<Vec<T>>>()?;
+        all.insert(self.rank, own);
+        Ok(all)
+    }
+
+    /// Tells the others that this rank has finished.
+    pub fn leave(&self, timeout: Duration) {
+        self.tell(&(), Deadline::after(timeout));
+    }
+
+    /// Waits until every other rank has [left](Self::leave) or died. A timeout loses nothing.
+    pub fn wait_for_all(&mut self, timeout: Duration) -> Result<()> {
+        let deadline = Deadline::after(timeout);
+        self.peers.retain_mut(|(_, channel)| {
+            (channel.recv::<()>(deadline)).is_err_and(|error| error.kind() == ErrorKind::Timeout)
+        });
+        let staying: Vec<_> = self.peers.iter().map(|&(peer, _)| peer).collect();
+        match staying.is_empty() {
+            true => Ok(()),
+            false => Err(late(&staying, "finish", timeout)),
+        }
+    }
+
+    fn tell(&self, message: &impl Serialize, deadline: Deadline) {
+        for (_, channel) in &self.peers {
+            // A peer that has gone is noticed when its answer is due.
+            let _ = channel.send(message, deadline);
+        }
+    }
+}
+
+/// Says what a failure of the socket to `ranks` means.
+fn absent(error: Error, ranks: &[usize], verb: &str, timeout: Duration) -> Error {
+    match (error.kind(), ranks) {
+        (ErrorKind::Timeout, _) => late(ranks, verb, timeout),
+        (kind @ ErrorKind::Disconnected, [rank]) => Error::new(
+            kind,
+            format!("rank {rank} has given up or died; see its own error"),
+        ),
+        _ => error,
+    }
+}
+
+fn late(ranks: &[usize], verb: &str, timeout: Duration) -> Error {
+    let who = match ranks {
+        [rank] => format!("rank {rank}"),
+        _ => format!("ranks {ranks:?}"),
+    };
+    let message = format!("{who} did not {verb} within {timeout:?}");
+    Error::new(ErrorKind::Timeout, message)
+}

@@ -1,0 +1,145 @@
+//! The options of a group, and LCCL's own environment variables.
+
+use std::{env, net::Ipv4Addr, net::SocketAddrV4, sync::LazyLock, time::Duration};
+
+use hccl::{Error, ErrorKind, Result, Runtime};
+
+/// The least buffer, which is also the default, and the most whose bytes LCCL counts correctly.
+const BUFFER_MB: [u32; 2] = [200, 2043];
+const DEFAULT_PORT: u16 = 10067;
+
+/// The options of a group. All its ranks need the same, but for the timeout.
+///
+/// A value is checked when a group is started with it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    pub(crate) domain: Option<u16>,
+    buffer_mb: Option<u32>,
+    pub(crate) graphs: bool,
+    timeout: Option<Duration>,
+}
+
+impl Config {
+    /// No option set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What tells the group from others that start on this host at the same time.
+    ///
+    /// Processes use TCP port 10067 + `domain` of 127.0.0.1 while they start; `LCAL_COMM_ID` moves
+    /// that base. If it is unset, [`from_rank`](crate::Lccl::from_rank) takes domain 0, and the other
+    /// constructors take a free one.
+    #[must_use]
+    pub fn with_domain(mut self, domain: u16) -> Self {
+        self.domain = Some(domain);
+        self
+    }
+
+    /// Each rank's staging buffer, from 200 (the default) to 2043 MiB. Another size than the default
+    /// needs a process for each rank, and ATB 8.2 or later.
+    #[must_use]
+    pub fn with_buffer_mb(mut self, megabytes: u32) -> Self {
+        self.buffer_mb = Some(megabytes);
+        self
+    }
+
+    /// Whether the group's calls may be [captured](hccl::Stream::capture). LCCL then counts its
+    /// calls on the device, where a replay counts too.
+    ///
+    /// It needs a process for each rank, one rank or an even number, and ATB 8.2 or later. All
+    /// groups of a process must choose alike, ATB's own too, and such a group cannot
+    /// [quantize](crate::Lccl::all_reduce_quantized).
+    #[doc(alias = "isEnableAutoMagicNum")]
+    #[must_use]
+    pub fn with_graphs(mut self, graphs: bool) -> Self {
+        self.graphs = graphs;
+        self
+    }
+
+    /// The deadline of each step of set-up and teardown, in place of [`Runtime::timeout`].
+    #[must_use]
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    pub(crate) fn timeout(&self) -> Result<Duration> {
+        Ok(self.timeout.unwrap_or(Runtime::get()?.timeout()))
+    }
+
+    pub(crate) fn buffer_mb(&self) -> u32 {
+        self.buffer_mb.unwrap_or(BUFFER_MB[0])
+    }
+
+    /// Whether it needs the one init call that takes more than a domain.
+    pub(crate) fn is_custom(&self) -> bool {
+        self.graphs || self.buffer_mb() != BUFFER_MB[0]
+    }
+
+    pub(crate) fn check(&self, size: usize) -> Result<()> {
+        let ([least, most], megabytes) = (BUFFER_MB, self.buffer_mb());
+        if !(least..=most).contains(&megabytes) {
+            return Err(Error::invalid(format!(
+                "the config's buffer size is {megabytes} MiB, but must be from {least} to {most}"
+            )));
+        }
+        if self.graphs && size > 1 && !size.is_multiple_of(2) {
+            let message = format!(
+                "with graphs, LCCL launches its cores in pairs, which {size} ranks do not fill; use \
+                 an even number of ranks, or HCCL"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_for_threads(&self, size: usize) -> Result<()> {
+        let option = if self.graphs {
+            "graphs"
+        } else if self.is_custom() {
+            "a buffer size"
+        } else if size > 1 && deterministic() {
+            "LCCL_DETERMINISTIC"
+        } else {
+            return Ok(());
+        };
+        let message = format!(
+            "LCCL does not support {option} for ranks that are threads; give each rank a process, \
+             or use HCCL"
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+/// LCCL takes these two spellings, and any other as "off".
+fn is_on(variable: &str) -> bool {
+    env::var_os(variable).is_some_and(|value| value == "1" || value == "true")
+}
+
+/// LCCL reads it at each init.
+pub(crate) fn deterministic() -> bool {
+    is_on("LCCL_DETERMINISTIC")
+}
+
+/// LCCL reads it once.
+pub(crate) fn parallel() -> bool {
+    static PARALLEL: LazyLock<bool> = LazyLock::new(|| is_on("LCCL_PARALLEL"));
+    *PARALLEL
+}
+
+/// The port of domain 0.
+pub(crate) fn base_port() -> Result<u16> {
+    let value = env::var_os("LCAL_COMM_ID").unwrap_or_default();
+    let text = value.to_string_lossy();
+    if text.is_empty() {
+        return Ok(DEFAULT_PORT);
+    }
+    // LCCL compares the address as text, and stops reading after the port's digits.
+    match text.trim_end().parse::<SocketAddrV4>() {
+        Ok(address) if *address.ip() == Ipv4Addr::LOCALHOST => Ok(address.port()),
+        _ => Err(Error::invalid(format!(
+            "LCAL_COMM_ID is {text:?}, but LCCL takes only 127.0.0.1:PORT; between hosts, use HCCL"
+        ))),
+    }
+}

@@ -1,0 +1,134 @@
+//! What all operations share: checking buffers, and queueing the C call.
+
+use std::{ffi::c_void, fmt};
+
+use acl::internal::Span;
+use hccl::{AnyView, AnyViewMut, Error, ErrorKind, Operand, Result, Stream};
+
+use crate::{Lccl, handle::Library};
+
+/// The memory of an operand that was made of a view.
+#[inline]
+pub(crate) fn span<'a>(operand: &Operand<'a>) -> Span<'a> {
+    operand.access().expect("the operand was made of a view").0
+}
+
+/// The two buffers of a call.
+pub(crate) struct Pair<'a> {
+    pub(crate) operands: [Operand<'a>; 2],
+    pub(crate) send: Span<'a>,
+    pub(crate) recv: Span<'a>,
+}
+
+impl<'a> Pair<'a> {
+    #[inline]
+    pub(crate) fn new(
+        send: &'a (impl AnyView + ?Sized),
+        recv: &'a mut (impl AnyViewMut + ?Sized),
+    ) -> Self {
+        let operands = [Operand::input(send), Operand::output(recv)];
+        let [send, recv] = operands.each_ref().map(span);
+        Self {
+            operands,
+            send,
+            recv,
+        }
+    }
+
+    /// Requires device memory, in which `send` holds `parts.0` parts and `recv` holds `parts.1`.
+    #[inline]
+    pub(crate) fn fit(&self, parts: (usize, usize), rule: fmt::Arguments<'_>) -> Result<()> {
+        self.send.require_device("send")?;
+        self.recv.require_device("recv")?;
+        let (sent, received) = (self.send.len(), self.recv.len());
+        if sent.checked_mul(parts.1) != received.checked_mul(parts.0) {
+            return Err(Error::invalid(format!(
+                "send holds {sent} elements and recv holds {received}, but {rule}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Requires device memory of one type and length.
+    #[inline]
+    pub(crate) fn alike(&self) -> Result<()> {
+        self.of_one_type()?;
+        self.fit((1, 1), format_args!("they must be of one length"))
+    }
+
+    #[inline]
+    pub(crate) fn of_one_type(&self) -> Result<()> {
+        match (self.send.data_type(), self.recv.data_type()) {
+            (sent, received) if sent == received => Ok(()),
+            (sent, received) => Err(Error::invalid(format!(
+                "send holds {sent}, but recv holds {received}; they must be of one type"
+            ))),
+        }
+    }
+}
+
+/// What a C call needs besides its buffers.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) library: Library,
+    pub(crate) comm: *mut c_void,
+    pub(crate) stream: *mut c_void,
+    pub(crate) count: i64,
+}
+
+impl Lccl {
+    /// Runs the body of the method `name`, and adds the place to its errors.
+    #[inline]
+    pub(crate) fn method<R>(
+        &self,
+        name: &'static str,
+        count: usize,
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        tracing::trace!(call = name, rank = self.rank(), count);
+        body().map_err(|error| self.endpoint.blame(error.in_call(name)))
+    }
+
+    /// Queues a call whose count is the length of `counted`, unless that is empty. The stream keeps
+    /// `operands` and the communicator until it has run, and no other call runs meanwhile.
+    #[inline]
+    pub(crate) fn issue(
+        &self,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        counted: Span<'_>,
+        call: impl FnOnce(Target) -> Result<()> + Send,
+    ) -> Result<()> {
+        self.rules.any(counted.byte_len())?;
+        if !self.rules.graphs && self.size() > 1 {
+            require_uncaptured(stream)?;
+        }
+        let (raw, count) = (self.raw, counted.len() as i64);
+        self.endpoint.enqueue(stream, operands, move |stream| {
+            let (library, comm) = (raw.library, raw.get());
+            match count {
+                0 => Ok(()),
+                _ => call(Target {
+                    library,
+                    comm,
+                    stream,
+                    count,
+                }),
+            }
+        })
+    }
+}
+
+/// A graph would repeat the call's number, and a replay would take the flags that the last one left
+/// for its peers' signal.
+#[inline]
+pub(crate) fn require_uncaptured(stream: &Stream) -> Result<()> {
+    match stream.capture_id()? {
+        None => Ok(()),
+        Some(_) => Err(Error::new(
+            ErrorKind::Unsupported,
+            "a replay of this call would read stale data; start the group with \
+             `Config::with_graphs`, or use HCCL",
+        )),
+    }
+}

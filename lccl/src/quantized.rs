@@ -1,0 +1,161 @@
+//! The all-reduce that sends `i8` and sums in `f16`.
+
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+};
+
+use acl::internal::Endpoint;
+use hccl::{
+    AsView, AsViewMut, DataType, DeviceBuffer, Error, Operand, ReduceOp, Result, Stream, f16,
+};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    Lccl,
+    issue::{Pair, require_uncaptured},
+};
+
+const MAX_SCALES: usize = 1 << 22;
+/// The kernel repeats the scales in steps of 32 bytes.
+const SCALE_STEP: usize = 16;
+
+/// The scales and the offset of [`Lccl::all_reduce_quantized`], on the device, and known to be the
+/// same on every rank. [`Lccl::quantization`] makes it.
+pub struct Quantization {
+    scales: DeviceBuffer<f16>,
+    offset: DeviceBuffer<f16>,
+    group: Weak<Endpoint>,
+}
+
+impl fmt::Debug for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Quantization")
+            .field("scales", &self.scales)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Lccl {
+    /// Prepares `scales` and `offset` for [`all_reduce_quantized`](Self::all_reduce_quantized). Every
+    /// rank calls it, and it blocks.
+    ///
+    /// Give one scale, or one for each column of a row, in a multiple of 16 up to 2²². It fails
+    /// unless all ranks give the same values, since each rank applies its own to the others' data.
+    pub fn quantization(
+        &self,
+        stream: &Stream,
+        scales: &[f16],
+        offset: f16,
+    ) -> Result<Quantization> {
+        let count = scales.len();
+        self.method("quantization", count, || {
+            self.rules.quantizes()?;
+            if count != 1 && !((1..=MAX_SCALES).contains(&count) && count.is_multiple_of(SCALE_STEP))
+            {
+                return Err(Error::invalid(format!(
+                    "there are {count} scales, but LCCL takes one, or a multiple of {SCALE_STEP} \
+                     up to {MAX_SCALES}; pad the rows"
+                )));
+            }
+            let digest = Sha256::new()
+                .chain_update(bytemuck::cast_slice(scales))
+                .chain_update(offset.to_le_bytes())
+                .finalize();
+            let mut digests = stream.zeros::<u8>(digest.len() * self.size())?;
+            self.all_gather(stream, &stream.upload(&digest)?, &mut digests)?;
+            let quantization = Quantization {
+                scales: stream.upload(scales)?,
+                offset: stream.upload(&[offset])?,
+                group: Arc::downgrade(&self.endpoint),
+            };
+            // The download comes last, so that the values are ready for any stream.
+            let digests = stream.download(&digests)?;
+            match (digests.chunks(digest.len())).position(|theirs| *theirs != *digest) {
+                None => Ok(quantization),
+                Some(peer) => Err(Error::invalid(format!(
+                    "rank {peer} has other scales or another offset; LCCL needs the same on all ranks"
+                ))),
+            }
+        })
+    }
+
+    /// Sums every rank's `(send[i] + offset) * scales[i % scales.len()]` into every rank's
+    /// `recv[i]`. Each step rounds to `f16`, and only the `i8` cross the links.
+    ///
+    /// `send` holds whole rows, if there is a scale for each column. It cannot be captured, or run
+    /// over PCIe, and one rank alone takes at most 512 Ki elements.
+    ///
+    /// ```
+    /// use hccl::f16;
+    ///
+    /// let sums = lccl::spawn(2, |lccl| {
+    ///     let stream = lccl.device().new_stream()?;
+    ///     let halve = lccl.quantization(&stream, &[f16::from_f32(0.5)], f16::ONE)?;
+    ///     let x = stream.upload(&[[1i8, -2], [3, 4]][lccl.rank()])?;
+    ///     let mut y = stream.zeros::<f16>(2)?;
+    ///     lccl.all_reduce_quantized(&stream, &x, &mut y, &halve)?;
+    ///     stream.download(&y)
+    /// })?;
+    /// assert_eq!(sums[0], [3.0, 2.0].map(f16::from_f32));
+    /// # Ok::<(), hccl::Error>(())
+    /// ```
+    #[doc(alias = "AllReduce", alias = "all_reduce_quantised")]
+    pub fn all_reduce_quantized(
+        &self,
+        stream: &Stream,
+        send: &(impl AsView<i8> + ?Sized),
+        recv: &mut (impl AsViewMut<f16> + ?Sized),
+        quantization: &Quantization,
+    ) -> Result<()> {
+        let (pair, raw) = (Pair::new(send, recv), self.raw);
+        let Quantization {
+            scales,
+            offset,
+            group,
+        } = quantization;
+        let (count, columns) = (pair.send.len(), scales.len());
+        self.method("all_reduce_quantized", count, || {
+            if group.as_ptr() != Arc::as_ptr(&self.endpoint) {
+                let message = "the quantization is of another group or rank; make one with this";
+                return Err(Error::invalid(message));
+            }
+            pair.fit((1, 1), format_args!("they must be of one length"))?;
+            if !count.is_multiple_of(columns) {
+                return Err(Error::invalid(format!(
+                    "send holds {count} elements, which make no whole rows of {columns}, the number \
+                     of scales"
+                )));
+            }
+            self.rules.quantized(count)?;
+            if self.size() == 1 {
+                require_uncaptured(stream)?;
+            }
+            let [input, output] = pair.operands;
+            let operands = [input, output, Operand::input(scales), Operand::input(offset)];
+            let (from, to_type) = (DataType::I8.to_c(), DataType::F16.to_c());
+            // SAFETY: `send` holds `count` of i8 and `recv` as many of f16, in whole rows of the
+            // scales, and the offset is one f16.
+            self.issue(stream, &operands, pair.send, |to| unsafe {
+                raw.with_object(|this| {
+                    lcal!(
+                        to.library,
+                        LcclAllReduceQuant(
+                            this,
+                            pair.send.as_ptr(),
+                            pair.recv.as_ptr(),
+                            to.count,
+                            from,
+                            ReduceOp::Sum.to_c(),
+                            to.stream,
+                            to_type,
+                            scales.as_raw(),
+                            columns as i64,
+                            offset.as_raw(),
+                        )
+                    )
+                })
+            })
+        })
+    }
+}

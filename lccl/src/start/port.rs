@@ -1,0 +1,60 @@
+//! The TCP port on which LCCL's processes find each other.
+
+use std::{
+    io,
+    net::{Ipv4Addr, TcpListener},
+    ops::Range,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener},
+    },
+};
+
+use hccl::{Error, ErrorKind, Result};
+
+use crate::config::base_port;
+
+/// Where to look for a free domain: above the few that ATB's users number from 0.
+const SPARE_DOMAINS: Range<u16> = 1000..2000;
+
+/// The port of `domain`. The sum wraps, as LCCL's does.
+pub(super) fn of(domain: u16) -> Result<u16> {
+    match base_port()?.wrapping_add(domain) {
+        0 => Err(Error::invalid(format!(
+            "domain {domain} falls on port 0, where no rank would find another; use another domain"
+        ))),
+        port => Ok(port),
+    }
+}
+
+/// A domain whose port was free, and which no other group of ours takes while this lives.
+pub(super) struct Claim {
+    pub(super) domain: u16,
+    _name: UnixListener,
+}
+
+impl Claim {
+    /// Claims `wanted`, or else any domain.
+    pub(super) fn new(wanted: Option<u16>) -> Result<Self> {
+        let mut refusal = String::new();
+        for domain in wanted.map_or(SPARE_DOMAINS.start..=SPARE_DOMAINS.end - 1, |d| d..=d) {
+            let port = of(domain)?;
+            match Self::port(port) {
+                Ok(_name) => return Ok(Self { domain, _name }),
+                Err(error) => refusal = format!("port {port} of domain {domain}: {error}"),
+            }
+        }
+        let message = format!(
+            "LCCL cannot listen on {refusal}; use another `Config::with_domain`, or another port \
+             in LCAL_COMM_ID"
+        );
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    fn port(port: u16) -> io::Result<UnixListener> {
+        let name = SocketAddr::from_abstract_name(format!("hccl-rs/lccl/claim-{port}"))?;
+        let claim = UnixListener::bind_addr(&name)?;
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        Ok(claim)
+    }
+}
