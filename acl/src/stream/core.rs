@@ -97,15 +97,15 @@ impl Core {
     /// longer than `patience`, the freeing is left to the next call.
     pub(crate) fn reach(&self, epoch: u64, patience: Duration) {
         let before = self.reached.fetch_max(epoch, Ordering::AcqRel);
-        let mut retired = Retired::default();
+        let mut retired = Retired::new();
         let _ = self.locked(patience, |ledger| {
             if let Some(ledger) = ledger {
                 ledger.retire(before.max(epoch), &mut retired);
             }
             Ok(())
         });
-        for (other, epoch) in retired.reached.drain(..) {
-            other.reach(epoch, patience);
+        for (other, epoch) in &retired.reached {
+            other.reach(*epoch, patience);
         }
     }
 

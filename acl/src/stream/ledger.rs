@@ -5,6 +5,7 @@
 
 use std::{
     any::Any,
+    cell::Cell,
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque, hash_map::Entry},
     sync::{Arc, Weak},
@@ -47,11 +48,33 @@ pub(crate) struct Watch {
 pub(crate) type Watches = SmallVec<[Watch; 4]>;
 
 /// What a retirement frees. It is dropped outside the stream's lock.
-#[derive(Default)]
 pub(crate) struct Retired {
-    pub(crate) keeps: SmallVec<[Keep; 16]>,
+    keeps: Vec<Keep>,
     /// Other streams, and the epochs that they are now known to have reached.
     pub(crate) reached: SmallVec<[(Arc<Core>, u64); 4]>,
+}
+
+thread_local! {
+    /// The emptied list of this thread's last retirement, so that the next allocates nothing.
+    static SPARE: Cell<Vec<Keep>> = const { Cell::new(Vec::new()) };
+}
+
+impl Retired {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self {
+            keeps: SPARE.try_with(Cell::take).unwrap_or_default(),
+            reached: SmallVec::new(),
+        }
+    }
+}
+
+impl Drop for Retired {
+    #[inline]
+    fn drop(&mut self) {
+        self.keeps.clear();
+        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.keeps)));
+    }
 }
 
 pub(crate) struct Ledger {

@@ -36,6 +36,7 @@ impl Comm {
     }
 
     /// Without `send`, it runs in place.
+    #[inline]
     pub(super) fn all_reduce_of(
         &self,
         stream: &Stream,
