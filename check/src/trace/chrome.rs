@@ -1,6 +1,6 @@
 //! The Chrome trace format, which Perfetto reads.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Value, json};
 
@@ -23,16 +23,15 @@ impl Trace {
     /// As [`check`](Self::check).
     pub fn to_chrome(&self) -> Result<String> {
         let steps = Steps::new(self, &mut Findings::default())?;
-        let (mut events, mut spans, mut origin) = (Vec::new(), HashMap::new(), u64::MAX);
+        let (mut events, mut spans, mut origin) = (Vec::new(), BTreeMap::new(), u64::MAX);
         let mut emit = |event: Value| events.push(event.to_string());
         for (pid, process) in (1..).zip(&self.processes) {
             let name = format!("{} ({})", process.header.program, process.name);
             emit(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}));
             for record in &process.records {
                 origin = origin.min(record.began());
-                if let (Action::Ran, Some(task)) = (&record.action, record.task) {
-                    let span = spans.entry((pid, task)).or_insert((u64::MAX, 0));
-                    *span = (span.0.min(record.began()), span.1.max(record.t));
+                if let (&Action::Ran { stream }, Some(task)) = (&record.action, record.task) {
+                    spans.insert((pid, stream, task), (record.began(), record.t));
                 }
             }
         }
@@ -65,10 +64,17 @@ impl Trace {
             };
             let mut thread = lane;
             (thread.stream, thread.thread) = (None, Some(record.thread));
-            let ran = record.task.and_then(|task| spans.get(&(pid, task)));
-            let ran = ran.filter(|_| lane.stream.is_some());
+            // A call may queue several tasks: all that earlier calls have not claimed.
+            let tasks = lane
+                .stream
+                .zip(record.task)
+                .map(|((id, _), last)| (pid, id, 0)..=(pid, id, last));
+            let ran = tasks.and_then(|tasks| {
+                let ran = spans.extract_if(tasks, |_, _| true).map(|(_, span)| span);
+                ran.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+            });
             slice(thread, (record.began(), record.t), ran.map(|_| "flow_out"));
-            if let Some(&span) = ran {
+            if let Some(span) = ran {
                 slice(lane, span, Some("flow_in"));
             }
         }

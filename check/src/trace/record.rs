@@ -123,36 +123,29 @@ pub(super) enum Action {
     },
     /// The host itself uses memory.
     Copy(Ranges),
-    NewStream {
-        stream: u64,
-        id: u32,
-    },
-    NewEvent {
-        event: u64,
-    },
     Work {
-        stream: u64,
+        stream: u32,
         #[serde(flatten)]
         ranges: Ranges,
         member: Option<Member>,
         peers: Option<Peers>,
     },
     Record {
-        stream: u64,
+        stream: u32,
         event: u64,
     },
     Wait {
-        stream: u64,
+        stream: u32,
         event: u64,
     },
     /// The host has seen the end of what a stream, an event or else the device held at `since`.
     Sync {
-        stream: Option<u64>,
+        stream: Option<u32>,
         event: Option<u64>,
     },
     /// As `Sync`, and the stream is gone.
     EndStream {
-        stream: u64,
+        stream: u32,
     },
     /// A wait of the host ended with an error.
     Failure,
@@ -162,25 +155,29 @@ pub(super) enum Action {
     Leave {
         member: Member,
     },
+    /// With a `stream`, the `task` that it is running gives the signal.
     Signal {
         token: String,
+        stream: Option<u32>,
     },
     Await {
         token: String,
     },
     Capture {
-        stream: u64,
+        stream: u32,
     },
     Graph {
-        stream: u64,
+        stream: u32,
         graph: u64,
     },
     Replay {
-        stream: u64,
+        stream: u32,
         graph: u64,
     },
-    /// A stream ran the operation `task` from `since` to `t`.
-    Ran,
+    /// The stream ran `task` from `since` to `t`.
+    Ran {
+        stream: u32,
+    },
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -190,14 +187,14 @@ pub(super) struct Record {
     /// When a call that waits began.
     pub since: Option<u64>,
     pub thread: u32,
-    /// The thread's current device.
+    /// The device of its stream, or else the thread's current one.
     pub device: Option<u32>,
     /// The C function.
     #[serde(default)]
     pub call: String,
     #[serde(default)]
     pub detail: String,
-    /// Ties a stream's operation to its [`Action::Ran`].
+    /// The position on its stream of the last task that the call queued.
     pub task: Option<u64>,
     #[serde(flatten)]
     pub action: Action,

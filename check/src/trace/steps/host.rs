@@ -136,9 +136,13 @@ impl<'a> Builder<'a> {
         devices.into_iter().map(|it| (line.process, it)).collect()
     }
 
-    pub(super) fn signal(&mut self, line: Line<'a>, token: &'a str) {
+    pub(super) fn signal(&mut self, line: Line<'a>, token: &'a str, stream: Option<u32>) {
         let devices = self.devices_of(line).into_iter();
-        let known: Vec<_> = devices.filter_map(|seat| self.device(seat).last).collect();
+        let mut known: Vec<_> = devices.filter_map(|seat| self.device(seat).last).collect();
+        if let Some((id, task)) = stream.zip(line.record.task) {
+            let stream = self.stream(line, id);
+            known.extend(self.streams[stream].tasks.get(&task));
+        }
         let node = self.host_node(line, &[], &known);
         self.host_call(line, line.seat(), node);
         let earlier = self.tokens.get(token).copied();

@@ -85,7 +85,7 @@ struct World<'a> {
     devices: HashMap<Option<u32>, host::Device>,
     /// After all that any of its threads has waited for.
     knowledge: Option<Node>,
-    streams: HashMap<u64, usize>,
+    streams: HashMap<u32, usize>,
     events: HashMap<u64, streams::Event>,
     graphs: HashMap<u64, std::rc::Rc<[streams::Captured<'a>]>>,
     /// By line, the waits that have begun: the device, the node awaited, and the stream that ends.
@@ -142,8 +142,6 @@ impl<'a> Builder<'a> {
             &Action::Alloc { span, memory } => self.allocate(line, span, memory),
             &Action::Free { address } => self.free(line, address),
             Action::Copy(ranges) => self.copy(line, ranges)?,
-            &Action::NewStream { stream, id } => drop(self.new_stream(line, stream, id)),
-            Action::NewEvent { event } => drop(self.world(line.process).events.remove(event)),
             &Action::Work { stream, .. }
             | &Action::Record { stream, .. }
             | &Action::Wait { stream, .. } => self.enqueue(line, stream)?,
@@ -151,12 +149,12 @@ impl<'a> Builder<'a> {
             Action::Failure => self.failure(line),
             &Action::Join { member } => self.join(line, member),
             &Action::Leave { member } => self.leave(member),
-            Action::Signal { token } => self.signal(line, token),
+            Action::Signal { token, stream } => self.signal(line, token, *stream),
             Action::Await { token } => self.awaited(line, token),
             &Action::Capture { stream } => self.begin_capture(line, stream),
             &Action::Graph { stream, graph } => self.end_capture(line, stream, graph),
             &Action::Replay { stream, graph } => self.replay(line, stream, graph)?,
-            Action::Ran => {}
+            Action::Ran { .. } => {}
         }
         Ok(())
     }

@@ -13,6 +13,8 @@ pub(super) struct Stream {
     pub seat: Seat,
     pub clock_lane: u32,
     pub last: Option<Node>,
+    /// Where each local task ends, for a signal that it gives.
+    pub tasks: HashMap<u64, Node>,
     /// As in [`Lane::stream`].
     name: (u32, u32),
     /// The capture that it is in, and its branch there.
@@ -43,11 +45,12 @@ pub(super) struct Capture<'a> {
 
 impl<'a> Builder<'a> {
     fn add_stream(&mut self, seat: Seat, name: (u32, u32), clock_lane: u32) -> usize {
-        let (last, capture, branches) = Default::default();
+        let (last, tasks, capture, branches) = Default::default();
         self.streams.push(Stream {
             seat,
             clock_lane,
             last,
+            tasks,
             name,
             capture,
             branches,
@@ -55,19 +58,17 @@ impl<'a> Builder<'a> {
         self.streams.len() - 1
     }
 
-    pub(super) fn new_stream(&mut self, line: Line, handle: u64, id: u32) -> usize {
+    /// A stream comes into being when it is first named.
+    pub(super) fn stream(&mut self, line: Line, id: u32) -> usize {
+        if let Some(&stream) = self.world(line.process).streams.get(&id) {
+            return stream;
+        }
         let spare = self.device(line.seat()).spare_clock_lanes.pop();
         let clock_lane = spare.unwrap_or_else(|| self.new_clock_lane());
         let stream = self.add_stream(line.seat(), (id, 0), clock_lane);
         self.device(line.seat()).streams.insert(stream);
-        self.world(line.process).streams.insert(handle, stream);
+        self.world(line.process).streams.insert(id, stream);
         stream
-    }
-
-    /// A stream that was never created is the default one of the thread's device.
-    pub(super) fn stream(&mut self, line: Line, handle: u64) -> usize {
-        let known = self.world(line.process).streams.get(&handle).copied();
-        known.unwrap_or_else(|| self.new_stream(line, handle, 0))
     }
 
     fn work_touches(&self, line: Line) -> Result<Vec<Touch>> {
@@ -92,8 +93,8 @@ impl<'a> Builder<'a> {
         Ok(touches)
     }
 
-    pub(super) fn enqueue(&mut self, line: Line<'a>, handle: u64) -> Result<()> {
-        let (stream, touches) = (self.stream(line, handle), self.work_touches(line)?);
+    pub(super) fn enqueue(&mut self, line: Line<'a>, id: u32) -> Result<()> {
+        let (stream, touches) = (self.stream(line, id), self.work_touches(line)?);
         let seat = self.streams[stream].seat;
         let mut earlier = vec![self.host_node(line, &[seat], &[])];
         if let Action::Wait { event, .. } = line.record.action {
@@ -165,6 +166,11 @@ impl<'a> Builder<'a> {
         self.step(start).epoch = Some(epoch(start));
         self.step(end).epoch = Some(epoch(end));
         self.add_uses(line.process, start, call, epoch(over), touches);
+        if let (Action::Work { peers: None, .. }, Some(task)) =
+            (&line.record.action, line.record.task)
+        {
+            self.streams[stream].tasks.insert(task, end);
+        }
         self.streams[stream].last = Some(end);
         end
     }
@@ -177,14 +183,14 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub(super) fn begin_capture(&mut self, line: Line, handle: u64) {
-        let stream = self.stream(line, handle);
+    pub(super) fn begin_capture(&mut self, line: Line, id: u32) {
+        let stream = self.stream(line, id);
         self.captures.push(Capture::default());
         self.enter_capture(stream, self.captures.len() - 1);
     }
 
-    pub(super) fn end_capture(&mut self, line: Line, handle: u64, graph: u64) {
-        let stream = self.stream(line, handle);
+    pub(super) fn end_capture(&mut self, line: Line, id: u32, graph: u64) {
+        let stream = self.stream(line, id);
         if let Some((capture, _)) = self.streams[stream].capture {
             let Capture { streams, calls } = std::mem::take(&mut self.captures[capture]);
             streams
@@ -213,8 +219,8 @@ impl<'a> Builder<'a> {
             .map_or(stream, |it| self.streams[stream].branches[it])
     }
 
-    pub(super) fn replay(&mut self, line: Line<'a>, handle: u64, graph: u64) -> Result<()> {
-        let stream = self.stream(line, handle);
+    pub(super) fn replay(&mut self, line: Line<'a>, id: u32, graph: u64) -> Result<()> {
+        let stream = self.stream(line, id);
         let issued = self.host_node(line, &[self.streams[stream].seat], &[]);
         let start = self.run(stream, line, None, &[issued], &[]);
         let calls = self.world(line.process).graphs.get(&graph).cloned();

@@ -106,7 +106,7 @@ fn the_chrome_export_has_each_call_where_and_when_it_ran() {
     script.put(
         0,
         "ran",
-        json!({"since": 2070, "t": 4570, "task": 5, "thread": 9}),
+        json!({"since": 2070, "t": 4570, "stream": 2, "task": 5}),
     );
     script.put(
         0,

@@ -27,7 +27,7 @@ fn a_race_in_a_loop_is_one_finding_that_names_calls_streams_and_bytes() {
         "memory-conflict: fill writes bytes 16..32 of the 64-byte device buffer 0x1000 of rank 0, \
          sum reads them, and nothing orders the two; record an event on one stream and wait for it \
          on the other (98 more calls like it)\n    \
-         rank 0 stream 1 #0 (line 9): fill\n    rank 0 stream 2 #0 (line 10): sum(8 fp32)"
+         rank 0 stream 1 #0 (line 6): fill\n    rank 0 stream 2 #0 (line 7): sum(8 fp32)"
     );
 }
 
@@ -111,9 +111,8 @@ fn a_stream_made_after_another_was_destroyed_still_races_with_a_third() {
     let mut script = Script::new(1);
     script.work(0, 1, "writes", X);
     script.put(0, "end_stream", json!({"stream": 1}));
-    script.put(0, "new_stream", json!({"stream": 1, "id": 4}));
     assert_eq!(script.then(|it| _ = it.work(0, 2, "reads", X)), []);
-    script.work(0, 1, "writes", X);
+    script.work(0, 4, "writes", X);
     assert_eq!(
         script.then(|it| _ = it.work(0, 2, "reads", X)),
         [MemoryConflict]
@@ -124,11 +123,7 @@ fn a_stream_made_after_another_was_destroyed_still_races_with_a_third() {
 fn threads_are_ordered_on_one_device_and_through_pinned_memory() {
     let mut script = Script::new(1);
     script.put(0, "alloc", json!({"span": [0x9000, 64], "memory": "host"}));
-    script.put(
-        0,
-        "new_stream",
-        json!({"thread": 3, "device": 1, "stream": 8, "id": 8}),
-    );
+    script.put(0, "sync", json!({"thread": 3, "device": 1, "stream": 8}));
     script.work(0, 1, "writes", Y);
     script.work(0, 1, "writes", 0x9000);
     let read = |thread: u32, stream: u32, address: u64| {
@@ -179,4 +174,23 @@ fn a_graph_is_judged_at_each_replay_with_its_branches() {
     script.put(0, "free", json!({"address": Y}));
     assert_eq!(script.then(|_| {}), []);
     assert_eq!(script.then(|it| replay(it, 3)), [EarlyFree, EarlyFree]);
+}
+
+#[test]
+fn a_signal_from_a_host_function_follows_its_stream() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "writes", Y);
+    script.put(0, "work", json!({"stream": 1, "task": 2}));
+    script.work(0, 1, "writes", X);
+    script.put(
+        0,
+        "signal",
+        json!({"thread": 5, "token": "y", "stream": 1, "task": 2}),
+    );
+    script.put(0, "await", json!({"token": "y"}));
+    let download = |address: u64| {
+        move |it: &mut Script| _ = it.put(0, "copy", json!({"reads": [[address, 8]]}))
+    };
+    assert_eq!(script.then(download(Y)), []);
+    assert_eq!(script.then(download(X)), [EarlyCopy]);
 }

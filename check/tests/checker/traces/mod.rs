@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 const X: u64 = 0x1000;
 const Y: u64 = 0x2000;
 
-/// A job whose ranks each have streams 1 to 3, the buffers above and one communicator.
+/// A job whose ranks each have the buffers above and one communicator.
 #[derive(Clone)]
 struct Script {
     files: Vec<String>,
@@ -32,9 +32,6 @@ impl Script {
         };
         for rank in 0..ranks {
             script.put(rank, "join", json!({"member": [7, rank, ranks]}));
-            for id in 1..=3 {
-                script.put(rank, "new_stream", json!({"stream": id, "id": id}));
-            }
             for address in [X, Y] {
                 script.put(
                     rank,
