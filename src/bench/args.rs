@@ -126,6 +126,7 @@ fn within(low: u64, high: u64) -> RangedU64ValueParser<usize> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Lib {
     Hccl,
+    Lccl,
 }
 
 impl Named for Lib {

@@ -3,6 +3,7 @@
 mod args;
 mod collectives;
 mod element;
+mod low_latency;
 mod names;
 mod op;
 mod pattern;

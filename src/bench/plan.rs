@@ -3,7 +3,8 @@
 use hccl::{DataType, Error, ErrorKind, Result};
 
 use super::{
-    Args, element::exact_up_to, names::Named, op::Op, pattern::Pattern, shape::Place, sizes,
+    Args, args::Lib, element::exact_up_to, low_latency, names::Named, op::Op, pattern::Pattern,
+    shape::Place, sizes,
 };
 
 pub struct Plan<'a> {
@@ -23,6 +24,9 @@ impl<'a> Plan<'a> {
             return Err(Error::invalid(format!(
                 "{name} needs at least {least} ranks, and there is {ranks}; raise -p"
             )));
+        }
+        if args.lib == Lib::Lccl {
+            low_latency::require_op(op)?;
         }
         if root >= ranks {
             return Err(Error::invalid(format!(

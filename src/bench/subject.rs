@@ -1,10 +1,11 @@
 //! What a sweep times. Each library, and each family of operations, is one [`Subject`].
 
 use hccl::{Comm, Device, Dyn, Result, SharedBuffer, Stream};
+use lccl::Lccl;
 
 use super::{
-    args::Lib,
     collectives::Collectives,
+    low_latency::LowLatency,
     plan::Plan,
     shape::{Piece, Shape},
 };
@@ -16,9 +17,14 @@ pub trait Subject {
 }
 
 /// Every rank calls this at the same point, so it may communicate.
-pub fn open<'a>(plan: &'a Plan<'a>, comm: &'a Comm) -> Result<Box<dyn Subject + 'a>> {
-    match plan.args.lib {
-        Lib::Hccl => Ok(Box::new(Collectives { plan, comm })),
+pub fn open<'a>(
+    plan: &'a Plan<'a>,
+    comm: &'a Comm,
+    lccl: Option<&'a Lccl>,
+) -> Result<Box<dyn Subject + 'a>> {
+    match lccl {
+        Some(lccl) => Ok(Box::new(LowLatency { plan, comm, lccl })),
+        None => Ok(Box::new(Collectives { plan, comm })),
     }
 }
 

@@ -1,8 +1,10 @@
 //! One rank's part in a benchmark: for each size, fill, time and check.
 
 use hccl::{Backend, Comm, Result, Runtime, Stream};
+use lccl::Lccl;
 
 use super::{
+    args::Lib,
     pattern::{POISON, Pattern},
     pin::pin,
     plan::Plan,
@@ -15,12 +17,14 @@ use super::{
 /// Says whether all results were right. Rank 0 prints them.
 pub fn run(plan: &Plan<'_>, comm: &Comm) -> Result<bool> {
     let stream = comm.device().new_stream()?;
-    let mut subject = subject::open(plan, comm)?;
+    let lccl = (plan.args.lib == Lib::Lccl).then(|| Lccl::from_comm(comm, &lccl::Config::new()));
+    let lccl = lccl.transpose()?;
+    let mut subject = subject::open(plan, comm, lccl.as_ref())?;
     let mut rank = Rank {
         plan,
         rank: comm.rank(),
         stream: &stream,
-        team: Team::new(comm, &stream)?,
+        team: Team::new(comm, lccl.as_ref(), &stream)?,
     };
     // First, so that the mock has seen how many CPUs there are.
     rank.team.meet()?;

@@ -1,18 +1,24 @@
 //! How the ranks keep in step and agree on figures: by an f32 all-reduce, which every chip has.
 
+use std::time::Instant;
+
 use hccl::{Comm, DeviceBuffer, ReduceOp, Result, Stream};
+use lccl::Lccl;
 
 pub struct Team<'a> {
     comm: &'a Comm,
+    /// The group under test, if that is LCCL's.
+    lccl: Option<&'a Lccl>,
     stream: &'a Stream,
     mine: DeviceBuffer<f32>,
     largest: DeviceBuffer<f32>,
 }
 
 impl<'a> Team<'a> {
-    pub fn new(comm: &'a Comm, stream: &'a Stream) -> Result<Self> {
+    pub fn new(comm: &'a Comm, lccl: Option<&'a Lccl>, stream: &'a Stream) -> Result<Self> {
         Ok(Self {
             comm,
+            lccl,
             stream,
             mine: stream.zeros(1)?,
             largest: stream.zeros(1)?,
@@ -24,6 +30,24 @@ impl<'a> Team<'a> {
         self.comm
             .all_reduce(self.stream, &self.mine, &mut self.largest, ReduceOp::Max)?;
         self.stream.synchronize()
+    }
+
+    /// The seconds that `calls` rounds of `call` and a synchronize take on the slowest rank.
+    pub fn time(
+        &mut self,
+        calls: usize,
+        mut call: impl FnMut(&Stream) -> Result<()>,
+    ) -> Result<f64> {
+        if let Some(lccl) = self.lccl {
+            return Ok(lccl.bandwidth_test(self.stream, calls, call)?.as_secs_f64());
+        }
+        self.meet()?;
+        let start = Instant::now();
+        for _ in 0..calls {
+            call(self.stream)?;
+            self.stream.synchronize()?;
+        }
+        self.max(start.elapsed().as_secs_f64())
     }
 
     /// The largest of all ranks' values.

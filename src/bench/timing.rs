@@ -1,7 +1,5 @@
 //! The two ways of timing a call. `bench/mpi_peer.c` follows the first.
 
-use std::time::Instant;
-
 use hccl::{Result, Stream};
 
 use super::{args::Timing, team::Team};
@@ -30,19 +28,10 @@ pub fn seconds(
         let elapsed = stream.record_timed()?.elapsed_since(&start)?;
         return Ok(team.max(elapsed.as_secs_f64())? / calls as f64);
     }
-    let batch = |calls| {
-        team.meet()?;
-        let start = Instant::now();
-        for _ in 0..calls {
-            call(stream)?;
-            stream.synchronize()?;
-        }
-        team.max(start.elapsed().as_secs_f64())
-    };
     median(
         timing.warmup_iters.unwrap_or(2),
         timing.iters.unwrap_or(0),
-        batch,
+        |calls| team.time(calls, &mut call),
     )
 }
 

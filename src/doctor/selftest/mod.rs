@@ -9,6 +9,7 @@ mod events;
 mod graphs;
 mod groups;
 mod in_place;
+mod low_latency;
 mod memory;
 mod point_to_point;
 mod supervisor;
@@ -30,6 +31,7 @@ const FEATURES: &[&[Case]] = &[
     groups::CASES,
     asynchronous::CASES,
     graphs::CASES,
+    low_latency::CASES,
 ];
 
 const DEFAULT_RANKS: usize = 4;
