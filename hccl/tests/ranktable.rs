@@ -134,6 +134,8 @@ fn a_table_as_people_save_it_is_normalised() {
         &[("/rank_count", json!("2")), ("/version", json!(2.0))],
     );
     assert_eq!(written(&parse(&quoted).unwrap()), version_2());
+    let blank = edited(version_2(), &[("/status", json!(""))]);
+    assert_eq!(written(&parse(&blank).unwrap()).get("status"), None);
 }
 
 fn assert_refused(document: fn() -> Value, within: &str, cases: &[(&str, Value, &str)]) {

@@ -240,7 +240,7 @@ impl RankTable {
         let format = format_of(&mut root)?;
         match status.as_deref() {
             Some("completed") => {}
-            None if format == Format::V2_0 => {}
+            None if format == Format::V2_0 => root.drop_blank("status")?,
             _ => return Err(root.wrong("status", "\"completed\"")),
         }
         let mut entries = match format {
