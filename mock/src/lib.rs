@@ -2,17 +2,19 @@
 //!
 //! [`api`] fills the same table of C functions that `cann_sys` fills from a real install.
 //! `docs/mock-internals.md` explains how it works.
-#![allow(dead_code, unused_imports)]
 
 mod acl;
 mod context;
+mod engine;
 mod entry;
 mod error;
 mod faults;
 mod handle;
+mod hccl;
 mod memory;
 mod os;
 mod platform;
+mod reduce;
 mod settings;
 mod stream;
 
@@ -24,5 +26,7 @@ pub fn api() -> Result<cann_sys::Api, String> {
     settings::load()?;
     let mut api = cann_sys::Api::default();
     acl::install(&mut api);
+    faults::install(&mut api);
+    hccl::install(&mut api);
     Ok(api)
 }

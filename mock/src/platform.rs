@@ -1,5 +1,9 @@
 //! What differs between chips and between releases.
 
+use cann_sys::{HcclDataType, HcclReduceOp};
+
+use crate::engine::{Call, Kind};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Chip {
     /// The first-generation 910.
@@ -36,6 +40,58 @@ impl Chip {
     /// The bytes of memory that the mock gives a device.
     pub(crate) fn memory(self) -> usize {
         64 << 30
+    }
+
+    /// Whether HCCL has this call, of this type and with this operation.
+    #[inline]
+    pub(crate) fn takes(self, call: &Call) -> bool {
+        use HcclDataType as T;
+        let (kind, data_type) = (call.kind, call.data_type);
+        let is = |types: &[T]| types.contains(&data_type);
+        let (brain, long, short) = (
+            T::HCCL_DATA_TYPE_BFP16,
+            T::HCCL_DATA_TYPE_INT64,
+            T::HCCL_DATA_TYPE_INT16,
+        );
+        let (sum, prod) = (
+            call.op == HcclReduceOp::HCCL_REDUCE_SUM,
+            call.op == HcclReduceOp::HCCL_REDUCE_PROD,
+        );
+        let moves = data_type.0 <= brain.0;
+        if !kind.reduces() {
+            let gathers = matches!(
+                kind,
+                Kind::AllGather | Kind::AllGatherV | Kind::AlltoAll | Kind::AlltoAllV
+            );
+            return match self {
+                Self::P310 => moves && gathers && data_type != brain,
+                Self::A950 => data_type != T::HCCL_DATA_TYPE_INT128,
+                _ => moves,
+            };
+        }
+        let usual = data_type.0 <= long.0 || data_type == brain;
+        let has_op = call.op.0 <= HcclReduceOp::HCCL_REDUCE_MIN.0 && !(prod && is(&[short, brain]));
+        has_op
+            && match (self, kind) {
+                (Self::P310, Kind::Reduce) => false,
+                (Self::P310, Kind::ReduceScatterV) => {
+                    sum && is(&[short, T::HCCL_DATA_TYPE_FP16, T::HCCL_DATA_TYPE_FP32])
+                }
+                (Self::P310, _) => usual && !is(&[long, brain]) && (sum || data_type != short),
+                (Self::A950, Kind::ReduceScatterV) => usual,
+                (Self::A950, _) => usual || is(&[T::HCCL_DATA_TYPE_UINT64, T::HCCL_DATA_TYPE_FP64]),
+                (Self::A3, Kind::ReduceScatterV) => usual && !prod,
+                (_, Kind::ReduceScatterV) => usual && !prod && data_type != long,
+                _ => usual,
+            }
+    }
+
+    /// Whether the call can span the servers that the ranks are on.
+    #[inline]
+    pub(crate) fn spans(self, kind: Kind, topology: &Topology) -> bool {
+        self != Self::A3
+            || !matches!(kind, Kind::AllGatherV | Kind::ReduceScatterV)
+            || topology.is_one_server()
     }
 
     /// What `aclrtMalloc` takes for a request of `bytes`.
@@ -91,7 +147,34 @@ impl Release {
         }
     }
 
+    pub(crate) fn config_capability(self, chip: Chip) -> u32 {
+        match self {
+            _ if chip == Chip::A950 => 10,
+            Self::V8_1 => 5,
+            Self::V8_5 => 11,
+            Self::V9_0 | Self::Master => 12,
+        }
+    }
+
     pub(crate) fn copies_zero_bytes(self) -> bool {
         self == Self::Master
+    }
+}
+
+/// Where a communicator's ranks are.
+pub(crate) struct Topology {
+    /// By rank, a number that names its server.
+    pub(crate) servers: Vec<u32>,
+}
+
+impl Topology {
+    pub(crate) fn one_server(size: u32) -> Self {
+        Self {
+            servers: vec![0; size as usize],
+        }
+    }
+
+    pub(crate) fn is_one_server(&self) -> bool {
+        self.servers.iter().all(|&server| server == self.servers[0])
     }
 }

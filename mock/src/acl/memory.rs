@@ -8,6 +8,7 @@ use crate::{
     context::Context,
     entry::{Bind, In, Out},
     error::{Fail, Result},
+    faults,
     memory::{Place, Span, heap},
     settings::settings,
     stream::{Stream, Task, capture},
@@ -35,7 +36,11 @@ fn allocate(address: Out<*mut c_void>, bytes: usize, place: fn(u32) -> Place) ->
     if bytes == 0 {
         return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "the size is 0"));
     }
-    address.put(heap()?.allocate(place(Context::current()?.device), bytes)?)
+    let (heap, place) = (heap()?, place(Context::current()?.device));
+    if let Place::Device(device) = place {
+        faults::strike_allocation(device, heap.used(device).saturating_add(bytes))?;
+    }
+    address.put(heap.allocate(place, bytes)?)
 }
 
 fn memory_info(_: aclrtMemAttr, free: Out<usize>, total: Out<usize>) -> Result {

@@ -11,6 +11,6 @@ mod span;
 mod window;
 
 pub(crate) use heap::{Place, heap};
-#[allow(unused_imports)]
+
 pub(crate) use peer::Peer;
 pub(crate) use span::{Access, Span};

@@ -139,6 +139,17 @@ impl Span {
         Err(Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message))
     }
 
+    /// The `bytes` from `start`, which must lie within this span.
+    pub(crate) fn part(self, start: usize, bytes: usize) -> Self {
+        Self {
+            address: self.address + start,
+            host: self.host.wrapping_add(start),
+            offset: self.offset + start as u64,
+            bytes,
+            ..self
+        }
+    }
+
     pub(crate) fn read(self) -> Access {
         Access {
             span: self,

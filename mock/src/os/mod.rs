@@ -4,12 +4,13 @@ mod bell;
 mod offer;
 mod process;
 mod shm;
+mod text;
 
 pub(crate) use bell::Bell;
-#[allow(unused_imports)]
 pub(crate) use offer::{Offer, Reply, fetch};
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
 pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
+pub(crate) use text::Text;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
 pub(crate) const FORMAT: u32 = 1;

@@ -6,6 +6,7 @@ pub(crate) mod capture;
 pub(crate) mod event;
 mod queue;
 mod run;
+mod stall;
 mod task;
 
 use std::{
@@ -21,12 +22,14 @@ use std::{
 
 use cann_sys::*;
 use parking_lot::Mutex;
+pub(crate) use stall::{SharedStall, Stall};
 pub(crate) use task::{Job, Mark, Task};
 
-use self::{capture::Capture, queue::Queue, task::Runner};
+use self::{capture::Capture, queue::Queue, run::Slow, task::Runner};
 use crate::{
     context::Context,
     error::{Fail, Result},
+    faults::{self, Faults},
     handle::Handles,
     settings::{MAX_DEVICES, settings},
 };
@@ -55,8 +58,13 @@ pub(crate) struct Stream {
     worker: Mutex<Option<JoinHandle<()>>>,
     /// The length of the worker's tick, in milliseconds.
     tick: AtomicU32,
-    /// A copy of the task that is out, and its position, if it has taken a while.
-    slow_task: Mutex<Option<(u64, Task)>>,
+    /// The next task to end, if it has taken a while.
+    slow: Mutex<Option<Slow>>,
+    is_slow: AtomicBool,
+    /// The last time that the stream was stuck.
+    stall: Mutex<Option<Stall>>,
+    /// The faults under which it was made, and its number among their streams.
+    faults: Option<(Arc<Faults>, u64)>,
     /// The first failure that no synchronize has reported.
     failure: Mutex<Option<Fail>>,
     failed: AtomicBool,
@@ -93,7 +101,13 @@ impl Stream {
             queue: Queue::new(),
             worker: Mutex::new(None),
             tick: AtomicU32::new(1),
-            slow_task: Mutex::new(None),
+            slow: Mutex::new(None),
+            is_slow: AtomicBool::new(false),
+            stall: Mutex::new(None),
+            faults: faults::current().map(|faults| {
+                let number = faults.number_stream(context.device);
+                (faults, number)
+            }),
             failure: Mutex::new(None),
             failed: AtomicBool::new(false),
             cancel_through: AtomicU64::new(0),
@@ -187,10 +201,19 @@ impl Stream {
 
     /// Returns the task's position.
     #[inline]
-    fn enqueue(self: &Arc<Self>, task: Task) -> Result<u64> {
+    fn enqueue(self: &Arc<Self>, mut task: Task) -> Result<u64> {
         crate::os::refuse_if_forked()?;
         if self.cancel_through.load(Relaxed) == u64::MAX {
             return Err(self.cancellation());
+        }
+        if let Some((faults, number)) = &self.faults
+            && let Some(pause) = faults.jitter(*number, self.queue.issued())
+        {
+            // If the queue is closed, the task itself says so.
+            let _ = self.queue.push(Task::Delay(pause, None));
+        }
+        if let Task::Comm(op) = &mut task {
+            op.issue();
         }
         let urgent = task.runner() == Runner::Worker;
         let position = self.queue.push(task).map_err(|mut task| {
@@ -265,19 +288,9 @@ impl Stream {
 
     /// What the stream is doing, as a clause.
     fn explain(&self) -> String {
-        let next = self.queue.completed() + 1;
-        let slow = self
-            .slow_task
-            .lock()
-            .clone()
-            .filter(|(position, _)| *position == next);
-        let task = slow
-            .map(|(_, task)| task)
-            .or_else(|| self.queue.inspect(|tasks| tasks.front().cloned()));
-        task.map_or_else(
-            || "it is running its last task".into(),
-            |task| task.explain(),
-        )
+        let slow = self.slow.lock().as_ref().map(|slow| slow.task.clone());
+        let task = self.queue.next().or(slow);
+        task.map_or_else(|| "it is running a task".into(), |task| task.explain())
     }
 
     #[cold]

@@ -143,6 +143,15 @@ impl<T> Queue<T> {
         }
     }
 
+    /// A copy of the task that will end next, unless it is out.
+    pub(super) fn next(&self) -> Option<T>
+    where
+        T: Clone,
+    {
+        let state = self.state.lock();
+        state.tasks.front().filter(|_| !state.out).cloned()
+    }
+
     /// Shows `look` the tasks that have not been taken out.
     pub(super) fn inspect<R>(&self, look: impl FnOnce(&VecDeque<T>) -> R) -> R {
         look(&self.state.lock().tasks)

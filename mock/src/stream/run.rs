@@ -5,11 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Stream, Task, task::Runner};
-use crate::error::Result;
+use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
-/// A task that waits looks this often for an abort, a dead peer or a deadlock.
+use super::{Stream, Task, stall::Board, task::Runner};
+use crate::error::{Fail, Result};
+
+/// A task that waits looks this often for an abort, a lost peer or a deadlock, plus two ticks.
 const SLICE: Duration = Duration::from_millis(20);
+const MAX_TICK_MS: u32 = 64;
 
 /// A timeout that starts when it is first looked at, so that a quick wait never reads the clock.
 struct Deadline {
@@ -35,15 +38,24 @@ impl Deadline {
     }
 }
 
+/// What others can learn of a task that takes a while.
+pub(super) struct Slow {
+    /// A copy, as of its last sleep.
+    pub(super) task: Task,
+    next_look: Instant,
+    board: Option<Board>,
+}
+
 impl Stream {
     pub(super) fn serve(&self) {
         self.context.select();
-        while self
-            .queue
-            .doze(|| Duration::from_millis(self.tick.load(Relaxed).into()))
-        {
+        while self.queue.doze(|| self.tick()) {
             self.drain(u64::MAX, Runner::Worker, &mut Deadline::after(None));
         }
+    }
+
+    fn tick(&self) -> Duration {
+        Duration::from_millis(self.tick.load(Relaxed).into())
     }
 
     /// Blocks until the task at `target` is over. Returns `false` at the timeout.
@@ -84,18 +96,17 @@ impl Stream {
     fn drain(&self, target: u64, runner: Runner, deadline: &mut Deadline) {
         while let Some(mut task) = self.queue.take(target, |task| runner <= task.runner()) {
             let position = self.queue.completed() + 1;
-            let mut noted = false;
-            let outcome = self.run(&mut task, position, deadline, &mut noted);
-            match outcome {
+            match self.run(&mut task, position, runner, deadline) {
                 Ok(true) => {}
                 Ok(false) => return self.queue.put_back(task),
                 Err(cause) => self.fail(cause),
             }
-            if noted || position <= self.cancel_through.load(Relaxed) || runner == Runner::Worker {
-                let copy = self.slow_task.lock().take();
-                drop(copy);
-            }
             // What the task holds is released before anyone learns that it is over.
+            if self.is_slow.load(Relaxed) {
+                self.is_slow.store(false, Relaxed);
+                let slow = self.slow.lock().take();
+                drop(slow);
+            }
             drop(task);
             self.queue.finish();
             if position >= target || (runner == Runner::Synchronize && deadline.left().is_none()) {
@@ -104,37 +115,87 @@ impl Stream {
         }
     }
 
-    /// Returns whether the task is over. Sets `noted` if it left a copy in `slow_task`.
+    /// Returns whether the task is over.
     #[inline]
     fn run(
         &self,
         task: &mut Task,
         position: u64,
+        runner: Runner,
         deadline: &mut Deadline,
-        noted: &mut bool,
     ) -> Result<bool> {
         if self.give_up(task, position) {
             return Ok(true);
         }
-        if task.runner() != Runner::Query {
-            self.note(task, position, noted);
+        match task {
+            // The ticks of many workers on few CPUs would slow the ranks down.
+            Task::Comm(op) => self.tick.store(op.crowding().min(MAX_TICK_MS), Relaxed),
+            Task::Job(job) if job.may_block() => drop(self.note(task)),
+            _ => {}
         }
-        if task.poll()? {
+        if task.poll()? || (runner != Runner::Query && task.spin()?) {
             return Ok(true);
         }
+        self.run_slowly(task, position, deadline)
+    }
+
+    #[inline(never)]
+    fn run_slowly(&self, task: &mut Task, position: u64, deadline: &mut Deadline) -> Result<bool> {
         while let Some(left) = deadline.left() {
-            self.note(task, position, noted);
-            if task.sleep(left.min(SLICE))? || self.give_up(task, position) {
+            let until_look = self.note(task).saturating_duration_since(Instant::now());
+            if until_look.is_zero() {
+                self.look(task)?;
+            } else if task.sleep(left.min(until_look))? || self.give_up(task, position) {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn note(&self, task: &Task, position: u64, noted: &mut bool) {
-        let before = self.slow_task.lock().replace((position, task.clone()));
-        drop(before);
-        *noted = true;
+    /// Leaves a copy of the task for [`explain`](Self::explain). Returns when to look at it next.
+    fn note(&self, task: &Task) -> Instant {
+        self.is_slow.store(true, Relaxed);
+        let mut slow = self.slow.lock();
+        let fresh = || Slow {
+            task: task.clone(),
+            next_look: self.next_look(),
+            board: None,
+        };
+        let slow = slow.get_or_insert_with(fresh);
+        slow.task.clone_from(task);
+        slow.next_look
+    }
+
+    fn next_look(&self) -> Instant {
+        Instant::now() + SLICE + 2 * self.tick()
+    }
+
+    /// Says that the stream is stuck, and fails the task if it can never end.
+    fn look(&self, task: &mut Task) -> Result {
+        let board = self.slow.lock().as_mut().and_then(|slow| slow.board.take());
+        let mut board = board
+            .map_or_else(|| Board::new(&task.whereabouts(self)), Ok)
+            .ok();
+        if let Some(stall) = board.as_ref().map(|board| board.stall) {
+            *self.stall.lock() = Some(stall);
+            task.held_up(stall, self.id);
+            self.queue.inspect(|tasks| {
+                tasks
+                    .iter()
+                    .for_each(|queued| queued.held_up(stall, self.id))
+            });
+        }
+        let waits_for = task.watch()?;
+        let deadlock = board.as_mut().and_then(|board| board.search(&waits_for));
+        if let Some(slow) = self.slow.lock().as_mut() {
+            (slow.board, slow.next_look) = (board, self.next_look());
+        }
+        match (deadlock, task) {
+            (Some(cycle), Task::Comm(op)) => {
+                Err(op.fail(Fail::new(ACL_ERROR_RT_AICPU_EXCEPTION, cycle)))
+            }
+            _ => Ok(()),
+        }
     }
 
     #[inline]

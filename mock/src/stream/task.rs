@@ -6,8 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Stream, event::Event};
+use super::{Stall, Stream, event::Event};
 use crate::{
+    engine::Op,
     error::{Fail, Result},
     memory::{Access, Span},
 };
@@ -58,6 +59,8 @@ pub(crate) enum Task {
     /// Holds the stream for a while. It knows its end once it has started.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
+    /// A collective, a send, a receive or a batch.
+    Comm(Op),
 }
 
 /// Who would run a task, from the most patient to the least.
@@ -69,12 +72,14 @@ pub(super) enum Runner {
 }
 
 impl Task {
+    #[allow(dead_code)]
     /// Visits every range of this process's memory that the task reads or writes.
     pub(crate) fn accesses(&self, mut visit: impl FnMut(Access)) {
         match self {
             Self::Copy { to, from } => [from.read(), to.written()].into_iter().for_each(visit),
             Self::Fill { to, .. } => visit(to.written()),
             Self::Job(job) => job.accesses().iter().copied().for_each(visit),
+            Self::Comm(op) => op.accesses(visit),
             Self::Record(..) | Self::Wait(_) | Self::Delay(..) => {}
         }
     }
@@ -88,6 +93,7 @@ impl Task {
             Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > BRIEF_BYTES => {
                 Runner::Synchronize
             }
+            Self::Comm(op) if op.bytes() > BRIEF_BYTES => Runner::Synchronize,
             _ => Runner::Query,
         }
     }
@@ -107,6 +113,7 @@ impl Task {
                 unsafe { to.host.write_bytes(*byte, to.bytes) };
             }
             Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
+            Self::Comm(op) => return op.poll(),
             Self::Wait(mark) => return Ok(mark.is_reached()),
             Self::Delay(length, end) => {
                 let now = Instant::now();
@@ -122,9 +129,19 @@ impl Task {
         Ok(true)
     }
 
-    /// Polls once more, and then sleeps until there may be news, for at most `timeout`.
+    /// Polls for as long as that is likely to beat sleeping.
+    #[inline]
+    pub(super) fn spin(&mut self) -> Result<bool> {
+        match self {
+            Self::Comm(op) => op.spin(),
+            _ => Ok(false),
+        }
+    }
+
+    /// Sleeps until there may be news, for at most `timeout`, and polls.
     pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         match self {
+            Self::Comm(op) => return op.sleep(timeout),
             Self::Wait(mark) => mark.stream.queue.sleep(mark.position, timeout),
             Self::Delay(_, Some(end)) => {
                 std::thread::sleep(timeout.min(end.saturating_duration_since(Instant::now())));
@@ -135,9 +152,38 @@ impl Task {
     }
 
     /// Gives the task up, whether or not it has started.
-    pub(super) fn cancel(&mut self, _cause: &Fail) {
-        if let Self::Record(event, recording) = self {
-            event.stamp(*recording, None);
+    pub(super) fn cancel(&mut self, cause: &Fail) {
+        match self {
+            Self::Record(event, recording) => event.stamp(*recording, None),
+            Self::Comm(op) => op.cancel(cause),
+            _ => {}
+        }
+    }
+
+    /// Tells the task that the stream with this id, on which it is, is stuck.
+    pub(super) fn held_up(&self, stall: Stall, stream: u32) {
+        if let Self::Comm(op) = self {
+            op.held_up(stall, stream);
+        }
+    }
+
+    /// Fails if the task can never end. Otherwise returns the stalls that must end before it can.
+    pub(super) fn watch(&mut self) -> Result<Vec<Stall>> {
+        match self {
+            Self::Comm(op) => op.watch(),
+            Self::Wait(mark) => {
+                let stall = *mark.stream.stall.lock();
+                Ok(stall.filter(|_| !mark.is_reached()).into_iter().collect())
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    /// Who is stuck in what, for a line of a cycle.
+    pub(super) fn whereabouts(&self, stream: &Stream) -> String {
+        match self {
+            Self::Comm(op) => format!("rank {} in {op}", op.comm.rank),
+            _ => format!("{stream} in {self}"),
         }
     }
 
@@ -149,6 +195,7 @@ impl Task {
                 mark.stream,
                 mark.stream.explain()
             ),
+            Self::Comm(op) => op.explain(),
             _ => format!("it is running {self}"),
         }
     }
@@ -162,6 +209,7 @@ impl fmt::Display for Task {
             Self::Record(..) => write!(f, "the recording of an event"),
             Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
             Self::Delay(length, _) => write!(f, "an injected delay of {length:?}"),
+            Self::Comm(op) => op.fmt(f),
             Self::Job(job) => f.write_str(&job.name()),
         }
     }

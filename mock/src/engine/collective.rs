@@ -1,0 +1,265 @@
+//! A collective's steps: post the call, wait for every rank's, compare them, move the data.
+//!
+//! A small input travels in the rank's slot, and each rank then computes its own result, so one
+//! exchange is all it takes. Anything else is read and written where it lies, in pieces.
+
+use std::sync::{
+    Arc,
+    atomic::Ordering::{Acquire, Relaxed},
+};
+
+use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
+use smallvec::SmallVec;
+
+use super::{
+    Call, Comm, Kind, Part, Route,
+    call::name_ranks,
+    moves,
+    pieces::{self, Pieces},
+    region::{MAX_RANKS, SLOT_BYTES},
+};
+use crate::{
+    error::{Fail, Result},
+    memory::{Access, Span},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Queued,
+    /// The ranks below this one have posted.
+    Gathering(u32),
+    /// All have posted. If the work was tried, this rank's heap could not be reached.
+    Working(Option<u32>),
+    /// The pieces below this one are done.
+    Finishing(u32),
+}
+
+#[derive(Clone)]
+pub(crate) struct Collective {
+    pub(crate) call: Call,
+    send: Span,
+    recv: Span,
+    routes: Option<Arc<[Route]>>,
+    /// Its place among the group's collectives, from 1, once it has started.
+    pub(super) number: u64,
+    phase: Phase,
+}
+
+impl Collective {
+    /// The spans must have the lengths of [`Call::extents`], and a reduction must have a kernel.
+    #[inline]
+    pub(crate) fn even(call: Call, send: Span, recv: Span) -> Self {
+        Self {
+            call,
+            send,
+            recv,
+            routes: None,
+            number: 0,
+            phase: Phase::Queued,
+        }
+    }
+
+    /// There must be a route per rank, whose parts lie within the spans.
+    pub(crate) fn uneven(call: Call, send: Span, recv: Span, routes: Arc<[Route]>) -> Self {
+        Self {
+            routes: Some(routes),
+            ..Self::even(call, send, recv)
+        }
+    }
+
+    pub(super) fn accesses(&self, mut visit: impl FnMut(Access)) {
+        let whole = |span: &Span| Part {
+            start: 0,
+            bytes: span.bytes,
+        };
+        let even = [Route {
+            send: whole(&self.send),
+            recv: whole(&self.recv),
+        }];
+        for Route { send, recv } in self.routes.as_deref().unwrap_or(&even) {
+            let both = [
+                self.send.part(send.start, send.bytes).read(),
+                self.recv.part(recv.start, recv.bytes).written(),
+            ];
+            both.into_iter()
+                .filter(|access| access.span.bytes > 0)
+                .for_each(&mut visit);
+        }
+    }
+
+    /// How much it moves, roughly.
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.send.bytes.max(self.recv.bytes)
+    }
+
+    #[inline]
+    fn fits_slot(&self, comm: &Comm) -> bool {
+        self.routes.is_none() && self.call.extents(self.call.root, comm.size).0 <= SLOT_BYTES
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
+        let region = &comm.region;
+        if self.phase == Phase::Queued {
+            self.post(comm)?;
+        }
+        let number = self.number;
+        if let Phase::Gathering(from) = self.phase {
+            if let Some(absent) =
+                (from..comm.size).find(|&rank| region.slot(rank, number).number() != number)
+            {
+                self.phase = Phase::Gathering(absent);
+                return Ok(false);
+            }
+            self.compare(comm)?;
+            if self.fits_slot(comm) {
+                self.read_slots(comm)?;
+                return Ok(true);
+            }
+            self.phase = Phase::Working(None);
+        }
+        if let Phase::Working(_) = self.phase {
+            self.phase = match comm.working(|| Pieces::work(comm, &self.call, number))? {
+                Some(unreachable) => Phase::Working(Some(unreachable)),
+                None => Phase::Finishing(0),
+            };
+        }
+        let Phase::Finishing(from) = self.phase else {
+            return Ok(false);
+        };
+        let unfinished = (from..comm.size).find(|&piece| !pieces::is_done(comm, piece, number));
+        self.phase = Phase::Finishing(unfinished.unwrap_or(comm.size));
+        Ok(unfinished.is_none())
+    }
+
+    #[inline]
+    fn post(&mut self, comm: &Comm) -> Result {
+        self.send.check_live().and(self.recv.check_live())?;
+        let (region, number) = (&comm.region, comm.collectives.load(Relaxed) + 1);
+        comm.collectives.store(number, Relaxed);
+        (self.number, self.phase) = (number, Phase::Gathering(0));
+        let (slot, fits_slot) = (region.slot(comm.rank, number), self.fits_slot(comm));
+        // SAFETY: a slot's payload holds SLOT_BYTES, and a route per rank.
+        unsafe {
+            match &self.routes {
+                Some(routes) => region
+                    .payload(slot)
+                    .cast::<Route>()
+                    .copy_from(routes.as_ptr(), routes.len()),
+                None if fits_slot => {
+                    moves::copy(self.send.host, region.payload(slot), self.send.bytes)
+                }
+                None => {}
+            }
+        }
+        slot.publish(number, &self.call, self.send.offset, self.recv.offset);
+        let all_posted = || (0..comm.size).all(|rank| region.slot(rank, number).number() >= number);
+        region.header().bell.ring_if(all_posted);
+        Ok(())
+    }
+
+    /// Fails if a rank has posted another call under this number.
+    #[inline]
+    pub(super) fn compare(&self, comm: &Comm) -> Result {
+        let (own, number) = (self.call.pack(), self.number);
+        let slots = (0..comm.size).map(|rank| comm.region.slot(rank, number));
+        match slots
+            .filter(|slot| slot.number() == number)
+            .all(|slot| slot.packed() == own)
+        {
+            true => Ok(()),
+            false => Err(self.disagreement(comm)),
+        }
+    }
+
+    #[cold]
+    fn disagreement(&self, comm: &Comm) -> Fail {
+        let mut camps: Vec<(Call, Vec<u32>)> = Vec::new();
+        for rank in 0..comm.size {
+            let slot = comm.region.slot(rank, self.number);
+            if slot.number() == self.number {
+                match camps.iter_mut().find(|(call, _)| *call == slot.call()) {
+                    Some((_, ranks)) => ranks.push(rank),
+                    None => camps.push((slot.call(), vec![rank])),
+                }
+            }
+        }
+        let camps: Vec<_> = camps
+            .iter()
+            .map(|(call, ranks)| format!("{} called {call}", name_ranks(ranks)))
+            .collect();
+        mismatch(comm, self.number, &camps.join(", but "))
+    }
+
+    #[inline]
+    fn read_slots(&self, comm: &Comm) -> Result {
+        let (call, bytes) = (&self.call, self.call.bytes());
+        let start = match call.kind {
+            _ if self.recv.bytes == 0 => return Ok(()),
+            Kind::ReduceScatter | Kind::Scatter | Kind::AlltoAll => comm.rank as usize * bytes,
+            _ => 0,
+        };
+        let input = |rank| {
+            comm.region
+                .payload(comm.region.slot(rank, self.number))
+                .wrapping_add(start)
+        };
+        // SAFETY: every rank has posted this call, so the slots hold its inputs and `recv` its output.
+        unsafe {
+            if call.kind.reduces() {
+                let inputs: SmallVec<[_; 16]> = (0..comm.size).map(input).collect();
+                moves::reduce(
+                    pieces::kernel(call)?,
+                    call.element(),
+                    &inputs,
+                    &[self.recv.host],
+                    bytes,
+                );
+            } else if call.kind.has_root() {
+                moves::copy(input(call.root), self.recv.host, bytes);
+            } else {
+                (0..comm.size).for_each(|rank| {
+                    moves::copy(
+                        input(rank),
+                        self.recv.host.add(rank as usize * bytes),
+                        bytes,
+                    )
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// The ranks that it waits for, and whether for their call rather than for their copying.
+    pub(super) fn awaited(&self, comm: &Comm) -> Vec<(u32, bool)> {
+        let (ranks, number) = (0..comm.size, self.number);
+        let worker = |piece: u32| match comm.region.seat(piece).claimed.0.load(Acquire) {
+            claim if claim / u64::from(MAX_RANKS) == number => {
+                (claim % u64::from(MAX_RANKS)) as u32
+            }
+            _ => piece,
+        };
+        match self.phase {
+            Phase::Queued => Vec::new(),
+            Phase::Gathering(_) => ranks
+                .filter(|&rank| comm.region.slot(rank, number).number() < number)
+                .map(|rank| (rank, true))
+                .collect(),
+            Phase::Working(unreachable) => {
+                unreachable.map(|rank| (rank, false)).into_iter().collect()
+            }
+            Phase::Finishing(_) => ranks
+                .filter(|&piece| !pieces::is_done(comm, piece, number))
+                .map(|piece| (worker(piece), false))
+                .collect(),
+        }
+    }
+}
+
+pub(super) fn mismatch(comm: &Comm, number: u64, how: &str) -> Fail {
+    Fail::new(
+        ACL_ERROR_RT_AICPU_EXCEPTION,
+        format!("ranks disagree on collective #{number} of {comm}: {how}"),
+    )
+}

@@ -1,0 +1,194 @@
+//! One rank's end of a group.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::*},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+use super::{Action, Op, region::Region};
+use crate::{
+    error::{Fail, Result},
+    faults::{self, Faults},
+    memory::Peer,
+    os::{self, ProcessId},
+    stream::{Stream, Task},
+};
+
+/// How long a failing rank waits for peers to leave its buffers.
+const RETREAT: Duration = Duration::from_secs(1);
+
+/// What a rank brings to a group.
+pub(crate) struct Identity {
+    /// For messages.
+    pub(crate) name: String,
+    /// The logical id.
+    pub(crate) device: u32,
+    /// How long an operation waits for its peers. `None` is for ever.
+    pub(crate) timeout: Option<Duration>,
+}
+
+pub(crate) struct Comm {
+    pub(crate) identity: Identity,
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    /// The same on every rank, and different for every group.
+    pub(crate) id: u64,
+    pub(crate) faults: Option<Arc<Faults>>,
+    pub(super) region: Region,
+    pub(super) processes: Box<[ProcessId]>,
+    peers: Box<[OnceCell<Arc<Peer>>]>,
+    /// Ranks per CPU, rounded up. All ranks have the same figure.
+    pub(super) crowding: u32,
+    /// Operations run in the order of their tickets, whichever streams they are on.
+    pub(super) tickets: AtomicU64,
+    pub(super) turn: AtomicU64,
+    /// How many collectives have started. Like `messages`, only the operation in turn writes it.
+    pub(super) collectives: AtomicU64,
+    /// By peer, how many sends and how many receives have started.
+    pub(super) messages: Box<[[AtomicU64; 2]]>,
+    /// The id of the stream that was used last.
+    pub(super) last_stream: AtomicU32,
+    /// How often each sub-group has been made.
+    pub(super) splits: Mutex<HashMap<u64, u64>>,
+}
+
+impl Comm {
+    pub(super) fn new(
+        region: Region,
+        rank: u32,
+        processes: Box<[ProcessId]>,
+        crowding: u32,
+        identity: Identity,
+    ) -> Arc<Self> {
+        let inode = rustix::fs::fstat(&region.file).map_or(0, |file| file.st_ino);
+        Arc::new(Self {
+            identity,
+            rank,
+            size: region.size,
+            id: super::join::digest(
+                [inode, region.offset]
+                    .into_iter()
+                    .flat_map(u64::to_le_bytes),
+            ),
+            faults: faults::current(),
+            peers: processes.iter().map(|_| OnceCell::new()).collect(),
+            messages: processes.iter().map(|_| Default::default()).collect(),
+            region,
+            processes,
+            crowding,
+            tickets: AtomicU64::new(0),
+            turn: AtomicU64::new(0),
+            collectives: AtomicU64::new(0),
+            last_stream: AtomicU32::new(0),
+            splits: Mutex::default(),
+        })
+    }
+
+    /// Enqueues an operation whose arguments have been checked. It never waits for a peer.
+    #[inline]
+    pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
+        self.last_stream.store(stream.id, Relaxed);
+        let mut op = Op::new(self, action);
+        if let Some(faults) = op.comm.faults.clone() {
+            op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
+        }
+        stream.submit(Task::Comm(op))
+    }
+
+    /// The process of `rank`, through which its memory is reached.
+    #[inline]
+    pub(crate) fn peer(&self, rank: u32) -> Result<&Arc<Peer>> {
+        self.peers[rank as usize].get_or_try_init(|| Peer::of(self.processes[rank as usize]))
+    }
+
+    /// Fails with the first cause if the group has failed.
+    #[inline]
+    pub(crate) fn check(&self) -> Result {
+        self.region.check()
+    }
+
+    /// Fails the group on every rank. Returns the first cause, which may be `cause`.
+    #[cold]
+    pub(crate) fn fail(&self, cause: Fail) -> Fail {
+        self.region.fail(cause)
+    }
+
+    /// Fails if `rank` has destroyed its communicator, or its process has ended.
+    pub(crate) fn check_present(&self, rank: u32) -> Result {
+        let (seat, process) = (self.region.seat(rank), self.processes[rank as usize]);
+        let what = if seat.left.load(SeqCst) {
+            "destroyed its communicator".into()
+        } else if process != self.processes[self.rank as usize] && !process.is_alive() {
+            match seat.pid.load(Relaxed) {
+                0 => "died".into(),
+                pid => format!("died (process {pid})"),
+            }
+        } else {
+            return Ok(());
+        };
+        Err(Fail::new(
+            ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
+            format!("rank {rank} {what}"),
+        ))
+    }
+
+    /// Ends this rank's part, without waiting. Ranks that wait for it fail.
+    pub(crate) fn leave(&self) {
+        self.region.seat(self.rank).left.store(true, SeqCst);
+    }
+
+    /// Runs `work`, which touches peers' buffers, unless the group has failed.
+    #[inline]
+    pub(super) fn working<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        let working = &self.region.seat(self.rank).working.0;
+        working.store(true, SeqCst);
+        let outcome = self.check().and_then(|()| work());
+        working.store(false, Release);
+        outcome
+    }
+
+    /// After the group has failed, waits until no peer can still touch this rank's buffers.
+    pub(super) fn retreat(&self) {
+        let start = Instant::now();
+        for rank in (0..self.size).filter(|&rank| rank != self.rank) {
+            while self.region.seat(rank).working.0.load(SeqCst)
+                && self.processes[rank as usize].is_alive()
+                && start.elapsed() < RETREAT
+            {
+                thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        self.leave();
+        let region = &self.region;
+        if region.header().gone.fetch_add(1, SeqCst) + 1 == self.size && self.is_sub_group() {
+            os::discard(&region.file, region.offset, Region::bytes(self.size) as u64);
+        }
+    }
+}
+
+impl Comm {
+    pub(crate) fn is_sub_group(&self) -> bool {
+        self.region.offset != super::region::REGION_ALIGN as u64
+    }
+}
+
+impl fmt::Display for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "communicator {:?}", self.identity.name)
+    }
+}

@@ -1,0 +1,262 @@
+//! Forming a group: its ranks meet under a name, and the first to come hands out the memory.
+
+use std::{
+    sync::{Arc, atomic::Ordering::*},
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::HcclResult;
+use rustix::thread::sched_getaffinity;
+
+use super::{
+    Comm, Identity,
+    call::name_ranks,
+    region::{MAX_RANKS, REGION_ALIGN, Region},
+};
+use crate::{
+    error::{Fail, Result},
+    faults,
+    memory::heap,
+    os::{self, Offer, ProcessId, Reply},
+};
+
+/// The size of a group's file. It is sparse, and leaves room for sub-groups.
+pub(super) const FILE_BYTES: u64 = 1 << 44;
+const SLICE: Duration = Duration::from_millis(100);
+/// How long a failure waits for the ranks that have yet to come.
+const LINGER: Duration = Duration::from_secs(5);
+/// How long a rank that finds a failure waits for the failed rank to try again.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// Where and how a rank meets the others.
+pub(crate) struct Meeting<'a> {
+    /// The same on all ranks, and on no rank of another group that is forming. Any length.
+    pub(crate) name: &'a str,
+    /// A process without which the group cannot form.
+    pub(crate) root: Option<ProcessId>,
+    pub(crate) timeout: Duration,
+}
+
+/// FNV-1a, which every build computes alike.
+pub(super) fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+impl Comm {
+    /// Waits for all `size` ranks. Failures have HCCL's codes.
+    ///
+    /// A rank that has already failed passes its failure as `identity`, and the others fail with it.
+    pub(crate) fn join(
+        meeting: &Meeting<'_>,
+        rank: u32,
+        size: u32,
+        identity: Result<Identity>,
+    ) -> Result<Arc<Self>> {
+        if !(1..=MAX_RANKS).contains(&size) {
+            let message = format!("a group of {size} ranks; the mock takes 1 to {MAX_RANKS}");
+            return Err(Fail::hccl(HcclResult::HCCL_E_PARA, message));
+        }
+        if rank >= size {
+            return Err(Fail::hccl(
+                HcclResult::HCCL_E_PARA,
+                format!("there is no rank {rank} in a group of {size}"),
+            ));
+        }
+        let identity = identity.and_then(|identity| faults::strike_init(rank).map(|()| identity));
+        let deadline = Instant::now() + meeting.timeout;
+        let seated = take_seat(meeting, rank, size, identity.as_ref().err(), deadline);
+        let (region, offer) =
+            seated.map_err(|fail| identity.as_ref().err().cloned().unwrap_or(fail))?;
+        let formed =
+            identity.and_then(|identity| wait(&region, meeting, rank, deadline).map(|()| identity));
+        match formed {
+            Ok(identity) => {
+                let cpus = region
+                    .header()
+                    .cpus
+                    .iter()
+                    .map(|cpus| cpus.load(Relaxed).count_ones());
+                let processes =
+                    (0..size).map(|rank| ProcessId(region.seat(rank).process.load(Relaxed)));
+                let (crowding, processes) =
+                    (size.div_ceil(cpus.sum::<u32>().max(1)), processes.collect());
+                Ok(Self::new(region, rank, processes, crowding, identity))
+            }
+            Err(fail) => {
+                if let Some(offer) = offer.filter(|_| Instant::now() < deadline) {
+                    let _ = thread::Builder::new().spawn(move || linger(&region, offer));
+                }
+                Err(fail)
+            }
+        }
+    }
+}
+
+fn take_seat(
+    meeting: &Meeting<'_>,
+    rank: u32,
+    size: u32,
+    failure: Option<&Fail>,
+    deadline: Instant,
+) -> Result<(Region, Option<Offer>)> {
+    let system = |fail: Fail| fail.into_hccl(HcclResult::HCCL_E_SYSCALL);
+    let heap = heap()
+        .and_then(|heap| heap.share().map(|()| heap))
+        .map_err(system)?;
+    let name = format!("group/{:016x}", digest(meeting.name.bytes()));
+    while Instant::now() < deadline {
+        if let Some((region, offer)) = open(&name, size).map_err(system)?
+            && sit(&region, heap.process, rank, failure)?
+        {
+            return Ok((region, offer));
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    let message = format!(
+        "the rank that came first did not answer within {:?}",
+        meeting.timeout
+    );
+    Err(Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message))
+}
+
+fn open(name: &str, size: u32) -> Result<Option<(Region, Option<Offer>)>> {
+    let (file, offer) = match os::fetch(name, Duration::from_secs(1))? {
+        Reply::File(file) => (Arc::new(file), None),
+        Reply::Silent => return Ok(None),
+        Reply::Absent => {
+            let file = Arc::new(os::memory_file("hccl-mock-group", FILE_BYTES)?);
+            let Some(offer) = Offer::new(name, file.clone())? else {
+                return Ok(None);
+            };
+            (file, Some(offer))
+        }
+    };
+    Ok(Some((Region::map(file, REGION_ALIGN as u64, size)?, offer)))
+}
+
+/// Returns `false` if the region is that of an earlier group, which is about to give up the name.
+fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -> Result<bool> {
+    let (header, seat, size) = (region.header(), region.seat(rank), region.size);
+    let agreed = header
+        .size
+        .compare_exchange(0, size, SeqCst, SeqCst)
+        .err()
+        .unwrap_or(size);
+    if header.joined.load(SeqCst) >= agreed || header.retired.load(SeqCst) {
+        return Ok(false);
+    }
+    if agreed != size {
+        let message =
+            format!("rank {rank} expects a group of {size}, but an earlier rank expects {agreed}");
+        let agreed = Region::map(region.file.clone(), region.offset, agreed)?;
+        return Err(agreed.fail(Fail::hccl(HcclResult::HCCL_E_PARA, message)));
+    }
+    let start = Instant::now();
+    while region.check().is_err() && seat.process.load(SeqCst) == 0 && start.elapsed() < GRACE {
+        thread::sleep(Duration::from_millis(5));
+        if header.retired.load(SeqCst) {
+            return Ok(false);
+        }
+    }
+    if let Err(holder) = seat.process.compare_exchange(0, process.0, SeqCst, SeqCst) {
+        if region.check().is_ok() && ProcessId(holder).is_alive() {
+            let message = format!(
+                "two ranks both claim to be rank {rank}; if they are of different jobs that share \
+                 a rank table, give each job its own HCCL_RS_JOB"
+            );
+            return Err(region.fail(Fail::hccl(HcclResult::HCCL_E_PARA, message)));
+        }
+        region.fail(died(region, rank));
+        header.retired.store(true, SeqCst);
+        header.bell.ring();
+        return Ok(false);
+    }
+    seat.pid.store(std::process::id(), Relaxed);
+    if let Ok(allowed) = sched_getaffinity(None) {
+        for (index, word) in header.cpus.iter().enumerate() {
+            let bits = (0..64).filter(|bit| allowed.is_set(64 * index + bit));
+            word.fetch_or(bits.map(|bit| 1 << bit).sum(), Relaxed);
+        }
+    }
+    if let Some(failure) = failure {
+        region.fail(
+            failure
+                .clone()
+                .about(format_args!("rank {rank} failed to join")),
+        );
+    }
+    if header.joined.fetch_add(1, SeqCst) + 1 == size {
+        header.bell.ring();
+    }
+    Ok(true)
+}
+
+fn died(region: &Region, rank: u32) -> Fail {
+    let pid = region.seat(rank).pid.load(Relaxed);
+    let message = format!("rank {rank} (process {pid}) died while the group was forming");
+    Fail::hccl(HcclResult::HCCL_E_REMOTE, message)
+}
+
+fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) -> Result {
+    let (header, size) = (region.header(), region.size);
+    let process = |rank| ProcessId(region.seat(rank).process.load(SeqCst));
+    let formed = || header.joined.load(SeqCst) == size;
+    loop {
+        let ticket = header.bell.arm();
+        // A rank that fails says so before it counts itself.
+        let complete = formed();
+        region.check()?;
+        if complete {
+            return Ok(());
+        }
+        header.bell.sleep(
+            ticket,
+            SLICE.min(deadline.saturating_duration_since(Instant::now())),
+        );
+        // Each rank watches the next one that has come.
+        let next = (1..size)
+            .map(|step| (rank + step) % size)
+            .find(|&next| process(next).0 != 0);
+        let failure = if formed() {
+            continue;
+        } else if let Some(dead) = next.filter(|&next| !process(next).is_alive()) {
+            died(region, dead)
+        } else if meeting.root.is_some_and(|root| !root.is_alive()) {
+            Fail::hccl(
+                HcclResult::HCCL_E_REMOTE,
+                "the process that made the root info has ended",
+            )
+        } else if Instant::now() >= deadline {
+            let missing: Vec<_> = (0..size).filter(|&rank| process(rank).0 == 0).collect();
+            let message = format!(
+                "{} of {size} did not join within {:?}",
+                name_ranks(&missing),
+                meeting.timeout
+            );
+            Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message)
+        } else {
+            continue;
+        };
+        if !formed() {
+            region.fail(failure);
+        }
+    }
+}
+
+/// Keeps a failed group on offer, so that late ranks fail too and do not wait for their timeout.
+fn linger(region: &Region, offer: Offer) {
+    let (header, start) = (region.header(), Instant::now());
+    loop {
+        let ticket = header.bell.arm();
+        if header.joined.load(SeqCst) == region.size
+            || header.retired.load(SeqCst)
+            || start.elapsed() > LINGER
+        {
+            return drop(offer);
+        }
+        header.bell.sleep(ticket, SLICE);
+    }
+}

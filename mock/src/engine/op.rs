@@ -1,0 +1,246 @@
+//! An operation of a communicator, as a task of a stream.
+
+use std::{
+    fmt, slice,
+    sync::{
+        Arc,
+        atomic::Ordering::{Acquire, Relaxed, Release},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
+
+use super::{Collective, Comm, Transfer};
+use crate::{
+    error::{Fail, Result},
+    memory::Access,
+};
+
+/// With a CPU each, ranks poll this often before they yield.
+const SPINS: u32 = 400;
+/// How long they then yield before they sleep.
+const YIELDING: Duration = Duration::from_micros(500);
+/// With more ranks per CPU than this, yielding is slower than sleeping.
+const MAX_CROWDING_TO_YIELD: u32 = 32;
+
+#[derive(Clone)]
+pub(crate) enum Action {
+    Collective(Collective),
+    Transfer(Transfer),
+    /// Sends and receives that do not block each other.
+    Batch(Vec<Transfer>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Op {
+    pub(crate) comm: Arc<Comm>,
+    pub(crate) action: Action,
+    /// An injected failure, which strikes when the operation's turn comes.
+    pub(super) doom: Option<Fail>,
+    pub(super) ticket: u64,
+    started: bool,
+    /// When it was first found to be stuck.
+    pub(super) stuck_since: Option<Instant>,
+}
+
+impl Op {
+    #[inline]
+    pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Self {
+        if let Action::Batch(batch) = &mut action {
+            Transfer::chain(batch, comm.size);
+        }
+        Self {
+            comm,
+            action,
+            doom: None,
+            ticket: 0,
+            started: false,
+            stuck_since: None,
+        }
+    }
+
+    /// Gives the operation its place in the communicator's order, as it enters a queue.
+    #[inline]
+    pub(crate) fn issue(&mut self) {
+        self.ticket = self.comm.tickets.fetch_add(1, Relaxed);
+    }
+
+    /// Its sends and receives.
+    pub(crate) fn transfers(&self) -> &[Transfer] {
+        match &self.action {
+            Action::Collective(_) => &[],
+            Action::Transfer(transfer) => slice::from_ref(transfer),
+            Action::Batch(batch) => batch,
+        }
+    }
+
+    pub(super) fn involves(&self, peer: u32) -> bool {
+        let is_collective = matches!(self.action, Action::Collective(_));
+        (is_collective && peer < self.comm.size)
+            || self.transfers().iter().any(|item| item.call.root == peer)
+    }
+
+    pub(crate) fn accesses(&self, visit: impl FnMut(Access)) {
+        match &self.action {
+            Action::Collective(collective) => collective.accesses(visit),
+            _ => self
+                .transfers()
+                .iter()
+                .map(Transfer::access)
+                .for_each(visit),
+        }
+    }
+
+    /// How much it moves, roughly.
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        match &self.action {
+            Action::Collective(collective) => collective.bytes(),
+            _ => self.transfers().iter().map(|item| item.span.bytes).sum(),
+        }
+    }
+
+    /// Ranks per CPU.
+    #[inline]
+    pub(crate) fn crowding(&self) -> u32 {
+        self.comm.crowding
+    }
+
+    #[inline]
+    pub(super) fn has_turn(&self) -> bool {
+        self.comm.turn.load(Acquire) == self.ticket
+    }
+
+    /// Does what can be done now. Returns whether the operation is over.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> Result<bool> {
+        self.step().map_err(|cause| self.fail(cause))
+    }
+
+    #[inline]
+    fn step(&mut self) -> Result<bool> {
+        let comm = &*self.comm;
+        if !self.started {
+            comm.check()?;
+            if !self.has_turn() {
+                return Ok(false);
+            }
+            self.doom
+                .take()
+                .map_or_else(|| self.check_not_destroyed(), Err)?;
+            self.started = true;
+        }
+        let mut advance = || match &mut self.action {
+            Action::Collective(collective) => collective.poll(comm),
+            Action::Transfer(transfer) => Transfer::poll_all(slice::from_mut(transfer), comm),
+            Action::Batch(batch) => Transfer::poll_all(batch, comm),
+        };
+        // What the peers did before the group failed still counts.
+        let failed = comm.check();
+        if !advance()? {
+            return failed.map(|()| false);
+        }
+        comm.turn.store(self.ticket + 1, Release);
+        Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn check_not_destroyed(&self) -> Result {
+        if self.comm.region.seat(self.comm.rank).left.load(Relaxed) {
+            let message = format!(
+                "rank {} destroyed its communicator before {self} had run",
+                self.comm.rank
+            );
+            return Err(Fail::new(ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, message));
+        }
+        Ok(())
+    }
+
+    /// Fails the group, and returns its first cause once this rank's buffers are safe to reuse.
+    #[cold]
+    pub(crate) fn fail(&self, cause: Fail) -> Fail {
+        let first = self.comm.fail(cause);
+        if self.started {
+            self.comm.retreat();
+        }
+        first
+    }
+
+    /// Gives the operation up, so that its peers do not wait for it.
+    pub(crate) fn cancel(&self, cause: &Fail) {
+        let message = format!(
+            "rank {} gave up {self}: {}",
+            self.comm.rank,
+            cause.message()
+        );
+        self.fail(Fail::new(ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, message));
+    }
+
+    /// Polls for as long as that is likely to beat sleeping.
+    #[inline]
+    pub(crate) fn spin(&mut self) -> Result<bool> {
+        for _ in 0..if self.comm.crowding == 1 { SPINS } else { 0 } {
+            std::hint::spin_loop();
+            if self.poll()? {
+                return Ok(true);
+            }
+        }
+        let start = Instant::now();
+        while self.comm.crowding <= MAX_CROWDING_TO_YIELD && start.elapsed() < YIELDING {
+            thread::yield_now();
+            if self.poll()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Sleeps until there may be news, for at most `timeout`. Returns whether the operation is over.
+    pub(crate) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
+        let comm = self.comm.clone();
+        let bell = match self.action {
+            Action::Collective(_) => &comm.region.header().bell,
+            _ => &comm.region.seat(comm.rank).bell,
+        };
+        let ticket = bell.arm();
+        if self.poll()? {
+            return Ok(true);
+        }
+        // Nobody rings when the turn passes between streams, which is rare.
+        bell.sleep(
+            ticket,
+            if self.started {
+                timeout
+            } else {
+                timeout.min(Duration::from_micros(200))
+            },
+        );
+        self.poll()
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.action {
+            Action::Collective(Collective {
+                call, number: 0, ..
+            }) => write!(f, "{call}")?,
+            Action::Collective(Collective { call, number, .. }) => {
+                write!(f, "collective #{number}, {call},")?
+            }
+            Action::Transfer(transfer) => write!(f, "{}", transfer.call)?,
+            Action::Batch(batch) => {
+                let calls: Vec<_> = batch
+                    .iter()
+                    .take(4)
+                    .map(|item| item.call.to_string())
+                    .collect();
+                let more = if batch.len() > 4 { ", ..." } else { "" };
+                write!(f, "BatchSendRecv[{}{more}]", calls.join(", "))?;
+            }
+        }
+        write!(f, " of {}", self.comm)
+    }
+}

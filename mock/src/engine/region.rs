@@ -1,0 +1,244 @@
+//! The memory that a group's ranks share: a header, then seats, slots and channels.
+//!
+//! All of it is valid as zeroes, so nobody has to set it up. Only the pages in use cost memory.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::*},
+    },
+};
+
+use super::call::{Call, Route};
+use crate::{
+    error::{Fail, Result},
+    os::{Bell, Mapping, Text},
+    stream::SharedStall,
+};
+
+/// Regions start on multiples of this, which every page size divides.
+pub(super) const REGION_ALIGN: usize = 64 << 10;
+pub(super) const MAX_RANKS: u32 = 1024;
+/// A collective's input of at most this many bytes travels in its slot.
+pub(super) const SLOT_BYTES: usize = 4096;
+
+#[repr(C, align(128))]
+pub(super) struct Header {
+    /// Rung when a collective, or the group's forming, can go on.
+    pub(super) bell: Bell,
+    /// 0, then 1 while the first failure is being written, then 2.
+    broken: AtomicU32,
+    code: AtomicI32,
+    pub(super) size: AtomicU32,
+    pub(super) joined: AtomicU32,
+    /// How many ranks no longer touch the region.
+    pub(super) gone: AtomicU32,
+    /// The group failed to form, and a rank wants its name for another attempt.
+    pub(super) retired: AtomicBool,
+    /// The CPUs that any rank may run on.
+    pub(super) cpus: [AtomicU64; 16],
+    cause: Text<4096>,
+}
+
+#[repr(C, align(128))]
+pub(super) struct Seat {
+    /// Rung when one of this rank's sends or receives can go on.
+    pub(super) bell: Bell,
+    /// A `ProcessId`, or 0 while the seat is free.
+    pub(super) process: AtomicU64,
+    pub(super) pid: AtomicU32,
+    /// The rank has destroyed its communicator.
+    pub(super) left: AtomicBool,
+    /// The stall that holds up the rank's current or next operation in this group.
+    pub(super) held_up_by: SharedStall,
+    /// The latest stall of the stream that the rank last used in this group.
+    pub(super) busy_with: SharedStall,
+    /// The rank is reading or writing its peers' buffers.
+    pub(super) working: Line<AtomicBool>,
+    /// The last collective in which this rank's piece was claimed, times `MAX_RANKS`, plus by whom.
+    pub(super) claimed: Line<AtomicU64>,
+}
+
+#[repr(C, align(64))]
+pub(super) struct Line<T>(pub(super) T);
+
+/// A rank's announcement of a call. A payload follows it, except on a channel's receiving side.
+///
+/// Posts come in pairs, used in turn. Call `n + 2` cannot be posted before every reader has posted
+/// `n + 1`, so it overwrites nothing that is still being read.
+#[repr(C, align(64))]
+pub(super) struct Post {
+    /// The number of the call, from 1. It is stored last.
+    number: AtomicU64,
+    call: [AtomicU64; 2],
+    /// Heap offsets of the buffers.
+    pub(super) send: AtomicU64,
+    pub(super) recv: AtomicU64,
+    /// The number of the call, once this rank's share of the copying is done.
+    pub(super) done: AtomicU64,
+}
+
+impl Post {
+    #[inline]
+    pub(super) fn publish(&self, number: u64, call: &Call, send: u64, recv: u64) {
+        let [what, count] = call.pack();
+        self.call[0].store(what, Relaxed);
+        self.call[1].store(count, Relaxed);
+        self.send.store(send, Relaxed);
+        self.recv.store(recv, Relaxed);
+        self.number.store(number, Release);
+    }
+
+    #[inline]
+    pub(super) fn number(&self) -> u64 {
+        self.number.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn packed(&self) -> [u64; 2] {
+        [self.call[0].load(Relaxed), self.call[1].load(Relaxed)]
+    }
+
+    pub(super) fn call(&self) -> Call {
+        Call::unpack(self.packed())
+    }
+}
+
+/// Where the parts lie, in bytes, for a group of some size.
+#[derive(Clone, Copy)]
+struct Layout {
+    slots: usize,
+    slot: usize,
+    channels: usize,
+    /// One send post with its payload, and one receive post.
+    channel: usize,
+    end: usize,
+}
+
+impl Layout {
+    fn new(size: usize) -> Self {
+        let slots = size_of::<Header>() + size * size_of::<Seat>();
+        let slot =
+            (size_of::<Post>() + SLOT_BYTES.max(size * size_of::<Route>())).next_multiple_of(128);
+        let channels = slots + 2 * size * slot;
+        let channel = if size <= 32 { 2048 } else { 0 } + 256;
+        let end = (channels + 2 * size * size * channel).next_multiple_of(REGION_ALIGN);
+        Self {
+            slots,
+            slot,
+            channels,
+            channel,
+            end,
+        }
+    }
+}
+
+pub(super) struct Region {
+    /// It also holds the regions of sub-groups.
+    pub(super) file: Arc<OwnedFd>,
+    pub(super) offset: u64,
+    pub(super) size: u32,
+    layout: Layout,
+    mapping: Mapping,
+}
+
+impl Region {
+    pub(super) fn bytes(size: u32) -> usize {
+        Layout::new(size as usize).end
+    }
+
+    pub(super) fn map(file: Arc<OwnedFd>, offset: u64, size: u32) -> Result<Self> {
+        let layout = Layout::new(size as usize);
+        let mapping = Mapping::new(&file, offset, layout.end)?;
+        Ok(Self {
+            file,
+            offset,
+            size,
+            layout,
+            mapping,
+        })
+    }
+
+    /// `T` must be one of this file's types, at an offset that the layout gives it.
+    #[inline]
+    fn at<T>(&self, offset: usize) -> &T {
+        assert!(offset + size_of::<T>() <= self.layout.end);
+        // SAFETY: the range is mapped and aligned, and `T` is atomics for which zeroes are valid.
+        unsafe { &*self.mapping.start().add(offset).cast() }
+    }
+
+    #[inline]
+    pub(super) fn header(&self) -> &Header {
+        self.at(0)
+    }
+
+    #[inline]
+    pub(super) fn seat(&self, rank: u32) -> &Seat {
+        self.at(size_of::<Header>() + rank as usize * size_of::<Seat>())
+    }
+
+    /// Where `rank` posts the collective of this number.
+    #[inline]
+    pub(super) fn slot(&self, rank: u32, number: u64) -> &Post {
+        let index = (number % 2) as usize * self.size as usize + rank as usize;
+        self.at(self.layout.slots + index * self.layout.slot)
+    }
+
+    /// The sender's and the receiver's post for a message of this number.
+    #[inline]
+    pub(super) fn channel(&self, from: u32, to: u32, number: u64) -> [&Post; 2] {
+        let index = 2 * (from as usize * self.size as usize + to as usize) + (number % 2) as usize;
+        let start = self.layout.channels + index * self.layout.channel;
+        [self.at(start + 128), self.at(start)]
+    }
+
+    /// A message of at most this many bytes travels in its channel.
+    #[inline]
+    pub(super) fn channel_bytes(&self) -> usize {
+        self.layout.channel - 128 - size_of::<Post>()
+    }
+
+    /// The payload of a slot, or of a sender's post.
+    #[inline]
+    pub(super) fn payload(&self, post: &Post) -> *mut u8 {
+        self.mapping
+            .start()
+            .with_addr(std::ptr::from_ref(post).addr() + size_of::<Post>())
+    }
+
+    /// Fails if the group has failed.
+    #[inline]
+    pub(super) fn check(&self) -> Result {
+        let header = self.header();
+        match header.broken.load(SeqCst) {
+            2 => Err(Fail::new(header.code.load(Relaxed), header.cause.get())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails the group for good, and wakes its ranks. Returns the first cause, which may be `cause`.
+    #[cold]
+    pub(super) fn fail(&self, cause: Fail) -> Fail {
+        let header = self.header();
+        if header
+            .broken
+            .compare_exchange(0, 1, SeqCst, SeqCst)
+            .is_err()
+        {
+            // The writer may have died, so the wait for it is bounded.
+            let start = std::time::Instant::now();
+            while self.check().is_ok() && start.elapsed().as_millis() < 500 {
+                std::thread::yield_now();
+            }
+        }
+        if self.check().is_ok() {
+            header.code.store(cause.code(), Relaxed);
+            header.cause.set(cause.message());
+            header.broken.store(2, SeqCst);
+            header.bell.ring();
+            (0..self.size).for_each(|rank| self.seat(rank).bell.ring());
+        }
+        self.check().err().unwrap_or(cause)
+    }
+}

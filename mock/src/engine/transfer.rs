@@ -1,0 +1,194 @@
+//! One send or receive. As on hardware it is a rendezvous: a send ends only once it is received.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
+
+use super::{Call, Comm, Kind, moves, region::Post};
+use crate::{
+    error::{Fail, Result},
+    memory::{Access, Span},
+};
+
+/// From this size the sender copies half, while the receiver copies the other.
+const SHARED_BYTES: usize = 32 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Queued,
+    Posted,
+    Copied,
+    Done,
+}
+
+#[derive(Clone)]
+pub(crate) struct Transfer {
+    /// A send or a receive, whose root is the peer.
+    pub(crate) call: Call,
+    pub(super) span: Span,
+    /// Its place among the messages between the two ranks, from 1, once it has started.
+    pub(super) number: u64,
+    /// In a batch, the earlier item with the same peer and direction.
+    after: Option<usize>,
+    phase: Phase,
+}
+
+impl Transfer {
+    /// The span must hold the call's bytes.
+    #[inline]
+    pub(crate) fn new(call: Call, span: Span) -> Self {
+        Self {
+            call,
+            span,
+            number: 0,
+            after: None,
+            phase: Phase::Queued,
+        }
+    }
+
+    #[inline]
+    fn sends(&self) -> bool {
+        self.call.kind == Kind::Send
+    }
+
+    pub(super) fn access(&self) -> Access {
+        if self.sends() {
+            self.span.read()
+        } else {
+            self.span.written()
+        }
+    }
+
+    /// Orders the items of a batch that share a channel. The others do not block each other.
+    pub(super) fn chain(batch: &mut [Self], size: u32) {
+        let mut last =
+            smallvec::SmallVec::<[[Option<usize>; 2]; 16]>::from_elem([None; 2], size as usize);
+        for (index, item) in batch.iter_mut().enumerate() {
+            item.after = last[item.call.root as usize][usize::from(item.sends())].replace(index);
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_all(batch: &mut [Self], comm: &Comm) -> Result<bool> {
+        // Everything is posted before anything is copied, so that peers can start at once.
+        for step in [Self::post, Self::advance] {
+            for index in 0..batch.len() {
+                if batch[index]
+                    .after
+                    .is_none_or(|earlier| batch[earlier].phase == Phase::Done)
+                {
+                    step(&mut batch[index], comm)?;
+                }
+            }
+        }
+        Ok(batch.iter().all(|item| item.phase == Phase::Done))
+    }
+
+    /// This rank's post, and the peer's.
+    #[inline]
+    fn posts<'a>(&self, comm: &'a Comm) -> (&'a Post, &'a Post) {
+        let (from, to) = if self.sends() {
+            (comm.rank, self.call.root)
+        } else {
+            (self.call.root, comm.rank)
+        };
+        let [sender, receiver] = comm.region.channel(from, to, self.number);
+        if self.sends() {
+            (sender, receiver)
+        } else {
+            (receiver, sender)
+        }
+    }
+
+    #[inline]
+    fn post(&mut self, comm: &Comm) -> Result {
+        if self.phase != Phase::Queued {
+            return Ok(());
+        }
+        self.span.check_live()?;
+        let started = &comm.messages[self.call.root as usize][usize::from(self.sends())];
+        (self.number, self.phase) = (started.load(Relaxed) + 1, Phase::Posted);
+        started.store(self.number, Relaxed);
+        let (own, _) = self.posts(comm);
+        if self.sends() && self.span.bytes <= comm.region.channel_bytes() {
+            // SAFETY: the span is mapped, and fits the payload.
+            unsafe { moves::copy(self.span.host, comm.region.payload(own), self.span.bytes) };
+        }
+        own.publish(self.number, &self.call, self.span.offset, self.span.offset);
+        comm.region.seat(self.call.root).bell.ring();
+        Ok(())
+    }
+
+    #[inline]
+    fn advance(&mut self, comm: &Comm) -> Result {
+        self.post(comm)?;
+        let ((own, peer), bytes) = (self.posts(comm), self.span.bytes);
+        // The receiver copies the bytes before this point, and the sender the rest.
+        let split = if bytes < SHARED_BYTES {
+            bytes
+        } else {
+            (bytes / 2).next_multiple_of(64)
+        };
+        let (mine, theirs) = if self.sends() {
+            (split..bytes, 0..split)
+        } else {
+            (0..split, split..bytes)
+        };
+        if self.phase == Phase::Posted && peer.number() == self.number {
+            let other = peer.call();
+            if (other.count, other.data_type) != (self.call.count, self.call.data_type) {
+                return Err(self.disagreement(comm, other));
+            }
+            if bytes <= comm.region.channel_bytes() {
+                if !self.sends() {
+                    // SAFETY: the sender has posted as many bytes as the span holds.
+                    unsafe { moves::copy(comm.region.payload(peer), self.span.host, bytes) };
+                }
+                self.phase = Phase::Done;
+            } else if mine.is_empty() {
+                self.phase = Phase::Copied;
+            } else if let Some(remote) = comm
+                .peer(self.call.root)?
+                .at(peer.send.load(Relaxed), bytes)?
+            {
+                let (from, to) = if self.sends() {
+                    (self.span.host, remote)
+                } else {
+                    (remote, self.span.host)
+                };
+                comm.working(|| {
+                    // SAFETY: both buffers are mapped, and hold `bytes`.
+                    unsafe { moves::copy(from.add(mine.start), to.add(mine.start), mine.len()) };
+                    Ok(())
+                })?;
+                own.done.store(self.number, Release);
+                comm.region.seat(self.call.root).bell.ring();
+                self.phase = Phase::Copied;
+            }
+        }
+        if self.phase == Phase::Copied
+            && (theirs.is_empty() || peer.done.load(Acquire) == self.number)
+        {
+            self.phase = Phase::Done;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn disagreement(&self, comm: &Comm, other: Call) -> Fail {
+        let mut sides = [(comm.rank, self.call), (self.call.root, other)];
+        sides.sort_by_key(|(_, call)| call.kind != Kind::Send);
+        let ([(from, send), (to, recv)], number) = (sides, self.number);
+        let message = format!(
+            "ranks disagree on message #{number} from rank {from} to rank {to} of {comm}: \
+             rank {from} called {send}, but rank {to} called {recv}"
+        );
+        Fail::new(ACL_ERROR_RT_AICPU_EXCEPTION, message)
+    }
+
+    /// The peer if this waits for it, and whether for its call rather than for its copying.
+    pub(super) fn awaited(&self, comm: &Comm) -> Option<(u32, bool)> {
+        let waits = matches!(self.phase, Phase::Posted | Phase::Copied);
+        waits.then(|| (self.call.root, self.posts(comm).1.number() != self.number))
+    }
+}

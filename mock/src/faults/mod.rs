@@ -1,0 +1,276 @@
+//! Injected faults.
+//!
+//! A thread's own faults, from `hcclMockSetFaults`, replace those of `HCCL_MOCK_FAULT`. Streams and
+//! communicators keep the faults under which they were made.
+
+mod spec;
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    ffi::c_char,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use self::spec::{Kind, Rule};
+use crate::{
+    context::Context,
+    entry::{Arg, Bind, In},
+    error::{Fail, Result},
+    settings::settings,
+    stream::{Stream, Task},
+};
+
+/// Whether any fault was ever set. Until then, calls pay one load for all of this.
+static ARMED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static OWN: RefCell<Option<Arc<Faults>>> = const { RefCell::new(None) };
+    /// The C function that the thread is in.
+    static CALL: Cell<(Library, &'static str)> = const { Cell::new((Library::Mock, "")) };
+}
+
+pub(crate) struct Faults {
+    rules: Vec<Rule>,
+    /// How often each rule has matched, by rank or by device.
+    matches: Mutex<HashMap<(usize, Option<u32>), i64>>,
+}
+
+pub(crate) fn install(api: &mut Api) {
+    api.hcclMockSetFaults(|spec: *const c_char| {
+        let faults = In::from_c(spec).map(|spec: In<c_char>| Faults::parse(&spec.text()));
+        OWN.set(
+            faults
+                .transpose()
+                .map_err(|problem| Fail::new(ACL_ERROR_INVALID_PARAM, problem))?,
+        );
+        Ok(())
+    });
+}
+
+/// The faults that strike this thread.
+#[inline]
+pub(crate) fn current() -> Option<Arc<Faults>> {
+    if !ARMED.load(Relaxed) {
+        return None;
+    }
+    let own = OWN.try_with(|own| own.borrow().clone());
+    own.ok().flatten().or_else(|| settings().faults.clone())
+}
+
+/// Runs as every C function that returns a code is entered.
+#[inline]
+pub(crate) fn strike(library: Library, call: &'static str) -> Result {
+    if !ARMED.load(Relaxed) {
+        return Ok(());
+    }
+    CALL.set((library, call));
+    // A rank that fails to join must tell the others, so `strike_init` does it.
+    let joins = call.starts_with("HcclCommInit") || call.starts_with("LcalCommInit");
+    current().filter(|_| !joins).map_or(Ok(()), |faults| {
+        faults.strike_call(None, |rule| rule.get("rank").is_none())
+    })
+}
+
+/// Gives a thread of the mock's own the faults of the thread that it works for.
+pub(crate) fn adopt(faults: Option<Arc<Faults>>) {
+    OWN.set(faults);
+}
+
+/// Runs in a call that enqueues nothing, once its rank is known.
+pub(crate) fn strike_ranked(rank: u32) -> Result {
+    current().map_or(Ok(()), |faults| {
+        faults.strike_call(Some(rank), |rule| rule.get("rank").is_some())
+    })
+}
+
+/// Runs as a rank joins a group.
+pub(crate) fn strike_init(rank: u32) -> Result {
+    let Some(faults) = current() else {
+        return Ok(());
+    };
+    faults.strike_call(Some(rank), |_| true)?;
+    let Some((_, rule)) = faults
+        .of(Kind::PortTaken)
+        .find(|(_, rule)| rule.admits("rank", Some(rank)))
+    else {
+        return Ok(());
+    };
+    let message = match rule.get("port").unwrap_or(16666) {
+        port @ 60000.. => format!(
+            "host port {port} is already bound; set HCCL_IF_BASE_PORT or HCCL_HOST_SOCKET_PORT_RANGE"
+        ),
+        port => {
+            format!("the device's port {port} is already bound; set HCCL_NPU_SOCKET_PORT_RANGE")
+        }
+    };
+    Err(Fail::hccl(
+        HcclResult::HCCL_E_UNAVAIL,
+        format!("{message} (injected)"),
+    ))
+}
+
+/// Runs before an allocation that would bring a device's use to `total` bytes.
+pub(crate) fn strike_allocation(device: u32, total: usize) -> Result {
+    let strikes = |faults: Arc<Faults>| {
+        faults.of(Kind::OutOfMemory).any(|(index, rule)| {
+            rule.admits("device", Some(device))
+                && rule.get("bytes").is_none_or(|limit| total > limit as usize)
+                && faults.is_nth(index, Some(device))
+        })
+    };
+    match current().is_some_and(strikes) {
+        true => Err(Fail::new(
+            ACL_ERROR_RT_MEMORY_ALLOCATION,
+            "out of memory (injected)",
+        )),
+        false => Ok(()),
+    }
+}
+
+impl Faults {
+    pub(crate) fn parse(spec: &str) -> Result<Arc<Self>, String> {
+        let rules = spec::parse(spec)?;
+        ARMED.store(true, Relaxed);
+        Ok(Arc::new(Self {
+            rules,
+            matches: Mutex::default(),
+        }))
+    }
+
+    fn of(&self, kind: Kind) -> impl Iterator<Item = (usize, &Rule)> {
+        self.rules
+            .iter()
+            .enumerate()
+            .filter(move |(_, rule)| rule.kind == kind)
+    }
+
+    /// Counts a match of a rule, and returns the count.
+    fn count(&self, rule: usize, who: Option<u32>) -> i64 {
+        *self
+            .matches
+            .lock()
+            .entry((rule, who))
+            .and_modify(|count| *count += 1)
+            .or_insert(1)
+    }
+
+    /// Counts a match. Without `nth`, every match strikes.
+    fn is_nth(&self, rule: usize, who: Option<u32>) -> bool {
+        self.rules[rule]
+            .get("nth")
+            .is_none_or(|nth| nth == self.count(rule, who))
+    }
+
+    /// Counts a match, and returns whether it is the nth or a later one.
+    fn is_past_nth(&self, rule: usize, who: u32) -> bool {
+        self.count(rule, Some(who)) >= self.rules[rule].get("nth").unwrap_or(1)
+    }
+
+    /// Applies those rules for the current C function that are `due`.
+    fn strike_call(&self, rank: Option<u32>, due: impl Fn(&Rule) -> bool) -> Result {
+        let ((library, call), device) = (
+            CALL.get(),
+            Context::selected().ok().map(|context| context.device),
+        );
+        for (index, rule) in self.of(Kind::Delay).chain(self.of(Kind::Fail)) {
+            let applies = rule.call == Some(call)
+                && due(rule)
+                && rule.admits("rank", rank)
+                && rule.admits("device", device);
+            if !(applies && self.is_nth(index, device)) {
+                continue;
+            }
+            let usual = match library {
+                Library::Hccl | Library::Hcomm | Library::Hccd => {
+                    HcclResult::HCCL_E_INTERNAL.0 as i32
+                }
+                Library::Lcal => LCAL_ERROR_INTERNAL,
+                _ => ACL_ERROR_RT_INTERNAL_ERROR,
+            };
+            match rule.time {
+                Some(time) => thread::sleep(time),
+                None => {
+                    return Err(Fail::new(
+                        rule.get("code").map_or(usual, |code| code as i32),
+                        "an injected failure",
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs as `rank` enqueues an operation that `involves` some peers. It may fail the call or
+    /// enqueue a delay. What it returns is a failure for the operation to meet when it runs.
+    pub(crate) fn strike_operation(
+        self: &Arc<Self>,
+        stream: &Arc<Stream>,
+        rank: u32,
+        involves: impl Fn(u32) -> bool,
+    ) -> Result<Option<Fail>> {
+        let struck_on_entry = current().is_some();
+        self.strike_call(Some(rank), |rule| {
+            rule.get("rank").is_some() || !struck_on_entry
+        })?;
+        for (_, rule) in self
+            .of(Kind::LinkDelay)
+            .filter(|(_, rule)| rule.admits("rank", Some(rank)))
+        {
+            stream.submit(Task::Delay(rule.time.unwrap_or_default(), None))?;
+        }
+        if self
+            .of(Kind::Lose)
+            .any(|(index, rule)| rule.admits("rank", Some(rank)) && self.is_past_nth(index, rank))
+        {
+            return Ok(Some(Fail::new(
+                ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
+                format!("rank {rank} was lost (injected)"),
+            )));
+        }
+        Ok(self.of(Kind::BreakLink).find_map(|(index, rule)| {
+            let (a, b) = (rule.get("rank")?, rule.get("peer")?);
+            let other = [(a, b), (b, a)]
+                .into_iter()
+                .find(|&(end, _)| end == i64::from(rank))?
+                .1;
+            let message = format!("the link between rank {a} and rank {b} is broken (injected)");
+            (involves(other.try_into().ok()?) && self.is_past_nth(index, rank))
+                .then(|| Fail::new(ACL_ERROR_RT_LINK_ERROR, message))
+        }))
+    }
+
+    /// A pause to put before the task at `position`. It depends on the seed and on nothing that
+    /// varies between runs. `stream` tells a device's streams apart.
+    pub(crate) fn jitter(&self, stream: u64, position: u64) -> Option<Duration> {
+        let (_, rule) = self.of(Kind::Jitter).next()?;
+        let mix = |state: u64, word: u64| {
+            let mixed = (state ^ word)
+                .wrapping_add(1)
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            mixed ^ mixed >> 29
+        };
+        let draw = [rule.get("seed").unwrap_or(0) as u64, stream, position, 0]
+            .into_iter()
+            .fold(0, mix);
+        let fraction = (draw >> 11) as f64 / (1u64 << 53) as f64;
+        (draw & 1 == 0).then(|| {
+            rule.time
+                .unwrap_or(Duration::from_millis(2))
+                .mul_f64(fraction)
+        })
+    }
+
+    /// A number for a new stream of `device`, for [`jitter`](Self::jitter).
+    pub(crate) fn number_stream(&self, device: u32) -> u64 {
+        u64::from(device) << 32 | self.count(usize::MAX, Some(device)) as u64
+    }
+}

@@ -1,0 +1,76 @@
+//! `HcclGroupStart` and `HcclGroupEnd`: a communicator's sends and receives become one batch.
+
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+};
+
+use cann_sys::Api;
+
+use super::{runtime, submit, unsupported};
+use crate::{
+    engine::{Action, Comm},
+    entry::Bind,
+    error::Result,
+    stream::Stream,
+};
+
+type Deferred = (Arc<Comm>, Arc<Stream>, Action);
+
+thread_local! {
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+    static DEFERRED: RefCell<Vec<Deferred>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclGroupStart(|| {
+        DEPTH.set(DEPTH.get() + 1);
+        Ok(())
+    });
+    api.HcclGroupEnd(end);
+}
+
+/// Keeps `action` for the end of the thread's group. Outside a group, gives it back.
+#[inline]
+pub(super) fn defer(comm: &Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Option<Action> {
+    if DEPTH.get() == 0 {
+        return Some(action);
+    }
+    DEFERRED.with_borrow_mut(|deferred| {
+        let batch = deferred
+            .iter_mut()
+            .find_map(|(other, _, action)| match action {
+                Action::Batch(batch) if Arc::ptr_eq(other, comm) => Some(batch),
+                _ => None,
+            });
+        match (action, batch) {
+            (Action::Transfer(transfer), Some(batch)) => batch.push(transfer),
+            (Action::Transfer(transfer), None) => {
+                deferred.push((comm.clone(), stream.clone(), Action::Batch(vec![transfer])))
+            }
+            (action, _) => deferred.push((comm.clone(), stream.clone(), action)),
+        }
+    });
+    None
+}
+
+fn end() -> Result {
+    let depth = DEPTH
+        .get()
+        .checked_sub(1)
+        .ok_or_else(|| unsupported("no group has been started"))?;
+    DEPTH.set(depth);
+    let mut streams = Vec::new();
+    for (comm, stream, action) in if depth == 0 {
+        DEFERRED.take()
+    } else {
+        Vec::new()
+    } {
+        submit(comm, &stream, action)?;
+        streams.push(stream);
+    }
+    streams
+        .iter()
+        .filter(|stream| stream.capture().is_none())
+        .try_for_each(|stream| stream.synchronize(None).map_err(runtime))
+}

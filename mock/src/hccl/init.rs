@@ -1,0 +1,287 @@
+//! Making and destroying communicators.
+
+use std::{ffi::c_char, fs, ptr, sync::Arc, thread, time::Duration};
+
+use cann_sys::*;
+
+use super::{
+    COMMUNICATORS, Communicator, config, invalid, null, refresh_device, runtime, table::Table,
+    unsupported,
+};
+use crate::{
+    context,
+    engine::{Comm, Meeting},
+    entry::{Bind, In, Out, c_text},
+    error::{Fail, Result},
+    faults,
+    os::{self, ProcessId},
+    platform::Topology,
+    settings::{settings, variable},
+};
+
+type Config = *const HcclCommConfig;
+
+/// A root info is this, a format version, the process that made it, and a random number.
+const ROOT_INFO_TAG: &str = "hccl-mock";
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclGetRootInfo(root_info);
+    api.HcclCommInitRootInfo(|size, root, rank, comm| {
+        from_root_info(size, root, rank, ptr::null(), comm)
+    });
+    api.HcclCommInitRootInfoConfig(|size, root, rank, config: In<_>, comm| {
+        from_root_info(size, root, rank, config.as_ptr(), comm)
+    });
+    api.HcclCommInitClusterInfo(|path, rank, comm| from_file(path, rank, ptr::null(), comm));
+    api.HcclCommInitClusterInfoConfig(|path, rank, config: In<_>, comm| {
+        from_file(path, rank, config.as_ptr(), comm)
+    });
+    api.HcclCommInitClusterInfoMemConfig(|text: In<c_char>, rank, config: In<_>, comm| {
+        from_table(text.text().as_bytes(), rank, config.as_ptr(), comm)
+    });
+    api.HcclCommInitAll(init_all);
+    api.HcclCreateSubCommConfig(split);
+    api.HcclCommDestroy(destroy);
+}
+
+fn register(comm: Arc<Comm>, topology: Topology) -> Result<HcclComm> {
+    let handle = COMMUNICATORS.insert(Arc::new(Communicator { comm, topology }));
+    handle.ok_or_else(|| Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators"))
+}
+
+fn root_info(info: Out<HcclRootInfo>) -> Result {
+    refresh_device()?;
+    let (process, number) = (
+        ProcessId::own().map_err(runtime)?,
+        os::random().map_err(runtime)?,
+    );
+    info.put(HcclRootInfo {
+        internal: c_text(&format!(
+            "{ROOT_INFO_TAG} {} {:x} {number:016x}",
+            os::FORMAT,
+            process.0
+        )),
+    })
+}
+
+/// The process that made a root info, and its random number.
+fn read_root_info(info: &HcclRootInfo) -> Option<(ProcessId, String)> {
+    let bytes = info.internal.map(|byte| byte.to_ne_bytes()[0]);
+    let text = std::ffi::CStr::from_bytes_until_nul(&bytes)
+        .ok()?
+        .to_str()
+        .ok()?;
+    let (process, number) = text
+        .strip_prefix(&format!("{ROOT_INFO_TAG} {} ", os::FORMAT))?
+        .split_once(' ')?;
+    Some((
+        ProcessId(u64::from_str_radix(process, 16).ok()?),
+        number.into(),
+    ))
+}
+
+/// Joins a group. If anything is wrong with this rank, the others hear of it.
+fn join(
+    name: &str,
+    root: Option<ProcessId>,
+    rank: u32,
+    size: u32,
+    device: Result<u32>,
+    config: Config,
+    label: String,
+) -> Result<Arc<Comm>> {
+    let timeout = config::connect_timeout();
+    let identity = timeout
+        .clone()
+        .and(device)
+        .and_then(|device| config::identity(config, label, device));
+    let meeting = Meeting {
+        name,
+        root,
+        timeout: timeout.unwrap_or(Duration::from_secs(1)),
+    };
+    Comm::join(&meeting, rank, size, identity)
+}
+
+fn from_root_info(
+    size: u32,
+    root: In<HcclRootInfo>,
+    rank: u32,
+    config: Config,
+    handle: Out<HcclComm>,
+) -> Result {
+    let unknown =
+        || invalid("the root info did not come from HcclGetRootInfo of this version of the mock");
+    let (root, number) = read_root_info(root.get()).ok_or_else(unknown)?;
+    let comm = join(
+        &number,
+        Some(root),
+        rank,
+        size,
+        refresh_device(),
+        config,
+        format!("group_{number}"),
+    )?;
+    handle.put(register(comm, Topology::one_server(size))?)
+}
+
+fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
+    let path = path.text();
+    let text = fs::read(&*path).map_err(|error| {
+        Fail::hccl(
+            HcclResult::HCCL_E_INTERNAL,
+            format!("cannot read the rank table {path}: {error}"),
+        )
+    })?;
+    from_table(&text, rank, config, handle)
+}
+
+fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
+    let Table { ranks, text } = Table::parse(text)?;
+    let device = refresh_device().and_then(|device| {
+        let physical = settings().visible[device as usize];
+        match ranks.get(rank as usize) {
+            Some(&(_, listed)) if listed != physical => Err(invalid(format!(
+                "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
+                 physical device {physical} (logical device {device})"
+            ))),
+            _ => Ok(device),
+        }
+    });
+    // Communicators of different names can form from one table at the same time.
+    let label =
+        config::identity(config, "hccl_world_group".into(), 0).map(|identity| identity.name);
+    let label = label.unwrap_or_else(|_| "hccl_world_group".into());
+    let name = format!(
+        "{} {label} {text}",
+        variable("HCCL_RS_JOB").unwrap_or_default()
+    );
+    let comm = join(&name, None, rank, ranks.len() as u32, device, config, label)?;
+    handle.put(register(
+        comm,
+        Topology {
+            servers: ranks.iter().map(|&(server, _)| server).collect(),
+        },
+    )?)
+}
+
+fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
+    refresh_device()?;
+    // SAFETY: the array holds `size` ids.
+    let ids = unsafe { devices.array(size as usize) };
+    let devices = ids
+        .iter()
+        .map(|&id| context::device(id).map_err(runtime))
+        .collect::<Result<Vec<_>>>()?;
+    if size == 0 || (1..devices.len()).any(|index| devices[..index].contains(&devices[index])) {
+        return Err(invalid(format!(
+            "the devices are {devices:?}; name at least one, and each once"
+        )));
+    }
+    (0..size).try_for_each(faults::strike_init)?;
+    let name = format!("group_{:016x}", os::random().map_err(runtime)?);
+    let inherited = faults::current();
+    let comms = thread::scope(|scope| {
+        let start = |(rank, &device)| {
+            let (name, inherited) = (&name, inherited.clone());
+            scope.spawn(move || {
+                faults::adopt(inherited);
+                join(
+                    name,
+                    None,
+                    rank,
+                    size,
+                    Ok(device),
+                    ptr::null(),
+                    name.clone(),
+                )
+            })
+        };
+        let ranks: Vec<_> = (0..).zip(&devices).map(start).collect();
+        let joined = ranks.into_iter().map(|rank| {
+            rank.join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        });
+        joined.collect::<Result<Vec<_>>>()
+    })?;
+    for (index, comm) in comms.into_iter().enumerate() {
+        // SAFETY: the array has room for `size` handles.
+        unsafe {
+            handles
+                .as_ptr()
+                .add(index)
+                .write(register(comm, Topology::one_server(size))?)
+        };
+    }
+    Ok(())
+}
+
+fn split(
+    parent: In<HcclComm>,
+    size: u32,
+    members: *mut u32,
+    id: u64,
+    rank: u32,
+    config: *mut HcclCommConfig,
+    handle: Out<HcclComm>,
+) -> Result {
+    if members.is_null() && id == u64::from(u32::MAX) {
+        return Ok(());
+    }
+    let (parent, device) = (Communicator::get(*parent.get())?, refresh_device()?);
+    let (own, whole) = (parent.comm.rank, parent.comm.size);
+    if members.is_null() || config.is_null() {
+        return Err(null(if config.is_null() {
+            "config"
+        } else {
+            "rankIds"
+        }));
+    }
+    if parent.comm.is_sub_group() {
+        return Err(unsupported("a sub-communicator cannot be split again"));
+    }
+    if !(1..=whole).contains(&size) {
+        return Err(invalid(format!(
+            "a group of {whole} has no sub-group of {size}"
+        )));
+    }
+    // SAFETY: the array holds `size` ranks.
+    let members = unsafe { std::slice::from_raw_parts(members, size as usize) };
+    let is_bad =
+        |index: usize| members[index] >= whole || members[..index].contains(&members[index]);
+    if (0..members.len()).any(is_bad) {
+        return Err(invalid(format!(
+            "the ranks {members:?} must differ, and be below {whole}"
+        )));
+    }
+    if members.get(rank as usize) != Some(&own) {
+        return Err(invalid(format!(
+            "rank {own} is not at index {rank} of {members:?}"
+        )));
+    }
+    faults::strike_ranked(own)?;
+    let identity = config::identity(
+        config,
+        format!("{}_sub_{id}", parent.comm.identity.name),
+        device,
+    )?;
+    let servers = members
+        .iter()
+        .map(|&member| parent.topology.servers[member as usize])
+        .collect();
+    handle.put(register(
+        parent.comm.split(id, members, rank, identity)?,
+        Topology { servers },
+    )?)
+}
+
+fn destroy(handle: HcclComm) -> Result {
+    if handle.is_null() {
+        return Ok(());
+    }
+    let communicator = Communicator::get(handle)?;
+    refresh_device()?;
+    COMMUNICATORS.remove(handle);
+    communicator.comm.leave();
+    Ok(())
+}

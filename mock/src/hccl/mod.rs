@@ -1,0 +1,190 @@
+//! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
+
+mod collectives;
+mod config;
+mod group;
+mod init;
+mod queries;
+mod table;
+mod transfers;
+
+use std::{cell::Cell, ffi::c_void, sync::Arc};
+
+use cann_sys::{Api, HcclComm, HcclResult, aclrtStream};
+
+use crate::{
+    context::Context,
+    engine::{Action, Call, Comm},
+    error::{Fail, Result},
+    handle::Handles,
+    memory::Span,
+    platform::Topology,
+    reduce::{op_name, size_of_type, type_name},
+    settings::{Settings, settings},
+    stream::Stream,
+};
+
+const MAX_COUNT: u64 = 0x7_ffff_ffff;
+
+pub(crate) fn install(api: &mut Api) {
+    collectives::install(api);
+    group::install(api);
+    init::install(api);
+    queries::install(api);
+    transfers::install(api);
+}
+
+pub(crate) static COMMUNICATORS: Handles<Communicator> = Handles::new(5);
+
+thread_local! {
+    /// The device that HCCL takes this thread to be on. Only init and destroy look again.
+    static REMEMBERED_DEVICE: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+/// What an `HcclComm` stands for.
+pub(crate) struct Communicator {
+    pub(crate) comm: Arc<Comm>,
+    pub(crate) topology: Topology,
+}
+
+fn invalid(message: impl Into<String>) -> Fail {
+    Fail::hccl(HcclResult::HCCL_E_PARA, message)
+}
+
+fn null(parameter: &str) -> Fail {
+    Fail::hccl(HcclResult::HCCL_E_PTR, format!("{parameter} is null"))
+}
+
+fn unsupported(message: impl Into<String>) -> Fail {
+    Fail::hccl(HcclResult::HCCL_E_NOT_SUPPORT, message)
+}
+
+fn runtime(fail: Fail) -> Fail {
+    fail.into_hccl(HcclResult::HCCL_E_RUNTIME)
+}
+
+/// The thread's device, which HCCL remembers from now on.
+fn refresh_device() -> Result<u32> {
+    let device = Context::current().map_err(runtime)?.device;
+    REMEMBERED_DEVICE.set(Some(device));
+    Ok(device)
+}
+
+impl Communicator {
+    #[inline]
+    pub(crate) fn get(handle: HcclComm) -> Result<Arc<Self>> {
+        COMMUNICATORS
+            .get(handle)
+            .ok_or_else(|| match handle.is_null() {
+                true => null("comm"),
+                false => invalid(format!(
+                    "{handle:p} is not a communicator, or it was destroyed"
+                )),
+            })
+    }
+
+    /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
+    #[inline]
+    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
+        if handle.is_null() {
+            return Err(null("stream"));
+        }
+        let (stream, device) = (
+            Stream::current(handle).map_err(runtime)?,
+            self.comm.identity.device,
+        );
+        if stream.device() != device {
+            return Err(invalid(format!(
+                "{} is on device {device}, so it cannot use {stream}",
+                self.comm
+            )));
+        }
+        let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
+        REMEMBERED_DEVICE.set(Some(remembered));
+        if remembered != device {
+            return Err(invalid(format!(
+                "HCCL remembers that this thread is on device {remembered}, and would use it in \
+                 place of device {device}; use a thread per device"
+            )));
+        }
+        Ok(stream)
+    }
+
+    /// Checks a call's count, type, operation and root or peer.
+    #[inline]
+    fn check(&self, call: &Call) -> Result {
+        let (size, Settings { chip, soc, .. }) = (self.comm.size, settings());
+        if call.count > MAX_COUNT {
+            return Err(invalid(format!(
+                "the count is {}, above the limit of {MAX_COUNT}",
+                call.count
+            )));
+        }
+        if size_of_type(call.data_type).is_none() || !chip.takes(call) {
+            let op = if call.kind.reduces() {
+                format!(" with {}", op_name(call.op))
+            } else {
+                String::new()
+            };
+            return Err(unsupported(format!(
+                "{soc} has no {:?} of {}{op}",
+                call.kind,
+                type_name(call.data_type)
+            )));
+        }
+        if !chip.spans(call.kind, &self.topology) {
+            return Err(unsupported(format!(
+                "{soc} has {:?} only within one server",
+                call.kind
+            )));
+        }
+        if call.root >= size {
+            return Err(invalid(format!(
+                "there is no rank {} in a group of {size}",
+                call.root
+            )));
+        }
+        Ok(())
+    }
+
+    /// Checks a buffer. If it is empty, it may be null.
+    #[inline]
+    fn buffer(
+        &self,
+        name: &str,
+        address: *const c_void,
+        bytes: usize,
+        call: &Call,
+    ) -> Result<Span> {
+        if bytes > 0 && address.is_null() {
+            return Err(null(name));
+        }
+        if bytes > 0 && call.kind.reduces() && address.addr() & (call.element() - 1) != 0 {
+            return Err(invalid(format!(
+                "{name} is {address:p}, which is not aligned to its elements"
+            )));
+        }
+        let span = Span::on_device(address, bytes, self.comm.identity.device);
+        span.map_err(|fail| fail.about(name).into_hccl(HcclResult::HCCL_E_PARA))
+    }
+
+    #[inline]
+    fn submit(&self, stream: &Arc<Stream>, action: Action) -> Result {
+        match group::defer(&self.comm, stream, action) {
+            Some(action) => submit(self.comm.clone(), stream, action),
+            None => Ok(()),
+        }
+    }
+}
+
+#[inline]
+fn submit(comm: Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Result {
+    // The runtime's codes have six digits. A smaller one is injected, and is HCCL's own.
+    comm.submit(stream, action).map_err(|fail| {
+        if fail.code() < 100_000 {
+            fail
+        } else {
+            runtime(fail)
+        }
+    })
+}
