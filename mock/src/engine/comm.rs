@@ -42,6 +42,7 @@ pub(crate) struct Comm {
     pub(crate) rank: u32,
     pub(crate) size: u32,
     /// The same on every rank, and different for every group.
+    #[allow(dead_code)]
     pub(crate) id: u64,
     pub(crate) faults: Option<Arc<Faults>>,
     pub(super) region: Region,

@@ -188,7 +188,15 @@ impl Transfer {
 
     /// The peer if this waits for it, and whether for its call rather than for its copying.
     pub(super) fn awaited(&self, comm: &Comm) -> Option<(u32, bool)> {
-        let waits = matches!(self.phase, Phase::Posted | Phase::Copied);
-        waits.then(|| (self.call.root, self.posts(comm).1.number() != self.number))
+        if !matches!(self.phase, Phase::Posted | Phase::Copied) {
+            return None;
+        }
+        let (peer, bytes) = (self.posts(comm).1, self.span.bytes);
+        let posted = peer.number() == self.number;
+        // The peer may have done all that this needs, and left, since the last poll.
+        let copied = peer.done.load(Acquire) == self.number
+            && (self.phase == Phase::Copied || bytes < SHARED_BYTES);
+        let satisfied = copied || (posted && bytes <= comm.region.channel_bytes());
+        (!satisfied).then_some((self.call.root, !posted))
     }
 }

@@ -46,6 +46,7 @@ impl Peer {
         }))
     }
 
+    #[allow(dead_code)]
     pub(crate) fn is_alive(&self) -> bool {
         self.own.is_some() || self.process.is_alive()
     }

@@ -31,6 +31,7 @@ unsafe impl Sync for Span {}
 
 /// How a task uses a range.
 #[derive(Clone, Copy, Debug)]
+#[allow(dead_code)]
 pub(crate) struct Access {
     pub(crate) span: Span,
     pub(crate) reads: bool,

@@ -1,0 +1,250 @@
+use std::{ffi::CStr, ffi::c_void, fmt::Debug, ptr, sync::LazyLock, thread};
+
+use cann_sys::*;
+
+pub static API: LazyLock<Api> = LazyLock::new(|| hccl_mock::api().unwrap());
+pub const F32: HcclDataType = HcclDataType::HCCL_DATA_TYPE_FP32;
+pub const I32: HcclDataType = HcclDataType::HCCL_DATA_TYPE_INT32;
+pub const SUM: HcclReduceOp = HcclReduceOp::HCCL_REDUCE_SUM;
+/// No test waits for longer, in milliseconds.
+pub const DEADLINE: i32 = 30_000;
+
+/// A code and its message.
+pub type Outcome = Result<(), (i32, String)>;
+
+pub trait Code {
+    fn number(self) -> i32;
+}
+
+impl Code for i32 {
+    fn number(self) -> i32 {
+        self
+    }
+}
+
+impl Code for HcclResult {
+    fn number(self) -> i32 {
+        self.0 as i32
+    }
+}
+
+pub fn outcome(code: impl Code) -> Outcome {
+    match code.number() {
+        0 => Ok(()),
+        code => Err((
+            code,
+            unsafe { CStr::from_ptr(API.aclGetRecentErrMsg.unwrap()()) }
+                .to_string_lossy()
+                .into(),
+        )),
+    }
+}
+
+/// Calls a C function, for its [`Outcome`].
+macro_rules! c {
+    ($name:ident($($argument:expr),*)) => {{
+        let function = $crate::harness::API.$name.unwrap();
+        #[allow(clippy::macro_metavars_in_unsafe, unused_unsafe)]
+        $crate::harness::outcome(unsafe { function($($argument),*) })
+    }};
+}
+
+/// Calls a C function that must succeed.
+macro_rules! ok {
+    ($($call:tt)*) => { c!($($call)*).unwrap() };
+}
+
+/// Checks the code of a failure, and that its message has all the `clues`.
+#[track_caller]
+pub fn fails<T: Debug>(outcome: Result<T, (i32, String)>, code: impl Code, clues: &[&str]) {
+    let (actual, message) = outcome.unwrap_err();
+    assert_eq!(actual, code.number(), "{message}");
+    clues
+        .iter()
+        .for_each(|clue| assert!(message.contains(clue), "no {clue:?} in: {message}"));
+}
+
+/// Device memory of 32-bit integers.
+pub struct Buffer {
+    pub at: *mut c_void,
+    pub len: usize,
+}
+
+impl Buffer {
+    pub fn of(values: &[i32]) -> Self {
+        let (mut at, bytes) = (ptr::null_mut(), size_of_val(values));
+        ok!(aclrtMalloc(&mut at, bytes.max(1), aclrtMemMallocPolicy(0)));
+        if bytes > 0 {
+            ok!(aclrtMemcpy(
+                at,
+                bytes,
+                values.as_ptr().cast(),
+                bytes,
+                aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE
+            ));
+        }
+        Self {
+            at,
+            len: values.len(),
+        }
+    }
+
+    pub fn filled(value: i32, len: usize) -> Self {
+        Self::of(&vec![value; len])
+    }
+
+    pub fn read(&self) -> Vec<i32> {
+        let (mut values, bytes) = (vec![0; self.len], 4 * self.len);
+        if bytes > 0 {
+            let to = values.as_mut_ptr().cast();
+            ok!(aclrtMemcpy(
+                to,
+                bytes,
+                self.at,
+                bytes,
+                aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_HOST
+            ));
+        }
+        values
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let _ = c!(aclrtFree(self.at));
+    }
+}
+
+pub struct Stream(pub aclrtStream);
+
+impl Stream {
+    pub fn on(device: u32) -> Self {
+        let mut stream = ptr::null_mut();
+        ok!(aclrtSetDevice(device as i32));
+        ok!(aclrtCreateStream(&mut stream));
+        Self(stream)
+    }
+
+    pub fn sync(&self) -> Outcome {
+        c!(aclrtSynchronizeStreamWithTimeout(self.0, DEADLINE))
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let _ = c!(aclrtDestroyStreamForce(self.0));
+    }
+}
+
+pub struct Rank {
+    pub rank: u32,
+    pub size: u32,
+    pub comm: HcclComm,
+    pub stream: Stream,
+}
+
+pub fn root_info() -> HcclRootInfo {
+    let mut root = HcclRootInfo::default();
+    ok!(aclrtSetDevice(0));
+    ok!(HcclGetRootInfo(&mut root));
+    root
+}
+
+impl Rank {
+    pub fn join(root: &HcclRootInfo, rank: u32, size: u32) -> Result<Self, (i32, String)> {
+        let (stream, mut comm) = (Stream::on(rank % 8), ptr::null_mut());
+        c!(HcclCommInitRootInfo(size, root, rank, &mut comm))?;
+        Ok(Self {
+            rank,
+            size,
+            comm,
+            stream,
+        })
+    }
+
+    /// Enqueues an in-place sum.
+    pub fn sum(&self, buffer: &Buffer) -> Outcome {
+        c!(HcclAllReduce(
+            buffer.at,
+            buffer.at,
+            buffer.len as u64,
+            I32,
+            SUM,
+            self.comm,
+            self.stream.0
+        ))
+    }
+
+    pub fn send(&self, buffer: &Buffer, peer: u32) {
+        ok!(HcclSend(
+            buffer.at,
+            buffer.len as u64,
+            I32,
+            peer,
+            self.comm,
+            self.stream.0
+        ));
+    }
+
+    pub fn recv(&self, buffer: &Buffer, peer: u32) {
+        ok!(HcclRecv(
+            buffer.at,
+            buffer.len as u64,
+            I32,
+            peer,
+            self.comm,
+            self.stream.0
+        ));
+    }
+
+    /// The sub-group of `members`, with a stream of its own.
+    pub fn split(&self, id: u64, members: &[u32]) -> Self {
+        let rank = members
+            .iter()
+            .position(|&member| member == self.rank)
+            .unwrap() as u32;
+        let (mut parent, mut members, size) = (self.comm, members.to_vec(), members.len() as u32);
+        let (mut config, mut comm) = (HcclCommConfig::portable(12), ptr::null_mut());
+        ok!(HcclCreateSubCommConfig(
+            &mut parent,
+            size,
+            members.as_mut_ptr(),
+            id,
+            rank,
+            &mut config,
+            &mut comm
+        ));
+        Self {
+            rank,
+            size,
+            comm,
+            stream: Stream::on(self.rank % 8),
+        }
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = c!(HcclCommDestroy(self.comm));
+    }
+}
+
+/// Runs `body` on `size` threads.
+pub fn threads<T: Send>(size: u32, body: impl Fn(u32) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let body = &body;
+        let threads: Vec<_> = (0..size)
+            .map(|rank| scope.spawn(move || body(rank)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+/// Runs `body` on a group of threads.
+pub fn group<T: Send>(size: u32, body: impl Fn(Rank) -> T + Sync) -> Vec<T> {
+    let root = root_info();
+    threads(size, |rank| body(Rank::join(&root, rank, size).unwrap()))
+}

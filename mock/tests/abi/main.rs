@@ -1,0 +1,7 @@
+//! The mock, called as a C program calls CANN.
+// Every unsafe block here is a C call whose arguments are the test's own.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+#[macro_use]
+mod harness;
+mod collectives;
