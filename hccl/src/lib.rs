@@ -24,6 +24,7 @@ mod launch;
 pub mod link;
 pub mod messaging;
 mod net;
+pub mod pipeline;
 pub mod ranktable;
 mod spawn;
 

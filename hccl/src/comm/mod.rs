@@ -1,5 +1,6 @@
 //! Communicators, and the operations on them.
 
+mod batch;
 mod collectives;
 mod config;
 mod handle;
@@ -26,12 +27,14 @@ use acl::{call, internal::Endpoint};
 use cann_sys::COMM_NAME_MAX_LENGTH;
 
 use crate::{Device, Error, ErrorKind, Result};
+pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
 use handle::{Handle, Origin, Raw};
 pub use point_to_point::Transfer;
 pub use reduce_op::ReduceOp;
 pub use root_info::RootInfo;
+pub(crate) use rules::Kind;
 use rules::Rules;
 pub use splits::{CountMatrix, Splits};
 use sub_group::Family;
@@ -181,6 +184,21 @@ impl Comm {
         self.closed = true;
         drop(self);
         drained.and(endpoint.release())
+    }
+
+    /// A second owner of the same end, whose drop waits for nothing.
+    pub(crate) fn alias(&self) -> Self {
+        Self {
+            endpoint: self.endpoint.clone(),
+            family: Family::new(true),
+            closed: true,
+            ..*self
+        }
+    }
+
+    /// Refuses what the chip cannot do, ahead of the call.
+    pub(crate) fn check_type(&self, kind: Kind, data_type: crate::DataType) -> Result<()> {
+        self.rules.check(kind, data_type)
     }
 
     pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {

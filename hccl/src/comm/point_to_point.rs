@@ -45,7 +45,7 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn to_c(&self) -> HcclSendRecvItem {
+    pub(super) fn to_c(&self) -> HcclSendRecvItem {
         HcclSendRecvItem {
             sendRecvType: match self.sends {
                 true => HcclSendRecvType::HCCL_SEND,

@@ -7,7 +7,7 @@ const NEWEST_KNOWN: (u32, u32) = (9, 0);
 
 /// The operations, as far as their rules differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     /// All-gather, and all-to-all with its V form.
     Exchange,
     AllGatherV,

@@ -76,6 +76,11 @@ impl Splits {
     pub fn extent(&self) -> usize {
         self.0.extent
     }
+
+    /// Two ranks whose parts overlap.
+    pub(crate) fn overlap(&self) -> Option<(usize, usize)> {
+        self.0.overlap
+    }
 }
 
 /// How many elements each rank sends to each rank. All ranks need the same matrix.

@@ -69,6 +69,11 @@ impl Transfer {
         self.ticket.lane.stream.record()
     }
 
+    /// The stream that it runs on.
+    pub(crate) fn stream(&self) -> &acl::Stream {
+        &self.ticket.lane.stream
+    }
+
     fn block(&self) -> Result<()> {
         let deadline = Deadline::after(self.remaining());
         self.queue.wait(&self.ticket, deadline).map_err(spoiled)

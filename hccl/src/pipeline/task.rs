@@ -1,0 +1,150 @@
+//! A prepared task, and how far it has come.
+//!
+//! Here a turn is whatever one commit releases: with a step size, that is a step.
+
+use std::{
+    fmt,
+    sync::{Mutex, MutexGuard, Weak},
+};
+
+use super::{op::Op, queue::Core};
+use crate::{Comm, Device, Error, Event, Result, Stream, net::lock};
+
+/// Works out a task's only turn together with the peers, by collectives that block the host.
+pub(super) type Agreement = Box<dyn FnOnce(&Comm, &Stream) -> Result<Vec<Op>> + Send>;
+
+pub(super) struct Task {
+    pub(super) pipeline: Weak<Core>,
+    pub(super) device: Device,
+    pub(super) name: &'static str,
+    /// How many tasks its pipeline had prepared before it.
+    pub(super) number: usize,
+    pub(super) turns: usize,
+    pub(super) state: Mutex<State>,
+}
+
+/// `committed >= queued >= waited, finished`.
+#[derive(Default)]
+pub(super) struct State {
+    turns: Vec<Turn>,
+    agreement: Option<Agreement>,
+    pub(super) committed: usize,
+    /// The turns that are on the pipeline's stream.
+    pub(super) queued: usize,
+    pub(super) waited: usize,
+    /// The turns that the host has seen finish.
+    pub(super) finished: usize,
+    /// The other pipelines that wait for the last turn to be queued, and their gates.
+    pub(super) followers: Vec<(Weak<Core>, u64)>,
+}
+
+#[derive(Default)]
+struct Turn {
+    ops: Vec<Op>,
+    /// Whether `ready` counts. Of the turns that one call commits, only the first needs it.
+    gated: bool,
+    ready: Option<Event>,
+    done: Option<Event>,
+}
+
+impl Task {
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "task {} ({})", self.number, self.name)
+    }
+}
+
+impl State {
+    pub(super) fn new(turns: impl IntoIterator<Item = Result<Vec<Op>>>) -> Result<Self> {
+        let turn = |ops| Turn {
+            ops,
+            ..Turn::default()
+        };
+        let turns = turns.into_iter().map(|ops| ops.map(turn));
+        Ok(Self {
+            turns: turns.collect::<Result<_>>()?,
+            ..Self::default()
+        })
+    }
+
+    pub(super) fn agreed(agreement: Agreement) -> Self {
+        Self {
+            turns: vec![Turn::default()],
+            agreement: Some(agreement),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.turns.len()
+    }
+
+    /// The turns whose results the caller has been given.
+    pub(super) fn delivered(&self) -> usize {
+        self.waited.max(self.finished)
+    }
+
+    /// Commits the turns before `end`, behind the work on `stream` so far. There is at least one.
+    pub(super) fn commit(&mut self, stream: &Stream, end: usize) -> Result<()> {
+        let turns = &mut self.turns[self.committed..end];
+        record(stream, &mut turns[0].ready)?;
+        for (index, turn) in turns.iter_mut().enumerate() {
+            turn.gated = index == 0;
+        }
+        self.committed = end;
+        Ok(())
+    }
+
+    /// Queues the committed turns. All earlier tasks have been queued, so this is the same place in
+    /// the communicator's order on every rank.
+    pub(super) fn queue(&mut self, comm: &Comm, stream: &Stream) -> Result<()> {
+        if let Some(agreement) = self.agreement.take() {
+            self.turns[0].ops = agreement(comm, stream)?;
+        }
+        for turn in &mut self.turns[self.queued..self.committed] {
+            if let Some(ready) = turn.ready.as_ref().filter(|_| turn.gated) {
+                stream.wait_event(ready)?;
+            }
+            (turn.ops.iter_mut()).try_for_each(|op| op.queue(comm, stream))?;
+            record(stream, &mut turn.done)?;
+            self.queued += 1;
+        }
+        Ok(())
+    }
+
+    /// The event behind `turn`, if that has been queued.
+    pub(super) fn done(&self, turn: usize) -> Option<&Event> {
+        self.turns[..self.queued].get(turn)?.done.as_ref()
+    }
+
+    /// The event behind all turns, if they have been queued.
+    pub(super) fn end(&self) -> Option<&Event> {
+        self.done(self.len() - 1)
+    }
+
+    pub(super) fn restart(&mut self, task: &Task) -> Result<()> {
+        if self.delivered() < self.len() {
+            return Err(Error::invalid(format!(
+                "only {} of the {} turns of {task} have been waited for, and the rest may still use \
+                 its buffers; commit them, and call `wait_all` first",
+                self.delivered(),
+                self.len()
+            )));
+        }
+        (self.committed, self.queued, self.waited, self.finished) = (0, 0, 0, 0);
+        Ok(())
+    }
+}
+
+/// Moves `event` behind the work on `stream`, and makes it the first time.
+pub(super) fn record<'a>(stream: &Stream, event: &'a mut Option<Event>) -> Result<&'a Event> {
+    match event {
+        Some(event) => stream.record_into(event).map(|()| &*event),
+        None => Ok(event.insert(stream.record()?)),
+    }
+}
