@@ -1,0 +1,6 @@
+//! Programs that must not compile.
+
+#[test]
+fn misuse_does_not_compile() {
+    trybuild::TestCases::new().compile_fail("tests/borrow_rules/cases/*.rs");
+}

@@ -1,0 +1,199 @@
+//! Kills at random moments, and long runs. `HCCL_TEST_LONG=1` gives each its full length.
+
+use std::{env, fs, path::Path, thread, time::Duration};
+
+use hccl::{Config, Device, ReduceOp::Sum, Result, RootInfo};
+use proptest::{
+    prelude::RngExt,
+    test_runner::{RngAlgorithm, TestRng},
+};
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::{
+    process::{self, Actor},
+    triangle,
+};
+
+const RANKS: usize = 3;
+const PHASES: [&str; 3] = ["init", "collectives", "teardown"];
+
+fn length(short: usize, long: usize) -> usize {
+    if env::var_os("HCCL_TEST_LONG").is_some() {
+        long
+    } else {
+        short
+    }
+}
+
+pub fn entries(folder: impl AsRef<Path>) -> usize {
+    fs::read_dir(folder).unwrap().count()
+}
+
+/// One rank's life. Its role is its rank, the phase in which it dies, and the microseconds until then.
+fn mortal_rank(role: &str) -> Result<()> {
+    let words: Vec<_> = role.split(' ').collect();
+    let (rank, delay) = (words[0].parse().unwrap(), words[2].parse().unwrap());
+    let enter = |phase: &str| {
+        (words[1] == phase).then(|| {
+            thread::spawn(move || {
+                thread::sleep(Duration::from_micros(delay));
+                kill_process(getpid(), Signal::KILL)
+            })
+        })
+    };
+    let stream = Device::new(rank)?.new_stream()?;
+    match rank {
+        0 => process::report(process::encode(&RootInfo::new(stream.device())?)),
+        _ => process::report("ready"),
+    }
+    let root = process::order().unwrap();
+    enter("init");
+    // Nothing tells a group of a rank that died before it came, so that takes the deadline.
+    let comm = process::join(
+        &root,
+        rank,
+        RANKS,
+        &Config::new().with_timeout(Duration::from_millis(500)),
+    )?;
+    enter("collectives");
+    for len in [1, 30_000, 500].repeat(4) {
+        let mut x = stream.upload(&vec![rank as i32 + 1; len])?;
+        comm.all_reduce_in_place(&stream, &mut x, Sum)?;
+        assert!(stream.download(&x)?.iter().all(|&sum| sum == 6));
+    }
+    enter("teardown");
+    comm.barrier(&stream)?;
+    comm.close()
+}
+
+#[test]
+fn a_kill_at_any_moment_harms_no_survivor_and_leaves_nothing() {
+    if let Some(role) = process::role() {
+        return process::report(format!("{:?}", mortal_rank(&role)));
+    }
+    let (mut random, folder) = (
+        TestRng::deterministic_rng(RngAlgorithm::ChaCha),
+        tempfile::tempdir().unwrap(),
+    );
+    let mut told = 0;
+    for round in 0..length(9, 200) {
+        let (victim, phase) = (random.random_range(0..RANKS), PHASES[round % PHASES.len()]);
+        let scale = random.random_range(7..12);
+        let delay = random.random_range(0..1u64 << scale);
+        let start = |rank| {
+            let role = format!(
+                "{rank} {} {delay}",
+                if rank == victim { phase } else { "never" }
+            );
+            Actor::start(&role, &[("TMPDIR", folder.path().to_str().unwrap())])
+        };
+        let mut ranks: Vec<_> = (0..RANKS).map(start).collect();
+        let root = ranks
+            .iter_mut()
+            .map(Actor::hear)
+            .collect::<Vec<_>>()
+            .remove(0);
+        ranks.iter_mut().for_each(|rank| rank.tell(&root));
+        let _victim = ranks.remove(victim);
+        for mut survivor in ranks {
+            let outcome = survivor.hear();
+            let waited_in_vain = outcome.starts_with("Err(Timeout") && outcome.contains("aclrt");
+            assert!(
+                !waited_in_vain,
+                "rank {victim} died {delay} µs into {phase}: {outcome}"
+            );
+            told += usize::from(outcome.starts_with("Err"));
+            survivor.finish();
+        }
+    }
+    assert!(told > 0, "every kill came too late to matter");
+    assert_eq!(entries(folder.path()), 0);
+    let shared = fs::read_dir("/dev/shm")
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    assert_eq!(
+        shared
+            .filter(|name| name.to_string_lossy().contains("hccl"))
+            .count(),
+        0
+    );
+}
+
+#[derive(Debug)]
+struct Usage {
+    resident_kib: usize,
+    device_free: usize,
+    threads: usize,
+    files: usize,
+}
+
+impl Usage {
+    fn now() -> Result<Self> {
+        let pages = fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: usize = pages.split(' ').nth(1).unwrap().parse().unwrap();
+        Ok(Self {
+            resident_kib: pages * rustix::param::page_size() / 1024,
+            device_free: Device::new(0)?.memory_info()?.free,
+            threads: entries("/proc/self/task"),
+            files: entries("/proc/self/fd"),
+        })
+    }
+
+    /// Threads that have finished their work take a moment to go.
+    fn is_regained(&self) -> Result<()> {
+        let flat = |now: &Self| {
+            now.resident_kib <= self.resident_kib + 2048
+                && now.device_free >= self.device_free
+                && now.threads <= self.threads
+                && now.files <= self.files
+        };
+        for _ in 0..500 {
+            if flat(&Self::now()?) {
+                return Ok(());
+            }
+            thread::sleep(Duration::from_millis(10));
+        }
+        panic!("{self:?} grew to {:?}", Self::now()?)
+    }
+}
+
+#[test]
+fn fresh_buffers_that_wait_only_on_events_leave_usage_flat() {
+    process::alone(&[], || {
+        let ranks = hccl::spawn(2, |comm| {
+            let stream = comm.device().new_stream()?;
+            let run = |operations| {
+                (0..operations).try_for_each(|_| {
+                    let (x, mut y) = (stream.zeros::<f32>(256)?, comm.device().alloc(256)?);
+                    comm.all_reduce(&stream, &x, &mut y, Sum)?;
+                    stream.record()?.synchronize()
+                })
+            };
+            run(500)?;
+            let before = Usage::now()?;
+            run(length(4000, 1_000_000))?;
+            if comm.rank() == 0 {
+                before.is_regained()?;
+            }
+            triangle(&comm, &stream)
+        });
+        ranks.map(drop)
+    });
+}
+
+#[test]
+fn making_and_dropping_groups_leaves_usage_flat() {
+    process::alone(&[], || {
+        let round = |_| {
+            let sums = hccl::spawn(3, |world| {
+                let all = world.sub_group(&[2, 1, 0], &Config::new())?.unwrap();
+                triangle(&all, &world.device().new_stream()?)
+            });
+            sums.map(|sums| assert_eq!(sums, [6; 3]))
+        };
+        (0..30).try_for_each(round)?;
+        let before = Usage::now()?;
+        (0..length(60, 1000)).try_for_each(round)?;
+        before.is_regained()
+    });
+}

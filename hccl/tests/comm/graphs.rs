@@ -1,0 +1,54 @@
+//! Collectives within graphs.
+
+use hccl::{ReduceOp::Sum, Result, Splits, Transfer};
+
+use crate::triangle;
+
+#[test]
+fn a_graph_replays_after_its_buffers_splits_and_communicator_are_dropped() -> Result<()> {
+    let results = hccl::spawn(2, |comm| {
+        let (stream, rank) = (comm.device().new_stream()?, comm.rank());
+        let (mut input, mut output) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(3)?);
+        let graph = {
+            let (mut sum, mut swapped) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(rank + 1)?);
+            stream.capture(|stream| {
+                comm.all_reduce(stream, &input, &mut sum, Sum)?;
+                let part = sum.slice(rank..)?;
+                let swap = [
+                    Transfer::send(&part, 1 - rank),
+                    Transfer::recv(&mut swapped, 1 - rank),
+                ];
+                comm.send_recv(stream, &swap)?;
+                comm.all_gather_v(stream, &swapped, &mut output, &Splits::new([1, 2])?)
+            })?
+        };
+        drop(comm);
+        let litter = stream.upload(&[-1i32; 2])?;
+        let mut outputs = Vec::new();
+        for step in 1..=3 {
+            stream.upload_into(&[step, 10 * step], &mut input)?;
+            graph.replay(&stream)?;
+            outputs.push(stream.download(&output)?);
+        }
+        assert_eq!(stream.download(&litter)?, [-1; 2]);
+        Ok(outputs)
+    })?;
+    assert_eq!(results, [[[20, 2, 20], [40, 4, 40], [60, 6, 60]]; 2]);
+    Ok(())
+}
+
+#[test]
+fn replays_and_plain_calls_share_a_communicator_across_streams() -> Result<()> {
+    let results = hccl::spawn(3, |comm| {
+        let (first, second) = (comm.device().new_stream()?, comm.device().new_stream()?);
+        let mut x = first.upload(&[1i64; 2000])?;
+        let graph = first.capture(|stream| comm.all_reduce_in_place(stream, &mut x, Sum))?;
+        for _ in 0..5 {
+            graph.replay(&first)?;
+            comm.all_reduce_in_place(&second, &mut x, Sum)?;
+        }
+        Ok((second.download(&x)?[1999], triangle(&comm, &first)?))
+    })?;
+    assert_eq!(results, [(3i64.pow(10), 6); 3]);
+    Ok(())
+}
