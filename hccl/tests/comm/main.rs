@@ -2,6 +2,7 @@
 
 mod endurance;
 mod failures;
+mod faults;
 mod foreign;
 mod futures;
 mod graphs;
