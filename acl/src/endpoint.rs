@@ -4,7 +4,10 @@
 use std::{
     ffi::c_void,
     fmt, mem,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
     thread,
     time::Duration,
 };
@@ -35,8 +38,13 @@ pub struct Endpoint {
     timeout: Duration,
     group: Option<Group>,
     cause: OnceLock<Error>,
-    /// Held while work is queued.
+    /// Held while work is queued, other than in the `lane`.
     order: Mutex<Order>,
+    /// The address of the stream of the last work, or 0. It changes only under that stream's lock,
+    /// so that lock is enough to queue more work there.
+    lane: AtomicUsize,
+    /// The epoch of the last work, written under its stream's lock.
+    epoch: AtomicU64,
     /// The stream of the last work. A lock of its own, so that an abort waits for no stuck call.
     stream: Mutex<Option<Arc<Core>>>,
     resource: Option<Box<dyn Resource>>,
@@ -46,8 +54,8 @@ pub struct Endpoint {
 
 #[derive(Default)]
 struct Order {
-    /// The stream and epoch of the last work.
-    last: Option<(Arc<Core>, u64)>,
+    /// The stream of the last work.
+    last: Option<Arc<Core>>,
     event: Option<Event>,
 }
 
@@ -58,29 +66,31 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Turn<'_> {
-    #[inline]
     pub(crate) fn take(&mut self, slot: &mut Slot<'_>) {
-        slot.involve(self.endpoint);
-        match &mut self.order.last {
-            _ if slot.is_captured() => {}
-            Some((core, epoch)) if Arc::ptr_eq(core, slot.core()) => *epoch = slot.epoch(),
-            last => {
-                *last = Some((slot.core().clone(), slot.epoch()));
-                *self.endpoint.stream.lock() = Some(slot.core().clone());
-            }
+        self.endpoint.join(slot);
+        if slot.is_captured() {
+            return;
         }
+        let core = slot.core();
+        if !(self.order.last.as_ref()).is_some_and(|last| Arc::ptr_eq(last, core)) {
+            self.order.last = Some(core.clone());
+            *self.endpoint.stream.lock() = Some(core.clone());
+        }
+        self.endpoint.lane.store(Arc::as_ptr(core).addr(), Relaxed);
     }
 }
 
 impl Order {
+    /// The stream of the last work, unless that work, of `epoch`, has finished.
+    fn busy(&self, epoch: u64) -> Option<&Arc<Core>> {
+        self.last.as_ref().filter(|core| !core.has_reached(epoch))
+    }
+
     /// An event behind the last work, unless that has finished or its stream is being captured.
-    fn record(&mut self) -> Result<Option<&Event>> {
-        let Some((core, epoch)) = &self.last else {
+    fn record(&mut self, epoch: u64) -> Result<Option<&Event>> {
+        let Some(core) = self.busy(epoch).cloned() else {
             return Ok(None);
         };
-        if core.has_reached(*epoch) {
-            return Ok(None);
-        }
         let recorded = core.slot(|slot| match &mut self.event {
             _ if slot.is_captured() => Ok(false),
             Some(event) => slot.record_into(event).map(|()| true),
@@ -90,7 +100,7 @@ impl Order {
         });
         match recorded {
             // The stream finished, and was dropped, meanwhile.
-            Err(_) if core.has_reached(*epoch) => Ok(None),
+            Err(_) if core.has_reached(epoch) => Ok(None),
             recorded => Ok(recorded?.then_some(&self.event).and_then(Option::as_ref)),
         }
     }
@@ -111,6 +121,8 @@ impl Endpoint {
             group: Group::current(),
             cause: OnceLock::new(),
             order: Mutex::default(),
+            lane: AtomicUsize::new(0),
+            epoch: AtomicU64::new(0),
             stream: Mutex::default(),
             resource: Some(Box::new(resource)),
             estate: Mutex::default(),
@@ -193,18 +205,44 @@ impl Endpoint {
                 error
             })
         };
-        let queued = self.turn(stream).and_then(|mut turn| {
+        let mut launch = Some(launch);
+        let in_lane = || self.lane.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
+        let mut attempt = || {
+            let mut turn = match in_lane() {
+                true => self.check().map(|()| None)?,
+                false => Some(self.turn(stream)?),
+            };
             stream.core.slot(|slot| {
+                // Another thread may have moved the endpoint to another stream meanwhile.
+                let Some(launch) = launch.take_if(|_| turn.is_some() || in_lane()) else {
+                    return Ok(false);
+                };
                 slot.launch(operands, |slot| {
-                    turn.take(slot);
+                    match &mut turn {
+                        Some(turn) => turn.take(slot),
+                        // It has already joined this epoch.
+                        None if !slot.is_captured() && self.epoch.load(Relaxed) == slot.epoch() => {
+                        }
+                        None => self.join(slot),
+                    }
                     self.device.exclusively(here, self.timeout, launch)
                 })
+                .map(|()| true)
             })
-        });
-        queued.map_err(|error| self.blame(error))
+        };
+        while !attempt().map_err(|error| self.blame(error))? {}
+        Ok(())
     }
 
+    /// Makes the work at `slot` its last.
     #[inline]
+    fn join(self: &Arc<Self>, slot: &mut Slot<'_>) {
+        slot.involve(self);
+        if !slot.is_captured() {
+            self.epoch.store(slot.epoch(), Relaxed);
+        }
+    }
+
     pub(crate) fn turn<'a>(self: &'a Arc<Self>, stream: &Stream) -> Result<Turn<'a>> {
         self.check()?;
         if stream.device() != self.device {
@@ -214,10 +252,14 @@ impl Endpoint {
             )));
         }
         let mut order = lock(&self.order, self.timeout, "this communicator")?;
-        if let Some((core, _)) = &order.last
+        if let Some(core) = &order.last
             && !Arc::ptr_eq(core, &stream.core)
         {
-            Self::change_streams(&mut order, stream)?;
+            core.locked(self.timeout, |_| {
+                self.lane.store(0, Relaxed);
+                Ok(())
+            })?;
+            Self::change_streams(&mut order, self.epoch.load(Relaxed), stream)?;
         }
         Ok(Turn {
             endpoint: self,
@@ -226,22 +268,20 @@ impl Endpoint {
     }
 
     #[cold]
-    fn change_streams(order: &mut Order, stream: &Stream) -> Result<()> {
-        let finished = |(core, epoch): &(Arc<Core>, u64)| core.has_reached(*epoch);
-        if order.last.as_ref().is_some_and(finished) || stream.capture_id()?.is_some() {
+    fn change_streams(order: &mut Order, epoch: u64, stream: &Stream) -> Result<()> {
+        if order.busy(epoch).is_none() || stream.capture_id()?.is_some() {
             return Ok(());
         }
         order
-            .record()?
+            .record(epoch)?
             .map_or(Ok(()), |event| stream.wait_event(event))
     }
 
     /// Poisons it, and aborts the stream of its last work unless that has finished or is foreign.
     pub fn abort(&self, cause: &Error) -> Result<()> {
         self.poison(cause);
-        let finished = |order: MutexGuard<'_, Order>| {
-            (order.last.as_ref()).is_none_or(|(core, epoch)| core.has_reached(*epoch))
-        };
+        let finished =
+            |order: MutexGuard<'_, Order>| order.busy(self.epoch.load(Relaxed)).is_none();
         if self.order.try_lock().is_some_and(finished) {
             return Ok(());
         }
@@ -257,7 +297,7 @@ impl Endpoint {
         }
         let mut order = lock(&self.order, self.timeout, "this communicator")?;
         let wait = |event: &Event| event.synchronize_timeout(self.timeout.min(event.timeout()));
-        order.record()?.map_or(Ok(()), wait)
+        order.record(self.epoch.load(Relaxed))?.map_or(Ok(()), wait)
     }
 
     /// Gives up a share. The last one destroys the resource, and learns how that went.

@@ -72,7 +72,7 @@ impl Core {
     }
 
     #[inline]
-    pub(super) fn locked<R>(
+    pub(crate) fn locked<R>(
         &self,
         timeout: Duration,
         f: impl FnOnce(&mut Option<Ledger>) -> Result<R>,

@@ -73,10 +73,12 @@ pub(super) struct Operands<'a>([Operand<'a>; 2], usize);
 impl<'a> Operands<'a> {
     #[inline]
     pub(super) fn new(sometimes: &Option<Buffer<'a>>, always: &Buffer<'a>) -> Self {
-        match sometimes {
-            Some(buffer) => Self([always.operand, buffer.operand], 2),
-            None => Self([always.operand; 2], 1),
-        }
+        // With a `match`, the array is copied twice more, which shows in the binding's benchmark.
+        let second = sometimes.as_ref().unwrap_or(always);
+        Self(
+            [always.operand, second.operand],
+            1 + usize::from(sometimes.is_some()),
+        )
     }
 }
 
