@@ -5,7 +5,10 @@ mod idle;
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use hccl::{
@@ -56,10 +59,11 @@ fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
     (ALLOCATIONS.get() - allocations, VENDOR_CALLS() - calls)
 }
 
-/// Rank 0 of 8.
+/// Rank 0 of 8. Tests get a device each, since a thread that waits for its lock may allocate.
 fn rank() -> (Comm, Stream) {
     LazyLock::force(&VENDOR_CALLS);
-    let device = Device::new(0).unwrap();
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    let device = Device::new(TAKEN.fetch_add(1, Ordering::Relaxed)).unwrap();
     let root = RootInfo::new(device).unwrap();
     let comm = Comm::from_root_info(&root, 0, 8, device, &Config::new()).unwrap();
     (comm, device.new_stream().unwrap())
