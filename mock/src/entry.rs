@@ -130,7 +130,7 @@ fn null(library: Library, parameter: &str) -> Fail {
 }
 
 /// The only value of a function item's type.
-fn conjure<F: Copy>() -> F {
+pub(crate) fn conjure<F: Copy>() -> F {
     const {
         assert!(
             size_of::<F>() == 0,

@@ -17,6 +17,7 @@ mod platform;
 mod reduce;
 mod settings;
 mod stream;
+mod trace;
 
 /// The table of the configured release.
 ///
@@ -28,5 +29,6 @@ pub fn api() -> Result<cann_sys::Api, String> {
     acl::install(&mut api);
     faults::install(&mut api);
     hccl::install(&mut api);
+    trace::wrap(&mut api)?;
     Ok(api)
 }

@@ -12,7 +12,7 @@ mod steps;
 mod stuck;
 mod timeline;
 
-use record::{Header, Record};
+use record::{Action, Header, Record};
 use steps::Steps;
 
 use crate::Options;
@@ -57,6 +57,12 @@ impl Trace {
         hazards::check(&steps, &run, &mut findings);
         let mut notes = self.remarks.clone();
         notes.extend(stuck::check(&steps, &run, &mut findings));
+        let is_failure =
+            |call: &u32| matches!(steps.calls[*call as usize].record.action, Action::Failure);
+        let failure = (0..steps.calls.len() as u32).find(is_failure);
+        notes.extend(
+            failure.map(|call| format!("the run's first failure was at {}", steps.site(call))),
+        );
         let runs = self.runs();
         if runs > 1 {
             notes.push(format!(

@@ -147,7 +147,7 @@ pub(super) enum Action {
     EndStream {
         stream: u32,
     },
-    /// A wait of the host ended with an error.
+    /// A wait of the host, or a task, ended with an error.
     Failure,
     Join {
         member: Member,

@@ -39,7 +39,7 @@ pub(crate) struct Collective {
     pub(crate) call: Call,
     send: Span,
     recv: Span,
-    routes: Option<Arc<[Route]>>,
+    pub(crate) routes: Option<Arc<[Route]>>,
     /// Its place among the group's collectives, from 1, once it has started.
     pub(super) number: u64,
     phase: Phase,

@@ -22,6 +22,7 @@ use crate::{
     memory::Peer,
     os::{self, ProcessId},
     stream::{Stream, Task},
+    trace,
 };
 
 /// How long a failing rank waits for peers to leave its buffers.
@@ -42,7 +43,6 @@ pub(crate) struct Comm {
     pub(crate) rank: u32,
     pub(crate) size: u32,
     /// The same on every rank, and different for every group.
-    #[allow(dead_code)]
     pub(crate) id: u64,
     pub(crate) faults: Option<Arc<Faults>>,
     pub(super) region: Region,
@@ -72,7 +72,7 @@ impl Comm {
         identity: Identity,
     ) -> Arc<Self> {
         let inode = rustix::fs::fstat(&region.file).map_or(0, |file| file.st_ino);
-        Arc::new(Self {
+        let comm = Arc::new(Self {
             identity,
             rank,
             size: region.size,
@@ -92,7 +92,9 @@ impl Comm {
             collectives: AtomicU64::new(0),
             last_stream: AtomicU32::new(0),
             splits: Mutex::default(),
-        })
+        });
+        trace::joined(&comm);
+        comm
     }
 
     /// Enqueues an operation whose arguments have been checked. It never waits for a peer.
@@ -103,7 +105,10 @@ impl Comm {
         if let Some(faults) = op.comm.faults.clone() {
             op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }
-        stream.submit(Task::Comm(op))
+        let traced = trace::Operation::begin(&op, stream);
+        stream.submit(Task::Comm(op))?;
+        traced.into_iter().for_each(|traced| traced.end());
+        Ok(())
     }
 
     /// The process of `rank`, through which its memory is reached.
@@ -145,6 +150,7 @@ impl Comm {
 
     /// Ends this rank's part, without waiting. Ranks that wait for it fail.
     pub(crate) fn leave(&self) {
+        trace::left(self);
         self.region.seat(self.rank).left.store(true, SeqCst);
     }
 

@@ -190,6 +190,11 @@ impl Stream {
         self.context.device
     }
 
+    /// How many tasks it has been given.
+    pub(crate) fn issued(&self) -> u64 {
+        self.queue.issued()
+    }
+
     /// Enqueues a task or, during a capture, adds it to the graph.
     #[inline]
     pub(crate) fn submit(self: &Arc<Self>, task: Task) -> Result {

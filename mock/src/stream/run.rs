@@ -96,7 +96,12 @@ impl Stream {
     fn drain(&self, target: u64, runner: Runner, deadline: &mut Deadline) {
         while let Some(mut task) = self.queue.take(target, |task| runner <= task.runner()) {
             let position = self.queue.completed() + 1;
-            match self.run(&mut task, position, runner, deadline) {
+            let traced = crate::trace::Running::begin(self.id, position);
+            let outcome = self.run(&mut task, position, runner, deadline);
+            if let Some(traced) = traced {
+                traced.end(self.device(), &outcome);
+            }
+            match outcome {
                 Ok(true) => {}
                 Ok(false) => return self.queue.put_back(task),
                 Err(cause) => self.fail(cause),

@@ -41,6 +41,8 @@ pub(super) struct Peers<'a> {
     left: HashSet<Member>,
     /// The edges that closing the meetings will add, beyond one for each.
     pub edges_due: usize,
+    /// Where each rank's latest operation ends. A communicator runs one at a time.
+    latest: HashMap<Member, Node>,
     /// How many collectives each rank has called.
     counts: HashMap<Member, u64>,
     /// By communicator, its size and position, and then by rank.
@@ -89,6 +91,9 @@ impl<'a> Builder<'a> {
         }
         let end = self.node([start]);
         self.out.meetings.push((start, end));
+        if let Some(earlier) = self.peers.latest.insert(member, end) {
+            self.out.dag.tie(earlier, start, Tie::Delay);
+        }
         let part = |terms, from| Part {
             member,
             call,
