@@ -248,3 +248,84 @@ pub fn group<T: Send>(size: u32, body: impl Fn(Rank) -> T + Sync) -> Vec<T> {
     let root = root_info();
     threads(size, |rank| body(Rank::join(&root, rank, size).unwrap()))
 }
+
+/// Enqueues `body` as a kernel that touches no memory.
+pub fn kernel(stream: &Stream, body: impl Fn() -> i32 + Send + 'static) {
+    type Body = Box<dyn Fn() -> i32>;
+    unsafe extern "C" fn run(user: *mut c_void, _: *const *mut c_void) -> i32 {
+        unsafe { (*user.cast::<Body>())() }
+    }
+    unsafe extern "C" fn release(user: *mut c_void) {
+        drop(unsafe { Box::from_raw(user.cast::<Body>()) });
+    }
+    let user = Box::into_raw(Box::new(Box::new(body) as Body)).cast();
+    ok!(hcclMockLaunchKernel(
+        stream.0,
+        c"test".as_ptr(),
+        ptr::null(),
+        0,
+        Some(run),
+        Some(release),
+        user
+    ));
+}
+
+/// Holds a stream until the result is dropped.
+pub fn gate(stream: &Stream) -> std::sync::mpsc::Sender<()> {
+    let (open, opened) = std::sync::mpsc::channel();
+    kernel(stream, move || opened.recv().map_or(0, |()| 0));
+    open
+}
+
+pub fn event() -> aclrtEvent {
+    let mut event = ptr::null_mut();
+    ok!(aclrtCreateEventExWithFlag(
+        &mut event,
+        ACL_EVENT_SYNC | ACL_EVENT_TIME_LINE
+    ));
+    event
+}
+
+/// Makes later work on `then` wait for the work so far on `first`.
+pub fn order(first: &Stream, then: &Stream) {
+    let event = event();
+    ok!(aclrtRecordEvent(event, first.0));
+    ok!(aclrtStreamWaitEvent(then.0, event));
+    ok!(aclrtDestroyEvent(event));
+}
+
+/// Enqueues setting every byte.
+pub fn fill(stream: &Stream, buffer: &Buffer, byte: i32) {
+    ok!(aclrtMemsetAsync(
+        buffer.at,
+        4 * buffer.len,
+        byte,
+        4 * buffer.len,
+        stream.0
+    ));
+}
+
+/// Enqueues a copy.
+pub fn copy(stream: &Stream, from: &Buffer, to: &Buffer) {
+    let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+    ok!(aclrtMemcpyAsync(
+        to.at,
+        4 * to.len,
+        from.at,
+        4 * from.len,
+        kind,
+        stream.0
+    ));
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(
+            start.elapsed().as_millis() < DEADLINE as u128,
+            "it never came true"
+        );
+        thread::sleep(std::time::Duration::from_millis(1));
+    }
+}

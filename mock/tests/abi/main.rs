@@ -5,3 +5,8 @@
 #[macro_use]
 mod harness;
 mod collectives;
+mod failures;
+mod faults;
+mod graphs;
+mod processes;
+mod runtime;
