@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod neighbour;
 mod ranktable;
 mod run;
 

@@ -72,6 +72,7 @@ impl Subject for Collectives<'_> {
                 _ => Ok(()),
             }),
             Op::Barrier => Box::new(move |s| comm.barrier(s)),
+            Op::Put | Op::Get => unreachable!("they are a subject of their own"),
         };
         Ok(Trial { buffers, call })
     }

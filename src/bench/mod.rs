@@ -5,6 +5,7 @@ mod collectives;
 mod element;
 mod low_latency;
 mod names;
+mod one_sided;
 mod op;
 mod pattern;
 mod pin;

@@ -38,6 +38,10 @@ pub enum Op {
     BatchSendRecv,
     /// Ranks 0 and 1 send to each other in turn; the time is one way
     PingPong,
+    /// Rank 0 writes scattered blocks into rank 1's memory, one-sidedly
+    Put,
+    /// Rank 0 reads scattered blocks from rank 1's memory, one-sidedly
+    Get,
     /// No data: one line, whatever the sizes
     Barrier,
 }
@@ -57,7 +61,11 @@ impl Op {
     }
 
     pub fn min_ranks(self) -> usize {
-        if self == Op::PingPong { 2 } else { 1 }
+        if self == Op::PingPong || self.is_one_sided() { 2 } else { 1 }
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Op::Put | Op::Get)
     }
 
     /// How many parts the buffer is cut into.

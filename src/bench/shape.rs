@@ -72,6 +72,7 @@ impl Shape {
             Op::BatchSendRecv => (count, one(Rank((rank + ranks - 1) % ranks), 0, count)),
             Op::PingPong if rank < 2 => (count, one(Rank(1 - rank), 0, count)),
             Op::PingPong | Op::Barrier => (0, vec![]),
+            Op::Put | Op::Get => unreachable!("their shape depends on the block size"),
         };
         Self { input, output }
     }

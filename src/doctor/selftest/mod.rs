@@ -11,6 +11,7 @@ mod groups;
 mod in_place;
 mod low_latency;
 mod memory;
+mod one_sided;
 mod point_to_point;
 mod supervisor;
 mod worker;
@@ -28,6 +29,7 @@ const FEATURES: &[&[Case]] = &[
     collectives::CASES,
     in_place::CASES,
     point_to_point::CASES,
+    one_sided::CASES,
     groups::CASES,
     asynchronous::CASES,
     graphs::CASES,
