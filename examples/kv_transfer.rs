@@ -38,7 +38,9 @@ fn new_cache(device: Device, blocks: usize) -> Result<(SharedBuffer<u16>, PagedC
     let memory = device.alloc_aligned::<u16>(LAYERS * 2 * blocks * BLOCK)?;
     let _region = Region::register("kv", &memory)?;
     let tensors: Vec<_> = memory.view().chunks(blocks * BLOCK)?.collect();
-    let layers = tensors.chunks(2).map(|keys_and_values| keys_and_values.iter().copied());
+    let layers = tensors
+        .chunks(2)
+        .map(|keys_and_values| keys_and_values.iter().copied());
     let cache = PagedCache::new("kv", layers, BLOCK)?;
     Ok((memory, cache))
 }
@@ -70,7 +72,9 @@ fn prefill(address: &str) -> Result<()> {
         transfers.push(link.push(&ours, &PUSHED.0, &theirs, &PUSHED.1)?);
     }
     link.notify(b"one request has landed, and the other can be pulled")?;
-    transfers.into_iter().try_for_each(|transfer| transfer.wait())?;
+    transfers
+        .into_iter()
+        .try_for_each(|transfer| transfer.wait())?;
 
     // The blocks stay as they are until decode has read them.
     link.wait_notification(PATIENCE)?;
@@ -104,7 +108,10 @@ fn decode() -> Result<()> {
     link.close()?;
 
     check(&stream.download(&memory)?)?;
-    println!("all {} bytes of {LAYERS} layers are right", memory.byte_len());
+    println!(
+        "all {} bytes of {LAYERS} layers are right",
+        memory.byte_len()
+    );
     match prefill.wait().map_err(Error::other)? {
         status if status.success() => Ok(()),
         status => Err(Error::other(format!("prefill ended with {status}"))),
@@ -121,7 +128,9 @@ fn check(cache: &[u16]) -> Result<()> {
             None => got.iter().all(|&value| value == 0),
         };
         if !is_right {
-            return Err(Error::other(format!("block {block} of tensor {tensor} is wrong")));
+            return Err(Error::other(format!(
+                "block {block} of tensor {tensor} is wrong"
+            )));
         }
     }
     Ok(())

@@ -30,7 +30,10 @@ pub fn random_word(comm: &Comm) -> Result<String> {
     let mut ours = [0; 16];
     getrandom::fill(&mut ours).map_err(|error| Error::other(error.to_string()))?;
     let theirs = swap(comm, &ours, ours.len())?;
-    let mixed = ours.iter().zip(theirs).map(|(a, b)| format!("{:02x}", a ^ b));
+    let mixed = ours
+        .iter()
+        .zip(theirs)
+        .map(|(a, b)| format!("{:02x}", a ^ b));
     Ok(mixed.collect())
 }
 

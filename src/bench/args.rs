@@ -54,6 +54,10 @@ pub struct Args {
     #[arg(short = 'r', long, value_name = "RANK", default_value_t = 0)]
     pub(super) root: usize,
 
+    /// The size of the blocks that put and get scatter
+    #[arg(long, value_name = "SIZE", default_value = "32K", value_parser = super::sizes::size)]
+    pub(super) block: usize,
+
     /// 0 skips the check of results; 1 and 2 check every element
     #[arg(short = 'c', long, value_name = "0|1|2", default_value_t = 1, value_parser = within(0, 2))]
     pub(super) check: usize,

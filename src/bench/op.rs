@@ -61,7 +61,11 @@ impl Op {
     }
 
     pub fn min_ranks(self) -> usize {
-        if self == Op::PingPong || self.is_one_sided() { 2 } else { 1 }
+        if self == Op::PingPong || self.is_one_sided() {
+            2
+        } else {
+            1
+        }
     }
 
     pub fn is_one_sided(self) -> bool {

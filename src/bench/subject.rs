@@ -6,6 +6,7 @@ use lccl::Lccl;
 use super::{
     collectives::Collectives,
     low_latency::LowLatency,
+    one_sided::OneSided,
     plan::Plan,
     shape::{Piece, Shape},
 };
@@ -24,6 +25,7 @@ pub fn open<'a>(
 ) -> Result<Box<dyn Subject + 'a>> {
     match lccl {
         Some(lccl) => Ok(Box::new(LowLatency { plan, comm, lccl })),
+        None if plan.args.op.is_one_sided() => Ok(Box::new(OneSided::open(plan, comm)?)),
         None => Ok(Box::new(Collectives { plan, comm })),
     }
 }

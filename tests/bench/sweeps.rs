@@ -129,3 +129,13 @@ fn a_rank_table_overrides_the_number_of_ranks() {
         assert_sweeps(command.arg(&path), 3, &[1024]);
     }
 }
+
+#[test]
+fn put_and_get_scatter_whole_and_partial_blocks() {
+    for op in ["put", "get"] {
+        for (flags, ranks) in [("-p 2", 2), ("-p 3 --threads --refill --block 1000", 3)] {
+            let flags = format!("{op} {flags} --sizes 96,100K,1M {QUICK}");
+            assert_sweeps(&mut bench(&flags), ranks, &[96, 102_400, 1 << 20]);
+        }
+    }
+}

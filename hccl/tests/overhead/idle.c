@@ -64,6 +64,19 @@ HcclResult HcclGetRankSize(HcclComm comm, uint32_t *size) DONE(*size = ((struct 
 HcclResult HcclGetCommName(HcclComm comm, char *name) DONE(strcpy(name, "idle"))
 HcclResult HcclGetCommAsyncError(HcclComm comm, HcclResult *error) DONE(*error = HCCL_SUCCESS)
 
+aclError aclrtGetPhyDevIdByLogicDevId(int32_t device, int32_t *card) DONE(*card = device)
+aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t *value)
+    DONE(*value = attribute == ACL_DEV_ATTR_SUPER_POD_DEVICE_ID ? device : 0)
+HcclResult HcclCommInitClusterInfoMemConfig(const char *table, uint32_t rank, HcclCommConfig *config, HcclComm *comm)
+    DONE(*comm = place(rank, 2))
+HcclResult HcclRegisterGlobalMem(const HcclMem *memory, void **registration) DONE(*registration = handle())
+HcclResult HcclDeregisterGlobalMem(void *registration) DONE(free(registration))
+HcclResult HcclCommBindMem(HcclComm comm, void *registration) DONE()
+HcclResult HcclCommUnbindMem(HcclComm comm, void *registration) DONE()
+HcclResult HcclCommPrepare(HcclComm comm, const HcclPrepareConfig *config, int seconds) DONE()
+HcclResult HcclBatchPut(HcclComm comm, uint32_t peer, HcclOneSideOpDesc *batch, uint32_t count, rtStream_t stream) DONE()
+HcclResult HcclBatchGet(HcclComm comm, uint32_t peer, HcclOneSideOpDesc *batch, uint32_t count, rtStream_t stream) DONE()
+
 #define ON HcclComm comm, aclrtStream stream
 HcclResult HcclBarrier(ON) DONE()
 HcclResult HcclBatchSendRecv(HcclSendRecvItem *items, uint32_t count, ON) DONE()

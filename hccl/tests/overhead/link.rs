@@ -45,7 +45,11 @@ fn neighbours_are_merged_and_batches_are_full() -> Result<()> {
     // The batch call, and the queries for the context and the capture.
     let batches = |count: usize, place: fn(usize) -> usize| {
         let extents = (0..count).map(move |block| Extent::new(block, place(block), 1));
-        let (_, calls) = cost(|| end.link.put(&end.memory, &region, extents.clone()).map(drop));
+        let (_, calls) = cost(|| {
+            end.link
+                .put(&end.memory, &region, extents.clone())
+                .map(drop)
+        });
         calls / ROUNDS / 3
     };
     assert_eq!(batches(1024, |block| block), 1);

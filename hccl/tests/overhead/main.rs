@@ -1,6 +1,8 @@
 //! What a warm call costs, against a library whose calls do nothing.
 
 mod idle;
+mod link;
+mod linked;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},

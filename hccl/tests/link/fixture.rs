@@ -1,0 +1,136 @@
+//! Ends, links between them, and work that waits to be let go.
+
+use std::{fmt::Debug, sync::mpsc, thread, time::Duration};
+
+use hccl::{
+    Device, ErrorKind, Result, Secret, SharedBuffer, Stream,
+    link::{Extent, Link, LinkBuilder, Listener, Region},
+    testing,
+};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// What the mock leaves in the destination of a failed transfer.
+pub const POISON: u8 = 0xff;
+
+pub fn secret() -> Secret {
+    Secret::new("known to both ends").unwrap()
+}
+
+/// Bytes that depend on `seed` and on their place, and are never [`POISON`].
+pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
+    let period: Vec<_> = (0..251)
+        .map(|i| ((i * 7 + seed * 31) % 251) as u8)
+        .collect();
+    let mut bytes = period.repeat(len.div_ceil(period.len()));
+    bytes.truncate(len);
+    bytes
+}
+
+pub fn whole(len: usize) -> [Extent; 1] {
+    [Extent::new(0, 0, len)]
+}
+
+/// A device with a region named "kv", which holds the pattern of the device's number.
+pub struct End {
+    pub stream: Stream,
+    pub memory: SharedBuffer<u8>,
+    pub region: Region,
+}
+
+impl End {
+    pub fn new(device: usize, len: usize) -> Result<Self> {
+        let stream = Device::new(device)?.new_stream()?;
+        let memory = stream.device().alloc_aligned(len)?;
+        let end = Self {
+            region: Region::register("kv", &memory)?,
+            stream,
+            memory,
+        };
+        end.write(&pattern(device, len)).map(|()| end)
+    }
+
+    pub fn builder(&self) -> LinkBuilder {
+        let builder = Link::builder(self.stream.device()).with_region(&self.region);
+        (builder.with_timeout(PATIENCE)).with_heartbeat_timeout(PATIENCE)
+    }
+
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        (self.stream).upload_into(bytes, &mut self.memory.view_mut())?;
+        self.stream.synchronize()
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        self.stream.download(&self.memory).unwrap()
+    }
+}
+
+pub fn listen(builder: &LinkBuilder) -> Listener {
+    builder.listen("127.0.0.1:0", &secret()).unwrap()
+}
+
+/// Runs `dial` on this thread, which keeps its injected faults, while `listener` accepts.
+pub fn meet(listener: &Listener, dial: impl FnOnce() -> Result<Link>) -> Result<(Link, Link)> {
+    thread::scope(|scope| {
+        let accepting = scope.spawn(|| listener.accept(PATIENCE));
+        Ok((dial()?, accepting.join().unwrap()?))
+    })
+}
+
+pub fn link(caller: &LinkBuilder, host: &LinkBuilder) -> Result<(Link, Link)> {
+    let listener = listen(host);
+    meet(&listener, || {
+        caller.connect(listener.local_addr(), &secret())
+    })
+}
+
+/// Devices 0 and 1, and the link at each.
+pub fn pair(len: usize) -> Result<([End; 2], Link, Link)> {
+    let ends = [End::new(0, len)?, End::new(1, len)?];
+    let (near, far) = link(&ends[0].builder(), &ends[1].builder())?;
+    Ok((ends, near, far))
+}
+
+/// Holds up a link's later work until it is dropped.
+pub struct Gate {
+    _opener: mpsc::Sender<()>,
+    _stream: Stream,
+}
+
+pub fn gate(link: &Link) -> Result<Gate> {
+    let (stream, (opener, opened)) = (link.device().new_stream()?, mpsc::channel());
+    testing::kernel(&stream, "gate", &[], move |_| {
+        let _ = opened.recv_timeout(PATIENCE);
+        Ok(())
+    })?;
+    link.wait_event(&stream.record()?)?;
+    Ok(Gate {
+        _opener: opener,
+        _stream: stream,
+    })
+}
+
+/// Asserts an error of `kind` that says all of `clues`.
+#[track_caller]
+pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, clues: &[&str]) {
+    let error = outcome.expect_err("it should have failed");
+    assert_eq!(error.kind(), kind, "{error}");
+    for clue in clues {
+        assert!(error.to_string().contains(clue), "no {clue:?} in: {error}");
+    }
+}
+
+#[track_caller]
+pub fn assert_invalid<T: Debug>(outcome: Result<T>, clues: &[&str]) {
+    assert_fails(outcome, ErrorKind::InvalidInput, clues);
+}
+
+/// Asserts that the link still moves `peer`'s bytes to `end`.
+#[track_caller]
+pub fn assert_works(link: &Link, end: &End, peer: &End) {
+    let len = end.memory.len();
+    end.write(&vec![0; len]).unwrap();
+    let remote = link.remote_region("kv").unwrap();
+    let transfer = link.get(&mut end.memory.view_mut(), &remote, whole(len));
+    transfer.unwrap().wait().unwrap();
+    assert_eq!(end.read(), peer.read());
+}

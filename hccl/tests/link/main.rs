@@ -1,0 +1,13 @@
+//! One-sided links, on the mock.
+
+mod closing;
+mod failures;
+mod fixture;
+mod paged;
+mod processes;
+mod regions;
+mod relay;
+mod roles;
+mod strangers;
+mod tables;
+mod transfers;

@@ -1,0 +1,47 @@
+//! Starting this test program again, as a process that plays one part.
+
+use std::{
+    env,
+    process::{Child, Command, Stdio},
+};
+
+fn command(role: &str, settings: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([role, "--exact", "--ignored"]);
+    command.envs(settings.iter().copied());
+    command
+}
+
+pub fn setting(name: &str) -> String {
+    env::var(name).expect("only the test that starts this role knows its settings")
+}
+
+/// Runs a role on the built-in mock, which follows the settings for release and chip.
+#[track_caller]
+pub fn run(role: &str, settings: &[(&str, &str)]) {
+    let mut command = command(role, settings);
+    let output = command.env("HCCL_RS_BACKEND", "mock").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("ok. 1 passed"), "{settings:?}: {report}");
+}
+
+/// A role that is running. Dropping this kills it.
+pub struct Process(Child);
+
+pub fn start(role: &str, settings: &[(&str, &str)]) -> Process {
+    let mut command = command(role, settings);
+    Process(command.stdout(Stdio::null()).spawn().unwrap())
+}
+
+impl Process {
+    pub fn succeeds(mut self) -> bool {
+        self.0.wait().unwrap().success()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
