@@ -42,7 +42,10 @@ fn main() {
         .iter()
         .filter_map(env::var_os)
         .chain(DEFAULT_ROOTS.map(Into::into));
-    let mut includes = roots.map(|root| PathBuf::from(root).join("include"));
+    // The mock's headers are the source of the bindings, so they would prove nothing.
+    let mut includes = roots
+        .map(|root| PathBuf::from(root).join("include"))
+        .filter(|dir| !dir.join("cann/mock.h").exists());
     let Some(include) = includes.find(|dir| HEADERS.iter().all(|name| dir.join(name).is_file()))
     else {
         return;

@@ -11,6 +11,8 @@ mod error;
 mod faults;
 mod handle;
 mod hccl;
+#[doc(hidden)]
+pub mod installed;
 mod memory;
 mod os;
 mod platform;
@@ -24,11 +26,14 @@ mod trace;
 /// # Errors
 /// If an `HCCL_MOCK_*` variable is invalid. The message names it and the remedy.
 pub fn api() -> Result<cann_sys::Api, String> {
-    settings::load()?;
+    let settings = settings::load()?;
     let mut api = cann_sys::Api::default();
     acl::install(&mut api);
     faults::install(&mut api);
     hccl::install(&mut api);
     trace::wrap(&mut api)?;
+    if settings.exact_symbols {
+        settings.release.omit_absent(&mut api);
+    }
     Ok(api)
 }

@@ -15,10 +15,21 @@ pub(crate) struct Settings {
     pub(crate) soc: String,
     pub(crate) chip: Chip,
     pub(crate) release: Release,
+    /// Whether a release was named. If none was, the mock has the calls of all.
+    pub(crate) exact_symbols: bool,
     /// If set, it replaces both of HCCL's timeouts.
     pub(crate) timeout: Option<Duration>,
     pub(crate) faults: Option<Arc<Faults>>,
 }
+
+impl Settings {
+    pub(crate) fn exports(&self, library: cann_sys::Library, call: &str) -> bool {
+        !self.exact_symbols || self.release.exports(library, call)
+    }
+}
+
+/// The release that `mock/install --release` laid these libraries out as.
+pub(crate) static INSTALLED_AS: OnceLock<Release> = OnceLock::new();
 
 static SETTINGS: OnceLock<Result<Settings, String>> = OnceLock::new();
 
@@ -51,6 +62,16 @@ fn number(text: &str, most: u32) -> Result<u32, String> {
     number.ok_or_else(|| format!("set it to a whole number from 1 to {most}"))
 }
 
+fn release(name: &str) -> Result<Release, String> {
+    match (Release::parse(name)?, INSTALLED_AS.get()) {
+        (named, Some(&installed)) if named != installed => Err(format!(
+            "these libraries were installed as {installed}; unset it, or run mock/install again \
+             with --release {named}"
+        )),
+        (named, _) => Ok(named),
+    }
+}
+
 fn read() -> Result<Settings, String> {
     let devices = parsed("HCCL_MOCK_DEVICES", |text| number(text, MAX_DEVICES))?.unwrap_or(8);
     let soc = parsed("HCCL_MOCK_SOC", |soc| {
@@ -58,11 +79,13 @@ fn read() -> Result<Settings, String> {
     })?;
     let (soc, chip) = soc.unwrap_or(("Ascend910_9391".into(), Chip::A3));
     let timeout = parsed("HCCL_MOCK_TIMEOUT_MS", |text| number(text, u32::MAX))?;
+    let release = parsed("HCCL_MOCK_RELEASE", release)?.or(INSTALLED_AS.get().copied());
     Ok(Settings {
         visible: visible(variable("ASCEND_RT_VISIBLE_DEVICES").as_deref(), devices),
         soc,
         chip,
-        release: parsed("HCCL_MOCK_RELEASE", Release::parse)?.unwrap_or(Release::V9_0),
+        release: release.unwrap_or(Release::V9_0),
+        exact_symbols: release.is_some(),
         timeout: timeout.map(|milliseconds| Duration::from_millis(milliseconds.into())),
         faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
     })

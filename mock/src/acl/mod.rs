@@ -14,6 +14,8 @@ use cann_sys::Api;
 
 use crate::error::{Fail, Result};
 
+pub(crate) use runtime::install_messages;
+
 pub(crate) fn install(api: &mut Api) {
     device::install(api);
     event::install(api);

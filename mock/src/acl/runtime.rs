@@ -22,8 +22,13 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtGetVersion(api_level);
     api.aclsysGetVersionStr(version_text);
     api.aclsysGetVersionNum(version_number);
-    api.aclGetRecentErrMsg = Some(recent_message);
     api.aclrtGetSocName = Some(soc_name);
+    install_messages(api);
+}
+
+/// The calls that work without settings.
+pub(crate) fn install_messages(api: &mut Api) {
+    api.aclGetRecentErrMsg = Some(recent_message);
     api.hcclMockVersion = Some(mock_version);
 }
 

@@ -1,5 +1,9 @@
 //! What differs between chips and between releases.
 
+mod symbols;
+
+use std::fmt;
+
 use cann_sys::{HcclDataType, HcclReduceOp};
 
 use crate::engine::{Call, Kind};
@@ -158,6 +162,12 @@ impl Release {
 
     pub(crate) fn copies_zero_bytes(self) -> bool {
         self == Self::Master
+    }
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

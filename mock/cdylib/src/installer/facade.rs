@@ -1,0 +1,106 @@
+//! The libraries with the vendor's names. Each is a list of jumps into the one that does the work.
+
+use std::{env, fs, path::Path, process::Command};
+
+use cann_sys::Library::{self, *};
+use hccl_mock::installed::Edition;
+
+use crate::{Result, at};
+
+/// The library that does the work, under an install's root.
+pub const CORE: &str = "lib64/libhccl_mock.so";
+
+const JUMP: &str = if cfg!(target_arch = "aarch64") {
+    "b"
+} else {
+    "jmp"
+};
+
+macro_rules! functions {
+    ($([$library:ident] $name:ident = $symbol:literal $params:tt -> $ret:ty;)*) => {
+        const FUNCTIONS: &[(Library, &str, &str)] = &[$(($library, stringify!($name), $symbol)),*];
+    };
+}
+cann_sys::for_each_function!(functions);
+
+pub struct Facade {
+    /// Under the root.
+    pub path: &'static str,
+    holds: &'static [Library],
+    /// What it is linked to, as the vendor's is: `dlsym` searches that too.
+    needs: Option<&'static str>,
+}
+
+/// The libraries of a release, or of all, each after the one that it needs.
+pub fn all(edition: Option<Edition>) -> Vec<Facade> {
+    let facade = |path, holds, needs| Facade { path, holds, needs };
+    let mut all = vec![
+        facade("lib64/libascendcl.so", &[Acl, Mock], None),
+        facade("lib64/libmsprofiler.so", &[Profiler], None),
+        facade("lib/libmki.so", &[], None),
+        facade("lib/liblcal.so", &[Lcal], Some("lib/libmki.so")),
+    ];
+    if edition.is_none_or(Edition::is_split) {
+        all.extend([
+            facade("lib64/libacl_rt.so", &[Acl, Mock], None),
+            facade("lib64/libhcomm.so", &[Hcomm], None),
+            facade("lib64/libhccl.so", &[Hccl], Some("lib64/libhcomm.so")),
+        ]);
+    } else {
+        all.push(facade("lib64/libhccl.so", &[Hccl, Hcomm], None));
+    }
+    if edition.is_none_or(|edition| edition.exports(Hccd, "HcclInitComm")) {
+        all.push(facade("lib64/libhccd.so", &[Hccd], None));
+    }
+    all
+}
+
+impl Facade {
+    fn source(&self, edition: Option<Edition>) -> String {
+        let mut source = String::new();
+        for &(library, name, symbol) in FUNCTIONS {
+            if self.holds.contains(&library) && edition.is_none_or(|e| e.exports(library, name)) {
+                source += &format!(
+                    "__asm__(\".text\\n.p2align 3\\n.globl {symbol}\\n.type {symbol}, %function\\n\
+                     {symbol}: {JUMP} hccl_mock_{symbol}\\n.size {symbol}, . - {symbol}\");\n"
+                );
+            }
+        }
+        if let Some(release) = edition.map(Edition::name) {
+            source += &format!(
+                "void hccl_mock_installed_as(const char *);\n\
+                 __attribute__((constructor)) static void announce(void) {{\n\
+                 hccl_mock_installed_as(\"{release}\");\n}}\n"
+            );
+        }
+        source
+    }
+
+    /// Builds the library under `root`, which holds what it needs.
+    pub fn build(&self, root: &Path, edition: Option<Edition>) -> Result {
+        let source = root.join("facade.c");
+        fs::write(&source, self.source(edition)).map_err(at(&source))?;
+        let compiler = env::var("CC").ok().filter(|cc| !cc.trim().is_empty());
+        let compiler = compiler.as_deref().unwrap_or("cc");
+        let mut words = compiler.split_whitespace();
+        let name = |path: &'static str| path.rsplit('/').next().unwrap_or(path);
+        let output = Command::new(words.next().unwrap_or(compiler))
+            .args(words)
+            .current_dir(root)
+            .args(["-shared", "-fPIC", "facade.c", "-o", self.path])
+            .arg(format!("-Wl,-soname,{}", name(self.path)))
+            // The mock's threads outlive a `dlclose`.
+            .arg("-Wl,-z,nodelete,-rpath,$ORIGIN:$ORIGIN/../lib64,--no-as-needed")
+            .args(["-Llib64", "-Llib"])
+            .args((self.needs.into_iter().chain([CORE])).map(|path| format!("-l:{}", name(path))))
+            .output()
+            .map_err(|error| {
+                format!("cannot run {compiler}: {error}; install a C compiler, or name one in CC")
+            })?;
+        if !output.status.success() {
+            let said = String::from_utf8_lossy(&output.stderr);
+            return Err(format!("{compiler} could not build {}: {said}", self.path));
+        }
+        fs::remove_file(&source).map_err(at(&source))
+    }
+}

@@ -1,0 +1,82 @@
+//! What the `.so` files and their installer need of the mock. It is no stable API.
+
+use cann_sys::*;
+
+use crate::{
+    acl,
+    error::Fail,
+    platform::Release,
+    settings::{self, INSTALLED_AS},
+};
+
+/// A release as an install shows it.
+#[derive(Clone, Copy, Debug)]
+pub struct Edition(Release);
+
+impl Edition {
+    /// Takes the names that `HCCL_MOCK_RELEASE` takes. The error is the remedy.
+    pub fn parse(name: &str) -> Result<Self, String> {
+        Release::parse(name).map(Self)
+    }
+
+    /// The name that [`Self::parse`] takes.
+    pub fn name(self) -> String {
+        self.0.to_string()
+    }
+
+    /// The version of the runtime package.
+    pub fn version(self) -> String {
+        self.0.numbers().map(|part| part.to_string()).join(".")
+    }
+
+    /// Whether `libacl_rt.so` and `libhcomm.so` have been split off.
+    pub fn is_split(self) -> bool {
+        self.0 >= Release::V8_5
+    }
+
+    /// Whether a host program finds `call`.
+    pub fn exports(self, library: Library, call: &str) -> bool {
+        self.0.exports(library, call)
+    }
+
+    /// Makes the mock behave as this release. Call it before [`api`].
+    pub fn assume(self) {
+        let _ = INSTALLED_AS.set(self.0);
+    }
+}
+
+/// The table behind the exports. With invalid settings it holds only what can tell of them.
+pub fn api() -> Api {
+    crate::api().unwrap_or_else(|problem| {
+        // Most C programs print only the code.
+        eprintln!("hccl-rs mock: {problem}");
+        let mut api = Api::default();
+        acl::install_messages(&mut api);
+        api
+    })
+}
+
+/// The code of a call that the table lacks. The reason becomes the thread's message.
+#[cold]
+pub fn refuse(library: Library, call: &str) -> i32 {
+    let (unsupported, invalid) = match library {
+        Library::Hccl | Library::Hcomm | Library::Hccd => (
+            HcclResult::HCCL_E_NOT_SUPPORT.0 as i32,
+            HcclResult::HCCL_E_PARA.0 as i32,
+        ),
+        // LCCL has no code for an unsupported call.
+        Library::Lcal => (LCAL_ERROR_NOT_FOUND, LCAL_ERROR_PARA_CHECK_FAIL),
+        Library::Profiler => (ACL_ERROR_FEATURE_UNSUPPORTED, ACL_ERROR_INVALID_PARAM),
+        _ => (ACL_ERROR_RT_FEATURE_NOT_SUPPORT, ACL_ERROR_INVALID_PARAM),
+    };
+    let fail = match settings::load() {
+        Err(problem) => Fail::new(invalid, problem),
+        Ok(settings) if !settings.exports(library, call) => Fail::new(
+            unsupported,
+            format!("CANN {} has no such call", settings.release),
+        ),
+        Ok(_) => Fail::new(unsupported, "the mock does not model this call"),
+    };
+    fail.report(call);
+    fail.code()
+}
