@@ -10,6 +10,7 @@ mod entry;
 mod error;
 mod faults;
 mod handle;
+mod hccd;
 mod hccl;
 #[doc(hidden)]
 pub mod installed;
@@ -30,6 +31,7 @@ pub fn api() -> Result<cann_sys::Api, String> {
     let mut api = cann_sys::Api::default();
     acl::install(&mut api);
     faults::install(&mut api);
+    hccd::install(&mut api);
     hccl::install(&mut api);
     trace::wrap(&mut api)?;
     if settings.exact_symbols {

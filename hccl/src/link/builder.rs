@@ -1,6 +1,6 @@
 //! A link's regions and options, which are fixed before it connects.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 
 use acl::Device;
 
@@ -129,6 +129,18 @@ impl LinkBuilder {
     pub fn with_host_ip(mut self, ip: IpAddr) -> Self {
         self.host_ip = Some(ip);
         self
+    }
+
+    /// The device, and its regions in the order of the peer's [`Link::remote_regions`].
+    pub(crate) fn addresses(&self) -> (Device, Vec<Range<usize>>) {
+        let named = self
+            .regions
+            .iter()
+            .map(|it| (it.name(), it.bytes().clone()));
+        (
+            self.device,
+            BTreeMap::from_iter(named).into_values().collect(),
+        )
     }
 
     /// Checks everything that needs no peer.

@@ -101,7 +101,6 @@ impl LinkBuilder {
     }
 
     /// Makes a link over a channel of [`PROTOCOL`] whose greeting has passed. One end `leads`.
-    #[expect(dead_code, reason = "for device messages")]
     pub(crate) fn over(&self, mut channel: Channel, leads: bool) -> Result<Link> {
         let (end, deadline) = (End::new(self)?, Deadline::after(self.timeout));
         if leads {

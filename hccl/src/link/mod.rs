@@ -57,6 +57,7 @@ mod transfer;
 pub use builder::LinkBuilder;
 pub use catalog::RemoteRegion;
 pub use dial::Listener;
+pub(crate) use dial::PROTOCOL;
 pub use handle::Link;
 pub use paged::{PagedCache, RemoteCache};
 pub use place::Path;

@@ -230,8 +230,17 @@ impl Engine {
 
     /// Lets unfinished requests finish for up to `timeout`, and disconnects.
     pub(super) fn close(&self, timeout: Duration) -> Result<()> {
-        self.with(State::leave);
-        self.block(timeout, |state| state.is_drained().then_some(()));
+        let deadline = Deadline::after(timeout);
+        // A peer that is closing too gives up its sends once it hears that this end leaves.
+        if self
+            .block(timeout, |state| state.has_received().then_some(()))
+            .is_some()
+        {
+            self.with(State::leave);
+        }
+        self.block(deadline.remaining(), |state| {
+            state.is_drained().then_some(())
+        });
         let outcome = self.with(State::close);
         self.needed.notify_one();
         outcome

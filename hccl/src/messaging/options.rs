@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, link::LinkBuilder};
 
 /// libhccd counts bytes in an `int`.
 const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
-/// An [`Endpoint`](super::Endpoint)'s limits and deadlines. The ranks need not agree on them.
+/// An [`Endpoint`](super::Endpoint)'s limits, deadlines and pools. The ranks need not agree on them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -16,6 +16,7 @@ pub struct Options {
     pub(super) max_message: usize,
     pub(super) max_pending: usize,
     pub(super) max_pending_bytes: usize,
+    pub(super) pools: Option<LinkBuilder>,
 }
 
 impl Default for Options {
@@ -26,6 +27,7 @@ impl Default for Options {
             max_message: 256 << 20,
             max_pending: 1 << 14,
             max_pending_bytes: 256 << 20,
+            pools: None,
         }
     }
 }
@@ -71,6 +73,16 @@ impl Options {
     /// 256 MiB. The last send to be accepted may go past it.
     pub fn with_max_pending_bytes(mut self, bytes: usize) -> Self {
         self.max_pending_bytes = bytes;
+        self
+    }
+
+    /// Lets device memory be sent from and received into the regions of `pools`, over TCP.
+    ///
+    /// Connecting then makes a one-sided link to each peer that has pools too, which must be on
+    /// another card. Such a peer can read and write all of them. The links take their heartbeat
+    /// timeout from [`with_peer_timeout`](Self::with_peer_timeout).
+    pub fn with_device_pools(mut self, pools: LinkBuilder) -> Self {
+        self.pools = Some(pools);
         self
     }
 

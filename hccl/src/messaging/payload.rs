@@ -2,7 +2,7 @@
 
 use std::{any::Any, fmt, sync::Arc};
 
-use acl::{DataType, Element};
+use acl::{DataType, Element, ElementOrDyn, SharedBuffer};
 
 use super::transport::{Id, Route, Tag};
 use crate::{Error, Result};
@@ -10,7 +10,11 @@ use crate::{Error, Result};
 /// A buffer that a request can own and send.
 ///
 /// These are `Vec<T>`, `Box<[T]>`, `Arc<[T]>` (for many peers at once), `String` (as `u8`),
-/// [`Block`](super::Block) and [`DeviceSlice`](super::DeviceSlice). The trait is sealed.
+/// [`Block`](super::Block) and [`SharedBuffer`]. The trait is sealed.
+///
+/// A `SharedBuffer` must lie in a [device pool](super::Options::with_device_pools). Messages are on
+/// no stream: wait for the work that uses it before you send it or receive into it, and queue no
+/// more until the request is over.
 pub trait Payload: Memory {}
 
 /// A [`Payload`] that can also be received into: any but `Arc<[T]>` and `String`.
@@ -33,8 +37,8 @@ mod sealed {
             &mut []
         }
 
-        /// The addresses of device memory.
-        fn on_device(&self) -> Option<std::ops::Range<usize>> {
+        /// The bytes of device memory.
+        fn on_device(&self) -> Option<SharedBuffer<u8>> {
             None
         }
     }
@@ -81,6 +85,18 @@ impl Memory for String {
     }
 }
 
+impl<T: ElementOrDyn> Payload for SharedBuffer<T> {}
+impl<T: ElementOrDyn> PayloadMut for SharedBuffer<T> {}
+impl<T: ElementOrDyn> Memory for SharedBuffer<T> {
+    fn data_type(&self) -> DataType {
+        Self::data_type(self)
+    }
+
+    fn on_device(&self) -> Option<SharedBuffer<u8>> {
+        Some(self.clone().cast().expect("any elements are bytes"))
+    }
+}
+
 /// The size, element type and kind of memory of a message.
 #[derive(Clone, Copy)]
 pub struct Envelope {
@@ -97,7 +113,7 @@ impl Envelope {
             id,
             data_type: buffer.data_type(),
             is_on_device: on_device.is_some(),
-            byte_len: on_device.map_or(buffer.bytes().len(), |range| range.len()),
+            byte_len: on_device.map_or(buffer.bytes().len(), |bytes| bytes.len()),
         }
     }
 

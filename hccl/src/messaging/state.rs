@@ -150,7 +150,7 @@ impl State {
     fn check_send(&self, route: Route, buffer: &Held, size: usize) -> Result<()> {
         let Route { peer, tag } = route;
         self.check_peer(peer)?;
-        self.transport.admit(buffer)?;
+        self.transport.admit(peer, buffer)?;
         let limit = self.peers[peer].max_message;
         if size > limit {
             return Err(Error::invalid(format!(
@@ -236,7 +236,7 @@ impl State {
         buffer: Held,
     ) -> Result<Id, (Error, Held)> {
         let checked = (self.check_peer(route.peer))
-            .and_then(|()| self.transport.admit(&buffer))
+            .and_then(|()| self.transport.admit(route.peer, &buffer))
             .and_then(|()| envelope.check_fits(&Envelope::of(&*buffer, 0), route));
         if let Err(error) = checked {
             return Err((error, buffer));
@@ -245,7 +245,10 @@ impl State {
         self.peers[route.peer].receives += 1;
         self.open_slot(id, route, envelope, false);
         match envelope.is_on_device() {
-            true => self.touched.push(Topic::Nap),
+            true => {
+                acl::testing::awaited(envelope.sent());
+                self.touched.push(Topic::Nap);
+            }
             false => acl::testing::signal(envelope.taken()),
         }
         self.transport.receive(id, route, envelope, buffer);
@@ -397,6 +400,10 @@ impl State {
 
     pub(super) fn leave(&mut self) {
         self.drive(|transport| transport.leave());
+    }
+
+    pub(super) fn has_received(&self) -> bool {
+        self.peers.iter().all(|peer| peer.receives == 0)
     }
 
     /// Whether nothing is left that waiting could finish.

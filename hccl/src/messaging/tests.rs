@@ -36,7 +36,7 @@ fn scripted(script: impl FnOnce(&mut MockTransport, Notices)) -> (Endpoint, Noti
     script(&mut transport, notices.clone());
     let queue = notices.clone();
     (transport.expect_next_notice()).returning(move || lock(&queue.0).pop_front());
-    transport.expect_admit().returning(|_| Ok(()));
+    transport.expect_admit().returning(|_, _| Ok(()));
     transport
         .expect_nap()
         .return_const(Duration::from_millis(1));
@@ -96,11 +96,11 @@ fn the_failure_of_a_dropped_request_is_reported_by_close() -> Result<()> {
 fn nothing_refused_reaches_the_transport() -> Result<()> {
     let (endpoint, notices) = scripted(|transport, _| {
         let unreachable = || Error::new(ErrorKind::Unsupported, "out of reach");
-        let is_three_bytes = |buffer: &Held| buffer.bytes().len() == 3;
+        let is_three_bytes = |_: &usize, buffer: &Held| buffer.bytes().len() == 3;
         transport
             .expect_admit()
             .withf(is_three_bytes)
-            .returning(move |_| Err(unreachable()));
+            .returning(move |_, _| Err(unreachable()));
         transport
             .expect_register()
             .once()

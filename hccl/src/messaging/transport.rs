@@ -73,8 +73,8 @@ pub(super) type Registration = Box<dyn Any + Send + Sync>;
 /// lost, nor after `close`.
 #[cfg_attr(test, mockall::automock)]
 pub(super) trait Transport: Send {
-    /// Refuses a buffer in memory that this transport cannot reach.
-    fn admit(&self, buffer: &Held) -> Result<()>;
+    /// Refuses a buffer in memory that this transport cannot join to that of `peer`.
+    fn admit(&self, peer: usize, buffer: &Held) -> Result<()>;
 
     /// Starts a send, which finishes once the peer has received or discarded the message.
     fn send(&mut self, route: Route, envelope: Envelope, buffer: Held);

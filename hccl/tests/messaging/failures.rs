@@ -23,6 +23,7 @@ on_both_transports!(
     an_idle_peer_is_not_lost,
     dropping_delivers_what_was_sent,
     closing_reports_what_was_never_received,
+    a_receive_that_has_started_survives_both_ends_closing,
 );
 
 const VICTIM: &str = "MESSAGING_VICTIM";
@@ -178,4 +179,14 @@ fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> 
         }
         Ok(())
     })
+}
+
+fn a_receive_that_has_started_survives_both_ends_closing(transport: &Transport) -> Result<()> {
+    let ([a, b], len) = (transport.pair(), 32 << 20);
+    drop(a.isend(pattern(4, len), 1, 0)?);
+    let closing = thread::spawn(move || a.close(LONG));
+    let mut receive = b.probe(0, 0, LONG)?.receive(vec![0u8; len])?;
+    b.close(LONG)?;
+    assert!(receive.wait(LONG)? == pattern(4, len));
+    closing.join().unwrap()
 }

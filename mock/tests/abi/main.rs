@@ -8,5 +8,6 @@ mod collectives;
 mod failures;
 mod faults;
 mod graphs;
+mod hccd;
 mod processes;
 mod runtime;

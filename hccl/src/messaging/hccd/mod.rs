@@ -346,7 +346,7 @@ fn lost(why: String) -> Error {
 }
 
 impl Transport for Hccd {
-    fn admit(&self, buffer: &Held) -> Result<()> {
+    fn admit(&self, _: usize, buffer: &Held) -> Result<()> {
         let message = "libhccd carries host memory only; use the TCP transport with a device pool";
         match buffer.on_device() {
             Some(_) => Err(Error::new(ErrorKind::Unsupported, message)),

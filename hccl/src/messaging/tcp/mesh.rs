@@ -3,32 +3,28 @@
 //! Each rank calls all lower ranks, and then answers all higher ones.
 
 use std::{
+    collections::HashMap,
     net::{SocketAddr, ToSocketAddrs},
     sync::Arc,
 };
 
-use serde::{Deserialize, Serialize};
-
-use super::{Tcp, wire::PROTOCOL};
+use super::{
+    Peer, Tcp,
+    door::{self, Contact, Door, Hello},
+    wire::PROTOCOL,
+};
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
     messaging::{Endpoint, Options, poller::Poller},
-    net::{self, Address, Channel, Deadline},
+    net::{self, Address, Deadline},
 };
-
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    rank: usize,
-    size: usize,
-    max_message: usize,
-}
 
 /// A bound TCP address, at which endpoints are formed.
 ///
 /// Callers without the secret are dropped, and never hold up the others.
 #[derive(Debug)]
 pub struct Listener {
-    listener: net::Listener,
+    door: Door,
     address: SocketAddr,
     secret: Secret,
 }
@@ -39,7 +35,7 @@ impl Listener {
         let listener = net::Listener::bind(&resolve(address)?[0], PROTOCOL, secret)?;
         Ok(Self {
             address: listener.address().as_tcp().expect("it was bound to one"),
-            listener,
+            door: Door::new(listener),
             secret: secret.clone(),
         })
     }
@@ -59,7 +55,7 @@ impl Listener {
                 deadline,
                 ..Mesh::new(0, 2, options)?
             };
-            match mesh.form(Some(&mut self.listener), &[], &self.secret) {
+            match mesh.form(Some(&mut self.door), &[], &self.secret) {
                 Err(error) if error.kind() == ErrorKind::Disconnected => {
                     tracing::debug!(%error, "passed over a client that has given up");
                 }
@@ -77,7 +73,7 @@ impl Listener {
     ) -> Result<Endpoint> {
         let mesh = Mesh::new(rank, addresses.len(), options)?;
         let lower = Vec::from_iter(addresses[..rank].iter().map(|&at| vec![at.into()]));
-        mesh.form(Some(&mut self.listener), &lower, &self.secret)
+        mesh.form(Some(&mut self.door), &lower, &self.secret)
     }
 }
 
@@ -90,9 +86,9 @@ impl Endpoint {
     pub fn from_env(options: &Options) -> Result<Self> {
         let launch = Launch::from_env()?;
         let mesh = Mesh::new(launch.rank(), launch.size(), options)?;
-        let (mut listener, addresses) = launch.listen(PROTOCOL, options.connect_timeout)?;
+        let (listener, addresses) = launch.listen(PROTOCOL, options.connect_timeout)?;
         mesh.form(
-            Some(&mut listener),
+            Some(&mut Door::new(listener)),
             &addresses[..launch.rank()],
             launch.secret(),
         )
@@ -124,7 +120,7 @@ struct Mesh<'a> {
     options: &'a Options,
     deadline: Deadline,
     /// By rank.
-    peers: Vec<Option<(Channel, Hello)>>,
+    peers: Vec<Option<Contact>>,
 }
 
 impl<'a> Mesh<'a> {
@@ -140,6 +136,8 @@ impl<'a> Mesh<'a> {
                 rank,
                 size,
                 max_message: options.max_message,
+                link: (options.pools.as_ref().map(|_| getrandom::u64()).transpose())
+                    .map_err(|error| Error::other(error.to_string()))?,
             },
             options,
             deadline: Deadline::after(options.connect_timeout),
@@ -149,7 +147,7 @@ impl<'a> Mesh<'a> {
 
     fn form(
         mut self,
-        listener: Option<&mut net::Listener>,
+        door: Option<&mut Door>,
         lower: &[Vec<Address>],
         secret: &Secret,
     ) -> Result<Endpoint> {
@@ -159,8 +157,8 @@ impl<'a> Mesh<'a> {
             for (peer, addresses) in lower.iter().enumerate() {
                 (self.call(peer, addresses, secret)).map_err(|error| blame(error, peer))?;
             }
-            if let Some(listener) = listener {
-                (rank + 1..size).try_for_each(|_| self.answer(listener))?;
+            if let Some(door) = door {
+                (rank + 1..size).try_for_each(|_| self.answer(door))?;
             }
             self.start()
         };
@@ -168,72 +166,79 @@ impl<'a> Mesh<'a> {
     }
 
     fn call(&mut self, peer: usize, addresses: &[Address], secret: &Secret) -> Result<()> {
-        let mut channel = net::connect(addresses, PROTOCOL, secret, &self.ours, self.deadline)?;
-        let theirs = channel.recv(self.deadline)?;
-        self.seat(channel, theirs, peer..peer + 1)
+        let contact = door::call(addresses, secret, self.ours, self.deadline)?;
+        self.seat(contact, peer..peer + 1)
     }
 
-    fn answer(&mut self, listener: &mut net::Listener) -> Result<()> {
+    fn answer(&mut self, door: &mut Door) -> Result<()> {
         let higher = self.ours.rank + 1..self.ours.size;
-        let (channel, theirs) = listener.accept(self.deadline).map_err(|error| {
-            let missing = higher.clone().filter(|&peer| self.peers[peer].is_none());
-            error.with_hint(format!(
-                "still missing are the ranks {:?}",
-                Vec::from_iter(missing)
-            ))
+        let contact = door.answer(self.ours, self.deadline).map_err(|error| {
+            let missing = Vec::from_iter(higher.clone().filter(|&peer| self.peers[peer].is_none()));
+            error.with_hint(format!("still missing are the ranks {missing:?}"))
         })?;
-        // Sent even to a rank that disagrees, so that it can tell its user why.
-        channel.send(&self.ours, self.deadline)?;
-        self.seat(channel, theirs, higher)
+        self.seat(contact, higher)
     }
 
-    fn seat(
-        &mut self,
-        channel: Channel,
-        theirs: Hello,
-        expected: std::ops::Range<usize>,
-    ) -> Result<()> {
-        let (ours, rank) = (&self.ours, theirs.rank);
-        if theirs.size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
+    fn seat(&mut self, contact: Contact, expected: std::ops::Range<usize>) -> Result<()> {
+        let (ours, Hello { rank, size, .. }) = (self.ours, contact.hello);
+        if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
             return Err(Error::invalid(format!(
-                "the peer at {} is rank {rank} of {}, which rank {} of {} does not expect there; \
+                "the peer at {} is rank {rank} of {size}, which rank {} of {} does not expect there; \
                  give all ranks the same addresses, and each a rank of its own",
-                channel.socket().peer(),
-                theirs.size,
+                contact.channel.socket().peer(),
                 ours.rank,
                 ours.size
             )));
         }
-        self.peers[rank] = Some((channel, theirs));
+        self.peers[rank] = Some(contact);
         Ok(())
     }
 
     fn each_peer(
         &mut self,
-        mut action: impl FnMut(usize, &mut Channel) -> Result<()>,
+        mut action: impl FnMut(usize, &mut Contact) -> Result<()>,
     ) -> Result<()> {
-        for (channel, theirs) in self.peers.iter_mut().flatten() {
-            action(theirs.rank, channel).map_err(|error| blame(error, theirs.rank))?;
+        for contact in self.peers.iter_mut().flatten() {
+            let peer = contact.hello.rank;
+            action(peer, contact).map_err(|error| blame(error, peer))?;
         }
         Ok(())
     }
 
     fn start(mut self) -> Result<Endpoint> {
-        // No rank may listen for heartbeats while another is still connecting.
-        // Those who came just in time are not turned away now.
-        let deadline = self
-            .deadline
-            .max(Deadline::after(self.options.peer_timeout));
-        self.each_peer(|_, channel| channel.send(&(), deadline))?;
-        self.each_peer(|_, channel| channel.recv(deadline))?;
-        let split = |peer: Option<(Channel, Hello)>| match peer {
-            Some((channel, theirs)) => (Some(channel.into_socket()), theirs.max_message),
+        let (rank, options) = (self.ours.rank, self.options);
+        let pools =
+            (options.pools.clone()).map(|pools| pools.with_heartbeat_timeout(options.peer_timeout));
+        let mut links = HashMap::new();
+        // All go through their peers in rank order, so no two wait for each other.
+        self.each_peer(|peer, contact| {
+            let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
+            if let Some((pools, channel)) = pools.as_ref().zip(channel) {
+                links.insert(peer, pools.over(channel, rank < peer)?);
+            }
+            Ok(())
+        })?;
+        // No rank may listen for heartbeats while another is still connecting. Those who came just
+        // in time are not turned away now.
+        let deadline = self.deadline.max(Deadline::after(options.peer_timeout));
+        self.each_peer(|_, contact| contact.channel.send(&(), deadline))?;
+        self.each_peer(|_, contact| contact.channel.recv(deadline))?;
+        let split = |contact: Option<Contact>| match contact {
+            Some(Contact { hello, channel, .. }) => {
+                let peer = Peer::new(
+                    hello.rank,
+                    channel.into_socket(),
+                    links.remove(&hello.rank),
+                    options,
+                );
+                (Some(peer), hello.max_message)
+            }
             None => (None, 0),
         };
-        let (sockets, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
+        let (peers, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
         let poller = Arc::new(Poller::new()?);
-        let transport = Tcp::new(sockets, Arc::clone(&poller), self.options)?;
-        Endpoint::start(transport, poller, self.ours.rank, &limits, self.options)
+        let transport = Tcp::new(peers, Arc::clone(&poller), options)?;
+        Endpoint::start(transport, poller, rank, &limits, options)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The default transport: one socket to each peer.
 
+mod device;
+mod door;
 mod mesh;
 mod peer;
 mod sender;
@@ -8,9 +10,11 @@ mod wire;
 use std::{
     mem,
     sync::Arc,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use device::{Gets, Pools};
 pub use mesh::Listener;
 use peer::{Body, Notices, Peer};
 
@@ -22,7 +26,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    net::{Deadline, Pulse, Socket},
+    link::Link,
+    net::{Deadline, Pulse},
 };
 
 /// How long closing waits for peers to close their ends too.
@@ -36,29 +41,48 @@ struct Tcp {
     /// Peers with a receipt that waits for company.
     held_back: Vec<usize>,
     next_round: Instant,
+    pools: Pools,
+    /// Peers with device receives, which must be polled.
+    polled: Vec<usize>,
+    /// Threads that close the links of lost peers, which can take as long as a heartbeat timeout.
+    undertakers: Vec<JoinHandle<()>>,
 }
 
 impl Tcp {
-    fn new(sockets: Vec<Option<Socket>>, poller: Arc<Poller>, options: &Options) -> Result<Self> {
-        let peer = |(rank, socket): (usize, Option<Socket>)| {
-            let start = |socket| {
-                poller
-                    .add(&socket, rank)
-                    .map(|()| Peer::new(rank, socket, options))
-            };
-            socket.map(start).transpose()
-        };
+    fn new(peers: Vec<Option<Peer>>, poller: Arc<Poller>, options: &Options) -> Result<Self> {
+        for (rank, peer) in peers.iter().enumerate() {
+            peer.iter()
+                .try_for_each(|peer| poller.add(&peer.socket, rank))?;
+        }
         Ok(Self {
-            peers: sockets
-                .into_iter()
-                .enumerate()
-                .map(peer)
-                .collect::<Result<_>>()?,
+            peers,
             poller,
             notices: Notices::new(),
             held_back: Vec::new(),
             next_round: Instant::now(),
+            pools: Pools::new(options.pools.as_ref()),
+            polled: Vec::new(),
+            undertakers: Vec::new(),
         })
+    }
+
+    fn gets(&self, rank: usize) -> Option<&Gets> {
+        self.peers[rank].as_ref()?.gets.as_ref()
+    }
+
+    fn bury(&mut self, link: Option<Link>) {
+        if let Some(link) = link {
+            let close = move || {
+                if let Err(error) = link.close() {
+                    tracing::debug!(%error, "closed a peer's link");
+                }
+            };
+            // Without a thread, the link is dropped here.
+            let thread = thread::Builder::new()
+                .name("hccl-unlink".into())
+                .spawn(close);
+            self.undertakers.extend(thread.ok());
+        }
     }
 
     /// Runs `action` on a peer that is not lost, and writes what there is to write.
@@ -94,7 +118,8 @@ impl Tcp {
         };
         self.poller.remove(&peer.socket);
         peer.socket.shut_down();
-        peer.fail(&error, &mut self.notices);
+        let link = peer.fail(&error, &mut self.notices);
+        self.bury(link);
         self.notices.push_back(Notice::Lost(rank, error));
     }
 
@@ -120,14 +145,27 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn admit(&self, _: &Held) -> Result<()> {
-        Ok(())
+    fn admit(&self, peer: usize, buffer: &Held) -> Result<()> {
+        let Some(bytes) = buffer.on_device() else {
+            return Ok(());
+        };
+        self.pools.find(&bytes)?;
+        self.gets(peer).map(drop).ok_or_else(|| {
+            Error::invalid(format!(
+                "rank {peer} has no device pools, so it takes only host memory; \
+                 give it some with `Options::with_device_pools`"
+            ))
+        })
     }
 
     fn send(&mut self, route: Route, envelope: Envelope, buffer: Held) {
+        let place = buffer
+            .on_device()
+            .map(|bytes| self.pools.find(&bytes).expect("it was admitted"));
         self.tend(route.peer, |peer, _| {
             peer.note_send();
-            peer.sender.start(route.tag, envelope, buffer, [0; 2]);
+            peer.sender
+                .start(route.tag, envelope, buffer, place.unwrap_or_default());
             Ok(())
         });
     }
@@ -140,6 +178,15 @@ impl Transport for Tcp {
                 buffer.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
                 self.notices.push_back(Notice::Finished(id, buffer));
                 self.acknowledge(route.peer, envelope.id);
+            }
+            Body::Offered(place) if envelope.is_on_device() => {
+                if !self.polled.contains(&route.peer) {
+                    self.polled.push(route.peer);
+                }
+                self.tend(route.peer, |peer, _| {
+                    let gets = peer.gets.as_mut().expect("the buffer was admitted");
+                    gets.start(id, envelope, buffer, place)
+                });
             }
             Body::Offered(_) => self.tend(route.peer, |peer, _| {
                 peer.pull(id, envelope, buffer);
@@ -164,13 +211,22 @@ impl Transport for Tcp {
     }
 
     fn nap(&self) -> Duration {
-        Pulse::INTERVAL / 2
+        let naps = self
+            .polled
+            .iter()
+            .filter_map(|&rank| self.gets(rank)?.nap());
+        naps.min().unwrap_or(Pulse::INTERVAL / 2)
     }
 
     fn progress(&mut self, ready: &[usize], since: Instant) {
         let now = Instant::now();
         for &rank in ready {
             self.tend(rank, |peer, notices| peer.read(notices).map(drop));
+        }
+        for rank in mem::take(&mut self.polled) {
+            self.tend(rank, Peer::reap);
+            self.polled
+                .extend(self.gets(rank).and_then(Gets::nap).map(|_| rank));
         }
         if now >= self.next_round {
             self.next_round = now + Pulse::INTERVAL / 4;
@@ -198,7 +254,14 @@ impl Transport for Tcp {
             // Closing with unread bytes would reset the connection, and lose our last receipts.
             peer.socket.skip_to_end(deadline);
             self.poller.remove(&peer.socket);
-            peer.fail(error, &mut self.notices);
+            let link = peer.fail(error, &mut self.notices);
+            self.bury(link);
         }
+        for thread in self.undertakers.drain(..) {
+            if thread.join().is_err() {
+                tracing::error!("closing a link panicked");
+            }
+        }
+        self.pools = Pools::new(None);
     }
 }

@@ -8,11 +8,13 @@ use std::{
 use bytemuck::{pod_read_unaligned, try_pod_read_unaligned};
 
 use super::{
+    device::{Gets, Place},
     sender::Sender,
     wire::{self, Inbox, Offer},
 };
 use crate::{
     Error, Result,
+    link::Link,
     messaging::{
         Envelope, Options,
         payload::{Held, Label},
@@ -35,7 +37,7 @@ pub(super) type Notices = VecDeque<Notice>;
 pub(super) enum Body {
     Inline(Vec<u8>),
     /// With the sender; at this place, if they are in device memory.
-    Offered([u64; 2]),
+    Offered(Place),
 }
 
 struct Pull {
@@ -60,6 +62,8 @@ pub(super) struct Peer {
     arrived: HashMap<Id, Body>,
     inline_bytes: usize,
     pulls: VecDeque<Pull>,
+    /// Present if both ends have device pools.
+    pub(super) gets: Option<Gets>,
     /// Bytes of the present chunk that have yet to come.
     chunk_left: usize,
     /// When the last receipt was written, if nothing has been sent since.
@@ -70,7 +74,7 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(rank: usize, socket: Socket, options: &Options) -> Self {
+    pub(super) fn new(rank: usize, socket: Socket, link: Option<Link>, options: &Options) -> Self {
         Self {
             rank,
             socket,
@@ -84,6 +88,7 @@ impl Peer {
             arrived: HashMap::new(),
             inline_bytes: 0,
             pulls: VecDeque::new(),
+            gets: link.map(Gets::new),
             chunk_left: 0,
             receipt: None,
             answers: false,
@@ -130,6 +135,24 @@ impl Peer {
             buffer,
             filled: 0,
         });
+    }
+
+    /// Ends the device receives whose bytes have landed.
+    pub(super) fn reap(&mut self, notices: &mut Notices) -> Result<()> {
+        while let Some(get) = self.gets.as_mut().map_or(Ok(None), Gets::landed)? {
+            // A sender that has hung up may have used its buffer again before it was read.
+            if self.socket.is_closed() {
+                let error = self
+                    .socket
+                    .lost("it closed the connection during a device transfer");
+                notices.push_back(Notice::Failed(get.id, error.clone(), Some(get.buffer)));
+                return Err(error);
+            }
+            acl::testing::signal(get.envelope.taken());
+            self.sender.frames.push(wire::TAKEN, &get.envelope.id, &[]);
+            notices.push_back(Notice::Finished(get.id, get.buffer));
+        }
+        Ok(())
     }
 
     /// Handles what has arrived, and says whether more may be waiting.
@@ -245,12 +268,17 @@ impl Peer {
         Ok(Notice::Arrived(Route { peer, tag }, envelope))
     }
 
-    /// Fails all requests. No other process can write to their buffers.
-    pub(super) fn fail(self, error: &Error, notices: &mut Notices) {
+    /// Fails all requests, and gives up the link. A device may still touch their device buffers.
+    pub(super) fn fail(self, error: &Error, notices: &mut Notices) -> Option<Link> {
         let pulls = self.pulls.into_iter().map(|pull| (pull.id, pull.buffer));
         let mut buffers: Vec<_> = self.sender.into_buffers().chain(pulls).collect();
+        let (link, gets) = self.gets.map(Gets::into_parts).unzip();
+        buffers.extend(gets.into_iter().flatten());
         buffers.sort_by_key(|&(id, _)| id);
-        let failed = |(id, buffer)| Notice::Failed(id, error.clone(), Some(buffer));
-        notices.extend(buffers.into_iter().map(failed));
+        notices.extend(buffers.into_iter().map(|(id, buffer)| {
+            let buffer = buffer.on_device().is_none().then_some(buffer);
+            Notice::Failed(id, error.clone(), buffer)
+        }));
+        link
     }
 }

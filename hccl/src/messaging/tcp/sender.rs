@@ -2,7 +2,10 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::wire::{self, Offer, Outbox};
+use super::{
+    device::Place,
+    wire::{self, Offer, Outbox},
+};
 use crate::{
     Result,
     messaging::{
@@ -46,7 +49,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub(super) fn start(&mut self, tag: Tag, envelope: Envelope, buffer: Held, place: [u64; 2]) {
+    pub(super) fn start(&mut self, tag: Tag, envelope: Envelope, buffer: Held, place: Place) {
         let (label, size) = (Label::new(tag, envelope), envelope.byte_len());
         let fits = size <= wire::MAX_INLINE && self.inline_bytes + size <= wire::INLINE_WINDOW;
         let stage = if fits && !envelope.is_on_device() {

@@ -12,6 +12,7 @@ use std::io::IoSlice;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
+use super::device::Place;
 use crate::{
     Result,
     messaging::payload::Label,
@@ -21,7 +22,8 @@ use crate::{
 pub(in crate::messaging) const PROTOCOL: Protocol = Protocol {
     name: "messaging",
     version: 1,
-    max_message: 1 << 16,
+    // The channel of a one-sided link is opened under this protocol too.
+    max_message: crate::link::PROTOCOL.max_message,
 };
 
 /// A label, and the whole message.
@@ -49,8 +51,8 @@ const MAX_FRAME: usize = Header::SIZE + size_of::<Label>() + MAX_INLINE;
 #[repr(C)]
 pub(super) struct Offer {
     pub(super) label: Label,
-    /// Where a device message lies: the index of the sender's pool, and the byte offset in it.
-    pub(super) place: [u64; 2],
+    /// Where a device message lies.
+    pub(super) place: Place,
 }
 
 /// Frames that have yet to be written.

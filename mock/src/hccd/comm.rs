@@ -1,0 +1,166 @@
+//! One communicator of libhccd: its lines, regions, probed messages and requests.
+
+use std::collections::HashMap;
+
+use cann_sys::HcclResult;
+
+use super::{
+    line::Line,
+    nic::{Caller, Exposed, Nic},
+    refuse,
+    wire::{Frame, Header},
+};
+use crate::error::Result;
+
+/// A message that has been probed, or a request.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    pub(super) peer: usize,
+    pub(super) header: Header,
+    pub(super) is_send: bool,
+}
+
+pub(super) enum Progress {
+    Running,
+    Finished,
+    Failed,
+}
+
+pub(super) struct Comm {
+    pub(super) rank: usize,
+    nic: Nic,
+    /// By rank.
+    lines: Vec<Line>,
+    /// Unfinished sends by peer and tag, and how many one such link holds.
+    sends: HashMap<(usize, i32), usize>,
+    depth: usize,
+    /// How often each start address is registered.
+    pub(super) regions: HashMap<usize, usize>,
+}
+
+impl Comm {
+    pub(super) fn new(rank: usize, ports: Vec<String>, depth: usize) -> Result<Self> {
+        let Some(port) = ports.get(rank) else {
+            let why = format!("there is no rank {rank} in a table of {}", ports.len());
+            return refuse(HcclResult::HCCL_E_PARA, why);
+        };
+        let nic = Nic::start(port).or_else(|error| {
+            let why = format!("cannot listen at the address, card and port {port}: {error}");
+            refuse(HcclResult::HCCL_E_UNAVAIL, why)
+        })?;
+        Ok(Self {
+            rank,
+            nic,
+            lines: ports
+                .into_iter()
+                .map(|port| Line::new(rank, port))
+                .collect(),
+            sends: HashMap::new(),
+            depth,
+            regions: HashMap::new(),
+        })
+    }
+
+    pub(super) fn peer(&self, rank: i32) -> Result<usize> {
+        let size = self.lines.len();
+        match usize::try_from(rank) {
+            Ok(peer) if peer < size => Ok(peer),
+            _ => {
+                let why = format!("there is no rank {rank} among {size}, and no wildcard");
+                refuse(HcclResult::HCCL_E_PARA, why)
+            }
+        }
+    }
+
+    pub(super) fn advance(&mut self, peer: usize) -> Result {
+        self.lines[peer].advance();
+        if self.nic.queues().callers.get(&peer) == Some(&Caller::OtherTable) {
+            let why = format!(
+                "rank {peer} has another checksum of the rank table. Give all ranks the same text; \
+                 a process holds one checksum, which any HcclInitComm or HcclFinalizeComm changes"
+            );
+            return refuse(HcclResult::HCCL_E_INTERNAL, why);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `address` must be valid for reads of the header's bytes until the send has finished, or the
+    /// communicator is dropped.
+    pub(super) unsafe fn send(
+        &mut self,
+        peer: usize,
+        header: Header,
+        address: usize,
+    ) -> Result<Transfer> {
+        let Header { id, tag, bytes, .. } = header;
+        let sends = self.sends.entry((peer, tag)).or_default();
+        if *sends >= self.depth {
+            let why = format!("{sends} sends to rank {peer} on tag {tag} are unfinished");
+            return refuse(HcclResult::HCCL_E_AGAIN, why);
+        }
+        *sends += 1;
+        self.nic
+            .queues()
+            .exposed
+            .insert(id, Exposed { address, bytes });
+        self.lines[peer].queue(Frame::Header(header));
+        self.lines[peer].advance();
+        Ok(Transfer {
+            peer,
+            header,
+            is_send: true,
+        })
+    }
+
+    pub(super) fn probe(&mut self, peer: usize, tag: i32) -> Result<Option<Transfer>> {
+        self.advance(peer)?;
+        let mut queues = self.nic.queues();
+        let oldest = queues
+            .arrived
+            .get_mut(&(peer, tag))
+            .and_then(|queue| queue.pop_front());
+        Ok(oldest.map(|header| Transfer {
+            peer,
+            header,
+            is_send: false,
+        }))
+    }
+
+    /// # Safety
+    /// As for [`send`](Self::send), for writes.
+    pub(super) unsafe fn receive(&mut self, message: Transfer, address: usize) {
+        let line = &mut self.lines[message.peer];
+        // SAFETY: the caller vouches for the range, and the line dies with the communicator.
+        unsafe { line.read_into(address, message.header) };
+        line.advance();
+    }
+
+    /// It answers `Finished` once.
+    pub(super) fn test(
+        &mut self,
+        Transfer {
+            peer,
+            header,
+            is_send,
+        }: Transfer,
+    ) -> Progress {
+        let (line, queues) = (&mut self.lines[peer], self.nic.queues());
+        if is_send && !queues.exposed.contains_key(&header.id) {
+            self.sends
+                .entry((peer, header.tag))
+                .and_modify(|sends| *sends -= 1);
+            return Progress::Finished;
+        }
+        if !is_send && line.received.remove(&header.id) {
+            return Progress::Finished;
+        }
+        match queues.callers.get(&peer) {
+            Some(Caller::Gone) => Progress::Failed,
+            // The peer's last acknowledgements may be unread.
+            Some(Caller::Connected) if is_send => Progress::Running,
+            _ if line.is_broken => Progress::Failed,
+            _ => Progress::Running,
+        }
+    }
+}

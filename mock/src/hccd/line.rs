@@ -1,0 +1,128 @@
+//! A rank's connection to one peer. It moves only within the program's calls, and never blocks.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    io::{self, ErrorKind, Read},
+    os::unix::net::UnixStream,
+    ptr, slice,
+    sync::atomic::Ordering,
+};
+
+use super::{
+    nic::CHECKSUM,
+    wire::{self, Frame, Header},
+};
+
+/// A receive whose bytes have not all come.
+struct Reading {
+    id: u64,
+    address: usize,
+    left: usize,
+}
+
+pub(super) struct Line {
+    port: String,
+    rank: usize,
+    stream: Option<UnixStream>,
+    unwritten: VecDeque<u8>,
+    readings: VecDeque<Reading>,
+    /// Receives whose acknowledgements are among the unwritten bytes.
+    acknowledging: Vec<u64>,
+    pub(super) received: HashSet<u64>,
+    pub(super) is_broken: bool,
+}
+
+impl Line {
+    /// The line from `rank` to whoever listens at `port`.
+    pub(super) fn new(rank: usize, port: String) -> Self {
+        Self {
+            port,
+            rank,
+            stream: None,
+            unwritten: VecDeque::new(),
+            readings: VecDeque::new(),
+            acknowledging: Vec::new(),
+            received: HashSet::new(),
+            is_broken: false,
+        }
+    }
+
+    pub(super) fn queue(&mut self, frame: Frame) {
+        self.unwritten.extend(frame.encode().as_flattened());
+    }
+
+    /// # Safety
+    /// `address` must be valid for writes of the message's bytes until its id is in `received`, or
+    /// the line is dropped.
+    pub(super) unsafe fn read_into(&mut self, address: usize, Header { id, bytes, .. }: Header) {
+        match bytes {
+            0 => self.acknowledge(id),
+            left => {
+                self.queue(Frame::Read(id));
+                self.readings.push_back(Reading { id, address, left });
+            }
+        }
+    }
+
+    fn acknowledge(&mut self, id: u64) {
+        self.queue(Frame::Acknowledge(id));
+        self.acknowledging.push(id);
+    }
+
+    pub(super) fn advance(&mut self) {
+        if self.is_broken {
+            return;
+        }
+        let Some(stream) = self.stream.take().or_else(|| self.dial()) else {
+            return;
+        };
+        let is_fine = |moved: io::Result<()>| {
+            moved
+                .err()
+                .is_none_or(|error| error.kind() == ErrorKind::WouldBlock)
+        };
+        self.is_broken = !(is_fine(self.read(&stream)) && is_fine(self.write(&stream)));
+        self.stream = Some(stream).filter(|_| !self.is_broken);
+    }
+
+    fn dial(&self) -> Option<UnixStream> {
+        let stream = wire::dial(&self.port)?;
+        let (rank, checksum) = (self.rank, CHECKSUM.load(Ordering::Relaxed));
+        // A new socket has room for one frame.
+        wire::write(
+            &stream,
+            Frame::Hello { rank, checksum }.encode().as_flattened(),
+        )
+        .ok()?;
+        Some(stream)
+    }
+
+    /// Reads until it fails, at best with `WouldBlock`.
+    fn read(&mut self, mut stream: &UnixStream) -> io::Result<()> {
+        while let Some(reading) = self.readings.front_mut() {
+            let start = ptr::with_exposed_provenance_mut(reading.address);
+            // SAFETY: the caller of `read_into` vouches for the range, and this is its rest.
+            let count = stream.read(unsafe { slice::from_raw_parts_mut(start, reading.left) })?;
+            if count == 0 {
+                break;
+            }
+            (reading.address, reading.left) = (reading.address + count, reading.left - count);
+            if let Some(reading) = self.readings.pop_front_if(|reading| reading.left == 0) {
+                self.acknowledge(reading.id);
+            }
+        }
+        // Nothing is expected, so whatever comes is the end.
+        stream
+            .read(&mut [0])
+            .and(Err(ErrorKind::UnexpectedEof.into()))
+    }
+
+    fn write(&mut self, stream: &UnixStream) -> io::Result<()> {
+        while !self.unwritten.is_empty() {
+            let count = wire::write(stream, self.unwritten.as_slices().0)?;
+            self.unwritten.drain(..count);
+        }
+        self.received.extend(self.acknowledging.drain(..));
+        Ok(())
+    }
+}

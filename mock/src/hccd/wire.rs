@@ -1,0 +1,95 @@
+//! What stands in for the network: Unix sockets in the abstract namespace, and their frames.
+
+use std::{
+    io,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixListener, UnixStream},
+    },
+};
+
+use rustix::{
+    net::{self, SendFlags, sockopt},
+    process::geteuid,
+};
+
+const VERSION: u32 = 1;
+
+/// What a caller tells the rank that it has called. Only `Read` is answered, with the bytes.
+#[derive(Clone, Copy)]
+pub(super) enum Frame {
+    Hello { rank: usize, checksum: u64 },
+    Header(Header),
+    Read(u64),
+    Acknowledge(u64),
+}
+
+/// All that `HcclIsend` sends.
+#[derive(Clone, Copy)]
+pub(super) struct Header {
+    pub(super) id: u64,
+    pub(super) tag: i32,
+    pub(super) count: i32,
+    pub(super) bytes: usize,
+}
+
+pub(super) type Encoded = [[u8; 8]; 5];
+
+impl Frame {
+    pub(super) fn encode(self) -> Encoded {
+        let words = match self {
+            Self::Hello { rank, checksum } => [0, rank as u64, checksum, 0, 0],
+            Self::Header(it) => [1, it.id, it.tag as u64, it.count as u64, it.bytes as u64],
+            Self::Read(id) => [2, id, 0, 0, 0],
+            Self::Acknowledge(id) => [3, id, 0, 0, 0],
+        };
+        words.map(u64::to_le_bytes)
+    }
+
+    pub(super) fn decode(encoded: Encoded) -> Option<Self> {
+        Some(match encoded.map(u64::from_le_bytes) {
+            [0, rank, checksum, ..] => Self::Hello {
+                rank: rank as usize,
+                checksum,
+            },
+            [1, id, tag, count, bytes] => Self::Header(Header {
+                id,
+                tag: tag as i32,
+                count: count as i32,
+                bytes: bytes as usize,
+            }),
+            [2, id, ..] => Self::Read(id),
+            [3, id, ..] => Self::Acknowledge(id),
+            _ => return None,
+        })
+    }
+}
+
+fn name(port: &str) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!(
+        "hccl-mock/hccd{VERSION}/{}/{port}",
+        geteuid().as_raw()
+    ))
+}
+
+pub(super) fn listen(port: &str) -> io::Result<UnixListener> {
+    UnixListener::bind_addr(&name(port)?)
+}
+
+/// `None` while nobody listens. The stream does not block.
+pub(super) fn dial(port: &str) -> Option<UnixStream> {
+    let stream = UnixStream::connect_addr(&name(port).ok()?).ok()?;
+    stream.set_nonblocking(true).ok()?;
+    is_ours(&stream).then_some(stream)
+}
+
+pub(super) fn is_ours(stream: &UnixStream) -> bool {
+    sockopt::socket_peercred(stream).is_ok_and(|peer| peer.uid == geteuid())
+}
+
+/// Writes without `SIGPIPE`, which a C program does not ignore.
+pub(super) fn write(stream: &UnixStream, bytes: &[u8]) -> io::Result<usize> {
+    Ok(rustix::io::retry_on_intr(|| {
+        net::send(stream, bytes, SendFlags::NOSIGNAL)
+    })?)
+}
