@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use hccl::{Comm, DeviceBuffer, ReduceOp, Result, Stream};
+use hccl::{Comm, DeviceBuffer, Error, ReduceOp, Result, Stream};
 use lccl::Lccl;
 
 pub struct Team<'a> {
@@ -54,7 +54,13 @@ impl<'a> Team<'a> {
     pub fn max(&mut self, value: f64) -> Result<f64> {
         self.stream.upload_into(&[value as f32], &mut self.mine)?;
         self.meet()?;
-        Ok(self.stream.download(&self.largest)?[0].into())
+        match self.stream.download(&self.largest)?[0] {
+            largest if largest >= value as f32 => Ok(largest.into()),
+            wrong => Err(Error::other(format!(
+                "an all-reduce gave {wrong} as the maximum, where this rank alone has {value}; \
+                 run `hccl-rs doctor --selftest`"
+            ))),
+        }
     }
 
     /// Whether `flag` is set on any rank.

@@ -1,5 +1,7 @@
 //! `hccl-rs doctor`, as a user runs it.
 
+mod faulty;
+
 use std::process::Command;
 
 use serde_json::{Value, json};

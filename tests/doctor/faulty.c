@@ -1,0 +1,27 @@
+/* A CANN for one rank, on which all-reduce works and other calls go wrong in different ways. */
+#define aclGetRecentErrMsg unused_message
+#define HcclAllReduce unused_all_reduce
+#define HcclAlltoAll unused_all_to_all
+#define HcclBroadcast unused_broadcast
+#define HcclScatter unused_scatter
+#include "../../hccl/tests/overhead/idle.c"
+#undef aclGetRecentErrMsg
+#undef HcclAllReduce
+#undef HcclAlltoAll
+#undef HcclBroadcast
+#undef HcclScatter
+
+#include <signal.h>
+#include <unistd.h>
+
+aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind)
+    DONE(memcpy(to, from, count))
+aclError aclrtMemsetAsync(void *to, size_t room, int32_t byte, size_t count, aclrtStream stream)
+    DONE(memset(to, byte, count))
+const char *aclGetRecentErrMsg(void) { return "no link to 192.0.2.7:16666"; }
+
+/* Right for f32 only. All-gather and the rest do nothing. */
+HcclResult HcclAllReduce(void *x, void *y, uint64_t count) DONE(memmove(y, x, count * sizeof(float)))
+HcclResult HcclAlltoAll(void) { return HCCL_E_INTERNAL; }
+HcclResult HcclBroadcast(void) DONE(raise(SIGKILL))
+HcclResult HcclScatter(void) DONE(pause())
