@@ -13,9 +13,9 @@ use crate::{
 };
 
 pub(super) fn install(api: &mut Api) {
-    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE));
-    api.aclrtCreateEventWithFlag(create);
-    api.aclrtCreateEventExWithFlag(create);
+    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE, false));
+    api.aclrtCreateEventWithFlag(|event, flags| create(event, flags, false));
+    api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, true));
     api.aclrtDestroyEvent(|event| Event::get(event).map(|_| drop(EVENTS.remove(event))));
     api.aclrtRecordEvent(|event, stream| Event::get(event)?.record(&Stream::current(stream)?));
     // A wait binds to the recording before it, so a reset has nothing to undo.
@@ -29,9 +29,9 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtEventElapsedTime(elapsed);
 }
 
-fn create(event: Out<aclrtEvent>, flags: u32) -> Result {
+fn create(event: Out<aclrtEvent>, flags: u32, capturable: bool) -> Result {
     Context::current()?;
-    event.put(Event::create(flags & ACL_EVENT_TIME_LINE != 0)?)
+    event.put(Event::create(flags & ACL_EVENT_TIME_LINE != 0, capturable)?)
 }
 
 fn query(event: aclrtEvent, status: Out<aclrtEventRecordedStatus>) -> Result {

@@ -144,8 +144,7 @@ fn copy(
     count: usize,
     kind: aclrtMemcpyKind,
 ) -> Result {
-    Context::current()?;
-    capture::refuse_synchronous_call()?;
+    capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT)?;
     let [to, from] = ends(to, room, from, count, kind)?;
     // SAFETY: each end is a checked span, or host memory that the caller vouches for.
     unsafe { ptr::copy(from.host, to.host, count) };
@@ -171,8 +170,10 @@ fn copy_async(
     if let (Some(to), Some(from)) = (to.span, from.span) {
         return stream.submit(Task::Copy { to, from });
     }
-    stream.refuse_if_capturing("given a copy of host memory that is not pinned")?;
-    stream.wait_for_queued();
+    let captured = stream.refuse_if_capturing("given a copy of host memory that is not pinned");
+    captured.map_err(|fail| Fail::invalid(fail.message()))?;
+    stream.synchronize(None)?;
+    capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_BLOCK_ASYNC)?;
     // SAFETY: each end is a checked span, or host memory that the caller vouches for.
     unsafe { ptr::copy(from.host, to.host, count) };
     Ok(())
@@ -190,8 +191,7 @@ fn filled(to: Out<c_void>, room: usize, count: usize) -> Result<Span> {
 }
 
 fn fill(to: Out<c_void>, room: usize, value: i32, count: usize) -> Result {
-    Context::current()?;
-    capture::refuse_synchronous_call()?;
+    capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT)?;
     // SAFETY: the span is mapped, and holds `count` bytes.
     unsafe {
         filled(to, room, count)?

@@ -40,7 +40,9 @@ fn destroy(handle: aclrtStream, force: bool) -> Result {
     if handle.is_null() {
         return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "stream is null"));
     }
-    if Stream::current(handle)?.is_default {
+    let stream = Stream::current(handle)?;
+    stream.refuse_if_capturing("destroyed")?;
+    if stream.is_default {
         return Err(Fail::invalid(
             "a default stream is destroyed with its context",
         ));

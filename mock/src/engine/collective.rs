@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::{
     Call, Comm, Kind, Part, Route,
     call::name_ranks,
-    moves,
+    moves::Stores::Cached,
     pieces::{self, Pieces},
     region::{MAX_RANKS, SLOT_BYTES},
 };
@@ -148,7 +148,7 @@ impl Collective {
                     .cast::<Route>()
                     .copy_from(routes.as_ptr(), routes.len()),
                 None if fits_slot => {
-                    moves::copy(self.send.host, region.payload(slot), self.send.bytes)
+                    Cached.copy(self.send.host, region.payload(slot), self.send.bytes)
                 }
                 None => {}
             }
@@ -209,7 +209,7 @@ impl Collective {
         unsafe {
             if call.kind.reduces() {
                 let inputs: SmallVec<[_; 16]> = (0..comm.size).map(input).collect();
-                moves::reduce(
+                Cached.reduce(
                     pieces::kernel(call)?,
                     call.element(),
                     &inputs,
@@ -217,10 +217,10 @@ impl Collective {
                     bytes,
                 );
             } else if call.kind.has_root() {
-                moves::copy(input(call.root), self.recv.host, bytes);
+                Cached.copy(input(call.root), self.recv.host, bytes);
             } else {
                 (0..comm.size).for_each(|rank| {
-                    moves::copy(
+                    Cached.copy(
                         input(rank),
                         self.recv.host.add(rank as usize * bytes),
                         bytes,

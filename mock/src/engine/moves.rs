@@ -5,72 +5,198 @@ use std::{mem::MaybeUninit, ptr};
 use crate::reduce::Combine;
 
 /// Work goes in blocks that stay in the first-level cache.
-const BLOCK: usize = 8192;
+const BLOCK: usize = 4096;
+/// Work on this many bytes, over all ranks, would push its own output out of the cache.
+const UNCACHED_BYTES: usize = 32 << 20;
 
 #[repr(align(64))]
 struct Block(MaybeUninit<[u8; BLOCK]>);
 
-/// # Safety
-/// Both ranges must be mapped.
-#[inline]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
-    if from != to {
-        // SAFETY: the caller vouches for the ranges, which may overlap.
-        unsafe { ptr::copy(from, to, bytes) };
-    }
+/// How an operation writes its output.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    /// Past the cache, which saves reading each line before it is overwritten.
+    Streaming,
 }
 
-/// Copies one range to several, reading it once.
-///
-/// # Safety
-/// All ranges must be mapped.
-pub(super) unsafe fn spread(from: *const u8, outputs: &[*mut u8], bytes: usize) {
-    let block = if outputs.len() > 1 {
-        BLOCK
-    } else {
-        bytes.max(1)
-    };
-    for at in (0..bytes).step_by(block) {
-        for output in outputs {
-            // SAFETY: the block lies within the caller's ranges.
-            unsafe { copy(from.add(at), output.add(at), block.min(bytes - at)) };
+impl Stores {
+    /// For an operation that reads and writes `bytes` in all.
+    #[inline]
+    pub(crate) fn for_total(bytes: usize) -> Self {
+        if cfg!(target_arch = "x86_64") && bytes >= UNCACHED_BYTES {
+            Self::Streaming
+        } else {
+            Self::Cached
         }
     }
+
+    /// # Safety
+    /// Both ranges must be mapped.
+    #[inline]
+    pub(crate) unsafe fn copy(self, from: *const u8, to: *mut u8, bytes: usize) {
+        // SAFETY: the contract is the same.
+        unsafe { self.copy_unordered(from, to, bytes) };
+        self.settle();
+    }
+
+    /// As [`copy`](Self::copy), but [`settle`](Self::settle) must follow.
+    #[inline]
+    unsafe fn copy_unordered(self, from: *const u8, to: *mut u8, bytes: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Streaming && from.addr().abs_diff(to.addr()) >= bytes {
+            // SAFETY: the caller vouches for the ranges, and they are apart.
+            return unsafe { stream(from, to, bytes) };
+        }
+        if from != to {
+            // SAFETY: the caller vouches for the ranges, which may overlap.
+            unsafe { ptr::copy(from, to, bytes) };
+        }
+    }
+
+    /// Orders streaming stores before whatever announces them.
+    #[inline]
+    fn settle(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Streaming {
+            // SAFETY: every x86-64 CPU has the instruction.
+            unsafe { std::arch::x86_64::_mm_sfence() };
+        }
+    }
+
+    /// Copies one range to several, reading it once.
+    ///
+    /// # Safety
+    /// All ranges must be mapped.
+    pub(super) unsafe fn spread(self, from: *const u8, outputs: &[*mut u8], bytes: usize) {
+        let block = if outputs.len() > 1 {
+            4 * BLOCK
+        } else {
+            bytes.max(1)
+        };
+        for at in (0..bytes).step_by(block) {
+            for output in outputs {
+                // SAFETY: the block lies within the caller's ranges.
+                unsafe { self.copy_unordered(from.add(at), output.add(at), block.min(bytes - at)) };
+            }
+        }
+        self.settle();
+    }
+
+    /// Sets each output to the inputs, combined in their order. An output may be one of the inputs.
+    ///
+    /// # Safety
+    /// All ranges must be mapped, and `combine` must be for elements of `element` bytes.
+    #[inline]
+    pub(super) unsafe fn reduce(
+        self,
+        combine: Combine,
+        element: usize,
+        inputs: &[*mut u8],
+        outputs: &[*mut u8],
+        bytes: usize,
+    ) {
+        let [first, middle @ .., last] = inputs else {
+            // SAFETY: the caller vouches for the ranges.
+            return unsafe { self.spread(inputs[0], outputs, bytes) };
+        };
+        let mut block = Block(MaybeUninit::uninit());
+        let partial = block.0.as_mut_ptr().cast::<u8>();
+        let direct = usize::from(self == Self::Cached);
+        for at in (0..bytes).step_by(BLOCK) {
+            let length = BLOCK.min(bytes - at);
+            let count = length >> element.trailing_zeros();
+            // SAFETY: the block lies within the caller's ranges, and `partial` is written before it is read.
+            unsafe {
+                let mut so_far = first.add(at);
+                for input in middle {
+                    combine(partial, so_far, input.add(at), count);
+                    so_far = partial;
+                }
+                let result = if direct == 1 {
+                    outputs[0].add(at)
+                } else {
+                    partial
+                };
+                combine(result, so_far, last.add(at), count);
+                outputs[direct..]
+                    .iter()
+                    .for_each(|output| self.copy_unordered(result, output.add(at), length));
+            }
+        }
+        self.settle();
+    }
 }
 
-/// Sets each output to the inputs, combined in their order. An output may be one of the inputs.
+/// Copies with non-temporal stores.
 ///
 /// # Safety
-/// All ranges must be mapped, and `combine` must be for elements of `element` bytes.
-#[inline]
-pub(super) unsafe fn reduce(
-    combine: Combine,
-    element: usize,
-    inputs: &[*mut u8],
-    outputs: &[*mut u8],
-    bytes: usize,
-) {
-    let [first, middle @ .., last] = inputs else {
-        // SAFETY: the caller vouches for the ranges.
-        return unsafe { spread(inputs[0], outputs, bytes) };
-    };
-    let mut block = Block(MaybeUninit::uninit());
-    let partial = block.0.as_mut_ptr().cast::<u8>();
-    for at in (0..bytes).step_by(BLOCK) {
-        let length = BLOCK.min(bytes - at);
-        let count = length >> element.trailing_zeros();
-        // SAFETY: the block lies within the caller's ranges, and `partial` is written before it is read.
-        unsafe {
-            let mut so_far = first.add(at);
-            for input in middle {
-                combine(partial, so_far, input.add(at), count);
-                so_far = partial;
+/// Both ranges must be mapped and apart, and a store fence must follow.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
+    use std::arch::x86_64::*;
+
+    #[target_feature(enable = "avx")]
+    unsafe fn lines(from: *const __m256i, to: *mut __m256i, count: usize) {
+        for line in 0..count {
+            // SAFETY: the caller vouches for `count` lines, and `to` is aligned.
+            unsafe {
+                let [low, high] = [
+                    _mm256_loadu_si256(from.add(2 * line)),
+                    _mm256_loadu_si256(from.add(2 * line + 1)),
+                ];
+                _mm256_stream_si256(to.add(2 * line), low);
+                _mm256_stream_si256(to.add(2 * line + 1), high);
             }
-            let result = outputs[0].add(at);
-            combine(result, so_far, last.add(at), count);
-            outputs[1..]
-                .iter()
-                .for_each(|output| copy(result, output.add(at), length));
+        }
+    }
+
+    let head = if is_x86_feature_detected!("avx") {
+        to.align_offset(64).min(bytes)
+    } else {
+        bytes
+    };
+    let count = (bytes - head) / 64;
+    let tail = head + 64 * count;
+    // SAFETY: the three parts make up the caller's ranges, and there are lines only with AVX.
+    unsafe {
+        to.copy_from_nonoverlapping(from, head);
+        if count > 0 {
+            lines(from.add(head).cast(), to.add(head).cast(), count);
+        }
+        to.add(tail)
+            .copy_from_nonoverlapping(from.add(tail), bytes - tail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cann_sys::{HcclDataType, HcclReduceOp};
+
+    use super::*;
+
+    #[test]
+    fn streaming_stores_give_what_cached_ones_do_at_any_alignment() {
+        let add = crate::reduce::kernel(
+            HcclDataType::HCCL_DATA_TYPE_INT8,
+            HcclReduceOp::HCCL_REDUCE_SUM,
+        )
+        .unwrap();
+        for (start, bytes) in [(0, 0), (1, 5), (3, 64), (17, 2 * BLOCK + 77)] {
+            let mut input: Vec<u8> = (0..bytes).map(|index| (index % 83) as u8).collect();
+            let mut outputs = [(); 3].map(|()| vec![255; start + bytes + 1]);
+            let [copied, first, second] = outputs
+                .each_mut()
+                .map(|output| output[start..].as_mut_ptr());
+            // SAFETY: every range holds `bytes`.
+            unsafe {
+                Stores::Streaming.copy(input.as_ptr(), copied, bytes);
+                Stores::Streaming.reduce(add, 1, &[input.as_mut_ptr(); 3], &[first, second], bytes);
+            }
+            for (output, factor) in outputs.iter().zip([1, 3, 3]) {
+                let scaled = input.iter().map(|value| value * factor).collect();
+                assert_eq!(*output, [vec![255; start], scaled, vec![255]].concat());
+            }
         }
     }
 }

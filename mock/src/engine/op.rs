@@ -12,7 +12,7 @@ use std::{
 
 use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
 
-use super::{Collective, Comm, Transfer};
+use super::{Collective, Comm, Transfer, transfer::Fronts};
 use crate::{
     error::{Fail, Result},
     memory::Access,
@@ -41,6 +41,7 @@ pub(crate) struct Op {
     pub(super) doom: Option<Fail>,
     pub(super) ticket: u64,
     started: bool,
+    fronts: Fronts,
     /// When it was first found to be stuck.
     pub(super) stuck_since: Option<Instant>,
 }
@@ -48,15 +49,17 @@ pub(crate) struct Op {
 impl Op {
     #[inline]
     pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Self {
-        if let Action::Batch(batch) = &mut action {
-            Transfer::chain(batch, comm.size);
-        }
+        let fronts = match &mut action {
+            Action::Batch(batch) => Transfer::chain(batch, comm.size),
+            _ => Fronts::new(),
+        };
         Self {
             comm,
             action,
             doom: None,
             ticket: 0,
             started: false,
+            fronts,
             stuck_since: None,
         }
     }
@@ -134,8 +137,8 @@ impl Op {
         }
         let mut advance = || match &mut self.action {
             Action::Collective(collective) => collective.poll(comm),
-            Action::Transfer(transfer) => Transfer::poll_all(slice::from_mut(transfer), comm),
-            Action::Batch(batch) => Transfer::poll_all(batch, comm),
+            Action::Transfer(transfer) => transfer.poll(comm),
+            Action::Batch(batch) => Transfer::poll_batch(batch, &mut self.fronts, comm),
         };
         // What the peers did before the group failed still counts.
         let failed = comm.check();

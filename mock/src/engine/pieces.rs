@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use cann_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
 use smallvec::SmallVec;
 
-use super::{Call, Comm, Kind, Part, Route, collective::mismatch, moves, region::MAX_RANKS};
+use super::{
+    Call, Comm, Kind, Part, Route, collective::mismatch, moves::Stores, region::MAX_RANKS,
+};
 use crate::{
     error::{Fail, Result},
     reduce::{self, Combine},
@@ -131,6 +133,8 @@ impl<'a> Pieces<'a> {
 
     fn run(&self, piece: u32) -> Result {
         let (call, bytes, index) = (self.call, self.call.bytes(), piece as usize);
+        let (sent, received) = call.extents(call.root, self.comm.size);
+        let stores = Stores::for_total((sent + received) * self.comm.size as usize);
         let (root, own) = (call.root as usize, self.recvs[index]);
         let from = |buffers: &[*mut u8], start| {
             buffers
@@ -141,11 +145,11 @@ impl<'a> Pieces<'a> {
         let reduce = |inputs: &[*mut u8], outputs: &[*mut u8], bytes| {
             // SAFETY: each caller below passes ranges within the mapped buffers.
             kernel(call).map(|kernel| unsafe {
-                moves::reduce(kernel, call.element(), inputs, outputs, bytes)
+                stores.reduce(kernel, call.element(), inputs, outputs, bytes)
             })
         };
         // SAFETY: as above.
-        let copy = |from: *mut u8, to: *mut u8, bytes| unsafe { moves::copy(from, to, bytes) };
+        let copy = |from: *mut u8, to: *mut u8, bytes| unsafe { stores.copy(from, to, bytes) };
         match call.kind {
             Kind::AllReduce | Kind::Reduce => {
                 let Part { start, bytes } = self.slice(piece);
@@ -171,7 +175,7 @@ impl<'a> Pieces<'a> {
                 let mut outputs = from(&self.recvs, start);
                 outputs.swap_remove(root);
                 // SAFETY: the slice lies within every rank's buffer.
-                unsafe { moves::spread(self.sends[root].wrapping_add(start), &outputs, bytes) };
+                unsafe { stores.spread(self.sends[root].wrapping_add(start), &outputs, bytes) };
             }
             Kind::Scatter => copy(self.sends[root].wrapping_add(index * bytes), own, bytes),
             Kind::AllGather | Kind::AlltoAll => {

@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
-use super::{Call, Comm, Kind, moves, region::Post};
+use smallvec::SmallVec;
+
+use super::{Call, Comm, Kind, moves::Stores, region::Post};
 use crate::{
     error::{Fail, Result},
     memory::{Access, Span},
@@ -12,6 +14,9 @@ use crate::{
 
 /// From this size the sender copies half, while the receiver copies the other.
 const SHARED_BYTES: usize = 32 << 10;
+
+/// The indices of the items of a batch that are under way.
+pub(super) type Fronts = SmallVec<[u32; 4]>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -28,8 +33,8 @@ pub(crate) struct Transfer {
     pub(super) span: Span,
     /// Its place among the messages between the two ranks, from 1, once it has started.
     pub(super) number: u64,
-    /// In a batch, the earlier item with the same peer and direction.
-    after: Option<usize>,
+    /// In a batch, the next item with the same peer and direction.
+    next: Option<u32>,
     phase: Phase,
 }
 
@@ -41,7 +46,7 @@ impl Transfer {
             call,
             span,
             number: 0,
-            after: None,
+            next: None,
             phase: Phase::Queued,
         }
     }
@@ -59,29 +64,34 @@ impl Transfer {
         }
     }
 
-    /// Orders the items of a batch that share a channel. The others do not block each other.
-    pub(super) fn chain(batch: &mut [Self], size: u32) {
-        let mut last =
-            smallvec::SmallVec::<[[Option<usize>; 2]; 16]>::from_elem([None; 2], size as usize);
-        for (index, item) in batch.iter_mut().enumerate() {
-            item.after = last[item.call.root as usize][usize::from(item.sends())].replace(index);
+    /// Chains the items of a batch that share a channel, and returns the first of each chain.
+    pub(super) fn chain(batch: &mut [Self], size: u32) -> Fronts {
+        let mut first = SmallVec::<[[Option<u32>; 2]; 16]>::from_elem([None; 2], size as usize);
+        for (index, item) in batch.iter_mut().enumerate().rev() {
+            item.next =
+                first[item.call.root as usize][usize::from(item.sends())].replace(index as u32);
         }
+        first.into_iter().flatten().flatten().collect()
     }
 
-    #[inline]
-    pub(super) fn poll_all(batch: &mut [Self], comm: &Comm) -> Result<bool> {
-        // Everything is posted before anything is copied, so that peers can start at once.
-        for step in [Self::post, Self::advance] {
-            for index in 0..batch.len() {
-                if batch[index]
-                    .after
-                    .is_none_or(|earlier| batch[earlier].phase == Phase::Done)
-                {
-                    step(&mut batch[index], comm)?;
-                }
+    /// Returns whether the batch is over. Chains do not block each other.
+    pub(super) fn poll_batch(batch: &mut [Self], fronts: &mut Fronts, comm: &Comm) -> Result<bool> {
+        // All are posted before any is copied, so that peers can start at once.
+        fronts
+            .iter()
+            .try_for_each(|&front| batch[front as usize].post(comm))?;
+        let mut index = 0;
+        while let Some(&front) = fronts.get(index) {
+            match (
+                batch[front as usize].poll(comm)?,
+                batch[front as usize].next,
+            ) {
+                (false, _) => index += 1,
+                (true, Some(next)) => fronts[index] = next,
+                (true, None) => _ = fronts.swap_remove(index),
             }
         }
-        Ok(batch.iter().all(|item| item.phase == Phase::Done))
+        Ok(fronts.is_empty())
     }
 
     /// This rank's post, and the peer's.
@@ -112,7 +122,9 @@ impl Transfer {
         let (own, _) = self.posts(comm);
         if self.sends() && self.span.bytes <= comm.region.channel_bytes() {
             // SAFETY: the span is mapped, and fits the payload.
-            unsafe { moves::copy(self.span.host, comm.region.payload(own), self.span.bytes) };
+            unsafe {
+                Stores::Cached.copy(self.span.host, comm.region.payload(own), self.span.bytes)
+            };
         }
         own.publish(self.number, &self.call, self.span.offset, self.span.offset);
         comm.region.seat(self.call.root).bell.ring();
@@ -120,7 +132,7 @@ impl Transfer {
     }
 
     #[inline]
-    fn advance(&mut self, comm: &Comm) -> Result {
+    pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         self.post(comm)?;
         let ((own, peer), bytes) = (self.posts(comm), self.span.bytes);
         // The receiver copies the bytes before this point, and the sender the rest.
@@ -142,7 +154,9 @@ impl Transfer {
             if bytes <= comm.region.channel_bytes() {
                 if !self.sends() {
                     // SAFETY: the sender has posted as many bytes as the span holds.
-                    unsafe { moves::copy(comm.region.payload(peer), self.span.host, bytes) };
+                    unsafe {
+                        Stores::Cached.copy(comm.region.payload(peer), self.span.host, bytes)
+                    };
                 }
                 self.phase = Phase::Done;
             } else if mine.is_empty() {
@@ -158,7 +172,13 @@ impl Transfer {
                 };
                 comm.working(|| {
                     // SAFETY: both buffers are mapped, and hold `bytes`.
-                    unsafe { moves::copy(from.add(mine.start), to.add(mine.start), mine.len()) };
+                    unsafe {
+                        Stores::for_total(2 * bytes).copy(
+                            from.add(mine.start),
+                            to.add(mine.start),
+                            mine.len(),
+                        )
+                    };
                     Ok(())
                 })?;
                 own.done.store(self.number, Release);
@@ -171,7 +191,7 @@ impl Transfer {
         {
             self.phase = Phase::Done;
         }
-        Ok(())
+        Ok(self.phase == Phase::Done)
     }
 
     #[cold]

@@ -13,17 +13,20 @@ use parking_lot::Mutex;
 
 use super::{Stream, Task};
 use crate::{
+    context::Context,
     error::{Fail, Result},
     handle::Handles,
 };
 
 pub(crate) static GRAPHS: Handles<Capture> = Handles::new(4);
+/// `ACL_ERROR_STREAM_CAPTURE_CONFLICT`.
+const CAPTURE_CONFLICT: i32 = 107_032;
 /// The captures under way.
 static ACTIVE: Mutex<Vec<Arc<Capture>>> = Mutex::new(Vec::new());
 
 /// A capture and, once it has ended, its graph.
 pub(crate) struct Capture {
-    device: u32,
+    context: Context,
     mode: aclmdlRICaptureMode,
     thread: ThreadId,
     state: Mutex<State>,
@@ -47,6 +50,12 @@ struct Branch {
 }
 
 impl State {
+    fn began_on(&self, stream: &Stream) -> bool {
+        self.branches
+            .first()
+            .is_some_and(|first| first.stream.id == stream.id)
+    }
+
     fn check(&self) -> Result {
         self.invalidated.as_ref().map_or(Ok(()), |cause| {
             let message = format!("the capture was invalidated: {cause}");
@@ -87,49 +96,38 @@ impl Stream {
     /// `done` completes "it cannot be ...".
     #[inline]
     pub(crate) fn refuse_if_capturing(&self, done: &str) -> Result {
-        self.capture().map_or(Ok(()), |capture| {
+        self.capture().map_or(Ok(()), |_| {
             let message = format!("{self} is capturing, so it cannot be {done}");
-            Err(capture.invalidate(ACL_ERROR_RT_STREAM_CAPTURED, message))
+            Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURED, message))
         })
     }
 }
 
-/// Refuses a synchronous memory call while a capture whose mode forbids it is under way.
-pub(crate) fn refuse_synchronous_call() -> Result {
-    let forbids = |capture: &&Arc<Capture>| match capture.mode {
-        aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_GLOBAL => true,
-        aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL => {
-            capture.thread == thread::current().id()
-        }
-        _ => false,
+/// Refuses a synchronous memory call, with `code`, while a capture in the thread's context forbids it.
+pub(crate) fn refuse_synchronous_call(code: i32) -> Result {
+    use aclmdlRICaptureMode as Mode;
+    let context = Context::current()?;
+    let forbids = |capture: &Arc<Capture>| match capture.mode {
+        _ if capture.context != context => false,
+        Mode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL => capture.thread == thread::current().id(),
+        mode => mode == Mode::ACL_MODEL_RI_CAPTURE_MODE_GLOBAL,
     };
-    let capture = ACTIVE.lock().iter().find(forbids).cloned();
-    capture.map_or(Ok(()), |capture| {
+    if ACTIVE.lock().iter().any(forbids) {
         let message = "a synchronous copy or fill would not be part of the graph that is being \
-                       captured; use the asynchronous form, or the relaxed capture mode";
-        Err(capture.invalidate(ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT, message.into()))
-    })
+                       captured; enqueue it on pinned memory, or use the relaxed capture mode";
+        return Err(Fail::new(code, message));
+    }
+    Ok(())
 }
 
-/// Spoils the capture of a stream that is being destroyed.
+/// Spoils the capture of a stream that is destroyed with its context.
 pub(super) fn abandon(stream: &Stream) {
     if let Some(capture) = stream.capture() {
-        capture.invalidate(
-            ACL_ERROR_RT_STREAM_CAPTURED,
-            format!("{stream} was destroyed"),
-        );
-        if capture.state.lock().branch_zero_is(stream) {
+        capture.invalidate(&format!("{stream} was destroyed"));
+        if capture.state.lock().began_on(stream) {
             capture.close();
             GRAPHS.remove(capture.handle());
         }
-    }
-}
-
-impl State {
-    fn branch_zero_is(&self, stream: &Stream) -> bool {
-        self.branches
-            .first()
-            .is_some_and(|first| first.stream.id == stream.id)
     }
 }
 
@@ -146,7 +144,7 @@ impl Capture {
             seen: vec![0],
         }];
         let capture = Arc::new(Self {
-            device: stream.device(),
+            context: stream.context,
             mode,
             thread: thread::current().id(),
             state: Mutex::new(State {
@@ -169,13 +167,15 @@ impl Capture {
         self.state.lock().invalidated.is_some()
     }
 
-    /// Dooms the capture, and returns the failure of the call that did it.
-    pub(crate) fn invalidate(&self, code: i32, message: String) -> Fail {
+    pub(super) fn is_open(&self) -> bool {
+        !self.state.lock().branches.is_empty()
+    }
+
+    fn invalidate(&self, cause: &str) {
         self.state
             .lock()
             .invalidated
-            .get_or_insert_with(|| message.clone());
-        Fail::new(code, message)
+            .get_or_insert_with(|| cause.into());
     }
 
     pub(super) fn add(&self, stream: &Stream, task: Task) -> Result {
@@ -197,16 +197,14 @@ impl Capture {
     /// Has `stream` wait for a recording, which draws it into the capture.
     pub(super) fn join(self: &Arc<Self>, stream: &Arc<Stream>, recording: usize) -> Result {
         let other = stream.capture();
-        let mut state = self.state.lock();
-        if state.branches.is_empty()
-            || other
-                .as_ref()
-                .is_some_and(|other| !Arc::ptr_eq(other, self))
-        {
-            let message =
-                "the event was last recorded in another capture, or in one that has ended";
-            return Err(Fail::new(ACL_ERROR_RT_EVENT_CAPTURED, message));
+        if let Some(other) = other.as_ref().filter(|other| !Arc::ptr_eq(other, self)) {
+            let message = format!("{stream} waited for an event of another capture");
+            [self, other]
+                .iter()
+                .for_each(|capture| capture.invalidate(&message));
+            return Err(Fail::new(CAPTURE_CONFLICT, message));
         }
+        let mut state = self.state.lock();
         if other.is_none() {
             state.check()?;
             let seen = vec![0; state.branches.len() + 1];
@@ -222,12 +220,13 @@ impl Capture {
         seen.iter_mut()
             .zip(recorded)
             .for_each(|(seen, recorded)| *seen = recorded.max(*seen));
+        seen[branch] += 1;
         Ok(())
     }
 
     pub(crate) fn end(stream: &Stream) -> Result<aclmdlRI> {
         let capture = stream.capture().ok_or_else(|| not_capturing(stream))?;
-        if !capture.state.lock().branch_zero_is(stream) {
+        if !capture.state.lock().began_on(stream) {
             let message = format!("the capture did not begin on {stream}");
             return Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURE_UNMATCHED, message));
         }
@@ -270,7 +269,7 @@ impl Capture {
             true => Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null"),
             false => Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed")),
         })?;
-        if !graph.state.lock().branches.is_empty() {
+        if graph.is_open() {
             return Err(Fail::new(
                 ACL_ERROR_RT_MODEL_CAPTURED,
                 "the graph is still being captured",
@@ -281,10 +280,10 @@ impl Capture {
 
     pub(crate) fn replay(&self, stream: &Arc<Stream>) -> Result {
         stream.refuse_if_capturing("given a graph to replay")?;
-        if stream.device() != self.device {
+        if stream.device() != self.context.device {
             let message = format!(
                 "the graph is of device {}, so {stream} cannot replay it",
-                self.device
+                self.context.device
             );
             return Err(Fail::new(ACL_ERROR_RT_MODEL_CONTEXT, message));
         }

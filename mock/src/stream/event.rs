@@ -18,25 +18,38 @@ pub(crate) static EVENTS: Handles<Event> = Handles::new(3);
 
 pub(crate) struct Event {
     timed: bool,
+    /// Made by `aclrtCreateEventExWithFlag`, which alone makes events that a capture takes.
+    capturable: bool,
     /// Held while recording, so that the numbers of recordings follow their order.
-    latest: Mutex<(u64, Latest)>,
+    latest: Mutex<Latest>,
     /// The highest recording that has run, and when; no time if it was given up.
     stamp: Mutex<(u64, Option<Instant>)>,
 }
 
-#[derive(Clone)]
-enum Latest {
-    Never,
-    At(Mark),
-    /// In a capture, after this many of its tasks.
-    Captured(Weak<Capture>, usize),
+#[derive(Clone, Default)]
+struct Latest {
+    /// The number and place of the last recording outside a capture.
+    queued: Option<(u64, Mark)>,
+    /// The capture and the number there of a later recording. It counts while the capture lasts.
+    captured: Option<(Weak<Capture>, usize)>,
+}
+
+impl Latest {
+    fn captured(&self) -> Option<(Arc<Capture>, usize)> {
+        let (capture, recording) = self.captured.as_ref()?;
+        Some((
+            capture.upgrade().filter(|capture| capture.is_open())?,
+            *recording,
+        ))
+    }
 }
 
 impl Event {
-    pub(crate) fn create(timed: bool) -> Result<aclrtEvent> {
+    pub(crate) fn create(timed: bool, capturable: bool) -> Result<aclrtEvent> {
         let event = Self {
             timed,
-            latest: Mutex::new((0, Latest::Never)),
+            capturable,
+            latest: Mutex::default(),
             stamp: Mutex::new((0, None)),
         };
         let handle = EVENTS.insert(Arc::new(event));
@@ -52,19 +65,32 @@ impl Event {
 
     pub(crate) fn record(self: &Arc<Self>, stream: &Arc<Stream>) -> Result {
         let mut latest = self.latest.lock();
-        let recording = latest.0 + 1;
-        let place = match stream.capture() {
-            Some(capture) => Latest::Captured(Arc::downgrade(&capture), capture.record(stream)?),
-            None => {
-                let position = stream.enqueue(Task::Record(self.clone(), recording))?;
-                Latest::At(Mark {
-                    stream: stream.clone(),
-                    position,
-                })
-            }
+        if let Some(capture) = self.capture_of(stream)? {
+            latest.captured = Some((Arc::downgrade(&capture), capture.record(stream)?));
+            return Ok(());
+        }
+        let recording = latest.queued.as_ref().map_or(1, |(last, _)| last + 1);
+        let position = stream.enqueue(Task::Record(self.clone(), recording))?;
+        let mark = Mark {
+            stream: stream.clone(),
+            position,
         };
-        *latest = (recording, place);
+        *latest = Latest {
+            queued: Some((recording, mark)),
+            captured: None,
+        };
         Ok(())
+    }
+
+    /// The capture that `stream` is in, which must be able to take this event.
+    fn capture_of(&self, stream: &Stream) -> Result<Option<Arc<Capture>>> {
+        match stream.capture() {
+            Some(_) if !self.capturable => Err(Fail::new(
+                ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+                "a capture takes only events from aclrtCreateEventExWithFlag",
+            )),
+            capture => Ok(capture),
+        }
     }
 
     pub(super) fn stamp(&self, recording: u64, time: Option<Instant>) {
@@ -76,28 +102,31 @@ impl Event {
 
     /// Makes later work on `stream` wait for the latest recording.
     pub(crate) fn hold(&self, stream: &Arc<Stream>) -> Result {
-        let latest = self.latest.lock().1.clone();
-        match (latest, stream.capture()) {
-            (Latest::At(mark), None) => stream.submit(Task::Wait(mark)),
-            (Latest::At(_), Some(capture)) => Err(capture.invalidate(
+        let (latest, capturing) = (
+            self.latest.lock().clone(),
+            self.capture_of(stream)?.is_some(),
+        );
+        match (latest.captured(), latest.queued) {
+            (Some((capture, recording)), _) => capture.join(stream, recording),
+            (None, Some(_)) if capturing => Err(Fail::new(
                 ACL_ERROR_RT_CAPTURE_DEPENDENCY,
-                format!("{stream} is capturing, and cannot wait for an event that was recorded outside the capture"),
+                format!(
+                    "{stream} is capturing, and cannot wait for an event from outside the capture"
+                ),
             )),
-            (Latest::Captured(capture, tasks), _) => match capture.upgrade() {
-                Some(capture) => capture.join(stream, tasks),
-                None => Err(captured()),
-            },
-            (Latest::Never, _) => Ok(()),
+            (None, Some((_, mark))) => stream.submit(Task::Wait(mark)),
+            (None, None) => Ok(()),
         }
     }
 
     /// The latest recording's number and place, for the host to wait for.
     pub(crate) fn mark(&self) -> Result<Option<(u64, Mark)>> {
-        match self.latest.lock().clone() {
-            (_, Latest::Never) => Ok(None),
-            (recording, Latest::At(mark)) => Ok(Some((recording, mark))),
-            (_, Latest::Captured(..)) => Err(captured()),
+        let latest = self.latest.lock().clone();
+        if latest.captured().is_some() {
+            let message = "the event is part of a capture, so the host cannot ask about it";
+            return Err(Fail::new(ACL_ERROR_RT_EVENT_CAPTURED, message));
         }
+        Ok(latest.queued)
     }
 
     fn check_ran(&self, recording: u64, mark: &Mark) -> Result {
@@ -142,9 +171,4 @@ impl Event {
             format!("an event {problem}"),
         ))
     }
-}
-
-fn captured() -> Fail {
-    let message = "the event was last recorded in a capture, so it orders only that graph's work";
-    Fail::new(ACL_ERROR_RT_EVENT_CAPTURED, message)
 }

@@ -271,11 +271,6 @@ impl Stream {
         failure.take().map_or(Ok(()), Err)
     }
 
-    /// Waits for all that is queued, with no deadline, and leaves failures to be reported later.
-    pub(crate) fn wait_for_queued(&self) {
-        self.wait(self.queue.issued(), None);
-    }
-
     /// Whether all that is queued has run.
     pub(crate) fn is_idle(&self) -> Result<bool> {
         self.refuse_if_capturing("queried")?;

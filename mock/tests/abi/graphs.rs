@@ -47,7 +47,24 @@ fn what_is_illegal_in_a_capture_is_refused() {
     let (stream, side) = (Stream::on(0), Stream::on(0));
     let (x, outside) = (Buffer::filled(0, 1), event());
     ok!(aclrtRecordEvent(outside, side.0));
-    let illegal: [(&dyn Fn() -> Outcome, i32); 4] = [
+    let illegal: [(&dyn Fn() -> Outcome, i32); 6] = [
+        (
+            &|| c!(aclrtDestroyStream(stream.0)),
+            ACL_ERROR_RT_STREAM_CAPTURED,
+        ),
+        (
+            &|| {
+                c!(aclrtMemcpyAsync(
+                    x.at,
+                    4,
+                    [0].as_ptr().cast(),
+                    4,
+                    aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE,
+                    stream.0
+                ))
+            },
+            ACL_ERROR_RT_PARAM_INVALID,
+        ),
         (&|| stream.sync(), ACL_ERROR_RT_STREAM_CAPTURED),
         (
             &|| c!(aclrtStreamQuery(stream.0, &mut aclrtStreamStatus(0))),
@@ -62,11 +79,11 @@ fn what_is_illegal_in_a_capture_is_refused() {
             ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT,
         ),
     ];
+    begin(&stream);
     for (call, code) in illegal {
-        begin(&stream);
         fails(call(), code, &["captur"]);
-        let _ = end(&stream);
     }
+    end(&stream).unwrap();
     begin(&stream);
     order(&stream, &side);
     fill(&side, &x, 1);
@@ -77,6 +94,31 @@ fn what_is_illegal_in_a_capture_is_refused() {
     );
     fails(end(&stream), ACL_ERROR_RT_STREAM_NOT_CAPTURED, &[]);
     assert_eq!((side.sync(), x.read()), (Ok(()), vec![0]));
+}
+
+#[test]
+fn an_event_between_two_captures_spoils_both() {
+    let (first, second, event) = (Stream::on(0), Stream::on(0), event());
+    [&first, &second].into_iter().for_each(begin);
+    ok!(aclrtRecordEvent(event, first.0));
+    fails(
+        c!(aclrtSynchronizeEvent(event)),
+        ACL_ERROR_RT_EVENT_CAPTURED,
+        &[],
+    );
+    fails(
+        c!(aclrtStreamWaitEvent(second.0, event)),
+        107_032,
+        &["another capture"],
+    );
+    for stream in [first, second] {
+        fails(
+            end(&stream),
+            ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED,
+            &["another capture"],
+        );
+    }
+    ok!(aclrtSynchronizeEvent(event));
 }
 
 #[test]
