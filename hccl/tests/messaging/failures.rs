@@ -19,8 +19,7 @@ use crate::fixture::*;
 on_both_transports!(
     a_killed_peer_fails_its_requests,
     a_frozen_peer_fails_its_requests,
-    a_lost_peer_leaves_the_others_alone,
-    an_idle_peer_is_not_lost,
+    a_lost_peer_leaves_idle_ones_alone,
     dropping_delivers_what_was_sent,
     closing_reports_what_was_never_received,
     a_receive_that_has_started_survives_both_ends_closing,
@@ -117,10 +116,11 @@ fn a_frozen_peer_fails_its_requests(transport: &Transport) -> Result<()> {
     lose_victim(transport, Signal::STOP, "silent for 1.5s")
 }
 
-fn a_lost_peer_leaves_the_others_alone(transport: &Transport) -> Result<()> {
+fn a_lost_peer_leaves_idle_ones_alone(transport: &Transport) -> Result<()> {
     let [a, b, c] = transport.group(&impatient());
     let clone = c.clone();
     c.close(LONG)?;
+    thread::sleep(Duration::from_secs(2));
     assert_error(
         clone.try_probe(0, 0).unwrap_err(),
         ErrorKind::Poisoned,
@@ -135,12 +135,6 @@ fn a_lost_peer_leaves_the_others_alone(transport: &Transport) -> Result<()> {
     drop(a.isend(vec![1u8], 1, 0)?);
     assert_eq!(b.recv::<u8>(0, 0, LONG)?, [1]);
     Ok(())
-}
-
-fn an_idle_peer_is_not_lost(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.group(&impatient());
-    thread::sleep(Duration::from_secs(2));
-    a.check(1).and(b.check(0))
 }
 
 fn dropping_delivers_what_was_sent(transport: &Transport) -> Result<()> {

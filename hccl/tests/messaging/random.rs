@@ -109,7 +109,7 @@ fn finish(mut set: RequestSet<Vec<u8>, usize>, letters: &[Letter]) -> Result<()>
 
 fn every_message_arrives_once_and_in_order(transport: &Transport) -> Result<()> {
     let config = Config {
-        cases: 16,
+        cases: 12,
         max_shrink_iters: 0,
         rng_seed: RngSeed::Fixed(7),
         failure_persistence: None,

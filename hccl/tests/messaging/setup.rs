@@ -1,9 +1,9 @@
 //! Forming endpoints by address and from a rank table.
 
-use std::{io::Write, net::TcpStream, thread};
+use std::{env, io::Write, net::TcpStream, process::Command, thread};
 
 use hccl::{
-    ErrorKind, Result, Secret,
+    Device, ErrorKind, Result, Secret,
     messaging::{Endpoint, Listener, Options},
 };
 
@@ -106,4 +106,39 @@ fn libhccd_names_absent_ranks_and_refuses_a_second_table() {
     let _pair = transport.pair();
     let error = Endpoint::over_hccd(&table(3), 2, &hasty).unwrap_err();
     assert_error(error, ErrorKind::Unavailable, "one rank table per process");
+}
+
+/// Runs the calling test again on the mock of `release`, and says whether this is that run.
+fn on_release(release: &str) -> bool {
+    if env::var("HCCL_MOCK_RELEASE").is_ok_and(|ours| ours == release) {
+        return true;
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap()]);
+    command.envs([("HCCL_RS_BACKEND", "mock"), ("HCCL_MOCK_RELEASE", release)]);
+    let report = String::from_utf8(command.output().unwrap().stdout).unwrap();
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    false
+}
+
+#[test]
+fn a_release_without_libhccd_points_to_tcp() {
+    if on_release("9.0.0") {
+        let error = Endpoint::over_hccd(&table(2), 0, &Options::new()).unwrap_err();
+        assert_error(error, ErrorKind::Unsupported, "TCP");
+    }
+}
+
+#[test]
+fn a_release_without_one_sided_calls_refuses_device_memory() -> Result<()> {
+    if on_release("8.1.RC1") {
+        let [a, _b] = Transport::Tcp.pair();
+        let refused = a.isend(Device::new(0)?.alloc::<u8>(4)?.into_shared(), 1, 0);
+        assert_error(
+            refused.unwrap_err(),
+            ErrorKind::Unsupported,
+            "one-sided calls",
+        );
+    }
+    Ok(())
 }

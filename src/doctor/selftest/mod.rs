@@ -11,6 +11,7 @@ mod groups;
 mod in_place;
 mod low_latency;
 mod memory;
+mod messaging;
 mod one_sided;
 mod point_to_point;
 mod supervisor;
@@ -33,6 +34,7 @@ const FEATURES: &[&[Case]] = &[
     groups::CASES,
     asynchronous::CASES,
     graphs::CASES,
+    messaging::CASES,
     low_latency::CASES,
 ];
 

@@ -144,7 +144,14 @@ impl<P> Comm<P> {
     pub(super) fn new(table: String, rank: usize, device: PhysicalId) -> Result<Self> {
         let api = Runtime::get()?
             .hccd_api()
-            .map_err(|error| error.with_hint("use the TCP transport, which needs no library"))?;
+            .and_then(|api| match api.HcclInitComm {
+                Some(_) => Ok(api),
+                None => Err(acl::internal::missing("HcclInitComm")),
+            });
+        let api = api.map_err(|error| {
+            (error.with_kind(ErrorKind::Unsupported))
+                .with_hint("connect by TCP, which needs no library")
+        })?;
         let mut process = lock(&PROCESS);
         if process.live > 0 && process.table != table {
             let message = "libhccd holds one rank table per process; drop the other endpoint first";

@@ -82,7 +82,7 @@ impl Endpoint {
     /// Connects the ranks of `table` through `libhccd.so`, and blocks until all have come.
     ///
     /// Each listens on its `device_ip` and `device_port`, with no secret. It carries host memory
-    /// only. CANN 8.5 and later lack the library on the host: that is [`ErrorKind::Unavailable`].
+    /// only. CANN 8.5 and later lack the library on the host: that is [`ErrorKind::Unsupported`].
     /// The library holds one table per process, so endpoints that live together must share theirs.
     #[doc(alias = "HcclInitComm")]
     pub fn over_hccd(table: &RankTable, rank: usize, options: &Options) -> Result<Self> {

@@ -1,0 +1,44 @@
+//! One process per rank, under any launcher: an all-reduce, and a message to the next rank.
+//!
+//! ```sh
+//! cargo build --bin hccl-rs --example launched
+//! target/debug/hccl-rs run -n 4 -- target/debug/examples/launched
+//! mpirun -n 4 target/debug/examples/launched
+//! torchrun --nproc-per-node 4 --no-python target/debug/examples/launched
+//! ```
+
+use std::time::Duration;
+
+use hccl::{
+    Comm, Launch, ReduceOp,
+    messaging::{Endpoint, Options},
+};
+
+const WAIT: Duration = Duration::from_secs(60);
+
+fn main() -> hccl::Result<()> {
+    let comm = Comm::from_env()?;
+    let (rank, size) = (comm.rank(), comm.size());
+    let stream = comm.device().new_stream()?;
+    let x = stream.upload(&[rank as i32 + 1; 1024])?;
+    let mut y = stream.zeros::<i32>(1024)?;
+    comm.all_reduce(&stream, &x, &mut y, ReduceOp::Sum)?;
+    let sums = stream.download(&y)?;
+    assert_eq!(sums, [(1..=size as i32).sum::<i32>(); 1024]);
+
+    if size > 1 {
+        let endpoint = Endpoint::from_env(&Options::new())?;
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let mut send = endpoint.isend(vec![rank as u64], next, 0)?;
+        assert_eq!(endpoint.recv::<u64>(previous, 0, WAIT)?, [previous as u64]);
+        send.wait(WAIT)?;
+    }
+
+    let launch = Launch::from_env()?;
+    println!(
+        "rank {rank} of {size} under {}: the sum is {}",
+        launch.launcher(),
+        sums[0]
+    );
+    Ok(())
+}

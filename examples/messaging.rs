@@ -1,0 +1,124 @@
+//! A client process sends prompts of unknown length to a server, which streams tokens back.
+//!
+//! The prompts use the request style, and the tokens a named channel with credits. With no
+//! arguments this is the server, and starts its own client: `cargo run --example messaging`.
+
+use std::{env, process::Command, time::Duration};
+
+use hccl::{
+    Error, ErrorKind, Result, Secret,
+    messaging::{Channel, Endpoint, EventKind, Listener, Options, RequestSet},
+};
+
+const WAIT: Duration = Duration::from_secs(60);
+const SERVER: usize = 0;
+const CLIENT: usize = 1;
+const PROMPT_TAG: u32 = 1;
+const PROMPT_LENGTHS: [u32; 5] = [3, 0, 100_000, 17, 4096];
+const TOKENS_PER_PROMPT: u32 = 20;
+
+fn main() -> Result<()> {
+    if let Some(address) = env::args().nth(1) {
+        return client(Endpoint::connect(
+            address,
+            &Secret::from_env()?,
+            &Options::new(),
+        )?);
+    }
+    let secret = format!(
+        "{:x}",
+        getrandom::u64().map_err(|error| Error::other(error.to_string()))?
+    );
+    let mut listener = Listener::bind("127.0.0.1:0", &Secret::new(&secret)?)?;
+    let mut child = Command::new(env::current_exe().map_err(Error::other)?)
+        .arg(listener.local_addr().to_string())
+        .env("HCCL_RS_SECRET", secret)
+        .spawn()
+        .map_err(Error::other)?;
+    let served = listener.accept(&Options::new()).and_then(server);
+    match child.wait().map_err(Error::other)? {
+        status if status.success() => served,
+        status => served.and(Err(Error::other(format!("the client ended with {status}")))),
+    }
+}
+
+/// Stands in for a model: token `n` is the prompt's sum plus `n`.
+fn server(endpoint: Endpoint) -> Result<()> {
+    let mut tokens: Channel<Vec<u64>> = endpoint.channel(CLIENT, "tokens", 4)?;
+    for _ in PROMPT_LENGTHS {
+        let message = endpoint.probe(CLIENT, PROMPT_TAG, WAIT)?;
+        println!("server: a prompt of {} tokens", message.len());
+        let buffer = vec![0u32; message.len()];
+        let prompt = message.receive(buffer)?.wait(WAIT)?;
+        let sum: u64 = prompt.into_iter().map(u64::from).sum();
+        for n in 0..TOKENS_PER_PROMPT {
+            send_with_credit(&endpoint, &mut tokens, vec![sum + u64::from(n)])?;
+        }
+    }
+    endpoint.close(WAIT)
+}
+
+/// A slow client holds the server here, with no more than four tokens on their way.
+fn send_with_credit(
+    endpoint: &Endpoint,
+    channel: &mut Channel<Vec<u64>>,
+    mut token: Vec<u64>,
+) -> Result<()> {
+    while let Err(refused) = channel.send(token, ()) {
+        if refused.error.kind() != ErrorKind::NotReady {
+            return Err(refused.error);
+        }
+        (token, ()) = refused.value;
+        let event = endpoint.next_event(WAIT)?;
+        while let Some(completion) = channel.sent() {
+            completion.result?;
+        }
+        channel.rearm(event.kind);
+    }
+    Ok(())
+}
+
+fn client(endpoint: Endpoint) -> Result<()> {
+    let mut prompts = RequestSet::new(&endpoint);
+    for len in PROMPT_LENGTHS {
+        prompts.push(
+            endpoint.isend(Vec::from_iter(1..=len), SERVER, PROMPT_TAG)?,
+            (),
+        )?;
+    }
+
+    let sums = PROMPT_LENGTHS.map(u64::from).map(|len| len * (len + 1) / 2);
+    let expected = Vec::from_iter(
+        sums.iter()
+            .flat_map(|&sum| (sum..).take(TOKENS_PER_PROMPT as usize)),
+    );
+    let mut channel: Channel<Vec<u64>> = endpoint.channel(SERVER, "tokens", 1)?;
+    let (mut started, mut tokens) = (0, Vec::new());
+    while tokens.len() < expected.len() {
+        let kind = endpoint.next_event(WAIT)?.kind;
+        match kind {
+            // After the last message, this event would tell of the server's leaving.
+            EventKind::MessageWaiting if started == expected.len() => continue,
+            EventKind::MessageWaiting => {
+                channel.receive(vec![0], ())?;
+                started += 1;
+            }
+            EventKind::ReceiveDone => {
+                while let Some(completion) = channel.received() {
+                    tokens.extend(completion.result?);
+                }
+            }
+            _ => {}
+        }
+        channel.rearm(kind);
+    }
+    assert_eq!(tokens, expected);
+
+    while !prompts.is_empty() {
+        for completion in prompts.wait_some(WAIT)? {
+            completion.result?;
+        }
+    }
+    println!("client: all {} tokens are right", tokens.len());
+    Ok(())
+}

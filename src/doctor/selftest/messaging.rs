@@ -1,0 +1,131 @@
+//! Tagged messages, between two threads on this host.
+
+use std::{
+    env,
+    net::{IpAddr, Ipv4Addr},
+    thread,
+    time::Duration,
+};
+
+use hccl::{
+    Backend, Device, Error, ErrorKind, Feature, PhysicalId, Result, Runtime, Secret,
+    link::{Link, Region},
+    messaging::{Endpoint, Listener, Options},
+    ranktable::{Entry, Format, RankTable},
+};
+
+use super::{
+    Case,
+    case::{PART, data, need_peer},
+    expect,
+};
+
+pub const CASES: &[Case] = &[
+    Case::alone("messaging/tcp", tcp),
+    Case::alone("messaging/device", device),
+    Case::alone("messaging/hccd", hccd),
+];
+
+const WAIT: Duration = Duration::from_secs(15);
+
+fn both(
+    first: impl FnOnce() -> Result<Endpoint>,
+    second: impl FnOnce() -> Result<Endpoint> + Send,
+) -> Result<[Endpoint; 2]> {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        Ok([first()?, second.join().expect("connecting does not panic")?])
+    })
+}
+
+fn options() -> Options {
+    Options::new().with_connect_timeout(WAIT)
+}
+
+fn over_tcp([first, second]: [Options; 2]) -> Result<[Endpoint; 2]> {
+    let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
+    let secret = Secret::new(random.to_string())?;
+    let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
+    let address = listener.local_addr();
+    both(
+        || listener.accept(&first),
+        || Endpoint::connect(address, &secret, &second),
+    )
+}
+
+/// An empty, a small and a large message, received in another order than they were sent.
+fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
+    let messages = [(0, 0), (1, PART), (2, 1000 * PART)];
+    for (tag, len) in messages {
+        drop(from.isend(data(tag as usize, len), 1, tag)?);
+    }
+    for (tag, len) in messages.into_iter().rev() {
+        expect(
+            "the message",
+            &to.recv::<f32>(0, tag, WAIT)?,
+            data(tag as usize, len),
+        )?;
+    }
+    from.close(WAIT).and(to.close(WAIT))
+}
+
+fn tcp(_: usize) -> Result<()> {
+    exchange(over_tcp([options(), options()])?)
+}
+
+fn device(devices: usize) -> Result<()> {
+    need_peer(devices)?;
+    let pool = |index| -> Result<_> {
+        let device = Device::new(index)?;
+        let (stream, pool) = (device.new_stream()?, device.alloc_aligned::<f32>(PART)?);
+        stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
+        stream.synchronize()?;
+        let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
+        Ok((stream, pool, options().with_device_pools(link)))
+    };
+    let ((_, source, first), (stream, target, second)) = (pool(0)?, pool(1)?);
+    let [from, to] = over_tcp([first, second])?;
+    let mut send = from.isend(source, 1, 0)?;
+    let target = to.probe(0, 0, WAIT)?.receive(target)?.wait(WAIT)?;
+    send.wait(WAIT)?;
+    expect("the message", &stream.download(&target)?, data(0, PART))
+}
+
+fn hccd(devices: usize) -> Result<()> {
+    need_peer(devices)?;
+    if !Runtime::get()?.supports(Feature::Hccd) {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "this host has no libhccd.so",
+        ));
+    }
+    let entry = |rank| -> Result<_> {
+        let card = Device::new(rank)?.physical_id()?;
+        let entry = Entry::new(rank, card).with_server_id("this one");
+        Ok(entry.with_device_ip(address_of(card)?))
+    };
+    let table = RankTable::build(Format::V1_0, [entry(0)?, entry(1)?])?;
+    let connect = |rank| Endpoint::over_hccd(&table, rank, &options());
+    exchange(both(|| connect(0), || connect(1))?)
+}
+
+/// libhccd moves everything by RDMA, so on hardware a loopback address will not do.
+fn address_of(card: PhysicalId) -> Result<IpAddr> {
+    if Runtime::get()?.backend() == Backend::Mock {
+        // Each process has addresses of its own, so that two selftests can run at once.
+        let [_, a, b, c] = std::process::id().to_be_bytes();
+        return Ok([0xfd00, 0, 0, 0, a.into(), b.into(), c.into(), card.0 as u16].into());
+    }
+    let table = env::var_os("RANK_TABLE_FILE")
+        .map(RankTable::read)
+        .transpose()?;
+    let mut entries = table
+        .iter()
+        .filter(|it| it.server_count() == Some(1))
+        .flat_map(RankTable::ranks);
+    let entry = entries.find(|entry| entry.physical_id() == card);
+    entry.and_then(Entry::device_ip).ok_or_else(|| {
+        let message = "it needs the cards' addresses; set RANK_TABLE_FILE to this server's table";
+        Error::new(ErrorKind::Unsupported, message)
+    })
+}
