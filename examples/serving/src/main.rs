@@ -1,0 +1,103 @@
+//! Generates text with GPT-2, sharded for tensor parallelism over one process per device.
+//!
+//! The arithmetic runs on the host, in place of kernels. All that the ranks exchange goes through
+//! device buffers and hccl-rs, as it would in a real server.
+
+#![forbid(unsafe_code)]
+
+mod cache;
+mod front_end;
+mod model;
+mod protocol;
+mod weights;
+mod worker;
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+use tokenizers::Tokenizer;
+
+use protocol::{Library, Request};
+use weights::Files;
+
+/// Generates text greedily with distilgpt2, on several Ascend devices or on the mock.
+#[derive(Parser)]
+struct Arguments {
+    /// The text to continue
+    #[arg(long, allow_hyphen_values = true, required_unless_present = "work_for")]
+    prompt: Option<String>,
+    /// The most tokens to generate
+    #[arg(long, default_value_t = 24)]
+    tokens: usize,
+    /// The ranks of a tensor-parallel group; it must divide the model's heads
+    #[arg(long, default_value_t = 1)]
+    tp: usize,
+    /// The library for the collectives
+    #[arg(long, value_enum, default_value = "hccl")]
+    lib: Library,
+    /// Prefill and decode in two groups, on twice the devices
+    #[arg(long)]
+    disaggregate: bool,
+    /// A folder with config.json, tokenizer.json and model.safetensors [default: distilbert/distilgpt2
+    /// from the Hugging Face hub, 350 MB]
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+    /// Print `prompt_ids`, `new_ids`, `text` and `backend` as JSON
+    #[arg(long)]
+    json: bool,
+    /// Be a worker of the front end at this address
+    #[arg(long, hide = true)]
+    work_for: Option<SocketAddr>,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    if let Some(front_end) = arguments.work_for {
+        return worker::serve(front_end);
+    }
+    let Arguments { tokens, tp, .. } = arguments;
+    let prompt = arguments.prompt.unwrap_or_default();
+    let files = Files::find(arguments.model.as_deref())?;
+    let shape = files.shape()?;
+    let tokenizer = Tokenizer::from_file(&files.tokenizer)
+        .map_err(|error| anyhow!(error))
+        .with_context(|| format!("reading {}", files.tokenizer.display()))?;
+    let encoding = tokenizer.encode(&*prompt, false);
+    let prompt_ids = encoding.map_err(|error| anyhow!(error))?.get_ids().to_vec();
+
+    ensure!(
+        !prompt_ids.is_empty(),
+        "the prompt is empty; give some text"
+    );
+    ensure!(tokens > 0, "--tokens must be 1 or more");
+    ensure!(
+        tokens.saturating_add(prompt_ids.len()) <= shape.n_positions,
+        "the prompt's {} tokens and {tokens} more exceed the model's {}; shorten either",
+        prompt_ids.len(),
+        shape.n_positions
+    );
+    ensure!(
+        tp > 0 && shape.n_head.is_multiple_of(tp),
+        "--tp {tp} does not divide the model's {} heads",
+        shape.n_head
+    );
+
+    let request = Request { prompt_ids, tokens };
+    let new_ids = front_end::generate(&files, tp, arguments.lib, arguments.disaggregate, &request)?;
+    let text = tokenizer
+        .decode(&new_ids, true)
+        .map_err(|error| anyhow!(error))?;
+    let backend = hccl::Runtime::get()?.backend().to_string();
+    if arguments.json {
+        let prompt_ids = request.prompt_ids;
+        let report = serde_json::json!({
+            "prompt_ids": prompt_ids, "new_ids": new_ids, "text": text, "backend": backend,
+        });
+        println!("{report}");
+    } else {
+        eprintln!("backend: {backend}");
+        println!("{prompt}{text}");
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! The tagged messages between the front end and its workers.
+
+use std::net::SocketAddr;
+
+use anyhow::Result;
+use hccl::messaging::Endpoint;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::weights::Files;
+
+#[derive(Clone, Copy, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Library {
+    Hccl,
+    Lccl,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    Both,
+    Prefill,
+    Decode,
+}
+
+/// A message, whose type has a tag of its own. Both ends are one binary, so it needs no version.
+pub trait Message: Serialize + DeserializeOwned {
+    const TAG: u32;
+}
+
+/// A worker's place.
+#[derive(Serialize, Deserialize)]
+pub struct Assignment {
+    pub files: Files,
+    pub library: Library,
+    pub role: Role,
+    pub rank: usize,
+    pub size: usize,
+    pub device: usize,
+}
+
+/// From rank 0 of a group, by way of the front end, to all of it.
+#[derive(Serialize, Deserialize)]
+pub struct Root(pub Vec<u8>);
+
+/// From a prefill rank, by way of the front end, to the decode rank of the same number.
+#[derive(Serialize, Deserialize)]
+pub struct CacheAddress(pub SocketAddr);
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub prompt_ids: Vec<u32>,
+    pub tokens: usize,
+}
+
+/// The tokens that a worker has made. Every worker ends with one.
+#[derive(Serialize, Deserialize)]
+pub struct Reply(pub Vec<u32>);
+
+macro_rules! tags {
+    ($($message:ident = $tag:literal),*) => {$(
+        impl Message for $message {
+            const TAG: u32 = $tag;
+        }
+    )*};
+}
+tags!(
+    Assignment = 1,
+    Root = 2,
+    CacheAddress = 3,
+    Request = 4,
+    Reply = 5
+);
+
+/// An endpoint of two ranks: the front end and one worker.
+pub struct Line(pub Endpoint);
+
+impl Line {
+    pub fn tell<M: Message>(&self, message: &M) -> Result<()> {
+        // The request goes on after it is dropped.
+        drop((self.0).isend(serde_json::to_vec(message)?, 1 - self.0.rank(), M::TAG)?);
+        Ok(())
+    }
+
+    pub fn hear<M: Message>(&self) -> Result<M> {
+        let timeout = hccl::Runtime::get()?.timeout();
+        let bytes = self.0.recv::<u8>(1 - self.0.rank(), M::TAG, timeout)?;
+        Ok(serde_json::from_slice(&bytes)?)
+    }
+}

@@ -1,0 +1,110 @@
+//! Finding the model's files, and reading its tensors.
+
+use std::{
+    fs::{self, File},
+    io::Read,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use hf_hub::api::sync::ApiBuilder;
+use ndarray::{Array, Dimension, IntoDimension};
+use safetensors::{Dtype, tensor::Metadata};
+use serde::{Deserialize, Serialize};
+
+const HUB_MODEL: &str = "distilbert/distilgpt2";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Files {
+    config: PathBuf,
+    pub tokenizer: PathBuf,
+    weights: PathBuf,
+}
+
+/// The fields of a GPT-2 `config.json`.
+#[derive(Deserialize)]
+pub struct Shape {
+    pub n_embd: usize,
+    pub n_head: usize,
+    pub n_layer: usize,
+    pub n_positions: usize,
+    pub vocab_size: usize,
+    pub eos_token_id: u32,
+    pub layer_norm_epsilon: f32,
+}
+
+impl Files {
+    /// Those in `folder`, or else the hub's, which are downloaded once.
+    pub fn find(folder: Option<&Path>) -> Result<Self> {
+        let file = |name: &str| match folder {
+            Some(folder) => Ok(folder.join(name)),
+            None => (ApiBuilder::from_env().build())
+                .and_then(|hub| hub.model(HUB_MODEL.into()).get(name))
+                .with_context(|| format!("fetching {name} of {HUB_MODEL}; or pass --model DIR")),
+        };
+        Ok(Self {
+            config: file("config.json")?,
+            tokenizer: file("tokenizer.json")?,
+            weights: file("model.safetensors")?,
+        })
+    }
+
+    pub fn shape(&self) -> Result<Shape> {
+        let read = || -> Result<Shape> {
+            let text = fs::read_to_string(&self.config)?;
+            Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+        };
+        read().with_context(|| format!("reading the GPT-2 config {}", self.config.display()))
+    }
+
+    pub fn open(&self) -> Result<Tensors> {
+        Tensors::open(&self.weights).with_context(|| format!("reading {}", self.weights.display()))
+    }
+}
+
+/// A safetensors file, read a tensor at a time so that a rank never holds all of it.
+pub struct Tensors {
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Tensors {
+    fn open(path: &Path) -> Result<Self> {
+        let (mut file, mut len) = (File::open(path)?, [0; 8]);
+        file.read_exact(&mut len)?;
+        let len = u64::from_le_bytes(len);
+        let header: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(len)))
+            .context("it is no safetensors file")?;
+        let data_start = len.saturating_add(8);
+        let whole = data_start.saturating_add(header.data_len() as u64) <= file.metadata()?.len();
+        ensure!(whole, "it is cut short; download it again");
+        Ok(Self {
+            file,
+            header,
+            data_start,
+        })
+    }
+
+    pub fn read<D: Dimension>(
+        &self,
+        name: &str,
+        shape: impl IntoDimension<Dim = D>,
+    ) -> Result<Array<f32, D>> {
+        let info = (self.header.info(&format!("transformer.{name}")))
+            .or(self.header.info(name))
+            .with_context(|| format!("the weights lack {name}; use a GPT-2 model"))?;
+        let shape = shape.into_dimension();
+        ensure!(
+            info.dtype == Dtype::F32 && info.shape == shape.slice(),
+            "{name} is {} {:?}, but the config calls for F32 {shape:?}",
+            info.dtype,
+            info.shape
+        );
+        let mut elements = vec![0f32; shape.size()];
+        let start = self.data_start + info.data_offsets.0 as u64;
+        (self.file).read_exact_at(bytemuck::cast_slice_mut(&mut elements), start)?;
+        Ok(Array::from_shape_vec(shape, elements)?)
+    }
+}
