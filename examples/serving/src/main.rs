@@ -3,8 +3,6 @@
 //! The arithmetic runs on the host, in place of kernels. All that the ranks exchange goes through
 //! device buffers and hccl-rs, as it would in a real server.
 
-#![forbid(unsafe_code)]
-
 mod cache;
 mod front_end;
 mod model;

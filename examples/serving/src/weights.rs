@@ -1,14 +1,15 @@
 //! Finding the model's files, and reading its tensors.
 
 use std::{
+    env,
     fs::{self, File},
-    io::Read,
+    io::{self, Read},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use hf_hub::api::sync::ApiBuilder;
 use ndarray::{Array, Dimension, IntoDimension};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::{Deserialize, Serialize};
@@ -35,12 +36,11 @@ pub struct Shape {
 }
 
 impl Files {
-    /// Those in `folder`, or else the hub's, which are downloaded once.
+    /// Those in `folder`, or else the hub's.
     pub fn find(folder: Option<&Path>) -> Result<Self> {
         let file = |name: &str| match folder {
             Some(folder) => Ok(folder.join(name)),
-            None => (ApiBuilder::from_env().build())
-                .and_then(|hub| hub.model(HUB_MODEL.into()).get(name))
+            None => download(name)
                 .with_context(|| format!("fetching {name} of {HUB_MODEL}; or pass --model DIR")),
         };
         Ok(Self {
@@ -63,6 +63,26 @@ impl Files {
     }
 }
 
+/// Fetches a file into the user's cache, unless it is there. `HF_ENDPOINT` names a mirror.
+fn download(name: &str) -> Result<PathBuf> {
+    let cache = dirs::cache_dir().context("HOME is not set")?;
+    let folder = cache.join("hccl-rs").join(HUB_MODEL);
+    let path = folder.join(name);
+    if !path.exists() {
+        let hub = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let url = format!("{hub}/{HUB_MODEL}/resolve/main/{name}");
+        eprintln!("fetching {url} into {}", folder.display());
+        let client = ureq::builder()
+            .timeout_read(Duration::from_secs(300))
+            .build();
+        fs::create_dir_all(&folder)?;
+        let mut part = tempfile::NamedTempFile::new_in(&folder)?;
+        io::copy(&mut client.get(&url).call()?.into_reader(), &mut part)?;
+        part.persist(&path)?;
+    }
+    Ok(path)
+}
+
 /// A safetensors file, read a tensor at a time so that a rank never holds all of it.
 pub struct Tensors {
     file: File,
@@ -75,7 +95,7 @@ impl Tensors {
         let (mut file, mut len) = (File::open(path)?, [0; 8]);
         file.read_exact(&mut len)?;
         let len = u64::from_le_bytes(len);
-        let header: Metadata = serde_json::from_reader(std::io::BufReader::new((&file).take(len)))
+        let header: Metadata = serde_json::from_reader(io::BufReader::new((&file).take(len)))
             .context("it is no safetensors file")?;
         let data_start = len.saturating_add(8);
         let whole = data_start.saturating_add(header.data_len() as u64) <= file.metadata()?.len();

@@ -1,6 +1,6 @@
 //! One rank of a prefill group, a decode group, or a group that does both.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, process, time::Duration};
 
 use anyhow::Result;
 use hccl::{
@@ -27,22 +27,34 @@ struct Prefilled {
 pub fn serve(front_end: SocketAddr) -> Result<()> {
     let (secret, timeout) = (Secret::from_env()?, Runtime::get()?.timeout());
     let line = Line(Endpoint::connect(front_end, &secret, &Options::new())?);
+    match work(&line, &secret, timeout) {
+        Ok(tokens) => line.tell(&Reply(tokens))?,
+        // Reported while the line is open: once that closes, the front end ends every worker.
+        Err(error) => {
+            eprintln!("Error in a worker: {error:#}");
+            process::exit(1)
+        }
+    }
+    Ok(line.0.close(timeout)?)
+}
+
+fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
     let place: Assignment = line.hear()?;
     let device = Device::new(place.device)?;
-    let model = Model::load(&place.files, join(&line, &place, device)?)?;
+    let model = Model::load(&place.files, join(line, &place, device)?)?;
     // A decode server holds many sequences, so its cache is the larger.
     let sequences = if place.role == Role::Decode { 2 } else { 1 };
     let mut cache = Cache::new(device, model.shape(), place.size, sequences)?;
     let links = Link::builder(device).with_cache(cache.paged());
 
-    let tokens = match place.role {
+    Ok(match place.role {
         Role::Both => {
             let request: Request = line.hear()?;
             let first = model.next_token(&request.prompt_ids, &mut cache)?;
             model.decode(first, request.tokens, &mut cache)?
         }
         Role::Prefill => {
-            let listener = links.listen("127.0.0.1:0", &secret)?;
+            let listener = links.listen("127.0.0.1:0", secret)?;
             line.tell(&CacheAddress(listener.local_addr()))?;
             let link = listener.accept(timeout)?;
             let request: Request = line.hear()?;
@@ -57,7 +69,7 @@ pub fn serve(front_end: SocketAddr) -> Result<()> {
             vec![first_token]
         }
         Role::Decode => {
-            let link = links.connect(line.hear::<CacheAddress>()?.0, &secret)?;
+            let link = links.connect(line.hear::<CacheAddress>()?.0, secret)?;
             let request: Request = line.hear()?;
             cache.grow(request.prompt_ids.len())?;
             let prefilled: Prefilled = serde_json::from_slice(&link.wait_notification(timeout)?)?;
@@ -67,9 +79,7 @@ pub fn serve(front_end: SocketAddr) -> Result<()> {
             link.notify(b"pulled")?;
             model.decode(prefilled.first_token, request.tokens, &mut cache)?
         }
-    };
-    line.tell(&Reply(tokens))?;
-    Ok(line.0.close(timeout)?)
+    })
 }
 
 fn join(line: &Line, place: &Assignment, device: Device) -> Result<Box<dyn Collectives>> {
