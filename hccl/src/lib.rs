@@ -39,8 +39,8 @@ pub use acl::{bf16, f16};
 #[doc(hidden)]
 pub use comm::SealedCollectives;
 pub use comm::{
-    Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, Splits,
-    Transfer,
+    Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, SendRecv,
+    Splits,
 };
 #[doc(hidden)]
 pub use host_group::HostGroup;

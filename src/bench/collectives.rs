@@ -1,6 +1,6 @@
 //! HCCL's collectives, sends and receives, as a [`Subject`].
 
-use hccl::{Comm, CountMatrix, Result, Splits, Transfer};
+use hccl::{Comm, CountMatrix, Result, SendRecv, Splits};
 
 use super::{
     op::Op,
@@ -62,7 +62,7 @@ impl Subject for Collectives<'_> {
                 Box::new(move |s| {
                     comm.send_recv(
                         s,
-                        &[Transfer::send(&x, next), Transfer::recv(&mut y, previous)],
+                        &[SendRecv::send(&x, next), SendRecv::recv(&mut y, previous)],
                     )
                 })
             }

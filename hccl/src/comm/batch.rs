@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cann_sys::HcclSendRecvItem;
 
-use super::{Comm, Transfer, issue::checked_count, point_to_point::send_batch};
+use super::{Comm, SendRecv, issue::checked_count, point_to_point::send_batch};
 use crate::{Dyn, Operand, Result, SharedBuffer, Stream};
 
 /// Transfers with other ranks, out of one device buffer and into another.
@@ -36,12 +36,12 @@ impl Batch {
     }
 
     pub(crate) fn send(&mut self, part: Range<usize>, peer: usize) -> Result<()> {
-        let item = Transfer::send(&self.send.slice(part)?, peer).to_c();
+        let item = SendRecv::send(&self.send.slice(part)?, peer).to_c();
         self.push(item)
     }
 
     pub(crate) fn recv(&mut self, part: Range<usize>, peer: usize) -> Result<()> {
-        let item = Transfer::recv(&mut self.recv.slice_mut(part)?, peer).to_c();
+        let item = SendRecv::recv(&mut self.recv.slice_mut(part)?, peer).to_c();
         self.push(item)
     }
 

@@ -31,7 +31,7 @@ pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
 use handle::{Handle, Origin, Raw};
-pub use point_to_point::Transfer;
+pub use point_to_point::SendRecv;
 pub use reduce_op::ReduceOp;
 pub use root_info::RootInfo;
 pub(crate) use rules::Kind;
@@ -160,8 +160,8 @@ impl Comm {
     ///
     /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950. So
     /// `Ok` does not show that the peers are alive: only a deadline does.
-    #[doc(alias = "HcclGetCommAsyncError")]
-    pub fn async_error(&self) -> Result<()> {
+    #[doc(alias = "HcclGetCommAsyncError", alias = "async_error")]
+    pub fn check(&self) -> Result<()> {
         self.endpoint.async_error()?;
         self.endpoint.check()
     }

@@ -20,13 +20,13 @@ pub(super) type Items = SmallVec<[HcclSendRecvItem; INLINE]>;
 
 /// One send or receive of a [`Comm::send_recv`].
 #[doc(alias = "HcclSendRecvItem")]
-pub struct Transfer<'a> {
+pub struct SendRecv<'a> {
     buffer: Buffer<'a>,
     peer: usize,
     sends: bool,
 }
 
-impl<'a> Transfer<'a> {
+impl<'a> SendRecv<'a> {
     /// Sends `buffer` to `peer`.
     pub fn send(buffer: &'a (impl AnyView + ?Sized), peer: usize) -> Self {
         Self {
@@ -59,7 +59,7 @@ impl<'a> Transfer<'a> {
     }
 }
 
-impl fmt::Debug for Transfer<'_> {
+impl fmt::Debug for SendRecv<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(if self.sends { "Send" } else { "Recv" })
             .field("buffer", &self.buffer.span)
@@ -81,7 +81,7 @@ impl Comm {
         buffer: &(impl AnyView + ?Sized),
         peer: usize,
     ) -> Result<()> {
-        self.transfer("send", stream, Transfer::send(buffer, peer))
+        self.transfer("send", stream, SendRecv::send(buffer, peer))
     }
 
     /// Fills `buffer` with what `peer` [sends](Self::send).
@@ -93,10 +93,10 @@ impl Comm {
         buffer: &mut (impl AnyViewMut + ?Sized),
         peer: usize,
     ) -> Result<()> {
-        self.transfer("recv", stream, Transfer::recv(buffer, peer))
+        self.transfer("recv", stream, SendRecv::recv(buffer, peer))
     }
 
-    fn transfer(&self, name: &'static str, stream: &Stream, transfer: Transfer<'_>) -> Result<()> {
+    fn transfer(&self, name: &'static str, stream: &Stream, transfer: SendRecv<'_>) -> Result<()> {
         let buffer = &transfer.buffer;
         self.method(name, buffer.len(), || {
             let t = self.admit(Kind::Directed, "the buffer", buffer)?;
@@ -133,20 +133,20 @@ impl Comm {
     /// up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
     /// ```
-    /// use hccl::Transfer;
+    /// use hccl::SendRecv;
     ///
     /// let got = hccl::spawn(3, |comm| {
     ///     let (next, previous) = ((comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
     ///     let stream = comm.device().new_stream()?;
     ///     let (x, mut y) = (stream.upload(&[comm.rank() as u32])?, stream.zeros::<u32>(1)?);
-    ///     comm.send_recv(&stream, &[Transfer::send(&x, next), Transfer::recv(&mut y, previous)])?;
+    ///     comm.send_recv(&stream, &[SendRecv::send(&x, next), SendRecv::recv(&mut y, previous)])?;
     ///     stream.download(&y)
     /// })?;
     /// assert_eq!(got, [[2], [0], [1]]);
     /// # Ok::<(), hccl::Error>(())
     /// ```
     #[doc(alias = "HcclBatchSendRecv")]
-    pub fn send_recv(&self, stream: &Stream, transfers: &[Transfer<'_>]) -> Result<()> {
+    pub fn send_recv(&self, stream: &Stream, transfers: &[SendRecv<'_>]) -> Result<()> {
         self.method("send_recv", transfers.len(), || {
             for transfer in transfers {
                 self.admit(Kind::Directed, "a buffer", &transfer.buffer)?;
@@ -167,7 +167,7 @@ impl Comm {
             let operands: SmallVec<[_; INLINE]> = moving().map(|t| t.buffer.operand).collect();
             // SAFETY: each item describes all of a buffer, and names a rank of the group.
             self.issue(stream, &operands, |to| unsafe {
-                send_batch(to, &mut moving().map(Transfer::to_c).collect::<Items>())
+                send_batch(to, &mut moving().map(SendRecv::to_c).collect::<Items>())
             })
         })
     }

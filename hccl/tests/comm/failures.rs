@@ -97,7 +97,7 @@ fn a_survivor_is_told_of_a_dead_rank_and_forms_a_new_group() {
             Poisoned,
             &["make a new one", "rank 1"],
         );
-        fails(comm.async_error(), Poisoned, &["rank 1"]);
+        fails(comm.check(), Poisoned, &["rank 1"]);
         (0..2).try_for_each(|_| comm.abort())?;
         drop((comm, stream));
 

@@ -1,6 +1,6 @@
 //! Collectives within graphs.
 
-use hccl::{ReduceOp::Sum, Result, Splits, Transfer};
+use hccl::{ReduceOp::Sum, Result, SendRecv, Splits};
 
 use crate::triangle;
 
@@ -15,8 +15,8 @@ fn a_graph_replays_after_its_buffers_splits_and_communicator_are_dropped() -> Re
                 comm.all_reduce(stream, &input, &mut sum, Sum)?;
                 let part = sum.slice(rank..)?;
                 let swap = [
-                    Transfer::send(&part, 1 - rank),
-                    Transfer::recv(&mut swapped, 1 - rank),
+                    SendRecv::send(&part, 1 - rank),
+                    SendRecv::recv(&mut swapped, 1 - rank),
                 ];
                 comm.send_recv(stream, &swap)?;
                 comm.all_gather_v(stream, &swapped, &mut output, &Splits::new([1, 2])?)

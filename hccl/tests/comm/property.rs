@@ -1,8 +1,8 @@
 //! Every collective, type and op against the plain reference.
 
 use hccl::{
-    Chip, Comm, CountMatrix, DataType, DeviceBuffer, Dyn, ErrorKind, ReduceOp, Result, Splits,
-    Stream, Transfer, View, ViewMut,
+    Chip, Comm, CountMatrix, DataType, DeviceBuffer, Dyn, ErrorKind, ReduceOp, Result, SendRecv,
+    Splits, Stream, View, ViewMut,
 };
 use proptest::{
     collection::vec,
@@ -86,7 +86,7 @@ fn issue(case: &Case, comm: &Comm, s: &Stream, x: &View<Dyn>, y: &mut ViewMut<Dy
             .try_for_each(|to| comm.send(s, x, to)),
         Batch => {
             let (to, from) = ((rank + root) % ranks, (rank + ranks - root) % ranks);
-            comm.send_recv(s, &[Transfer::send(x, to), Transfer::recv(y, from)])
+            comm.send_recv(s, &[SendRecv::send(x, to), SendRecv::recv(y, from)])
         }
     }
 }

@@ -6,7 +6,7 @@ use hccl::{
     Comm, Config, CountMatrix, DataType, Determinism, Device,
     ErrorKind::{InvalidInput, Unsupported},
     ReduceOp::{Prod, Sum},
-    Result, RootInfo, Splits, Stream, Transfer,
+    Result, RootInfo, SendRecv, Splits, Stream,
 };
 
 use crate::{fails, triangle};
@@ -84,12 +84,12 @@ fn wrong_ranks() {
         fails(comm.recv(s, &mut y, 9), InvalidInput, &["peer is rank 9"]);
         fails(comm.send(s, &x, 0), InvalidInput, &["itself"]);
         fails(
-            comm.send_recv(s, &[Transfer::send(&x, 0)]),
+            comm.send_recv(s, &[SendRecv::send(&x, 0)]),
             InvalidInput,
             &["itself"],
         );
         fails(
-            comm.send_recv(s, &[Transfer::send(&x, 4)]),
+            comm.send_recv(s, &[SendRecv::send(&x, 4)]),
             InvalidInput,
             &["rank 4"],
         );
@@ -165,9 +165,9 @@ fn wrong_memory() {
             &["overlaps", "in-place"],
         );
         let batch = [
-            Transfer::send(&low, 1),
-            Transfer::send(&y, 2),
-            Transfer::recv(high, 3),
+            SendRecv::send(&low, 1),
+            SendRecv::send(&y, 2),
+            SendRecv::recv(high, 3),
         ];
         fails(comm.send_recv(s, &batch), InvalidInput, &["overlaps"]);
         Ok(())

@@ -14,7 +14,7 @@ use std::{
 };
 
 use hccl::{
-    Comm, Config, CountMatrix, Device, ReduceOp::Sum, Result, RootInfo, Splits, Stream, Transfer,
+    Comm, Config, CountMatrix, Device, ReduceOp::Sum, Result, RootInfo, SendRecv, Splits, Stream,
 };
 
 thread_local! {
@@ -135,7 +135,7 @@ fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> R
     check("send", 1, &mut || comm.send(s, &x, 1));
     check("recv", 1, &mut || comm.recv(s, &mut y, 1));
     check("a batch", 1, &mut || {
-        comm.send_recv(s, &[Transfer::send(&x, 1), Transfer::recv(&mut y, 7)])
+        comm.send_recv(s, &[SendRecv::send(&x, 1), SendRecv::recv(&mut y, 7)])
     });
     check("barrier", 1, &mut || comm.barrier(s));
     Ok(())

@@ -26,7 +26,7 @@ fn poll(comm: &Comm, stream: &Stream) -> Result<()> {
     while !stream.query()? {
         thread::sleep(Duration::from_micros(100));
     }
-    comm.async_error()?;
+    comm.check()?;
     check(comm, &sum)
 }
 

@@ -1,6 +1,6 @@
 //! Send and receive.
 
-use hccl::{Comm, Result, Stream, Transfer};
+use hccl::{Comm, Result, SendRecv, Stream};
 
 use super::{
     Case,
@@ -37,7 +37,7 @@ fn batch(comm: &Comm, stream: &Stream) -> Result<()> {
     );
     comm.send_recv(
         stream,
-        &[Transfer::send(&x, next), Transfer::recv(&mut y, previous)],
+        &[SendRecv::send(&x, next), SendRecv::recv(&mut y, previous)],
     )?;
     expect(
         "the neighbour's data",
