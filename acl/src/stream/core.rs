@@ -6,14 +6,19 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use cann_sys::aclrtStreamStatus;
-use parking_lot::{ReentrantMutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex, RwLock};
 
 use super::ledger::{Ledger, Retired};
-use crate::{Device, Error, Result, device::Handle, threads::held_too_long};
+use crate::{
+    Device, Error, Result,
+    device::Handle,
+    group::{Group, LOOK_UP},
+    threads::held_too_long,
+};
 
 pub(crate) struct Core {
     pub(crate) device: Device,
@@ -25,6 +30,8 @@ pub(crate) struct Core {
     ledger: ReentrantMutex<RefCell<Option<Ledger>>>,
     /// A lock of its own, since an abort must not wait for a call that is stuck.
     pub(super) open: RwLock<bool>,
+    /// Held during a synchronize.
+    waiting: Mutex<()>,
     /// The last epoch known to have finished well.
     reached: AtomicU64,
     failure: OnceLock<Error>,
@@ -39,6 +46,7 @@ impl Core {
             foreign,
             ledger: ReentrantMutex::new(RefCell::new(Some(Ledger::new()))),
             open: RwLock::new(true),
+            waiting: Mutex::new(()),
             reached: AtomicU64::new(0),
             failure: OnceLock::new(),
             timeout_nanos: AtomicU64::new(0),
@@ -85,6 +93,27 @@ impl Core {
             Err(_) => Err(Error::invalid(
                 "a stream was used within its own `enqueue`; use the raw handle that it passes",
             )),
+        }
+    }
+
+    /// CANN reports a failed task to one synchronize only, so they take turns: a later one then finds
+    /// the failure on record. Gives the turn unless `timeout` passes, and what is left of `timeout`.
+    #[inline]
+    pub(super) fn turn_to_wait(
+        &self,
+        timeout: Duration,
+    ) -> Result<(Option<MutexGuard<'_, ()>>, Duration)> {
+        if let Some(turn) = self.waiting.try_lock() {
+            return Ok((Some(turn), timeout));
+        }
+        let start = Instant::now();
+        loop {
+            let turn = self.waiting.try_lock_for(LOOK_UP.min(timeout));
+            let left = timeout.saturating_sub(start.elapsed());
+            if turn.is_some() || left.is_zero() {
+                return Ok((turn, left));
+            }
+            Group::check_current()?;
         }
     }
 

@@ -144,7 +144,8 @@ impl Stream {
                 slot.require_uncaptured("wait for")?;
                 Ok(slot.mark())
             })?;
-            mark.wait(&self.core, self, timeout)
+            let (_turn, left) = self.core.turn_to_wait(timeout)?;
+            mark.wait(&self.core, self, left)
         })
     }
 

@@ -175,7 +175,20 @@ fn ranks_that_disagree_on_the_count_both_learn_both_counts() {
 }
 
 #[test]
-fn so_do_ranks_that_disagree_on_the_type_op_or_root() {
+fn every_thread_that_waits_for_failed_work_is_told() {
+    for _ in 0..20 {
+        errors(|comm, stream| {
+            comm.all_reduce_in_place(stream, &mut stream.zeros::<f32>(comm.rank() + 1)?, Sum)?;
+            let outcomes = threads(4, |_| stream.synchronize());
+            assert!(outcomes.iter().all(Result::is_err), "{outcomes:?}");
+            let first = |outcome: &Result<()>| outcome.as_ref().is_err_and(|e| e.rank().is_some());
+            outcomes.into_iter().find(first).unwrap()
+        });
+    }
+}
+
+#[test]
+fn ranks_that_disagree_on_the_type_op_or_root_learn_both_calls() {
     use hccl::{DataType::*, ReduceOp::Max};
     for (second, parts) in [
         ((I32, Sum, 0), ["fp32", "int32"]),
