@@ -14,6 +14,7 @@ mod hccd;
 mod hccl;
 #[doc(hidden)]
 pub mod installed;
+mod lccl;
 mod memory;
 mod os;
 mod platform;
@@ -33,6 +34,7 @@ pub fn api() -> Result<cann_sys::Api, String> {
     faults::install(&mut api);
     hccd::install(&mut api);
     hccl::install(&mut api);
+    lccl::install(&mut api);
     trace::wrap(&mut api)?;
     if settings.exact_symbols {
         settings.release.omit_absent(&mut api);

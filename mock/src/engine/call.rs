@@ -22,10 +22,14 @@ pub(crate) enum Kind {
     Barrier,
     Send,
     Recv,
+    /// LCCL's, from `i8` to `f16`.
+    AllReduceQuantized,
+    /// LCCL's, of the bands of a matrix.
+    AlltoAllStrided,
 }
 
 impl Kind {
-    const ALL: [Self; 14] = {
+    const ALL: [Self; 16] = {
         use Kind::*;
         [
             AllReduce,
@@ -42,6 +46,8 @@ impl Kind {
             Barrier,
             Send,
             Recv,
+            AllReduceQuantized,
+            AlltoAllStrided,
         ]
     };
 
@@ -74,7 +80,7 @@ pub(crate) struct Call {
     pub(crate) kind: Kind,
     pub(crate) data_type: HcclDataType,
     pub(crate) op: HcclReduceOp,
-    /// The root, or the peer of a send or receive.
+    /// The root, the peer of a send or receive, or the elements in a strided row.
     pub(crate) root: u32,
     /// In elements, as the C call counts them: one rank's part where buffers hold one per rank.
     pub(crate) count: u64,
@@ -114,7 +120,8 @@ impl Call {
             Kind::Broadcast => (one * is_root, one * (1 - is_root)),
             Kind::Scatter => (all * is_root, one),
             Kind::AllGather => (one, all),
-            Kind::AlltoAll => (all, all),
+            Kind::AlltoAll | Kind::AlltoAllStrided => (all, all),
+            Kind::AllReduceQuantized => (one, 2 * one),
             _ => (one, one),
         }
     }
@@ -151,6 +158,7 @@ impl fmt::Display for Call {
         match self.kind {
             Kind::Send => write!(f, ", to rank {})", self.root),
             Kind::Recv => write!(f, ", from rank {})", self.root),
+            Kind::AlltoAllStrided => write!(f, ", stride {})", self.root),
             kind if kind.has_root() => write!(f, ", root {})", self.root),
             _ => write!(f, ")"),
         }

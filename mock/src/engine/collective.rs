@@ -12,7 +12,7 @@ use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 use smallvec::SmallVec;
 
 use super::{
-    Call, Comm, Kind, Part, Route,
+    Call, Comm, Kind, Part, Route, Scaling,
     call::name_ranks,
     moves::Stores::Cached,
     pieces::{self, Pieces},
@@ -40,6 +40,7 @@ pub(crate) struct Collective {
     send: Span,
     recv: Span,
     pub(crate) routes: Option<Arc<[Route]>>,
+    scaling: Option<Arc<Scaling>>,
     /// Its place among the group's collectives, from 1, once it has started.
     pub(super) number: u64,
     phase: Phase,
@@ -54,6 +55,7 @@ impl Collective {
             send,
             recv,
             routes: None,
+            scaling: None,
             number: 0,
             phase: Phase::Queued,
         }
@@ -67,7 +69,19 @@ impl Collective {
         }
     }
 
+    /// For a quantized all-reduce.
+    pub(crate) fn scaled(self, scaling: Arc<Scaling>) -> Self {
+        Self {
+            scaling: Some(scaling),
+            ..self
+        }
+    }
+
     pub(super) fn accesses(&self, mut visit: impl FnMut(Access)) {
+        if let Some(scaling) = &self.scaling {
+            visit(scaling.scale.read());
+            visit(scaling.offset.read());
+        }
         let whole = |span: &Span| Part {
             start: 0,
             bytes: span.bytes,
@@ -95,7 +109,12 @@ impl Collective {
 
     #[inline]
     fn fits_slot(&self, comm: &Comm) -> bool {
-        self.routes.is_none() && self.call.extents(self.call.root, comm.size).0 <= SLOT_BYTES
+        self.routes.is_none()
+            && !matches!(
+                self.call.kind,
+                Kind::AllReduceQuantized | Kind::AlltoAllStrided
+            )
+            && self.call.extents(self.call.root, comm.size).0 <= SLOT_BYTES
     }
 
     #[inline]
@@ -120,7 +139,9 @@ impl Collective {
             self.phase = Phase::Working(None);
         }
         if let Phase::Working(_) = self.phase {
-            self.phase = match comm.working(|| Pieces::work(comm, &self.call, number))? {
+            self.phase = match comm
+                .working(|| Pieces::work(comm, &self.call, self.scaling.as_deref(), number))?
+            {
                 Some(unreachable) => Phase::Working(Some(unreachable)),
                 None => Phase::Finishing(0),
             };
@@ -136,6 +157,12 @@ impl Collective {
     #[inline]
     fn post(&mut self, comm: &Comm) -> Result {
         self.send.check_live().and(self.recv.check_live())?;
+        if let Some(scaling) = &self.scaling {
+            scaling
+                .scale
+                .check_live()
+                .and(scaling.offset.check_live())?;
+        }
         let (region, number) = (&comm.region, comm.collectives.load(Relaxed) + 1);
         comm.collectives.store(number, Relaxed);
         (self.number, self.phase) = (number, Phase::Gathering(0));
@@ -149,6 +176,10 @@ impl Collective {
                     .copy_from(routes.as_ptr(), routes.len()),
                 None if fits_slot => {
                     Cached.copy(self.send.host, region.payload(slot), self.send.bytes)
+                }
+                None if self.call.kind == Kind::AllReduceQuantized => {
+                    let digest = self.scaling.as_deref().map_or(0, Scaling::digest);
+                    region.payload(slot).cast::<u64>().write_unaligned(digest)
                 }
                 None => {}
             }

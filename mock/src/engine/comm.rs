@@ -11,15 +11,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
+use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, HcclDataType};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::{Action, Op, region::Region};
+use super::{Action, Call, Collective, Kind, Op, region::Region};
 use crate::{
     error::{Fail, Result},
     faults::{self, Faults},
-    memory::Peer,
+    memory::{Peer, Span},
     os::{self, ProcessId},
     stream::{Stream, Task},
     trace,
@@ -109,6 +109,15 @@ impl Comm {
         stream.submit(Task::Comm(op))?;
         traced.into_iter().for_each(|traced| traced.end());
         Ok(())
+    }
+
+    /// Enqueues an operation that fails the group with `cause` when its turn comes.
+    pub(crate) fn submit_failure(self: Arc<Self>, stream: &Arc<Stream>, cause: Fail) -> Result {
+        let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
+        let nothing = Collective::even(call, Span::EMPTY, Span::EMPTY);
+        let mut op = Op::new(self, Action::Collective(nothing));
+        op.doom = Some(cause);
+        stream.submit(Task::Comm(op))
     }
 
     /// The process of `rank`, through which its memory is reached.

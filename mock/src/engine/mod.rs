@@ -11,6 +11,7 @@ mod moves;
 mod op;
 mod pieces;
 mod region;
+mod scaling;
 mod split;
 mod transfer;
 mod watch;
@@ -22,4 +23,5 @@ pub(crate) use join::Meeting;
 #[allow(unused_imports)]
 pub(crate) use moves::Stores;
 pub(crate) use op::{Action, Op};
+pub(crate) use scaling::Scaling;
 pub(crate) use transfer::Transfer;

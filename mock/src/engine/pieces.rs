@@ -9,7 +9,7 @@ use cann_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
 use smallvec::SmallVec;
 
 use super::{
-    Call, Comm, Kind, Part, Route, collective::mismatch, moves::Stores, region::MAX_RANKS,
+    Call, Comm, Kind, Part, Route, Scaling, collective::mismatch, moves::Stores, region::MAX_RANKS, scaling,
 };
 use crate::{
     error::{Fail, Result},
@@ -38,6 +38,7 @@ pub(super) fn is_done(comm: &Comm, piece: u32, number: u64) -> bool {
 pub(super) struct Pieces<'a> {
     comm: &'a Comm,
     call: &'a Call,
+    scaling: Option<&'a Scaling>,
     number: u64,
     sends: Addresses,
     recvs: Addresses,
@@ -45,7 +46,12 @@ pub(super) struct Pieces<'a> {
 
 impl<'a> Pieces<'a> {
     /// Does this rank's share. If a rank's heap cannot be reached yet, returns that rank instead.
-    pub(super) fn work(comm: &'a Comm, call: &'a Call, number: u64) -> Result<Option<u32>> {
+    pub(super) fn work(
+        comm: &'a Comm,
+        call: &'a Call,
+        scaling: Option<&'a Scaling>,
+        number: u64,
+    ) -> Result<Option<u32>> {
         let (region, shares) = (&comm.region, comm.crowding > 1);
         let is_claimed = |claim: u64| claim / u64::from(MAX_RANKS) >= number;
         let claim_of = |piece: u32| &region.seat(piece).claimed.0;
@@ -55,6 +61,7 @@ impl<'a> Pieces<'a> {
         let mut pieces = Self {
             comm,
             call,
+            scaling,
             number,
             sends: SmallVec::new(),
             recvs: SmallVec::new(),
@@ -131,6 +138,20 @@ impl<'a> Pieces<'a> {
         }
     }
 
+    fn compare_scalings(&self) -> Result {
+        let region = &self.comm.region;
+        let payload = |rank| region.payload(region.slot(rank, self.number)).cast::<u64>();
+        // SAFETY: in a quantized all-reduce, each rank has posted the digest of its scaling.
+        let digest = |rank| unsafe { payload(rank).read_unaligned() };
+        match (1..self.comm.size).find(|&rank| digest(rank) != digest(0)) {
+            None => Ok(()),
+            Some(rank) => {
+                let how = format!("ranks 0 and {rank} have different scales or offsets");
+                Err(mismatch(self.comm, self.number, &how))
+            }
+        }
+    }
+
     fn run(&self, piece: u32) -> Result {
         let (call, bytes, index) = (self.call, self.call.bytes(), piece as usize);
         let (sent, received) = call.extents(call.root, self.comm.size);
@@ -191,6 +212,24 @@ impl<'a> Pieces<'a> {
                         bytes,
                     );
                 }
+            }
+            Kind::AlltoAllStrided => {
+                let row = call.root as usize * call.element();
+                let band = row / self.sends.len();
+                for (rank, send) in self.sends.iter().enumerate() {
+                    for at in 0..bytes / band {
+                        let from = send.wrapping_add(at * row + index * band);
+                        copy(from, own.wrapping_add(rank * bytes + at * band), band);
+                    }
+                }
+            }
+            Kind::AllReduceQuantized => {
+                self.compare_scalings()?;
+                let Part { start, bytes } = self.slice(piece);
+                // SAFETY: the slice lies within every rank's buffers.
+                unsafe {
+                    scaling::sum(self.scaling, &self.sends, &self.recvs, start..start + bytes)
+                };
             }
             _ => {
                 let mut inputs = Addresses::new();

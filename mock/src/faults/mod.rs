@@ -118,6 +118,11 @@ pub(crate) fn strike_init(rank: u32) -> Result {
     ))
 }
 
+/// Whether LCCL finds the devices linked by PCIe.
+pub(crate) fn links_are_pcie() -> bool {
+    current().is_some_and(|faults| faults.of(Kind::Pcie).next().is_some())
+}
+
 /// Runs before an allocation that would bring a device's use to `total` bytes.
 pub(crate) fn strike_allocation(device: u32, total: usize) -> Result {
     let strikes = |faults: Arc<Faults>| {

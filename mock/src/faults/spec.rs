@@ -14,10 +14,11 @@ pub(super) enum Kind {
     OutOfMemory,
     PortTaken,
     Jitter,
+    Pcie,
 }
 
 /// Each kind's name, the keys that it needs, and those that it also takes.
-const KINDS: [(Kind, &str, &[&str], &[&str]); 8] = [
+const KINDS: [(Kind, &str, &[&str], &[&str]); 9] = [
     (
         Kind::Fail,
         "fail",
@@ -36,6 +37,7 @@ const KINDS: [(Kind, &str, &[&str], &[&str]); 8] = [
     (Kind::OutOfMemory, "oom", &[], &["nth", "device", "bytes"]),
     (Kind::PortTaken, "port-taken", &[], &["rank", "port"]),
     (Kind::Jitter, "jitter", &[], &["seed", "ms"]),
+    (Kind::Pcie, "pcie", &[], &[]),
 ];
 
 #[derive(Clone, Debug, PartialEq)]

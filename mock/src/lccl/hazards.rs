@@ -1,0 +1,157 @@
+//! Calls for which LCCL returns success, and whose kernel then hangs, overruns or writes wrong data.
+
+use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclReduceOp};
+
+use super::{
+    Communicator, Joined, PARALLEL, STAGING,
+    calls::{Form, Request},
+    flag,
+};
+use crate::{
+    engine::{Call, Kind},
+    error::{Fail, Result},
+    memory::Span,
+    stream::Stream,
+};
+
+fn hazard(what: impl Into<String>) -> Result {
+    Err(Fail::invalid(what))
+}
+
+/// The failure that the call's stream meets.
+#[cold]
+pub(super) fn report(joined: &Joined, request: &Request, hazard: &Fail) -> Fail {
+    let name = match request.form {
+        Form::AllReduce { .. } => "AllReduce",
+        Form::ReduceScatter(_) => "ReduceScatter",
+        Form::AllGather => "AllGather",
+        Form::Broadcast(_) => "Broadcast",
+        Form::AllToAll | Form::Strided(_) => "All2All",
+    };
+    let message = format!(
+        "LCCL would accept rank {}'s {name} of {} elements and go wrong: {}",
+        joined.comm.rank,
+        request.count,
+        hazard.message()
+    );
+    Fail::new(ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, message)
+}
+
+/// `width` is that of an element, and `cores` is 0 for a loopback, which launches no kernel.
+#[inline]
+pub(super) fn find(
+    communicator: &Communicator,
+    joined: &Joined,
+    stream: &Stream,
+    request: &Request,
+    width: usize,
+    cores: u32,
+) -> Result {
+    let (size, count) = (u64::from(joined.comm.size), request.count as u64);
+    if stream.device() != joined.comm.identity.device {
+        return hazard(format!("{stream} is not of the communicator's device"));
+    }
+    if cores == 0 {
+        return Ok(());
+    }
+    if joined.has_wrong_kernels {
+        return hazard("it keeps the kernels of a process's first isEnableAutoMagicNum");
+    }
+    if !communicator.auto_magic && stream.capture().is_some() {
+        return hazard("without isEnableAutoMagicNum, a graph's replay reads stale data");
+    }
+    let a3 = communicator.has(flag::A3);
+    let is_mapped = match request.form {
+        _ if a3 => size <= 16 && size.is_multiple_of(2),
+        Form::AllReduce { .. } | Form::AllGather if !request.is_quantized() => {
+            size == 16 && communicator.has(flag::ASCEND_910B2C)
+        }
+        _ => false,
+    };
+    if size > 8 && !is_mapped {
+        return hazard(format!(
+            "on this chip, the kernel has no room for {size} ranks"
+        ));
+    }
+    let bytes = count.saturating_mul(width as u64);
+    match request.form {
+        Form::AllReduce { op, scales, .. } if request.is_quantized() => {
+            quantized(communicator, count, op, scales)
+        }
+        Form::AllReduce { op, .. } | Form::ReduceScatter(op)
+            if op.0 > HcclReduceOp::HCCL_REDUCE_MIN.0 =>
+        {
+            hazard(format!("{} is no operator", op.0))
+        }
+        Form::AllGather if *PARALLEL && bytes * size > STAGING => {
+            hazard("with LCCL_PARALLEL, an output above 100 MiB overruns")
+        }
+        Form::Broadcast(root) if !(0..size as i32).contains(&root) => {
+            hazard(format!("there is no rank {root} in a group of {size}"))
+        }
+        Form::AllToAll | Form::Strided(0) if !a3 => {
+            hazard("on Atlas A2, the plain form writes nothing; use the strided form")
+        }
+        Form::Strided(0) if size % 2 == 1 => hazard("the plain kernel pairs the ranks"),
+        Form::Strided(stride @ (..0 | 1..)) => strided(size, count, stride, width, cores.into()),
+        _ => Ok(()),
+    }
+}
+
+fn quantized(communicator: &Communicator, count: u64, op: HcclReduceOp, scales: i64) -> Result {
+    let scales = scales.max(0) as u64;
+    if communicator.has(flag::PCIE) {
+        hazard("over PCIe, it ignores the quantization and writes i8")
+    } else if communicator.auto_magic {
+        hazard("the switch to quantization resets the counter of isEnableAutoMagicNum")
+    } else if op != HcclReduceOp::HCCL_REDUCE_SUM {
+        hazard("only the sum is quantized")
+    } else if scales > 1 && !(scales.is_multiple_of(16) && count.is_multiple_of(scales)) {
+        hazard(format!(
+            "{scales} scales must be a multiple of 16, and divide the count"
+        ))
+    } else if scales > 0 && communicator.size() == 1 && count > 512 << 10 {
+        hazard("with one rank, it drops the scale and the offset above 512 KiB")
+    } else {
+        Ok(())
+    }
+}
+
+fn strided(size: u64, count: u64, stride: i32, width: usize, cores: u64) -> Result {
+    let row = u64::try_from(stride).unwrap_or(0);
+    if row == 0 || !row.is_multiple_of(size) || !count.is_multiple_of(row) {
+        return hazard(format!(
+            "a stride of {stride} must divide the count, and be a multiple of the {size} ranks"
+        ));
+    }
+    let (rows, share) = (count / row, cores / size);
+    if size > 8 {
+        hazard(format!("the strided kernel has no room for {size} ranks"))
+    } else if row / size * width as u64 > 97_248 {
+        hazard("a rank's part of a row overruns the core's own memory")
+    } else if count.saturating_mul(width as u64) > STAGING {
+        hazard("more than 100 MiB overrun the staging buffer")
+    } else if !cores.is_multiple_of(size) || rows.div_ceil(share) * (share - 1) > rows {
+        hazard(format!(
+            "{cores} cores overrun when they share {rows} rows of {size} ranks"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// An all-reduce within one buffer, and an all-gather of `rank`'s own part, are let through.
+#[inline]
+pub(super) fn overlap(call: &Call, rank: u32, send: &Span, recv: &Span) -> Result {
+    let apart =
+        send.address + send.bytes <= recv.address || recv.address + recv.bytes <= send.address;
+    let in_place = match call.kind {
+        Kind::AllReduce => send.address == recv.address,
+        Kind::AllGather => send.address == recv.address + rank as usize * send.bytes,
+        _ => false,
+    };
+    match apart || in_place {
+        true => Ok(()),
+        false => hazard("send and recv overlap, so its cores race"),
+    }
+}

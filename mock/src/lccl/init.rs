@@ -1,0 +1,299 @@
+//! Making and destroying communicators.
+
+use std::{
+    collections::BTreeSet,
+    ffi::{c_char, c_void},
+    process, ptr, slice,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use super::{COMMUNICATORS, Communicator, Joined, MIB, blocks, flag, internal, invalid, is_on};
+use crate::{
+    context::{self, Context},
+    engine::{Comm, Identity, Meeting},
+    entry::{Arg, Bind, In, Out},
+    error::{Fail, Result},
+    faults,
+    memory::{Place, Span, heap},
+    platform::{Chip, Release},
+    settings::{settings, variable},
+};
+
+const MAX_RANKS: i32 = 128;
+const DEFAULT_MB: i32 = 200;
+const FLAGS_MB: u64 = 4;
+const ARGUMENT_BYTES: usize = size_of::<[u32; 5]>();
+
+type Handle = *mut LcalCommPtr;
+
+pub(super) fn install(api: &mut Api) {
+    api.LcalCommInitRankLocal(|size, rank, comm| process(0, DEFAULT_MB, size, rank, comm, false));
+    api.LcalCommInitRankWithDomain(|domain, size, rank, comm| {
+        process(domain, DEFAULT_MB, size, rank, comm, false)
+    });
+    if settings().release > Release::V8_1 {
+        api.LcalCommInitRankWithCustDomainSize(process);
+    }
+    api.LcalCommInitThread(|rank, size, uid: *const c_char, comm: Handle| {
+        let (uid, comm): (In<c_char>, Out<_>) = (given(uid)?, given(comm)?);
+        comm.put(thread(rank, size, &uid.text(), current_device())?)
+    });
+    api.LcalCommInitAll(all);
+    api.LcclCommDestroy(destroy);
+    api.LcalGetCommArgsHost(|comm, arguments: Out<*mut c_void>| {
+        arguments.put(
+            Communicator::get(comm)?
+                .arguments
+                .as_ptr()
+                .cast_mut()
+                .cast(),
+        )
+    });
+    api.LcalGetCommArgsDev(|comm, arguments: Out<*mut c_void>| {
+        let joined = Communicator::get(comm)?
+            .joined
+            .as_ref()
+            .map(|joined| joined.memory[1]);
+        arguments.put(ptr::with_exposed_provenance_mut(joined.unwrap_or(0)))
+    });
+    // The mock keeps no log.
+    api.LcalPrintDFX2Log(|comm| Communicator::get(comm).map(drop));
+
+    // LCCL's three broken calls.
+    api.LcalCommInit(|_: i32, _: i32, comm: Handle| {
+        let comm: Out<_> = given(comm)?;
+        comm.put(register(None, [0, u32::MAX, 0, u32::MAX, 0], false)?)
+    });
+    api.LcalGetUniqueId(|_: *mut LcalUniqueId, _: i32| {
+        Err(internal(
+            "LCCL writes the id over its own stack here; use LcalCommInitRankWithDomain",
+        ))
+    });
+    // No id is ever valid, and LCCL takes an invalid one for domain 0.
+    api.LcalCommInitRank(|_: LcalUniqueId, size, rank, comm| {
+        process(0, DEFAULT_MB, size, rank, comm, false)
+    });
+}
+
+/// The init calls answer a null pointer with another code than the collectives do.
+fn given<C, A: Arg<C>>(pointer: C) -> Result<A> {
+    A::from_c(pointer).ok_or_else(|| internal("an argument is null"))
+}
+
+fn current_device() -> Result<u32> {
+    Context::current().map(|context| context.device)
+}
+
+/// Where and how a rank joins.
+struct Start {
+    /// Tells the group from all others on the host.
+    key: String,
+    name: String,
+    megabytes: i32,
+    auto_magic: bool,
+    patience: Duration,
+}
+
+fn process(
+    domain: i32,
+    megabytes: i32,
+    size: i32,
+    rank: i32,
+    comm: Handle,
+    auto_magic: bool,
+) -> Result {
+    let comm: Out<_> = given(comm)?;
+    if megabytes < DEFAULT_MB {
+        return Err(internal(format!(
+            "the buffer is {megabytes} MiB, below {DEFAULT_MB}"
+        )));
+    }
+    let setting = variable("LCAL_COMM_ID").unwrap_or_default();
+    let address = setting
+        .split_once(':')
+        .and_then(|(ip, port)| Some((ip, port.parse().ok()?)));
+    let (ip, base): (_, u16) = address.unwrap_or(("127.0.0.1", 10067));
+    if ip != "127.0.0.1" && rank > 0 {
+        return Err(internal(format!(
+            "LCAL_COMM_ID names {ip}, but LCCL takes only 127.0.0.1"
+        )));
+    }
+    let start = Start {
+        key: format!("port {}", base.wrapping_add(domain as u16)),
+        name: format!("lccl_domain_{domain}"),
+        megabytes,
+        auto_magic,
+        patience: Duration::from_secs(1800),
+    };
+    comm.put(join(&start, rank, size, current_device())?)
+}
+
+fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCommPtr> {
+    static USED: Mutex<BTreeSet<(String, i32)>> = Mutex::new(BTreeSet::new());
+    if rank >= size {
+        return Err(internal(format!(
+            "there is no rank {rank} in a group of {size}"
+        )));
+    }
+    let device = match USED.lock().insert((uid.into(), rank)) {
+        true => device,
+        false => Err(internal(format!(
+            "the uid {uid:?} was used before, and LCCL would find that group's stale entries"
+        ))),
+    };
+    let start = Start {
+        key: format!("process {} {uid}", process::id()),
+        name: format!("lccl_{uid}"),
+        megabytes: DEFAULT_MB,
+        auto_magic: false,
+        patience: Duration::from_secs(600),
+    };
+    join(&start, rank, size, device)
+}
+
+fn all(size: u32, devices: *mut i32, comms: Handle) -> Result {
+    static GROUPS: AtomicU32 = AtomicU32::new(0);
+    let (devices, comms): (In<i32>, Out<LcalCommPtr>) = (given(devices)?, given(comms)?);
+    if size > MAX_RANKS as u32 {
+        return Err(invalid(format!("{size} ranks are more than {MAX_RANKS}")));
+    }
+    // SAFETY: both arrays hold `size` values.
+    let (devices, comms) = unsafe {
+        let comms = slice::from_raw_parts_mut(comms.as_ptr(), size as usize);
+        (devices.array(size as usize), comms)
+    };
+    let (uid, inherited) = (
+        format!("uid{}", GROUPS.fetch_add(1, Relaxed) + 1),
+        faults::current(),
+    );
+    let be_rank = |rank, id| {
+        faults::adopt(inherited.clone());
+        thread(rank, size as i32, &uid, context::device(id)).map(LcalCommPtr::addr)
+    };
+    let made: Vec<_> = thread::scope(|scope| {
+        let start = |(rank, &id)| scope.spawn(move || be_rank(rank, id));
+        let ranks: Vec<_> = (0..).zip(devices).map(start).collect();
+        ranks.into_iter().map(|rank| rank.join()).collect()
+    });
+    for (comm, made) in comms.iter_mut().zip(made) {
+        let made = made.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        *comm = ptr::without_provenance_mut(made?);
+    }
+    Ok(())
+}
+
+fn join(start: &Start, rank: i32, size: i32, device: Result<u32>) -> Result<LcalCommPtr> {
+    static FIRST_AUTO_MAGIC: OnceLock<bool> = OnceLock::new();
+    if !(0..size).contains(&rank) || size > MAX_RANKS {
+        return Err(invalid(format!(
+            "there is no rank {rank} in a group of {size}, or that is above {MAX_RANKS}"
+        )));
+    }
+    let (rank, size, settings) = (rank as u32, size as u32, settings());
+    let pcie = size > 1 && faults::links_are_pcie();
+    let flags = [
+        (flag::ASCEND_910B2C, settings.soc == "Ascend910B2C"),
+        (flag::A3, settings.chip == Chip::A3),
+        (flag::DETERMINISTIC, is_on("LCCL_DETERMINISTIC")),
+        (flag::PCIE, pcie),
+        (flag::OVER_40_CORES, blocks::has_over_40_cores()),
+    ];
+    let flags = flags.iter().map(|&(flag, on)| flag * u32::from(on)).sum();
+    let arguments = [rank, rank, size, size, flags];
+    let mut memory = [0; 2];
+    let identity = device.and_then(|device| {
+        if pcie && size > 2 {
+            return Err(internal(format!(
+                "{size} ranks are linked by PCIe, which allows 2"
+            )));
+        }
+        allocate(device, start.megabytes, arguments, &mut memory)?;
+        Ok(Identity {
+            name: start.name.clone(),
+            device,
+            timeout: settings.timeout,
+        })
+    });
+    let meeting = Meeting {
+        name: &format!("lccl {}", start.key),
+        root: None,
+        timeout: settings.timeout.unwrap_or(start.patience),
+    };
+    let comm = Comm::join(&meeting, rank, size, identity).map_err(|fail| {
+        free(memory);
+        let code = match fail.code() {
+            code @ ..0 => code,
+            code if code == HcclResult::HCCL_E_TIMEOUT.0 as i32 => LCAL_ERROR_TIMEOUT,
+            _ => LCAL_ERROR_INTERNAL,
+        };
+        Fail::new(code, fail.message())
+    })?;
+    let joined = Joined {
+        comm,
+        memory,
+        has_wrong_kernels: *FIRST_AUTO_MAGIC.get_or_init(|| start.auto_magic) != start.auto_magic,
+    };
+    register(Some(joined), arguments, start.auto_magic)
+}
+
+fn allocate(device: u32, megabytes: i32, arguments: [u32; 5], memory: &mut [usize; 2]) -> Result {
+    let code = match settings().release {
+        Release::V8_1 | Release::V8_5 => -8,
+        _ => LCAL_ERROR_OUT_OF_MEMORY,
+    };
+    // LCCL counts the bytes in an `int`.
+    let staging = i32::try_from((megabytes as u64 + FLAGS_MB) * MIB)
+        .map_err(|_| Fail::new(code, format!("a buffer of {megabytes} MiB overflows")))?;
+    let heap = heap()?;
+    for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENT_BYTES]) {
+        let allocated = faults::strike_allocation(device, heap.used(device) + bytes)
+            .and_then(|()| heap.allocate(Place::Device(device), bytes));
+        *address = (allocated.map_err(|fail| Fail::new(code, fail.message()))?).expose_provenance();
+    }
+    let copy = Span::on_device(
+        ptr::with_exposed_provenance(memory[1]),
+        ARGUMENT_BYTES,
+        device,
+    )?;
+    // SAFETY: the span is mapped, and as large as the arguments.
+    unsafe { copy.host.cast::<[u32; 5]>().write_unaligned(arguments) };
+    Ok(())
+}
+
+fn free(memory: [usize; 2]) {
+    for address in memory.into_iter().filter(|&address| address != 0) {
+        // It is gone already if its device was reset.
+        let _ = heap().and_then(|heap| heap.free(ptr::with_exposed_provenance_mut(address), false));
+    }
+}
+
+fn register(joined: Option<Joined>, arguments: [u32; 5], auto_magic: bool) -> Result<LcalCommPtr> {
+    let communicator = Communicator {
+        joined,
+        arguments: arguments.map(AtomicU32::new),
+        auto_magic,
+    };
+    (COMMUNICATORS.insert(Arc::new(communicator))).ok_or_else(|| internal("too many communicators"))
+}
+
+fn destroy(handle: LcalCommPtr) -> Result {
+    if handle.is_null() {
+        return Err(Fail::new(LCAL_ERROR_NOT_INITIALIZED, "comm is null"));
+    }
+    let communicator = Communicator::get(handle)?;
+    if COMMUNICATORS.remove(handle).is_some()
+        && let Some(joined) = &communicator.joined
+    {
+        joined.comm.leave();
+        free(joined.memory);
+    }
+    Ok(())
+}
