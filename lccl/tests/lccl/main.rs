@@ -1,0 +1,11 @@
+//! The `lccl` crate, and the LCCL that it runs on.
+
+mod blocks;
+mod chips;
+mod examples;
+mod fixture;
+mod library;
+mod processes;
+mod properties;
+mod refusals;
+mod start;
