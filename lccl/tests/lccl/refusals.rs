@@ -17,9 +17,14 @@ pub fn refusing(size: usize, body: impl Fn(&Lccl, &Stream) -> Result<()> + Sync)
     });
 }
 
-/// Two buffers that are never filled, so that large ones cost nothing.
 pub fn buffers<T: Element>(lccl: &Lccl, send: usize, recv: usize) -> [DeviceBuffer<T>; 2] {
     [send, recv].map(|len| lccl.device().alloc(len).unwrap())
+}
+
+/// Two parts of a buffer that is too large for the mock to fill, and so costs nothing.
+fn vast(lccl: &Lccl, send: usize, recv: usize) -> Result<(SharedBuffer<i8>, SharedBuffer<i8>)> {
+    let all = SharedBuffer::from(lccl.device().alloc::<i8>(1024 * MIB)?);
+    Ok((all.share(..send)?, all.share(send..send + recv)?))
 }
 
 #[test]
@@ -221,8 +226,9 @@ fn strided_bands_that_overrun_the_core_and_sizes_that_overrun_the_staging() {
             Unsupported,
             "fewer than 11520",
         );
+        let (x, mut y) = vast(lccl, 3216 << 15, 3216 << 15)?;
         assert_fails(
-            strided::<i8>(lccl, s, 3216, 16384),
+            lccl.all_to_all_strided(s, &x, &mut y, 1 << 15),
             Unsupported,
             "above 100 MiB",
         );
@@ -345,7 +351,7 @@ fn capturing_a_group_that_counts_its_calls_on_the_host() {
 fn sizes_that_lccl_parallel_cannot_stage() {
     with_variables(&[("LCCL_PARALLEL", "1")], || {
         refusing(2, |lccl, s| {
-            let [x, mut y] = buffers::<i8>(lccl, 50 * MIB + 1, 100 * MIB + 2);
+            let (x, mut y) = vast(lccl, 50 * MIB + 1, 100 * MIB + 2)?;
             assert_fails(
                 lccl.all_gather(s, &x, &mut y),
                 Unsupported,

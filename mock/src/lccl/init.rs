@@ -22,7 +22,7 @@ use crate::{
     entry::{Arg, Bind, In, Out},
     error::{Fail, Result},
     faults,
-    memory::{Place, Span, heap},
+    memory::{Span, heap},
     platform::{Chip, Release},
     settings::{settings, variable},
 };
@@ -255,7 +255,7 @@ fn allocate(device: u32, megabytes: i32, arguments: [u32; 5], memory: &mut [usiz
     let heap = heap()?;
     for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENT_BYTES]) {
         let allocated = faults::strike_allocation(device, heap.used(device) + bytes)
-            .and_then(|()| heap.allocate(Place::Device(device), bytes));
+            .and_then(|()| heap.set_aside(device, bytes));
         *address = (allocated.map_err(|fail| Fail::new(code, fail.message()))?).expose_provenance();
     }
     let copy = Span::on_device(

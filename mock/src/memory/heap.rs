@@ -124,6 +124,12 @@ impl Heap {
         })
     }
 
+    /// Takes device memory that the mock only accounts for, and so never fills.
+    pub(crate) fn set_aside(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
+        let offset = self.reserve(Place::Device(device), bytes)?.offset;
+        Ok(ptr::without_provenance_mut(self.base + offset as usize))
+    }
+
     fn reserve(&self, place: Place, bytes: usize) -> Result<Allocation> {
         let (chip, mut book) = (settings().chip, self.book.write());
         let free = match place {
