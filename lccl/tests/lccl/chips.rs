@@ -115,9 +115,16 @@ fn a_950_is_pointed_to_hccl() {
 
 #[test]
 fn release_8_1_lacks_only_the_buffer_size() {
-    processes(2, &[("HCCL_MOCK_RELEASE", "8.1.RC1")], |_| {
-        let large = lccl::Lccl::from_env_with(&config().with_buffer_mb(300));
-        assert_fails(large, Unsupported, "lacks the call; use a newer ATB");
-        assert_works(&lccl::Lccl::from_env()?)
-    });
+    processes(
+        2,
+        &[
+            ("HCCL_MOCK_RELEASE", "8.1.RC1"),
+            ("HCCL_RS_BACKEND", "mock"),
+        ],
+        |_| {
+            let large = lccl::Lccl::from_env_with(&config().with_buffer_mb(300));
+            assert_fails(large, Unsupported, "lacks the call; use a newer ATB");
+            assert_works(&lccl::Lccl::from_env()?)
+        },
+    );
 }

@@ -105,10 +105,7 @@ impl Comm {
         if let Some(faults) = op.comm.faults.clone() {
             op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }
-        let traced = trace::Operation::begin(&op, stream);
-        stream.submit(Task::Comm(op))?;
-        traced.into_iter().for_each(|traced| traced.end());
-        Ok(())
+        Self::enqueue(op, stream)
     }
 
     /// Enqueues an operation that fails the group with `cause` when its turn comes.
@@ -117,7 +114,15 @@ impl Comm {
         let nothing = Collective::even(call, Span::EMPTY, Span::EMPTY);
         let mut op = Op::new(self, Action::Collective(nothing));
         op.doom = Some(cause);
-        stream.submit(Task::Comm(op))
+        Self::enqueue(op, stream)
+    }
+
+    #[inline]
+    fn enqueue(op: Op, stream: &Arc<Stream>) -> Result {
+        let traced = trace::Operation::begin(&op, stream);
+        stream.submit(Task::Comm(op))?;
+        traced.into_iter().for_each(|traced| traced.end());
+        Ok(())
     }
 
     /// The process of `rank`, through which its memory is reached.

@@ -9,7 +9,8 @@ use cann_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
 use smallvec::SmallVec;
 
 use super::{
-    Call, Comm, Kind, Part, Route, Scaling, collective::mismatch, moves::Stores, region::MAX_RANKS, scaling,
+    Call, Comm, Kind, Part, Route, Scaling, collective::mismatch, moves::Stores, region::MAX_RANKS,
+    scaling,
 };
 use crate::{
     error::{Fail, Result},

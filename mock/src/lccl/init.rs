@@ -39,9 +39,7 @@ pub(super) fn install(api: &mut Api) {
     api.LcalCommInitRankWithDomain(|domain, size, rank, comm| {
         process(domain, DEFAULT_MB, size, rank, comm, false)
     });
-    if settings().release > Release::V8_1 {
-        api.LcalCommInitRankWithCustDomainSize(process);
-    }
+    api.LcalCommInitRankWithCustDomainSize(process);
     api.LcalCommInitThread(|rank, size, uid: *const c_char, comm: Handle| {
         let (uid, comm): (In<c_char>, Out<_>) = (given(uid)?, given(comm)?);
         comm.put(thread(rank, size, &uid.text(), current_device())?)

@@ -54,7 +54,8 @@ fn first_release(call: &str) -> Release {
         | "HcclExchangeMemDesc"
         | "HcclRegisterGlobalMem"
         | "HcclRegisterMem"
-        | "HcclRemapRegistedMemory" => Release::V8_5,
+        | "HcclRemapRegistedMemory"
+        | "LcalCommInitRankWithCustDomainSize" => Release::V8_5,
         "HcclCommGetHandleWithName"
         | "HcclCommSymWinDeregister"
         | "HcclCommSymWinGet"
