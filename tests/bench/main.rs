@@ -1,5 +1,6 @@
 //! `hccl-rs bench`, as a user runs it.
 
+mod lccl;
 mod refusals;
 mod sweeps;
 
