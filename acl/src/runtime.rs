@@ -181,7 +181,10 @@ impl Runtime {
             Feature::StreamAbort => api.aclrtStreamAbort.is_some(),
             Feature::AsyncErrors => api.HcclGetCommAsyncError.is_some(),
             Feature::PhysicalIds => api.aclrtGetPhyDevIdByLogicDevId.is_some(),
-            Feature::OneSided => api.HcclCommPrepare.is_some() && api.HcclBatchPut.is_some(),
+            Feature::OneSided => {
+                // On Ascend 950 the calls that bind memory exist, but have no back end.
+                api.HcclCommPrepare.is_some() && self.chip() != Some(Chip::Ascend950)
+            }
             Feature::Hccd => self.hccd_api().is_ok_and(|api| api.HcclIsend.is_some()),
             Feature::Lccl => self.lcal_api().is_ok_and(|api| api.LcclAllReduce.is_some()),
         }

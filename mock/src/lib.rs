@@ -16,6 +16,7 @@ mod hccl;
 pub mod installed;
 mod lccl;
 mod memory;
+mod onesided;
 mod os;
 mod platform;
 mod reduce;
@@ -35,6 +36,7 @@ pub fn api() -> Result<cann_sys::Api, String> {
     hccd::install(&mut api);
     hccl::install(&mut api);
     lccl::install(&mut api);
+    onesided::install(&mut api);
     trace::wrap(&mut api)?;
     if settings.exact_symbols {
         settings.release.omit_absent(&mut api);

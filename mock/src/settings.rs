@@ -19,6 +19,8 @@ pub(crate) struct Settings {
     pub(crate) exact_symbols: bool,
     /// If set, it replaces both of HCCL's timeouts.
     pub(crate) timeout: Option<Duration>,
+    /// If set, it replaces the release's limit on the registered regions of a device.
+    pub(crate) regions: Option<u32>,
     pub(crate) faults: Option<Arc<Faults>>,
 }
 
@@ -87,6 +89,7 @@ fn read() -> Result<Settings, String> {
         release: release.unwrap_or(Release::V9_0),
         exact_symbols: release.is_some(),
         timeout: timeout.map(|milliseconds| Duration::from_millis(milliseconds.into())),
+        regions: parsed("HCCL_MOCK_REGIONS", |text| number(text, u32::MAX))?,
         faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
     })
 }

@@ -160,12 +160,13 @@ impl Link {
     /// The peer's next notification, if one has come. Those that came before the link failed are
     /// handed out before the failure.
     pub fn try_notification(&self) -> Result<Option<Vec<u8>>> {
-        self.control().recv(Deadline::after(Duration::ZERO))
+        (self.control().recv(Deadline::after(Duration::ZERO))).map_err(|lost| self.cause(lost))
     }
 
     /// Blocks for the peer's next notification. A timeout does the link no harm.
     pub fn wait_notification(&self, timeout: Duration) -> Result<Vec<u8>> {
-        (self.control().recv(Deadline::after(timeout))?).ok_or_else(|| {
+        let received = self.control().recv(Deadline::after(timeout));
+        received.map_err(|lost| self.cause(lost))?.ok_or_else(|| {
             let peer = self.control().peer();
             let message = format!("no notification came from {peer} within {timeout:?}");
             Error::new(ErrorKind::Timeout, message)
@@ -175,7 +176,8 @@ impl Link {
     /// The peer's next notification, on any executor. It waits for as long as the link lives, and
     /// dropping it loses nothing.
     pub async fn notification(&self) -> Result<Vec<u8>> {
-        future::poll_fn(|context| self.control().poll_recv(context)).await
+        let received = future::poll_fn(|context| self.control().poll_recv(context));
+        received.await.map_err(|lost| self.cause(lost))
     }
 
     /// Restores the network port's mapping of `memory`, after an uncorrectable fault in it has been
@@ -218,6 +220,7 @@ impl Link {
             queue.fail(Error::new(ErrorKind::Poisoned, "its thread panicked"));
         }
         let closed = control.close();
+        queue.settle();
         closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
     }
 
@@ -227,6 +230,11 @@ impl Link {
 
     fn control(&self) -> &Control {
         self.control.as_ref().expect("the link is open")
+    }
+
+    /// Why the link has ended, of which the loss of its control channel may be only a result.
+    fn cause(&self, lost: Error) -> Error {
+        self.check().err().unwrap_or(lost)
     }
 
     fn remote(&self, name: &str, area: &Area) -> RemoteRegion {

@@ -147,7 +147,11 @@ impl Queue {
                 }
                 // Even a refusal may leave part of the transfer queued.
                 (self.endpoint.enqueue(stream, &[], |raw| launch(batch, raw)))
-                    .map_err(|error| self.fail(error))?;
+                    .map_err(|error| match error.kind() {
+                        ErrorKind::InvalidInput => error.with_kind(ErrorKind::Vendor),
+                        _ => error,
+                    })
+                    .map_err(|error| spoiled(self.fail(error)))?;
             }
         })
     }
@@ -303,20 +307,24 @@ impl Queue {
         cause.clone()
     }
 
-    /// Destroys the lanes and then the communicator.
-    pub(super) fn release(self) -> Result<()> {
-        let endpoint = self.endpoint.clone();
-        drop(self);
-        endpoint.release()
-    }
-}
-
-impl Drop for Queue {
-    fn drop(&mut self) {
+    /// Gives discarded work the time to come to rest.
+    pub(super) fn settle(&self) {
         if let Some(aborted) = self.aborted.get()
             && self.oldest().is_some()
         {
             thread::sleep(ABORT_PAUSE.saturating_sub(aborted.elapsed()));
         }
     }
+
+    /// Destroys the lanes and then the communicator.
+    pub(super) fn release(self) -> Result<()> {
+        drop(self.lanes);
+        self.endpoint.release()
+    }
+}
+
+/// The error of a transfer that has failed.
+#[cold]
+pub(super) fn spoiled(error: Error) -> Error {
+    error.with_hint("the link has failed, and all of the transfer's destination is undefined")
 }

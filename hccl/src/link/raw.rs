@@ -39,13 +39,13 @@ impl Handle {
 
 pub(super) fn require_support(device: Device) -> Result<()> {
     let runtime = Runtime::get()?;
-    let why = if !runtime.supports(Feature::OneSided) {
-        let release = runtime.release().unwrap_or("of unknown release");
-        format!("CANN {release} lacks its calls; use CANN 8.5 or later")
+    let why = if runtime.supports(Feature::OneSided) {
+        return Ok(());
     } else if device.chip() == Some(Chip::Ascend950) {
         "HCCL cannot bind memory to a link on Ascend 950; use `Comm::send` and `recv`".into()
     } else {
-        return Ok(());
+        let release = runtime.release().unwrap_or("of unknown release");
+        format!("CANN {release} lacks its calls; use CANN 8.5 or later")
     };
     let message = format!("one-sided transfer is unavailable: {why}");
     Err(Error::new(ErrorKind::Unsupported, message))

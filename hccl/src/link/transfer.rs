@@ -10,15 +10,16 @@ use std::{
 
 use acl::{Completion, Event};
 
-use super::queue::{Queue, Ticket};
-use crate::{Error, Result, net::Deadline};
+use super::queue::{Queue, Ticket, spoiled};
+use crate::{Result, net::Deadline};
 
 /// A transfer that is queued. Wait for it, poll it, or `.await` it on any executor.
 ///
 /// Success means that its data, and that of every earlier transfer on its link, has landed.
 ///
 /// After an error **all of its destination is undefined**, and its link has failed. A deadline that
-/// passes is such an error: it runs from when the transfer was queued.
+/// passes is such an error: it runs from when the transfer was queued. Drop the link before you use
+/// that memory again, since discarded work takes a moment to stop.
 ///
 /// Dropping it cancels only the wait. The work goes on, and keeps its memory.
 #[must_use = "only this tells whether the data arrived; after a failure the destination is garbage"]
@@ -99,16 +100,12 @@ impl Transfer {
     }
 }
 
-#[cold]
-fn spoiled(error: Error) -> Error {
-    error.with_hint("all of the transfer's destination is undefined, and the link has failed")
-}
-
 impl Future for Transfer {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.query()? {
+        // An alarm that has missed the deadline knows the cause.
+        if self.alarm.is_none() && self.query()? {
             return Poll::Ready(Ok(()));
         }
         let rung = ready!(self.poll_alarm(context));

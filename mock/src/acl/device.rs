@@ -13,6 +13,7 @@ use crate::{
 };
 
 pub(super) fn install(api: &mut Api) {
+    api.aclrtGetDeviceInfo(information);
     api.aclrtGetDeviceCount(count);
     api.aclrtSetDevice(|id| Context::hold_default(device(id)?).map(Context::select));
     api.aclrtResetDevice(|id| Context::release_default(device(id)?, 1));
@@ -108,4 +109,20 @@ fn abort_tasks(id: i32, _timeout: u32) -> Result {
         stream.abort_queued();
     }
     Ok(())
+}
+
+/// The host is one server, in one super pod.
+fn information(id: u32, attribute: aclrtDevAttr, value: Out<i64>) -> Result {
+    let device = device(id.cast_signed())?;
+    value.put(match attribute {
+        aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_DEVICE_ID => {
+            settings().visible[device as usize].into()
+        }
+        aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_SERVER_ID
+        | aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_ID => 0,
+        other => {
+            let message = format!("the mock has no attribute {}", other.0);
+            return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
+        }
+    })
 }

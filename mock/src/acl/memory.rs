@@ -18,14 +18,19 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtMalloc(allocate_on_device);
     api.aclrtMallocAlign32(allocate_on_device);
     api.aclrtMallocHost(|address, bytes| allocate(address, bytes, |_| Place::Host));
-    api.aclrtFree(|address: Out<_>| heap()?.free(address.as_ptr(), false));
-    api.aclrtFreeHost(|address: Out<_>| heap()?.free(address.as_ptr(), true));
+    api.aclrtFree(|address| free(address, false));
+    api.aclrtFreeHost(|address| free(address, true));
     api.aclrtGetMemInfo(memory_info);
     api.aclrtMemcpy(copy);
     api.aclrtMemcpyAsync(copy_async);
     api.aclrtMemset(fill);
     api.aclrtMemsetAsync(fill_async);
     api.aclrtPointerGetAttributes(attributes);
+}
+
+fn free(address: Out<c_void>, pinned: bool) -> Result {
+    crate::onesided::freeing(address.as_ptr());
+    heap()?.free(address.as_ptr(), pinned)
 }
 
 fn allocate_on_device(address: Out<*mut c_void>, bytes: usize, _: aclrtMemMallocPolicy) -> Result {

@@ -39,7 +39,7 @@ pub(crate) struct Meeting<'a> {
 }
 
 /// FNV-1a, which every build computes alike.
-pub(super) fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
+pub(crate) fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })

@@ -19,8 +19,7 @@ mod watch;
 pub(crate) use call::{Call, Kind, Part, Route};
 pub(crate) use collective::Collective;
 pub(crate) use comm::{Comm, Identity};
-pub(crate) use join::Meeting;
-#[allow(unused_imports)]
+pub(crate) use join::{Meeting, digest};
 pub(crate) use moves::Stores;
 pub(crate) use op::{Action, Op};
 pub(crate) use scaling::Scaling;

@@ -253,6 +253,12 @@ impl Faults {
         }))
     }
 
+    /// Runs as `rank` enqueues a put or a get, and says whether its memory faults under that.
+    pub(crate) fn strikes_memory(&self, rank: u32) -> bool {
+        self.of(Kind::MemoryFault)
+            .any(|(index, rule)| rule.admits("rank", Some(rank)) && self.is_nth(index, Some(rank)))
+    }
+
     /// A pause to put before the task at `position`. It depends on the seed and on nothing that
     /// varies between runs. `stream` tells a device's streams apart.
     pub(crate) fn jitter(&self, stream: u64, position: u64) -> Option<Duration> {

@@ -13,12 +13,13 @@ pub(super) enum Kind {
     LinkDelay,
     OutOfMemory,
     PortTaken,
+    MemoryFault,
     Jitter,
     Pcie,
 }
 
 /// Each kind's name, the keys that it needs, and those that it also takes.
-const KINDS: [(Kind, &str, &[&str], &[&str]); 9] = [
+const KINDS: [(Kind, &str, &[&str], &[&str]); 10] = [
     (
         Kind::Fail,
         "fail",
@@ -36,6 +37,7 @@ const KINDS: [(Kind, &str, &[&str], &[&str]); 9] = [
     (Kind::LinkDelay, "link-delay", &["ms"], &["rank"]),
     (Kind::OutOfMemory, "oom", &[], &["nth", "device", "bytes"]),
     (Kind::PortTaken, "port-taken", &[], &["rank", "port"]),
+    (Kind::MemoryFault, "memory-fault", &[], &["nth", "rank"]),
     (Kind::Jitter, "jitter", &[], &["seed", "ms"]),
     (Kind::Pcie, "pcie", &[], &[]),
 ];

@@ -30,13 +30,13 @@ fn number(name: &str, range: RangeInclusive<u64>) -> Result<Option<u64>> {
 }
 
 /// How long an init waits for the other ranks.
-pub(super) fn connect_timeout() -> Result<Duration> {
+pub(crate) fn connect_timeout() -> Result<Duration> {
     let seconds = number("HCCL_CONNECT_TIMEOUT", 120..=7200)?.unwrap_or(120);
     Ok(settings().timeout.unwrap_or(Duration::from_secs(seconds)))
 }
 
 /// Copies as much as the caller's header says there is, and leaves later fields unset.
-fn read(config: *const HcclCommConfig) -> Result<HcclCommConfig> {
+pub(crate) fn read(config: *const HcclCommConfig) -> Result<HcclCommConfig> {
     let mut whole = HcclCommConfig::portable(u32::MAX);
     if config.is_null() {
         return Ok(whole);
@@ -79,7 +79,7 @@ fn text(name: &str, field: &[c_char]) -> Result<String> {
 }
 
 /// Checks the options. `config` may be null. Unless it names the communicator, `name` does.
-pub(super) fn identity(
+pub(crate) fn identity(
     config: *const HcclCommConfig,
     name: String,
     device: u32,

@@ -14,6 +14,7 @@ use crate::{
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
     faults,
+    onesided::Service,
     os::{self, ProcessId},
     platform::Topology,
     settings::{settings, variable},
@@ -36,16 +37,17 @@ pub(super) fn install(api: &mut Api) {
     api.HcclCommInitClusterInfoConfig(|path, rank, config: In<_>, comm| {
         from_file(path, rank, config.as_ptr(), comm)
     });
-    api.HcclCommInitClusterInfoMemConfig(|text: In<c_char>, rank, config: In<_>, comm| {
-        from_table(text.text().as_bytes(), rank, config.as_ptr(), comm)
-    });
     api.HcclCommInitAll(init_all);
     api.HcclCreateSubCommConfig(split);
     api.HcclCommDestroy(destroy);
 }
 
 fn register(comm: Arc<Comm>, topology: Topology) -> Result<HcclComm> {
-    let handle = COMMUNICATORS.insert(Arc::new(Communicator { comm, topology }));
+    let handle = COMMUNICATORS.insert(Arc::new(Communicator {
+        comm,
+        topology,
+        one_sided: Default::default(),
+    }));
     handle.ok_or_else(|| Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators"))
 }
 
@@ -278,6 +280,9 @@ fn split(
 fn destroy(handle: HcclComm) -> Result {
     if handle.is_null() {
         return Ok(());
+    }
+    if let Some(link) = Service::link(handle) {
+        return link.destroy(handle);
     }
     let communicator = Communicator::get(handle)?;
     refresh_device()?;

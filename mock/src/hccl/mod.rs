@@ -1,14 +1,19 @@
 //! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
 
 mod collectives;
-mod config;
+pub(crate) mod config;
 mod group;
 mod init;
 mod queries;
-mod table;
+pub(crate) mod table;
 mod transfers;
 
-use std::{cell::Cell, ffi::c_void, sync::Arc};
+use std::{
+    cell::Cell,
+    ffi::c_void,
+    fmt::Display,
+    sync::{Arc, OnceLock},
+};
 
 use cann_sys::{Api, HcclComm, HcclResult, aclrtStream};
 
@@ -18,6 +23,7 @@ use crate::{
     error::{Fail, Result},
     handle::Handles,
     memory::Span,
+    onesided::Service,
     platform::Topology,
     reduce::{op_name, size_of_type, type_name},
     settings::{Settings, settings},
@@ -45,29 +51,57 @@ thread_local! {
 pub(crate) struct Communicator {
     pub(crate) comm: Arc<Comm>,
     pub(crate) topology: Topology,
+    pub(crate) one_sided: OnceLock<Arc<Service>>,
 }
 
-fn invalid(message: impl Into<String>) -> Fail {
+pub(crate) fn invalid(message: impl Into<String>) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_PARA, message)
 }
 
-fn null(parameter: &str) -> Fail {
+pub(crate) fn null(parameter: &str) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_PTR, format!("{parameter} is null"))
 }
 
-fn unsupported(message: impl Into<String>) -> Fail {
+pub(crate) fn unsupported(message: impl Into<String>) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_NOT_SUPPORT, message)
 }
 
-fn runtime(fail: Fail) -> Fail {
+pub(crate) fn runtime(fail: Fail) -> Fail {
     fail.into_hccl(HcclResult::HCCL_E_RUNTIME)
 }
 
 /// The thread's device, which HCCL remembers from now on.
-fn refresh_device() -> Result<u32> {
+pub(crate) fn refresh_device() -> Result<u32> {
     let device = Context::current().map_err(runtime)?.device;
     REMEMBERED_DEVICE.set(Some(device));
     Ok(device)
+}
+
+/// The stream behind `handle`, if this thread may enqueue on it for `comm`, which is on `device`.
+#[inline]
+pub(crate) fn stream_for(
+    handle: aclrtStream,
+    device: u32,
+    comm: &dyn Display,
+) -> Result<Arc<Stream>> {
+    if handle.is_null() {
+        return Err(null("stream"));
+    }
+    let stream = Stream::current(handle).map_err(runtime)?;
+    if stream.device() != device {
+        return Err(invalid(format!(
+            "{comm} is on device {device}, so it cannot use {stream}"
+        )));
+    }
+    let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
+    REMEMBERED_DEVICE.set(Some(remembered));
+    if remembered != device {
+        return Err(invalid(format!(
+            "HCCL remembers that this thread is on device {remembered}, and would use it in \
+                 place of device {device}; use a thread per device"
+        )));
+    }
+    Ok(stream)
 }
 
 impl Communicator {
@@ -77,6 +111,9 @@ impl Communicator {
             .get(handle)
             .ok_or_else(|| match handle.is_null() {
                 true => null("comm"),
+                false if Service::link(handle).is_some() => unsupported(
+                    "a communicator from HcclCommInitClusterInfoMemConfig takes only one-sided calls",
+                ),
                 false => invalid(format!(
                     "{handle:p} is not a communicator, or it was destroyed"
                 )),
@@ -86,28 +123,7 @@ impl Communicator {
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
     #[inline]
     pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
-        if handle.is_null() {
-            return Err(null("stream"));
-        }
-        let (stream, device) = (
-            Stream::current(handle).map_err(runtime)?,
-            self.comm.identity.device,
-        );
-        if stream.device() != device {
-            return Err(invalid(format!(
-                "{} is on device {device}, so it cannot use {stream}",
-                self.comm
-            )));
-        }
-        let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
-        REMEMBERED_DEVICE.set(Some(remembered));
-        if remembered != device {
-            return Err(invalid(format!(
-                "HCCL remembers that this thread is on device {remembered}, and would use it in \
-                 place of device {device}; use a thread per device"
-            )));
-        }
-        Ok(stream)
+        stream_for(handle, self.comm.identity.device, &self.comm)
     }
 
     /// Checks a call's count, type, operation and root or peer.

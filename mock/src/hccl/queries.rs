@@ -9,12 +9,13 @@ use crate::{
     context::Context,
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
+    onesided::Service,
     settings::settings,
 };
 
 pub(super) fn install(api: &mut Api) {
-    api.HcclGetRankId(|comm, rank: Out<_>| rank.put(Communicator::get(comm)?.comm.rank));
-    api.HcclGetRankSize(|comm, size: Out<_>| size.put(Communicator::get(comm)?.comm.size));
+    api.HcclGetRankId(|comm, rank: Out<_>| rank.put(Service::get(comm)?.rank));
+    api.HcclGetRankSize(|comm, size: Out<_>| size.put(Service::get(comm)?.size));
     api.HcclGetCommName(name);
     api.HcclCommGetHandleWithName(find);
     api.HcclGetCommAsyncError(async_error);
@@ -23,8 +24,7 @@ pub(super) fn install(api: &mut Api) {
 }
 
 fn name(comm: HcclComm, name: Out<c_char>) -> Result {
-    let field =
-        c_text::<{ COMM_NAME_MAX_LENGTH as usize }>(&Communicator::get(comm)?.comm.identity.name);
+    let field = c_text::<{ COMM_NAME_MAX_LENGTH as usize }>(&Service::get(comm)?.name);
     let length = field.iter().take_while(|&&byte| byte != 0).count();
     // SAFETY: the caller's buffer holds COMM_NAME_MAX_LENGTH bytes.
     unsafe { name.as_ptr().copy_from(field.as_ptr(), length + 1) };
@@ -48,6 +48,9 @@ fn find(name: In<c_char>, handle: Out<HcclComm>) -> Result {
 }
 
 fn async_error(comm: HcclComm, error: Out<HcclResult>) -> Result {
+    if let Some(link) = Service::link(comm) {
+        return error.put(link.async_error());
+    }
     let Err(cause) = Communicator::get(comm)?.comm.check() else {
         return error.put(HcclResult::HCCL_SUCCESS);
     };

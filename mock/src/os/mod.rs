@@ -1,12 +1,14 @@
 //! What the mock needs from Linux: shared memory, futexes and abstract sockets.
 
 mod bell;
+mod duct;
 mod offer;
 mod process;
 mod shm;
 mod text;
 
 pub(crate) use bell::Bell;
+pub(crate) use duct::Duct;
 pub(crate) use offer::{Offer, Reply, fetch};
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
 pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};

@@ -36,12 +36,12 @@ pub(super) fn socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
     )
 }
 
-fn is_same_user(socket: &OwnedFd) -> bool {
+pub(super) fn is_same_user(socket: &OwnedFd) -> bool {
     sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
 }
 
 /// What happened to `socket` by `deadline`.
-fn wait(socket: &OwnedFd, deadline: Option<Instant>) -> PollFlags {
+pub(super) fn wait(socket: &OwnedFd, deadline: Option<Instant>) -> PollFlags {
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let left = left.and_then(|left| Timespec::try_from(left).ok());

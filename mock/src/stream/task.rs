@@ -28,6 +28,9 @@ pub(crate) trait Job: Send + Sync {
     fn may_block(&self) -> bool;
 
     fn run(&self) -> Result;
+
+    /// Runs in place of `run` if the job is given up.
+    fn cancel(&self) {}
 }
 
 /// A position on a stream.
@@ -156,6 +159,7 @@ impl Task {
         match self {
             Self::Record(event, recording) => event.stamp(*recording, None),
             Self::Comm(op) => op.cancel(cause),
+            Self::Job(job) => job.cancel(),
             _ => {}
         }
     }

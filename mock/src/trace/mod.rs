@@ -13,7 +13,7 @@ use std::{cell::Cell, env, ffi::c_char, sync::OnceLock};
 use cann_sys::Api;
 use serde_json::json;
 
-pub(crate) use self::ranks::{Operation, joined, left};
+pub(crate) use self::ranks::{Operation, joined, left, linked};
 use self::{
     file::Folder,
     observe::{Call, Observers},

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{Action, Collective, Comm, Kind, Op},
     entry::{Arg, In},
-    hccl::Communicator,
+    onesided::Service,
     reduce::{size_of_type, type_name},
     stream::Stream,
 };
@@ -29,11 +29,11 @@ thread_local! {
 /// The rank of each communicator of libhccd.
 static HCCD_RANKS: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
 
-struct Member(Arc<Comm>);
+struct Member(Arc<Service>);
 
 impl Arg<HcclComm> for Member {
     fn from_c(raw: HcclComm) -> Option<Self> {
-        Some(Self(Communicator::get(raw).ok()?.comm.clone()))
+        Service::get(raw).ok().map(Self)
     }
 }
 
@@ -51,12 +51,15 @@ pub(super) fn install(on: &mut Observers) {
     on.HcclBatchGet(|call, member, peer, items, count, queue| {
         batch(call, member, peer, items, count, queue)
     });
-    on.HcclCommPrepare(|call, Member(comm), _: Address, _: i32| meet(call, &comm, "prepare"));
+    on.HcclCommPrepare(|call, Member(comm), _: Address, _: i32| {
+        meet(call, comm.id, comm.device, "prepare")
+    });
     on.HcclExchangeMemDesc(
         |call, Member(comm), peer: u32, _: Address, _: i32, _: Address, _: Address| {
             meet(
                 call,
-                &comm,
+                comm.id,
+                comm.device,
                 &format!("exchange {} {}", comm.rank.min(peer), comm.rank.max(peer)),
             );
         },
@@ -93,9 +96,8 @@ fn member(comm: &Comm) -> Value {
 }
 
 /// Records a call that returns only after the other ranks have entered it.
-fn meet(call: &Call, comm: &Comm, purpose: &str) {
-    let fields =
-        json!({"device": comm.identity.device, "token": format!("{:x} {purpose}", comm.id)});
+fn meet(call: &Call, comm: u64, device: u32, purpose: &str) {
+    let fields = json!({"device": device, "token": format!("{comm:x} {purpose}")});
     call.at_entry("signal", fields.clone());
     call.at_return("await", fields);
 }
@@ -109,8 +111,16 @@ pub(crate) fn joined(comm: &Comm) {
             json!({"device": comm.identity.device, "member": member(comm)}),
         );
         if !comm.is_sub_group() {
-            meet(&call, comm, "init");
+            meet(&call, comm.id, comm.identity.device, "init");
         }
+    }
+}
+
+/// `link` has just been made, without meeting its peers.
+pub(crate) fn linked(link: &Service) {
+    if is_on() {
+        let member = json!([link.id, link.rank, link.size]);
+        Call::current().at_entry("join", json!({"device": link.device, "member": member}));
     }
 }
 
@@ -149,7 +159,7 @@ fn batch(
     let fields = json!({
         "detail": format!("{total} bytes {way} rank {peer}"),
         here: local,
-        "member": member(&comm),
+        "member": [comm.id, comm.rank, comm.size],
         "peers": {"remote": {"peer": peer, there: remote}},
     });
     call.at_entry("work", queue.with(fields));

@@ -279,20 +279,12 @@ fn a_rank_table_forms_one_group_after_another() {
         server(1),
         server(0)
     );
-    let table = std::ffi::CString::new(table).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, table).unwrap();
+    let path = std::ffi::CString::new(file.path().to_str().unwrap()).unwrap();
     let join = |rank, device| {
-        let (stream, mut config, mut comm) = (
-            Stream::on(device),
-            HcclCommConfig::portable(12),
-            ptr::null_mut(),
-        );
-        c!(HcclCommInitClusterInfoMemConfig(
-            table.as_ptr(),
-            rank,
-            &mut config,
-            &mut comm
-        ))
-        .map(|()| Rank {
+        let (stream, mut comm) = (Stream::on(device), ptr::null_mut());
+        c!(HcclCommInitClusterInfo(path.as_ptr(), rank, &mut comm)).map(|()| Rank {
             rank,
             size: 2,
             comm,

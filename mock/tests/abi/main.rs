@@ -9,5 +9,6 @@ mod failures;
 mod faults;
 mod graphs;
 mod hccd;
+mod onesided;
 mod processes;
 mod runtime;

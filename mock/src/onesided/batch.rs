@@ -1,0 +1,285 @@
+//! A batch of puts or gets: its checks, and the task that moves the bytes.
+
+use std::sync::Arc;
+
+use cann_sys::*;
+
+use super::{
+    Service,
+    connection::Connection,
+    internal, not_found,
+    window::{Grant, Window, Windows},
+};
+use crate::{
+    engine::Stores,
+    entry::{Bind, In},
+    error::{Fail, Result},
+    hccl::{self, invalid, runtime},
+    memory::Access,
+    platform::Chip,
+    reduce::size_of_type,
+    settings::settings,
+    stream::{Job, Task},
+};
+
+const MAX_DESCRIPTORS: u32 = 256;
+/// A batch of this size is mostly part of a transfer that outgrows the cache.
+const STREAMED_BYTES: usize = 8 << 20;
+/// What a failed batch leaves in its destination: a NaN in every floating-point type.
+const POISON: u8 = 0xff;
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclBatchPut(|comm, peer, descs, count, stream| {
+        enqueue(true, comm, peer, descs, count, stream)
+    });
+    api.HcclBatchGet(|comm, peer, descs, count, stream| {
+        enqueue(false, comm, peer, descs, count, stream)
+    });
+}
+
+/// One end of a move.
+#[derive(Clone, Copy)]
+struct End {
+    start: *mut u8,
+    grant: Grant,
+}
+
+struct Move {
+    local: End,
+    remote: End,
+    bytes: usize,
+}
+
+struct Batch {
+    is_put: bool,
+    moves: Vec<Move>,
+    /// It keeps the peer's heap mapped.
+    connection: Arc<Connection>,
+    /// Injected: a failure of the link, and a fault in the local memory.
+    doom: Option<Fail>,
+    faults_memory: bool,
+}
+
+// SAFETY: the pointers are into heaps that stay mapped, and are never lent as references.
+unsafe impl Send for Batch {}
+// SAFETY: as above.
+unsafe impl Sync for Batch {}
+
+/// Finds addresses in windows. Neighbouring descriptors are mostly in the same one.
+struct Finder<'a>(&'a Windows, Option<Window>);
+
+impl Finder<'_> {
+    fn find(&mut self, address: usize, bytes: usize) -> Option<(End, bool)> {
+        if !self.1.is_some_and(|last| last.range.holds(address, bytes)) {
+            self.1 = self.0.holding(address, bytes);
+        }
+        let Window {
+            range,
+            start,
+            grant,
+        } = self.1?;
+        let start = start.wrapping_add(address - range.address);
+        Some((End { start, grant }, range.is_host))
+    }
+}
+
+fn enqueue(
+    is_put: bool,
+    comm: HcclComm,
+    peer: u32,
+    descs: In<HcclOneSideOpDesc>,
+    count: u32,
+    stream: aclrtStream,
+) -> Result {
+    let service = Service::get(comm)?;
+    let stream = hccl::stream_for(stream, service.device, &service)?;
+    if count > MAX_DESCRIPTORS {
+        return Err(invalid(format!(
+            "a batch holds {MAX_DESCRIPTORS} descriptors, not {count}"
+        )));
+    }
+    service.require_rank(peer)?;
+    if peer == service.rank {
+        return Err(invalid(format!("rank {peer} is this rank itself")));
+    }
+    let connection = service.connection(peer).ok_or_else(|| {
+        not_found(format!(
+            "there is no link to rank {peer}; call HcclCommPrepare first"
+        ))
+    })?;
+    // SAFETY: the array holds `count` descriptors.
+    let descs = unsafe { descs.array(count as usize) };
+    let mut moves = Vec::with_capacity(descs.len());
+    let checked = resolve(&service, &connection, descs, &mut moves);
+    // The host queues each descriptor as it goes, so those before a bad one stay queued.
+    if moves.is_empty() || (checked.is_err() && service.on_ai_cpu) {
+        return checked;
+    }
+    let mut batch = Batch {
+        is_put,
+        moves,
+        connection,
+        doom: None,
+        faults_memory: false,
+    };
+    if let Some(faults) = &service.faults {
+        batch.doom = faults.strike_operation(&stream, service.rank, |other| other == peer)?;
+        batch.faults_memory = faults.strikes_memory(service.rank);
+    }
+    stream.submit(Task::Job(Arc::new(batch))).map_err(runtime)?;
+    checked
+}
+
+/// Appends the moves, up to the first descriptor that is wrong.
+fn resolve(
+    service: &Service,
+    connection: &Connection,
+    descs: &[HcclOneSideOpDesc],
+    moves: &mut Vec<Move>,
+) -> Result {
+    let (state, enabled) = (service.state.lock(), connection.windows.lock());
+    let (mut ours, mut theirs) = (Finder(&state.windows, None), Finder(&enabled, None));
+    let reaches_host = connection.is_roce || settings().chip == Chip::A3;
+    for (index, desc) in descs.iter().enumerate() {
+        let size = size_of_type(desc.dataType);
+        let bytes = size.and_then(|size| size.checked_mul(desc.count as usize));
+        let Some(bytes @ 1..) = bytes else {
+            return Err(invalid(format!(
+                "descriptor {index} has a wrong count or type"
+            )));
+        };
+        let missed = |address: *mut _, whose: &str| {
+            format!(
+                "descriptor {index}: {bytes} bytes at {address:p} do not lie in one region of {whose}; \
+                 only what was bound before HcclCommPrepare counts, and over HCCS no host memory{}",
+                if reaches_host { " of the peer's" } else { "" }
+            )
+        };
+        let Some((remote, _)) = theirs.find(desc.remoteAddr.addr(), bytes) else {
+            let message = missed(desc.remoteAddr, &format!("rank {}", connection.peer));
+            return Err(if service.on_ai_cpu {
+                invalid(message)
+            } else {
+                internal(message)
+            });
+        };
+        let local = ours.find(desc.localAddr.addr(), bytes);
+        let local =
+            local.filter(|&(end, is_host)| end.grant.is_live() && (reaches_host || !is_host));
+        let (local, _) = local.ok_or_else(|| internal(missed(desc.localAddr, "this rank")))?;
+        moves.push(Move {
+            local,
+            remote,
+            bytes,
+        });
+    }
+    Ok(())
+}
+
+impl Batch {
+    fn ends(&self, step: &Move) -> (End, End) {
+        match self.is_put {
+            true => (step.local, step.remote),
+            false => (step.remote, step.local),
+        }
+    }
+
+    fn transfer(&self) -> Result {
+        if let Some(cause) = self.connection.failure.get().or(self.doom.as_ref()) {
+            return Err(cause.clone());
+        }
+        if self.faults_memory {
+            self.moves[0]
+                .local
+                .grant
+                .set_faulted(self.connection.is_roce);
+            return Err(memory_fault("this rank's"));
+        }
+        self.require_peer()?;
+        let stores = match self.moves.iter().map(|step| step.bytes).sum() {
+            ..STREAMED_BYTES => Stores::Cached,
+            _ => Stores::Streaming,
+        };
+        for step in &self.moves {
+            require_grant(step.local.grant, "this rank's")?;
+            require_grant(step.remote.grant, "the peer's")?;
+            let (from, to) = self.ends(step);
+            // SAFETY: each end lies in a window, and both heaps are mapped.
+            unsafe { stores.copy(from.start, to.start, step.bytes) };
+        }
+        self.require_peer()
+    }
+
+    fn require_peer(&self) -> Result {
+        match self.connection.duct.is_open() {
+            true => Ok(()),
+            false => Err(Fail::new(
+                ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
+                "the peer died, or the communicator was destroyed at either end",
+            )),
+        }
+    }
+
+    /// Hardware leaves anything there. Memory that is no longer exposed may have a new owner.
+    fn poison(&self) {
+        for step in &self.moves {
+            let (_, to) = self.ends(step);
+            if to.grant.is_live() {
+                // SAFETY: the destination lies in a window, whose heap is mapped.
+                unsafe { to.start.write_bytes(POISON, step.bytes) };
+            }
+        }
+    }
+}
+
+fn require_grant(grant: Grant, whose: &str) -> Result {
+    match grant.is_sound() {
+        true => Ok(()),
+        false if grant.is_live() => Err(memory_fault(whose)),
+        false => Err(Fail::new(
+            ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
+            format!("{whose} region was deregistered or freed"),
+        )),
+    }
+}
+
+#[cold]
+fn memory_fault(whose: &str) -> Fail {
+    Fail::new(
+        ACL_ERROR_RT_DEVICE_MEM_ERROR,
+        format!("{whose} region had a memory fault (injected); RoCE needs HcclRemapRegistedMemory"),
+    )
+}
+
+impl Job for Batch {
+    fn name(&self) -> String {
+        let (verb, way) = if self.is_put {
+            ("put", "to")
+        } else {
+            ("get", "from")
+        };
+        let (count, peer) = (self.moves.len(), self.connection.peer);
+        format!("a {verb} of {count} ranges {way} rank {peer}")
+    }
+
+    /// Freeing a region revokes its grant, which is checked instead.
+    fn accesses(&self) -> &[Access] {
+        &[]
+    }
+
+    fn may_block(&self) -> bool {
+        false
+    }
+
+    fn run(&self) -> Result {
+        self.transfer().map_err(|cause| {
+            self.poison();
+            let cause = self.connection.failure.get_or_init(|| cause);
+            cause.clone().about(self.name())
+        })
+    }
+
+    fn cancel(&self) {
+        self.poison();
+    }
+}

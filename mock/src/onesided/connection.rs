@@ -1,0 +1,173 @@
+//! The link from one rank to another.
+
+use std::{
+    io,
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    time::Instant,
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use super::{
+    Service, internal,
+    window::{Descriptor, Grant, Window, Windows},
+};
+use crate::{
+    error::{Fail, Result},
+    hccl::runtime,
+    memory::{Peer, heap},
+    os::{Duct, ProcessId},
+};
+
+/// The two-sided calls. Both ends must be in the same one.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    Connect,
+    Prepare,
+    ExchangeMemDesc,
+    EnableMemAccess,
+}
+
+pub(super) struct Connection {
+    pub(super) rank: u32,
+    pub(super) peer: u32,
+    pub(super) is_roce: bool,
+    /// The peer's memory that is enabled.
+    pub(super) windows: Mutex<Windows>,
+    /// On HCCS, whether process ids must be swapped before the next descriptor is enabled.
+    pub(super) owes_process_id: AtomicBool,
+    /// After one failed task, all fail.
+    pub(super) failure: OnceLock<Fail>,
+    pub(super) duct: Duct,
+    heap: Arc<Peer>,
+}
+
+fn timed_out(message: String) -> Fail {
+    Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message)
+}
+
+fn swap(
+    duct: &Duct,
+    [rank, peer]: [u32; 2],
+    step: Step,
+    ours: &[u8],
+    by: Instant,
+) -> Result<Vec<u8>> {
+    let name = format!("{step:?}:");
+    let theirs = duct.swap(&[name.as_bytes(), ours].concat(), rank < peer, by);
+    let theirs = theirs.map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => {
+            timed_out(format!("rank {peer} did not take part in {step:?}"))
+        }
+        _ => internal(format!(
+            "rank {peer} died, gave up or destroyed its communicator"
+        )),
+    })?;
+    let other = || {
+        let call = theirs
+            .split(|&byte| byte == b':')
+            .next()
+            .unwrap_or_default();
+        let call = call.escape_ascii();
+        internal(format!(
+            "rank {rank} is in {step:?}, but rank {peer} in {call}; both must call it"
+        ))
+    };
+    Ok(theirs
+        .strip_prefix(name.as_bytes())
+        .ok_or_else(other)?
+        .to_vec())
+}
+
+impl Connection {
+    pub(super) fn open(service: &Service, peer: u32, deadline: Instant) -> Result<Arc<Self>> {
+        let rank = service.rank;
+        let name = format!(
+            "link/{:016x}/{}-{}",
+            service.id,
+            rank.min(peer),
+            rank.max(peer)
+        );
+        let duct = Duct::meet(&name, rank < peer, deadline);
+        let duct = duct.map_err(|error| runtime(Fail::os("reach another rank", error)))?;
+        let duct = duct.ok_or_else(|| {
+            timed_out(format!(
+                "rank {peer} of {service} did not connect; it needs the same name and rank table"
+            ))
+        })?;
+        let ours = [
+            heap().map_err(runtime)?.process.0,
+            service.is_roce(peer).into(),
+        ];
+        let theirs = swap(
+            &duct,
+            [rank, peer],
+            Step::Connect,
+            bytemuck::bytes_of(&ours),
+            deadline,
+        )?;
+        let [process, is_roce]: [u64; 2] = bytemuck::pod_read_unaligned(&theirs);
+        if is_roce != ours[1] {
+            return Err(internal(format!(
+                "only one of ranks {rank} and {peer} would use RoCE; see HCCL_INTRA_ROCE_ENABLE"
+            )));
+        }
+        Ok(Arc::new(Self {
+            rank,
+            peer,
+            is_roce: service.is_roce(peer),
+            windows: Mutex::default(),
+            owes_process_id: AtomicBool::new(false),
+            failure: OnceLock::new(),
+            duct,
+            heap: Peer::of(ProcessId(process)).map_err(runtime)?,
+        }))
+    }
+
+    /// Trades descriptors, whose bytes are not looked at.
+    pub(super) fn swap(
+        &self,
+        step: Step,
+        ours: &[HcclMemDesc],
+        by: Instant,
+    ) -> Result<Vec<HcclMemDesc>> {
+        let bytes = |desc: &HcclMemDesc| -> [u8; 512] { bytemuck::cast(desc.desc) };
+        let ours = Vec::from_iter(ours.iter().map(bytes));
+        let theirs = swap(
+            &self.duct,
+            [self.rank, self.peer],
+            step,
+            ours.as_flattened(),
+            by,
+        )?;
+        let desc = |&bytes: &[u8; 512]| HcclMemDesc {
+            desc: bytemuck::cast(bytes),
+        };
+        Ok(theirs.as_chunks().0.iter().map(desc).collect())
+    }
+
+    /// Maps the peer's memory.
+    pub(super) fn enable(&self, descriptor: &Descriptor, deadline: Instant) -> Result {
+        let (range, peer) = (descriptor.range, self.peer);
+        let map = |offset, bytes| loop {
+            match self.heap.at(offset, bytes) {
+                Ok(Some(start)) => return Ok(start),
+                Ok(None) if self.duct.is_open() && Instant::now() < deadline => {}
+                Ok(None) => return Err(internal(format!("rank {peer} is dead or frozen"))),
+                Err(fail) => return Err(internal(fail.message())),
+            }
+        };
+        let [memory, word] = descriptor.offsets;
+        let window = Window {
+            range,
+            start: map(memory, range.bytes)?,
+            grant: Grant {
+                word: map(word, 8)?.cast(),
+                key: descriptor.key,
+            },
+        };
+        (self.windows.lock().add(window))
+            .map_err(|other| internal(format!("{range} overlap {other}, which are enabled")))
+    }
+}

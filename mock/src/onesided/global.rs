@@ -1,0 +1,248 @@
+//! Memory that is registered for a whole device, bound to communicators, and exposed by a prepare.
+
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use cann_sys::*;
+use once_cell::sync::OnceCell;
+use parking_lot::Mutex;
+
+use super::{
+    Service,
+    connection::{Connection, Step},
+    internal,
+    service::deadline,
+    window::{Descriptor, Exposure, Range},
+};
+use crate::{
+    entry::{Bind, In, Out},
+    error::{Fail, Result},
+    faults,
+    handle::Handles,
+    hccl::{invalid, refresh_device, unsupported},
+    platform::{Chip, Release},
+    settings::settings,
+};
+
+static REGISTRATIONS: Handles<Registration> = Handles::new(11);
+/// The range and the handle of each, by device, type and address.
+type Registry = BTreeMap<(u32, bool, usize), (Range, usize)>;
+static REGISTRY: Mutex<Registry> = Mutex::new(BTreeMap::new());
+
+pub(super) struct Registration {
+    pub(super) range: Range,
+    device: u32,
+    /// To how many communicators it is bound.
+    bindings: AtomicUsize,
+    /// From the first prepare on.
+    exposure: OnceCell<Exposure>,
+}
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclRegisterGlobalMem(register);
+    api.HcclDeregisterGlobalMem(deregister);
+    api.HcclCommBindMem(bind);
+    api.HcclCommUnbindMem(unbind);
+    api.HcclCommPrepare(prepare);
+    api.HcclRemapRegistedMemory(remap);
+}
+
+/// The calling thread's device, if its chip has these calls.
+fn device() -> Result<u32> {
+    match settings().chip {
+        Chip::A950 => Err(unsupported(
+            "Ascend 950 has only HcclRegisterMem and its kin",
+        )),
+        _ => refresh_device(),
+    }
+}
+
+/// Fails if `count` regions leave no room for one more.
+fn require_room(count: impl FnOnce() -> usize, holder: impl std::fmt::Display) -> Result {
+    let usual = (settings().release == Release::V8_5).then_some(256);
+    match settings().regions.or(usual) {
+        Some(limit) if count() >= limit as usize => Err(Fail::hccl(
+            HcclResult::HCCL_E_UNAVAIL,
+            format!("{holder} has reached the limit of {limit} regions"),
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
+    let (range, device) = (Range::of(mem.get()), device()?);
+    if range.address == 0 || range.bytes == 0 {
+        return Err(invalid(format!("{range} are no region")));
+    }
+    let mut registry = REGISTRY.lock();
+    let key = |address| (device, range.is_host, address);
+    let below = registry.range(key(0)..key(range.address.saturating_add(range.bytes)));
+    match below.map(|(_, entry)| *entry).next_back() {
+        Some((other, known)) if other == range => {
+            return handle.put(ptr::without_provenance_mut(known));
+        }
+        Some((other, _)) if other.overlaps(range) => {
+            return Err(invalid(format!("{range} overlap the registered {other}")));
+        }
+        _ => {}
+    }
+    let count = || (registry.range((device, false, 0)..(device + 1, false, 0))).count();
+    require_room(count, format_args!("device {device}"))?;
+    let registration = Registration {
+        range,
+        device,
+        bindings: AtomicUsize::new(0),
+        exposure: OnceCell::new(),
+    };
+    let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many regions");
+    let new = REGISTRATIONS
+        .insert(Arc::new(registration))
+        .ok_or_else(full)?;
+    registry.insert(key(range.address), (range, new.addr()));
+    handle.put(new)
+}
+
+/// Each device has a registry of its own, and the thread's current device picks it.
+fn registration(handle: *mut c_void) -> Result<Arc<Registration>> {
+    let device = device()?;
+    let found = REGISTRATIONS
+        .get(handle)
+        .filter(|found| found.device == device);
+    found.ok_or_else(|| {
+        invalid(format!(
+            "{handle:p} is not registered on this thread's device {device}; note that one \
+             deregistration undoes all registrations of a range"
+        ))
+    })
+}
+
+fn deregister(handle: *mut c_void) -> Result {
+    let Registration {
+        range,
+        device,
+        ref bindings,
+        ..
+    } = *registration(handle)?;
+    if bindings.load(Relaxed) > 0 {
+        return Err(invalid(format!(
+            "{range} are still bound to a communicator; call HcclCommUnbindMem first"
+        )));
+    }
+    REGISTRY
+        .lock()
+        .remove(&(device, range.is_host, range.address));
+    REGISTRATIONS.remove(handle);
+    Ok(())
+}
+
+fn bind(comm: HcclComm, handle: In<c_void>) -> Result {
+    let handle = handle.as_ptr().cast_mut();
+    let (service, registration) = (Service::get(comm)?, registration(handle)?);
+    let bound = &mut service.state.lock().bound;
+    if bound.contains_key(&handle.addr()) {
+        let range = registration.range;
+        return Err(invalid(format!("{range} are bound to {service} already")));
+    }
+    require_room(|| bound.len(), &service)?;
+    registration.bindings.fetch_add(1, Relaxed);
+    bound.insert(handle.addr(), registration);
+    Ok(())
+}
+
+fn unbind(comm: HcclComm, handle: In<c_void>) -> Result {
+    let handle = handle.as_ptr().cast_mut();
+    let (service, registration) = (Service::get(comm)?, registration(handle)?);
+    if service.state.lock().bound.remove(&handle.addr()).is_none() {
+        let range = registration.range;
+        return Err(invalid(format!("{range} are not bound to {service}")));
+    }
+    registration.bindings.fetch_sub(1, Relaxed);
+    Ok(())
+}
+
+fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Result {
+    let (service, _) = (Service::get(comm)?, device()?);
+    faults::strike_ranked(service.rank)?;
+    let linking = deadline(seconds)?;
+    if service.state.lock().is_prepared {
+        return Ok(());
+    }
+    if config.get().topoType != HcclTopoType::HCCL_TOPO_FULLMESH {
+        service.state.lock().is_prepared = true;
+        return Ok(());
+    }
+    // In ascending order on every rank, so that no two pairs wait for each other.
+    let connect = |peer| Connection::open(&service, peer, linking);
+    let connections = service.peers().map(connect).collect::<Result<Vec<_>>>()?;
+    let bound = Vec::from_iter(service.state.lock().bound.values().cloned());
+    let mut exposures = Vec::new();
+    for Registration {
+        range, exposure, ..
+    } in bound.iter().map(|bound| &**bound)
+    {
+        let exposure = exposure.get_or_try_init(|| Exposure::new(*range, service.device))?;
+        if connections.iter().any(|connection| !connection.is_roce) {
+            exposure.require_aligned()?;
+        }
+        exposures.push(exposure);
+    }
+    let swapping = deadline(seconds)?;
+    for connection in &connections {
+        let reached = exposures
+            .iter()
+            .filter(|e| connection.is_roce || !e.window.range.is_host);
+        let ours = Vec::from_iter(reached.map(|e| e.describe(service.rank, Descriptor::ANYONE)));
+        for desc in connection.swap(Step::Prepare, &ours, swapping)? {
+            connection.enable(&Descriptor::decode(&desc)?, swapping)?;
+        }
+        // A peer that leaves as soon as it is done must not take its heap away too early.
+        connection.swap(Step::Prepare, &[], swapping)?;
+    }
+    let mut state = service.state.lock();
+    for Exposure { window, .. } in exposures {
+        (state.windows.add(*window)).map_err(|other| {
+            internal(format!("{} overlap the registered {other}", window.range))
+        })?;
+    }
+    (state.connections).extend(connections.into_iter().map(|link| (link.peer, link)));
+    state.is_prepared = true;
+    Ok(())
+}
+
+fn remap(comms: In<HcclComm>, mems: In<HcclMem>, comm_count: u64, mem_count: u64) -> Result {
+    if comm_count == 0 || mem_count == 0 {
+        return Err(invalid("it needs at least one communicator and one range"));
+    }
+    // SAFETY: the arrays hold that many entries.
+    let (comms, mems) = unsafe {
+        (
+            comms.array(comm_count as usize),
+            mems.array(mem_count as usize),
+        )
+    };
+    for &comm in comms {
+        let service = Service::get(comm)?;
+        if !service.peers().any(|peer| service.is_roce(peer)) {
+            continue;
+        }
+        let is_real = |range: &Range| !range.is_host && range.address != 0 && range.bytes != 0;
+        for range in mems.iter().map(Range::of).filter(is_real) {
+            let window = service
+                .state
+                .lock()
+                .windows
+                .holding(range.address, range.bytes);
+            let window = window.filter(|window| window.grant.is_live());
+            let window = window.ok_or_else(|| invalid(format!("{range} are not registered")))?;
+            window.grant.set_faulted(false);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,254 @@
+//! A communicator's one-sided state, and the communicators that have nothing else.
+
+use std::{
+    collections::BTreeMap,
+    ffi::c_char,
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::{
+    connection::Connection,
+    global::Registration,
+    window::{Exposure, Windows},
+};
+use crate::{
+    engine::digest,
+    entry::{Bind, In, Out},
+    error::{Fail, Result},
+    faults::{self, Faults},
+    handle::Handles,
+    hccl::{Communicator, config, invalid, refresh_device, table::Table},
+    platform::Chip,
+    settings::{settings, variable},
+    trace,
+};
+
+const AI_CPU: u32 = 2;
+/// Stands for a wait without end.
+const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+
+/// The communicators from `HcclCommInitClusterInfoMemConfig`.
+static LINKS: Handles<Service> = Handles::new(10);
+
+pub(crate) struct Service {
+    pub(crate) name: String,
+    /// The same on every rank.
+    pub(crate) id: u64,
+    pub(crate) rank: u32,
+    pub(crate) size: u32,
+    /// The logical id.
+    pub(crate) device: u32,
+    /// Whether the AI CPU expands a batch, not the host.
+    pub(super) on_ai_cpu: bool,
+    pub(super) faults: Option<Arc<Faults>>,
+    /// By rank, whether it is beyond HCCS.
+    far: Vec<bool>,
+    pub(super) state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// By handle.
+    pub(super) bound: BTreeMap<usize, Arc<Registration>>,
+    pub(super) is_prepared: bool,
+    /// From `HcclRegisterMem`, by address, each with its count.
+    pub(super) registered: BTreeMap<usize, (Exposure, usize)>,
+    /// This rank's memory that batches may use.
+    pub(super) windows: Windows,
+    pub(super) connections: BTreeMap<u32, Arc<Connection>>,
+}
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclCommInitClusterInfoMemConfig(init);
+}
+
+fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<HcclComm>) -> Result {
+    let device = refresh_device()?;
+    faults::strike_init(rank)?;
+    let name = config::identity(config.as_ptr(), String::new(), device)?.name;
+    if name.is_empty() {
+        return Err(invalid(
+            "hcclCommName is empty; give both peers the same name",
+        ));
+    }
+    if !(LINKS.filter(|link| link.name == name && link.device == device)).is_empty() {
+        return Err(invalid(format!(
+            "device {device} has a communicator {name:?} already"
+        )));
+    }
+    let table = Table::parse(table.text().as_bytes())?;
+    let (size, card) = (table.ranks.len(), settings().visible[device as usize]);
+    match table.ranks.get(rank as usize) {
+        Some(&(_, listed)) if listed == card => {}
+        Some((_, listed)) => {
+            return Err(invalid(format!(
+                "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
+                 physical device {card} (logical device {device})"
+            )));
+        }
+        None => {
+            return Err(invalid(format!(
+                "there is no rank {rank} in a table of {size}"
+            )));
+        }
+    }
+    let servers = Vec::from_iter(table.ranks.iter().map(|&(server, _)| server));
+    let service = Arc::new(Service {
+        id: digest(format!("{name} {}", table.text).into_bytes()),
+        name,
+        rank,
+        size: size as u32,
+        device,
+        on_ai_cpu: on_ai_cpu(config::read(config.as_ptr())?.hcclOpExpansionMode),
+        faults: faults::current(),
+        far: far(rank, &servers, &super_pods(&table)),
+        state: Mutex::default(),
+    });
+    trace::linked(&service);
+    let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
+    handle.put(LINKS.insert(service).ok_or_else(full)?)
+}
+
+fn on_ai_cpu(mode: u32) -> bool {
+    match (mode, variable("HCCL_OP_EXPANSION_MODE")) {
+        (0, Some(mode)) => mode == "AI_CPU",
+        (0, None) => settings().chip == Chip::A3,
+        (mode, _) => mode == AI_CPU,
+    }
+}
+
+/// By rank, the index of its super pod, if the table lists one.
+fn super_pods(table: &Table) -> Vec<Option<usize>> {
+    fn list<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+        object[key].as_array().into_iter().flatten()
+    }
+    let document: Value = serde_json::from_str(&table.text).unwrap_or_default();
+    let mut pods = vec![None; table.ranks.len()];
+    for server in list(&document, "server_list") {
+        let is_this = |member: &Value| member["server_id"] == server["server_id"];
+        let pod =
+            list(&document, "super_pod_list").position(|pod| list(pod, "server_list").any(is_this));
+        let ranks = list(server, "device").filter_map(|device| device["rank_id"].as_str());
+        for rank in ranks.filter_map(|rank| rank.parse::<usize>().ok()) {
+            pods.get_mut(rank).into_iter().for_each(|own| *own = pod);
+        }
+    }
+    pods
+}
+
+/// HCCS spans an A2 server or an A3 super pod.
+fn far(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
+    let is_forced = variable("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1");
+    let is_far = |peer: usize| match settings().chip {
+        Chip::A2 => servers[peer] != servers[rank as usize],
+        Chip::A3 => pods.get(peer) != pods.get(rank as usize),
+        _ => true,
+    };
+    (0..servers.len())
+        .map(|peer| is_forced || is_far(peer))
+        .collect()
+}
+
+impl Service {
+    /// The communicator, if it is one that has nothing else.
+    pub(crate) fn link(handle: HcclComm) -> Option<Arc<Self>> {
+        LINKS.get(handle)
+    }
+
+    /// The service of any communicator.
+    pub(crate) fn get(handle: HcclComm) -> Result<Arc<Self>> {
+        if let Some(link) = Self::link(handle) {
+            return Ok(link);
+        }
+        let communicator = Communicator::get(handle)?;
+        let comm = &communicator.comm;
+        let new = || {
+            Arc::new(Self {
+                name: comm.identity.name.clone(),
+                id: comm.id,
+                rank: comm.rank,
+                size: comm.size,
+                device: comm.identity.device,
+                on_ai_cpu: on_ai_cpu(0),
+                faults: comm.faults.clone(),
+                far: far(comm.rank, &communicator.topology.servers, &[]),
+                state: Mutex::default(),
+            })
+        };
+        Ok(communicator.one_sided.get_or_init(new).clone())
+    }
+
+    /// Destroys the [`link`](Self::link) behind `handle`.
+    pub(crate) fn destroy(&self, handle: HcclComm) -> Result {
+        refresh_device()?;
+        if let Some(bound) = self.state.lock().bound.values().next() {
+            return Err(invalid(format!(
+                "{} are still bound to {self}; call HcclCommUnbindMem first",
+                bound.range
+            )));
+        }
+        LINKS.remove(handle);
+        Ok(())
+    }
+
+    /// HCCL sees only the failures that RDMA reports.
+    pub(crate) fn async_error(&self) -> HcclResult {
+        let has_failed = |link: &Arc<Connection>| link.is_roce && link.failure.get().is_some();
+        match self.state.lock().connections.values().any(has_failed) {
+            true => HcclResult::HCCL_E_REMOTE,
+            false => HcclResult::HCCL_SUCCESS,
+        }
+    }
+
+    pub(super) fn is_roce(&self, peer: u32) -> bool {
+        self.far[peer as usize]
+    }
+
+    pub(super) fn peers(&self) -> impl Iterator<Item = u32> {
+        (0..self.size).filter(|&peer| peer != self.rank)
+    }
+
+    pub(super) fn require_rank(&self, peer: u32) -> Result {
+        match peer < self.size {
+            true => Ok(()),
+            false => Err(invalid(format!(
+                "there is no rank {peer} in a group of {}",
+                self.size
+            ))),
+        }
+    }
+
+    pub(super) fn connection(&self, peer: u32) -> Option<Arc<Connection>> {
+        self.state.lock().connections.get(&peer).cloned()
+    }
+}
+
+/// The end of a wait of `seconds`, where 0 is the default and -1 is for ever.
+pub(super) fn deadline(seconds: i32) -> Result<Instant> {
+    let timeout = match seconds {
+        ..-1 => return Err(invalid(format!("the timeout is {seconds}, below -1"))),
+        -1 => FOR_EVER,
+        0 => config::connect_timeout()?,
+        _ => Duration::from_secs(seconds as u64),
+    };
+    Ok(Instant::now() + timeout.min(settings().timeout.unwrap_or(FOR_EVER)))
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let connections = self.state.get_mut().connections.values();
+        connections.for_each(|connection| connection.duct.close());
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "communicator {:?}", self.name)
+    }
+}

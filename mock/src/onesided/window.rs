@@ -1,0 +1,311 @@
+//! Memory that is exposed, and the views that ranks have of it.
+//!
+//! Each exposure has a word in its owner's heap, which holds a random key for as long as access is
+//! granted. So a peer in any process learns of a revocation without a message.
+
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    fmt, ptr,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use cann_sys::*;
+use parking_lot::Mutex;
+
+use super::internal;
+use crate::{
+    error::{Fail, Result},
+    memory::{Place, Span, heap},
+    os::{self, HUGE_PAGE},
+};
+
+/// Set in a key's word after a memory fault, until the memory is remapped.
+const FAULTED: u64 = 1;
+
+/// The grants of this process, by allocation and key.
+static GRANTS: Mutex<BTreeMap<(u64, u64), Grant>> = Mutex::new(BTreeMap::new());
+
+/// A range of addresses, as its owner registered it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Range {
+    pub(super) address: usize,
+    pub(super) bytes: usize,
+    pub(super) is_host: bool,
+}
+
+impl Range {
+    pub(super) fn of(mem: &HcclMem) -> Self {
+        Self {
+            address: mem.addr.addr(),
+            bytes: mem.size as usize,
+            is_host: mem.type_ == HcclMemType::HCCL_MEM_TYPE_HOST,
+        }
+    }
+
+    pub(super) fn overlaps(self, other: Self) -> bool {
+        let reaches = |a: Self, b: Self| a.address.saturating_add(a.bytes) > b.address;
+        self.is_host == other.is_host && reaches(self, other) && reaches(other, self)
+    }
+
+    pub(super) fn holds(self, address: usize, bytes: usize) -> bool {
+        let into = address.wrapping_sub(self.address);
+        into < self.bytes && bytes <= self.bytes - into
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.is_host { "host" } else { "device" };
+        write!(
+            f,
+            "{} bytes of {kind} memory at {:#x}",
+            self.bytes, self.address
+        )
+    }
+}
+
+/// The right to reach some memory. Its holder keeps the word's heap mapped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Grant {
+    pub(super) word: *const AtomicU64,
+    pub(super) key: u64,
+}
+
+impl Grant {
+    fn word(&self) -> &AtomicU64 {
+        // SAFETY: the word is aligned, and mapped. If it was freed, it holds something else.
+        unsafe { &*self.word }
+    }
+
+    pub(super) fn is_live(self) -> bool {
+        self.word().load(SeqCst) & !FAULTED == self.key
+    }
+
+    /// Whether it is live, and has no fault that awaits a remap.
+    pub(super) fn is_sound(self) -> bool {
+        self.word().load(SeqCst) == self.key
+    }
+
+    pub(super) fn set_faulted(self, faulted: bool) {
+        let (sound, faulty) = (self.key, self.key | FAULTED);
+        let (from, to) = if faulted {
+            (sound, faulty)
+        } else {
+            (faulty, sound)
+        };
+        let _ = self.word().compare_exchange(from, to, SeqCst, SeqCst);
+    }
+}
+
+// SAFETY: the word is reached only atomically.
+unsafe impl Send for Grant {}
+// SAFETY: as above.
+unsafe impl Sync for Grant {}
+
+/// Exposed memory of any rank, as this process reaches it.
+#[derive(Clone, Copy)]
+pub(super) struct Window {
+    pub(super) range: Range,
+    pub(super) start: *mut u8,
+    pub(super) grant: Grant,
+}
+
+// SAFETY: device and pinned memory is never lent as a reference.
+unsafe impl Send for Window {}
+// SAFETY: as above.
+unsafe impl Sync for Window {}
+
+/// Windows that do not overlap, by address, each with the number of times that it was added.
+#[derive(Default)]
+pub(super) struct Windows(BTreeMap<usize, (Window, usize)>);
+
+impl Windows {
+    /// Fails with the range that is in the way. One that has been revoked makes room.
+    pub(super) fn add(&mut self, window: Window) -> Result<(), Range> {
+        let Range { address, bytes, .. } = window.range;
+        while let Some((&at, (other, count))) = self.0.range_mut(..address + bytes).next_back()
+            && other.range.overlaps(window.range)
+        {
+            if other.range == window.range && other.grant == window.grant {
+                *count += 1;
+                return Ok(());
+            }
+            if other.grant.is_live() && other.range != window.range {
+                return Err(other.range);
+            }
+            self.0.remove(&at);
+        }
+        self.0.insert(address, (window, 1));
+        Ok(())
+    }
+
+    /// Takes back one `add`. Returns whether there was one.
+    pub(super) fn remove(&mut self, address: usize, key: u64) -> bool {
+        match self.0.get_mut(&address) {
+            Some((window, _)) if window.grant.key != key => return false,
+            Some((_, count @ 2..)) => *count -= 1,
+            Some(_) => drop(self.0.remove(&address)),
+            None => return false,
+        }
+        true
+    }
+
+    pub(super) fn holding(&self, address: usize, bytes: usize) -> Option<Window> {
+        let (_, &(window, _)) = self.0.range(..=address).next_back()?;
+        window.range.holds(address, bytes).then_some(window)
+    }
+}
+
+/// What a rank tells its peer of an exposure, after the two ranks that start an `HcclMemDesc`.
+#[derive(Clone, Copy)]
+pub(super) struct Descriptor {
+    pub(super) owner: u32,
+    pub(super) target: u32,
+    pub(super) range: Range,
+    /// Where the memory and the word are in the owner's heap.
+    pub(super) offsets: [u64; 2],
+    pub(super) key: u64,
+}
+
+impl Descriptor {
+    /// The target of one that is for every peer.
+    pub(super) const ANYONE: u32 = u32::MAX;
+    const TAG: u64 = u64::from_le_bytes(*b"mock\0\0\0\0") | (os::FORMAT as u64) << 32;
+
+    pub(super) fn ranks(desc: &HcclMemDesc) -> [u32; 2] {
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&desc.desc[..8]))
+    }
+
+    pub(super) fn encode(self) -> HcclMemDesc {
+        let Range {
+            address,
+            bytes,
+            is_host,
+        } = self.range;
+        let ranks = bytemuck::cast([self.owner, self.target]);
+        let [memory, word] = self.offsets;
+        let (address, bytes) = (address as u64, bytes as u64);
+        let words = [
+            ranks,
+            Self::TAG,
+            address,
+            bytes,
+            is_host.into(),
+            memory,
+            word,
+            self.key,
+        ];
+        let mut desc = HcclMemDesc::default();
+        desc.desc[..size_of_val(&words)].copy_from_slice(bytemuck::cast_slice(&words));
+        desc
+    }
+
+    pub(super) fn decode(desc: &HcclMemDesc) -> Result<Self> {
+        let words: [u64; 8] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&desc.desc[..64]));
+        let ([owner, target], [_, tag, address, bytes, host, memory, word, key]) =
+            (Self::ranks(desc), words);
+        if tag != Self::TAG || !word.is_multiple_of(8) || address.checked_add(bytes).is_none() {
+            return Err(internal("the descriptor did not come from HcclRegisterMem"));
+        }
+        Ok(Self {
+            owner,
+            target,
+            range: Range {
+                address: address as usize,
+                bytes: bytes as usize,
+                is_host: host != 0,
+            },
+            offsets: [memory, word],
+            key,
+        })
+    }
+}
+
+/// This process's memory, open to peers until this is dropped or the memory is freed.
+pub(super) struct Exposure {
+    pub(super) window: Window,
+    memory: Span,
+    word: Span,
+}
+
+impl Exposure {
+    pub(super) fn new(range: Range, device: u32) -> Result<Self> {
+        let address = ptr::without_provenance(range.address);
+        let memory = match range.is_host {
+            true => Span::find(address, range.bytes).and_then(|span| {
+                let pinned = span.filter(|span| span.place == Place::Host);
+                pinned.ok_or_else(|| Fail::invalid("it did not come from aclrtMallocHost"))
+            }),
+            false => Span::on_device(address, range.bytes, device),
+        };
+        let expose = |memory: Span| {
+            let (heap, key) = (heap()?, os::random()? & !FAULTED | 2);
+            heap.share()?;
+            let word = Span::find(heap.allocate(Place::Host, 8)?, 8)?.expect("it is pinned");
+            let grant = Grant {
+                word: word.host.cast(),
+                key,
+            };
+            grant.word().store(key, SeqCst);
+            GRANTS.lock().insert((memory.allocation, key), grant);
+            let start = memory.host;
+            let window = Window {
+                range,
+                start,
+                grant,
+            };
+            Ok(Self {
+                window,
+                memory,
+                word,
+            })
+        };
+        (memory.and_then(expose))
+            .map_err(|fail| internal(format!("cannot register {range}: {}", fail.message())))
+    }
+
+    /// HCCS maps device memory by huge pages, which a whole allocation is taken to start on.
+    pub(super) fn require_aligned(&self) -> Result {
+        let range = self.window.range;
+        let is_whole = (heap()?.locate(range.address)).is_some_and(|(at, all)| at == all.offset);
+        match range.is_host || is_whole || range.address.is_multiple_of(HUGE_PAGE) {
+            false => Err(internal(format!(
+                "HCCS cannot map {range}: it must start on a 2 MiB boundary; register a whole \
+                 allocation of ACL_MEM_MALLOC_HUGE_ONLY"
+            ))),
+            true => Ok(()),
+        }
+    }
+
+    pub(super) fn describe(&self, owner: u32, target: u32) -> HcclMemDesc {
+        let descriptor = Descriptor {
+            owner,
+            target,
+            range: self.window.range,
+            offsets: [self.memory.offset, self.word.offset],
+            key: self.window.grant.key,
+        };
+        descriptor.encode()
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        let grant = self.window.grant;
+        GRANTS.lock().remove(&(self.memory.allocation, grant.key));
+        grant.word().store(0, SeqCst);
+        let _ = heap().and_then(|heap| heap.free(self.word.host.cast(), true));
+    }
+}
+
+/// Revokes access to the allocation at `address`, so that no peer writes into its successor.
+pub(crate) fn freeing(address: *mut c_void) {
+    let grants = GRANTS.lock();
+    if !grants.is_empty()
+        && let Ok(Some(Span { allocation, .. })) = Span::find(address, 1)
+    {
+        let affected = grants.range((allocation, 0)..(allocation + 1, 0));
+        affected.for_each(|(_, grant)| grant.word().store(0, SeqCst));
+    }
+}
