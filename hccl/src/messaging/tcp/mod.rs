@@ -5,6 +5,8 @@ mod door;
 mod mesh;
 mod peer;
 mod sender;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::{
