@@ -77,7 +77,7 @@ fn prefill(address: &str) -> Result<()> {
         .try_for_each(|transfer| transfer.wait())?;
 
     // The blocks stay as they are until decode has read them.
-    link.wait_notification(PATIENCE)?;
+    link.notification(PATIENCE)?;
     link.close()
 }
 
@@ -99,7 +99,7 @@ fn decode() -> Result<()> {
         .map_err(Error::other)?;
 
     let link = listener.accept(PATIENCE)?;
-    let news = link.wait_notification(PATIENCE)?;
+    let news = link.notification(PATIENCE)?;
     println!("prefill says: {}", news.escape_ascii());
     let (remote, start) = (link.remote_cache("kv")?, Instant::now());
     link.pull(&cache, &PULLED.1, &remote, &PULLED.0)?.wait()?;

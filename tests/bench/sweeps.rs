@@ -128,6 +128,8 @@ fn a_rank_table_overrides_the_number_of_ranks() {
         ));
         assert_sweeps(command.arg(&path), 3, &[1024]);
     }
+    let mut put = bench(&format!("put -e 1K {QUICK} --rank-table"));
+    assert_sweeps(put.arg(&path), 3, &[1024]);
 }
 
 #[test]

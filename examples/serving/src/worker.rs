@@ -65,14 +65,14 @@ fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
                 blocks,
             })?)?;
             // The blocks must stay as they are until the peer has pulled them.
-            link.wait_notification(timeout)?;
+            link.notification(timeout)?;
             vec![first_token]
         }
         Role::Decode => {
             let link = links.connect(line.hear::<CacheAddress>()?.0, secret)?;
             let request: Request = line.hear()?;
             cache.grow(request.prompt_ids.len())?;
-            let prefilled: Prefilled = serde_json::from_slice(&link.wait_notification(timeout)?)?;
+            let prefilled: Prefilled = serde_json::from_slice(&link.notification(timeout)?)?;
             let remote = link.remote_cache(cache.paged().name())?;
             link.pull(cache.paged(), cache.blocks(), &remote, &prefilled.blocks)?
                 .wait()?;

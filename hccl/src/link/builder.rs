@@ -18,7 +18,7 @@ pub struct LinkBuilder {
     regions: Vec<Region>,
     caches: Vec<PagedCache>,
     pub(super) timeout: Duration,
-    pub(super) heartbeat_timeout: Duration,
+    pub(super) peer_timeout: Duration,
     pub(super) traffic_class: Option<u8>,
     pub(super) service_level: Option<u8>,
     pub(super) server_id: Option<String>,
@@ -44,7 +44,7 @@ impl Link {
             regions: Vec::new(),
             caches: Vec::new(),
             timeout: device.default_timeout(),
-            heartbeat_timeout: Duration::from_secs(5),
+            peer_timeout: Duration::from_secs(5),
             traffic_class: None,
             service_level: None,
             server_id: None,
@@ -79,8 +79,8 @@ impl LinkBuilder {
 
     /// Sets the silence after which the peer counts as dead: 5 s by default, and at least 0.75 s.
     /// A peer whose process ends is noticed at once.
-    pub fn with_heartbeat_timeout(mut self, timeout: Duration) -> Self {
-        self.heartbeat_timeout = timeout;
+    pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
+        self.peer_timeout = timeout;
         self
     }
 

@@ -104,9 +104,12 @@ pub(super) struct LinkId(u64);
 
 impl LinkId {
     pub(super) fn new() -> Result<Self> {
-        let random = getrandom::u64().map_err(|error| Error::other(error.to_string()));
-        random.map(Self)
+        random().map(Self)
     }
+}
+
+pub(super) fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| Error::other(format!("drawing a random number: {error}")))
 }
 
 impl fmt::Display for LinkId {

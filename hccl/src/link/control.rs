@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Link, LinkBuilder,
+    catalog::random,
     queue::{Queue, Ticket},
     raw::RawComm,
 };
@@ -26,19 +27,24 @@ use crate::{
     net::{Address, Channel, Connection, Deadline},
 };
 
+/// A `token` names the message in a trace.
 #[derive(Debug, Serialize, Deserialize)]
 enum Message {
-    /// `token` names it in a trace.
-    Notification { token: u64, bytes: Vec<u8> },
+    Notification {
+        token: u64,
+        bytes: Vec<u8>,
+    },
     /// The sender's transfers are done, and it starts no more.
-    Goodbye,
+    Goodbye {
+        token: u64,
+    },
 }
 
 /// Work for the courier, which may wait for transfers, as the heartbeat's thread may not.
 enum Job {
     Notify(Ticket, u64, Vec<u8>),
     /// The peer has said goodbye.
-    Answer,
+    Answer(u64),
     Leave,
     HangUp(Error),
 }
@@ -50,7 +56,7 @@ pub(super) struct Control {
 }
 
 fn name(token: u64) -> String {
-    format!("hccl-rs-link-notification-{token:016x}")
+    format!("hccl-rs-link-message-{token:016x}")
 }
 
 /// The name of the courier's part in a notification.
@@ -71,15 +77,15 @@ impl Control {
         let queue = Queue::new(options.device, comm, rank, options.timeout, hang_up)?;
         let queue = Arc::new(queue);
         let screen = move |message: &Message| match message {
-            Message::Goodbye => {
-                let _ = answer.send(Job::Answer);
+            &Message::Goodbye { token } => {
+                let _ = answer.send(Job::Answer(token));
                 Ok(false)
             }
             Message::Notification { bytes, .. } => check_len(bytes).map(|()| true),
         };
         let failing = queue.clone();
         let on_failure = move |cause: &Error| drop(failing.fail(cause.clone()));
-        let patience = options.heartbeat_timeout;
+        let patience = options.peer_timeout;
         let connection = Connection::start(channel, patience, screen, on_failure)?;
         let connection = Arc::new(connection);
         let courier = Courier {
@@ -106,7 +112,7 @@ impl Control {
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
         check_len(bytes)?;
         queue.check()?;
-        let token = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
+        let token = random()?;
         signal(name(token));
         let job = Job::Notify(queue.so_far()?, token, bytes.to_vec());
         self.jobs.send(job).or_else(|_| queue.check())
@@ -116,8 +122,12 @@ impl Control {
         Ok(self.connection.recv(deadline)?.map(open))
     }
 
-    pub(super) fn poll_recv(&self, context: &Context<'_>) -> Poll<Result<Vec<u8>>> {
-        self.connection.poll_recv(context).map_ok(open)
+    pub(super) fn poll_recv(
+        &self,
+        context: &Context<'_>,
+        deadline: Deadline,
+    ) -> Poll<Result<Option<Vec<u8>>>> {
+        (self.connection.poll_recv(context, deadline)).map_ok(|message| message.map(open))
     }
 
     /// Finishes the work and notifications so far, and takes leave of the peer.
@@ -170,10 +180,11 @@ impl Courier {
             match job {
                 Job::Notify(ticket, token, bytes) => {
                     self.finish(&ticket)?;
-                    signal(landing(token));
+                    self.declare(signal, landing(token))?;
                     (self.connection).send(&Message::Notification { token, bytes })?;
                 }
-                Job::Answer => {
+                Job::Answer(token) => {
+                    self.declare(awaited, name(token))?;
                     let closed = format!("the peer at {} closed the link", self.connection.peer());
                     return self.say_goodbye(Error::new(ErrorKind::Disconnected, closed));
                 }
@@ -187,6 +198,14 @@ impl Courier {
         Ok(())
     }
 
+    /// Tells a trace of an order, which holds for all threads of the device.
+    fn declare(&self, half: fn(String), token: String) -> Result<()> {
+        self.queue.endpoint().device().with_context(|| {
+            half(token);
+            Ok(())
+        })
+    }
+
     fn finish(&self, ticket: &Ticket) -> Result<()> {
         let deadline = Deadline::after(self.queue.endpoint().timeout());
         self.queue.wait(ticket, deadline)
@@ -194,14 +213,17 @@ impl Courier {
 
     fn say_goodbye(&self, cause: Error) -> Result<()> {
         self.finish(&self.queue.end(cause)?)?;
+        let token = random()?;
+        self.declare(signal, name(token))?;
         // A peer that has gone already needs no answer.
-        let _ = self.connection.send(&Message::Goodbye);
+        let _ = self.connection.send(&Message::Goodbye { token });
         Ok(())
     }
 
     fn hear_goodbye(&self) -> Result<()> {
         match self.inbox.recv_timeout(self.patience) {
-            // Either its answer, or the news that it is gone.
+            Ok(Job::Answer(token)) => self.declare(awaited, name(token)),
+            // The peer is gone.
             Ok(_) => Ok(()),
             Err(_) => Err(Error::new(
                 ErrorKind::Timeout,

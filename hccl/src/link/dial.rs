@@ -137,7 +137,8 @@ impl Listener {
     /// wait goes on. No error harms the listener or its links. Several threads may accept at once.
     pub fn accept(&self, timeout: Duration) -> Result<Link> {
         let deadline = Deadline::after(timeout);
-        let accept = || loop {
+        let mut turned_away = None;
+        let mut accept = || loop {
             let Some(mut socket) = self.socket.try_lock_for(deadline.remaining()) else {
                 let message = format!("nobody connected to {} in time", self.address);
                 return Err(Error::new(ErrorKind::Timeout, message));
@@ -149,11 +150,17 @@ impl Listener {
                     if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Refused) =>
                 {
                     tracing::warn!(address = %self.address, %error, "turned a caller away");
+                    turned_away = Some(error);
                 }
                 outcome => return outcome,
             }
         };
-        accept().map_err(|error| error.in_call("accept"))
+        accept().map_err(|error| match turned_away {
+            Some(last) if error.kind() == ErrorKind::Timeout => {
+                error.with_hint(last).in_call("accept")
+            }
+            _ => error.in_call("accept"),
+        })
     }
 }
 

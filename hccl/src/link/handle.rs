@@ -164,20 +164,15 @@ impl Link {
     }
 
     /// Blocks for the peer's next notification. A timeout does the link no harm.
-    pub fn wait_notification(&self, timeout: Duration) -> Result<Vec<u8>> {
-        let received = self.control().recv(Deadline::after(timeout));
-        received.map_err(|lost| self.cause(lost))?.ok_or_else(|| {
-            let peer = self.control().peer();
-            let message = format!("no notification came from {peer} within {timeout:?}");
-            Error::new(ErrorKind::Timeout, message)
-        })
+    pub fn notification(&self, timeout: Duration) -> Result<Vec<u8>> {
+        self.notified(self.control().recv(Deadline::after(timeout)), timeout)
     }
 
-    /// The peer's next notification, on any executor. It waits for as long as the link lives, and
-    /// dropping it loses nothing.
-    pub async fn notification(&self) -> Result<Vec<u8>> {
-        let received = future::poll_fn(|context| self.control().poll_recv(context));
-        received.await.map_err(|lost| self.cause(lost))
+    /// Like [`notification`](Self::notification), on any executor. Dropping it loses nothing.
+    pub async fn notification_async(&self, timeout: Duration) -> Result<Vec<u8>> {
+        let deadline = Deadline::after(timeout);
+        let received = future::poll_fn(|context| self.control().poll_recv(context, deadline));
+        self.notified(received.await, timeout)
     }
 
     /// Restores the network port's mapping of `memory`, after an uncorrectable fault in it has been
@@ -204,7 +199,7 @@ impl Link {
 
     /// Closes the link, as dropping does, but returns a failure.
     ///
-    /// It lets queued transfers and notifications finish, and waits up to the heartbeat timeout for
+    /// It lets queued transfers and notifications finish, and waits up to the peer timeout for
     /// the peer's. After success, the peer can no longer reach the regions. There is no wait on a
     /// failed link, or during a panic.
     #[doc(alias = "HcclCommUnbindMem", alias = "HcclCommDestroy")]
@@ -230,6 +225,14 @@ impl Link {
 
     fn control(&self) -> &Control {
         self.control.as_ref().expect("the link is open")
+    }
+
+    fn notified(&self, received: Result<Option<Vec<u8>>>, timeout: Duration) -> Result<Vec<u8>> {
+        received.map_err(|lost| self.cause(lost))?.ok_or_else(|| {
+            let peer = self.control().peer();
+            let message = format!("no notification came from {peer} within {timeout:?}");
+            Error::new(ErrorKind::Timeout, message)
+        })
     }
 
     /// Why the link has ended, of which the loss of its control channel may be only a result.

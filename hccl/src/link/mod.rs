@@ -31,7 +31,7 @@
 //! sender.put(&source, &sender.remote_region("kv")?, halves)?.wait()?;
 //! sender.notify(b"request 7")?;
 //!
-//! assert_eq!(receiver.wait_notification(patience)?, b"request 7");
+//! assert_eq!(receiver.notification(patience)?, b"request 7");
 //! assert_eq!(decode.new_stream()?.download(&target)?, [3, 4, 1, 2]);
 //! # Ok::<(), hccl::Error>(())
 //! ```

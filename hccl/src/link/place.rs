@@ -91,8 +91,7 @@ impl Place {
         }
         if self.order() == peer.order() {
             return Err(Error::invalid(format!(
-                "both ends are on card {} of one server; give one of them another device, or \
-                 another port by `with_device_port`",
+                "both ends are on card {} of one server; give one of them another device",
                 self.card
             )));
         }
@@ -107,7 +106,7 @@ impl Place {
     }
 
     fn order(&self) -> impl Ord {
-        (&self.server, self.card, self.port)
+        (&self.server, self.card)
     }
 
     fn entry(&self, rank: usize) -> Entry {

@@ -32,6 +32,8 @@ const BATCH: usize = 256;
 const LANES: usize = 8;
 /// An abort does not stop the AI CPU from expanding a batch. HIXL pauses this long before teardown.
 const ABORT_PAUSE: Duration = Duration::from_millis(100);
+/// How long a failure waits for a call in progress, before it takes that for unfinished work.
+const GLANCE: Duration = Duration::from_millis(10);
 
 pub(super) struct Lane {
     pub(super) stream: Stream,
@@ -294,16 +296,18 @@ impl Queue {
     #[cold]
     pub(super) fn fail(&self, cause: Error) -> Error {
         let device = self.endpoint.device().logical_id();
-        let finished = self.ended.get().is_some() && self.oldest().is_none();
         let cause = self.ended.get_or_init(|| cause.on_device(device));
-        if self.aborted.set(Instant::now()).is_ok() {
+        if self.aborted.set(Instant::now()).is_err() {
+            return cause.clone();
+        }
+        // If all work has succeeded, the streams that waited for it are not to hear of a failure.
+        if self.tail.try_lock_for(GLANCE).is_none() || self.oldest().is_some() {
             self.endpoint.poison(cause);
-            let busy = self.lanes().filter(|_| !finished);
-            for error in busy.filter_map(|lane| lane.stream.abort().err()) {
+            for error in self.lanes().filter_map(|lane| lane.stream.abort().err()) {
                 tracing::warn!("discarding a failed link's work: {error}");
             }
-            (self.on_failure)(cause);
         }
+        (self.on_failure)(cause);
         cause.clone()
     }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Link, LinkBuilder, Path,
-    catalog::{Catalog, LinkId},
+    catalog::{Catalog, LinkId, random},
     dial::{PROTOCOL, agree},
     handle::Parts,
     raw::{Handle, RawComm},
@@ -166,7 +166,7 @@ impl LinkBuilder {
                 return Err(Error::invalid(message).with_hint(remedy));
             }
         };
-        let secret = format!("{}{}", LinkId::new()?, LinkId::new()?);
+        let secret = format!("{:016x}{:016x}", random()?, random()?);
         let listener = net::Listener::bind(&address, PROTOCOL, &Secret::new(&secret)?)
             .map_err(|error| error.with_hint(remedy))?;
         let invitation = Invitation {

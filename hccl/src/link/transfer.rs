@@ -66,6 +66,7 @@ impl Transfer {
     /// An event behind the transfer, for a stream that computes on its data to wait for.
     ///
     /// An event does not tell success from failure. Keep no result until the transfer has said so.
+    /// If it fails, a stream that waits for it may have to be aborted.
     pub fn record(&self) -> Result<Event> {
         self.ticket.lane.stream.record()
     }

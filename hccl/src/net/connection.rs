@@ -50,6 +50,8 @@ struct Inbox<M> {
     unread: usize,
     failure: Option<Error>,
     wakers: Vec<Waker>,
+    /// The earliest deadline among the wakers.
+    alarm: Option<Deadline>,
 }
 
 impl<M> Inbox<M> {
@@ -89,6 +91,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
                 unread: 0,
                 failure: None,
                 wakers: Vec::new(),
+                alarm: None,
             }),
             changed: Condvar::new(),
         });
@@ -141,12 +144,19 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
         inbox.take().transpose()
     }
 
-    /// The next message, for a future on any executor.
-    pub(crate) fn poll_recv(&self, context: &Context<'_>) -> Poll<Result<M>> {
+    /// Like [`recv`](Self::recv), for a future on any executor. The connection's thread keeps the
+    /// deadline, to within half a heartbeat.
+    pub(crate) fn poll_recv(
+        &self,
+        context: &Context<'_>,
+        deadline: Deadline,
+    ) -> Poll<Result<Option<M>>> {
         let mut inbox = lock(&self.shared.inbox);
-        if let Some(outcome) = inbox.take() {
-            return Poll::Ready(outcome);
+        let outcome = inbox.take();
+        if outcome.is_some() || deadline.passed() {
+            return Poll::Ready(outcome.transpose());
         }
+        inbox.alarm = Some(inbox.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
         if !inbox
             .wakers
             .iter()
@@ -181,6 +191,9 @@ impl<M> Shared<M> {
                 {
                     self.deliver(message, len + size_of::<M>())?;
                 }
+            }
+            if lock(&self.inbox).alarm.is_some_and(Deadline::passed) {
+                self.update(|_| ());
             }
             // A frame that is being written tells the peer as much as a heartbeat would.
             if pulse.beat(&self.socket, now)?
@@ -223,6 +236,7 @@ impl<M> Shared<M> {
         let mut inbox = lock(&self.inbox);
         let outcome = change(&mut inbox);
         let wakers = std::mem::take(&mut inbox.wakers);
+        inbox.alarm = None;
         drop(inbox);
         self.changed.notify_all();
         wakers.into_iter().for_each(Waker::wake);

@@ -144,7 +144,7 @@ fn messages_sent_before_a_close_arrive_in_order() -> Result<()> {
     far.send(&"last".into())?;
     drop(far);
     assert_eq!(
-        pollster::block_on(poll_fn(|cx| near.poll_recv(cx)))?,
+        pollster::block_on(poll_fn(|cx| near.poll_recv(cx, soon())))?.unwrap(),
         "last"
     );
     assert_eq!(

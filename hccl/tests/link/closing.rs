@@ -16,9 +16,9 @@ fn closing_delivers_what_was_queued() -> Result<()> {
     near.notify(b"done")?;
     near.close()?;
     assert_eq!(b.read(), pattern(0, 64));
-    assert_eq!(far.wait_notification(PATIENCE)?, b"done");
+    assert_eq!(far.notification(PATIENCE)?, b"done");
     assert_fails(
-        far.wait_notification(PATIENCE),
+        far.notification(PATIENCE),
         ErrorKind::Disconnected,
         &["closed the link"],
     );
@@ -51,7 +51,7 @@ fn closing_waits_for_the_peers_transfer() -> Result<()> {
 #[test]
 fn closing_gives_up_on_a_peer_whose_transfer_is_stuck() -> Result<()> {
     let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
-    let impatient = b.builder().with_heartbeat_timeout(Duration::from_secs(1));
+    let impatient = b.builder().with_peer_timeout(Duration::from_secs(1));
     let (near, far) = link(&a.builder(), &impatient)?;
     let _gate = gate(&near)?;
     let transfer = near.get(
@@ -62,6 +62,25 @@ fn closing_gives_up_on_a_peer_whose_transfer_is_stuck() -> Result<()> {
     assert!(far.close().is_err());
     assert_fails(transfer.wait(), ErrorKind::Disconnected, &["undefined"]);
     Ok(())
+}
+
+#[test]
+fn a_stream_that_waited_for_a_good_transfer_is_not_harmed_when_the_peer_leaves() -> Result<()> {
+    let ([a, _b], near, far) = pair(64)?;
+    let transfer = near.get(
+        &mut a.memory.view_mut(),
+        &near.remote_region("kv")?,
+        whole(64),
+    )?;
+    a.stream.wait_event(&transfer.record()?)?;
+    far.close()?;
+    assert_fails(
+        near.notification(PATIENCE),
+        ErrorKind::Disconnected,
+        &["closed"],
+    );
+    assert_eq!(a.read(), pattern(1, 64));
+    transfer.wait()
 }
 
 /// Memory that says when it is freed.
@@ -113,10 +132,6 @@ fn a_panic_drops_a_link_without_waiting() -> Result<()> {
         std::panic::resume_unwind(Box::new("the application failed"));
     });
     assert!(panicking.join().is_err());
-    assert_fails(
-        far.wait_notification(PATIENCE),
-        ErrorKind::Disconnected,
-        &[],
-    );
+    assert_fails(far.notification(PATIENCE), ErrorKind::Disconnected, &[]);
     Ok(())
 }

@@ -44,7 +44,7 @@ fn a_link_that_breaks_within_a_get_gives_an_error_and_poison() -> Result<()> {
         );
         assert_eq!(a.read()[512..], [POISON; 512]);
         assert_fails(near.notify(b"done"), Disconnected, &["broken"]);
-        assert_fails(far.wait_notification(PATIENCE), Disconnected, &[]);
+        assert_fails(far.notification(PATIENCE), Disconnected, &[]);
     }
     Ok(())
 }
@@ -62,8 +62,8 @@ fn a_failure_that_nobody_waited_for_fails_what_follows_and_is_never_announced() 
     near.notify(b"third")?;
     let last = put(3)?;
     drop(gate);
-    assert_eq!(far.wait_notification(PATIENCE)?, b"first");
-    assert_fails(far.wait_notification(PATIENCE), Disconnected, &[]);
+    assert_eq!(far.notification(PATIENCE)?, b"first");
+    assert_fails(far.notification(PATIENCE), Disconnected, &[]);
     assert_fails(last.wait(), Disconnected, &["broken"]);
     first.wait()?;
     assert_eq!(b.read()[..3], [pattern(0, 2), vec![POISON]].concat());
@@ -114,7 +114,7 @@ fn a_missed_deadline_fails_the_link_and_discards_the_work() -> Result<()> {
 fn the_heartbeat_finds_a_silent_peer_while_other_links_go_on() -> Result<()> {
     let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
     let (_near, healthy) = link(&a.builder(), &b.builder())?;
-    let listener = listen(&b.builder().with_heartbeat_timeout(Duration::from_secs(2)));
+    let listener = listen(&b.builder().with_peer_timeout(Duration::from_secs(2)));
     let relay = Relay::new(listener.local_addr(), usize::MAX);
     let (_frozen, far) = meet(&listener, || a.builder().connect(relay.address, &secret()))?;
     let gate = gate(&far)?;

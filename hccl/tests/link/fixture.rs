@@ -51,7 +51,7 @@ impl End {
 
     pub fn builder(&self) -> LinkBuilder {
         let builder = Link::builder(self.stream.device()).with_region(&self.region);
-        (builder.with_timeout(PATIENCE)).with_heartbeat_timeout(PATIENCE)
+        (builder.with_timeout(PATIENCE)).with_peer_timeout(PATIENCE)
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {

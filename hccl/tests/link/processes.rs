@@ -32,7 +32,7 @@ fn role_prefill() -> Result<()> {
     let link = builder.connect(roles::setting("DECODE"), &secret())?;
     link.notify(&[seed as u8])?;
     assert_fails(
-        link.wait_notification(PATIENCE),
+        link.notification(PATIENCE),
         ErrorKind::Disconnected,
         &["closed the link"],
     );
@@ -57,7 +57,7 @@ impl Prefill {
     fn accept(listener: &Listener) -> Result<Self> {
         let link = listener.accept(PATIENCE)?;
         Ok(Self {
-            seed: link.wait_notification(PATIENCE)?[0].into(),
+            seed: link.notification(PATIENCE)?[0].into(),
             cache: link.remote_cache("cache")?,
             link,
         })

@@ -97,7 +97,7 @@ fn a_bad_message_ends_its_own_link_only() -> Result<()> {
         relay.silence();
         near.notify(b"lost")?;
         relay.end_with(&bytes);
-        assert_fails(far.wait_notification(PATIENCE), kind, &[clue]);
+        assert_fails(far.notification(PATIENCE), kind, &[clue]);
         assert_works(&healthy, &b, &a);
     }
     Ok(())
@@ -125,7 +125,7 @@ fn two_ends_on_one_card_are_told_the_remedy() -> Result<()> {
         let accepting = scope.spawn(|| listener.accept(PATIENCE));
         let called = a.builder().connect(listener.local_addr(), &secret());
         for outcome in [called, accepting.join().unwrap()] {
-            assert_invalid(outcome, &["card 2", "with_device_port"]);
+            assert_invalid(outcome, &["card 2", "another device"]);
         }
     });
     Ok(())

@@ -163,14 +163,19 @@ fn a_notification_waits_for_the_data() -> Result<()> {
     near.notify(b"last")?;
     assert_invalid(near.notify(&[0; 4097]), &["4097 bytes", "4096"]);
 
-    assert_eq!(far.wait_notification(PATIENCE)?, b"");
-    let early = far.wait_notification(Duration::from_millis(50));
+    assert_eq!(far.notification(PATIENCE)?, b"");
+    let early = far.notification(Duration::from_millis(50));
+    assert_fails(early, ErrorKind::Timeout, &["no notification"]);
+    let early = pollster::block_on(far.notification_async(Duration::from_millis(20)));
     assert_fails(early, ErrorKind::Timeout, &["no notification"]);
     assert_eq!(far.try_notification()?, None);
     drop(gate);
-    assert_eq!(pollster::block_on(far.notification())?, [255; 4096]);
+    assert_eq!(
+        pollster::block_on(far.notification_async(PATIENCE))?,
+        [255; 4096]
+    );
     assert_eq!(b.read(), pattern(0, 4096));
-    assert_eq!(far.wait_notification(PATIENCE)?, b"last");
+    assert_eq!(far.notification(PATIENCE)?, b"last");
     Ok(())
 }
 

@@ -35,7 +35,7 @@ fn push_and_pull(comm: &Comm, stream: &Stream) -> Result<()> {
         pushed.wait().and(pulled.wait())?;
         link.notify(b"landed")?;
     } else {
-        let notification = link.wait_notification(stream.timeout())?;
+        let notification = link.notification(stream.timeout())?;
         expect("the notification", &notification, *b"landed")?;
     }
     let blocks = [[(0, 0), (1, 0), (0, 2)], [(1, 0), (1, 1), (0, 0)]][rank];

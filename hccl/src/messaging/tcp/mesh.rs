@@ -208,7 +208,7 @@ impl<'a> Mesh<'a> {
     fn start(mut self) -> Result<Endpoint> {
         let (rank, options) = (self.ours.rank, self.options);
         let pools =
-            (options.pools.clone()).map(|pools| pools.with_heartbeat_timeout(options.peer_timeout));
+            (options.pools.clone()).map(|pools| pools.with_peer_timeout(options.peer_timeout));
         let mut links = HashMap::new();
         // All go through their peers in rank order, so no two wait for each other.
         self.each_peer(|peer, contact| {
