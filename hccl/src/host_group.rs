@@ -22,6 +22,8 @@ pub struct HostGroup {
     rank: usize,
     /// The ranks that have not left, in order.
     peers: Vec<(usize, Channel)>,
+    /// The first that went without leaving.
+    dead: Option<usize>,
 }
 
 impl HostGroup {
@@ -57,7 +59,11 @@ impl HostGroup {
             peers.push((peer, channel));
         }
         peers.sort_by_key(|&(peer, _)| peer);
-        Ok(Self { rank, peers })
+        Ok(Self {
+            rank,
+            peers,
+            dead: None,
+        })
     }
 
     /// Every rank's value, in rank order.
@@ -87,15 +93,31 @@ impl HostGroup {
 
     /// Waits until every other rank has [left](Self::leave) or died. A timeout loses nothing.
     pub fn wait_for_all(&mut self, timeout: Duration) -> Result<()> {
-        let deadline = Deadline::after(timeout);
-        self.peers.retain_mut(|(_, channel)| {
-            (channel.recv::<()>(deadline)).is_err_and(|error| error.kind() == ErrorKind::Timeout)
-        });
+        self.see_off(Deadline::after(timeout));
         let staying: Vec<_> = self.peers.iter().map(|&(peer, _)| peer).collect();
         match staying.is_empty() {
             true => Ok(()),
             false => Err(late(&staying, "finish", timeout)),
         }
+    }
+
+    /// Fails if a rank has died. It does not block, and no exchange may be due.
+    pub fn check(&mut self) -> Result<()> {
+        self.see_off(Deadline::after(Duration::ZERO));
+        let died = |rank| Error::new(ErrorKind::Disconnected, format!("rank {rank} died"));
+        self.dead.map_or(Ok(()), |rank| Err(died(rank)))
+    }
+
+    fn see_off(&mut self, deadline: Deadline) {
+        self.peers
+            .retain_mut(|(peer, channel)| match channel.recv::<()>(deadline) {
+                Ok(()) => false,
+                Err(error) if error.kind() == ErrorKind::Timeout => true,
+                Err(_) => {
+                    self.dead.get_or_insert(*peer);
+                    false
+                }
+            });
     }
 
     fn tell(&self, message: &impl Serialize, deadline: Deadline) {

@@ -13,7 +13,7 @@ use hccl::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer};
 
 use crate::{
     Kernel, Topology, config,
-    handle::{Handle, Library, Parting, Raw, Tenure},
+    handle::{Handle, Library, Parting, Peers, Raw, Tenure},
     rules::{self, Rules},
 };
 
@@ -36,6 +36,8 @@ pub struct Lccl {
     pub(crate) rules: Rules,
     /// One element for each rank and one more, which a barrier gathers.
     pub(crate) spare: SharedBuffer<i32>,
+    /// The other ranks, if they are processes.
+    peers: Option<Peers>,
     parting: Arc<OnceLock<Parting>>,
 }
 
@@ -57,11 +59,21 @@ impl Lccl {
         topology: Topology,
         graphs: bool,
     ) -> Result<Self> {
+        let peers = match &tenure {
+            Tenure::Process(_, peers) => Some(peers.clone()),
+            _ => None,
+        };
         let handle = Handle::new(tenure);
         let parting = handle.parting.clone();
         let endpoint = Endpoint::new(place.device, place.rank, place.timeout, handle);
+        let spare = place.device.alloc(place.size + 1)?.into_shared();
+        let (api, bytes) = (raw.library.acl, spare.byte_len());
+        // SAFETY: the buffer is new, and holds `bytes`.
+        let clear = || unsafe { acl::call!(api, aclrtMemset(spare.as_raw(), bytes, 0, bytes)) };
+        place.device.with_context(clear)?;
         Ok(Self {
-            spare: place.device.alloc(place.size + 1)?.into_shared(),
+            spare,
+            peers,
             endpoint,
             raw,
             rules: Rules {
@@ -133,6 +145,17 @@ impl Lccl {
     /// The deadline of its set-up and teardown. A wait for its work has the stream's deadline.
     pub fn timeout(&self) -> Duration {
         self.endpoint.timeout()
+    }
+
+    /// Fails if this end is poisoned, or if another rank's process has died, which poisons it. It
+    /// does not block.
+    ///
+    /// `Ok` does not show that the peers are making their calls: only a deadline does.
+    pub fn check(&self) -> Result<()> {
+        self.endpoint.check()?;
+        let alive = (self.peers.as_ref()).map_or(Ok(()), |peers| peers.lock().check());
+        (alive.map_err(|error| self.endpoint.blame(error)))
+            .inspect_err(|error| self.endpoint.poison(error))
     }
 
     /// Poisons this end from any thread, and [aborts](hccl::Stream::abort) the stream of its

@@ -136,10 +136,12 @@ impl Team {
     }
 }
 
+pub(crate) type Peers = Arc<Mutex<HostGroup>>;
+
 /// Who destroys a communicator, and when.
 pub(crate) enum Tenure {
     Thread(Arc<Team>),
-    Process(Owned, HostGroup),
+    Process(Owned, Peers),
     Foreign { _owner: Box<dyn Send + Sync> },
 }
 
@@ -165,10 +167,10 @@ impl Handle {
         }
     }
 
-    fn part(&self, mut owned: Owned, mut peers: HostGroup) -> Result<()> {
-        peers.leave(owned.timeout);
+    fn part(&self, mut owned: Owned, peers: Peers) -> Result<()> {
+        peers.lock().leave(owned.timeout);
         let parting = self.parting.get();
-        let drained = peers.wait_for_all(match parting {
+        let drained = peers.lock().wait_for_all(match parting {
             None => GRACE.min(owned.timeout),
             Some(Parting::Failed) => Duration::ZERO,
             Some(Parting::Closed) => owned.timeout,
@@ -179,7 +181,7 @@ impl Handle {
         // It must leak, not be destroyed, if the thread cannot start.
         let owned = mem::ManuallyDrop::new(owned);
         let outlast = move || {
-            if peers.wait_for_all(Duration::MAX).is_ok() {
+            if peers.lock().wait_for_all(Duration::MAX).is_ok() {
                 drop(mem::ManuallyDrop::into_inner(owned));
             }
         };

@@ -10,7 +10,7 @@ use super::{init::Plan, port::Claim, random};
 use crate::{
     Lccl, config,
     group::Place,
-    handle::{Team, Tenure},
+    handle::{Peers, Team, Tenure},
 };
 
 /// Lets the meeting's own deadline, whose error names who is missing, pass first.
@@ -164,7 +164,11 @@ impl Plan {
                 timeout,
             )?;
             let owned = made?;
-            self.finish(place, owned.raw, Tenure::Process(owned, peers))
+            self.finish(
+                place,
+                owned.raw,
+                Tenure::Process(owned, Peers::new(peers.into())),
+            )
         };
         join().map_err(|error| place.blame(error))
     }

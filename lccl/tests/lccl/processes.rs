@@ -4,7 +4,7 @@ use std::{net::TcpListener, process, thread, time::Instant};
 
 use hccl::{
     Comm,
-    ErrorKind::{Disconnected, InvalidInput, Unavailable, Unsupported},
+    ErrorKind::{Disconnected, InvalidInput, Poisoned, Unavailable, Unsupported},
     ReduceOp::Sum,
     f16,
 };
@@ -193,6 +193,30 @@ fn the_survivor_of_a_dead_rank_gets_an_error_and_its_memory_back() {
     );
     assert_finished(&outputs[0]);
     assert_eq!(outputs[1].status.code(), Some(9));
+}
+
+#[test]
+fn a_check_tells_a_dead_rank_from_one_that_has_left() {
+    let outputs = start_processes(
+        3,
+        |_| Vec::new(),
+        |rank| {
+            let (left, died) = (Lccl::from_env()?, Lccl::from_env()?);
+            died.check()?;
+            assert_works(&died)?;
+            if rank == 1 {
+                left.abort()?;
+                drop(left);
+                process::exit(9);
+            }
+            wait_until(|| died.check().is_err());
+            assert_fails(assert_works(&died), Poisoned, "rank 1 died");
+            left.check()
+        },
+    );
+    [&outputs[0], &outputs[2]]
+        .into_iter()
+        .for_each(assert_finished);
 }
 
 fn wait_until(done: impl Fn() -> bool) {

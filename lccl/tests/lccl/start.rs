@@ -244,6 +244,17 @@ fn ranks_that_make_different_calls_are_named() {
 }
 
 #[test]
+fn an_event_behind_a_failed_call_is_no_success() {
+    let _lost = testing::inject_faults("lose rank=1").unwrap();
+    let outcomes = lccl::spawn(2, |lccl| {
+        let stream = stream_of(&lccl);
+        lccl.barrier(&stream)?;
+        Ok(stream.record()?.synchronize_timeout(SHORT).is_err())
+    });
+    assert!(outcomes.is_err() || outcomes.unwrap() == [true; 2]);
+}
+
+#[test]
 fn a_timeout_an_abort_or_a_failed_launch_poisons_the_rank() {
     let _fault = testing::inject_faults("fail call=LcclAllGather code=-3").unwrap();
     let group = Lccl::from_devices(&[0, 1, 2].map(device), &config()).unwrap();
