@@ -74,7 +74,10 @@ impl Context {
     #[inline]
     pub(crate) fn current() -> Result<Self> {
         os::refuse_if_forked()?;
-        Self::from_handle(Self::selected()?.handle())
+        CURRENT
+            .get()
+            .filter(|context| CONTEXTS.contains(context.handle()))
+            .ok_or_else(missing)
     }
 
     #[inline]

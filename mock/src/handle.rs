@@ -1,20 +1,52 @@
 //! Opaque C handles. They are numbers, so a stale or foreign one is an error, never a crash.
 
 use std::{
+    cell::RefCell,
     ffi::c_void,
     ptr,
-    sync::{Arc, OnceLock},
+    rc::Rc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    thread::LocalKey,
 };
 
-use parking_lot::Mutex;
+use crate::os::lock::Mutex;
 
 const INDEX_BITS: u32 = 20;
 const CHUNK: usize = 256;
+const RECENT: usize = 32;
 const SERIAL_BITS: u32 = 32;
 
 /// On a cache line of its own, because each rank's thread locks its own slots on every call.
 #[repr(align(64))]
-struct Slot<T>(Mutex<Option<(usize, Arc<T>)>>);
+struct Slot<T> {
+    /// The handle, or 0. It changes only under the lock.
+    owner: AtomicUsize,
+    object: Mutex<Option<Arc<T>>>,
+}
+
+impl<T> Slot<T> {
+    #[inline]
+    fn is(&self, handle: *mut c_void) -> bool {
+        !handle.is_null() && self.owner.load(Ordering::Relaxed) == handle.addr()
+    }
+}
+
+/// A share in an object that costs no atomic operation to take or drop.
+pub(crate) type Lent<T> = Rc<Arc<T>>;
+
+/// The objects that a thread has used lately. It may keep a few alive after they are removed.
+pub(crate) struct Recent<T>([RefCell<Option<Entry<T>>>; RECENT]);
+/// A handle and its object.
+type Entry<T> = (usize, Lent<T>);
+
+impl<T> Recent<T> {
+    pub(crate) const fn new() -> Self {
+        Self([const { RefCell::new(None) }; _])
+    }
+}
 
 /// The live objects of one kind.
 pub(crate) struct Handles<T> {
@@ -47,13 +79,23 @@ impl<T> Handles<T> {
     pub(crate) fn insert(&self, object: Arc<T>) -> Option<*mut c_void> {
         let mut spare = self.spare.lock();
         let index = spare.indices.pop().unwrap_or(spare.used);
-        let empty = || (0..CHUNK).map(|_| Slot(Mutex::new(None))).collect();
+        let empty = || {
+            (0..CHUNK)
+                .map(|_| Slot {
+                    owner: AtomicUsize::new(0),
+                    object: Mutex::new(None),
+                })
+                .collect()
+        };
         let chunk = self.chunks.get(index / CHUNK)?.get_or_init(empty);
         spare.used = spare.used.max(index + 1);
         spare.serial = spare.serial.wrapping_add(1);
         let tag = usize::from(self.kind) << SERIAL_BITS | spare.serial as usize;
         let handle = tag << INDEX_BITS | index;
-        *chunk[index % CHUNK].0.lock() = Some((handle, object));
+        let slot = &chunk[index % CHUNK];
+        let mut held = slot.object.lock();
+        *held = Some(object);
+        slot.owner.store(handle, Ordering::Relaxed);
         Some(ptr::without_provenance_mut(handle))
     }
 
@@ -65,17 +107,47 @@ impl<T> Handles<T> {
 
     #[inline]
     pub(crate) fn get(&self, handle: *mut c_void) -> Option<Arc<T>> {
-        let slot = self.slot(handle.addr())?.0.lock();
-        let (owner, object) = slot.as_ref()?;
-        (*owner == handle.addr()).then(|| object.clone())
+        let slot = self.slot(handle.addr())?;
+        slot.object
+            .lock()
+            .as_ref()
+            .filter(|_| slot.is(handle))
+            .cloned()
+    }
+
+    #[inline]
+    pub(crate) fn contains(&self, handle: *mut c_void) -> bool {
+        self.slot(handle.addr()).is_some_and(|slot| slot.is(handle))
+    }
+
+    /// As [`get`](Self::get), for objects that hold little once they are removed.
+    #[inline]
+    pub(crate) fn lend(
+        &self,
+        handle: *mut c_void,
+        recent: &'static LocalKey<Recent<T>>,
+    ) -> Option<Lent<T>> {
+        let fetch = || self.get(handle).map(Rc::new);
+        let remembered = recent.try_with(|recent| {
+            let entry = &recent.0[handle.addr() % RECENT];
+            if let Some((owner, lent)) = &*entry.borrow()
+                && *owner == handle.addr()
+            {
+                return self.contains(handle).then(|| lent.clone());
+            }
+            let lent = fetch()?;
+            entry.replace(Some((handle.addr(), lent.clone())));
+            Some(lent)
+        });
+        remembered.unwrap_or_else(|_| fetch())
     }
 
     pub(crate) fn remove(&self, handle: *mut c_void) -> Option<Arc<T>> {
         let slot = self.slot(handle.addr())?;
-        let (_, object) = slot
-            .0
-            .lock()
-            .take_if(|(owner, _)| *owner == handle.addr())?;
+        let mut held = slot.object.lock();
+        let object = held.take_if(|_| slot.is(handle))?;
+        slot.owner.store(0, Ordering::Relaxed);
+        drop(held);
         self.spare
             .lock()
             .indices
@@ -87,7 +159,10 @@ impl<T> Handles<T> {
     pub(crate) fn filter(&self, wanted: impl Fn(&T) -> bool) -> Vec<(*mut c_void, Arc<T>)> {
         let slots = self.chunks.iter().map_while(OnceLock::get).flatten();
         slots
-            .filter_map(|slot| slot.0.lock().clone())
+            .filter_map(|slot| {
+                let held = slot.object.lock();
+                Some((slot.owner.load(Ordering::Relaxed), held.clone()?))
+            })
             .filter(|(_, object)| wanted(object))
             .map(|(handle, object)| (ptr::without_provenance_mut(handle), object))
             .collect()

@@ -40,7 +40,7 @@ fn begin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> Result {
 /// Either output may be null.
 fn info(stream: aclrtStream, status: *mut aclmdlRICaptureStatus, graph: *mut aclmdlRI) -> Result {
     use aclmdlRICaptureStatus as Status;
-    let (state, handle) = match Stream::get(stream)?.capture() {
+    let (state, handle) = match Stream::lend(stream)?.capture() {
         None => (Status::ACL_MODEL_RI_CAPTURE_STATUS_NONE, ptr::null_mut()),
         Some(capture) if capture.is_invalidated() => (
             Status::ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED,

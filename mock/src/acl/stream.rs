@@ -23,12 +23,12 @@ pub(super) fn install(api: &mut Api) {
         count.put(Stream::available(Context::current()?.device))
     });
     api.aclrtSetStreamFailureMode(set_failure_mode);
-    api.aclrtStreamAbort(|stream| Stream::get(stream).map(|stream| stream.abort()));
-    api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::get(stream)?.id as i32));
+    api.aclrtStreamAbort(|stream| Stream::lend(stream).map(|stream| stream.abort()));
+    api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::lend(stream)?.id as i32));
     api.aclrtStreamQuery(query);
-    api.aclrtSynchronizeStream(|stream| Stream::get(stream)?.synchronize(None));
+    api.aclrtSynchronizeStream(|stream| Stream::lend(stream)?.synchronize(None));
     api.aclrtSynchronizeStreamWithTimeout(|stream, timeout| {
-        Stream::get(stream)?.synchronize(super::timeout(timeout)?)
+        Stream::lend(stream)?.synchronize(super::timeout(timeout)?)
     });
 }
 
@@ -60,7 +60,7 @@ fn set_failure_mode(stream: aclrtStream, mode: u64) -> Result {
 }
 
 fn query(stream: aclrtStream, status: Out<aclrtStreamStatus>) -> Result {
-    status.put(match Stream::get(stream)?.is_idle()? {
+    status.put(match Stream::lend(stream)?.is_idle()? {
         true => aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE,
         false => aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY,
     })

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::{
     Call, Comm, Kind, Part, Route, Scaling,
     call::name_ranks,
-    moves::Stores::Cached,
+    moves::{self, Stores::Cached},
     pieces::{self, Pieces},
     region::{MAX_RANKS, SLOT_BYTES},
 };
@@ -120,20 +120,29 @@ impl Collective {
     #[inline]
     pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         let region = &comm.region;
-        if self.phase == Phase::Queued {
+        let is_new = self.phase == Phase::Queued;
+        if is_new {
             self.post(comm)?;
         }
         let number = self.number;
         if let Phase::Gathering(from) = self.phase {
-            if let Some(absent) =
-                (from..comm.size).find(|&rank| region.slot(rank, number).number() != number)
-            {
+            let absent =
+                || (from..comm.size).find(|&rank| region.slot(rank, number).number() < number);
+            // Looking before the bell's fence lets the peers' posts travel while this one does.
+            let first_absent = absent();
+            if is_new {
+                region.header().bell.ring_if(|| absent().is_none());
+            }
+            if let Some(absent) = first_absent {
                 self.phase = Phase::Gathering(absent);
                 return Ok(false);
             }
             self.compare(comm)?;
             if self.fits_slot(comm) {
+                // The other slot is free now, and the next call will not have to wait for its lines.
+                let next = region.payload(region.slot(comm.rank, number + 1));
                 self.read_slots(comm)?;
+                moves::claim_lines(next, self.send.bytes);
                 return Ok(true);
             }
             self.phase = Phase::Working(None);
@@ -185,8 +194,6 @@ impl Collective {
             }
         }
         slot.publish(number, &self.call, self.send.offset, self.recv.offset);
-        let all_posted = || (0..comm.size).all(|rank| region.slot(rank, number).number() >= number);
-        region.header().bell.ring_if(all_posted);
         Ok(())
     }
 

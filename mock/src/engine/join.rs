@@ -189,6 +189,8 @@ fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -
         );
     }
     if header.joined.fetch_add(1, SeqCst) + 1 == size {
+        // A rank that fails says so before it counts itself.
+        header.formed.store(region.check().is_ok(), SeqCst);
         header.bell.ring();
     }
     Ok(true)
@@ -203,15 +205,15 @@ fn died(region: &Region, rank: u32) -> Fail {
 fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) -> Result {
     let (header, size) = (region.header(), region.size);
     let process = |rank| ProcessId(region.seat(rank).process.load(SeqCst));
-    let formed = || header.joined.load(SeqCst) == size;
+    let formed = || header.formed.load(SeqCst);
     loop {
         let ticket = header.bell.arm();
-        // A rank that fails says so before it counts itself.
-        let complete = formed();
-        region.check()?;
-        if complete {
+        // Once the group has formed, a failure is that of a quicker rank's first operation.
+        let failure = region.check();
+        if formed() {
             return Ok(());
         }
+        failure?;
         header.bell.sleep(
             ticket,
             SLICE.min(deadline.saturating_duration_since(Instant::now())),

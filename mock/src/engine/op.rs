@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// With a CPU each, ranks poll this often before they yield.
-const SPINS: u32 = 400;
+const SPINS: u32 = 200;
 /// How long they then yield before they sleep.
 const YIELDING: Duration = Duration::from_micros(500);
 /// With more ranks per CPU than this, yielding is slower than sleeping.

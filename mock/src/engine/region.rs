@@ -32,6 +32,8 @@ pub(super) struct Header {
     code: AtomicI32,
     pub(super) size: AtomicU32,
     pub(super) joined: AtomicU32,
+    /// All have joined, and none had failed.
+    pub(super) formed: AtomicBool,
     /// How many ranks no longer touch the region.
     pub(super) gone: AtomicU32,
     /// The group failed to form, and a rank wants its name for another attempt.

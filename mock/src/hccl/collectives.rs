@@ -128,7 +128,8 @@ fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
     let communicator = Communicator::get(comm)?;
     let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
     let barrier = Collective::even(call, Span::EMPTY, Span::EMPTY);
-    communicator.submit(&communicator.stream(stream)?, Action::Collective(barrier))
+    let stream = communicator.stream(stream)?;
+    communicator.submit(&stream, Action::Collective(barrier))
 }
 
 fn refuse_in_place(send: Input, recv: Input) -> Result {

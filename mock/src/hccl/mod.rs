@@ -21,7 +21,7 @@ use crate::{
     context::Context,
     engine::{Action, Call, Comm},
     error::{Fail, Result},
-    handle::Handles,
+    handle::{Handles, Lent},
     memory::Span,
     onesided::Service,
     platform::Topology,
@@ -79,15 +79,16 @@ pub(crate) fn refresh_device() -> Result<u32> {
 
 /// The stream behind `handle`, if this thread may enqueue on it for `comm`, which is on `device`.
 #[inline]
+#[inline]
 pub(crate) fn stream_for(
     handle: aclrtStream,
     device: u32,
     comm: &dyn Display,
-) -> Result<Arc<Stream>> {
+) -> Result<Lent<Stream>> {
     if handle.is_null() {
         return Err(null("stream"));
     }
-    let stream = Stream::current(handle).map_err(runtime)?;
+    let stream = Stream::lend_current(handle).map_err(runtime)?;
     if stream.device() != device {
         return Err(invalid(format!(
             "{comm} is on device {device}, so it cannot use {stream}"
@@ -121,8 +122,7 @@ impl Communicator {
     }
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
-    #[inline]
-    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
+    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Lent<Stream>> {
         stream_for(handle, self.comm.identity.device, &self.comm)
     }
 

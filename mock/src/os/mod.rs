@@ -2,6 +2,7 @@
 
 mod bell;
 mod duct;
+pub(crate) mod lock;
 mod offer;
 mod process;
 mod shm;
@@ -17,7 +18,7 @@ pub(crate) use text::Text;
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
 pub(crate) const FORMAT: u32 = 1;
 
-/// The atomics and the futex that [`Bell`] is built on. The loom model supplies its own.
+/// The atomics and the futex that [`Bell`] and [`lock`] are built on. The loom model supplies its own.
 mod sync {
     pub(super) use std::sync::atomic::{AtomicU32, fence};
     use std::time::Duration;

@@ -51,8 +51,8 @@ impl<T> Queue<T> {
             }),
             issued: AtomicU64::new(0),
             completed: AtomicU64::new(0),
-            work: Condvar::new(),
-            progress: Condvar::new(),
+            work: Condvar::default(),
+            progress: Condvar::default(),
         }
     }
 
@@ -76,9 +76,9 @@ impl<T> Queue<T> {
         state.tasks.push_back(task);
         let position = self.issued() + 1;
         self.issued.store(position, Release);
-        if state.parked {
-            state.parked = false;
-            self.work.notify_one();
+        if std::mem::take(&mut state.parked) {
+            drop(state);
+            self.work.notify_all();
         }
         Ok(position)
     }
@@ -101,13 +101,19 @@ impl<T> Queue<T> {
         let completed = self.completed() + 1;
         self.completed.store(completed, Release);
         state.out = false;
-        if completed >= state.awaited {
-            state.awaited = u64::MAX;
-            self.progress.notify_all();
-        }
+        let reached = completed >= state.awaited;
         // Somebody sleeps on what is left, or wants it run, and this thread may now walk away.
-        if state.awaited != u64::MAX || state.kicked || state.closed {
-            self.rouse(&mut state);
+        let wanted = (state.awaited != u64::MAX && !reached) || state.kicked || state.closed;
+        if reached {
+            state.awaited = u64::MAX;
+        }
+        if wanted {
+            self.rouse(state);
+        } else {
+            drop(state);
+        }
+        if reached {
+            self.progress.notify_all();
         }
     }
 
@@ -116,29 +122,36 @@ impl<T> Queue<T> {
         let mut state = self.state.lock();
         state.tasks.push_front(task);
         state.out = false;
-        self.rouse(&mut state);
+        self.rouse(state);
     }
 
     /// Has the worker run what is queued without waiting for its tick.
     pub(super) fn kick(&self) {
         if self.completed() < self.issued() {
-            self.rouse(&mut self.state.lock());
+            self.rouse(self.state.lock());
         }
     }
 
-    fn rouse(&self, state: &mut State<T>) {
+    /// Unlocks first, or the worker would wake only to wait for the lock.
+    fn rouse(&self, mut state: MutexGuard<'_, State<T>>) {
         state.kicked = !state.tasks.is_empty();
         if !state.out && (state.kicked || state.closed) {
-            self.work.notify_one();
+            drop(state);
+            self.work.notify_all();
         }
     }
 
     /// Sleeps while other threads run the queue up to `target`. It may return early.
     pub(super) fn sleep(&self, target: u64, timeout: Duration) {
         let mut state = self.state.lock();
-        if self.completed() < target {
-            state.awaited = state.awaited.min(target);
-            self.rouse(&mut state);
+        if self.completed() >= target {
+            return;
+        }
+        state.awaited = state.awaited.min(target);
+        self.rouse(state);
+        // Whoever reaches the lowest awaited position clears it, and then this must not sleep.
+        let mut state = self.state.lock();
+        if self.completed() < target && state.awaited <= target {
             self.progress.wait_for(&mut state, timeout);
         }
     }
@@ -160,7 +173,7 @@ impl<T> Queue<T> {
     /// Refuses further tasks. The worker ends when it has run the rest.
     pub(super) fn close(&self) {
         self.state.lock().closed = true;
-        self.work.notify_one();
+        self.work.notify_all();
     }
 
     /// The worker's wait. Returns `true` when it should run tasks, and `false` when it should end.
@@ -198,7 +211,7 @@ impl<T> Queue<T> {
 
     fn park(&self, state: &mut MutexGuard<'_, State<T>>) {
         state.parked = true;
-        self.work.wait(state);
+        self.work.wait_for(state, Duration::MAX);
         state.parked = false;
     }
 }

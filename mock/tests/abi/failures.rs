@@ -1,4 +1,4 @@
-use std::{ptr, sync::Barrier};
+use std::ptr;
 
 use cann_sys::*;
 
@@ -34,7 +34,7 @@ fn ranks_that_disagree_all_fail_and_learn_how() {
 
 #[test]
 fn a_disagreement_is_found_while_a_rank_is_still_missing() {
-    let done = Barrier::new(3);
+    let done = Meeting::of(3);
     group(3, |me| {
         if me.rank < 2 {
             let x = Buffer::filled(0, 1);
@@ -180,7 +180,7 @@ fn a_chain_of_waits_on_a_slow_rank_is_no_deadlock() {
 
 #[test]
 fn a_late_rank_is_named_and_the_wait_can_be_resumed() {
-    let told = Barrier::new(2);
+    let told = Meeting::of(2);
     group(2, |me| {
         let x = Buffer::filled(1, 1);
         if me.rank == 1 {
@@ -213,7 +213,7 @@ fn a_rank_that_leaves_or_aborts_fails_those_who_wait_for_it() {
             );
         }
     });
-    let done = Barrier::new(2);
+    let done = Meeting::of(2);
     group(2, |me| {
         let x = Buffer::filled(0, 1);
         if me.rank == 0 {

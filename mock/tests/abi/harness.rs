@@ -329,3 +329,18 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         thread::sleep(std::time::Duration::from_millis(1));
     }
 }
+
+/// A barrier for one use, with a deadline.
+pub struct Meeting(std::sync::atomic::AtomicU32);
+
+impl Meeting {
+    pub fn of(count: u32) -> Self {
+        Self(count.into())
+    }
+
+    pub fn wait(&self) {
+        use std::sync::atomic::Ordering::SeqCst;
+        self.0.fetch_sub(1, SeqCst);
+        eventually(|| self.0.load(SeqCst) == 0);
+    }
+}

@@ -1,4 +1,4 @@
-//! parking_lot's interface and a futex, on loom's primitives.
+//! The mock's mutex, condition variable and futex, on loom's primitives.
 
 use std::{
     ops::{Deref, DerefMut},
@@ -44,19 +44,11 @@ impl<T> DerefMut for MutexGuard<'_, T> {
 pub struct Condvar(loom::sync::Condvar);
 
 impl Condvar {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    pub fn notify_one(&self) {
-        self.0.notify_one();
-    }
-
     pub fn notify_all(&self) {
         self.0.notify_all();
     }
 
-    pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>) {
+    fn wait<T>(&self, guard: &mut MutexGuard<'_, T>) {
         guard.0 = guard.0.take().map(|held| self.0.wait(held).unwrap());
     }
 
