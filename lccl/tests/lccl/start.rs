@@ -246,12 +246,13 @@ fn ranks_that_make_different_calls_are_named() {
 #[test]
 fn an_event_behind_a_failed_call_is_no_success() {
     let _lost = testing::inject_faults("lose rank=1").unwrap();
-    let outcomes = lccl::spawn(2, |lccl| {
-        let stream = stream_of(&lccl);
-        lccl.barrier(&stream)?;
-        Ok(stream.record()?.synchronize_timeout(SHORT).is_err())
-    });
-    assert!(outcomes.is_err() || outcomes.unwrap() == [true; 2]);
+    let group = Lccl::from_devices(&[0, 1].map(device), &config()).unwrap();
+    let streams = Vec::from_iter(group.iter().map(stream_of));
+    group[0].barrier(&streams[0]).unwrap();
+    let event = streams[0].record().unwrap();
+    group[1].barrier(&streams[1]).unwrap();
+    assert_fails(event.synchronize(), Disconnected, "rank 1 was lost");
+    assert_fails(group[0].check(), Poisoned, "rank 1 was lost");
 }
 
 #[test]

@@ -36,6 +36,8 @@ pub(crate) struct Identity {
     pub(crate) device: u32,
     /// How long an operation waits for its peers. `None` is for ever.
     pub(crate) timeout: Option<Duration>,
+    /// Whether nothing runs behind a failed operation, as behind a kernel that never ends.
+    pub(crate) stops_stream: bool,
 }
 
 pub(crate) struct Comm {

@@ -133,6 +133,7 @@ pub(crate) fn identity(
     Ok(Identity {
         name: if given.is_empty() { name } else { given },
         device,
+        stops_stream: false,
         timeout: settings()
             .timeout
             .or((!timeout.is_zero()).then_some(timeout)),

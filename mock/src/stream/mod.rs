@@ -304,11 +304,12 @@ impl Stream {
     }
 
     #[cold]
-    fn fail(&self, cause: Fail) {
+    fn fail(&self, cause: Fail, task: &Task) {
         let mut failure = self.failure.lock();
         failure.get_or_insert(cause);
         self.failed.store(true, Release);
-        if self.stops_on_failure.load(Relaxed) {
+        let stops = matches!(task, Task::Comm(op) if op.comm.identity.stops_stream);
+        if stops || self.stops_on_failure.load(Relaxed) {
             self.cancel_through.store(u64::MAX, Release);
         }
     }

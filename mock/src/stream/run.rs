@@ -104,7 +104,7 @@ impl Stream {
             match outcome {
                 Ok(true) => {}
                 Ok(false) => return self.queue.put_back(task),
-                Err(cause) => self.fail(cause),
+                Err(cause) => self.fail(cause, &task),
             }
             // What the task holds is released before anyone learns that it is over.
             if self.is_slow.load(Relaxed) {
