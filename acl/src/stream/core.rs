@@ -133,7 +133,10 @@ impl Core {
             }
             Ok(())
         });
-        for (other, epoch) in &retired.reached {
+        // The spare list goes back first, for the other streams to use.
+        let reached = std::mem::take(&mut retired.reached);
+        drop(retired);
+        for (other, epoch) in &reached {
             other.reach(*epoch, patience);
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{Dyn, ElementOrDyn, Error, Result, SharedBuffer, Splits};
 
-/// Each commit of a task has two events of its own, and a device has 65,536.
+/// Each commit of a task has two events of its own, and an A2 or A3 device has 65,536.
 const MAX_COMMITS: usize = 16_384;
 
 /// How a collective is cut into turns. All numbers count elements.

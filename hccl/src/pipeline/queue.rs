@@ -155,13 +155,15 @@ impl Core {
     fn fail(&self, cause: &Error) {
         let cause = self.failure.get_or_init(|| cause.clone());
         let entries = std::mem::take(&mut lock(&self.queue).entries);
+        let mut ranks_agree = false;
         for entry in entries {
             let Entry::Task(task) = entry else { continue };
             let (begun, followers) = {
                 let mut state = task.state();
+                ranks_agree |= state.refused_by_all;
                 (state.committed > 0, std::mem::take(&mut state.followers))
             };
-            if begun {
+            if begun && !ranks_agree {
                 self.comm.endpoint().poison(cause);
             }
             for (follower, gate) in followers {

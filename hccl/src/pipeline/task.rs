@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{op::Op, queue::Core};
-use crate::{Comm, Device, Error, Event, Result, Stream, net::lock};
+use crate::{Comm, Device, Error, ErrorKind, Event, Result, Stream, net::lock};
 
 /// Works out a task's only turn together with the peers, by collectives that block the host.
 pub(super) type Agreement = Box<dyn FnOnce(&Comm, &Stream) -> Result<Vec<Op>> + Send>;
@@ -28,6 +28,8 @@ pub(super) struct Task {
 pub(super) struct State {
     turns: Vec<Turn>,
     agreement: Option<Agreement>,
+    /// Whether the ranks found their arguments at odds. All of them do, and so queue nothing more.
+    pub(super) refused_by_all: bool,
     pub(super) committed: usize,
     /// The turns that are on the pipeline's stream.
     pub(super) queued: usize,
@@ -104,7 +106,10 @@ impl State {
     /// the communicator's order on every rank.
     pub(super) fn queue(&mut self, comm: &Comm, stream: &Stream) -> Result<()> {
         if let Some(agreement) = self.agreement.take() {
-            self.turns[0].ops = agreement(comm, stream)?;
+            let refusal = |error: &Error| error.kind() == ErrorKind::InvalidInput;
+            let ops = agreement(comm, stream);
+            self.refused_by_all = ops.as_ref().is_err_and(refusal);
+            self.turns[0].ops = ops?;
         }
         for turn in &mut self.turns[self.queued..self.committed] {
             if let Some(ready) = turn.ready.as_ref().filter(|_| turn.gated) {

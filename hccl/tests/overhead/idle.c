@@ -24,6 +24,7 @@ aclError aclrtSetCurrentContext(aclrtContext current) DONE(context = current)
 
 aclError aclrtMalloc(void **address, size_t size, aclrtMemMallocPolicy policy) DONE(*address = malloc(size))
 aclError aclrtFree(void *address) DONE(free(address))
+aclError aclrtMemsetAsync(void *to, size_t room, int32_t byte, size_t count, aclrtStream stream) DONE()
 aclError aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind,
                           aclrtStream stream) DONE()
 

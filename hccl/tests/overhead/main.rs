@@ -3,6 +3,7 @@
 mod idle;
 mod link;
 mod linked;
+mod pipeline;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},

@@ -194,7 +194,8 @@ impl Task {
     /// What the task waits for, as a clause.
     pub(super) fn explain(&self) -> String {
         match self {
-            Self::Wait(mark) => format!(
+            // Two streams that wait for each other by turns would be explained for ever.
+            Self::Wait(mark) if !mark.is_reached() => format!(
                 "it waits for an event of {}, where {}",
                 mark.stream,
                 mark.stream.explain()

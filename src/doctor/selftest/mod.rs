@@ -13,6 +13,7 @@ mod low_latency;
 mod memory;
 mod messaging;
 mod one_sided;
+mod pipelines;
 mod point_to_point;
 mod supervisor;
 mod worker;
@@ -35,6 +36,7 @@ const FEATURES: &[&[Case]] = &[
     asynchronous::CASES,
     graphs::CASES,
     messaging::CASES,
+    pipelines::CASES,
     low_latency::CASES,
 ];
 
