@@ -1,9 +1,12 @@
 //! Waits, queries, reuse and the end of a pipeline.
 
-use std::{sync::Barrier, time::Duration};
+use std::{
+    sync::{Arc, Barrier},
+    time::Duration,
+};
 
 use hccl::{
-    Comm, ErrorKind,
+    Comm, DeviceBuffer, ErrorKind,
     ReduceOp::Sum,
     Result, Stream,
     pipeline::{Handle, Pipeline, Tiles, kind::AllReduce},
@@ -121,7 +124,11 @@ fn a_step_can_be_captured_and_replayed() {
         let step = |s: &Stream| {
             pipeline.commit(s, &task)?;
             pipeline.commit(s, &task)?;
-            pipeline.wait_all(s, &task)?;
+            if s.capture_id()?.is_some() {
+                refused(pipeline.wait_blocking(&task), "recorded into a graph");
+            }
+            pipeline.wait(s, &task)?;
+            pipeline.wait(s, &task)?;
             pipeline.restart(&task)
         };
         step(s)?;
@@ -153,6 +160,27 @@ fn the_limits_of_63_handles_and_255_turns_do_not_bind() {
         assert_eq!(s.download(&many[99].output(0)?)?, [2]);
         assert_eq!(pipeline.query(&long)?, 300);
         assert_eq!(s.download(&long.output(299)?)?, [600]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_task_keeps_its_memory_until_it_has_run_and_no_longer() {
+    ranks(1, |comm, s| {
+        let (memory, pipeline) = (Arc::new(s.zeros::<i32>(1)?), Pipeline::new(comm)?);
+        // SAFETY: the address holds one element for as long as `memory` lives.
+        let lent = unsafe {
+            DeviceBuffer::<i32>::from_raw(s.device(), memory.as_raw(), 1, memory.clone())
+        };
+        let task = pipeline.all_reduce_in_place(&lent?.into(), Tiles::new(1), Sum)?;
+        let held = hold(s)?;
+        pipeline.commit(s, &task)?;
+        pipeline.wait(s, &task)?;
+        drop(task);
+        assert_eq!(Arc::strong_count(&memory), 2);
+        drop(held);
+        s.synchronize()?;
+        assert_eq!(Arc::strong_count(&memory), 1);
         Ok(())
     });
 }
@@ -252,7 +280,9 @@ fn a_call_that_fails_ends_the_pipeline() {
 #[test]
 fn a_turn_that_fails_on_the_device_fails_its_wait() {
     let _fault = testing::inject_faults("break-link rank=0 peer=1").unwrap();
+    let formed = Barrier::new(2);
     let outcome = hccl::spawn(2, |comm| {
+        formed.wait();
         let s = comm.device().new_stream()?;
         let pipeline = Pipeline::new(comm)?;
         let task = sum(&pipeline, &s, 1)?;

@@ -170,6 +170,8 @@ fn a_link_must_suit_the_windows_and_the_write() {
         let pipeline = linked(peer, windows).build(&mut comm)?;
         let astray = pipeline.batch_write(s, 0, &[Write::new(0..1, 2, 0)]);
         refused(astray, "none to rank 2");
+        let captured = s.capture(|s| pipeline.batch_write(s, 0, &[]).map(drop));
+        refused(captured, "cannot be captured");
         drop(pipeline);
         // Neither end closes the link while the other still builds on it.
         link.notify(b"done")?;
