@@ -16,6 +16,9 @@ const PROTOCOL: Protocol = Protocol {
     max_message: 1 << 16,
 };
 
+/// How long an address may outlive its last meeting, in a child that has yet to `exec`.
+const RELEASE: Duration = Duration::from_secs(1);
+
 /// One rank's connections.
 #[derive(Debug)]
 pub struct HostGroup {
@@ -37,8 +40,16 @@ impl HostGroup {
                 "rank {peer} expects {theirs} ranks, and rank {rank} expects {size}; make them agree"
             ))),
         };
-        let mut listener = Listener::bind(&address(rank), PROTOCOL, &secret)
-            .map_err(|error| error.with_hint(format!("another rank {rank} is already waiting")))?;
+        let released = deadline.min(Deadline::after(RELEASE));
+        let mut listener = loop {
+            match Listener::bind(&address(rank), PROTOCOL, &secret) {
+                Ok(listener) => break listener,
+                Err(_) if released.pause(RELEASE / 100) => {}
+                Err(error) => {
+                    return Err(error.with_hint(format!("another rank {rank} is already waiting")));
+                }
+            }
+        };
         let mut peers = Vec::new();
         for peer in 0..rank {
             let late = |error| absent(error, &[peer], "come", timeout);

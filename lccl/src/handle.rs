@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::Resource;
+use acl::internal::{Ambient, Group, Resource};
 use cann_sys::Api;
 use hccl::{Device, Error, HostGroup, Result, Runtime};
 use parking_lot::Mutex;
@@ -107,6 +107,8 @@ impl Drop for Owned {
 pub(crate) struct Team {
     id: i64,
     members: Mutex<Vec<Owned>>,
+    /// The first init that failed, and the group that it interrupts.
+    failure: (OnceLock<Error>, Group),
 }
 
 impl Team {
@@ -120,7 +122,11 @@ impl Team {
             .and_then(|(_, team)| team.upgrade())
             .unwrap_or_else(|| {
                 let members = Mutex::default();
-                let team = Arc::new(Self { id, members });
+                let team = Arc::new(Self {
+                    id,
+                    members,
+                    failure: Default::default(),
+                });
                 teams.push((id, Arc::downgrade(&team)));
                 team
             })
@@ -129,6 +135,18 @@ impl Team {
     /// LCCL never forgets a uid, so each must be new.
     pub(crate) fn uid(&self) -> String {
         format!("hccl-rs-{:016x}", self.id)
+    }
+
+    /// Runs `init`, whose waits end when another rank's fails: LCCL would have this one wait ten
+    /// minutes for it. The calling thread must be new.
+    pub(crate) fn fail_together<R>(&self, init: impl FnOnce() -> Result<R>) -> Result<R> {
+        let (first, group) = &self.failure;
+        Ambient::current().with_group(group.clone()).adopt()?;
+        init().map_err(|error| {
+            let first = first.get_or_init(|| error);
+            group.poison(first);
+            first.clone()
+        })
     }
 
     pub(crate) fn add(&self, member: Owned) {

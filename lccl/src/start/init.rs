@@ -81,16 +81,19 @@ impl Plan {
             self.choose_kernels()?;
             let uid = CString::new(team.uid()).map_err(Error::other)?;
             let (library, rank, size) = (self.library, place.rank as i32, place.size as i32);
-            let (raw, team) = self.detached(place, "LcalCommInitThread", move || {
+            let (name, own, waiting) = ("LcalCommInitThread", team.clone(), team.clone());
+            let call = move || {
                 // SAFETY: the uid is a C string, and the result is valid for a write.
                 let (owned, outcome) = make(library, place, |comm| unsafe {
                     lcal!(library, LcalCommInitThread(rank, size, uid.as_ptr(), comm))
                 });
                 let raw = owned.raw;
                 // Even a failed one: its destructor erases what the other threads are reading.
-                team.add(owned);
-                outcome.map(|()| (raw, team))
-            })?;
+                own.add(owned);
+                outcome.map(|()| raw).map_err(|error| place.blame(error))
+            };
+            let wait = move || place.device.detached(name, place.timeout, call);
+            let raw = self.detached(place, name, move || waiting.fail_together(wait))?;
             self.finish(place, raw, Tenure::Thread(team))
         };
         init().map_err(|error| place.blame(error))

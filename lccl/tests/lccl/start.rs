@@ -197,6 +197,34 @@ fn four_ranks_over_pcie_are_all_pointed_to_hccl() {
     assert_fails(lccl::spawn(4, Ok), Unsupported, "use HCCL");
 }
 
+/// With two islands of linked cards, LCCL refuses some ranks, and the others wait for those.
+#[test]
+fn ranks_that_wait_for_a_refused_one_are_pointed_to_hccl_too() {
+    let config = in_domain();
+    let outcomes = threads(3, |rank| {
+        let stuck = "delay call=LcalCommInitThread ms=600000";
+        let _fault = testing::inject_faults([stuck, stuck, "pcie"][rank]).unwrap();
+        Lccl::from_rank(rank, 3, device(rank), &config)
+    });
+    for outcome in outcomes {
+        assert_fails(outcome, Unsupported, "LcalCommInitThread on rank 2");
+    }
+}
+
+#[test]
+fn a_second_claim_to_a_rank_is_told_to_take_another_domain() {
+    let config = in_domain();
+    let join = |rank| Lccl::from_rank(rank, 2, device(rank), &config);
+    // The one that is turned away then joins the other as its rank 1.
+    threads(2, |_| {
+        let lccl = join(0).or_else(|error| {
+            assert_fails::<()>(Err(error), Unavailable, "their own `Config::with_domain`");
+            join(1)
+        });
+        assert_works(&lccl.unwrap()).unwrap();
+    });
+}
+
 #[test]
 fn no_memory_for_the_staging_buffer() {
     let _full = testing::inject_faults("oom device=1").unwrap();
