@@ -175,7 +175,7 @@ fn a_link_must_suit_the_windows_and_the_write() {
         drop(pipeline);
         // Neither end closes the link while the other still builds on it.
         link.notify(b"done")?;
-        link.wait_notification(PATIENCE).map(drop)
+        link.notification(PATIENCE).map(drop)
     });
 }
 
