@@ -2,7 +2,11 @@
 
 use std::{
     panic::{self, AssertUnwindSafe},
-    sync::Arc,
+    process,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread,
 };
 
@@ -12,7 +16,10 @@ use crate::{
     Error, ErrorKind, Result,
     endpoint::Endpoint,
     group::{Ambient, Group},
+    testing,
 };
+
+static RUNS: AtomicU64 = AtomicU64::new(0);
 
 /// Runs `body` on a thread for each of `seeds`, and gives the results in order, or the first cause
 /// of failure.
@@ -26,6 +33,10 @@ pub fn run_ranks<S: Send, R: Send>(
     let (group, failures) = (Group::default(), Mutex::new(Vec::new()));
     let ambient = Ambient::current().with_group(group.clone());
     let span = tracing::Span::current();
+    // A trace cannot see threads start and end.
+    let run_id = format!("ranks {} {}", process::id(), RUNS.fetch_add(1, Relaxed));
+    let (begun, ended) = (format!("{run_id} begin"), format!("{run_id} end"));
+    testing::signal(&begun);
     let record = |rank: usize, error: Error| {
         let error = error.on_rank(rank);
         let mut failures = failures.lock();
@@ -35,6 +46,7 @@ pub fn run_ranks<S: Send, R: Send>(
     let run = |rank, seed| {
         let _span = tracing::info_span!(parent: &span, "rank", rank).entered();
         let mut kept = None;
+        testing::awaited(&begun);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             ambient.clone().adopt()?;
             body(rank, seed, &mut kept)
@@ -44,6 +56,7 @@ pub fn run_ranks<S: Send, R: Send>(
         if let Some(Err(error)) = kept.map(Endpoint::release) {
             record(rank, error);
         }
+        testing::signal(&ended);
         result
     };
     let results: Vec<_> = thread::scope(|scope| {
@@ -59,6 +72,7 @@ pub fn run_ranks<S: Send, R: Send>(
         };
         threads.into_iter().flatten().filter_map(join).collect()
     });
+    testing::awaited(&ended);
     // A rank may notice that a peer has gone before that peer has said why.
     let echo = |error: &Error| match error.kind() {
         ErrorKind::Poisoned => 2,

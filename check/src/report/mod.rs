@@ -3,7 +3,7 @@
 mod html;
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use serde::Serialize;
@@ -115,6 +115,34 @@ impl Findings {
             witness,
             bytes,
         });
+    }
+
+    pub fn append(&mut self, other: Findings) {
+        self.omitted += other.omitted;
+        for it in other.listed.into_values().flatten() {
+            self.add(it.kind, || (it.message, it.witness, it.bytes));
+        }
+    }
+
+    /// Adds what another order of the same tasks has shown, unless it is among the `known`.
+    pub fn merge(&mut self, mut other: Findings, known: &mut HashSet<Vec<String>>) {
+        let mut is_new = |finding: &Finding| {
+            // Which of two racing tasks came first is of no account.
+            let mut key = match finding.kind {
+                FindingKind::MemoryConflict => {
+                    finding.witness.iter().map(Site::to_string).collect()
+                }
+                _ => vec![finding.message.clone()],
+            };
+            key.sort();
+            known.insert(key)
+        };
+        other
+            .listed
+            .values_mut()
+            .for_each(|listed| listed.retain(&mut is_new));
+        other.omitted = other.omitted.saturating_sub(self.omitted);
+        self.append(other);
     }
 
     pub fn count(&self) -> usize {

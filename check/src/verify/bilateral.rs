@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::graph::Graph;
 use super::run::Run;
+use crate::Options;
 use crate::error::{Result, refuse};
 use crate::schedule::{Place, Schedule, Shadow, Task, Transfer};
-use crate::{Options, report::Findings};
 
 /// A transfer by `rank`, as its target sees it.
 fn mirrored(task: &Task, rank: u32) -> Option<Task> {
@@ -161,7 +161,7 @@ impl Schedule {
     pub fn bilateral(&self) -> Result<Schedule> {
         self.refuse_unknown_effects()?;
         let super::Analysis { graph, run, .. } =
-            super::analyse(self, &Options::default(), &Findings::default());
+            super::Analysis::new(self, None, &Options::default())?;
         if !run.finished() {
             refuse!("the schedule deadlocks, so it has no bilateral view; check it to see where");
         }

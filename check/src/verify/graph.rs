@@ -26,7 +26,7 @@ pub(super) enum Key {
     Loop(Place, bool),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Role {
     Work,
     Post(u32),

@@ -20,6 +20,8 @@ use crate::schedule::{Buffer, Movement};
 pub(super) struct Ordering {
     /// Channels with unordered posts or unordered waits, which could have paired otherwise.
     pub ambiguous: BTreeSet<u32>,
+    /// Those of them that have both.
+    pub two_sided: BTreeSet<u32>,
     /// A step that can still be using a rank's input or output when its main queue ends.
     pub straggler: Option<(u32, u32, Buffer)>,
 }
@@ -127,7 +129,7 @@ pub(super) fn check_races(
     let mut in_flight: Vec<Option<Clock>> = vec![None; graph.steps.len()];
     // The last post and the last wait of each channel.
     let mut latest = vec![[None::<Epoch>; 2]; graph.channels.len()];
-    let mut ambiguous = BTreeSet::new();
+    let mut unordered = [BTreeSet::new(), BTreeSet::new()];
     let mut memory = Memory {
         graph,
         strict_reduce: options.strict_reduce,
@@ -139,12 +141,13 @@ pub(super) fn check_races(
         let clock = &mut clocks[step.lane as usize];
         clock.observe(epoch);
         if let Role::Post(channel) | Role::Wait(channel) = step.role {
-            let slot = &mut latest[channel as usize][usize::from(step.role == Role::Wait(channel))];
+            let side = usize::from(step.role == Role::Wait(channel));
+            let slot = &mut latest[channel as usize][side];
             if slot
                 .replace(epoch)
                 .is_some_and(|before| !clock.has_seen(before))
             {
-                ambiguous.insert(channel);
+                unordered[side].insert(channel);
             }
         }
         if let Some(posted) = run
@@ -175,7 +178,7 @@ pub(super) fn check_races(
             run.stuck_at(graph, lane).map(|wait| graph.step(wait).role)
             && latest[channel as usize][1].is_some_and(|winner| !clock.has_seen(winner))
         {
-            ambiguous.insert(channel);
+            unordered[1].insert(channel);
         }
     }
     // A rank's first lane is its main queue.
@@ -187,7 +190,8 @@ pub(super) fn check_races(
     mains.dedup_by_key(|step| step.place.rank);
     let unfinished = |main: &Step| memory.unfinished(main.place.rank, &clocks[main.lane as usize]);
     Ordering {
-        ambiguous,
+        ambiguous: &unordered[0] | &unordered[1],
+        two_sided: &unordered[0] & &unordered[1],
         straggler: mains.iter().find_map(unfinished),
     }
 }

@@ -1,6 +1,6 @@
 //! One execution of a graph, which pairs each wait with a post.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use super::graph::{Graph, Role};
 
@@ -8,23 +8,53 @@ pub(super) struct Run {
     /// The steps that ran, in the order in which they did.
     pub order: Vec<u32>,
     /// For each post and wait, the step that it was paired with.
-    partners: Vec<Option<u32>>,
+    pub partners: Vec<Option<u32>>,
     /// For each lane, its first step that did not run.
     next: Vec<u32>,
 }
 
+/// Who goes first where lanes compete for a signal.
+pub(super) enum Turns<'a> {
+    /// Whoever comes first.
+    Fair,
+    /// This lane moves only when no other can.
+    Slow(u32),
+    /// These steps are held until nothing else can move. Then the function chooses among those that
+    /// could go, or ends the run.
+    Chosen(&'a HashSet<u32>, &'a mut dyn FnMut(&[u32]) -> Option<u32>),
+}
+
 impl Run {
-    /// Advances the lanes in turn, a step at a time, until none can move. The lane `slow` moves
-    /// only when no other can.
-    pub fn new(graph: &Graph, slow: Option<u32>) -> Self {
+    /// Advances the lanes in turn, a step at a time, until none can move.
+    pub fn new(graph: &Graph, mut turns: Turns) -> Self {
         let mut order = Vec::with_capacity(graph.steps.len());
         let mut partners = vec![None; graph.steps.len()];
         let mut next: Vec<u32> = graph.lanes.iter().map(|lane| lane.start).collect();
         // For each channel, either posts that no wait has taken or waits that no post has met.
-        let mut unpaired = vec![VecDeque::new(); graph.channels.len()];
+        let mut unpaired = vec![VecDeque::<u32>::new(); graph.channels.len()];
         let mut ready: VecDeque<u32> = (0..graph.lanes.len() as u32).collect();
-        while let Some(lane) = ready.pop_front() {
-            if Some(lane) == slow && !ready.is_empty() {
+        let mut held: Vec<u32> = Vec::new();
+        loop {
+            let (lane, released) = match (ready.pop_front(), &mut turns) {
+                (Some(lane), _) => (lane, false),
+                (None, Turns::Chosen(_, choose)) => {
+                    let can_go = |step: &u32| match graph.step(*step).role {
+                        Role::Wait(channel) => unpaired[channel as usize]
+                            .front()
+                            .is_some_and(|&it| graph.step(it).role == Role::Post(channel)),
+                        _ => true,
+                    };
+                    let Some(step) =
+                        choose(&held.iter().copied().filter(can_go).collect::<Vec<_>>())
+                    else {
+                        break;
+                    };
+                    held.retain(|&other| other != step);
+                    (graph.step(step).lane, true)
+                }
+                (None, _) => break,
+            };
+            if matches!(turns, Turns::Slow(slow) if slow == lane) && !ready.is_empty() {
                 ready.push_back(lane);
                 continue;
             }
@@ -36,6 +66,11 @@ impl Run {
             if let (Role::Post(channel) | Role::Wait(channel), None) =
                 (role, partners[step as usize])
             {
+                if !released && matches!(turns, Turns::Chosen(shared, _) if shared.contains(&step))
+                {
+                    held.push(step);
+                    continue;
+                }
                 let queue = &mut unpaired[channel as usize];
                 let posts = role == Role::Post(channel);
                 match queue.pop_front_if(|other| graph.step(*other).role != role) {

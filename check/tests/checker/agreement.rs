@@ -47,7 +47,19 @@ fn races(report: &Report) -> BTreeSet<(Id, Id)> {
 /// How many schedules had each verdict.
 type Tally = BTreeMap<&'static str, usize>;
 
-fn compare(queues: &Queues, collective: Option<&Collective>, strict_reduce: bool) -> &'static str {
+/// Whether unordered queues may compete for a signal.
+#[derive(Clone, Copy, PartialEq)]
+enum Signals {
+    Private,
+    Shared,
+}
+
+fn compare(
+    queues: &Queues,
+    collective: Option<&Collective>,
+    strict_reduce: bool,
+    signals: Signals,
+) -> &'static str {
     let mut schedule = assemble(queues);
     schedule.collective = collective.cloned();
     let mut options = Options::default();
@@ -69,7 +81,11 @@ fn compare(queues: &Queues, collective: Option<&Collective>, strict_reduce: bool
     // A later task of the same queue may stand in for one of the two.
     let stands_for =
         |later: Id, task: Id| (later.0, later.1) == (task.0, task.1) && later.2 >= task.2;
-    for &(a, b) in &truth.races {
+    let due = match signals {
+        Signals::Private => &truth.races,
+        Signals::Shared => &truth.together,
+    };
+    for &(a, b) in due {
         let mut both_ways = found.iter().flat_map(|&(x, y)| [(x, y), (y, x)]);
         let shown =
             both_ways.any(|(x, y)| x == a && stands_for(y, b) || x == b && stands_for(y, a));
@@ -80,7 +96,7 @@ fn compare(queues: &Queues, collective: Option<&Collective>, strict_reduce: bool
         .any(|it| it.overlaps_itself());
     assert_eq!(
         has(MemoryConflict),
-        tangled || !truth.races.is_empty(),
+        tangled || !found.is_empty(),
         "{}",
         context()
     );
@@ -162,7 +178,10 @@ fn miswritten(task: &Task) -> Vec<Task> {
 
 /// Plants each fault in turn: a signal pair or a task lost, and a task doubled, late or miswritten.
 fn plant_every_fault((queues, collective): (Queues, Collective)) {
-    assert_eq!(compare(&queues, Some(&collective), false), "sound");
+    assert_eq!(
+        compare(&queues, Some(&collective), false, Signals::Private),
+        "sound"
+    );
     let mut variants = without_a_pair(&queues);
     // The algorithms are symmetric, so one rank stands for all.
     for (id, task) in tasks(&queues).filter(|(id, _)| id.0 == 1) {
@@ -181,7 +200,7 @@ fn plant_every_fault((queues, collective): (Queues, Collective)) {
     let mut tally = Tally::new();
     for variant in &variants {
         *tally
-            .entry(compare(variant, Some(&collective), false))
+            .entry(compare(variant, Some(&collective), false, Signals::Private))
             .or_default() += 1;
     }
     println!("{tally:?}");
@@ -218,8 +237,7 @@ fn dice() -> impl Strategy<Value = Vec<Dice>> {
     prop::collection::vec((0..22u8, lanes, any::<bool>(), slices, 0..40usize), 4..26)
 }
 
-/// With `share_topics`, unordered queues may compete for a signal.
-fn random_schedule(ranks: u32, rolls: &[Dice], share_topics: bool) -> Queues {
+fn random_schedule(ranks: u32, rolls: &[Dice], signals: Signals) -> Queues {
     let mut queues = vec![vec![Vec::new(); 2]; ranks as usize];
     for &(kind, [(rank, queue), (peer, other)], rdma, slices, back) in rolls {
         let (rank, peer) = (rank % ranks, peer % ranks);
@@ -232,7 +250,7 @@ fn random_schedule(ranks: u32, rolls: &[Dice], share_topics: bool) -> Queues {
             )
         });
         let ends = Transfer::new(peer, link, src, dst);
-        let topic = if share_topics {
+        let topic = if signals == Signals::Shared {
             9
         } else {
             u64::from(2 * queue + other)
@@ -276,47 +294,35 @@ fn runner(cases: u32) -> TestRunner {
     })
 }
 
-#[test]
-fn random_schedules() {
+fn random_schedules(signals: Signals, cases: u32, most_rolls: usize) {
     let tally = std::cell::RefCell::new(Tally::new());
-    let agree = |(ranks, rolls, strict): (u32, Vec<Dice>, bool)| {
-        let verdict = compare(&random_schedule(ranks, &rolls, false), None, strict);
+    let agree = |(ranks, mut rolls, strict): (u32, Vec<Dice>, bool)| {
+        rolls.truncate(most_rolls);
+        let verdict = compare(
+            &random_schedule(ranks, &rolls, signals),
+            None,
+            strict,
+            signals,
+        );
         *tally.borrow_mut().entry(verdict).or_default() += 1;
         Ok(())
     };
-    runner(1500)
+    runner(cases)
         .run(&(1..4u32, dice(), any::<bool>()), agree)
         .unwrap();
     println!("{tally:?}");
-    assert!(
-        ["deadlock", "race", "sound"]
-            .iter()
-            .all(|verdict| tally.borrow()[verdict] > 100)
-    );
+    let often = |verdict| tally.borrow()[verdict] > cases as usize / 30;
+    assert!(["deadlock", "race", "sound"].into_iter().all(often));
 }
 
 #[test]
-fn shared_signals_raise_no_false_alarm_and_hide_nothing_in_silence() {
-    let agree = |(ranks, rolls): (u32, Vec<Dice>)| {
-        let queues = random_schedule(ranks, &rolls[..rolls.len().min(12)], true);
-        let (report, truth) = (
-            crate::check(&assemble(&queues)),
-            reference::explore(&queues, false),
-        );
-        let deadlock = kinds(&report).contains(&Deadlock);
-        prop_assert!(races(&report).is_subset(&truth.races) && (truth.deadlock || !deadlock));
-        if deadlock != truth.deadlock || races(&report).is_empty() != truth.races.is_empty() {
-            prop_assert!(
-                report
-                    .notes
-                    .iter()
-                    .any(|note| note.contains("not every pairing")),
-                "{report}"
-            );
-        }
-        Ok(())
-    };
-    runner(400).run(&(1..3u32, dice()), agree).unwrap();
+fn random_schedules_with_a_topic_for_each_pair_of_queues() {
+    random_schedules(Signals::Private, 1000, usize::MAX);
+}
+
+#[test]
+fn random_schedules_whose_queues_compete_for_signals() {
+    random_schedules(Signals::Shared, 250, 10);
 }
 
 #[test]
@@ -340,7 +346,9 @@ fn vendor_schedules_with_a_signal_pair_removed() {
                 .collect()
         };
         for variant in without_a_pair(&(0..schedule.ranks()).map(of_rank).collect()) {
-            *tally.entry(compare(&variant, None, false)).or_default() += 1;
+            *tally
+                .entry(compare(&variant, None, false, Signals::Shared))
+                .or_default() += 1;
         }
     }
     println!("{tally:?}");

@@ -208,6 +208,8 @@ pub struct Verdict {
     pub deadlock: bool,
     /// Pairs of conflicting tasks that can run in either order, the lesser first.
     pub races: BTreeSet<(Id, Id)>,
+    /// Those of them that can also run at once. Others take turns by a signal that they share.
+    pub together: BTreeSet<(Id, Id)>,
 }
 
 pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
@@ -227,7 +229,7 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
     };
     let rivals: Vec<Vec<usize>> = (0..ops.len()).map(rivals).collect();
     let (mut seen, mut stack) = (HashSet::new(), vec![start]);
-    let (mut deadlock, mut precedes) = (false, BTreeSet::new());
+    let (mut deadlock, mut precedes, mut together) = (false, BTreeSet::new(), BTreeSet::new());
     while let Some(mut state) = stack.pop() {
         let free = |state: &State| machine.moves(state).find(|(_, choice)| !choice);
         while let Some((step, _)) = free(&state) {
@@ -237,9 +239,15 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
             continue;
         }
         deadlock |= machine.moves(&state).next().is_none() && state.next != machine.ends;
+        let mut enabled = Vec::new();
         for (step, _) in machine.moves(&state) {
             let mut after = state.clone();
             if let Some(task) = machine.make(&mut after, step) {
+                let beside = rivals[task].iter().filter(|other| enabled.contains(*other));
+                together.extend(
+                    beside.map(|&other| (ops[other.min(task)].id, ops[other.max(task)].id)),
+                );
+                enabled.push(task);
                 let earlier = rivals[task].iter().filter(|&&other| state.done[other]);
                 precedes.extend(earlier.map(|&other| (ops[other].id, ops[task].id)));
             }
@@ -252,6 +260,7 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
     Verdict {
         deadlock,
         races: races.copied().collect(),
+        together,
     }
 }
 

@@ -91,10 +91,13 @@ impl Running {
     #[cold]
     pub(crate) fn end(self, device: u32, outcome: &Result<bool>) {
         if let Err(cause) = outcome {
-            self.0.at_return(
-                "failure",
-                json!({"device": device, "detail": cause.message()}),
-            );
+            let detail = cause
+                .message()
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ");
+            self.0
+                .at_return("failure", json!({"device": device, "detail": detail}));
         }
         let is_over = !matches!(outcome, Ok(false));
         if let Some((stream, task)) = RUNNING.replace(self.1).filter(|_| is_over) {

@@ -1,0 +1,61 @@
+//! A depth-first search through the orders in which queues can use the signals that they share.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use super::graph::Graph;
+use super::run::{Run, Turns};
+
+pub(super) struct Search {
+    /// The posts that compete with another lane's, and the waits that do.
+    rivals: HashSet<u32>,
+    /// The choices of the current run, each with its number of options.
+    path: Vec<(usize, usize)>,
+    /// Digests of the states reached. A state is fixed by the turn that each rival has had among
+    /// its like, whatever the order between channels.
+    reached: HashSet<u64>,
+}
+
+impl Search {
+    pub fn new(graph: &Graph, channels: &BTreeSet<u32>) -> Self {
+        let channels = channels.iter().map(|&it| &graph.channels[it as usize]);
+        let sides = channels.flat_map(|channel| [&channel.posts, &channel.waits]);
+        let lane = |step: &u32| graph.step(*step).lane;
+        let contested = sides.filter(|steps| steps.first().map(lane) != steps.last().map(lane));
+        Self {
+            rivals: contested.flatten().copied().collect(),
+            path: Vec::new(),
+            reached: HashSet::new(),
+        }
+    }
+
+    /// The current order's run, unless it leads to a state that an earlier order has reached.
+    pub fn run(&mut self, graph: &Graph) -> Option<Run> {
+        let (mut depth, mut digest, mut is_new) = (0, 0, true);
+        let mut turns = HashMap::new();
+        let mut choose = |options: &[u32]| {
+            if depth == self.path.len() {
+                is_new = self.reached.insert(digest);
+                self.path
+                    .extend((is_new && !options.is_empty()).then_some((0, options.len())));
+            }
+            let step = options[self.path.get(depth)?.0];
+            let turn = turns.entry(graph.step(step).role).or_insert(0);
+            (depth, *turn) = (depth + 1, *turn + 1);
+            digest ^= BuildHasherDefault::<DefaultHasher>::new().hash_one((step, *turn));
+            Some(step)
+        };
+        let run = Run::new(graph, Turns::Chosen(&self.rivals, &mut choose));
+        is_new.then_some(run)
+    }
+
+    /// Moves on to the next order. Returns whether there is one.
+    pub fn advance(&mut self) -> bool {
+        let exhausted = |(choice, options): &mut (usize, usize)| *choice + 1 == *options;
+        while self.path.pop_if(exhausted).is_some() {}
+        self.path
+            .last_mut()
+            .map(|(choice, _)| *choice += 1)
+            .is_some()
+    }
+}

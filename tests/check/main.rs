@@ -1,0 +1,94 @@
+//! `hccl-rs check`, on files and on the traces of real programs.
+
+mod command;
+mod links;
+mod programs;
+
+use std::{
+    env,
+    ffi::OsStr,
+    path::Path,
+    process::{Command, Output},
+    thread,
+};
+
+use serde_json::Value;
+
+const COMMAND: &str = env!("CARGO_BIN_EXE_hccl-rs");
+/// Set in the copy of this test binary that plays a traced program, to the variant that it plays.
+const VARIANT: &str = "CHECK_TEST_VARIANT";
+
+fn check(path: &Path, flags: &[impl AsRef<OsStr>]) -> Output {
+    let mut command = Command::new(COMMAND);
+    command.arg("check").arg(path).args(flags).output().unwrap()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// The arguments with which this binary runs only the current test.
+fn this_test() -> [String; 4] {
+    let program = env::current_exe().unwrap().to_str().unwrap().to_owned();
+    let name = thread::current().name().unwrap().to_owned();
+    [program, name, "--exact".into(), "--nocapture".into()]
+}
+
+/// Runs `program` in a traced process once for each variant, and compares the kinds of findings.
+/// Returns the reports, except in those processes.
+fn expect(
+    cases: &[(&str, &[&str])],
+    program: impl Fn(&str) -> hccl::Result<()>,
+) -> Option<Vec<Value>> {
+    if let Ok(variant) = env::var(VARIANT) {
+        program(&variant).unwrap();
+        return None;
+    }
+    let judge = |&(variant, expected): &(&str, &[&str])| {
+        let (folder, [program, args @ ..]) = (tempfile::tempdir().unwrap(), this_test());
+        let mut command = Command::new(program);
+        command
+            .args(args)
+            .env(VARIANT, variant)
+            .env("HCCL_MOCK_TRACE", folder.path());
+        let ran = command
+            .env("HCCL_MOCK_TIMEOUT_MS", "30000")
+            .output()
+            .unwrap();
+        let aborted = variant == "crash" && ran.status.code().is_none();
+        assert!(
+            ran.status.success() || aborted,
+            "{variant}: {}",
+            text(&ran.stderr)
+        );
+        let checked = check(folder.path(), &["--json"]);
+        let report: Value = serde_json::from_slice(&checked.stdout).unwrap();
+        let findings = report["findings"]
+            .as_array()
+            .unwrap_or_else(|| panic!("{report}"));
+        let mut kinds: Vec<_> = findings
+            .iter()
+            .map(|it| it["kind"].as_str().unwrap())
+            .collect();
+        kinds.dedup();
+        assert_eq!(kinds, expected, "{variant}: {report:#}");
+        assert_eq!(checked.status.code(), Some(i32::from(!expected.is_empty())));
+        report
+    };
+    Some(cases.iter().map(judge).collect())
+}
+
+/// The rank and function of each call in the first finding, in order of rank and then of name.
+fn witness(report: &Value) -> Vec<(Option<u64>, &str)> {
+    let sites = report["findings"][0]["witness"].as_array().unwrap().iter();
+    let mut calls: Vec<_> = sites
+        .map(|site| {
+            (
+                site["rank"].as_u64(),
+                site["task"].as_str().unwrap().split('(').next().unwrap(),
+            )
+        })
+        .collect();
+    calls.sort();
+    calls
+}
