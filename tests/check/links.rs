@@ -28,7 +28,7 @@ fn two_writers(variant: &str) -> Result<()> {
     let write = |index| {
         let (_, source, builder) = offer(index)?;
         let link = builder.connect(listener.local_addr(), &secret)?;
-        link.wait_notification(PATIENCE)?;
+        link.notification(PATIENCE)?;
         if index == 2 {
             turn.wait();
             if variant != "undeclared" {
@@ -46,7 +46,7 @@ fn two_writers(variant: &str) -> Result<()> {
             turn.wait();
         }
         link.notify(b"landed")?;
-        link.wait_notification(PATIENCE)
+        link.notification(PATIENCE)
     };
     thread::scope(|scope| {
         let writers = [1, 2].map(|index| scope.spawn(move || write(index)));
@@ -55,7 +55,7 @@ fn two_writers(variant: &str) -> Result<()> {
         if variant != "unnotified" {
             links
                 .iter()
-                .try_for_each(|link| link.wait_notification(PATIENCE).map(drop))?;
+                .try_for_each(|link| link.notification(PATIENCE).map(drop))?;
         }
         let landed = stream.download(&target)?;
         assert!(variant == "unnotified" || landed == [2; 64]);

@@ -2,7 +2,7 @@
 
 use std::{env, process::Command, ptr, thread, time::Duration};
 
-use hccl::{Comm, Device, Operand, ReduceOp, Result, Splits, Transfer, testing};
+use hccl::{Comm, Device, Operand, ReduceOp, Result, SendRecv, Splits, testing};
 
 use crate::{COMMAND, VARIANT, expect, text, this_test, witness};
 
@@ -164,8 +164,8 @@ fn every_collective_writes_what_the_next_one_reads() {
             comm.send_recv(
                 &stream,
                 &[
-                    Transfer::send(&f, (rank + 1) % 3),
-                    Transfer::recv(&mut g, (rank + 2) % 3),
+                    SendRecv::send(&f, (rank + 1) % 3),
+                    SendRecv::recv(&mut g, (rank + 2) % 3),
                 ],
             )?;
             comm.barrier(&stream)?;

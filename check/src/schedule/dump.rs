@@ -65,6 +65,24 @@ fn classify(line: &str) -> Result<Option<Line<'_>>> {
     Ok(cursor.at_end().then_some(header))
 }
 
+/// `line` without the colour codes at its ends, which a log taken from a terminal has.
+fn uncoloured(mut line: &str) -> &str {
+    fn after_code(text: &str) -> Option<&str> {
+        let parameter = |c: char| c.is_ascii_digit() || c == ';';
+        text.trim_start_matches(parameter).strip_prefix('m')
+    }
+    while let Some(rest) = line.strip_prefix("\x1b[").and_then(after_code) {
+        line = rest;
+    }
+    while let Some((rest, _)) = line
+        .rsplit_once("\x1b[")
+        .filter(|(_, code)| after_code(code) == Some(""))
+    {
+        line = rest;
+    }
+    line
+}
+
 #[derive(Default)]
 struct Reader {
     schedules: Vec<Schedule>,
@@ -84,7 +102,9 @@ impl Reader {
     /// The current dump, rank and queue.
     fn current(&mut self) -> Result<(&mut Schedule, u32, Option<u32>)> {
         let Some(schedule) = self.schedules.last_mut() else {
-            refuse!("no `rank id is 0` line comes before this one; was the log's start cut off?");
+            refuse!(
+                "no `rank id is 0` line comes before this one; was it cut off, or does it share its line with other text?"
+            );
         };
         let rank = schedule.ranks() - 1;
         let queue = schedule.queues(rank).checked_sub(1);
@@ -150,6 +170,7 @@ impl Reader {
     }
 
     fn line(&mut self, raw: &str, number: usize) -> Result<()> {
+        let raw = uncoloured(raw);
         let text = raw.trim_start();
         let indent = raw.len() - text.len();
         // A log message goes on over indented lines, and may quote a task there.
@@ -159,7 +180,7 @@ impl Reader {
             Err(error) if !quoted => return Err(error),
             _ => {
                 if let Some((_, name)) = text.split_once("[ RUN      ]") {
-                    self.test = Some(name.trim_start_matches("\x1b[m").trim().to_owned());
+                    self.test = Some(uncoloured(name.trim()).trim().to_owned());
                 }
                 return Ok(());
             }

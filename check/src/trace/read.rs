@@ -75,13 +75,16 @@ impl Trace {
             let input = File::open(file).map_err(|error| Error::new(error).in_file(&name))?;
             trace.add(&name, input)?;
         }
+        if trace.processes.is_empty() {
+            refuse!("the trace is empty; was the disk full when the program ran?");
+        }
         Ok(trace)
     }
 
     /// Whether `file` is named as the mock names a process's trace: `*.jsonl`, or `*.jsonl.gz` once
     /// it is compressed. Hidden files are not.
     pub fn is_named_like(file: &Path) -> bool {
-        let name = name_of(file);
+        let name = name_of(file).to_ascii_lowercase();
         !name.starts_with('.') && name.trim_end_matches(".gz").ends_with(".jsonl")
     }
 

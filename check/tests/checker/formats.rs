@@ -130,6 +130,10 @@ fn files_read_alike_however_they_were_saved() {
             assert_eq!(read(bytes)[0], schedule);
         }
     }
+    let coloured = schedule
+        .to_dump(DumpFormat::Classic)
+        .replace('\n', "\x1b[0m\n\x1b[0;32m");
+    assert_eq!(read(coloured)[0], schedule);
 }
 
 #[test]
