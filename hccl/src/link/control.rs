@@ -59,9 +59,9 @@ fn name(token: u64) -> String {
     format!("hccl-rs-link-message-{token:016x}")
 }
 
-/// The name of the courier's part in a notification.
+/// The name of the courier's part in a notification, which vouches only for the transfers.
 fn landing(token: u64) -> String {
-    name(token) + "-landed"
+    format!("own:{}-landed", name(token))
 }
 
 impl Control {

@@ -7,9 +7,14 @@ use super::{Builder, Lane, Line, Seat};
 use crate::trace::dag::Node;
 use crate::trace::record::Action;
 
+/// A signal whose token starts with this passes on only what its own thread has waited for.
+const OWN: &str = "own:";
+
 #[derive(Default)]
 pub(super) struct Thread {
     last: Option<Node>,
+    /// After all the work of streams that it has itself waited for.
+    waited: Option<Node>,
     devices: BTreeSet<Option<u32>>,
 }
 
@@ -112,6 +117,8 @@ impl<'a> Builder<'a> {
             .expect("a wait begins first");
         let node = self.host_node(line, &[seat], &[end]);
         self.host_call(line, seat, node);
+        let waited = self.thread(line).waited;
+        self.thread(line).waited = Some(self.node(waited.into_iter().chain([end])));
         if let Some(stream) = destroyed {
             let lane = self.streams[stream].clock_lane;
             let device = self.device(seat);
@@ -146,7 +153,11 @@ impl<'a> Builder<'a> {
         let node = self.host_node(line, &[], &known);
         self.host_call(line, line.seat(), node);
         let earlier = self.tokens.get(token).copied();
-        let all = self.node(earlier.into_iter().chain([node]));
+        let news = match token.starts_with(OWN) {
+            true => self.thread(line).waited,
+            false => Some(node),
+        };
+        let all = self.node(earlier.into_iter().chain(news));
         self.tokens.insert(token, all);
     }
 

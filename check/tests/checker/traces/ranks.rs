@@ -153,3 +153,22 @@ fn ranks_agree_on_each_call() {
         "rank 0 sends 4 fp32, but rank 1 receives 2 fp64"
     );
 }
+
+#[test]
+fn a_late_signal_of_a_background_thread_need_not_speak_for_its_device() {
+    for (token, expected) in [("landed", vec![]), ("own:landed", vec![MemoryConflict])] {
+        let mut script = Script::new(2);
+        (0..2).for_each(|rank| _ = script.barrier(rank, 1));
+        script.put_to(0, 1, json!([[Y, 64]]));
+        script.work(0, 2, "reads", X);
+        script.sync(0, 2);
+        script.put(0, "sync", json!({"thread": 2, "stream": 1}));
+        script.put(0, "signal", json!({"thread": 2, "token": token}));
+        script.put(1, "await", json!({"token": token}));
+        script.work(1, 1, "reads", Y);
+        assert_eq!(
+            script.then(|it| _ = it.put_to(1, 0, json!([[X, 64]]))),
+            expected
+        );
+    }
+}
