@@ -79,7 +79,6 @@ pub(crate) fn refresh_device() -> Result<u32> {
 
 /// The stream behind `handle`, if this thread may enqueue on it for `comm`, which is on `device`.
 #[inline]
-#[inline]
 pub(crate) fn stream_for(
     handle: aclrtStream,
     device: u32,
