@@ -113,6 +113,14 @@ impl<C> Pipeline<C> {
         self.core.comm.device()
     }
 
+    /// Fails if the pipeline or one of its links has, or as [`Comm::check`] does. It does not block.
+    pub fn check(&self) -> Result<()> {
+        self.core.method("check", || {
+            self.core.comm.check()?;
+            (self.core.settings.routes.values()).try_for_each(|route| route.check())
+        })
+    }
+
     /// The number from [`Builder::with_queues`], or 0.
     #[doc(alias = "GetQueueNum")]
     pub fn queue_count(&self) -> usize {

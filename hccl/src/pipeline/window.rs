@@ -128,6 +128,10 @@ impl Route {
         record(latest.insert(transfer).stream(), end)
     }
 
+    pub(super) fn check(&self) -> Result<()> {
+        self.link.check()
+    }
+
     /// Blocks until all puts have landed, and reports the failure of any.
     pub(super) fn confirm(&self) -> Result<()> {
         (lock(&self.latest).take()).map_or_else(|| Ok(()), Transfer::wait)

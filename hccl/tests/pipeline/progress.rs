@@ -265,7 +265,9 @@ fn a_call_that_fails_ends_the_pipeline() {
         let pipeline = Pipeline::new(comm)?;
         let task = sum(&pipeline, s, 3)?;
         pipeline.commit(s, &task)?;
+        pipeline.check()?;
         let error = pipeline.commit(s, &task).unwrap_err();
+        fails(pipeline.check(), ErrorKind::Poisoned, "HcclAllReduce");
         assert_eq!(error.call(), Some("HcclAllReduce"));
         fails(
             pipeline.wait(s, &task),
