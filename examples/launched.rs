@@ -9,10 +9,7 @@
 
 use std::time::Duration;
 
-use hccl::{
-    Comm, Launch, ReduceOp,
-    messaging::{Endpoint, Options},
-};
+use hccl::{Comm, Launch, ReduceOp, messaging::Endpoint};
 
 const WAIT: Duration = Duration::from_secs(60);
 
@@ -27,7 +24,7 @@ fn main() -> hccl::Result<()> {
     assert_eq!(sums, [(1..=size as i32).sum::<i32>(); 1024]);
 
     if size > 1 {
-        let endpoint = Endpoint::from_env(&Options::new())?;
+        let endpoint = Endpoint::from_env()?;
         let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
         let mut send = endpoint.isend(vec![rank as u64], next, 0)?;
         assert_eq!(endpoint.recv::<u64>(previous, 0, WAIT)?, [previous as u64]);

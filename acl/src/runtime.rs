@@ -193,6 +193,14 @@ impl Runtime {
 
 #[doc(hidden)]
 impl Runtime {
+    /// What [`timeout`](Self::timeout) gives or would give, without loading anything.
+    pub fn expected_timeout() -> Result<Duration> {
+        Self::loaded().map_or_else(
+            || RuntimeConfig::new().timeout(),
+            |runtime| Ok(runtime.timeout),
+        )
+    }
+
     pub fn api(&self) -> &'static Api {
         self.api
     }

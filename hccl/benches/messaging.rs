@@ -11,7 +11,7 @@ use std::{
 
 use hccl::{
     Secret,
-    messaging::{Endpoint, Listener, Options, RequestSet},
+    messaging::{Config, Endpoint, Listener, RequestSet},
 };
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -66,11 +66,7 @@ impl End {
         let buffer = std::mem::take(&mut self.large);
         self.large = match self.is_first {
             true => self.endpoint.send(buffer, 1, 1, WAIT)?,
-            false => self
-                .endpoint
-                .probe(0, 1, WAIT)?
-                .receive(buffer)?
-                .wait(WAIT)?,
+            false => self.endpoint.probe(0, 1, WAIT)?.recv(buffer)?.wait(WAIT)?,
         };
         Ok(())
     }
@@ -86,7 +82,7 @@ impl End {
         self.bare_trip()?;
         if !self.is_first {
             for index in 0..count {
-                set.push(self.endpoint.probe(0, 2, WAIT)?.receive(vec![0])?, index)?;
+                set.push(self.endpoint.probe(0, 2, WAIT)?.recv(vec![0])?, index)?;
             }
         }
         while !set.is_empty() {
@@ -155,7 +151,7 @@ fn run(socket: TcpStream, endpoint: Endpoint) -> Result<String> {
 }
 
 fn main() -> Result {
-    let (secret, options) = (Secret::waived(), Options::new());
+    let (secret, config) = (Secret::waived(), Config::new());
     let bare = TcpListener::bind("127.0.0.1:0")?;
     let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
     let (socket, address) = (
@@ -163,8 +159,11 @@ fn main() -> Result {
         listener.local_addr(),
     );
     thread::scope(|scope| {
-        let other = scope.spawn(|| run(socket, Endpoint::connect(address, &secret, &options)?));
-        println!("{}", run(bare.accept()?.0, listener.accept(&options)?)?);
+        let other = scope.spawn(|| run(socket, Endpoint::connect(address, &secret, &config)?));
+        println!(
+            "{}",
+            run(bare.accept()?.0, listener.accept(&config, WAIT)?)?
+        );
         other.join().expect("the other end panicked").map(drop)
     })
 }

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use hccl::{
     Device, Secret,
-    messaging::{Listener, Options},
+    messaging::{Config, Listener},
 };
 
 use crate::{
@@ -49,7 +49,7 @@ pub fn generate(
             .env("HCCL_RS_SECRET", &secret)
             .spawn()?;
         processes.push(Process(process));
-        let line = Line(listener.accept(&Options::new())?);
+        let line = Line(listener.accept(&Config::new(), hccl::Runtime::get()?.timeout())?);
         let (files, role, rank) = (files.clone(), roles[device / size], device % size);
         line.tell(&Assignment {
             files,

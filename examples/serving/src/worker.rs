@@ -6,7 +6,7 @@ use anyhow::Result;
 use hccl::{
     Collectives, Comm, Device, RootInfo, Runtime, Secret,
     link::Link,
-    messaging::{Endpoint, Options},
+    messaging::{Config, Endpoint},
 };
 use lccl::Lccl;
 use serde::{Deserialize, Serialize};
@@ -26,7 +26,7 @@ struct Prefilled {
 
 pub fn serve(front_end: SocketAddr) -> Result<()> {
     let (secret, timeout) = (Secret::from_env()?, Runtime::get()?.timeout());
-    let line = Line(Endpoint::connect(front_end, &secret, &Options::new())?);
+    let line = Line(Endpoint::connect(front_end, &secret, &Config::new())?);
     match work(&line, &secret, timeout) {
         Ok(tokens) => line.tell(&Reply(tokens))?,
         // Reported while the line is open: once that closes, the front end ends every worker.
@@ -35,7 +35,7 @@ pub fn serve(front_end: SocketAddr) -> Result<()> {
             process::exit(1)
         }
     }
-    Ok(line.0.close(timeout)?)
+    Ok(line.0.close()?)
 }
 
 fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {

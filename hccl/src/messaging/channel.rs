@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, fmt, marker::PhantomData, time::Duration};
 
 use super::{
-    ChannelId, Completion, Endpoint, Envelope, EventKind, Payload, PayloadMut, Rejected,
+    ChannelId, Endpoint, Envelope, EventKind, Finished, Payload, PayloadMut, Rejected,
     events::Watch,
     payload::restore,
     state::State,
@@ -95,7 +95,7 @@ impl<B: Payload, U> Channel<B, U> {
 
     /// The completion of the oldest send, if that is over.
     #[doc(alias = "HcclGetSendCompletion")]
-    pub fn sent(&mut self) -> Option<Completion<B, U>> {
+    pub fn finished_send(&mut self) -> Option<Finished<B, U>> {
         complete(&self.endpoint, self.route, &mut self.sends, |watch| {
             &mut watch.sends
         })
@@ -114,7 +114,7 @@ impl<B: Payload, U> Channel<B, U> {
     /// It fails with [`ErrorKind::NotReady`] if there is none. A buffer that is too short, or of
     /// another element type or kind of memory, is handed back and leaves the message where it is.
     #[doc(alias = "HcclIrecvWithEvent")]
-    pub fn receive(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>>
+    pub fn recv(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>>
     where
         B: PayloadMut,
     {
@@ -124,7 +124,7 @@ impl<B: Payload, U> Channel<B, U> {
                 .peek(self.route)
                 .and_then(|next| next.ok_or_else(none))
             {
-                Ok(envelope) => state.receive(self.route, envelope, Box::new(buffer)),
+                Ok(envelope) => state.recv(self.route, envelope, Box::new(buffer)),
                 Err(error) => Err((error, Box::new(buffer) as _)),
             }?;
             state.pop(self.route);
@@ -132,9 +132,7 @@ impl<B: Payload, U> Channel<B, U> {
             Ok(())
         });
         if let Err((error, held)) = started {
-            return Err(self
-                .endpoint
-                .rejected("receive", error, (restore(held), user)));
+            return Err(self.endpoint.rejected("recv", error, (restore(held), user)));
         }
         self.receives.push_back(user);
         Ok(())
@@ -154,7 +152,7 @@ impl<B: Payload, U> Channel<B, U> {
 
     /// The completion of the oldest receive, if that is over.
     #[doc(alias = "HcclGetRecvData")]
-    pub fn received(&mut self) -> Option<Completion<B, U>> {
+    pub fn finished_recv(&mut self) -> Option<Finished<B, U>> {
         complete(&self.endpoint, self.route, &mut self.receives, |watch| {
             &mut watch.receives
         })
@@ -181,7 +179,7 @@ fn complete<B: Payload, U>(
     route: Route,
     users: &mut VecDeque<U>,
     queue: fn(&mut Watch) -> &mut VecDeque<Id>,
-) -> Option<Completion<B, U>> {
+) -> Option<Finished<B, U>> {
     users.front()?;
     let ended = endpoint.engine().block(Duration::ZERO, |state| {
         let oldest = *queue(state.watch(route)?).front()?;
@@ -189,7 +187,7 @@ fn complete<B: Payload, U>(
         queue(state.watch(route)?).pop_front();
         Some(ended)
     })?;
-    Some(Completion::new(endpoint, ended, users.pop_front()?))
+    Some(Finished::new(endpoint, ended, users.pop_front()?))
 }
 
 impl<B, U> Drop for Channel<B, U> {

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use acl::Element;
 
 use super::{
-    Channel, ChannelEvent, Envelope, Failed, Message, Options, Payload, Pool, Rejected, Request,
+    Channel, ChannelEvent, Config, Envelope, Failed, Message, Payload, Pool, Rejected, Request,
     engine::{Engine, Running},
     payload::{Held, restore},
     poller::Poller,
@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result, net::Deadline};
 ///
 /// Clones share it, and any number of threads and tasks may use it at once. It stays connected
 /// while a clone, request, message or channel is alive. When the last is dropped, unfinished
-/// requests get up to [the peer timeout](Options::with_peer_timeout) to finish.
+/// requests get up to [the peer timeout](Config::with_peer_timeout) to finish.
 ///
 /// The loss of a peer fails its requests and later calls with [`ErrorKind::Disconnected`]. The
 /// other peers go on.
@@ -38,10 +38,10 @@ impl Endpoint {
         poller: Arc<Poller>,
         rank: usize,
         limits: &[usize],
-        options: &Options,
+        config: &Config,
     ) -> Result<Self> {
-        let state = State::new(Box::new(transport), rank, limits, options);
-        let engine = Running::start(state, poller, options.peer_timeout)?;
+        let state = State::new(Box::new(transport), rank, limits, config);
+        let engine = Running::start(state, poller, config.peer_timeout)?;
         let size = limits.len();
         Ok(Self(Arc::new(Shared { engine, rank, size })))
     }
@@ -64,7 +64,7 @@ impl Endpoint {
 
     /// Starts to send `buffer`. The request finishes when the peer has received or discarded it.
     ///
-    /// It never blocks. While [too much](Options::with_max_pending) is unfinished towards this peer
+    /// It never blocks. While [too much](Config::with_max_pending) is unfinished towards this peer
     /// on this tag, it fails with [`ErrorKind::NotReady`].
     #[doc(alias = "HcclIsend")]
     pub fn isend<B: Payload>(
@@ -157,9 +157,15 @@ impl Endpoint {
         let found = self
             .engine()
             .block(timeout, take(route, is_vec_of::<T>(route)));
-        let message = self.probed("recv", route, found, timeout)?;
-        let buffer = vec![T::zeroed(); message.len()];
-        Ok(message.receive(buffer)?.wait(Duration::MAX)?)
+        Ok(self.fetch(route, found, timeout)?.wait(Duration::MAX)?)
+    }
+
+    /// [`recv`](Self::recv) if there is a message. It waits only for that message's bytes.
+    pub fn try_recv<T: Element>(&self, peer: usize, tag: u32) -> Result<Option<Vec<T>>> {
+        let (route, now) = (Route::new(peer, tag), Duration::ZERO);
+        let found = self.engine().block(now, take(route, is_vec_of::<T>(route)));
+        let finish = |found| Ok(self.fetch(route, Some(found), now)?.wait(Duration::MAX)?);
+        found.map(finish).transpose()
     }
 
     /// [`recv`](Self::recv) on any executor.
@@ -178,9 +184,10 @@ impl Endpoint {
             .engine()
             .suspend(Topic::Arrival(route), timeout, attempt)
             .await;
-        let message = self.probed("recv", route, found, timeout)?;
-        let buffer = vec![T::zeroed(); message.len()];
-        Ok(message.receive(buffer)?.wait_async(Duration::MAX).await?)
+        Ok(self
+            .fetch(route, found, timeout)?
+            .wait_async(Duration::MAX)
+            .await?)
     }
 
     /// Allocates `blocks` blocks of `block_len` elements of host memory, and registers them once.
@@ -224,12 +231,25 @@ impl Endpoint {
         self.event_in(event.await, timeout)
     }
 
-    /// Lets unfinished requests finish for up to `timeout`, and disconnects all clones.
+    /// Lets unfinished requests finish for up to [the peer timeout](Config::with_peer_timeout), and
+    /// disconnects all clones. It does what dropping the last one does.
     ///
     /// It fails if a request had to be given up, or if one that was dropped has failed.
     #[doc(alias = "HcclFinalizeComm")]
-    pub fn close(self, timeout: Duration) -> Result<()> {
-        (self.engine().close(timeout)).map_err(|error| self.context("close", error))
+    pub fn close(self) -> Result<()> {
+        (self.0.engine.linger_and_close()).map_err(|error| self.context("close", error))
+    }
+
+    /// Starts to receive what was found into a new `Vec`.
+    fn fetch<T: Element>(
+        &self,
+        route: Route,
+        found: Option<Result<Envelope>>,
+        timeout: Duration,
+    ) -> Result<Request<Vec<T>>> {
+        let message = self.probed("recv", route, found, timeout)?;
+        let buffer = vec![T::zeroed(); message.len()];
+        Ok(message.recv(buffer)?)
     }
 
     fn probed(

@@ -229,7 +229,7 @@ impl Engine {
     }
 
     /// Lets unfinished requests finish for up to `timeout`, and disconnects.
-    pub(super) fn close(&self, timeout: Duration) -> Result<()> {
+    fn close(&self, timeout: Duration) -> Result<()> {
         let deadline = Deadline::after(timeout);
         // A peer that is closing too gives up its sends once it hears that this end leaves.
         if self
@@ -311,6 +311,10 @@ impl Running {
         let thread = thread.spawn(move || engine.serve());
         running.thread = Some(thread.map_err(|error| Error::io("starting a thread", error))?);
         Ok(running)
+    }
+
+    pub(super) fn linger_and_close(&self) -> Result<()> {
+        self.close(self.linger)
     }
 }
 

@@ -13,12 +13,12 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EventKind {
-    /// [`Channel::sent`](super::Channel::sent) has a completion.
+    /// [`Channel::finished_send`](super::Channel::finished_send) has a completion.
     SendDone,
     /// [`Channel::incoming`](super::Channel::incoming) has a message, or the loss of the peer.
     MessageWaiting,
-    /// [`Channel::received`](super::Channel::received) has a completion.
-    ReceiveDone,
+    /// [`Channel::finished_recv`](super::Channel::finished_recv) has a completion.
+    RecvDone,
     /// A send was refused for lack of credit, and there is some again.
     CongestionRelieved,
 }
@@ -26,7 +26,7 @@ pub enum EventKind {
 const KINDS: [EventKind; 4] = [
     EventKind::SendDone,
     EventKind::MessageWaiting,
-    EventKind::ReceiveDone,
+    EventKind::RecvDone,
     EventKind::CongestionRelieved,
 ];
 
@@ -120,7 +120,7 @@ impl State {
         let watch = lane.channel.as_ref()?;
         Some(match kind {
             EventKind::SendDone => self.is_finished(*watch.sends.front()?),
-            EventKind::ReceiveDone => self.is_finished(*watch.receives.front()?),
+            EventKind::RecvDone => self.is_finished(*watch.receives.front()?),
             EventKind::CongestionRelieved => watch.is_congested && self.has_room(lane),
             EventKind::MessageWaiting => {
                 !lane.waiting.is_empty() || self.check_peer(route.peer).is_err()

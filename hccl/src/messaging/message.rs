@@ -43,15 +43,15 @@ impl Message {
     /// A buffer that is too short, or of another element type or kind of memory, is handed back
     /// with the message.
     #[doc(alias = "HcclImrecv")]
-    pub fn receive<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
+    pub fn recv<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
         let endpoint = self.endpoint.clone();
         let (route, envelope) = (self.route, self.envelope);
-        match (endpoint.engine()).with(|state| state.receive(route, envelope, Box::new(buffer))) {
+        match (endpoint.engine()).with(|state| state.recv(route, envelope, Box::new(buffer))) {
             Ok(id) => {
                 self.is_received = true;
                 Ok(Request::new(&endpoint, id))
             }
-            Err((error, held)) => Err(endpoint.rejected("receive", error, (self, restore(held)))),
+            Err((error, held)) => Err(endpoint.rejected("recv", error, (self, restore(held)))),
         }
     }
 }

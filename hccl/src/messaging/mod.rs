@@ -2,21 +2,21 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use hccl::{Secret, messaging::{Endpoint, Listener, Options}};
+//! use hccl::{Secret, messaging::{Endpoint, Listener, Config}};
 //!
 //! const WAIT: Duration = Duration::from_secs(60);
 //! let secret = Secret::new("a long random value")?;
 //! let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
 //! let address = listener.local_addr();
 //! let client = std::thread::spawn(move || -> hccl::Result<Vec<u32>> {
-//!     let endpoint = Endpoint::connect(address, &secret, &Options::new())?;
+//!     let endpoint = Endpoint::connect(address, &secret, &Config::new())?;
 //!     Ok(endpoint.send(vec![15496, 995], 0, 7, WAIT)?) // to rank 0, with tag 7
 //! });
 //!
-//! let endpoint = listener.accept(&Options::new())?;
+//! let endpoint = listener.accept(&Config::new())?;
 //! let message = endpoint.probe(1, 7, WAIT)?;
 //! let tokens = vec![0u32; message.len()];
-//! assert_eq!(message.receive(tokens)?.wait(WAIT)?, [15496, 995]);
+//! assert_eq!(message.recv(tokens)?.wait(WAIT)?, [15496, 995]);
 //! # client.join().unwrap()?;
 //! # Ok::<(), hccl::Error>(())
 //! ```
@@ -24,21 +24,21 @@
 //! An [`Endpoint`] offers two styles, which can be mixed:
 //!
 //! - **Requests.** [`isend`](Endpoint::isend) and [`probe`](Endpoint::probe), then
-//!   [`Message::receive`]. Each [`Request`] is waited for alone or in a [`RequestSet`].
+//!   [`Message::recv`]. Each [`Request`] is waited for alone or in a [`RequestSet`].
 //! - **Events.** A named [`Channel`] has send credits, carries a value of the user's to each
-//!   [`Completion`], and reports through [`next_event`](Endpoint::next_event).
+//!   [`Finished`], and reports through [`next_event`](Endpoint::next_event).
 //!
 //! Matching is exact, and in order for each peer and tag. A send finishes when the peer has received
 //! it, whatever its size and the transport. Every wait has a blocking, a polling and an async form.
 
 mod channel;
+mod config;
 mod endpoint;
 mod engine;
 mod events;
 mod failure;
 mod hccd;
 mod message;
-mod options;
 mod payload;
 mod poller;
 mod pool;
@@ -50,12 +50,12 @@ mod tests;
 mod transport;
 
 pub use channel::Channel;
+pub use config::Config;
 pub use endpoint::Endpoint;
 pub use events::{ChannelEvent, ChannelId, EventKind};
 pub use failure::{Failed, Rejected};
 pub use message::Message;
-pub use options::Options;
 pub use payload::{Envelope, Payload, PayloadMut};
 pub use pool::{Block, Pool};
-pub use request::{Completion, Request, RequestSet};
+pub use request::{Finished, Request, RequestSet};
 pub use tcp::Listener;

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 /// These are `Vec<T>`, `Box<[T]>`, `Arc<[T]>` (for many peers at once), `String` (as `u8`),
 /// [`Block`](super::Block) and [`SharedBuffer`]. The trait is sealed.
 ///
-/// A `SharedBuffer` must lie in a [device pool](super::Options::with_device_pools). Messages are on
+/// A `SharedBuffer` must lie in a [device pool](super::Config::with_device_pools). Messages are on
 /// no stream: wait for the work that uses it before you send it or receive into it, and queue no
 /// more until the request is over.
 pub trait Payload: Memory {}

@@ -33,7 +33,7 @@ impl<B: Payload> Request<B> {
     }
 
     /// The outcome, if there is one. It does not block.
-    pub fn test(&mut self) -> Option<Result<B, Failed<B>>> {
+    pub fn query(&mut self) -> Option<Result<B, Failed<B>>> {
         let outcome = (self.endpoint.engine()).block(Duration::ZERO, attempt(self.id))?;
         Some(self.end(Some(outcome), Duration::ZERO))
     }
@@ -100,7 +100,7 @@ impl<B> fmt::Debug for Request<B> {
 #[derive(Debug)]
 #[non_exhaustive]
 #[must_use = "the request may have failed"]
-pub struct Completion<B, U = ()> {
+pub struct Finished<B, U = ()> {
     /// The value that was given with the request.
     pub user: U,
     /// The message's elements. A receive has filled that many, at the start of its buffer.
@@ -109,7 +109,7 @@ pub struct Completion<B, U = ()> {
     pub result: Result<B, Failed<B>>,
 }
 
-impl<B: Payload, U> Completion<B, U> {
+impl<B: Payload, U> Finished<B, U> {
     pub(super) fn new(
         endpoint: &Endpoint,
         (envelope, outcome): (Envelope, Outcome),
@@ -172,21 +172,21 @@ impl<B: Payload, U> RequestSet<B, U> {
 
     /// Removes and returns the requests that are over. It does not block.
     #[doc(alias = "HcclTestSome")]
-    pub fn test_some(&mut self) -> Vec<Completion<B, U>> {
+    pub fn test_some(&mut self) -> Vec<Finished<B, U>> {
         let engine = self.endpoint.engine();
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
         engine.block(Duration::ZERO, attempt).unwrap_or_default()
     }
 
     /// Blocks until at least one request is over, unless the set is empty. A timeout loses nothing.
-    pub fn wait_some(&mut self, timeout: Duration) -> Result<Vec<Completion<B, U>>> {
+    pub fn wait_some(&mut self, timeout: Duration) -> Result<Vec<Finished<B, U>>> {
         let engine = self.endpoint.engine();
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
         (engine.block(timeout, attempt)).ok_or_else(|| self.timed_out(timeout))
     }
 
     /// [`wait_some`](Self::wait_some) on any executor. Cancelling it loses nothing.
-    pub async fn wait_some_async(&mut self, timeout: Duration) -> Result<Vec<Completion<B, U>>> {
+    pub async fn wait_some_async(&mut self, timeout: Duration) -> Result<Vec<Finished<B, U>>> {
         let (engine, topic) = (self.endpoint.engine(), Topic::Finished(self.id));
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
         (engine.suspend(topic, timeout, attempt).await).ok_or_else(|| self.timed_out(timeout))
@@ -205,13 +205,13 @@ fn take<B: Payload, U>(
     set: Id,
     members: &mut HashMap<Id, U>,
     state: &mut State,
-) -> Option<Vec<Completion<B, U>>> {
+) -> Option<Vec<Finished<B, U>>> {
     if members.is_empty() {
         return Some(Vec::new());
     }
     let finished = state.sets.remove(&set)?.into_iter();
     let complete = |id| {
-        Some(Completion::new(
+        Some(Finished::new(
             endpoint,
             state.collect(id)?,
             members.remove(&id)?,

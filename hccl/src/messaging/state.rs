@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Envelope, Options,
+    Config, Envelope,
     events::{Events, Watch},
     payload::Held,
     transport::{Id, Notice, Registration, Route, Transport},
@@ -92,17 +92,17 @@ impl State {
         transport: Box<dyn Transport>,
         rank: usize,
         limits: &[usize],
-        options: &Options,
+        config: &Config,
     ) -> Self {
         let peer = |&limit: &usize| Peer {
-            max_message: limit.min(options.max_message),
+            max_message: limit.min(config.max_message),
             ..Peer::default()
         };
         Self {
             transport,
             rank,
-            max_pending: options.max_pending,
-            max_pending_bytes: options.max_pending_bytes,
+            max_pending: config.max_pending,
+            max_pending_bytes: config.max_pending_bytes,
             peers: limits.iter().map(peer).collect(),
             lanes: HashMap::new(),
             slots: HashMap::new(),
@@ -155,7 +155,7 @@ impl State {
         if size > limit {
             return Err(Error::invalid(format!(
                 "a message of {size} bytes is above the limit of {limit} towards rank {peer}; \
-                 split it, or raise `Options::with_max_message` at both ends"
+                 split it, or raise `Config::with_max_message` at both ends"
             )));
         }
         if let Some(lane) = self.lanes.get(&route).filter(|lane| !self.has_room(lane)) {
@@ -229,7 +229,7 @@ impl State {
         }
     }
 
-    pub(super) fn receive(
+    pub(super) fn recv(
         &mut self,
         route: Route,
         envelope: Envelope,
@@ -251,7 +251,7 @@ impl State {
             }
             false => acl::testing::signal(envelope.taken()),
         }
-        self.transport.receive(id, route, envelope, buffer);
+        self.transport.recv(id, route, envelope, buffer);
         self.absorb();
         Ok(id)
     }

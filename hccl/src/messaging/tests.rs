@@ -46,7 +46,7 @@ fn scripted(script: impl FnOnce(&mut MockTransport, Notices)) -> (Endpoint, Noti
     transport.expect_leave().once().return_const(());
     transport.expect_close().once().return_const(());
     let poller = Arc::new(Poller::new().unwrap());
-    let endpoint = Endpoint::start(transport, poller, 0, &[1024; 3], &Options::new());
+    let endpoint = Endpoint::start(transport, poller, 0, &[1024; 3], &Config::new());
     (endpoint.unwrap(), notices)
 }
 
@@ -68,7 +68,7 @@ fn a_failed_send_returns_its_buffer_only_if_the_transport_does() -> Result<()> {
         assert_eq!(failed.to_string(), "rank 0: the cable is cut");
         assert_eq!(failed.buffer, buffer);
     }
-    endpoint.close(LONG)
+    endpoint.close()
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn the_failure_of_a_dropped_request_is_reported_by_close() -> Result<()> {
     let buffer: Arc<[u8]> = Arc::from([1, 2]);
     drop(endpoint.isend(Arc::clone(&buffer), 1, 0)?);
     assert_eq!(Arc::strong_count(&buffer), 1);
-    let error = endpoint.close(LONG).unwrap_err().to_string();
+    let error = endpoint.close().unwrap_err().to_string();
     assert!(
         error.contains("the cable is cut; its request had been dropped"),
         "{error}"
@@ -121,13 +121,10 @@ fn nothing_refused_reaches_the_transport() -> Result<()> {
         ErrorKind::Unsupported
     );
     notices.arrive(Route::new(1, 0), 1);
-    let short = endpoint
-        .probe(1, 0, LONG)?
-        .receive(vec![0u8; 2])
-        .unwrap_err();
+    let short = endpoint.probe(1, 0, LONG)?.recv(vec![0u8; 2]).unwrap_err();
     assert_eq!(short.error.kind(), ErrorKind::InvalidInput);
     drop(short);
-    endpoint.close(LONG)
+    endpoint.close()
 }
 
 #[test]
@@ -148,13 +145,13 @@ fn the_transport_is_not_asked_about_a_lost_peer() -> Result<()> {
     let error = pollster::block_on(endpoint.probe_async(1, 9, LONG)).unwrap_err();
     assert_eq!(error.to_string(), "probe on rank 0: the cable is cut");
     assert_eq!(
-        first.receive(vec![0u8; 4]).unwrap_err().error.kind(),
+        first.recv(vec![0u8; 4]).unwrap_err().error.kind(),
         ErrorKind::Disconnected
     );
     drop(second);
     assert!(endpoint.try_probe(1, 0).is_err() && endpoint.isend(vec![0u8], 1, 0).is_err());
     drop(endpoint.probe(2, 0, LONG)?);
-    endpoint.close(LONG)
+    endpoint.close()
 }
 
 #[test]
@@ -162,7 +159,7 @@ fn a_channel_keeps_its_order_when_a_later_receive_ends_first() -> Result<()> {
     let (endpoint, notices) = scripted(|transport, notices| {
         let mut first = None;
         transport
-            .expect_receive()
+            .expect_recv()
             .times(2)
             .returning(move |id, _, _, buffer| match first.take() {
                 None => first = Some((id, buffer)),
@@ -177,10 +174,11 @@ fn a_channel_keeps_its_order_when_a_later_receive_ends_first() -> Result<()> {
     for id in [1, 2] {
         notices.arrive(Route { peer: 1, tag }, id);
         assert_eq!(endpoint.next_event(LONG)?.kind, EventKind::MessageWaiting);
-        channel.receive(vec![0u8; 4], id)?;
+        channel.recv(vec![0u8; 4], id)?;
         channel.rearm(EventKind::MessageWaiting);
     }
-    let ends = std::iter::from_fn(|| channel.received()).map(|end| (end.user, end.result.is_ok()));
+    let ends =
+        std::iter::from_fn(|| channel.finished_recv()).map(|end| (end.user, end.result.is_ok()));
     assert_eq!(Vec::from_iter(ends), [(1, false), (2, true)]);
     Ok(())
 }

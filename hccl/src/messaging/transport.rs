@@ -83,7 +83,7 @@ pub(super) trait Transport: Send {
     fn watch(&mut self, route: Route);
 
     /// Starts to receive a message that has arrived, into a buffer that fits it.
-    fn receive(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held);
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held);
 
     /// Lets the send of a message that has arrived finish, without receiving it.
     fn discard(&mut self, route: Route, envelope: Envelope);

@@ -4,7 +4,7 @@ use std::{collections::HashSet, thread};
 
 use hccl::{
     ErrorKind, Result,
-    messaging::{Channel, ChannelEvent, Endpoint, EventKind, Options},
+    messaging::{Channel, ChannelEvent, Config, Endpoint, EventKind},
 };
 
 use crate::fixture::*;
@@ -23,7 +23,7 @@ fn each_event_comes_once_until_it_is_rearmed(transport: &Transport) -> Result<()
     let [a, b] = transport.pair();
     let (mut from, mut to): (Bytes, Bytes) = (a.channel(1, "x", 2)?, b.channel(0, "x", 1)?);
     assert_error(
-        to.receive(vec![0], 0).unwrap_err(),
+        to.recv(vec![0], 0).unwrap_err(),
         ErrorKind::NotReady,
         "no message",
     );
@@ -34,7 +34,7 @@ fn each_event_comes_once_until_it_is_rearmed(transport: &Transport) -> Result<()
         (refused.error.kind(), refused.value),
         (ErrorKind::NotReady, (vec![3], 30))
     );
-    assert!(a.try_next_event()?.is_none() && from.sent().is_none());
+    assert!(a.try_next_event()?.is_none() && from.finished_send().is_none());
 
     let event = b.next_event(LONG)?;
     assert_eq!(
@@ -43,13 +43,13 @@ fn each_event_comes_once_until_it_is_rearmed(transport: &Transport) -> Result<()
     );
     assert_eq!(to.incoming()?.unwrap().len(), 1);
     assert_error(
-        to.receive(vec![], 0).unwrap_err(),
+        to.recv(vec![], 0).unwrap_err(),
         ErrorKind::InvalidInput,
         "can still be",
     );
-    to.receive(vec![0; 2], 11)?;
-    assert_eq!(b.next_event(LONG)?.kind, EventKind::ReceiveDone);
-    let done = to.received().unwrap();
+    to.recv(vec![0; 2], 11)?;
+    assert_eq!(b.next_event(LONG)?.kind, EventKind::RecvDone);
+    let done = to.finished_recv().unwrap();
     assert_eq!((done.user, done.len, done.result?), (11, 1, vec![1, 0]));
 
     let kinds = HashSet::from([a.next_event(LONG)?.kind, a.next_event(LONG)?.kind]);
@@ -57,7 +57,7 @@ fn each_event_comes_once_until_it_is_rearmed(transport: &Transport) -> Result<()
         kinds,
         [EventKind::SendDone, EventKind::CongestionRelieved].into()
     );
-    assert_eq!(from.sent().unwrap().user, 10);
+    assert_eq!(from.finished_send().unwrap().user, 10);
 
     assert_error(
         b.next_event(SHORT).unwrap_err(),
@@ -69,7 +69,7 @@ fn each_event_comes_once_until_it_is_rearmed(transport: &Transport) -> Result<()
     assert!(to.skip());
     from.rearm(EventKind::SendDone);
     assert_eq!(a.next_event(LONG)?.kind, EventKind::SendDone);
-    assert_eq!(from.sent().unwrap().result?, [2, 2]);
+    assert_eq!(from.finished_send().unwrap().result?, [2, 2]);
     Ok(())
 }
 
@@ -99,7 +99,7 @@ fn names_are_apart_and_can_be_reopened(transport: &Transport) -> Result<()> {
         assert!(!is_last || channel.skip());
     }
     assert!(b.try_probe(0, 0)?.is_none());
-    a.close(LONG)
+    a.close()
 }
 
 /// Two ranks send to each other at once, through fewer credits than messages.
@@ -119,16 +119,16 @@ fn stream(transport: &Transport, next: fn(&Endpoint) -> Result<ChannelEvent>) ->
                     }
                 }
                 EventKind::SendDone => {
-                    let done = channel.sent().unwrap();
+                    let done = channel.finished_send().unwrap();
                     assert!(done.user == sent && done.result? == message(rank, sent));
                     sent += 1;
                 }
                 EventKind::MessageWaiting if posted < COUNT => {
-                    channel.receive(vec![0; channel.incoming()?.unwrap().len()], posted)?;
+                    channel.recv(vec![0; channel.incoming()?.unwrap().len()], posted)?;
                     posted += 1;
                 }
-                EventKind::ReceiveDone => {
-                    let done = channel.received().unwrap();
+                EventKind::RecvDone => {
+                    let done = channel.finished_recv().unwrap();
                     assert!(done.user == received && done.result? == message(peer, received));
                     received += 1;
                 }
@@ -141,7 +141,7 @@ fn stream(transport: &Transport, next: fn(&Endpoint) -> Result<ChannelEvent>) ->
             kind = next(&endpoint)?.kind;
         }
     };
-    let [a, b] = transport.group(&Options::new());
+    let [a, b] = transport.group(&Config::new());
     thread::scope(|scope| {
         let other = scope.spawn(|| run(b));
         run(a).and(other.join().unwrap())

@@ -9,7 +9,7 @@ use std::{
 
 use hccl::{
     ErrorKind, Result,
-    messaging::{Channel, Endpoint, EventKind, Options},
+    messaging::{Channel, Config, Endpoint, EventKind},
     ranktable::RankTable,
 };
 use rustix::process::{Pid, Signal, kill_process};
@@ -27,8 +27,8 @@ on_both_transports!(
 
 const VICTIM: &str = "MESSAGING_VICTIM";
 
-fn impatient() -> Options {
-    Options::new().with_peer_timeout(Duration::from_millis(1500))
+fn impatient() -> Config {
+    Config::new().with_peer_timeout(Duration::from_millis(1500))
 }
 
 /// Rank 1, in a process of its own.
@@ -44,8 +44,8 @@ impl Drop for Victim {
 fn meet_victim(transport: &Transport) -> Result<(Endpoint, Victim)> {
     if let Ok(place) = env::var(VICTIM) {
         let endpoint = match transport {
-            Transport::Tcp => Endpoint::connect(place, &secret(), &Options::new()),
-            _ => Endpoint::over_hccd(&place.parse::<RankTable>()?, 1, &Options::new()),
+            Transport::Tcp => Endpoint::connect(place, &secret(), &Config::new()),
+            _ => Endpoint::over_hccd(&place.parse::<RankTable>()?, 1, &Config::new()),
         }?;
         endpoint.send(pattern(1, 1 << 20), 0, 0, LONG)?;
         panic!("the victim's message was received");
@@ -65,7 +65,7 @@ fn meet_victim(transport: &Transport) -> Result<(Endpoint, Victim)> {
             .unwrap(),
     );
     let endpoint = match transport {
-        Transport::Tcp => listener.accept(&impatient()),
+        Transport::Tcp => listener.accept(&impatient(), LONG),
         _ => Endpoint::over_hccd(&table, 0, &impatient()),
     };
     Ok((endpoint?, victim))
@@ -78,7 +78,7 @@ fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()>
     let pid = Pid::from_child(&victim.0);
     kill_process(pid, Signal::STOP).unwrap();
     rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::UNTRACED).unwrap();
-    let receive = message.receive(vec![0u8; 1 << 20])?;
+    let receive = message.recv(vec![0u8; 1 << 20])?;
     let send = endpoint.isend(vec![5u8; 3], 1, 0)?;
     kill_process(pid, signal).unwrap();
 
@@ -119,7 +119,7 @@ fn a_frozen_peer_fails_its_requests(transport: &Transport) -> Result<()> {
 fn a_lost_peer_leaves_idle_ones_alone(transport: &Transport) -> Result<()> {
     let [a, b, c] = transport.group(&impatient());
     let clone = c.clone();
-    c.close(LONG)?;
+    c.close()?;
     thread::sleep(Duration::from_secs(2));
     assert_error(
         clone.try_probe(0, 0).unwrap_err(),
@@ -138,7 +138,7 @@ fn a_lost_peer_leaves_idle_ones_alone(transport: &Transport) -> Result<()> {
 }
 
 fn dropping_delivers_what_was_sent(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.group(&Options::new().with_peer_timeout(LONG));
+    let [a, b] = transport.group(&Config::new().with_peer_timeout(LONG));
     for len in [1, 1 << 20] {
         drop(a.isend(pattern(2, len), 1, 0)?);
     }
@@ -152,9 +152,9 @@ fn dropping_delivers_what_was_sent(transport: &Transport) -> Result<()> {
 }
 
 fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.pair();
+    let [a, b] = transport.group(&impatient());
     let mut send = a.isend(vec![1u8; 4], 1, 6)?;
-    let error = a.close(SHORT).unwrap_err();
+    let error = a.close().unwrap_err();
     assert_error(
         error,
         ErrorKind::Timeout,
@@ -168,7 +168,7 @@ fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> 
     thread::scope(|scope| {
         for endpoint in both {
             drop(endpoint.isend(vec![1u8], 1 - endpoint.rank(), 0)?);
-            let close = move || endpoint.close(LONG).unwrap_err();
+            let close = move || endpoint.close().unwrap_err();
             scope.spawn(|| assert_error(close(), ErrorKind::Disconnected, "rank"));
         }
         Ok(())
@@ -178,9 +178,9 @@ fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> 
 fn a_receive_that_has_started_survives_both_ends_closing(transport: &Transport) -> Result<()> {
     let ([a, b], len) = (transport.pair(), 32 << 20);
     drop(a.isend(pattern(4, len), 1, 0)?);
-    let closing = thread::spawn(move || a.close(LONG));
-    let mut receive = b.probe(0, 0, LONG)?.receive(vec![0u8; len])?;
-    b.close(LONG)?;
+    let closing = thread::spawn(move || a.close());
+    let mut receive = b.probe(0, 0, LONG)?.recv(vec![0u8; len])?;
+    b.close()?;
     assert!(receive.wait(LONG)? == pattern(4, len));
     closing.join().unwrap()
 }

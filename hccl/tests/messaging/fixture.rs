@@ -9,7 +9,7 @@ use std::{
 
 use hccl::{
     Error, ErrorKind, PhysicalId, Secret,
-    messaging::{Endpoint, Listener, Options},
+    messaging::{Config, Endpoint, Listener},
     ranktable::{Entry, Format, RankTable},
 };
 
@@ -49,21 +49,21 @@ impl Transport {
     }
 
     pub fn pair(&self) -> [Endpoint; 2] {
-        self.group(&Options::new())
+        self.group(&Config::new())
     }
 
-    pub fn group<const N: usize>(&self, options: &Options) -> [Endpoint; N] {
-        self.group_of([(); N].map(|()| options.clone()))
+    pub fn group<const N: usize>(&self, config: &Config) -> [Endpoint; N] {
+        self.group_of([(); N].map(|()| config.clone()))
     }
 
-    /// Each rank has options of its own.
-    pub fn group_of<const N: usize>(&self, options: [Options; N]) -> [Endpoint; N] {
+    /// Each rank has config of its own.
+    pub fn group_of<const N: usize>(&self, config: [Config; N]) -> [Endpoint; N] {
         let listeners = [(); N].map(|()| listen());
         let addresses = listeners.each_ref().map(Listener::local_addr);
         let (is_tcp, table) = (matches!(self, Self::Tcp), table(N));
         let connect = |rank: usize, listener: Listener| match is_tcp {
-            true => listener.join(&addresses, rank, &options[rank]),
-            false => Endpoint::over_hccd(&table, rank, &options[rank]),
+            true => listener.join(&addresses, rank, &config[rank]),
+            false => Endpoint::over_hccd(&table, rank, &config[rank]),
         };
         let endpoints = thread::scope(|scope| {
             let start = |(rank, listener)| scope.spawn(move || connect(rank, listener));

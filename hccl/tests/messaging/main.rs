@@ -1,6 +1,7 @@
 //! Tagged messaging, through its public API.
 
 mod channels;
+mod device;
 mod failures;
 mod fixture;
 mod random;

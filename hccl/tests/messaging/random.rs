@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, thread, time::Duration};
 
 use hccl::{
     Result,
-    messaging::{Endpoint, Options, RequestSet},
+    messaging::{Config, Endpoint, RequestSet},
 };
 use proptest::{
     prelude::*,
-    test_runner::{Config, RngSeed, TestRunner},
+    test_runner::{RngSeed, TestRunner},
 };
 
 use crate::fixture::*;
@@ -70,7 +70,7 @@ fn send(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
     finish(sends, letters)
 }
 
-fn receive(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
+fn recv(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
     let ours = letters
         .iter()
         .enumerate()
@@ -88,7 +88,7 @@ fn receive(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
         let message = endpoint.probe(from, tag, LONG)?;
         assert_eq!(message.len(), letters[index].len, "letter {index}");
         if !letters[index].is_discarded {
-            receives.push(message.receive(vec![0; letters[index].len])?, index)?;
+            receives.push(message.recv(vec![0; letters[index].len])?, index)?;
         }
     }
     finish(receives, letters)
@@ -108,19 +108,19 @@ fn finish(mut set: RequestSet<Vec<u8>, usize>, letters: &[Letter]) -> Result<()>
 }
 
 fn every_message_arrives_once_and_in_order(transport: &Transport) -> Result<()> {
-    let config = Config {
+    let config = ProptestConfig {
         cases: 12,
         max_shrink_iters: 0,
         rng_seed: RngSeed::Fixed(7),
         failure_persistence: None,
-        ..Config::default()
+        ..ProptestConfig::default()
     };
     let case = |letters: Vec<Letter>| {
-        let group: [_; RANKS] = transport.group(&Options::new());
+        let group: [_; RANKS] = transport.group(&Config::new());
         thread::scope(|scope| {
             for endpoint in &group {
                 scope.spawn(|| send(endpoint, &letters).unwrap());
-                scope.spawn(|| receive(endpoint, &letters).unwrap());
+                scope.spawn(|| recv(endpoint, &letters).unwrap());
             }
         });
         for endpoint in &group {

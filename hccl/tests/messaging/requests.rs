@@ -1,16 +1,17 @@
 //! The request style.
 
 use std::{
-    mem,
+    iter, mem,
     pin::pin,
     sync::Arc,
     task::{Context, Waker},
     thread,
+    time::Instant,
 };
 
 use hccl::{
     ErrorKind, Result,
-    messaging::{Options, RequestSet},
+    messaging::{Config, RequestSet},
 };
 
 use crate::fixture::*;
@@ -36,7 +37,7 @@ fn messages_of_every_size_arrive_whole(transport: &Transport) -> Result<()> {
         let mut send = a.isend(pattern(len, len), 1, 5)?;
         let message = b.probe(0, 5, LONG)?;
         assert_eq!((message.peer(), message.tag(), message.len()), (0, 5, len));
-        let received = message.receive(vec![0xee_u8; len + 2])?.wait(LONG)?;
+        let received = message.recv(vec![0xee_u8; len + 2])?.wait(LONG)?;
         assert!(received[..len] == pattern(len, len) && received[len..] == [0xee; 2]);
         assert!(send.wait(LONG)? == pattern(len, len));
     }
@@ -44,7 +45,7 @@ fn messages_of_every_size_arrive_whole(transport: &Transport) -> Result<()> {
 }
 
 fn matching_is_exact_and_ordered(transport: &Transport) -> Result<()> {
-    let [a, b, c] = transport.group(&Options::new());
+    let [a, b, c] = transport.group(&Config::new());
     // The last two are one tag to libhccd.
     let tags = [0, 1, 1 << 30, u32::MAX, u32::MAX - 1_000_000_007];
     for index in 0..3 {
@@ -71,12 +72,13 @@ fn matching_is_exact_and_ordered(transport: &Transport) -> Result<()> {
         ErrorKind::InvalidInput,
         "no rank 3",
     );
-    a.close(LONG)?;
-    b.close(LONG)
+    a.close()?;
+    b.close()
 }
 
 fn a_send_finishes_only_when_it_is_received(transport: &Transport) -> Result<()> {
     let [a, b] = transport.pair();
+    assert_eq!(b.try_recv::<u8>(0, 9)?, None);
     assert_error(
         b.probe(0, 9, SHORT).unwrap_err(),
         ErrorKind::Timeout,
@@ -85,16 +87,13 @@ fn a_send_finishes_only_when_it_is_received(transport: &Transport) -> Result<()>
     let mut send = a.isend(String::from("hello"), 1, 9)?;
     let message = b.probe(0, 9, LONG)?;
     let failed = send.wait(SHORT).unwrap_err();
-    assert!(failed.buffer.is_none() && send.test().is_none());
+    assert!(failed.buffer.is_none() && send.query().is_none());
     assert_error(
         failed,
         ErrorKind::Timeout,
         "rank 1 has not received the 5 bytes",
     );
-    assert_eq!(
-        *message.receive(Box::from([0u8; 5]))?.wait(LONG)?,
-        *b"hello"
-    );
+    assert_eq!(*message.recv(Box::from([0u8; 5]))?.wait(LONG)?, *b"hello");
     assert_eq!(send.wait(LONG)?, "hello");
     assert_error(
         send.wait(LONG).unwrap_err(),
@@ -112,14 +111,14 @@ fn a_wrong_buffer_leaves_the_message_receivable(transport: &Transport) -> Result
         ErrorKind::InvalidInput,
         "2 x f32",
     );
-    let short = b.probe(0, 0, LONG)?.receive(vec![7f32]).unwrap_err();
+    let short = b.probe(0, 0, LONG)?.recv(vec![7f32]).unwrap_err();
     assert_error(short.error, ErrorKind::InvalidInput, "holds 1 x f32");
     let (message, buffer) = short.value;
     assert_eq!(buffer, [7.0]);
-    let mistyped = message.receive(vec![0i32; 2]).unwrap_err();
+    let mistyped = message.recv(vec![0i32; 2]).unwrap_err();
     assert_error(mistyped.error, ErrorKind::InvalidInput, "holds 2 x i32");
     assert_eq!(
-        mistyped.value.0.receive(vec![0f32; 2])?.wait(LONG)?,
+        mistyped.value.0.recv(vec![0f32; 2])?.wait(LONG)?,
         [1.5, 2.5]
     );
     Ok(send.wait(LONG).map(drop)?)
@@ -135,18 +134,18 @@ fn dropped_and_forgotten_handles_wedge_nothing(transport: &Transport) -> Result<
         drop(b.probe(0, 0, LONG)?);
         discarded.wait(LONG)?;
         assert!(b.recv::<u8>(0, 0, LONG)? == pattern(1, len));
-        drop(b.probe(0, 0, LONG)?.receive(vec![0u8; len])?);
+        drop(b.probe(0, 0, LONG)?.recv(vec![0u8; len])?);
         assert!(b.recv::<u8>(0, 0, LONG)? == pattern(3, len));
         last.wait(LONG)?;
     }
-    a.close(LONG)
+    a.close()
 }
 
 fn a_slow_tag_is_refused_and_stalls_no_other(transport: &Transport) -> Result<()> {
-    let options = Options::new()
+    let config = Config::new()
         .with_max_pending(40)
         .with_max_pending_bytes(3 << 20);
-    let [a, b] = transport.group(&options);
+    let [a, b] = transport.group(&config);
     // One tag runs into the count, past what travels unasked, and the other into the bytes.
     let slow = [(1, 40, 60_000), (2, 3, 1 << 20)];
     for (tag, count, len) in slow {
@@ -163,7 +162,10 @@ fn a_slow_tag_is_refused_and_stalls_no_other(transport: &Transport) -> Result<()
         );
     }
     drop(a.isend(vec![42u8], 1, 3)?);
-    assert_eq!(b.recv::<u8>(0, 3, LONG)?, [42]);
+    let start = Instant::now();
+    let mut polls =
+        iter::repeat_with(|| b.try_recv::<u8>(0, 3)).take_while(|_| start.elapsed() < LONG);
+    assert_eq!(polls.find_map(Result::transpose).unwrap()?, [42]);
     for (tag, count, len) in slow {
         thread::scope(|scope| -> Result<()> {
             let blocked = scope.spawn(|| a.send(pattern(count, len), 1, tag, LONG));
@@ -177,7 +179,7 @@ fn a_slow_tag_is_refused_and_stalls_no_other(transport: &Transport) -> Result<()
 }
 
 fn the_smaller_message_limit_holds(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.group_of([Options::new(), Options::new().with_max_message(100)]);
+    let [a, b] = transport.group_of([Config::new(), Config::new().with_max_message(100)]);
     for (from, to) in [(&a, &b), (&b, &a)] {
         let refused = from.isend(vec![0u32; 26], to.rank(), 0).unwrap_err();
         assert_error(
@@ -214,7 +216,7 @@ fn pools_lend_blocks_and_outlive_their_endpoint(transport: &Transport) -> Result
         "memory",
     );
     let mut send = a.isend(first, 1, 0)?;
-    let received = b.probe(0, 0, LONG)?.receive(theirs.take(3)?)?.wait(LONG)?;
+    let received = b.probe(0, 0, LONG)?.recv(theirs.take(3)?)?.wait(LONG)?;
     drop(send.wait(LONG)?);
     assert_eq!(ours.available(), 1);
     drop((send, a, b, theirs));
@@ -236,7 +238,7 @@ fn ten_thousand_requests_are_each_reported_once(transport: &Transport) -> Result
         "none of 10000",
     );
     for index in 0..COUNT {
-        receives.push(b.probe(0, 0, LONG)?.receive(vec![0u32; 2])?, index)?;
+        receives.push(b.probe(0, 0, LONG)?.recv(vec![0u32; 2])?, index)?;
     }
     for set in [&mut sends, &mut receives] {
         let mut seen = Vec::new();
@@ -277,7 +279,7 @@ fn threads_share_an_endpoint(transport: &Transport) -> Result<()> {
 }
 
 fn futures_run_on_tokio(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.group(&Options::new().with_max_pending(2));
+    let [a, b] = transport.group(&Config::new().with_max_pending(2));
     // With one thread, a future that blocked would hold up its own partner.
     let runtime = tokio::runtime::Builder::new_current_thread().build();
     runtime.unwrap().block_on(async {

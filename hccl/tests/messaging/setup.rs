@@ -4,33 +4,36 @@ use std::{env, io::Write, net::TcpStream, process::Command, thread};
 
 use hccl::{
     Device, ErrorKind, Result, Secret,
-    messaging::{Endpoint, Listener, Options},
+    messaging::{Config, Endpoint, Listener},
 };
 
 use crate::fixture::*;
 
 #[test]
 fn a_listener_serves_one_client_after_another_and_turns_strangers_away() -> Result<()> {
-    let (mut listener, options) = (listen(), Options::new());
+    let (mut listener, config) = (listen(), Config::new());
     let address = listener.local_addr();
-    let hasty = options.clone().with_connect_timeout(SHORT);
+    let hasty = config.clone().with_timeout(SHORT);
     assert_eq!(
-        listener.accept(&hasty).unwrap_err().kind(),
+        listener.accept(&hasty, SHORT).unwrap_err().kind(),
         ErrorKind::Timeout
     );
     let mut stray = TcpStream::connect(address).unwrap();
     stray.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     thread::scope(|scope| {
         scope.spawn(|| {
-            let guessed = Endpoint::connect(address, &Secret::new("guess").unwrap(), &options);
+            let guessed = Endpoint::connect(address, &Secret::new("guess").unwrap(), &config);
             assert_error(guessed.unwrap_err(), ErrorKind::Refused, "secret");
             for client in 0..3u8 {
-                let endpoint = Endpoint::connect(address, &secret(), &options).unwrap();
+                let endpoint = Endpoint::connect(address, &secret(), &config).unwrap();
                 endpoint.send(vec![client], 0, 0, LONG).unwrap();
             }
         });
         for client in 0..3u8 {
-            assert_eq!(listener.accept(&options)?.recv::<u8>(1, 0, LONG)?, [client]);
+            assert_eq!(
+                listener.accept(&config, LONG)?.recv::<u8>(1, 0, LONG)?,
+                [client]
+            );
         }
         Ok(())
     })
@@ -38,54 +41,54 @@ fn a_listener_serves_one_client_after_another_and_turns_strangers_away() -> Resu
 
 #[test]
 fn a_client_that_gave_up_does_not_spoil_the_next_accept() -> Result<()> {
-    let (mut listener, options) = (listen(), Options::new());
+    let (mut listener, config) = (listen(), Config::new());
     let address = listener.local_addr();
-    let hasty = options.clone().with_connect_timeout(SHORT);
+    let hasty = config.clone().with_timeout(SHORT);
     thread::scope(|scope| {
         // These call together, so some are greeted and then kept waiting until they give up.
         let callers =
             [(); 4].map(|()| scope.spawn(|| Endpoint::connect(address, &secret(), &hasty)));
-        drop(listener.accept(&hasty));
+        drop(listener.accept(&hasty, SHORT));
         callers
             .into_iter()
             .for_each(|caller| drop(caller.join().unwrap()));
         scope.spawn(|| {
-            let endpoint = Endpoint::connect(address, &secret(), &options).unwrap();
+            let endpoint = Endpoint::connect(address, &secret(), &config).unwrap();
             endpoint.send(vec![1u8], 0, 0, LONG).unwrap();
         });
-        assert_eq!(listener.accept(&options)?.recv::<u8>(1, 0, LONG)?, [1]);
+        assert_eq!(listener.accept(&config, LONG)?.recv::<u8>(1, 0, LONG)?, [1]);
         Ok(())
     })
 }
 
 #[test]
 fn bad_settings_are_named() {
-    let (listener, options) = (listen(), Options::new().with_connect_timeout(SHORT));
+    let (listener, config) = (listen(), Config::new().with_timeout(SHORT));
     let addresses = [listener.local_addr(); 3];
     let taken = Listener::bind(addresses[0], &secret()).unwrap_err();
     assert_eq!(taken.kind(), ErrorKind::Unavailable);
-    let error = listen().join(&addresses, 3, &options).unwrap_err();
+    let error = listen().join(&addresses, 3, &config).unwrap_err();
     assert_error(error, ErrorKind::InvalidInput, "no rank 3 among 3");
     let error = listen()
-        .accept(&options.clone().with_max_message(1 << 31))
+        .accept(&config.clone().with_max_message(1 << 31), LONG)
         .unwrap_err();
     assert_error(error, ErrorKind::InvalidInput, "max_message");
     let error = listen()
-        .accept(&options.clone().with_max_pending(0))
+        .accept(&config.clone().with_max_pending(0), LONG)
         .unwrap_err();
     assert_error(error, ErrorKind::InvalidInput, "max_pending");
-    let error = listener.join(&addresses, 0, &options).unwrap_err();
+    let error = listener.join(&addresses, 0, &config).unwrap_err();
     assert_error(error, ErrorKind::Timeout, "ranks [1, 2]");
 }
 
 #[test]
 fn ranks_that_disagree_on_the_size_are_both_told() {
-    let (mut first, options) = (listen(), Options::new());
+    let (mut first, config) = (listen(), Config::new());
     let addresses = [first.local_addr(); 3];
     thread::scope(|scope| {
-        let other = scope.spawn(|| listen().join(&addresses, 1, &options));
+        let other = scope.spawn(|| listen().join(&addresses, 1, &config));
         assert_error(
-            first.accept(&options).unwrap_err(),
+            first.accept(&config, LONG).unwrap_err(),
             ErrorKind::InvalidInput,
             "rank 1 of 3",
         );
@@ -100,7 +103,7 @@ fn ranks_that_disagree_on_the_size_are_both_told() {
 #[test]
 fn libhccd_names_absent_ranks_and_refuses_a_second_table() {
     let transport = Transport::hccd();
-    let hasty = Options::new().with_connect_timeout(SHORT);
+    let hasty = Config::new().with_timeout(SHORT);
     let error = Endpoint::over_hccd(&table(3), 1, &hasty).unwrap_err();
     assert_error(error, ErrorKind::Timeout, "ranks [0, 2]");
     let _pair = transport.pair();
@@ -124,7 +127,7 @@ fn on_release(release: &str) -> bool {
 #[test]
 fn a_release_without_libhccd_points_to_tcp() {
     if on_release("9.0.0") {
-        let error = Endpoint::over_hccd(&table(2), 0, &Options::new()).unwrap_err();
+        let error = Endpoint::over_hccd(&table(2), 0, &Config::new()).unwrap_err();
         assert_error(error, ErrorKind::Unsupported, "TCP");
     }
 }

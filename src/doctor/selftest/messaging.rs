@@ -10,7 +10,7 @@ use std::{
 use hccl::{
     Backend, Device, Error, ErrorKind, Feature, PhysicalId, Result, Runtime, Secret,
     link::{Link, Region},
-    messaging::{Endpoint, Listener, Options},
+    messaging::{Config, Endpoint, Listener},
     ranktable::{Entry, Format, RankTable},
 };
 
@@ -38,17 +38,17 @@ fn both(
     })
 }
 
-fn options() -> Options {
-    Options::new().with_connect_timeout(WAIT)
+fn config() -> Config {
+    Config::new().with_timeout(WAIT)
 }
 
-fn over_tcp([first, second]: [Options; 2]) -> Result<[Endpoint; 2]> {
+fn over_tcp([first, second]: [Config; 2]) -> Result<[Endpoint; 2]> {
     let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
     let secret = Secret::new(random.to_string())?;
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr();
     both(
-        || listener.accept(&first),
+        || listener.accept(&first, WAIT),
         || Endpoint::connect(address, &secret, &second),
     )
 }
@@ -66,11 +66,11 @@ fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
             data(tag as usize, len),
         )?;
     }
-    from.close(WAIT).and(to.close(WAIT))
+    from.close().and(to.close())
 }
 
 fn tcp(_: usize) -> Result<()> {
-    exchange(over_tcp([options(), options()])?)
+    exchange(over_tcp([config(), config()])?)
 }
 
 fn device(devices: usize) -> Result<()> {
@@ -81,12 +81,12 @@ fn device(devices: usize) -> Result<()> {
         stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
         stream.synchronize()?;
         let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
-        Ok((stream, pool, options().with_device_pools(link)))
+        Ok((stream, pool, config().with_device_pools(link)))
     };
     let ((_, source, first), (stream, target, second)) = (pool(0)?, pool(1)?);
     let [from, to] = over_tcp([first, second])?;
     let mut send = from.isend(source, 1, 0)?;
-    let target = to.probe(0, 0, WAIT)?.receive(target)?.wait(WAIT)?;
+    let target = to.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;
     send.wait(WAIT)?;
     expect("the message", &stream.download(&target)?, data(0, PART))
 }
@@ -105,7 +105,7 @@ fn hccd(devices: usize) -> Result<()> {
         Ok(entry.with_device_ip(address_of(card)?))
     };
     let table = RankTable::build(Format::V1_0, [entry(0)?, entry(1)?])?;
-    let connect = |rank| Endpoint::over_hccd(&table, rank, &options());
+    let connect = |rank| Endpoint::over_hccd(&table, rank, &config());
     exchange(both(|| connect(0), || connect(1))?)
 }
 

@@ -237,7 +237,7 @@ impl<P> Comm<P> {
         })
     }
 
-    pub(super) fn receive(
+    pub(super) fn recv(
         &mut self,
         probed: Probed,
         mut buffer: Held,

@@ -20,7 +20,7 @@ use comm::{Comm, Probed, Transfer};
 use line::{HEARTBEAT, Line, c_tag};
 
 use super::{
-    Endpoint, Envelope, Options,
+    Config, Endpoint, Envelope,
     payload::{Held, Label},
     poller::Poller,
     transport::{Id, Notice, Registration, Route, Transport},
@@ -85,27 +85,27 @@ impl Endpoint {
     /// only. CANN 8.5 and later lack the library on the host: that is [`ErrorKind::Unsupported`].
     /// The library holds one table per process, so endpoints that live together must share theirs.
     #[doc(alias = "HcclInitComm")]
-    pub fn over_hccd(table: &RankTable, rank: usize, options: &Options) -> Result<Self> {
+    pub fn over_hccd(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
         let _span = tracing::info_span!("messaging", rank, size = table.len()).entered();
         let start = || {
-            let mut transport = Hccd::new(table, rank, options)?;
-            transport.connect(options.connect_timeout)?;
+            let mut transport = Hccd::new(table, rank, config)?;
+            transport.connect(config.timeout()?)?;
             let limit = |peer| transport.peers.get(&peer).and_then(|peer| peer.max_message);
             let limits = Vec::from_iter((0..table.len()).map(|peer| limit(peer).unwrap_or(0)));
-            Self::start(transport, Arc::new(Poller::new()?), rank, &limits, options)
+            Self::start(transport, Arc::new(Poller::new()?), rank, &limits, config)
         };
         start().map_err(|error| error.on_rank(rank))
     }
 }
 
 impl Hccd {
-    fn new(table: &RankTable, rank: usize, options: &Options) -> Result<Self> {
-        options.check()?;
+    fn new(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
+        config.check()?;
         let size = table.len();
         let no_rank = || Error::invalid(format!("there is no rank {rank} among {size} ranks"));
         let device = table.rank(rank).ok_or_else(no_rank)?.physical_id();
         let peer = || Peer {
-            pulse: Pulse::new(options.peer_timeout),
+            pulse: Pulse::new(config.peer_timeout),
             max_message: None,
             beats_sent: 0,
             beats_taken: 0,
@@ -119,7 +119,7 @@ impl Hccd {
             peers: others.map(|other| (other, peer())).collect(),
             beat: Beat {
                 version: VERSION,
-                max_message: options.max_message as u32,
+                max_message: config.max_message as u32,
                 is_leaving: 0,
             },
             notices: VecDeque::new(),
@@ -194,7 +194,7 @@ impl Hccd {
         let started = self
             .comm
             .as_mut()
-            .map(|comm| comm.receive(probed, buffer, purpose));
+            .map(|comm| comm.recv(probed, buffer, purpose));
         if let Some(Err((error, transfer))) = started {
             self.doom(transfer.peer, error.clone());
             if let Purpose::Request(id) = transfer.purpose {
@@ -276,7 +276,7 @@ impl Hccd {
                 if probed.len != len {
                     return Err(foreign());
                 }
-                let started = comm.receive(probed, Box::new(vec![0u8; len]), purpose);
+                let started = comm.recv(probed, Box::new(vec![0u8; len]), purpose);
                 started.map_err(|(error, _)| error)?;
             }
             while let Some((label, probed)) = line.next_message() {
@@ -366,7 +366,7 @@ impl Transport for Hccd {
         }
     }
 
-    fn receive(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held) {
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held) {
         let probed = self.take_message(route, envelope);
         self.fetch(probed, buffer, Purpose::Request(id));
     }

@@ -32,7 +32,7 @@ impl Pools {
             return Err(match Runtime::get()?.supports(Feature::OneSided) {
                 true => Error::invalid(
                     "device memory travels only between pools, and this endpoint has none; \
-                     give them to `Options::with_device_pools` before connecting",
+                     give them to `Config::with_device_pools` before connecting",
                 ),
                 false => Error::new(
                     ErrorKind::Unsupported,

@@ -6,6 +6,7 @@ use std::{
     collections::HashMap,
     net::{SocketAddr, ToSocketAddrs},
     sync::Arc,
+    time::Duration,
 };
 
 use super::{
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
-    messaging::{Endpoint, Options, poller::Poller},
+    messaging::{Config, Endpoint, poller::Poller},
     net::{self, Address, Deadline},
 };
 
@@ -45,15 +46,15 @@ impl Listener {
         self.address
     }
 
-    /// Waits for one [`Endpoint::connect`], and gives rank 0 of those two ranks.
+    /// Waits up to `timeout` for one [`Endpoint::connect`], and gives rank 0 of those two ranks.
     ///
     /// It can be called again for each client, also after a timeout.
-    pub fn accept(&mut self, options: &Options) -> Result<Endpoint> {
-        let deadline = Deadline::after(options.connect_timeout);
+    pub fn accept(&mut self, config: &Config, timeout: Duration) -> Result<Endpoint> {
+        let deadline = Deadline::after(timeout);
         loop {
             let mesh = Mesh {
                 deadline,
-                ..Mesh::new(0, 2, options)?
+                ..Mesh::new(0, 2, config)?
             };
             match mesh.form(Some(&mut self.door), &[], &self.secret) {
                 Err(error) if error.kind() == ErrorKind::Disconnected => {
@@ -69,9 +70,9 @@ impl Listener {
         mut self,
         addresses: &[SocketAddr],
         rank: usize,
-        options: &Options,
+        config: &Config,
     ) -> Result<Endpoint> {
-        let mesh = Mesh::new(rank, addresses.len(), options)?;
+        let mesh = Mesh::new(rank, addresses.len(), config)?;
         let lower = Vec::from_iter(addresses[..rank].iter().map(|&at| vec![at.into()]));
         mesh.form(Some(&mut self.door), &lower, &self.secret)
     }
@@ -83,10 +84,15 @@ impl Endpoint {
     /// All ranks must make their `from_env` calls, this and [`Comm`](crate::Comm)'s, in the same
     /// order. A job on one host uses Unix sockets. Across hosts each rank listens on a free port
     /// until the group is complete, and admits anyone unless `HCCL_RS_SECRET` is set.
-    pub fn from_env(options: &Options) -> Result<Self> {
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Config::new())
+    }
+
+    /// Like [`from_env`](Self::from_env), with other limits or with device pools.
+    pub fn from_env_with(config: &Config) -> Result<Self> {
         let launch = Launch::from_env()?;
-        let mesh = Mesh::new(launch.rank(), launch.size(), options)?;
-        let (listener, addresses) = launch.listen(PROTOCOL, options.connect_timeout)?;
+        let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
+        let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
         mesh.form(
             Some(&mut Door::new(listener)),
             &addresses[..launch.rank()],
@@ -95,12 +101,8 @@ impl Endpoint {
     }
 
     /// Calls a [`Listener`], and gives rank 1 of those two ranks. Either may start first.
-    pub fn connect(
-        address: impl ToSocketAddrs,
-        secret: &Secret,
-        options: &Options,
-    ) -> Result<Self> {
-        Mesh::new(1, 2, options)?.form(None, &[resolve(address)?], secret)
+    pub fn connect(address: impl ToSocketAddrs, secret: &Secret, config: &Config) -> Result<Self> {
+        Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret)
     }
 }
 
@@ -117,15 +119,15 @@ fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
 
 struct Mesh<'a> {
     ours: Hello,
-    options: &'a Options,
+    config: &'a Config,
     deadline: Deadline,
     /// By rank.
     peers: Vec<Option<Contact>>,
 }
 
 impl<'a> Mesh<'a> {
-    fn new(rank: usize, size: usize, options: &'a Options) -> Result<Self> {
-        options.check()?;
+    fn new(rank: usize, size: usize, config: &'a Config) -> Result<Self> {
+        config.check()?;
         if rank >= size {
             return Err(Error::invalid(format!(
                 "there is no rank {rank} among {size} ranks"
@@ -135,12 +137,12 @@ impl<'a> Mesh<'a> {
             ours: Hello {
                 rank,
                 size,
-                max_message: options.max_message,
-                link: (options.pools.as_ref().map(|_| getrandom::u64()).transpose())
+                max_message: config.max_message,
+                link: (config.pools.as_ref().map(|_| getrandom::u64()).transpose())
                     .map_err(|error| Error::other(error.to_string()))?,
             },
-            options,
-            deadline: Deadline::after(options.connect_timeout),
+            config,
+            deadline: Deadline::after(config.timeout()?),
             peers: (0..size).map(|_| None).collect(),
         })
     }
@@ -206,9 +208,9 @@ impl<'a> Mesh<'a> {
     }
 
     fn start(mut self) -> Result<Endpoint> {
-        let (rank, options) = (self.ours.rank, self.options);
+        let (rank, config) = (self.ours.rank, self.config);
         let pools =
-            (options.pools.clone()).map(|pools| pools.with_peer_timeout(options.peer_timeout));
+            (config.pools.clone()).map(|pools| pools.with_peer_timeout(config.peer_timeout));
         let mut links = HashMap::new();
         // All go through their peers in rank order, so no two wait for each other.
         self.each_peer(|peer, contact| {
@@ -220,7 +222,7 @@ impl<'a> Mesh<'a> {
         })?;
         // No rank may listen for heartbeats while another is still connecting. Those who came just
         // in time are not turned away now.
-        let deadline = self.deadline.max(Deadline::after(options.peer_timeout));
+        let deadline = self.deadline.max(Deadline::after(config.peer_timeout));
         self.each_peer(|_, contact| contact.channel.send(&(), deadline))?;
         self.each_peer(|_, contact| contact.channel.recv(deadline))?;
         let split = |contact: Option<Contact>| match contact {
@@ -229,7 +231,7 @@ impl<'a> Mesh<'a> {
                     hello.rank,
                     channel.into_socket(),
                     links.remove(&hello.rank),
-                    options,
+                    config,
                 );
                 (Some(peer), hello.max_message)
             }
@@ -237,8 +239,8 @@ impl<'a> Mesh<'a> {
         };
         let (peers, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
         let poller = Arc::new(Poller::new()?);
-        let transport = Tcp::new(peers, Arc::clone(&poller), options)?;
-        Endpoint::start(transport, poller, rank, &limits, options)
+        let transport = Tcp::new(peers, Arc::clone(&poller), config)?;
+        Endpoint::start(transport, poller, rank, &limits, config)
     }
 }
 

@@ -21,7 +21,7 @@ pub use mesh::Listener;
 use peer::{Body, Notices, Peer};
 
 use super::{
-    Envelope, Options,
+    Config, Envelope,
     payload::Held,
     poller::Poller,
     transport::{Id, Notice, Registration, Route, Transport},
@@ -51,7 +51,7 @@ struct Tcp {
 }
 
 impl Tcp {
-    fn new(peers: Vec<Option<Peer>>, poller: Arc<Poller>, options: &Options) -> Result<Self> {
+    fn new(peers: Vec<Option<Peer>>, poller: Arc<Poller>, config: &Config) -> Result<Self> {
         for (rank, peer) in peers.iter().enumerate() {
             peer.iter()
                 .try_for_each(|peer| poller.add(&peer.socket, rank))?;
@@ -62,7 +62,7 @@ impl Tcp {
             notices: Notices::new(),
             held_back: Vec::new(),
             next_round: Instant::now(),
-            pools: Pools::new(options.pools.as_ref()),
+            pools: Pools::new(config.pools.as_ref()),
             polled: Vec::new(),
             undertakers: Vec::new(),
         })
@@ -155,7 +155,7 @@ impl Transport for Tcp {
         self.gets(peer).map(drop).ok_or_else(|| {
             Error::invalid(format!(
                 "rank {peer} has no device pools, so it takes only host memory; \
-                 give it some with `Options::with_device_pools`"
+                 give it some with `Config::with_device_pools`"
             ))
         })
     }
@@ -174,7 +174,7 @@ impl Transport for Tcp {
 
     fn watch(&mut self, _: Route) {}
 
-    fn receive(&mut self, id: Id, route: Route, envelope: Envelope, mut buffer: Held) {
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, mut buffer: Held) {
         match self.take_body(route, envelope) {
             Body::Inline(bytes) => {
                 buffer.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);

@@ -16,7 +16,7 @@ use crate::{
     Error, Result,
     link::Link,
     messaging::{
-        Envelope, Options,
+        Config, Envelope,
         payload::{Held, Label},
         state::MAX_UNFINISHED,
         transport::{Id, Notice, Route},
@@ -74,16 +74,16 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(rank: usize, socket: Socket, link: Option<Link>, options: &Options) -> Self {
+    pub(super) fn new(rank: usize, socket: Socket, link: Option<Link>, config: &Config) -> Self {
         Self {
             rank,
             socket,
-            pulse: Pulse::new(options.peer_timeout),
+            pulse: Pulse::new(config.peer_timeout),
             has_spoken: false,
             sender: Sender::default(),
             is_blocked: false,
             is_leaving: false,
-            max_message: options.max_message,
+            max_message: config.max_message,
             inbox: Inbox::new(),
             arrived: HashMap::new(),
             inline_bytes: 0,

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     ErrorKind, Result, Secret,
-    messaging::{Envelope, Listener, Options, payload::Label, transport::Tag},
+    messaging::{Config, Envelope, Listener, payload::Label, transport::Tag},
     net::Deadline,
 };
 
@@ -46,10 +46,13 @@ fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
         channel.socket().skip_to_end(deadline);
         Ok(())
     });
-    let options = Options::new()
+    let config = Config::new()
         .with_max_message(LIMIT)
         .with_peer_timeout(LONG);
-    let error = listener.accept(&options)?.probe(1, 1, LONG).unwrap_err();
+    let error = listener
+        .accept(&config, LONG)?
+        .probe(1, 1, LONG)
+        .unwrap_err();
     assert!(
         error.kind() == ErrorKind::Refused && error.to_string().contains(words),
         "{error:?}"

@@ -10,8 +10,8 @@ const LARGEST_MESSAGE: usize = i32::MAX as usize;
 /// An [`Endpoint`](super::Endpoint)'s limits, deadlines and pools. The ranks need not agree on them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Options {
-    pub(super) connect_timeout: Duration,
+pub struct Config {
+    timeout: Option<Duration>,
     pub(super) peer_timeout: Duration,
     pub(super) max_message: usize,
     pub(super) max_pending: usize,
@@ -19,10 +19,10 @@ pub struct Options {
     pub(super) pools: Option<LinkBuilder>,
 }
 
-impl Default for Options {
+impl Default for Config {
     fn default() -> Self {
         Self {
-            connect_timeout: Duration::from_secs(120),
+            timeout: None,
             peer_timeout: Duration::from_secs(10),
             max_message: 256 << 20,
             max_pending: 1 << 14,
@@ -32,22 +32,23 @@ impl Default for Options {
     }
 }
 
-impl Options {
+impl Config {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// How long to wait for all ranks to connect: 120 s.
-    pub fn with_connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
+    /// How long to wait for all ranks to connect. By default it is the runtime's deadline, which
+    /// `HCCL_RS_TIMEOUT_MS` sets.
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
         self
     }
 
     /// The silence after which a peer counts as dead: 10 s, and at least 0.75 s.
     ///
-    /// Heartbeats come from a thread, so a peer that is merely busy is not silent. Dropping an
-    /// endpoint waits this long for unfinished requests.
+    /// Heartbeats come from a thread, so a peer that is merely busy is not silent. Closing or
+    /// dropping an endpoint waits this long for unfinished requests.
     pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
         self.peer_timeout = timeout;
         self
@@ -84,6 +85,10 @@ impl Options {
     pub fn with_device_pools(mut self, pools: LinkBuilder) -> Self {
         self.pools = Some(pools);
         self
+    }
+
+    pub(super) fn timeout(&self) -> Result<Duration> {
+        self.timeout.map_or_else(acl::Runtime::expected_timeout, Ok)
     }
 
     pub(super) fn check(&self) -> Result<()> {
