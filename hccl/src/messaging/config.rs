@@ -80,7 +80,7 @@ impl Config {
     /// Lets device memory be sent from and received into the regions of `pools`, over TCP.
     ///
     /// Connecting then makes a one-sided link to each peer that has pools too, which must be on
-    /// another card. Such a peer can read and write all of them. The links take their heartbeat
+    /// another card. Such a peer can read and write all of them. The links take their peer
     /// timeout from [`with_peer_timeout`](Self::with_peer_timeout).
     pub fn with_device_pools(mut self, pools: LinkBuilder) -> Self {
         self.pools = Some(pools);

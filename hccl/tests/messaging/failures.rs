@@ -129,7 +129,7 @@ fn a_lost_peer_leaves_idle_ones_alone(transport: &Transport) -> Result<()> {
     assert_error(
         a.probe(2, 0, LONG).unwrap_err(),
         ErrorKind::Disconnected,
-        "rank 2",
+        "closed its endpoint",
     );
     assert_error(a.check(2).unwrap_err(), ErrorKind::Disconnected, "rank 2");
     drop(a.isend(vec![1u8], 1, 0)?);

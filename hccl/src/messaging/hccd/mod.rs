@@ -6,24 +6,25 @@
 mod comm;
 mod line;
 mod table;
+mod transport;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     ffi::c_int,
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use comm::{Comm, Probed, Transfer};
-use line::{HEARTBEAT, Line, c_tag};
+use line::{HEARTBEAT, Line};
 
 use super::{
     Config, Endpoint, Envelope,
     payload::{Held, Label},
     poller::Poller,
-    transport::{Id, Notice, Registration, Route, Transport},
+    transport::Transport as _,
+    transport::{Id, Notice, Route},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -33,17 +34,19 @@ use crate::{
 
 /// That of labels and heartbeats.
 const VERSION: u32 = 1;
-/// Polling goes on without a pause for this long after anything has happened.
-const SPIN: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Beat {
     version: u32,
     max_message: u32,
-    is_leaving: u32,
+    stage: u32,
 }
+
+/// The stages of a heartbeat's sender.
+const OPEN: u32 = 0;
+const LEAVING: u32 = 1;
+const CLOSED: u32 = 2;
 
 enum Purpose {
     Request(Id),
@@ -120,7 +123,7 @@ impl Hccd {
             beat: Beat {
                 version: VERSION,
                 max_message: config.max_message as u32,
-                is_leaving: 0,
+                stage: OPEN,
             },
             notices: VecDeque::new(),
             doomed: BTreeMap::new(),
@@ -175,10 +178,11 @@ impl Hccd {
         }
     }
 
-    /// At most one is on its way, so they do not pile up before a peer that is frozen.
+    /// But for the last, at most one is on its way, so they do not pile up before a peer that is frozen.
     fn send_beat(&mut self, rank: usize) {
-        let peer = self.peers.get_mut(&rank);
-        if let Some(peer) = peer.filter(|peer| peer.beats_sent == peer.beats_taken) {
+        let is_due =
+            |peer: &&mut Peer| peer.beats_sent == peer.beats_taken || self.beat.stage == CLOSED;
+        if let Some(peer) = self.peers.get_mut(&rank).filter(is_due) {
             peer.beats_sent += 1;
             self.post(
                 rank,
@@ -187,6 +191,13 @@ impl Hccd {
                 Purpose::BeatOut,
             );
         }
+    }
+
+    /// Whether a live peer has yet to take a heartbeat.
+    fn is_unheard(&self) -> bool {
+        (self.peers.iter()).any(|(rank, peer)| {
+            peer.beats_taken < peer.beats_sent && !self.doomed.contains_key(rank)
+        })
     }
 
     fn fetch(&mut self, probed: Probed, buffer: Held, purpose: Purpose) {
@@ -247,7 +258,10 @@ impl Hccd {
                     return self.doom(rank, foreign());
                 }
                 peer.max_message = Some(beat.max_message as usize);
-                peer.farewells += u64::from(beat.is_leaving != 0);
+                if beat.stage == CLOSED {
+                    return self.doom(rank, lost("it has closed its endpoint".into()));
+                }
+                peer.farewells += u64::from(beat.stage == LEAVING);
                 // The first may have overtaken the end of a send on another line.
                 if peer.farewells == 2 {
                     self.notices.push_back(Notice::Leaving(rank));
@@ -293,7 +307,10 @@ impl Hccd {
             }
         }
         // Until it has first spoken, the connect timeout applies.
-        if peer.max_message.is_some() && peer.pulse.is_due(since).map_err(lost)? {
+        if peer.max_message.is_some()
+            && self.beat.stage != CLOSED
+            && peer.pulse.is_due(since).map_err(lost)?
+        {
             self.send_beat(rank);
         }
         Ok(())
@@ -343,85 +360,4 @@ fn foreign() -> Error {
 
 fn lost(why: String) -> Error {
     Error::new(ErrorKind::Disconnected, format!("lost the peer: {why}"))
-}
-
-impl Transport for Hccd {
-    fn admit(&self, _: usize, buffer: &Held) -> Result<()> {
-        let message = "libhccd carries host memory only; use the TCP transport with a device pool";
-        match buffer.on_device() {
-            Some(_) => Err(Error::new(ErrorKind::Unsupported, message)),
-            None => Ok(()),
-        }
-    }
-
-    fn send(&mut self, Route { peer, tag }: Route, envelope: Envelope, buffer: Held) {
-        let label = bytes_of(&Label::new(tag, envelope)).to_vec();
-        self.post(peer, c_tag(tag), Box::new(label), Purpose::LabelOut);
-        self.post(peer, c_tag(tag), buffer, Purpose::Request(envelope.id));
-    }
-
-    fn watch(&mut self, route: Route) {
-        if let Some(peer) = self.peers.get_mut(&route.peer) {
-            peer.lines.entry(c_tag(route.tag)).or_default();
-        }
-    }
-
-    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held) {
-        let probed = self.take_message(route, envelope);
-        self.fetch(probed, buffer, Purpose::Request(id));
-    }
-
-    fn discard(&mut self, route: Route, envelope: Envelope) {
-        // The library has no way to decline a message.
-        let probed = self.take_message(route, envelope);
-        self.fetch(
-            probed,
-            Box::new(vec![0u8; envelope.byte_len()]),
-            Purpose::Discard,
-        );
-    }
-
-    fn register(&mut self, address: usize, size: usize) -> Result<Registration> {
-        let comm = self.comm.as_ref().expect("it is not called after `close`");
-        comm.register(address, size)
-    }
-
-    fn flush(&mut self) {}
-
-    fn nap(&self) -> Duration {
-        (self.last_activity.elapsed().saturating_sub(SPIN) / 4).min(LONGEST_NAP)
-    }
-
-    fn progress(&mut self, _: &[usize], since: Instant) {
-        self.poll(since);
-        if !self.doomed.is_empty() {
-            self.reap();
-        }
-        while let Some((rank, error)) = self.doomed.pop_first() {
-            self.fail_requests(rank, &error);
-            self.notices.push_back(Notice::Lost(rank, error));
-        }
-    }
-
-    fn next_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
-    }
-
-    fn leave(&mut self) {
-        self.beat.is_leaving = 1;
-    }
-
-    fn close(&mut self, error: &Error) {
-        let deadline = Deadline::after(Pulse::INTERVAL);
-        let is_discarding =
-            |comm: &Comm<_>| comm.purposes().any(|it| matches!(it, Purpose::Discard));
-        while self.comm.as_ref().is_some_and(is_discarding) && !deadline.passed() {
-            self.reap();
-            thread::yield_now();
-        }
-        for rank in Vec::from_iter(self.peers.keys().copied()) {
-            self.fail_requests(rank, error);
-        }
-        self.comm = None;
-    }
 }
