@@ -1,4 +1,4 @@
-//! Time and peak memory of reading and checking a dump, at three sizes of each algorithm.
+//! Time and peak memory of reading and checking a dump or a trace, at three sizes of each.
 //!
 //! `cargo bench -p hccl-check`. Each measurement is a fresh process, and the median of five counts.
 
@@ -9,17 +9,24 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
-use algorithms::{assemble, halving_doubling, mesh, ring};
-use hccl_check::{DumpFormat, Link, Options, Schedule};
+use algorithms::{Queues, assemble, halving_doubling, mesh, ring};
+use hccl_check::{Collective, DumpFormat, Link, Options, Schedule, Trace};
+use serde_json::json;
 
-/// Prints the seconds and the peak KiB that checking `file` takes.
-fn measure(file: &str, collective: &str) {
-    let start = Instant::now();
-    let mut schedule = Schedule::read(fs::File::open(file).unwrap())
-        .unwrap()
-        .remove(0);
-    schedule.collective = serde_json::from_str(collective).unwrap();
-    assert!(schedule.check(&Options::default()).unwrap().is_sound());
+/// Prints the seconds and the peak KiB that checking `file` takes. A trace has no `collective`.
+fn measure(file: &str, collective: Option<Collective>) {
+    let (start, options) = (Instant::now(), Options::default());
+    let report = match collective {
+        None => Trace::open(file).unwrap().check(&options),
+        Some(_) => {
+            let mut schedule = Schedule::read(fs::File::open(file).unwrap())
+                .unwrap()
+                .remove(0);
+            schedule.collective = collective;
+            schedule.check(&options)
+        }
+    };
+    assert!(report.unwrap().is_sound());
     let seconds = start.elapsed().as_secs_f64();
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let peak = status
@@ -29,33 +36,71 @@ fn measure(file: &str, collective: &str) {
     println!("[{seconds}, {}]", peak.unwrap());
 }
 
+/// A file's text, its number of tasks or calls, and its collective.
+type Input = (String, usize, Option<Collective>);
+
+fn dump((queues, collective): (Queues, Collective)) -> Input {
+    let schedule = assemble(&queues);
+    (
+        schedule.to_dump(DumpFormat::Classic),
+        schedule.task_count(),
+        Some(collective),
+    )
+}
+
+/// Eight ranks that each fill a new buffer, reduce it, read it on a second stream and free it.
+fn trace(rounds: u32) -> Input {
+    let header =
+        json!({"format": "hccl-mock-trace", "version": 1, "pid": 1, "program": "bench", "t": 0});
+    let mut lines = vec![header.to_string()];
+    for rank in (0..8).cycle().take(800 * rounds as usize) {
+        let (address, first, second) = (4096 * (rank + 1), 2 * rank, 2 * rank + 1);
+        let (all, peers) = ([[address, 4096]], json!({"collective": {"terms": "sum"}}));
+        for mut record in [
+            json!({"kind": "alloc", "span": all[0], "memory": "device"}),
+            json!({"kind": "copy", "writes": all}),
+            json!({"kind": "work", "stream": first, "reads": all, "writes": all, "member": [1, rank, 8], "peers": peers}),
+            json!({"kind": "record", "stream": first, "event": rank}),
+            json!({"kind": "wait", "stream": second, "event": rank}),
+            json!({"kind": "work", "stream": second, "reads": all}),
+            json!({"kind": "sync", "stream": second}),
+            json!({"kind": "free", "address": address}),
+        ] {
+            (record["t"], record["thread"], record["device"]) =
+                (lines.len().into(), rank.into(), rank.into());
+            lines.push(record.to_string());
+        }
+    }
+    (lines.join("\n"), lines.len() - 1, None)
+}
+
 fn main() {
     let args: Vec<String> = env::args().collect();
     if let [_, mode, file, collective] = &args[..]
         && mode == "measure"
     {
-        return measure(file, collective);
+        return measure(file, serde_json::from_str(collective).unwrap());
     }
     let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/scaling.txt");
     println!(
         "{:<28}{:>10}{:>10}{:>10}  growth in time, memory",
-        "schedule", "tasks", "ms", "MiB"
+        "input", "steps", "ms", "MiB"
     );
-    let cases: [(&str, &dyn Fn(u32) -> _); 3] = [
+    let cases: [(&str, &dyn Fn(u32) -> Input); 4] = [
         ("RDMA ring, 32 ranks", &|rounds| {
-            ring(32, rounds, Link::Rdma)
+            dump(ring(32, rounds, Link::Rdma))
         }),
-        ("mesh, 32 ranks", &|rounds| mesh(32, rounds)),
+        ("mesh, 32 ranks", &|rounds| dump(mesh(32, rounds))),
         ("halving-doubling, 128 ranks", &|rounds| {
-            halving_doubling(128, rounds)
+            dump(halving_doubling(128, rounds))
         }),
+        ("trace, 8 ranks", &trace),
     ];
     for (name, build) in cases {
         let mut before: Option<(f64, f64)> = None;
         for rounds in [1, 10, 100] {
-            let (queues, collective) = build(rounds);
-            let schedule = assemble(&queues);
-            fs::write(file, schedule.to_dump(DumpFormat::Classic)).unwrap();
+            let (text, steps, collective) = build(rounds);
+            fs::write(file, text).unwrap();
             let mut child = Command::new(env::current_exe().unwrap());
             child.args([
                 "measure",
@@ -71,8 +116,7 @@ fn main() {
                 .replace((ms, mib))
                 .map(|(t, m)| format!("  {:.1}x, {:.1}x", ms / t, mib / m));
             println!(
-                "{name:<28}{:>10}{ms:>10.1}{mib:>10.1}{}",
-                schedule.task_count(),
+                "{name:<28}{steps:>10}{ms:>10.1}{mib:>10.1}{}",
                 growth.unwrap_or_default()
             );
         }

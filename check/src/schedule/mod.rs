@@ -55,6 +55,7 @@ struct Rank {
 /// them with [`Task::LocalWaitFrom`]. A schedule holds up to 65,536 ranks, 262,144 queues and
 /// 16,777,216 tasks.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Schedule {
     /// A name for reports. A dump takes the name of the gtest case that printed it.
     pub name: Option<String>,

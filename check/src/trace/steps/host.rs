@@ -7,7 +7,8 @@ use super::{Builder, Lane, Line, Seat};
 use crate::trace::dag::Node;
 use crate::trace::record::Action;
 
-/// A signal whose token starts with this passes on only what its own thread has waited for.
+/// A signal whose token starts with this passes on only what its own thread has waited for, and the
+/// puts and gets that any thread of its device has.
 const OWN: &str = "own:";
 
 #[derive(Default)]
@@ -26,6 +27,8 @@ pub(super) struct Device {
     pub streams: BTreeSet<usize>,
     /// Those of destroyed streams. A new stream comes after them, so it can carry one on.
     pub spare_clock_lanes: Vec<u32>,
+    /// After the streams with puts or gets that have been waited for.
+    transfers: Option<Node>,
     /// When a wait last failed.
     pub failed_at: Option<u64>,
 }
@@ -103,6 +106,9 @@ impl<'a> Builder<'a> {
         let (seat, nodes) = self.covered(line);
         let end = self.node(nodes);
         let stream = match line.record.action {
+            Action::Sync {
+                stream: Some(id), ..
+            } => Some(self.stream(line, id)),
             Action::EndStream { stream } => self.world(line.process).streams.remove(&stream),
             _ => None,
         };
@@ -112,14 +118,18 @@ impl<'a> Builder<'a> {
 
     pub(super) fn end_wait(&mut self, line: Line<'a>) {
         let waits = &mut self.world(line.process).waits;
-        let (seat, end, destroyed) = waits
+        let (seat, end, stream) = waits
             .remove(&line.record.line)
             .expect("a wait begins first");
         let node = self.host_node(line, &[seat], &[end]);
         self.host_call(line, seat, node);
         let waited = self.thread(line).waited;
         self.thread(line).waited = Some(self.node(waited.into_iter().chain([end])));
-        if let Some(stream) = destroyed {
+        if stream.is_some_and(|it| self.streams[it].is_one_sided) {
+            let earlier = self.device(seat).transfers;
+            self.device(seat).transfers = Some(self.node(earlier.into_iter().chain([end])));
+        }
+        if let (Some(stream), Action::EndStream { .. }) = (stream, &line.record.action) {
             let lane = self.streams[stream].clock_lane;
             let device = self.device(seat);
             device.streams.remove(&stream);
@@ -154,10 +164,10 @@ impl<'a> Builder<'a> {
         self.host_call(line, line.seat(), node);
         let earlier = self.tokens.get(token).copied();
         let news = match token.starts_with(OWN) {
-            true => self.thread(line).waited,
-            false => Some(node),
+            true => [self.thread(line).waited, self.device(line.seat()).transfers],
+            false => [Some(node), None],
         };
-        let all = self.node(earlier.into_iter().chain(news));
+        let all = self.node(earlier.into_iter().chain(news.into_iter().flatten()));
         self.tokens.insert(token, all);
     }
 

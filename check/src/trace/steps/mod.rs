@@ -88,7 +88,7 @@ struct World<'a> {
     streams: HashMap<u32, usize>,
     events: HashMap<u64, streams::Event>,
     graphs: HashMap<u64, std::rc::Rc<[streams::Captured<'a>]>>,
-    /// By line, the waits that have begun: the device, the node awaited, and the stream that ends.
+    /// By line, the waits that have begun: the device, the node awaited, and the stream, if it is one.
     waits: HashMap<usize, (Seat, Node, Option<usize>)>,
 }
 

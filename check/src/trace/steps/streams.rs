@@ -13,6 +13,8 @@ pub(super) struct Stream {
     pub seat: Seat,
     pub clock_lane: u32,
     pub last: Option<Node>,
+    /// Whether it has been given a put or get.
+    pub is_one_sided: bool,
     /// Where each local task ends, for a signal that it gives.
     pub tasks: HashMap<u64, Node>,
     /// As in [`Lane::stream`].
@@ -50,6 +52,7 @@ impl<'a> Builder<'a> {
             seat,
             clock_lane,
             last,
+            is_one_sided: false,
             tasks,
             name,
             capture,
@@ -171,6 +174,7 @@ impl<'a> Builder<'a> {
         {
             self.streams[stream].tasks.insert(task, end);
         }
+        self.streams[stream].is_one_sided |= touches.iter().any(|touch| touch.remote);
         self.streams[stream].last = Some(end);
         end
     }

@@ -162,7 +162,7 @@ fn a_late_signal_of_a_background_thread_need_not_speak_for_its_device() {
         script.put_to(0, 1, json!([[Y, 64]]));
         script.work(0, 2, "reads", X);
         script.sync(0, 2);
-        script.put(0, "sync", json!({"thread": 2, "stream": 1}));
+        script.sync(0, 1);
         script.put(0, "signal", json!({"thread": 2, "token": token}));
         script.put(1, "await", json!({"token": token}));
         script.work(1, 1, "reads", Y);
