@@ -2,8 +2,7 @@
 
 use std::env::{self, consts::ARCH};
 use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
 pub const ACL: &str = "int aclInit(void) { return 0; } int aclrtSetDevice(void) { return 0; }
     int aclrtGetDeviceCount(unsigned *count) { *count = 8; return 0; }";
@@ -88,7 +87,7 @@ pub fn isolated(
     let disk = Disk(root.path().into());
     prepare(&disk);
 
-    let mut child = this_program();
+    let mut child = crate::relaunch::this_program();
     child
         .args(["--exact", test])
         .env(DISK, root.path())
@@ -113,21 +112,4 @@ pub fn isolated(
         "{report}{}",
         String::from_utf8_lossy(&output.stderr)
     );
-}
-
-/// This test program, under the emulator if cargo runs it under one.
-fn this_program() -> Command {
-    let variable = format!(
-        "CARGO_TARGET_{}_UNKNOWN_LINUX_GNU_RUNNER",
-        ARCH.to_uppercase()
-    );
-    let runner = env::var(variable).unwrap_or_default();
-    let program = env::current_exe().unwrap();
-    let mut words = runner
-        .split_whitespace()
-        .map(Path::new)
-        .chain([program.as_path()]);
-    let mut command = Command::new(words.next().unwrap());
-    command.args(words);
-    command
 }

@@ -2,6 +2,8 @@
 
 mod faults;
 mod fixture;
+#[path = "../relaunch/mod.rs"]
+mod relaunch;
 
 use std::os::unix::fs::symlink;
 use std::ptr::null_mut;

@@ -11,6 +11,8 @@ mod process;
 mod property;
 mod reference;
 mod refusals;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
 
 use std::fmt::Debug;
 

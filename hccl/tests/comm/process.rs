@@ -3,7 +3,7 @@
 use std::{
     env,
     io::{BufRead, BufReader, Write},
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{Child, ChildStdout, Stdio},
     thread,
 };
 
@@ -57,12 +57,7 @@ pub struct Actor {
 
 impl Actor {
     pub fn start(role: &str, variables: &[(&str, &str)]) -> Self {
-        // An emulated test binary cannot start itself.
-        let runner = env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").unwrap_or_default();
-        let mut words: Vec<_> = runner.split_whitespace().map(Into::into).collect();
-        words.push(env::current_exe().unwrap());
-        let mut child = Command::new(&words[0])
-            .args(&words[1..])
+        let mut child = crate::relaunch::this_program()
             .args(["--exact", "--nocapture", thread::current().name().unwrap()])
             .env(ROLE, role)
             .envs(variables.iter().copied())

@@ -6,6 +6,8 @@ mod fixture;
 mod paged;
 mod processes;
 mod regions;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
 mod relay;
 mod roles;
 mod strangers;

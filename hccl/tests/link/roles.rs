@@ -6,7 +6,7 @@ use std::{
 };
 
 fn command(role: &str, settings: &[(&str, &str)]) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = crate::relaunch::this_program();
     command.args([role, "--exact", "--ignored"]);
     command.envs(settings.iter().copied());
     command

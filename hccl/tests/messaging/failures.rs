@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    process::{Child, Command, Stdio},
+    process::{Child, Stdio},
     thread,
     time::Duration,
 };
@@ -55,7 +55,7 @@ fn meet_victim(transport: &Transport) -> Result<(Endpoint, Victim)> {
         Transport::Tcp => listener.local_addr().to_string(),
         _ => table.to_json(),
     };
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = crate::relaunch::this_program();
     command.args(["--exact", thread::current().name().unwrap()]);
     let victim = Victim(
         command

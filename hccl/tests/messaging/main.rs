@@ -5,5 +5,7 @@ mod device;
 mod failures;
 mod fixture;
 mod random;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
 mod requests;
 mod setup;

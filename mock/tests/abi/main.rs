@@ -11,4 +11,6 @@ mod graphs;
 mod hccd;
 mod onesided;
 mod processes;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
 mod runtime;

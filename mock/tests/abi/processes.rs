@@ -3,7 +3,7 @@
 use std::{
     env, fs,
     io::{BufRead, BufReader, Read},
-    process::{Child, ChildStdout, Command, Stdio},
+    process::{Child, ChildStdout, Stdio},
     thread,
     time::Instant,
 };
@@ -24,16 +24,8 @@ struct Copy(Child, BufReader<ChildStdout>);
 
 impl Copy {
     fn start(role: &str, variables: &[(&str, &str)]) -> Self {
-        // Under qemu-user, the copy needs the emulator too.
-        let runner = env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER")
-            .ok()
-            .filter(|_| cfg!(target_arch = "aarch64"));
-        let mut words = runner
-            .map(Into::into)
-            .into_iter()
-            .chain([env::current_exe().unwrap()]);
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).args([
+        let mut command = crate::relaunch::this_program();
+        command.args([
             "--exact",
             thread::current().name().unwrap(),
             "--nocapture",
