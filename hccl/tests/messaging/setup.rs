@@ -1,6 +1,6 @@
 //! Forming endpoints by address and from a rank table.
 
-use std::{env, io::Write, net::TcpStream, process::Command, thread};
+use std::{env, io::Write, net::TcpStream, thread};
 
 use hccl::{
     Device, ErrorKind, Result, Secret,
@@ -116,7 +116,7 @@ fn on_release(release: &str) -> bool {
     if env::var("HCCL_MOCK_RELEASE").is_ok_and(|ours| ours == release) {
         return true;
     }
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = crate::relaunch::this_program();
     command.args(["--exact", thread::current().name().unwrap()]);
     command.envs([("HCCL_RS_BACKEND", "mock"), ("HCCL_MOCK_RELEASE", release)]);
     let report = String::from_utf8(command.output().unwrap().stdout).unwrap();
