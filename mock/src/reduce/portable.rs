@@ -122,6 +122,9 @@ pub(super) unsafe fn in_steps<T: Number, const OP: u32, const LANES: usize>(
                 .cast::<[T; LANES]>()
                 .write_unaligned(step(x.read_unaligned(), y.read_unaligned()));
             at += LANES;
+            // A step is already a vector. This keeps the compiler from vectorising across steps
+            // as well, with gathers that are ten times slower.
+            std::arch::asm!("", options(nomem, nostack, preserves_flags));
         }
         while at < count {
             let result = a
