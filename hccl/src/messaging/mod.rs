@@ -2,7 +2,7 @@
 //!
 //! ```
 //! use std::time::Duration;
-//! use hccl::{Secret, messaging::{Endpoint, Listener, Config}};
+//! use hccl::{Secret, messaging::{Config, Endpoint, Listener}};
 //!
 //! const WAIT: Duration = Duration::from_secs(60);
 //! let secret = Secret::new("a long random value")?;
@@ -13,7 +13,7 @@
 //!     Ok(endpoint.send(vec![15496, 995], 0, 7, WAIT)?) // to rank 0, with tag 7
 //! });
 //!
-//! let endpoint = listener.accept(&Config::new())?;
+//! let endpoint = listener.accept(&Config::new(), WAIT)?;
 //! let message = endpoint.probe(1, 7, WAIT)?;
 //! let tokens = vec![0u32; message.len()];
 //! assert_eq!(message.recv(tokens)?.wait(WAIT)?, [15496, 995]);
