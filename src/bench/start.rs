@@ -18,12 +18,11 @@ pub fn start(args: &Args) -> Result<u8> {
         // Only rank 0 fails, so that no launcher ends it before it has printed.
         Ok(right) => Ok(u8::from(!right && launch.rank() == 0)),
         Err(error) => {
-            // Every rank meets these alike. A launcher ends the others once rank 0 has spoken.
+            // Every rank meets these alike, or they follow from another's failure. A launcher ends
+            // the ranks that wait here once the first has spoken.
+            use ErrorKind::{Disconnected, InvalidInput, Unsupported};
             if launch.rank() > 0
-                && matches!(
-                    error.kind(),
-                    ErrorKind::InvalidInput | ErrorKind::Unsupported
-                )
+                && matches!(error.kind(), Disconnected | InvalidInput | Unsupported)
             {
                 thread::sleep(Duration::from_secs(2));
             }

@@ -3,7 +3,7 @@
 use std::{
     env,
     fmt::Debug,
-    process::{self, Command, Output, Stdio},
+    process::{self, Output, Stdio},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     thread,
     time::Duration,
@@ -98,7 +98,7 @@ pub fn start_processes(
     }
     let (test, domain) = (thread::current().name().unwrap().to_owned(), fresh_domain());
     let start = |rank: usize| {
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut command = crate::relaunch::this_program();
         command.args(["--exact", &test, "--nocapture", "--test-threads=2"]);
         command.envs(
             [("HCCL_RS_RANK", rank), ("HCCL_RS_SIZE", size)].map(|(k, v)| (k, v.to_string())),

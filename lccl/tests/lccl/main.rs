@@ -8,4 +8,6 @@ mod library;
 mod processes;
 mod properties;
 mod refusals;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
 mod start;
