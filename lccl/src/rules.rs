@@ -33,11 +33,13 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
         ),
         Some(Chip::A2) if soc == "Ascend910B2C" => (size == 16, "1 to 8, or 16"),
         Some(Chip::A2) => (false, "1 to 8"),
-        _ => {
+        Some(chip) => {
             return unsupported(format!(
-                "LCCL has kernels for Atlas A2 and A3, not for {soc}"
+                "LCCL is unsupported on {chip}: it has kernels for Atlas A2 and A3, not for {soc}"
             ));
         }
+        // On a chip that this version does not know, LCCL decides.
+        None => return Ok(()),
     };
     match size <= PEERS || fits {
         true => Ok(()),

@@ -23,7 +23,7 @@ pub enum Determinism {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Expansion {
-    /// On the host's CPU.
+    /// On the host's CPU. Not on Ascend 950.
     Host,
     /// On the device's AI CPU.
     AiCpu,
@@ -169,6 +169,10 @@ impl Config {
             let option = Capability::HCCL_COMM_CONFIG_OP_EXPANSION_MODE;
             need(option, "an expansion mode")?;
             c.hcclOpExpansionMode = match expansion {
+                Expansion::Host if Rules::of(runtime).chip() == Some(Chip::Ascend950) => {
+                    let message = "expansion on the host is unsupported on Ascend 950; use `AiCpu`";
+                    return Err(Error::new(ErrorKind::Unsupported, message));
+                }
                 Expansion::Host => 1,
                 Expansion::AiCpu => 2,
                 Expansion::Aiv => 3,

@@ -42,12 +42,12 @@ pub(super) fn require_support(device: Device) -> Result<()> {
     let why = if runtime.supports(Feature::OneSided) {
         return Ok(());
     } else if device.chip() == Some(Chip::Ascend950) {
-        "HCCL cannot bind memory to a link on Ascend 950; use `Comm::send` and `recv`".into()
+        "Ascend 950, where HCCL cannot bind memory to a link; use `Comm::send` and `recv`".into()
     } else {
         let release = runtime.release().unwrap_or("of unknown release");
-        format!("CANN {release} lacks its calls; use CANN 8.5 or later")
+        format!("CANN {release}, which lacks its calls; use CANN 8.5 or later")
     };
-    let message = format!("one-sided transfer is unavailable: {why}");
+    let message = format!("one-sided transfer is unsupported on {why}");
     Err(Error::new(ErrorKind::Unsupported, message))
 }
 

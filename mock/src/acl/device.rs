@@ -26,6 +26,7 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtGetPhyDevIdByLogicDevId(physical_id);
     api.aclrtGetLogicDevIdByUserDevId(physical_id);
     api.aclrtGetLogicDevIdByPhyDevId(logical_id);
+    api.aclrtSetDeviceSatMode(overflow_mode);
     api.aclrtQueryDeviceStatus(status);
     api.aclrtSynchronizeDevice(|| synchronize(-1));
     api.aclrtSynchronizeDeviceWithTimeout(synchronize);
@@ -87,6 +88,17 @@ fn logical_id(physical: i32, logical: Out<i32>) -> Result {
 fn status(id: i32, status: Out<aclrtDeviceStatus>) -> Result {
     device(id)?;
     status.put(aclrtDeviceStatus::ACL_RT_DEVICE_STATUS_NORMAL)
+}
+
+fn overflow_mode(mode: aclrtFloatOverflowMode) -> Result {
+    Context::current()?;
+    match mode {
+        aclrtFloatOverflowMode::ACL_RT_OVERFLOW_MODE_INFNAN => Ok(()),
+        _ => Err(Fail::new(
+            ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            "the mock's floats overflow to infinity, and cannot saturate",
+        )),
+    }
 }
 
 fn synchronize(milliseconds: i32) -> Result {

@@ -8,18 +8,20 @@ use crate::{
     error::Result,
     stream::{
         Stream,
-        event::{EVENTS, Event},
+        event::{EVENTS, Event, Style},
     },
 };
 
 pub(super) fn install(api: &mut Api) {
-    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE, false));
-    api.aclrtCreateEventWithFlag(|event, flags| create(event, flags, false));
-    api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, true));
+    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE, Style::Plain));
+    api.aclrtCreateEventWithFlag(|event, flags: u32| match flags & ACL_EVENT_SYNC {
+        0 => create(event, flags, Style::Plain),
+        _ => create(event, flags, Style::Gate),
+    });
+    api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, Style::Ex));
     api.aclrtDestroyEvent(|event| Event::get(event).map(|_| drop(EVENTS.remove(event))));
     api.aclrtRecordEvent(|event, stream| Event::get(event)?.record(&Stream::current(stream)?));
-    // A wait binds to the recording before it, so a reset has nothing to undo.
-    api.aclrtResetEvent(|event, stream| Event::get(event).and(Stream::current(stream)).map(drop));
+    api.aclrtResetEvent(|event, stream| Stream::current(stream).and(Event::get(event))?.reset());
     api.aclrtStreamWaitEvent(|stream, event| Event::get(event)?.hold(&Stream::current(stream)?));
     api.aclrtSynchronizeEvent(|event| Event::get(event)?.synchronize(None));
     api.aclrtSynchronizeEventWithTimeout(|event, timeout| {
@@ -29,9 +31,9 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtEventElapsedTime(elapsed);
 }
 
-fn create(event: Out<aclrtEvent>, flags: u32, capturable: bool) -> Result {
+fn create(event: Out<aclrtEvent>, flags: u32, style: Style) -> Result {
     Context::current()?;
-    event.put(Event::create(flags & ACL_EVENT_TIME_LINE != 0, capturable)?)
+    event.put(Event::create(flags & ACL_EVENT_TIME_LINE != 0, style)?)
 }
 
 fn query(event: aclrtEvent, status: Out<aclrtEventRecordedStatus>) -> Result {

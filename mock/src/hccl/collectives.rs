@@ -32,6 +32,7 @@ pub(super) fn install(api: &mut Api) {
     );
     api.HcclReduce(
         |send: Buffer, recv: Buffer, count, data_type, op, root, comm, stream| {
+            super::group::refuse_reduce()?;
             even(
                 Call {
                     op,

@@ -4,10 +4,11 @@ use std::{ffi::c_char, mem::offset_of, ops::RangeInclusive, time::Duration};
 
 use cann_sys::*;
 
-use super::invalid;
+use super::{invalid, unsupported};
 use crate::{
     engine::Identity,
     error::Result,
+    platform::Chip,
     settings::{settings, variable},
 };
 
@@ -35,25 +36,44 @@ pub(crate) fn connect_timeout() -> Result<Duration> {
     Ok(settings().timeout.unwrap_or(Duration::from_secs(seconds)))
 }
 
-/// Copies as much as the caller's header says there is, and leaves later fields unset.
+/// Where the fields of each version end.
+const VERSION_ENDS: [usize; 11] = [
+    offset_of!(HcclCommConfig, hcclBufferSize),
+    offset_of!(HcclCommConfig, hcclCommName),
+    offset_of!(HcclCommConfig, hcclUdi),
+    offset_of!(HcclCommConfig, hcclOpExpansionMode),
+    offset_of!(HcclCommConfig, hcclRdmaTrafficClass),
+    offset_of!(HcclCommConfig, hcclWorldRankID),
+    offset_of!(HcclCommConfig, aclGraphZeroCopyEnable),
+    offset_of!(HcclCommConfig, aclGraphZeroCopyEnable) + 1,
+    offset_of!(HcclCommConfig, hcclBufferName),
+    offset_of!(HcclCommConfig, hcclBufferName) + 128,
+    size_of::<HcclCommConfig>(),
+];
+
+/// Copies the fields that both the caller's version and the release have. Later ones stay unset.
 pub(crate) fn read(config: *const HcclCommConfig) -> Result<HcclCommConfig> {
     let mut whole = HcclCommConfig::portable(u32::MAX);
     if config.is_null() {
         return Ok(whole);
     }
     // SAFETY: every release's config starts with this header.
-    let (size, magic) = unsafe {
+    let (size, [_, _, magic, version]) = unsafe {
         (
             config.cast::<u64>().read(),
-            config.cast::<u32>().add(2).read(),
+            config.cast::<[u32; 4]>().read(),
         )
     };
-    if magic != HCCL_COMM_CONFIG_MAGIC_WORD
-        || size < offset_of!(HcclCommConfig, hcclBufferSize) as u64
-    {
+    if magic != HCCL_COMM_CONFIG_MAGIC_WORD {
         return Err(invalid("the config was not prepared by HcclCommConfigInit"));
     }
-    let bytes = size_of::<HcclCommConfig>().min(size as usize);
+    let bytes = VERSION_ENDS[version.min(settings().release.config_version()) as usize];
+    if size < bytes as u64 {
+        return Err(invalid(format!(
+            "the config claims version {version}, but its {size} bytes are too few for that, so \
+             HCCL would read garbage; prepare it with HcclCommConfigInit"
+        )));
+    }
     // SAFETY: the caller's struct has `size` bytes, and any bytes are valid in ours.
     unsafe {
         (&raw mut whole)
@@ -78,6 +98,76 @@ fn text(name: &str, field: &[c_char]) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into())
 }
 
+/// The highest level of determinism that the chip takes.
+fn strictest() -> u32 {
+    match settings().chip {
+        Chip::A2 | Chip::Unknown => 2,
+        // It is always deterministic, and ignores the value.
+        Chip::A950 => u32::MAX,
+        Chip::A1 | Chip::A3 | Chip::P310 => 1,
+    }
+}
+
+/// The 950 has two more modes, 5 and 6, but not the host's. Other chips ignore what they lack.
+fn check_expansion(mode: u32) -> Result {
+    match (settings().chip, mode) {
+        (Chip::A950, 1 | 7..) => Err(unsupported(format!(
+            "{} has no hcclOpExpansionMode {mode}; use 0, or 2 to 6",
+            settings().soc
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn check_environment() -> Result {
+    number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
+    number("HCCL_IF_BASE_PORT", 1024..=65520)?;
+    number("HCCL_RDMA_SL", 0..=7)?;
+    if let Some(class) = number("HCCL_RDMA_TC", 0..=255)?.filter(|class| class % 4 != 0) {
+        return Err(invalid(format!(
+            "HCCL_RDMA_TC={class}: set it to a multiple of 4"
+        )));
+    }
+    let Some(text) = variable("HCCL_DETERMINISTIC") else {
+        return Ok(());
+    };
+    let mut levels = (0..).zip(["false", "true", "strict"]);
+    match levels.find(|(_, word)| text.eq_ignore_ascii_case(word)) {
+        Some((level, _)) if level <= strictest() => Ok(()),
+        _ => Err(invalid(format!(
+            "HCCL_DETERMINISTIC={text}: set it to false or true, or to strict on Atlas A2"
+        ))),
+    }
+}
+
+/// Zero is never. A configured value that the chip cannot take is ignored, as HCCL does.
+fn execution_timeout(configured: i32) -> Result<Duration> {
+    let (range, step) = settings().chip.execution_timeouts();
+    let configured = u64::try_from(configured)
+        .ok()
+        .filter(|seconds| range.contains(seconds));
+    Ok(Duration::from_secs(
+        match configured
+            .or(number("HCCL_EXEC_TIMEOUT", range)?)
+            .unwrap_or(1836)
+        {
+            0 => 0,
+            seconds => (seconds / step).max(1) * step,
+        },
+    ))
+}
+
+/// The 950 writes to a sub-communicator's config. With that 0 in it, a second call is refused.
+pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
+    // SAFETY: every version of the struct has these two fields, and the call takes it as writable.
+    unsafe {
+        if (*config).hcclBufferSize == UNSET {
+            (*config).hcclBufferSize = 0;
+        }
+        (*config).hcclDeterministic = 1;
+    }
+}
+
 /// Checks the options. `config` may be null. Unless it names the communicator, `name` does.
 pub(crate) fn identity(
     config: *const HcclCommConfig,
@@ -95,14 +185,14 @@ pub(crate) fn identity(
         (
             "hcclDeterministic",
             config.hcclDeterministic,
-            config.hcclDeterministic <= 2,
-            "0 to 2",
+            config.hcclDeterministic <= strictest(),
+            "0 or 1, or 2 on Atlas A2",
         ),
         (
-            "hcclOpExpansionMode",
-            config.hcclOpExpansionMode,
-            config.hcclOpExpansionMode <= 4,
-            "0 to 4",
+            "aclGraphZeroCopyEnable",
+            config.aclGraphZeroCopyEnable.into(),
+            config.aclGraphZeroCopyEnable <= 1,
+            "0 or 1",
         ),
         (
             "hcclRdmaServiceLevel",
@@ -123,12 +213,9 @@ pub(crate) fn identity(
             )));
         }
     }
-    number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
-    let inherited = number("HCCL_EXEC_TIMEOUT", 0..=i32::MAX as u64)?.unwrap_or(1836);
-    let timeout = match u64::try_from(config.hcclExecTimeOut) {
-        Ok(seconds) => Duration::from_secs(seconds),
-        Err(_) => Duration::from_secs(inherited),
-    };
+    check_expansion(config.hcclOpExpansionMode)?;
+    check_environment()?;
+    let timeout = execution_timeout(config.hcclExecTimeOut)?;
     let given = text("hcclCommName", &config.hcclCommName)?;
     Ok(Identity {
         name: if given.is_empty() { name } else { given },

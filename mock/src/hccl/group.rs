@@ -30,6 +30,16 @@ pub(super) fn install(api: &mut Api) {
     api.HcclGroupEnd(end);
 }
 
+/// Real HCCL would run it with another operation, root and count.
+pub(super) fn refuse_reduce() -> Result {
+    match DEPTH.get() {
+        0 => Ok(()),
+        _ => Err(unsupported(
+            "within a group, HCCL loses this call's operation, root and count; call it outside",
+        )),
+    }
+}
+
 /// Keeps `action` for the end of the thread's group. Outside a group, gives it back.
 #[inline]
 pub(super) fn defer(comm: &Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Option<Action> {

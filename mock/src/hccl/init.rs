@@ -5,7 +5,10 @@ use std::{ffi::c_char, fs, ptr, sync::Arc, thread, time::Duration};
 use cann_sys::*;
 
 use super::{
-    COMMUNICATORS, Communicator, config, invalid, null, refresh_device, runtime, table::Table,
+    COMMUNICATORS, Communicator,
+    claims::{self, Card},
+    config, invalid, null, refresh_device, runtime,
+    table::Table,
     unsupported,
 };
 use crate::{
@@ -16,7 +19,7 @@ use crate::{
     faults,
     onesided::Service,
     os::{self, ProcessId},
-    platform::Topology,
+    platform::{Chip, Topology},
     settings::{settings, variable},
 };
 
@@ -88,15 +91,15 @@ fn join(
     root: Option<ProcessId>,
     rank: u32,
     size: u32,
-    device: Result<u32>,
+    card: Result<Card>,
     config: Config,
     label: String,
 ) -> Result<Arc<Comm>> {
     let timeout = config::connect_timeout();
     let identity = timeout
         .clone()
-        .and(device)
-        .and_then(|device| config::identity(config, label, device));
+        .and(card)
+        .and_then(|card| card.check_name(config::identity(config, label, card.device)?));
     let meeting = Meeting {
         name,
         root,
@@ -120,7 +123,7 @@ fn from_root_info(
         Some(root),
         rank,
         size,
-        refresh_device(),
+        refresh_device().map(Card::local),
         config,
         format!("group_{number}"),
     )?;
@@ -140,14 +143,15 @@ fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>)
 
 fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
     let Table { ranks, text } = Table::parse(text)?;
-    let device = refresh_device().and_then(|device| {
+    let card = refresh_device().and_then(|device| {
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
             Some(&(_, listed)) if listed != physical => Err(invalid(format!(
                 "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
                  physical device {physical} (logical device {device})"
             ))),
-            _ => Ok(device),
+            Some(&(server, _)) => Card { server, device }.check_no_table(),
+            None => Ok(Card::local(device)),
         }
     });
     // Communicators of different names can form from one table at the same time.
@@ -158,13 +162,9 @@ fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> 
         "{} {label} {text}",
         variable("HCCL_RS_JOB").unwrap_or_default()
     );
-    let comm = join(&name, None, rank, ranks.len() as u32, device, config, label)?;
-    handle.put(register(
-        comm,
-        Topology {
-            servers: ranks.iter().map(|&(server, _)| server).collect(),
-        },
-    )?)
+    let comm = join(&name, None, rank, ranks.len() as u32, card, config, label)?;
+    let servers = ranks.iter().map(|&(server, _)| server).collect();
+    handle.put(claims::claim_table(register(comm, Topology { servers })?))
 }
 
 fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
@@ -193,7 +193,7 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
                     None,
                     rank,
                     size,
-                    Ok(device),
+                    Ok(Card::local(device)),
                     ptr::null(),
                     name.clone(),
                 )
@@ -240,7 +240,11 @@ fn split(
         }));
     }
     if parent.comm.is_sub_group() {
-        return Err(unsupported("a sub-communicator cannot be split again"));
+        let fail = unsupported("a sub-communicator cannot be split again");
+        return Err(match settings().chip {
+            Chip::A950 => fail.into_hccl(HcclResult::HCCL_E_INTERNAL),
+            _ => fail,
+        });
     }
     if !(1..=whole).contains(&size) {
         return Err(invalid(format!(
@@ -267,6 +271,11 @@ fn split(
         format!("{}_sub_{id}", parent.comm.identity.name),
         device,
     )?;
+    if settings().chip == Chip::A950 {
+        config::overwrite_as_950(config);
+    }
+    let server = parent.topology.servers[own as usize];
+    let identity = Card { server, device }.check_name(identity)?;
     let servers = members
         .iter()
         .map(|&member| parent.topology.servers[member as usize])
@@ -286,6 +295,7 @@ fn destroy(handle: HcclComm) -> Result {
     }
     let communicator = Communicator::get(handle)?;
     refresh_device()?;
+    claims::release(handle);
     COMMUNICATORS.remove(handle);
     communicator.comm.leave();
     Ok(())

@@ -1,5 +1,6 @@
 //! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
 
+mod claims;
 mod collectives;
 pub(crate) mod config;
 mod group;

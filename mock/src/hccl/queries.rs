@@ -10,6 +10,7 @@ use crate::{
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
     onesided::Service,
+    platform::Chip,
     settings::settings,
 };
 
@@ -51,7 +52,12 @@ fn async_error(comm: HcclComm, error: Out<HcclResult>) -> Result {
     if let Some(link) = Service::link(comm) {
         return error.put(link.async_error());
     }
-    let Err(cause) = Communicator::get(comm)?.comm.check() else {
+    let communicator = Communicator::get(comm)?;
+    // It succeeds there, and leaves its output unwritten.
+    if settings().chip == Chip::A950 {
+        return Ok(());
+    }
+    let Err(cause) = communicator.comm.check() else {
         return error.put(HcclResult::HCCL_SUCCESS);
     };
     cause.report("HcclGetCommAsyncError");

@@ -1,10 +1,13 @@
 //! What differs between chips and between releases.
 
+mod release;
 mod symbols;
 
-use std::fmt;
+use std::ops::RangeInclusive;
 
 use cann_sys::{HcclDataType, HcclReduceOp};
+
+pub(crate) use release::Release;
 
 use crate::engine::{Call, Kind};
 
@@ -16,16 +19,25 @@ pub(crate) enum Chip {
     A3,
     P310,
     A950,
+    /// One that is yet to come. It has the types of the 950, and none of its quirks.
+    Unknown,
 }
 
 impl Chip {
     pub(crate) fn parse(soc: &str) -> Result<Self, String> {
+        let is_word = |model: &str| {
+            !model.is_empty() && model.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
         match soc.strip_prefix("Ascend").unwrap_or_default() {
             "910" | "910A" | "910B" | "910ProA" | "910ProB" | "910PremiumA" => Ok(Self::A1),
             model if model.starts_with("910B") => Ok(Self::A2),
             model if model.starts_with("910_93") => Ok(Self::A3),
             model if model.starts_with("310P") => Ok(Self::P310),
             model if model.starts_with("950") => Ok(Self::A950),
+            // Anything close to a known name is more likely a slip.
+            model if is_word(model) && !["910", "310"].iter().any(|old| model.starts_with(old)) => {
+                Ok(Self::Unknown)
+            }
             _ => Err(
                 "name a chip, such as Ascend910B3, Ascend910_9391, Ascend310P3 or Ascend950".into(),
             ),
@@ -37,7 +49,7 @@ impl Chip {
         match self {
             Self::A1 => 2048,
             Self::P310 => 1024,
-            Self::A2 | Self::A3 | Self::A950 => 1984,
+            Self::A2 | Self::A3 | Self::A950 | Self::Unknown => 1984,
         }
     }
 
@@ -69,7 +81,7 @@ impl Chip {
             );
             return match self {
                 Self::P310 => moves && gathers && data_type != brain,
-                Self::A950 => data_type != T::HCCL_DATA_TYPE_INT128,
+                Self::A950 | Self::Unknown => data_type != T::HCCL_DATA_TYPE_INT128,
                 _ => moves,
             };
         }
@@ -82,8 +94,10 @@ impl Chip {
                     sum && is(&[short, T::HCCL_DATA_TYPE_FP16, T::HCCL_DATA_TYPE_FP32])
                 }
                 (Self::P310, _) => usual && !is(&[long, brain]) && (sum || data_type != short),
-                (Self::A950, Kind::ReduceScatterV) => usual,
-                (Self::A950, _) => usual || is(&[T::HCCL_DATA_TYPE_UINT64, T::HCCL_DATA_TYPE_FP64]),
+                (Self::A950 | Self::Unknown, Kind::ReduceScatterV) => usual,
+                (Self::A950 | Self::Unknown, _) => {
+                    usual || is(&[T::HCCL_DATA_TYPE_UINT64, T::HCCL_DATA_TYPE_FP64])
+                }
                 (Self::A3, Kind::ReduceScatterV) => usual && !prod,
                 (_, Kind::ReduceScatterV) => usual && !prod && data_type != long,
                 _ => usual,
@@ -98,76 +112,18 @@ impl Chip {
             || topology.is_one_server()
     }
 
+    /// The seconds that an execution timeout can be, and the step to which they are rounded down.
+    pub(crate) fn execution_timeouts(self) -> (RangeInclusive<u64>, u64) {
+        match self {
+            Self::A1 | Self::P310 => (1..=17340, 68),
+            _ => (0..=i32::MAX as u64, 1),
+        }
+    }
+
     /// What `aclrtMalloc` takes for a request of `bytes`.
     pub(crate) fn padded(self, bytes: usize) -> Option<usize> {
         let guard = if self == Self::A950 { 0 } else { 32 };
         bytes.checked_next_multiple_of(32)?.checked_add(guard)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Release {
-    V8_1,
-    V8_5,
-    V9_0,
-    Master,
-}
-
-impl Release {
-    const ALL: [Self; 4] = [Self::V8_1, Self::V8_5, Self::V9_0, Self::Master];
-
-    pub(crate) fn parse(name: &str) -> Result<Self, String> {
-        let found = Self::ALL
-            .into_iter()
-            .find(|release| release.name().eq_ignore_ascii_case(name));
-        found.ok_or_else(|| format!("set it to one of {}", Self::ALL.map(Self::name).join(", ")))
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::V8_1 => "8.1.RC1",
-            Self::V8_5 => "8.5.0",
-            Self::V9_0 => "9.0.0",
-            Self::Master => "master",
-        }
-    }
-
-    /// Major, minor and patch of the runtime package.
-    pub(crate) fn numbers(self) -> [i32; 3] {
-        match self {
-            Self::V8_1 => [8, 1, 0],
-            Self::V8_5 => [8, 5, 0],
-            Self::V9_0 => [9, 0, 0],
-            Self::Master => [9, 1, 0],
-        }
-    }
-
-    /// The minor number of `aclrtGetVersion`.
-    pub(crate) fn api_level(self) -> i32 {
-        match self {
-            Self::V8_1 => 13,
-            Self::V8_5 => 16,
-            Self::V9_0 | Self::Master => 17,
-        }
-    }
-
-    pub(crate) fn config_capability(self, chip: Chip) -> u32 {
-        match self {
-            _ if chip == Chip::A950 => 10,
-            Self::V8_1 => 5,
-            Self::V8_5 => 11,
-            Self::V9_0 | Self::Master => 12,
-        }
-    }
-
-    pub(crate) fn copies_zero_bytes(self) -> bool {
-        self == Self::Master
-    }
-}
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 

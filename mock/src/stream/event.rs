@@ -16,10 +16,20 @@ use crate::{
 
 pub(crate) static EVENTS: Handles<Event> = Handles::new(3);
 
+/// How an event was made, which decides what a stream's wait does before any recording.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Style {
+    /// By `aclrtCreateEventExWithFlag`: the wait passes. A capture takes only these.
+    Ex,
+    /// By an older call: the wait is refused.
+    Plain,
+    /// By an older call, with `ACL_EVENT_SYNC`: it waits for the next one. A reset closes it again.
+    Gate,
+}
+
 pub(crate) struct Event {
     timed: bool,
-    /// Made by `aclrtCreateEventExWithFlag`, which alone makes events that a capture takes.
-    capturable: bool,
+    style: Style,
     /// Held while recording, so that the numbers of recordings follow their order.
     latest: Mutex<Latest>,
     /// The highest recording that has run, and when; no time if it was given up.
@@ -32,9 +42,16 @@ struct Latest {
     queued: Option<(u64, Mark)>,
     /// The capture and the number there of a later recording. It counts while the capture lasts.
     captured: Option<(Weak<Capture>, usize)>,
+    /// The last recording that a gate's wait came ahead of, and the last that a reset used up.
+    awaited: u64,
+    spent: u64,
 }
 
 impl Latest {
+    fn recordings(&self) -> u64 {
+        self.queued.as_ref().map_or(0, |(last, _)| *last)
+    }
+
     fn captured(&self) -> Option<(Arc<Capture>, usize)> {
         let (capture, recording) = self.captured.as_ref()?;
         Some((
@@ -45,10 +62,10 @@ impl Latest {
 }
 
 impl Event {
-    pub(crate) fn create(timed: bool, capturable: bool) -> Result<aclrtEvent> {
+    pub(crate) fn create(timed: bool, style: Style) -> Result<aclrtEvent> {
         let event = Self {
             timed,
-            capturable,
+            style,
             latest: Mutex::default(),
             stamp: Mutex::new((0, None)),
         };
@@ -69,23 +86,20 @@ impl Event {
             latest.captured = Some((Arc::downgrade(&capture), capture.record(stream)?));
             return Ok(());
         }
-        let recording = latest.queued.as_ref().map_or(1, |(last, _)| last + 1);
+        let recording = latest.recordings() + 1;
         let position = stream.enqueue(Task::Record(self.clone(), recording))?;
         let mark = Mark {
             stream: stream.clone(),
             position,
         };
-        *latest = Latest {
-            queued: Some((recording, mark)),
-            captured: None,
-        };
+        (latest.queued, latest.captured) = (Some((recording, mark)), None);
         Ok(())
     }
 
     /// The capture that `stream` is in, which must be able to take this event.
     fn capture_of(&self, stream: &Stream) -> Result<Option<Arc<Capture>>> {
         match stream.capture() {
-            Some(_) if !self.capturable => Err(Fail::new(
+            Some(_) if self.style != Style::Ex => Err(Fail::new(
                 ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
                 "a capture takes only events from aclrtCreateEventExWithFlag",
             )),
@@ -101,11 +115,15 @@ impl Event {
     }
 
     /// Makes later work on `stream` wait for the latest recording.
-    pub(crate) fn hold(&self, stream: &Arc<Stream>) -> Result {
+    pub(crate) fn hold(self: &Arc<Self>, stream: &Arc<Stream>) -> Result {
         let (latest, capturing) = (
             self.latest.lock().clone(),
             self.capture_of(stream)?.is_some(),
         );
+        if self.style == Style::Gate && latest.recordings() <= latest.spent {
+            self.latest.lock().awaited = latest.spent + 1;
+            return stream.submit(Task::Await(self.clone(), latest.spent + 1));
+        }
         match (latest.captured(), latest.queued) {
             (Some((capture, recording)), _) => capture.join(stream, recording),
             (None, Some(_)) if capturing => Err(Fail::new(
@@ -115,8 +133,25 @@ impl Event {
                 ),
             )),
             (None, Some((_, mark))) => stream.submit(Task::Wait(mark)),
-            (None, None) => Ok(()),
+            (None, None) if self.style == Style::Ex => Ok(()),
+            (None, None) => Err(Fail::invalid(
+                "the event has not been recorded; record it first, or make it with ACL_EVENT_SYNC",
+            )),
         }
+    }
+
+    pub(crate) fn reset(&self) -> Result {
+        if self.style == Style::Ex {
+            let message = "an event from aclrtCreateEventExWithFlag needs no reset, and has none";
+            return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
+        }
+        let mut latest = self.latest.lock();
+        latest.spent = latest.recordings().max(latest.awaited);
+        Ok(())
+    }
+
+    pub(super) fn has_run(&self, recording: u64) -> bool {
+        self.stamp.lock().0 >= recording
     }
 
     /// The latest recording's number and place, for the host to wait for.

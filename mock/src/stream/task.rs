@@ -59,6 +59,8 @@ pub(crate) enum Task {
     /// Stamps an event's recording of this number.
     Record(Arc<Event>, u64),
     Wait(Mark),
+    /// Waits for an event's recording of this number, which was not yet enqueued.
+    Await(Arc<Event>, u64),
     /// Holds the stream for a while. It knows its end once it has started.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
@@ -83,7 +85,7 @@ impl Task {
             Self::Fill { to, .. } => visit(to.written()),
             Self::Job(job) => job.accesses().iter().copied().for_each(visit),
             Self::Comm(op) => op.accesses(visit),
-            Self::Record(..) | Self::Wait(_) | Self::Delay(..) => {}
+            Self::Record(..) | Self::Wait(_) | Self::Await(..) | Self::Delay(..) => {}
         }
     }
 
@@ -118,6 +120,7 @@ impl Task {
             Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
             Self::Comm(op) => return op.poll(),
             Self::Wait(mark) => return Ok(mark.is_reached()),
+            Self::Await(event, recording) => return Ok(event.has_run(*recording)),
             Self::Delay(length, end) => {
                 let now = Instant::now();
                 return Ok(now >= *end.get_or_insert(now + *length));
@@ -146,6 +149,7 @@ impl Task {
         match self {
             Self::Comm(op) => return op.sleep(timeout),
             Self::Wait(mark) => mark.stream.queue.sleep(mark.position, timeout),
+            Self::Await(..) => std::thread::sleep(timeout.min(Duration::from_millis(1))),
             Self::Delay(_, Some(end)) => {
                 std::thread::sleep(timeout.min(end.saturating_duration_since(Instant::now())));
             }
@@ -213,6 +217,7 @@ impl fmt::Display for Task {
             Self::Fill { to, .. } => write!(f, "a fill of {} bytes", to.bytes),
             Self::Record(..) => write!(f, "the recording of an event"),
             Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
+            Self::Await(..) => write!(f, "a wait for an event that was not yet recorded"),
             Self::Delay(length, _) => write!(f, "an injected delay of {length:?}"),
             Self::Comm(op) => op.fmt(f),
             Self::Job(job) => f.write_str(&job.name()),

@@ -10,6 +10,7 @@ mod faults;
 mod graphs;
 mod hccd;
 mod onesided;
+mod platforms;
 mod processes;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;

@@ -19,6 +19,18 @@ use crate::{
 
 const ROLE: &str = "ABI_TEST_ROLE";
 
+/// Runs `body` once per case, with the case's number, in a process that has its variables.
+pub fn under(cases: &[&[(&str, &str)]], body: impl Fn(usize)) {
+    match env::var(ROLE) {
+        Ok(case) => body(case.parse().unwrap()),
+        Err(_) => {
+            for (case, variables) in cases.iter().enumerate() {
+                Copy::start(&case.to_string(), variables).succeeds();
+            }
+        }
+    }
+}
+
 /// A copy of this program. It is killed when dropped.
 struct Copy(Child, BufReader<ChildStdout>);
 

@@ -142,16 +142,19 @@ pub(super) struct Comm<P> {
 
 impl<P> Comm<P> {
     pub(super) fn new(table: String, rank: usize, device: PhysicalId) -> Result<Self> {
-        let api = Runtime::get()?
-            .hccd_api()
-            .and_then(|api| match api.HcclInitComm {
-                Some(_) => Ok(api),
-                None => Err(acl::internal::missing("HcclInitComm")),
-            });
-        let api = api.map_err(|error| {
-            (error.with_kind(ErrorKind::Unsupported))
-                .with_hint("connect by TCP, which needs no library")
-        })?;
+        let runtime = Runtime::get()?;
+        let unsupported = |why: &dyn std::fmt::Display| {
+            let release = runtime.release().unwrap_or("of unknown release");
+            let message = format!(
+                "libhccd is unsupported on this install of CANN {release} ({why}); connect by TCP, \
+                 which needs no library"
+            );
+            Error::new(ErrorKind::Unsupported, message)
+        };
+        let api = runtime.hccd_api().map_err(|error| unsupported(&error))?;
+        if api.HcclInitComm.is_none() {
+            return Err(unsupported(&"it has no HcclInitComm"));
+        }
         let mut process = lock(&PROCESS);
         if process.live > 0 && process.table != table {
             let message = "libhccd holds one rank table per process; drop the other endpoint first";

@@ -1,0 +1,120 @@
+//! What `mock/install` lays out, and what it refuses.
+
+use std::fs;
+
+use tempfile::TempDir;
+
+use crate::{Install, fails, installer, succeeds, tool};
+
+impl Install {
+    fn libraries(&self) -> String {
+        let entries = ["lib64", "lib"].map(|folder| fs::read_dir(self.path(folder)).unwrap());
+        let names = entries
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().file_name());
+        let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+        names.retain(|name| name != "libhccl_mock.so");
+        names.sort();
+        names.join(" ").replace("lib", "").replace(".so", "")
+    }
+
+    fn exports(&self, library: &str, symbol: &str) -> bool {
+        let table = succeeds(
+            tool("nm")
+                .args(["-D", "--defined-only"])
+                .arg(self.path(library)),
+        );
+        table
+            .lines()
+            .any(|line| line.ends_with(&format!(" T {symbol}")))
+    }
+}
+
+#[test]
+fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
+    let install = Install::new(None);
+    assert_eq!(
+        install.libraries(),
+        "acl_rt ascendcl hccd hccl hcomm lcal mki msprofiler"
+    );
+    assert!(install.exports("lib64/libhcomm.so", "HcclCommGetStatus"));
+    assert!(install.exports("lib/liblcal.so", "_ZN4Lcal4LcclD1Ev"));
+    assert!(!install.exports("lib64/libhccl.so", "aclrtMalloc"));
+
+    install.again(Some("8.1.rc1"));
+    assert_eq!(
+        install.libraries(),
+        "ascendcl hccd hccl lcal mki msprofiler"
+    );
+    assert!(install.exports("lib64/libhccl.so", "HcclCommDestroy"));
+    assert!(!install.exports("lib64/libhccl.so", "HcclAlltoAllVC"));
+    assert!(!install.exports("lib64/libascendcl.so", "aclrtLaunchHostFunc"));
+
+    install.again(Some("8.5.0"));
+    assert_eq!(
+        install.libraries(),
+        "acl_rt ascendcl hccl hcomm lcal mki msprofiler"
+    );
+    assert!(install.exports("lib64/libhcomm.so", "HcclBatchPut"));
+    assert!(!install.exports("lib64/libhcomm.so", "HcclGroupStart"));
+    assert!(!install.exports("lib64/libhccl.so", "HcclCommDestroy"));
+    assert!(!install.path("runtime/version.info").exists());
+}
+
+#[test]
+fn set_env_follows_a_moved_install() {
+    let install = Install::new(None);
+    let moved = install.scratch.path().join("new home");
+    fs::rename(&install.root, &moved).unwrap();
+    let script =
+        r#". "new home/set_env.sh"; echo "$ASCEND_HOME_PATH|$ATB_HOME_PATH|$LD_LIBRARY_PATH""#;
+    let mut shell = tool("bash");
+    shell
+        .args(["-uc", script])
+        .current_dir(install.scratch.path());
+    let root = moved.canonicalize().unwrap().display().to_string();
+    assert_eq!(
+        succeeds(shell.env_remove("LD_LIBRARY_PATH")),
+        format!("{root}|{root}|{root}/lib64:{root}/lib\n")
+    );
+}
+
+#[test]
+fn a_real_install_is_left_as_it_is() {
+    let cann = TempDir::new().unwrap();
+    let library = cann.path().join("lib64/libhcomm.so");
+    fs::create_dir(cann.path().join("lib64")).unwrap();
+    fs::write(&library, "the vendor's").unwrap();
+    let clues = [
+        "libhcomm.so exists and is not the mock's",
+        "nothing was changed",
+    ];
+    fails(
+        installer().arg(cann.path()).args(["--release", "8.1.RC1"]),
+        &clues,
+    );
+    assert_eq!(fs::read_to_string(library).unwrap(), "the vendor's");
+    assert_eq!(fs::read_dir(cann.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn bad_arguments_name_the_remedy() {
+    let scratch = TempDir::new().unwrap();
+    let (dir, file) = (scratch.path().join("cann"), scratch.path().join("file"));
+    fs::write(&file, "").unwrap();
+    fails(&mut installer(), &["mock/install", "<DIR>"]);
+    fails(
+        installer().arg(&dir).args(["--release", "7.0"]),
+        &["7.0", "8.1.RC1, 8.5.0"],
+    );
+    fails(
+        installer().arg(&file),
+        &["cannot write in", "name a folder"],
+    );
+    fails(
+        installer().arg(&dir).env("CC", "no-such-cc"),
+        &["no-such-cc", "install a C compiler"],
+    );
+    assert_eq!(fs::read_dir(dir).unwrap().count(), 0);
+}
