@@ -48,10 +48,8 @@ fn main() -> Result<()> {
             HcclReduceOp::HCCL_REDUCE_SUM,
         );
         // SAFETY: this library's call looks at none of its arguments.
-        assert_eq!(
-            unsafe { all_reduce(x, y, COUNT as u64, fp32, sum, comm, stream) }.0,
-            0
-        );
+        let result = unsafe { all_reduce(x, y, COUNT as u64, fp32, sum, comm, stream) };
+        assert_eq!(result.0, 0);
     };
     let mut safe = || {
         let (comm, stream, x, y) = black_box((&comm, &stream, &x, &mut y));

@@ -7,7 +7,7 @@ use hccl::{
     ReduceOp::Sum,
     Result, Runtime, Secret, Splits,
     link::{Extent, Link, Region},
-    messaging::{Endpoint, Listener, Options},
+    messaging::{Config as MessagingConfig, Endpoint, Listener},
     ranktable::{Entry, Format, Level, RankTable},
     testing,
 };
@@ -283,19 +283,16 @@ fn messaging(cell: Cell) -> Result<()> {
     let exchange = |ends: [Endpoint; 2]| {
         let sent = ranks(|rank| match rank {
             0 => Ok(ends[0].send(vec![7u32, 8], 1, 5, WAIT)?),
-            _ => Ok(ends[1]
-                .probe(0, 5, WAIT)?
-                .receive(vec![0u32; 2])?
-                .wait(WAIT)?),
+            _ => Ok(ends[1].probe(0, 5, WAIT)?.recv(vec![0u32; 2])?.wait(WAIT)?),
         });
         sent.map(|[_, received]| received)
     };
-    let (options, secret) = (Options::new(), secret());
+    let (options, secret) = (MessagingConfig::new(), secret());
     let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
     let address = listener.local_addr();
     let ends = thread::scope(|scope| {
         let client = scope.spawn(|| Endpoint::connect(address, &secret, &options));
-        Result::Ok([listener.accept(&options)?, client.join().unwrap()?])
+        Result::Ok([listener.accept(&options, WAIT)?, client.join().unwrap()?])
     });
     verdict(
         "messaging over TCP",
