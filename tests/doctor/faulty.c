@@ -1,11 +1,13 @@
 /* A CANN for one rank, on which all-reduce works and other calls go wrong in different ways. */
 #define aclGetRecentErrMsg unused_message
+#define aclrtMemsetAsync unused_fill
 #define HcclAllReduce unused_all_reduce
 #define HcclAlltoAll unused_all_to_all
 #define HcclBroadcast unused_broadcast
 #define HcclScatter unused_scatter
 #include "../../hccl/tests/overhead/idle.c"
 #undef aclGetRecentErrMsg
+#undef aclrtMemsetAsync
 #undef HcclAllReduce
 #undef HcclAlltoAll
 #undef HcclBroadcast

@@ -24,10 +24,8 @@ fn install() -> TempDir {
         "tests/doctor/faulty.c",
         "-o",
     ]);
-    assert!(
-        command.arg(&library).status().unwrap().success(),
-        "{command:?}"
-    );
+    let compiled = command.arg(&library).output().unwrap();
+    assert!(compiled.status.success(), "{compiled:?}");
     symlink(library, folder.path().join("libhccl.so")).unwrap();
     folder
 }
