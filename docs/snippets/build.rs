@@ -1,12 +1,12 @@
 //! Lists every page, so that a new one cannot be forgotten.
 
-use std::{env, fmt::Write, fs, path::PathBuf};
+use std::{env, fmt::Write, fs, path::{self, PathBuf}};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=..");
-    let mut pages = vec![fs::canonicalize("../../README.md")?];
+    let mut pages = vec![path::absolute("../../README.md")?];
     for entry in fs::read_dir("..")? {
-        pages.push(fs::canonicalize(entry?.path())?);
+        pages.push(path::absolute(entry?.path())?);
     }
     let mut source = String::new();
     for page in pages
