@@ -12,7 +12,8 @@ from pathlib import Path
 functions = json.loads(Path(sys.argv[1]).read_text())["functions"]
 release, root = sys.argv[2], Path(sys.argv[3])
 headers = "".join(path.read_text() for path in root.glob("include/cann/*.h"))
-declared = set(re.findall(r"(\w+)\(", headers)) & functions.keys()
+measured = {name for name, facts in functions.items() if facts["lib"]}
+declared = set(re.findall(r"(\w+)\(", headers)) & measured
 
 homes: dict[str, set[str]] = {name: set() for name in declared}
 for library in root.glob("lib*/*.so"):
