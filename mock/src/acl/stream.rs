@@ -8,6 +8,7 @@ use crate::{
     context::Context,
     entry::{Bind, Out},
     error::{Fail, Result},
+    settings::settings,
     stream::Stream,
 };
 
@@ -23,7 +24,7 @@ pub(super) fn install(api: &mut Api) {
         count.put(Stream::available(Context::current()?.device))
     });
     api.aclrtSetStreamFailureMode(set_failure_mode);
-    api.aclrtStreamAbort(|stream| Stream::lend(stream).map(|stream| stream.abort()));
+    api.aclrtStreamAbort(abort);
     api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::lend(stream)?.id as i32));
     api.aclrtStreamQuery(query);
     api.aclrtSynchronizeStream(|stream| Stream::lend(stream)?.synchronize(None));
@@ -48,6 +49,18 @@ fn destroy(handle: aclrtStream, force: bool) -> Result {
         ));
     }
     Stream::destroy(handle, force);
+    Ok(())
+}
+
+fn abort(stream: aclrtStream) -> Result {
+    let stream = Stream::lend(stream)?;
+    if !settings().chip.aborts_streams() {
+        return Err(Fail::new(
+            ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+            format!("{stream} runs on, since this chip cannot abort a stream"),
+        ));
+    }
+    stream.abort();
     Ok(())
 }
 

@@ -53,6 +53,11 @@ impl Chip {
         }
     }
 
+    /// Whether the manual gives it `aclrtStreamAbort`.
+    pub(crate) fn aborts_streams(self) -> bool {
+        !matches!(self, Self::A1 | Self::P310)
+    }
+
     /// The bytes of memory that the mock gives a device.
     pub(crate) fn memory(self) -> usize {
         64 << 30

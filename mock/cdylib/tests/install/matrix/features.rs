@@ -223,11 +223,11 @@ fn graphs(_: Cell) -> Result<()> {
     Ok(())
 }
 
-fn abort(_: Cell) -> Result<()> {
+fn abort(cell: Cell) -> Result<()> {
     let comms = Comm::from_devices(&Device::all()?[..2], &Config::new())?;
     let stream = comms[0].device().new_stream()?;
     comms[0].barrier(&stream)?;
-    comms[0].abort()?;
+    verdict("abort", cell.chip != P310, comms[0].abort(), ());
     assert!(stream.synchronize().is_err());
     assert_eq!(sum(&comms[0]).unwrap_err().kind(), ErrorKind::Poisoned);
     Ok(())
