@@ -193,7 +193,7 @@ impl Event {
         let Some(mark) = self.pending()? else {
             return Ok(());
         };
-        (self.device()).with_context(|| mark.wait(&self.0.core, &*self.0.raw, timeout))
+        (self.device()).with_context(|| mark.wait(&self.0.core, &*self.0.raw, timeout, None))
     }
 
     /// Waits for both events, and gives the device's time from `start` to this one.

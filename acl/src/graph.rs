@@ -12,7 +12,7 @@ use std::{
 };
 
 use cann_sys::{aclmdlRICaptureMode, aclmdlRICaptureStatus};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -20,8 +20,8 @@ use crate::{
     Device, Error, ErrorKind, Result, Stream,
     device::{Handle, log_failure},
     endpoint::Endpoint,
-    status::Status,
     stream::{Keep, Share},
+    threads::held_too_long,
 };
 
 /// Names a capture that another library began. See [`Stream::capture_id`].
@@ -32,6 +32,8 @@ pub struct CaptureId(Handle);
 #[derive(Default)]
 pub(crate) struct Captures {
     kept: Mutex<FxHashMap<CaptureId, FxHashMap<usize, Keep>>>,
+    /// Shared during a call on a captured stream, and exclusive while a capture ends.
+    ending: RwLock<()>,
     /// The chip has refused the query once, so it is not asked again.
     unsupported: AtomicBool,
 }
@@ -42,6 +44,12 @@ impl Captures {
         let mut kept = self.kept.lock();
         let entry = kept.entry(capture).or_default().entry(item.key());
         entry.or_insert_with(|| item.share());
+    }
+
+    /// Keeps our captures from ending.
+    #[cold]
+    pub(crate) fn prolong(&self) -> RwLockReadGuard<'_, ()> {
+        self.ending.read_recursive()
     }
 
     fn take(&self, capture: CaptureId) -> Vec<Keep> {
@@ -58,15 +66,18 @@ impl Device {
     #[inline]
     pub(crate) unsafe fn capture_of(self, stream: Handle) -> Result<Option<CaptureId>> {
         let unsupported = &self.0.captures.unsupported;
-        let query = self.api().aclmdlRICaptureGetInfo;
-        let Some(query) = query.filter(|_| !unsupported.load(Ordering::Relaxed)) else {
+        if self.api().aclmdlRICaptureGetInfo.is_none() || unsupported.load(Ordering::Relaxed) {
             return Ok(None);
-        };
+        }
         let none = aclmdlRICaptureStatus::ACL_MODEL_RI_CAPTURE_STATUS_NONE;
         let (mut status, mut model) = (none, ptr::null_mut());
         // SAFETY: the caller vouches for the stream, and both outputs are valid for writes.
-        let code = unsafe { query(stream.raw(), &mut status, &mut model) };
-        match code.check(self.api(), "aclmdlRICaptureGetInfo") {
+        match unsafe {
+            call!(
+                self.api(),
+                aclmdlRICaptureGetInfo(stream.raw(), &mut status, &mut model)
+            )
+        } {
             Ok(()) => Ok((status != none).then(|| CaptureId(Handle::new(model)))),
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 unsupported.store(true, Ordering::Relaxed);
@@ -142,31 +153,39 @@ impl Stream {
             // SAFETY: the slot holds the stream open, with its device selected.
             unsafe {
                 call!(api, aclmdlRICaptureBegin(slot.raw(), mode))?;
-                device.capture_of(Handle::new(slot.raw()))
+                Ok(device.capture_of(Handle::new(slot.raw())))
             }
         })?;
-        let worked = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
-        let mut model = ptr::null_mut();
-        let ended = device.with_context(|| {
-            // SAFETY: the slot holds the stream open, and `model` is valid for a write.
-            self.core.slot_here(self.timeout(), |slot| unsafe {
-                call!(api, aclmdlRICaptureEnd(slot.raw(), &mut model))
-            })
-        });
-        let kept = capture.map_or_else(Vec::new, |capture| device.0.captures.take(capture));
-        let graph = ended.map(|()| {
-            let endpoint = |keep: &Keep| keep.clone().downcast().ok();
-            let mut endpoints: Vec<_> = kept.iter().filter_map(endpoint).collect();
-            endpoints.sort_by_key(Arc::as_ptr);
-            Graph(Arc::new(GraphCore {
-                device,
-                model: Handle::new(model),
-                endpoints,
-                kept,
-            }))
-        });
+        let capture = capture.and_then(|capture| capture.ok_or_else(unidentified));
+        let worked = panic::catch_unwind(AssertUnwindSafe(|| {
+            capture.clone().and_then(|_| work(self))
+        }));
+        let graph = self.end_capture(capture.ok());
         worked.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         graph
+    }
+
+    fn end_capture(&self, capture: Option<CaptureId>) -> Result<Graph> {
+        let (device, timeout) = (self.device(), self.timeout());
+        let (captures, mut model, mut kept) = (&device.0.captures, ptr::null_mut(), Vec::new());
+        let end = |_: &mut _| {
+            let ending = captures.ending.try_write_for(timeout);
+            let _ending = ending.ok_or_else(|| held_too_long("a captured stream", timeout))?;
+            // First, since the id of a capture that fails may go to another at once.
+            kept.extend(capture.into_iter().flat_map(|id| captures.take(id)));
+            // SAFETY: the stream is open while `self` lives, and `model` is valid for a write.
+            unsafe { call!(device.api(), aclmdlRICaptureEnd(self.as_raw(), &mut model)) }
+        };
+        device.with_context(|| self.core.locked(timeout, end))?;
+        let endpoint = |keep: &Keep| keep.clone().downcast().ok();
+        let mut endpoints: Vec<_> = kept.iter().filter_map(endpoint).collect();
+        endpoints.sort_by_key(Arc::as_ptr);
+        Ok(Graph(Arc::new(GraphCore {
+            device,
+            model: Handle::new(model),
+            endpoints,
+            kept,
+        })))
     }
 
     /// The capture that this stream is part of, if any.
@@ -176,6 +195,13 @@ impl Stream {
     pub fn capture_id(&self) -> Result<Option<CaptureId>> {
         self.core.slot(|slot| Ok(slot.capture()))
     }
+}
+
+/// Without its id, a graph would keep nothing of what it uses.
+fn unidentified() -> Error {
+    let message =
+        "this chip or release does not tell which stream is being captured; use no graphs";
+    Error::new(ErrorKind::Unsupported, message).in_call("aclmdlRICaptureGetInfo")
 }
 
 impl Graph {

@@ -1,6 +1,13 @@
 //! Pinned host memory that the host and streams take turns with.
 
-use std::{marker::PhantomData, slice, sync::Arc};
+use std::{
+    marker::PhantomData,
+    slice,
+    sync::{
+        Arc,
+        atomic::{self, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -99,6 +106,8 @@ impl Loans {
                  synchronize its stream, or use a `SharedHostBuffer`",
             ));
         }
+        // The count was read relaxed, and whoever lowered it had seen the last replay finish.
+        atomic::fence(Ordering::Acquire);
         if *self.untracked.lock() > 0 {
             return Err(Error::new(
                 ErrorKind::NotReady,

@@ -1,6 +1,11 @@
 //! Ending a stream, also one whose work is stuck.
 
-use std::{mem, sync::Arc, thread, time::Duration};
+use std::{
+    mem,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::{Core, Keep, Mark, Signal, Stream, ledger::Ledger};
 use crate::{Error, ErrorKind, Result, device::log_failure, endpoint::Endpoint, graph::GraphCore};
@@ -30,8 +35,17 @@ impl Core {
         self.fail(cause.clone());
         let (api, raw) = (self.device.api(), self.handle.raw());
         // SAFETY: the caller vouches for the handle.
-        self.device
-            .with_context(|| unsafe { call!(api, aclrtStreamAbort(raw)) })
+        (self.device).with_context(|| unsafe { call!(api, aclrtStreamAbort(raw)) })?;
+        *self.aborted.lock() = Some(Instant::now());
+        Ok(())
+    }
+
+    /// Gives aborted work the time to stop. Its queue looks empty before it has.
+    fn settle(&self) {
+        let aborted = *self.aborted.lock();
+        if let Some(aborted) = aborted {
+            thread::sleep(ABORT_PAUSE.saturating_sub(aborted.elapsed()));
+        }
     }
 }
 
@@ -118,14 +132,16 @@ impl Stream {
         unsafe {
             let idle = self.device().capture_of(core.handle)?.is_none()
                 && matches!(self.is_set(), Ok(true));
-            if core.foreign {
-                return idle.then_some(()).ok_or_else(|| cause.clone());
+            match (idle, core.foreign) {
+                (true, _) => {}
+                (false, true) => return Err(cause.clone()),
+                (false, false) => core.abort(cause)?,
             }
-            if !idle {
-                core.abort(cause)?;
-                thread::sleep(ABORT_PAUSE);
+            core.settle();
+            match core.foreign {
+                true => Ok(()),
+                false => call!(self.device().api(), aclrtDestroyStreamForce(self.as_raw())),
             }
-            call!(self.device().api(), aclrtDestroyStreamForce(self.as_raw()))
         }
     }
 }

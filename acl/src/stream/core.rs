@@ -35,6 +35,8 @@ pub(crate) struct Core {
     /// The last epoch known to have finished well.
     reached: AtomicU64,
     failure: OnceLock<Error>,
+    /// When the last abort returned.
+    pub(super) aborted: Mutex<Option<Instant>>,
     timeout_nanos: AtomicU64,
 }
 
@@ -49,6 +51,7 @@ impl Core {
             waiting: Mutex::new(()),
             reached: AtomicU64::new(0),
             failure: OnceLock::new(),
+            aborted: Mutex::new(None),
             timeout_nanos: AtomicU64::new(0),
         });
         core.set_timeout(device.default_timeout());
@@ -137,7 +140,10 @@ impl Core {
         let reached = std::mem::take(&mut retired.reached);
         drop(retired);
         for (other, epoch) in &reached {
-            other.reach(*epoch, patience);
+            // A stream that has failed or was aborted may set its events without doing the work.
+            if other.failure.get().is_none() {
+                other.reach(*epoch, patience);
+            }
         }
     }
 

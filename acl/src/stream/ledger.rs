@@ -8,6 +8,7 @@ use std::{
     cell::Cell,
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque, hash_map::Entry},
+    panic::{self, AssertUnwindSafe},
     sync::{Arc, Weak},
 };
 
@@ -15,7 +16,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Core;
-use crate::endpoint::Endpoint;
+use crate::{Error, endpoint::Endpoint};
 
 /// A share in something that queued work uses.
 pub(crate) type Keep = Arc<dyn Any + Send + Sync>;
@@ -72,7 +73,12 @@ impl Retired {
 impl Drop for Retired {
     #[inline]
     fn drop(&mut self) {
-        self.keeps.clear();
+        for keep in self.keeps.drain(..) {
+            // This may be the thread that serves all futures, or a stream that is half closed.
+            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(keep))) {
+                tracing::error!("dropping a kept value: {}", Error::panicked(&*payload));
+            }
+        }
         let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.keeps)));
     }
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use cann_sys::{ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT};
+use parking_lot::MutexGuard;
 
 use super::{Core, ledger::Watches};
 use crate::{Error, Result, endpoint::Endpoint, group::Group};
@@ -49,9 +50,16 @@ fn is_sync_timeout(error: &Error) -> bool {
 }
 
 impl Mark {
-    /// Blocks until the mark is passed, and retires the work before it.
+    /// Blocks until the mark is passed, and retires the work before it. A `turn` is given up once
+    /// a failure is on record, and before anything is dropped, since a destructor may wait too.
     #[inline]
-    pub(crate) fn wait<S: Signal>(&self, core: &Core, signal: &S, timeout: Duration) -> Result<()> {
+    pub(crate) fn wait<S: Signal>(
+        &self,
+        core: &Core,
+        signal: &S,
+        timeout: Duration,
+        turn: Option<MutexGuard<'_, ()>>,
+    ) -> Result<()> {
         let group = Group::current();
         let blocked = match (&group, self.check(group.as_ref())) {
             (None, Ok(())) => signal.block(milliseconds(timeout)),
@@ -70,7 +78,10 @@ impl Mark {
             (_, Err(poisoned)) => return Err(poisoned),
         };
         match blocked {
-            Ok(()) => self.passed(core, S::REPORTS_FAILURES, PATIENCE),
+            Ok(()) => {
+                drop(turn);
+                self.passed(core, S::REPORTS_FAILURES, PATIENCE)
+            }
             Err(error) => Err(self.failed(core, error, timeout)),
         }
     }

@@ -144,8 +144,8 @@ impl Stream {
                 slot.require_uncaptured("wait for")?;
                 Ok(slot.mark())
             })?;
-            let (_turn, left) = self.core.turn_to_wait(timeout)?;
-            mark.wait(&self.core, self, left)
+            let (turn, left) = self.core.turn_to_wait(timeout)?;
+            mark.wait(&self.core, self, left, turn)
         })
     }
 

@@ -44,6 +44,9 @@ impl<'a> Operand<'a> {
     }
 
     /// Anything else that must outlive the work, such as a tensor descriptor.
+    ///
+    /// The stream's share is dropped on whichever thread sees the work finish. A panic there is
+    /// logged, and goes no further.
     #[inline]
     pub fn keep(value: &'a Arc<impl Any + Send + Sync>) -> Self {
         Self(Use::Kept(value))

@@ -41,7 +41,15 @@ impl Core {
                 return Err(Error::new(ErrorKind::Poisoned, "the stream was dropped"));
             };
             // SAFETY: the stream is open, and closing it needs the lock that is held here.
-            let capture = unsafe { self.device.capture_of(self.handle) }?;
+            let ask = || unsafe { self.device.capture_of(self.handle) };
+            // A capture is ended through its first stream, which need not be this one.
+            let (capture, _prolonged) = match ask()? {
+                None => (None, None),
+                Some(_) => {
+                    let prolonged = self.device.0.captures.prolong();
+                    (ask()?, Some(prolonged))
+                }
+            };
             f(&mut Slot {
                 core: self,
                 ledger,

@@ -5,6 +5,7 @@ mod futures;
 mod graphs;
 mod lifetimes;
 mod order;
+mod upsets;
 
 use std::{fmt::Debug, sync::mpsc, time::Duration};
 
