@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    net::{Deadline, Pulse, lock},
+    net::{Deadline, Pulse, lock, wake},
 };
 
 /// How often the endpoint's thread looks whether the others have stopped leading.
@@ -261,7 +261,7 @@ impl Inner {
 fn unlock(mut inner: Guard<'_>) {
     let woken = std::mem::take(&mut inner.woken);
     drop(inner);
-    woken.into_iter().for_each(Waker::wake);
+    woken.into_iter().for_each(wake);
 }
 
 fn wait<'a>(condvar: &Condvar, inner: Guard<'a>, timeout: Duration) -> Guard<'a> {

@@ -16,6 +16,7 @@ use super::{
     frame::{self, Frame, Reader},
     lock,
     socket::poll,
+    wake,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -239,7 +240,7 @@ impl<M> Shared<M> {
         inbox.alarm = None;
         drop(inbox);
         self.changed.notify_all();
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(wake);
         outcome
     }
 }

@@ -39,9 +39,18 @@ pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::{Mutex, MutexGuard, PoisonError},
+    task::Waker,
+};
 
 /// Locks a mutex whose data stays consistent if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Wakes a future. Heartbeats and other futures depend on this thread, whatever one waker does.
+pub(crate) fn wake(waker: Waker) {
+    let _ = panic::catch_unwind(AssertUnwindSafe(|| waker.wake()));
 }

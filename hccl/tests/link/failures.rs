@@ -1,6 +1,6 @@
 //! Transfers that fail, and peers that fall silent.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use hccl::{
     ErrorKind::{self, Disconnected},
@@ -9,7 +9,7 @@ use hccl::{
     testing::inject_faults,
 };
 
-use crate::{fixture::*, relay::Relay};
+use crate::{fixture::*, relay::Relay, waker::poll_with_fragile_waker};
 
 /// The caller, on device 0, is rank 0 of the link.
 const BREAK_AT_THIRD_BATCH: &str = "break-link rank=0 peer=1 nth=3";
@@ -150,5 +150,18 @@ fn a_failure_while_connecting_is_told_to_the_other_end() -> Result<()> {
         })?;
         assert_works(&near, &a, &b);
     }
+    Ok(())
+}
+
+#[test]
+fn a_waker_that_panics_leaves_the_link_working() -> Result<()> {
+    let (_ends, ours, theirs) = pair(8)?;
+    let mut notification = pin!(theirs.notification_async(PATIENCE));
+    let woken = poll_with_fragile_waker(notification.as_mut());
+    ours.notify(b"first")?;
+    woken.recv_timeout(PATIENCE).unwrap();
+    ours.notify(b"second")?;
+    assert_eq!(pollster::block_on(notification)?, b"first");
+    assert_eq!(theirs.notification(PATIENCE)?, b"second");
     Ok(())
 }

@@ -13,3 +13,4 @@ mod roles;
 mod strangers;
 mod tables;
 mod transfers;
+mod waker;
