@@ -60,6 +60,6 @@ pub mod internal {
     pub use crate::group::{Ambient, Group};
     pub use crate::memory::Span;
     pub use crate::ranks::run_ranks;
-    pub use crate::status::{Status, missing, vendor_message};
+    pub use crate::status::{Status, missing};
     pub use crate::threads::InitGuard;
 }

@@ -30,8 +30,11 @@ pub trait Status: Copy {
     fn meaning(self) -> (ErrorKind, &'static str);
 
     /// Must run on the thread that made the call, which holds CANN's message.
+    ///
+    /// # Safety
+    /// `api` must be a table that the runtime has loaded.
     #[inline]
-    fn check(self, api: &Api, call: &'static str) -> Result<()> {
+    unsafe fn check(self, api: &Api, call: &'static str) -> Result<()> {
         match self.code() {
             0 => Ok(()),
             code => Err(failure(api, call, code, self.meaning())),
@@ -57,7 +60,7 @@ pub fn missing(call: &'static str) -> Error {
 
 /// Takes this thread's message. After a failure that is expected, this keeps its message from
 /// being reported with the next one.
-pub fn vendor_message(api: &Api) -> Option<String> {
+pub(crate) fn vendor_message(api: &Api) -> Option<String> {
     // SAFETY: the call takes no arguments.
     let text = unsafe { api.aclGetRecentErrMsg?() };
     if text.is_null() {

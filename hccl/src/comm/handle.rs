@@ -71,7 +71,8 @@ impl Resource for Handle {
         let mut status = HcclResult::HCCL_SUCCESS;
         // SAFETY: the handle is valid until `destroy`, and `status` is valid for a write.
         unsafe { call!(api, HcclGetCommAsyncError(self.raw.get(), &mut status)) }?;
-        let failure = status.check(api, "HcclGetCommAsyncError");
+        // SAFETY: a device's table is the runtime's.
+        let failure = unsafe { status.check(api, "HcclGetCommAsyncError") };
         failure.map_err(|error| match error.kind() {
             // Work was queued, so this is no refusal that the caller can mend.
             ErrorKind::InvalidInput | ErrorKind::Unsupported => error.with_kind(ErrorKind::Vendor),

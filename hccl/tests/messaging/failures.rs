@@ -2,7 +2,9 @@
 
 use std::{
     env,
+    pin::pin,
     process::{Child, Stdio},
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -11,10 +13,11 @@ use hccl::{
     ErrorKind, Result,
     messaging::{Channel, Config, Endpoint, EventKind},
     ranktable::RankTable,
+    testing,
 };
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::*;
+use crate::{fixture::*, waker::poll_with_fragile_waker};
 
 on_both_transports!(
     a_killed_peer_fails_its_requests,
@@ -183,4 +186,35 @@ fn a_receive_that_has_started_survives_both_ends_closing(transport: &Transport) 
     b.close()?;
     assert!(receive.wait(LONG)? == pattern(4, len));
     closing.join().unwrap()
+}
+
+#[test]
+fn libhccd_keeps_the_buffer_of_a_receive_that_failed_to_start() -> Result<()> {
+    let transport = Transport::hccd();
+    let [a, b] = transport.group(&impatient());
+    let _send = a.isend(vec![1u8; 4], 1, 0)?;
+    let message = b.probe(0, 0, LONG)?;
+    let faults = testing::inject_faults("fail call=HcclImrecv")?;
+    let mut receive = message.recv(vec![0u8; 4])?;
+    drop(faults);
+    let failed = receive.wait(LONG).unwrap_err();
+    assert_eq!(failed.buffer, None);
+    assert_error(failed, ErrorKind::Vendor, "HcclImrecv");
+    Ok(())
+}
+
+#[test]
+fn a_waker_that_panics_leaves_the_endpoint_working() -> Result<()> {
+    let [a, b] = Transport::Tcp.pair();
+    let mut probe = pin!(b.probe_async(0, 0, LONG));
+    let woken = poll_with_fragile_waker(probe.as_mut());
+    let _first = a.isend(vec![1u8], 1, 0)?;
+    woken.recv_timeout(LONG).unwrap();
+    let _second = a.isend(vec![2u8], 1, 1)?;
+    let (done, outcome) = mpsc::channel();
+    let receiver = b.clone();
+    thread::spawn(move || done.send(pollster::block_on(receiver.recv_async::<u8>(0, 1, LONG))));
+    assert_eq!(outcome.recv_timeout(LONG).unwrap()?, [2]);
+    assert_eq!(pollster::block_on(probe)?.len(), 1);
+    Ok(())
 }

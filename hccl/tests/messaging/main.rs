@@ -9,3 +9,5 @@ mod random;
 mod relaunch;
 mod requests;
 mod setup;
+#[path = "../link/waker.rs"]
+mod waker;

@@ -39,7 +39,9 @@ macro_rules! hccd {
 
 fn check(status: impl Status, call: &'static str) -> Result<()> {
     // The message of a failure is in ACL's table, not in libhccd's.
-    HcclResult(status.code().cast_unsigned()).check(Runtime::get()?.api(), call)
+    let api = Runtime::get()?.api();
+    // SAFETY: the table is the runtime's.
+    unsafe { HcclResult(status.code().cast_unsigned()).check(api, call) }
 }
 
 /// A communicator, request or message of the library.
@@ -138,6 +140,8 @@ pub(super) struct Comm<P> {
     transfers: Vec<Transfer<P>>,
     /// The buffers of requests that will never finish. There is no call that cancels one.
     stranded: Vec<Held>,
+    /// Transfers whose start failed, perhaps after the network card was given them.
+    misfired: Vec<Transfer<P>>,
 }
 
 impl<P> Comm<P> {
@@ -181,6 +185,7 @@ impl<P> Comm<P> {
             requests: Vec::new(),
             transfers: Vec::new(),
             stranded: Vec::new(),
+            misfired: Vec::new(),
         })
     }
 
@@ -196,12 +201,12 @@ impl<P> Comm<P> {
         Ok(Box::new(Region(Arc::clone(&self.library), address)))
     }
 
-    /// Fails with `NotReady` while the connection is full.
+    /// Hands the transfer back while the connection is full.
     pub(super) fn send(
         &mut self,
         transfer: Transfer<P>,
         tag: c_int,
-    ) -> Result<(), (Error, Transfer<P>)> {
+    ) -> Result<Option<Transfer<P>>> {
         let (bytes, peer) = (transfer.buffer.bytes(), transfer.peer as c_int);
         let mut request = ptr::null_mut();
         let started = self.library.with(|api, comm, _| {
@@ -215,7 +220,10 @@ impl<P> Comm<P> {
                 )
             }
         });
-        self.keep(started, request, transfer)
+        match started {
+            Err(error) if error.kind() == ErrorKind::NotReady => Ok(Some(transfer)),
+            started => self.keep(started, request, transfer).map(|()| None),
+        }
     }
 
     pub(super) fn probe(&self, peer: usize, tag: c_int) -> Result<Option<Probed>> {
@@ -240,12 +248,7 @@ impl<P> Comm<P> {
         })
     }
 
-    pub(super) fn recv(
-        &mut self,
-        probed: Probed,
-        mut buffer: Held,
-        purpose: P,
-    ) -> Result<(), (Error, Transfer<P>)> {
+    pub(super) fn recv(&mut self, probed: Probed, mut buffer: Held, purpose: P) -> Result<()> {
         let Probed {
             mut message,
             peer,
@@ -275,14 +278,16 @@ impl<P> Comm<P> {
         )
     }
 
+    /// After a failure, the caller must [`abandon`](Self::abandon) the peer.
     fn keep(
         &mut self,
         started: Result<()>,
         request: *mut c_void,
         transfer: Transfer<P>,
-    ) -> Result<(), (Error, Transfer<P>)> {
-        if let Err(error) = started {
-            return Err((error, transfer));
+    ) -> Result<()> {
+        if started.is_err() {
+            self.misfired.push(transfer);
+            return started;
         }
         self.requests.push(Handle(request));
         self.transfers.push(transfer);
@@ -350,9 +355,9 @@ impl<P> Comm<P> {
                 .next()
                 .is_some_and(|transfer| transfer.peer != peer)
         });
-        let abandoned = self
-            .transfers
-            .extract_if(.., |transfer| transfer.peer == peer);
+        let is_theirs = |transfer: &mut Transfer<P>| transfer.peer == peer;
+        let abandoned = (self.transfers.extract_if(.., is_theirs))
+            .chain(self.misfired.extract_if(.., is_theirs));
         let (buffers, purposes): (Vec<_>, _) = abandoned.map(|it| (it.buffer, it.purpose)).unzip();
         self.stranded.extend(buffers);
         purposes
@@ -362,7 +367,8 @@ impl<P> Comm<P> {
 impl<P> Drop for Comm<P> {
     fn drop(&mut self) {
         let mut buffers = mem::take(&mut self.stranded);
-        buffers.extend(self.transfers.drain(..).map(|transfer| transfer.buffer));
+        let unfinished = self.transfers.drain(..).chain(self.misfired.drain(..));
+        buffers.extend(unfinished.map(|transfer| transfer.buffer));
         let mut process = lock(&PROCESS);
         process.live -= 1;
         process.retired.push((Arc::clone(&self.library), buffers));

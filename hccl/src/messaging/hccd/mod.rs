@@ -171,7 +171,9 @@ impl Hccd {
             buffer,
             purpose,
         });
+        // After a failure, the peer would take the next transfer for the one that is missing.
         if line.backlog.len() == 1
+            && !self.doomed.contains_key(&peer)
             && let Err(error) = send_backlog(comm, line, tag)
         {
             self.doom(peer, error);
@@ -202,16 +204,11 @@ impl Hccd {
 
     fn fetch(&mut self, probed: Probed, buffer: Held, purpose: Purpose) {
         self.last_activity = Instant::now();
-        let started = self
-            .comm
-            .as_mut()
-            .map(|comm| comm.recv(probed, buffer, purpose));
-        if let Some(Err((error, transfer))) = started {
-            self.doom(transfer.peer, error.clone());
-            if let Purpose::Request(id) = transfer.purpose {
-                self.notices
-                    .push_back(Notice::Failed(id, error, Some(transfer.buffer)));
-            }
+        let peer = probed.peer;
+        if let Some(comm) = &mut self.comm
+            && let Err(error) = comm.recv(probed, buffer, purpose)
+        {
+            self.doom(peer, error);
         }
     }
 
@@ -290,8 +287,7 @@ impl Hccd {
                 if probed.len != len {
                     return Err(foreign());
                 }
-                let started = comm.recv(probed, Box::new(vec![0u8; len]), purpose);
-                started.map_err(|(error, _)| error)?;
+                comm.recv(probed, Box::new(vec![0u8; len]), purpose)?;
             }
             while let Some((label, probed)) = line.next_message() {
                 let refuse = |why| Error::new(ErrorKind::Refused, format!("the peer {why}"));
@@ -342,12 +338,9 @@ impl Hccd {
 
 fn send_backlog(comm: &mut Comm<Purpose>, line: &mut Line, tag: c_int) -> Result<()> {
     while let Some(transfer) = line.backlog.pop_front() {
-        if let Err((error, transfer)) = comm.send(transfer, tag) {
-            line.backlog.push_front(transfer);
-            return match error.kind() {
-                ErrorKind::NotReady => Ok(()),
-                _ => Err(error),
-            };
+        if let Some(unsent) = comm.send(transfer, tag)? {
+            line.backlog.push_front(unsent);
+            break;
         }
     }
     Ok(())
