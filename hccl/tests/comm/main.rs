@@ -13,6 +13,7 @@ mod reference;
 mod refusals;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;
+mod shuffle;
 
 use std::fmt::Debug;
 
