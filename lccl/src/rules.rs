@@ -3,7 +3,7 @@
 use cann_sys::HcclDataType;
 use hccl::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
 
-use crate::Topology;
+use crate::{Topology, topology::MAX_RANKS};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -38,8 +38,9 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
                 "LCCL is unsupported on {chip}: it has kernels for Atlas A2 and A3, not for {soc}"
             ));
         }
-        // On a chip that this version does not know, LCCL decides.
-        None => return Ok(()),
+        // On a chip that this version does not know, LCCL decides. But its destructor indexes by
+        // the rank, even after it has refused the group.
+        None => (size <= MAX_RANKS, "1 to 128"),
     };
     match size <= PEERS || fits {
         true => Ok(()),

@@ -13,7 +13,7 @@ const DETERMINISTIC: u32 = 1 << 3;
 const QUANTIZED: u32 = 1 << 4;
 const PCIE: u32 = 1 << 9;
 const OVER_40_CORES: u32 = 1 << 16;
-const MAX_RANKS: usize = 128;
+pub(crate) const MAX_RANKS: usize = 128;
 
 /// What LCCL chooses its kernels by: [that of a group](Lccl::topology), or one to ask
 /// [`Lccl::block_count`] about.
