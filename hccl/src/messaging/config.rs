@@ -9,7 +9,6 @@ const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
 /// An [`Endpoint`](super::Endpoint)'s limits, deadlines and pools. The ranks need not agree on them.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Config {
     timeout: Option<Duration>,
     pub(super) peer_timeout: Duration,
@@ -40,6 +39,7 @@ impl Config {
 
     /// How long to wait for all ranks to connect. By default it is the runtime's deadline, which
     /// `HCCL_RS_TIMEOUT_MS` sets.
+    #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
@@ -49,6 +49,7 @@ impl Config {
     ///
     /// Heartbeats come from a thread, so a peer that is merely busy is not silent. Closing or
     /// dropping an endpoint waits this long for unfinished requests.
+    #[must_use]
     pub fn with_peer_timeout(mut self, timeout: Duration) -> Self {
         self.peer_timeout = timeout;
         self
@@ -57,6 +58,7 @@ impl Config {
     /// The largest message, in bytes: 256 MiB, and below 2 GiB.
     ///
     /// Between two ranks the smaller of their limits holds, and the sender gets the error.
+    #[must_use]
     pub fn with_max_message(mut self, bytes: usize) -> Self {
         self.max_message = bytes;
         self
@@ -65,6 +67,7 @@ impl Config {
     /// The unfinished sends to one peer on one tag at which more are refused: 16,384.
     ///
     /// A channel has its credits instead.
+    #[must_use]
     pub fn with_max_pending(mut self, sends: usize) -> Self {
         self.max_pending = sends;
         self
@@ -72,6 +75,7 @@ impl Config {
 
     /// The bytes of unfinished sends to one peer on one tag or channel at which more are refused:
     /// 256 MiB. The last send to be accepted may go past it.
+    #[must_use]
     pub fn with_max_pending_bytes(mut self, bytes: usize) -> Self {
         self.max_pending_bytes = bytes;
         self
@@ -82,6 +86,7 @@ impl Config {
     /// Connecting then makes a one-sided link to each peer that has pools too, which must be on
     /// another card. Such a peer can read and write all of them. The links take their peer
     /// timeout from [`with_peer_timeout`](Self::with_peer_timeout).
+    #[must_use]
     pub fn with_device_pools(mut self, pools: LinkBuilder) -> Self {
         self.pools = Some(pools);
         self
