@@ -178,7 +178,9 @@ impl Runtime {
         let api = self.api;
         match feature {
             Feature::Graphs => api.aclmdlRICaptureBegin.is_some(),
-            Feature::StreamAbort => api.aclrtStreamAbort.is_some(),
+            Feature::StreamAbort => {
+                api.aclrtStreamAbort.is_some() && self.chip() != Some(Chip::Ascend310P)
+            }
             Feature::AsyncErrors => api.HcclGetCommAsyncError.is_some(),
             Feature::PhysicalIds => api.aclrtGetPhyDevIdByLogicDevId.is_some(),
             Feature::OneSided => {

@@ -1,6 +1,11 @@
 //! Lists every page, so that a new one cannot be forgotten.
 
-use std::{env, fmt::Write, fs, path::{self, PathBuf}};
+use std::{
+    env,
+    fmt::Write,
+    fs,
+    path::{self, PathBuf},
+};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=..");

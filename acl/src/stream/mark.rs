@@ -66,9 +66,12 @@ impl Mark {
             (Some(group), Ok(())) if timeout > FIRST_SLICE => {
                 match signal.block(milliseconds(FIRST_SLICE)) {
                     Err(error) if is_sync_timeout(&error) => {
-                        self.poll(signal, group, timeout - FIRST_SLICE)?;
-                        // It returns at once, or gives the vendor's account of the delay.
-                        signal.block(1)
+                        // It returns at once, or gives the vendor's account of the delay. The vendor
+                        // counts whole milliseconds, so 1 can run out even on finished work.
+                        match self.poll(signal, group, timeout - FIRST_SLICE)? {
+                            true => signal.block(milliseconds(FIRST_SLICE)),
+                            false => signal.block(1),
+                        }
                     }
                     outcome => outcome,
                 }
@@ -86,13 +89,17 @@ impl Mark {
         }
     }
 
-    fn poll(&self, signal: &impl Signal, group: &Group, timeout: Duration) -> Result<()> {
+    /// Returns whether the work ended, well or badly, before the timeout.
+    fn poll(&self, signal: &impl Signal, group: &Group, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
-        while start.elapsed() < timeout && matches!(signal.is_set(), Ok(false)) {
+        while matches!(signal.is_set(), Ok(false)) {
+            if start.elapsed() >= timeout {
+                return Ok(false);
+            }
             self.check(Some(group))?;
             thread::sleep(POLL_PAUSE);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Like [`wait`](Self::wait), without blocking.

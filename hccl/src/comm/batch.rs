@@ -2,68 +2,46 @@
 
 use std::ops::Range;
 
-use cann_sys::HcclSendRecvItem;
-
-use super::{Comm, SendRecv, issue::checked_count, point_to_point::send_batch};
+use super::{Comm, SendRecv, issue::checked_count, rounds::Rounds};
 use crate::{Dyn, Operand, Result, SharedBuffer, Stream};
 
 /// Transfers with other ranks, out of one device buffer and into another.
 pub(crate) struct Batch {
     send: SharedBuffer<Dyn>,
     recv: SharedBuffer<Dyn>,
-    items: Items,
+    rounds: Box<Rounds>,
 }
-
-struct Items(Vec<HcclSendRecvItem>);
-
-impl Items {
-    fn as_mut_slice(&mut self) -> &mut [HcclSendRecvItem] {
-        &mut self.0
-    }
-}
-
-// SAFETY: the items' pointers are device addresses within the two buffers, which the host never
-// follows.
-unsafe impl Send for Items {}
 
 impl Batch {
-    pub(crate) fn new(send: &SharedBuffer<Dyn>, recv: &SharedBuffer<Dyn>) -> Self {
-        Self {
-            send: send.clone(),
-            recv: recv.clone(),
-            items: Items(Vec::new()),
+    /// Each transfer is a part of its buffer, and a peer. Both ends leave an empty one out.
+    pub(crate) fn new(
+        send: SharedBuffer<Dyn>,
+        sends: impl IntoIterator<Item = (Range<usize>, usize)>,
+        recv: SharedBuffer<Dyn>,
+        recvs: impl IntoIterator<Item = (Range<usize>, usize)>,
+    ) -> Result<Self> {
+        let mut items = Vec::new();
+        for (part, peer) in sends {
+            checked_count(part.len())?;
+            items.push(SendRecv::send(&send.slice(part)?, peer).to_c());
         }
-    }
-
-    pub(crate) fn send(&mut self, part: Range<usize>, peer: usize) -> Result<()> {
-        let item = SendRecv::send(&self.send.slice(part)?, peer).to_c();
-        self.push(item)
-    }
-
-    pub(crate) fn recv(&mut self, part: Range<usize>, peer: usize) -> Result<()> {
-        let item = SendRecv::recv(&mut self.recv.slice_mut(part)?, peer).to_c();
-        self.push(item)
-    }
-
-    /// Both ends leave an empty transfer out.
-    fn push(&mut self, item: HcclSendRecvItem) -> Result<()> {
-        if checked_count(item.count as usize)? > 0 {
-            self.items.0.push(item);
+        for (part, peer) in recvs {
+            checked_count(part.len())?;
+            items.push(SendRecv::recv(&mut recv.slice_mut(part)?, peer).to_c());
         }
-        Ok(())
+        let rounds = Box::new(items.into_iter().filter(|item| item.count > 0).collect());
+        Ok(Self { send, recv, rounds })
     }
 }
 
 impl Comm {
     /// [`send_recv`](Self::send_recv) with no allocation, however long the batch is.
     pub(crate) fn run_batch(&self, stream: &Stream, batch: &mut Batch) -> Result<()> {
-        let Batch { send, recv, items } = batch;
+        let Batch { send, recv, rounds } = batch;
         let operands = [Operand::input(send), Operand::output(recv)];
-        self.method("send_recv", items.0.len(), || {
+        self.method("send_recv", rounds.len(), || {
             // SAFETY: each item was made of a part of one of the operands.
-            self.issue(stream, &operands, |to| unsafe {
-                send_batch(to, items.as_mut_slice())
-            })
+            self.issue(stream, &operands, |to| unsafe { rounds.enqueue(to) })
         })
     }
 }

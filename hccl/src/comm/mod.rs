@@ -11,6 +11,7 @@ mod point_to_point;
 mod reduce_op;
 mod reduction;
 mod root_info;
+mod rounds;
 mod rules;
 mod splits;
 mod sub_group;

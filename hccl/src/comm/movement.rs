@@ -6,7 +6,7 @@ use cann_sys::{HcclSendRecvItem, HcclSendRecvType, aclrtMemcpyKind};
 use super::{
     Comm,
     issue::{Buffer, Operands},
-    point_to_point::{Items, send_batch},
+    rounds::Rounds,
     rules::Kind,
 };
 use crate::{AnyViewMut, AsView, AsViewMut, ElementOrDyn, Result, Stream};
@@ -131,16 +131,12 @@ impl Comm {
                         remoteRank: peer as u32,
                     };
                     let Some(recv) = recv else {
+                        let own = item(HcclSendRecvType::HCCL_SEND, send.ptr(), root);
                         // SAFETY: `send` holds `count` elements of type `t`.
-                        return unsafe {
-                            send_batch(
-                                to,
-                                &mut [item(HcclSendRecvType::HCCL_SEND, send.ptr(), root)],
-                            )
-                        };
+                        return unsafe { Rounds::from_iter([own]).enqueue(to) };
                     };
                     let part = |rank| recv.span.ptr_at(rank * send.len());
-                    let mut items: Items = (0..self.size)
+                    let mut items: Rounds = (0..self.size)
                         .filter(|&rank| rank != root)
                         .map(|rank| item(HcclSendRecvType::HCCL_RECV, part(rank), rank))
                         .collect();
@@ -148,7 +144,7 @@ impl Comm {
                     let direction = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
                     // SAFETY: `recv` holds a part as long as `send` for each rank.
                     unsafe {
-                        send_batch(to, &mut items)?;
+                        items.enqueue(to)?;
                         call!(
                             to.api,
                             aclrtMemcpyAsync(own, bytes, send.ptr(), bytes, direction, to.stream)

@@ -8,15 +8,11 @@ use smallvec::SmallVec;
 
 use super::{
     Comm,
-    issue::{Buffer, Target, checked_count},
+    issue::{Buffer, checked_count},
+    rounds::{INLINE, Rounds},
     rules::Kind,
 };
 use crate::{AnyView, AnyViewMut, Error, Result, Stream};
-
-/// A batch up to this long takes no heap allocation.
-const INLINE: usize = 32;
-
-pub(super) type Items = SmallVec<[HcclSendRecvItem; INLINE]>;
 
 /// One send or receive of a [`Comm::send_recv`].
 #[doc(alias = "HcclSendRecvItem")]
@@ -127,10 +123,10 @@ impl Comm {
         })
     }
 
-    /// Sends and receives at once, with no transfer waiting for another.
+    /// Sends and receives at once: the sends do not wait for the receives.
     ///
-    /// Each peer must have the counterpart in a `send_recv` of its own. Transfers with one peer pair
-    /// up in order, and a rank may pair them with itself. Empty ones are left out.
+    /// Each peer must have all the counterparts in one `send_recv` of its own. Transfers with one peer
+    /// pair up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
     /// ```
     /// use hccl::SendRecv;
@@ -167,26 +163,8 @@ impl Comm {
             let operands: SmallVec<[_; INLINE]> = moving().map(|t| t.buffer.operand).collect();
             // SAFETY: each item describes all of a buffer, and names a rank of the group.
             self.issue(stream, &operands, |to| unsafe {
-                send_batch(to, &mut moving().map(SendRecv::to_c).collect::<Items>())
+                Rounds::from_iter(moving().map(SendRecv::to_c)).enqueue(to)
             })
         })
-    }
-}
-
-/// # Safety
-/// Each item must describe device memory that the stream keeps.
-pub(super) unsafe fn send_batch(to: Target, items: &mut [HcclSendRecvItem]) -> Result<()> {
-    match u32::try_from(items.len()) {
-        Ok(0) => Ok(()),
-        // SAFETY: the caller vouches for the items, which HCCL reads before it returns.
-        Ok(count) => unsafe {
-            call!(
-                to.api,
-                HcclBatchSendRecv(items.as_mut_ptr(), count, to.comm, to.stream)
-            )
-        },
-        Err(_) => Err(Error::invalid(
-            "a batch holds under 2³² transfers; split it",
-        )),
     }
 }

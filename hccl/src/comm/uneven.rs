@@ -2,7 +2,7 @@
 //!
 //! They are called even with nothing to move, since the peers may have something.
 
-use std::{ffi::c_void, ptr};
+use std::ffi::c_void;
 
 use acl::call;
 
@@ -43,7 +43,7 @@ impl Comm {
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             // SAFETY: `send` holds `own` of type `t`, and `recv` each part of the kept arrays.
             self.issue(stream, &operands, |to| unsafe {
-                let (send, recv) = (or_null(&send, own), or_null(&recv, splits.extent()));
+                let (send, recv) = self.addresses(&send, own, &recv, splits.extent());
                 let (counts, offsets) = arrays(splits);
                 call!(
                     to.api,
@@ -92,7 +92,7 @@ impl Comm {
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             // SAFETY: `recv` holds `own` of type `t`, and `send` each part of the kept arrays.
             self.issue(stream, &operands, |to| unsafe {
-                let (send, recv) = (or_null(&send, splits.extent()), or_null(&recv, own));
+                let (send, recv) = self.addresses(&send, splits.extent(), &recv, own);
                 let ((counts, offsets), own, op) = (arrays(splits), own as u64, op.to_c());
                 call!(
                     to.api,
@@ -161,10 +161,8 @@ impl Comm {
                 stream,
                 &[send.operand, recv.operand, kept[0], kept[1]],
                 |to| unsafe {
-                    let (send, recv) = (
-                        or_null(&send, sent.extent()),
-                        or_null(&recv, received.extent()),
-                    );
+                    let (send, recv) =
+                        self.addresses(&send, sent.extent(), &recv, received.extent());
                     let (s, r) = (arrays(sent), arrays(received));
                     call!(
                         to.api,
@@ -205,10 +203,7 @@ impl Comm {
             let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
             // SAFETY: the buffers hold this rank's row and column of the kept matrix, of type `t`.
             self.issue(stream, &operands, |to| unsafe {
-                // This call refuses null and equal addresses, even for an empty side.
-                let [no_send, no_recv] = self.placeholders.map(|raw| raw.get());
-                let send = if sent == 0 { no_send } else { send.ptr() };
-                let recv = if received == 0 { no_recv } else { recv.ptr() };
+                let (send, recv) = self.addresses(&send, sent, &recv, received);
                 let matrix = matrix.counts.as_ptr().cast();
                 call!(
                     to.api,
@@ -216,6 +211,19 @@ impl Comm {
                 )
             })
         })
+    }
+
+    /// HCCL may refuse null and equal addresses, even for a side that moves nothing.
+    fn addresses(
+        &self,
+        send: &Buffer<'_>,
+        sent: usize,
+        recv: &Buffer<'_>,
+        received: usize,
+    ) -> (*mut c_void, *mut c_void) {
+        let [no_send, no_recv] = self.placeholders.map(|raw| raw.get());
+        let send = if sent == 0 { no_send } else { send.ptr() };
+        (send, if received == 0 { no_recv } else { recv.ptr() })
     }
 
     /// Requires `splits` to suit the group and the argument `name`, and gives this rank's count.
@@ -254,15 +262,6 @@ fn reaches(name: &str, buffer: &Buffer<'_>, extent: usize) -> Result<()> {
             extent,
             format_args!("to hold every part"),
         )),
-    }
-}
-
-/// HCCL takes null for a side that is empty, and may refuse an address that equals the other's.
-fn or_null(buffer: &Buffer<'_>, used: usize) -> *mut c_void {
-    if used == 0 {
-        ptr::null_mut()
-    } else {
-        buffer.ptr()
     }
 }
 

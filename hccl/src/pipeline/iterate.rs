@@ -43,15 +43,16 @@ impl Ring {
     pub(super) fn plan<T: ElementOrDyn>(self, sides: &Sides<T>, index: usize) -> Result<Vec<Op>> {
         let (to, from) = (self.step(index, true), self.step(index, false));
         let (Sides { send, recv, .. }, turn) = (sides, to.turn());
-        let (mut ops, mut batch) = (Vec::new(), Batch::new(&send.erased(), &recv.erased()));
+        let (mut ops, mut sends, mut recvs) = (Vec::new(), Vec::new(), Vec::new());
         for (to, from) in to.ranks().zip(from.ranks()) {
             if to == self.rank {
                 ops.push(Op::Copy(send.tile(turn, to)?, recv.tile(turn, from)?));
             } else {
-                batch.send(send.range(turn, to), to)?;
-                batch.recv(recv.range(turn, from), from)?;
+                sends.push((send.range(turn, to), to));
+                recvs.push((recv.range(turn, from), from));
             }
         }
+        let batch = Batch::new(send.erased(), sends, recv.erased(), recvs)?;
         ops.push(Op::SendRecv(batch));
         Ok(ops)
     }

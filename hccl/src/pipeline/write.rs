@@ -217,19 +217,17 @@ fn swap_writes(
     require_disjoint(all.clone())?;
 
     let [from, to] = [windows.outbound(), windows.inbound()].map(|w| w.clone().into_dyn());
-    let (mut ops, mut batch) = (Vec::new(), Batch::new(&from, &to));
+    let (mut ops, mut sends) = (Vec::new(), Vec::new());
     for write in writes {
         match write.rank == comm.rank() {
             true => ops.push(write.local_copy(windows)?),
-            false => batch.send(write.source.clone(), write.rank)?,
+            false => sends.push((write.source.clone(), write.rank)),
         }
     }
-    for (to, bytes, from) in all {
-        if to == comm.rank() && from != to {
-            batch.recv(bytes, from)?;
-        }
-    }
-    ops.push(Op::SendRecv(batch));
+    let recvs = all
+        .filter(|(to, _, from)| *to == comm.rank() && from != to)
+        .map(|(_, bytes, from)| (bytes, from));
+    ops.push(Op::SendRecv(Batch::new(from, sends, to, recvs)?));
     Ok(ops)
 }
 

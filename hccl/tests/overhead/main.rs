@@ -138,6 +138,13 @@ fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> R
     check("a batch", 1, &mut || {
         comm.send_recv(s, &[SendRecv::send(&x, 1), SendRecv::recv(&mut y, 7)])
     });
+    check("a batch for each send to one peer", 3, &mut || {
+        let [a, b] = [1, 2].map(|peer| {
+            let x = &x;
+            move || SendRecv::send(x, peer)
+        });
+        comm.send_recv(s, &[a(), a(), b(), SendRecv::recv(&mut y, 1), a(), b()])
+    });
     check("barrier", 1, &mut || comm.barrier(s));
     Ok(())
 }

@@ -61,6 +61,7 @@ fn announced(cell: Cell) -> Result<()> {
         let expected = match feature {
             Feature::PhysicalIds => cell.release >= V8_5,
             Feature::OneSided => cell.release >= V8_5 && cell.chip != A950,
+            Feature::StreamAbort => cell.chip != P310,
             Feature::Hccd => cell.release == V8_1,
             _ => true,
         };
