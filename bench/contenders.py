@@ -139,11 +139,10 @@ def build_mpi(mpirun: Path, folder: Path) -> list[Mpi]:
     command.append(f"-Wl,-rpath,{mpirun.parent.parent}/lib")
     output(command, {"OMPI_CC": "cc", "MPICH_CC": "cc"})
     if is_open_mpi:
-        shared_memory = "vader" if int(number[1]) < 5 else "sm"
-        flags = f"--mca pml ob1 --mca btl self,{shared_memory} --mca osc sm"
-        flags += " --mca oob_tcp_if_include lo" + " --allow-run-as-root" * (
-            os.geteuid() == 0
-        )
+        # Open MPI 5's launcher refuses to start if it is confined to loopback.
+        transport = "vader --mca oob_tcp_if_include lo" if int(number[1]) < 5 else "sm"
+        flags = f"--mca pml ob1 --mca osc sm --mca btl self,{transport}"
+        flags += " --allow-run-as-root" * (os.geteuid() == 0)
         return [Mpi(name, [str(mpirun), *flags.split()], program, {}, True)]
     return [
         Mpi(
