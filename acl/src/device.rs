@@ -152,25 +152,23 @@ impl Device {
     #[inline]
     pub fn with_context<R>(self, f: impl FnOnce() -> Result<R>) -> Result<R> {
         let run = || {
-            let _entered = self.enter()?;
+            let current = current_context(self.api());
+            let _entered = match current.is_some() && current == self.0.context.get().copied() {
+                true => None,
+                false => Some(self.enter(current)?),
+            };
             f()
         };
         run().map_err(|error| self.blame(error))
     }
 
-    #[inline]
-    fn enter(self) -> Result<Entered> {
-        let current = current_context(self.api());
-        let mut entered = Entered {
+    fn enter(self, restore: Option<Handle>) -> Result<Entered> {
+        let entered = Entered {
             api: self.api(),
-            restore: None,
+            restore,
             _thread: PhantomData,
         };
-        if current.is_none() || current != self.0.context.get().copied() {
-            entered.restore = current;
-            self.select()?;
-        }
-        Ok(entered)
+        self.select().map(|()| entered)
     }
 
     fn select(self) -> Result<()> {
@@ -233,7 +231,6 @@ struct Entered {
 }
 
 impl Drop for Entered {
-    #[inline]
     fn drop(&mut self) {
         if let Some(context) = self.restore {
             // SAFETY: this was the thread's context a moment ago.

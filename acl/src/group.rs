@@ -30,9 +30,18 @@ impl Group {
             .unwrap_or_default()
     }
 
-    /// Fails if the calling thread's group has.
+    /// Whether the calling thread works for a group.
+    #[inline]
+    pub(crate) fn has_current() -> bool {
+        AMBIENT.try_with(|ambient| ambient.borrow().group.is_some()) == Ok(true)
+    }
+
+    /// Fails if the calling thread's group has. It takes no share, for which all ranks would contend.
+    #[inline]
     pub fn check_current() -> Result<()> {
-        Self::current().map_or(Ok(()), |group| group.check())
+        AMBIENT
+            .try_with(|ambient| ambient.borrow().group.as_ref().map_or(Ok(()), Self::check))
+            .unwrap_or(Ok(()))
     }
 
     /// Runs `f`, which must not panic, as if the calling thread worked for no group.

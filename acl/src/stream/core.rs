@@ -136,6 +136,9 @@ impl Core {
             }
             Ok(())
         });
+        if retired.reached.is_empty() {
+            return;
+        }
         // The spare list goes back first, for the other streams to use.
         let reached = std::mem::take(&mut retired.reached);
         drop(retired);

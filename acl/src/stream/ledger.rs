@@ -4,39 +4,19 @@
 //! synchronize closes it. Seeing that event complete retires everything up to its epoch.
 
 use std::{
-    any::Any,
     cell::Cell,
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque, hash_map::Entry},
+    collections::VecDeque,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, Weak},
 };
 
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::Core;
+use super::{Core, Keep, Share, kept::Kept};
 use crate::{Error, endpoint::Endpoint};
 
-/// A share in something that queued work uses.
-pub(crate) type Keep = Arc<dyn Any + Send + Sync>;
-
-/// An `Arc` that can be told from others without being cloned.
-pub(crate) trait Share: Sync {
-    fn key(&self) -> usize;
-    fn share(&self) -> Keep;
-}
-
-impl<T: Any + Send + Sync> Share for Arc<T> {
-    #[inline]
-    fn key(&self) -> usize {
-        Arc::as_ptr(self).addr()
-    }
-
-    fn share(&self) -> Keep {
-        self.clone()
-    }
-}
+/// How many communicators a stream watches without allocating.
+const WATCHES: usize = 4;
 
 /// A communicator whose failure spoils a stream's work.
 #[derive(Clone)]
@@ -46,7 +26,7 @@ pub(crate) struct Watch {
     pub(crate) upstream: bool,
 }
 
-pub(crate) type Watches = SmallVec<[Watch; 4]>;
+pub(crate) type Watches = SmallVec<[Watch; WATCHES]>;
 
 /// What a retirement frees. It is dropped outside the stream's lock.
 pub(crate) struct Retired {
@@ -73,7 +53,7 @@ impl Retired {
 impl Drop for Retired {
     #[inline]
     fn drop(&mut self) {
-        for keep in self.keeps.drain(..) {
+        while let Some(keep) = self.keeps.pop() {
             // This may be the thread that serves all futures, or a stream that is half closed.
             if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(keep))) {
                 tracing::error!("dropping a kept value: {}", Error::panicked(&*payload));
@@ -85,11 +65,11 @@ impl Drop for Retired {
 
 pub(crate) struct Ledger {
     epoch: u64,
-    /// One entry for each thing kept, with the epoch of its last use.
-    kept: FxHashMap<usize, (u64, Keep)>,
-    /// Each key of `kept` once, at or before its last use, so that a repeated use costs nothing.
-    due: BinaryHeap<Reverse<(u64, usize)>>,
-    watched: SmallVec<[(u64, Watch); 4]>,
+    /// The last epoch that was retired.
+    retired: u64,
+    kept: Kept,
+    /// With the epoch of the last use. A few stay after that is retired, since they tend to return.
+    watched: Vec<(u64, Watch)>,
     /// In epoch `.0`, this stream waited for stream `.1` to finish its epoch `.2`.
     followed: VecDeque<(u64, Arc<Core>, u64)>,
 }
@@ -98,9 +78,9 @@ impl Ledger {
     pub(crate) fn new() -> Self {
         Self {
             epoch: 1,
-            kept: FxHashMap::default(),
-            due: BinaryHeap::new(),
-            watched: SmallVec::new(),
+            retired: 0,
+            kept: Kept::default(),
+            watched: Vec::new(),
             followed: VecDeque::new(),
         }
     }
@@ -114,19 +94,18 @@ impl Ledger {
     #[inline]
     pub(crate) fn close_epoch(&mut self) -> (u64, Watches) {
         self.epoch += 1;
-        let watches = self.watched.iter().map(|(_, watch)| watch.clone());
-        (self.epoch - 1, watches.collect())
+        let mut watches = Watches::new();
+        for (used, watch) in &self.watched {
+            if *used > self.retired {
+                watches.push(watch.clone());
+            }
+        }
+        (self.epoch - 1, watches)
     }
 
     #[inline]
     pub(crate) fn keep(&mut self, item: &(impl Share + ?Sized)) {
-        match self.kept.entry(item.key()) {
-            Entry::Occupied(entry) => entry.into_mut().0 = self.epoch,
-            Entry::Vacant(entry) => {
-                self.due.push(Reverse((self.epoch, *entry.key())));
-                entry.insert((self.epoch, item.share()));
-            }
-        }
+        self.kept.stamp(item, self.epoch);
     }
 
     #[inline]
@@ -154,23 +133,17 @@ impl Ledger {
     }
 
     pub(crate) fn kept(&self) -> impl Iterator<Item = &Keep> {
-        self.kept.values().map(|(_, keep)| keep)
+        self.kept.iter()
     }
 
     /// Gives up what no work after `epoch` uses.
+    #[inline]
     pub(crate) fn retire(&mut self, epoch: u64, retired: &mut Retired) {
-        while let Some(&Reverse((due, key))) = self.due.peek()
-            && due <= epoch
-        {
-            self.due.pop();
-            if let Entry::Occupied(entry) = self.kept.entry(key) {
-                match entry.get().0 {
-                    used if used > epoch => self.due.push(Reverse((used, key))),
-                    _ => retired.keeps.push(entry.remove().1),
-                }
-            }
+        self.retired = self.retired.max(epoch);
+        self.kept.retire(epoch, &mut retired.keeps);
+        if self.watched.len() > WATCHES {
+            self.watched.retain(|(used, _)| *used > epoch);
         }
-        self.watched.retain(|(used, _)| *used > epoch);
         while let Some((_, other, reached)) = self.followed.pop_front_if(|(at, ..)| *at <= epoch) {
             match retired
                 .reached

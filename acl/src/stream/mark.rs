@@ -60,15 +60,13 @@ impl Mark {
         timeout: Duration,
         turn: Option<MutexGuard<'_, ()>>,
     ) -> Result<()> {
-        let group = Group::current();
-        let blocked = match (&group, self.check(group.as_ref())) {
-            (None, Ok(())) => signal.block(milliseconds(timeout)),
-            (Some(group), Ok(())) if timeout > FIRST_SLICE => {
+        let blocked = match self.check_with_thread() {
+            Ok(()) if timeout > FIRST_SLICE && Group::has_current() => {
                 match signal.block(milliseconds(FIRST_SLICE)) {
                     Err(error) if is_sync_timeout(&error) => {
                         // It returns at once, or gives the vendor's account of the delay. The vendor
                         // counts whole milliseconds, so 1 can run out even on finished work.
-                        match self.poll(signal, group, timeout - FIRST_SLICE)? {
+                        match self.poll(signal, timeout - FIRST_SLICE)? {
                             true => signal.block(milliseconds(FIRST_SLICE)),
                             false => signal.block(1),
                         }
@@ -76,9 +74,9 @@ impl Mark {
                     outcome => outcome,
                 }
             }
-            (Some(_), Ok(())) => signal.block(milliseconds(timeout)),
-            (_, Err(_)) if signal.is_set()? => signal.block(milliseconds(FIRST_SLICE)),
-            (_, Err(poisoned)) => return Err(poisoned),
+            Ok(()) => signal.block(milliseconds(timeout)),
+            Err(_) if signal.is_set()? => signal.block(milliseconds(FIRST_SLICE)),
+            Err(poisoned) => return Err(poisoned),
         };
         match blocked {
             Ok(()) => {
@@ -90,13 +88,13 @@ impl Mark {
     }
 
     /// Returns whether the work ended, well or badly, before the timeout.
-    fn poll(&self, signal: &impl Signal, group: &Group, timeout: Duration) -> Result<bool> {
+    fn poll(&self, signal: &impl Signal, timeout: Duration) -> Result<bool> {
         let start = Instant::now();
         while matches!(signal.is_set(), Ok(false)) {
             if start.elapsed() >= timeout {
                 return Ok(false);
             }
-            self.check(Some(group))?;
+            self.check_with_thread()?;
             thread::sleep(POLL_PAUSE);
         }
         Ok(true)
@@ -116,6 +114,12 @@ impl Mark {
     pub(crate) fn check(&self, group: Option<&Group>) -> Result<()> {
         group.map_or(Ok(()), Group::check)?;
         self.endpoints().try_for_each(|endpoint| endpoint.check())
+    }
+
+    /// As [`check`](Self::check), with the calling thread's group.
+    #[inline]
+    fn check_with_thread(&self) -> Result<()> {
+        Group::check_current().and_then(|()| self.check(None))
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 mod close;
 mod core;
+mod kept;
 mod ledger;
 mod mark;
 mod operand;
@@ -13,7 +14,7 @@ use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
 
 pub(crate) use self::core::Core;
 use crate::{Device, Error, Result, device::Handle};
-pub(crate) use ledger::{Keep, Share};
+pub(crate) use kept::{Keep, Share};
 pub(crate) use mark::{Mark, Signal};
 pub use operand::Operand;
 pub(crate) use reclaim::Streams;

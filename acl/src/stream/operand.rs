@@ -4,7 +4,7 @@ use std::{any::Any, ffi::c_void, fmt, ops::Range, ptr, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Slot, ledger::Share};
+use super::{Share, Slot};
 use crate::{
     AnyView, AnyViewMut, Device, Error, Result,
     memory::{Kind, Span},

@@ -3,8 +3,8 @@
 use std::{ffi::c_void, sync::Arc, time::Duration};
 
 use super::{
-    Core, Mark, Operand,
-    ledger::{Ledger, Share},
+    Core, Mark, Operand, Share,
+    ledger::Ledger,
     operand,
 };
 use crate::{CaptureId, Error, ErrorKind, Result, endpoint::Endpoint, memory::Kind};

@@ -120,7 +120,7 @@ impl Comm {
     }
 
     #[inline]
-    fn enqueue(op: Op, stream: &Arc<Stream>) -> Result {
+    fn enqueue(op: Box<Op>, stream: &Arc<Stream>) -> Result {
         let traced = trace::Operation::begin(&op, stream);
         stream.submit(Task::Comm(op))?;
         traced.into_iter().for_each(|traced| traced.end());

@@ -48,12 +48,12 @@ pub(crate) struct Op {
 
 impl Op {
     #[inline]
-    pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Self {
+    pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Box<Self> {
         let fronts = match &mut action {
             Action::Batch(batch) => Transfer::chain(batch, comm.size),
             _ => Fronts::new(),
         };
-        Self {
+        Box::new(Self {
             comm,
             action,
             doom: None,
@@ -61,7 +61,7 @@ impl Op {
             started: false,
             fronts,
             stuck_since: None,
-        }
+        })
     }
 
     /// Gives the operation its place in the communicator's order, as it enters a queue.

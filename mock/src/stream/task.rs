@@ -64,8 +64,8 @@ pub(crate) enum Task {
     /// Holds the stream for a while. It knows its end once it has started.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
-    /// A collective, a send, a receive or a batch.
-    Comm(Op),
+    /// A collective, a send, a receive or a batch. Boxing it costs less than moving it.
+    Comm(Box<Op>),
 }
 
 /// Who would run a task, from the most patient to the least.
