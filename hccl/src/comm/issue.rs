@@ -71,10 +71,11 @@ pub(super) fn wrong_length(name: &str, len: usize, needed: usize, why: fmt::Argu
 pub(super) struct Operands<'a>([Operand<'a>; 2], usize);
 
 impl<'a> Operands<'a> {
+    /// Best called while the buffers are still in registers: a copy from the stack stalls, which
+    /// shows in the binding's benchmark.
     #[inline]
-    pub(super) fn new(sometimes: &Option<Buffer<'a>>, always: &Buffer<'a>) -> Self {
-        // With a `match`, the array is copied twice more, which shows in the binding's benchmark.
-        let second = sometimes.as_ref().unwrap_or(always);
+    pub(super) fn new(sometimes: Option<Buffer<'a>>, always: Buffer<'a>) -> Self {
+        let second = sometimes.unwrap_or(always);
         Self(
             [always.operand, second.operand],
             1 + usize::from(sometimes.is_some()),

@@ -76,7 +76,7 @@ impl Comm {
             // Off the root, HCCL takes null.
             self.issue_counted(
                 stream,
-                &Operands::new(&send, &recv),
+                &Operands::new(send, recv),
                 recv.len(),
                 |to, count| unsafe {
                     let send = send.map_or(std::ptr::null_mut(), |send| send.ptr());
@@ -120,7 +120,7 @@ impl Comm {
             }
             self.issue_counted(
                 stream,
-                &Operands::new(&recv, &send),
+                &Operands::new(recv, send),
                 send.len(),
                 |to, count| {
                     let item = |kind, buf, peer: usize| HcclSendRecvItem {
@@ -185,8 +185,8 @@ impl Comm {
         send: Option<Buffer<'_>>,
         recv: Buffer<'_>,
     ) -> Result<()> {
+        let operands = Operands::new(send, recv);
         self.method("all_gather", recv.len(), || {
-            let operands = Operands::new(&send, &recv);
             let (send, start, count) = self.own_part("recv", &recv, &send)?;
             let t = self.admit_pair(Kind::Exchange, send, &recv)?;
             // SAFETY: `recv` holds `count` of type `t` for each rank, and `send` `count` from `start`.

@@ -44,9 +44,9 @@ impl Comm {
         recv: Buffer<'_>,
         op: ReduceOp,
     ) -> Result<()> {
+        let (operands, send) = (Operands::new(send, recv), send.unwrap_or(recv));
         self.method("all_reduce", recv.len(), || {
-            let (operands, send) = (Operands::new(&send, &recv), send.as_ref().unwrap_or(&recv));
-            let t = self.admit_pair(Kind::AllReduce(op), send, &recv)?;
+            let t = self.admit_pair(Kind::AllReduce(op), &send, &recv)?;
             recv.holds("recv", send.len(), format_args!("as many as send"))?;
             // SAFETY: both buffers hold `count` elements of type `t`.
             self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
@@ -103,8 +103,8 @@ impl Comm {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
+        let (operands, send) = (Operands::new(send, recv), &send.unwrap_or(recv));
         self.method("reduce", recv.len(), || {
-            let (operands, send) = (Operands::new(&send, &recv), send.as_ref().unwrap_or(&recv));
             let t = self.admit_pair(Kind::Reduce(op), send, &recv)?;
             let root = self.peer("the root", root)?;
             let why = format_args!("as many as send, on every rank");
@@ -154,8 +154,8 @@ impl Comm {
         recv: Option<Buffer<'_>>,
         op: ReduceOp,
     ) -> Result<()> {
+        let operands = Operands::new(recv, send);
         self.method("reduce_scatter", send.len(), || {
-            let operands = Operands::new(&recv, &send);
             let (recv, start, count) = self.own_part("send", &send, &recv)?;
             let t = self.admit_pair(Kind::AllReduce(op), &send, recv)?;
             // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from `start`.

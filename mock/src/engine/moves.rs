@@ -5,7 +5,9 @@ use std::{mem::MaybeUninit, ptr};
 use crate::reduce::Combine;
 
 /// Work goes in blocks that stay in the first-level cache.
-const BLOCK: usize = 4096;
+const BLOCK: usize = 8192;
+/// Above the size of the second-level cache, glibc gives up `rep movsb` and copies half as fast.
+const LONGEST_COPY: usize = 256 << 10;
 /// Work on this many bytes, over all ranks, would push its own output out of the cache.
 const UNCACHED_BYTES: usize = 32 << 20;
 
@@ -43,12 +45,18 @@ impl Stores {
     /// As [`copy`](Self::copy), but [`settle`](Self::settle) must follow.
     #[inline]
     unsafe fn copy_unordered(self, from: *const u8, to: *mut u8, bytes: usize) {
+        let apart = from.addr().abs_diff(to.addr()) >= bytes;
         #[cfg(target_arch = "x86_64")]
-        if self == Self::Streaming && from.addr().abs_diff(to.addr()) >= bytes {
+        if self == Self::Streaming && apart {
             // SAFETY: the caller vouches for the ranges, and they are apart.
             return unsafe { stream(from, to, bytes) };
         }
-        if from != to {
+        if bytes > LONGEST_COPY && apart {
+            for at in (0..bytes).step_by(LONGEST_COPY) {
+                // SAFETY: the piece lies within the caller's ranges.
+                unsafe { ptr::copy(from.add(at), to.add(at), LONGEST_COPY.min(bytes - at)) };
+            }
+        } else if from != to {
             // SAFETY: the caller vouches for the ranges, which may overlap.
             unsafe { ptr::copy(from, to, bytes) };
         }
@@ -70,7 +78,7 @@ impl Stores {
     /// All ranges must be mapped.
     pub(super) unsafe fn spread(self, from: *const u8, outputs: &[*mut u8], bytes: usize) {
         let block = if outputs.len() > 1 {
-            4 * BLOCK
+            2 * BLOCK
         } else {
             bytes.max(1)
         };
@@ -155,6 +163,7 @@ unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
         for line in 0..count {
             // SAFETY: the caller vouches for `count` lines, and `to` is aligned.
             unsafe {
+                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(2 * line + 128).cast());
                 let [low, high] = [
                     _mm256_loadu_si256(from.add(2 * line)),
                     _mm256_loadu_si256(from.add(2 * line + 1)),
@@ -188,6 +197,20 @@ mod tests {
     use cann_sys::{HcclDataType, HcclReduceOp};
 
     use super::*;
+
+    #[test]
+    fn a_long_copy_is_whole_whether_or_not_it_overlaps() {
+        let bytes = 2 * LONGEST_COPY + 77;
+        for (from, to) in [(1, bytes + 3), (0, 5), (5, 0)] {
+            let mut memory: Vec<u8> = (0..2 * bytes + 4).map(|at| (at % 251) as u8).collect();
+            let mut expected = memory.clone();
+            expected.copy_within(from..from + bytes, to);
+            let start = memory.as_mut_ptr();
+            // SAFETY: both ranges lie within `memory`.
+            unsafe { Stores::Cached.copy(start.add(from), start.add(to), bytes) };
+            assert!(memory == expected, "from {from} to {to}");
+        }
+    }
 
     #[test]
     fn streaming_stores_give_what_cached_ones_do_at_any_alignment() {

@@ -1,14 +1,14 @@
 //! What a stream runs.
 
 use std::{
-    fmt, ptr,
+    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{Stall, Stream, event::Event};
 use crate::{
-    engine::Op,
+    engine::{Op, Stores},
     error::{Fail, Result},
     memory::{Access, Span},
 };
@@ -110,7 +110,7 @@ impl Task {
             Self::Copy { to, from } => {
                 from.check_live().and(to.check_live())?;
                 // SAFETY: both spans are mapped, and are of one length.
-                unsafe { ptr::copy(from.host, to.host, to.bytes) };
+                unsafe { Stores::Cached.copy(from.host, to.host, to.bytes) };
             }
             Self::Fill { to, byte } => {
                 to.check_live()?;
