@@ -2,11 +2,7 @@
 
 use std::{ffi::c_void, sync::Arc, time::Duration};
 
-use super::{
-    Core, Mark, Operand, Share,
-    ledger::Ledger,
-    operand,
-};
+use super::{Core, Mark, Operand, Share, ledger::Ledger, operand};
 use crate::{CaptureId, Error, ErrorKind, Result, endpoint::Endpoint, memory::Kind};
 
 /// An open stream, locked, with its device selected.
