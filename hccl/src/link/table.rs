@@ -4,14 +4,13 @@
 //! Once its devices are connected, the lower rank passes the higher an invitation through HCCL: the
 //! address and a fresh secret of the control channel.
 
-use std::{net::SocketAddr, ptr};
+use std::net::SocketAddr;
 
 use acl::{
     Device, call,
     testing::{awaited, signal},
 };
 use cann_sys::{HcclMemDesc, HcclMemDescs};
-use rustix::mm::{self, MapFlags, ProtFlags};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -30,6 +29,9 @@ use crate::{
 /// A descriptor starts with its owner's rank and its receiver's. HCCL passes the rest through.
 const RANKS: usize = 8;
 const DESCRIPTOR: usize = size_of::<HcclMemDesc>();
+/// `HcclExchangeMemDesc` writes as many descriptors as the peer sends, whatever the array's length.
+/// A link's peer sends one. This is the room that HCCL gives the same peer in `HcclCommPrepare`.
+const INBOX: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -184,34 +186,6 @@ fn stranger() -> Error {
     Error::new(ErrorKind::Refused, message)
 }
 
-/// Address space for as many descriptors as a peer can announce, since `HcclExchangeMemDesc` writes
-/// them all, whatever the array's length. Pages cost nothing until they are written.
-struct Inbox(*mut HcclMemDesc);
-
-impl Inbox {
-    const BYTES: usize = u32::MAX as usize * DESCRIPTOR;
-
-    fn new() -> Result<Self> {
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::PRIVATE | MapFlags::NORESERVE,
-        );
-        // SAFETY: the kernel chooses the address, so no other mapping is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), Self::BYTES, access, flags) };
-        start.map(|start| Self(start.cast())).map_err(|errno| {
-            Error::io("reserving 2 TiB of address space", errno.into())
-                .with_hint("lift `ulimit -v` and strict overcommit, or use `listen` and `connect`")
-        })
-    }
-}
-
-impl Drop for Inbox {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and nothing points into it.
-        let _ = unsafe { mm::munmap(self.0.cast(), Self::BYTES) };
-    }
-}
-
 /// Swaps one descriptor's worth of JSON with the other rank.
 ///
 /// # Safety
@@ -226,13 +200,14 @@ unsafe fn swap(
     let (rank, peer) = (rank as u32, 1 - rank as u32);
     let mut bytes = [&rank.to_ne_bytes(), &peer.to_ne_bytes(), ours].concat();
     bytes.resize(DESCRIPTOR, b' ');
-    let inbox = Inbox::new()?;
-    let list = |array| HcclMemDescs {
-        array,
-        arrayLength: 1,
+    let mut inbox = vec![0u8; INBOX * DESCRIPTOR];
+    let list = |bytes: &mut [u8]| HcclMemDescs {
+        arrayLength: (bytes.len() / DESCRIPTOR) as u32,
+        array: bytes.as_mut_ptr().cast(),
     };
-    let (mut local, mut remote, mut count) = (list(bytes.as_mut_ptr().cast()), list(inbox.0), 0);
-    // SAFETY: `bytes` is one descriptor, whose alignment is 1, and `inbox` has room for any count.
+    let (mut local, mut remote, mut count) = (list(&mut bytes), list(&mut inbox), 0);
+    // SAFETY: a descriptor's alignment is 1. The peer, which HCCL admitted under this protocol's
+    // name, sends no more than `inbox` holds.
     unsafe {
         call!(
             device.api(),
@@ -246,9 +221,7 @@ unsafe fn swap(
             )
         )
     }?;
-    // SAFETY: the mapping is readable, and the call is done with it.
-    let theirs: [u8; DESCRIPTOR] = unsafe { inbox.0.cast::<[u8; DESCRIPTOR]>().read() };
     (count == 1)
-        .then(|| theirs[RANKS..].to_vec())
+        .then(|| inbox[RANKS..DESCRIPTOR].to_vec())
         .ok_or_else(stranger)
 }
