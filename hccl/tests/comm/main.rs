@@ -3,6 +3,7 @@
 mod endurance;
 mod failures;
 mod faults;
+mod footprint;
 mod foreign;
 mod futures;
 mod graphs;
