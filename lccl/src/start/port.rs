@@ -1,6 +1,7 @@
 //! The TCP port on which LCCL's processes find each other.
 
 use std::{
+    hash::{BuildHasher, RandomState},
     io,
     net::{Ipv4Addr, TcpListener},
     ops::Range,
@@ -34,10 +35,14 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    /// Claims `wanted`, or else any domain.
+    /// Claims `wanted`, or else any domain. The search starts at random, because the late ranks of a
+    /// group that has failed still come to its port, and would fail the next group there.
     pub(super) fn new(wanted: Option<u16>) -> Result<Self> {
         let mut refusal = String::new();
-        for domain in wanted.map_or(SPARE_DOMAINS.start..=SPARE_DOMAINS.end - 1, |d| d..=d) {
+        let mut domains = wanted.map_or_else(|| SPARE_DOMAINS.collect(), |domain| vec![domain]);
+        let first = RandomState::new().hash_one(()) as usize % domains.len();
+        domains.rotate_left(first);
+        for domain in domains {
             let port = of(domain)?;
             match Self::port(port) {
                 Ok(_name) => return Ok(Self { domain, _name }),
@@ -57,4 +62,10 @@ impl Claim {
         TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         Ok(claim)
     }
+}
+
+#[test]
+fn a_domain_that_was_just_given_up_is_not_the_next_choice() {
+    let domains = [(); 8].map(|()| Claim::new(None).unwrap().domain);
+    assert!(domains.iter().any(|&domain| domain != domains[0]));
 }
