@@ -90,8 +90,8 @@ pub(super) fn gather(
 /// promised, so a place that would be written twice is returned as the error.
 pub(super) fn merge(plan: &mut Vec<Extent>, direction: Direction) -> Result<(), usize> {
     match direction {
-        Direction::Put => plan.sort_unstable_by_key(|extent| extent.remote),
-        Direction::Get => plan.sort_unstable_by_key(|extent| extent.local),
+        Direction::Put => sort(plan, |extent| extent.remote),
+        Direction::Get => sort(plan, |extent| extent.local),
     }
     let mut twice = None;
     plan.dedup_by(|next, run| {
@@ -105,6 +105,42 @@ pub(super) fn merge(plan: &mut Vec<Extent>, direction: Direction) -> Result<(), 
         follows
     });
     twice.map_or(Ok(()), Err)
+}
+
+/// Sorting is most of a long plan's cost. Blocks are spread over their cache, so dealing them into
+/// buckets by their high bits leaves little to compare.
+fn sort(plan: &mut Vec<Extent>, key: impl Fn(&Extent) -> usize + Copy) {
+    const BUCKETS: usize = 4096;
+    let len = plan.len();
+    if len < BUCKETS || plan.is_sorted_by_key(key) {
+        return plan.sort_unstable_by_key(key);
+    }
+    let (low, high) = (plan.iter().map(key)).fold((usize::MAX, 0), |(low, high), at| {
+        (low.min(at), high.max(at))
+    });
+    let shift = (high - low).ilog2().saturating_sub(BUCKETS.ilog2() - 1);
+    let bucket = |extent: &Extent| (key(extent) - low) >> shift;
+
+    let mut ends = [0; BUCKETS];
+    plan.iter().for_each(|extent| ends[bucket(extent)] += 1);
+    let mut start = 0;
+    for end in &mut ends {
+        start += std::mem::replace(end, start);
+    }
+    // The copy goes in the plan's own spare room, which a warm link already has.
+    plan.extend_from_within(..);
+    let (dealt, copy) = plan.split_at_mut(len);
+    for extent in copy {
+        let end = &mut ends[bucket(extent)];
+        dealt[*end] = *extent;
+        *end += 1;
+    }
+    plan.truncate(len);
+    let mut start = 0;
+    for end in ends {
+        plan[start..end].sort_unstable_by_key(key);
+        start = end;
+    }
 }
 
 #[cfg(test)]
@@ -131,6 +167,24 @@ mod tests {
         let expected =
             [(10, 0, 6), (20, 6, 1), (16, 9, 1)].map(|(a, b, len)| Extent::new(a, b, len));
         assert_eq!(plan.unwrap(), expected);
+    }
+
+    #[test]
+    fn a_long_plan_sorts_however_its_offsets_are_spread() {
+        let spreads: [fn(usize) -> usize; 4] = [
+            |at| at,
+            |at| at % 2,
+            |at| (1 << 40) + (at << 15),
+            |at| if at == 7 { usize::MAX } else { at },
+        ];
+        for spread in spreads {
+            let extent = |at| Extent::new(spread(at * 7919 % 10_007), 0, 1);
+            let mut plan: Vec<_> = (0..10_007).map(extent).collect();
+            let mut expected = plan.clone();
+            expected.sort_by_key(|extent| extent.local);
+            sort(&mut plan, |extent| extent.local);
+            assert!(plan == expected);
+        }
     }
 
     #[test]
