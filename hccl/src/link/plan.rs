@@ -178,7 +178,7 @@ mod tests {
             |at| if at == 7 { usize::MAX } else { at },
         ];
         for spread in spreads {
-            let extent = |at| Extent::new(spread(at * 7919 % 10_007), 0, 1);
+            let extent = |at: usize| Extent::new(spread(at * 7919 % 10_007), 0, 1);
             let mut plan: Vec<_> = (0..10_007).map(extent).collect();
             let mut expected = plan.clone();
             expected.sort_by_key(|extent| extent.local);
