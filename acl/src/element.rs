@@ -59,7 +59,7 @@ macro_rules! data_types {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DataType {
-            $(#[doc = concat!("[`", stringify!($rust), "`]")] $variant,)*
+            $(#[doc = concat!("`", stringify!($rust), "`")] $variant,)*
         }
 
         impl DataType {
