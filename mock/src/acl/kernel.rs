@@ -99,7 +99,6 @@ fn launch_kernel(
         let span = Span::on_device(access.addr, access.size as usize, stream.device())?;
         Ok(Access {
             span,
-            reads: access.reads != 0,
             writes: access.writes != 0,
         })
     };

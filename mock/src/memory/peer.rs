@@ -46,11 +46,6 @@ impl Peer {
         }))
     }
 
-    #[allow(dead_code)]
-    pub(crate) fn is_alive(&self) -> bool {
-        self.own.is_some() || self.process.is_alive()
-    }
-
     /// The address here of a [`Span::offset`](super::Span::offset) of the peer, valid while `self`
     /// lives. `None` if the peer is dead or does not answer yet.
     #[inline]

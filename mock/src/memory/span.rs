@@ -31,10 +31,8 @@ unsafe impl Sync for Span {}
 
 /// How a task uses a range.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code)]
 pub(crate) struct Access {
     pub(crate) span: Span,
-    pub(crate) reads: bool,
     pub(crate) writes: bool,
 }
 
@@ -154,7 +152,6 @@ impl Span {
     pub(crate) fn read(self) -> Access {
         Access {
             span: self,
-            reads: true,
             writes: false,
         }
     }
@@ -162,7 +159,6 @@ impl Span {
     pub(crate) fn written(self) -> Access {
         Access {
             span: self,
-            reads: false,
             writes: true,
         }
     }

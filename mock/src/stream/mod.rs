@@ -75,7 +75,7 @@ pub(crate) struct Stream {
 }
 
 thread_local! {
-static RECENT: Recent<Stream> = const { Recent::new() };
+    static RECENT: Recent<Stream> = const { Recent::new() };
     /// The streams that this thread has enqueued on since it last waited.
     static FED: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
 }

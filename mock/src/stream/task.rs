@@ -77,18 +77,6 @@ pub(super) enum Runner {
 }
 
 impl Task {
-    #[allow(dead_code)]
-    /// Visits every range of this process's memory that the task reads or writes.
-    pub(crate) fn accesses(&self, mut visit: impl FnMut(Access)) {
-        match self {
-            Self::Copy { to, from } => [from.read(), to.written()].into_iter().for_each(visit),
-            Self::Fill { to, .. } => visit(to.written()),
-            Self::Job(job) => job.accesses().iter().copied().for_each(visit),
-            Self::Comm(op) => op.accesses(visit),
-            Self::Record(..) | Self::Wait(_) | Self::Await(..) | Self::Delay(..) => {}
-        }
-    }
-
     /// The least patient thread that may run it.
     #[inline]
     pub(super) fn runner(&self) -> Runner {
