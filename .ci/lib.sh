@@ -1,4 +1,4 @@
-# Installers that the steps share. Everything goes under $CI_CACHE, or to the system through apt.
+# What the steps share. The installers put everything under $CI_CACHE, or to the system through apt.
 set -euo pipefail
 
 export CI_CACHE="${CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/hccl-rs-ci}"
@@ -32,3 +32,7 @@ need_pip() {
     fi
     "$CI_CACHE/venv/bin/pip" install -q "$@"
 }
+
+# A step says this once it has compiled into a folder of its own. `.ci/run` does that much of it
+# early, with the CPU time that the other steps leave.
+end_of_build() { [ -z "${CI_BUILD_ONLY:-}" ] || exit 0; }
