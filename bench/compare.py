@@ -19,6 +19,7 @@ import table
 from contenders import CPUS, ROOT, Failed, Mpi, Ours, build_mpi, installed_mpiruns
 from samples import (
     KIB,
+    LONE_MEMCPY,
     MANY_RANKS,
     MEMCPY,
     MIB,
@@ -130,6 +131,8 @@ def plan(args: argparse.Namespace, ours: Ours, peers: list[Mpi]) -> list[list[Ru
 
     if "memcpy" in args.ops:
         beside_pair(64 * MIB, [Run(peers[0], MEMCPY, [64 * MIB])])
+        if puts := groups.get(Case("put", 2)):
+            puts.append(Run(peers[0], LONE_MEMCPY, [PUT_BYTES]))
     if "16-bit" in args.ops:
         cases = [Case("all-reduce", 2, dtype=dtype) for dtype in ("fp16", "bfp16")]
         beside_pair(4 * MIB, [Run(ours, case, [4 * MIB]) for case in cases])

@@ -43,6 +43,7 @@ class Case:
 
 
 MEMCPY = Case("memcpy", 2)
+LONE_MEMCPY = Case("memcpy", 1)
 WHOLE_JOB = Case("whole job", MANY_RANKS)
 
 

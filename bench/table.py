@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from samples import (
     KIB,
+    LONE_MEMCPY,
     MANY_RANKS,
     MEMCPY,
     MIB,
+    PUT_BYTES,
     SIZES,
     WHOLE_JOB,
     Case,
@@ -40,6 +42,10 @@ def limits(samples: Samples) -> list[Limit]:
     if ours and memcpy:
         what = "64 MiB all-reduce on 2 ranks: time over that of a memcpy on both"
         found.append(Limit(what, ours / memcpy[0], 1.2, True))
+    put = samples.ours(Case("put", 2), PUT_BYTES)
+    if put and (memcpy := samples.fastest_peer(LONE_MEMCPY, PUT_BYTES)):
+        what = "1,024 puts of 32 KiB: bytes per second over one memcpy's"
+        found.append(Limit(what, memcpy[0] / put, 0.8, False))
     for dtype in ("fp16", "bfp16"):
         full = samples.ours(pair, 4 * MIB)
         half = samples.ours(Case("all-reduce", 2, dtype=dtype), 4 * MIB)

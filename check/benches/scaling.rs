@@ -1,6 +1,7 @@
 //! Time and peak memory of reading and checking a dump or a trace, at three sizes of each.
 //!
-//! `cargo bench -p hccl-check`. Each measurement is a fresh process, and the median of five counts.
+//! `cargo bench -p hccl-check`. Each measurement is a fresh process. The sizes take turns, and the
+//! median of seven counts.
 
 #[path = "../tests/checker/algorithms.rs"]
 mod algorithms;
@@ -12,6 +13,8 @@ use std::{env, fs};
 use algorithms::{Queues, assemble, halving_doubling, mesh, ring};
 use hccl_check::{Collective, DumpFormat, Link, Options, Schedule, Trace};
 use serde_json::json;
+
+const ROUNDS: [u32; 3] = [1, 10, 100];
 
 /// Prints the seconds and the peak KiB that checking `file` takes. A trace has no `collective`.
 fn measure(file: &str, collective: Option<Collective>) {
@@ -81,7 +84,7 @@ fn main() {
     {
         return measure(file, serde_json::from_str(collective).unwrap());
     }
-    let file = concat!(env!("CARGO_TARGET_TMPDIR"), "/scaling.txt");
+    let file = |rounds| format!("{}/scaling-{rounds}.txt", env!("CARGO_TARGET_TMPDIR"));
     println!(
         "{:<28}{:>10}{:>10}{:>10}  growth in time, memory",
         "input", "steps", "ms", "MiB"
@@ -97,21 +100,23 @@ fn main() {
         ("trace, 8 ranks", &trace),
     ];
     for (name, build) in cases {
-        let mut before: Option<(f64, f64)> = None;
-        for rounds in [1, 10, 100] {
+        let mut sizes = ROUNDS.map(|rounds| {
             let (text, steps, collective) = build(rounds);
-            fs::write(file, text).unwrap();
+            fs::write(file(rounds), text).unwrap();
             let mut child = Command::new(env::current_exe().unwrap());
-            child.args([
-                "measure",
-                file,
-                &serde_json::to_string(&collective).unwrap(),
-            ]);
-            let mut samples = [(); 5].map(|()| {
-                serde_json::from_slice::<(f64, f64)>(&child.output().unwrap().stdout).unwrap()
-            });
+            let collective = serde_json::to_string(&collective).unwrap();
+            child.args(["measure", &file(rounds), &collective]);
+            (child, steps, Vec::<(f64, f64)>::new())
+        });
+        for _ in 0..7 {
+            for (child, _, samples) in &mut sizes {
+                samples.push(serde_json::from_slice(&child.output().unwrap().stdout).unwrap());
+            }
+        }
+        let mut before: Option<(f64, f64)> = None;
+        for (_, steps, mut samples) in sizes {
             samples.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (ms, mib) = (samples[2].0 * 1e3, samples[2].1 / 1024.0);
+            let (ms, mib) = (samples[3].0 * 1e3, samples[3].1 / 1024.0);
             let growth = before
                 .replace((ms, mib))
                 .map(|(t, m)| format!("  {:.1}x, {:.1}x", ms / t, mib / m));
@@ -121,5 +126,7 @@ fn main() {
             );
         }
     }
-    fs::remove_file(file).unwrap();
+    for rounds in ROUNDS {
+        fs::remove_file(file(rounds)).unwrap();
+    }
 }
