@@ -52,7 +52,9 @@ fn a_future_that_expires_poisons_the_communicator() -> Result<()> {
     let comms = pair()?;
     let stream = comms[0].device().new_stream()?;
     comms[0].barrier(&stream)?;
-    let hasty = stream.completion()?.with_timeout(Duration::from_millis(300));
+    let hasty = stream
+        .completion()?
+        .with_timeout(Duration::from_millis(300));
     fails(pollster::block_on(hasty), Timeout, &["rank 1"]);
     fails(comms[0].barrier(&stream), Poisoned, &["300ms"]);
     Ok(())
