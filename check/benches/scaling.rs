@@ -116,7 +116,8 @@ fn main() {
         let mut before: Option<(f64, f64)> = None;
         for (_, steps, mut samples) in sizes {
             samples.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (ms, mib) = (samples[3].0 * 1e3, samples[3].1 / 1024.0);
+            let (seconds, kib) = samples[samples.len() / 2];
+            let (ms, mib) = (seconds * 1e3, kib / 1024.0);
             let growth = before
                 .replace((ms, mib))
                 .map(|(t, m)| format!("  {:.1}x, {:.1}x", ms / t, mib / m));

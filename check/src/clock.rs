@@ -93,32 +93,24 @@ fn same(a: &Tree, b: &Tree) -> bool {
 
 /// The larger of each pair of counters: one of the two trees itself where that is the answer.
 fn joined(a: &Tree, b: &Tree) -> Tree {
-    match (a.as_deref(), b.as_deref()) {
+    let (node, is_a, is_b) = match (a.as_deref(), b.as_deref()) {
         (Some(Node::Leaf(x)), Some(Node::Leaf(y))) if !same(a, b) => {
-            // With no early exit, the comparison is vectorised.
-            let covers =
-                |x: &[u32], y: &[u32]| x.iter().zip(y).fold(true, |all, (x, y)| all & (x >= y));
-            if covers(y, x) {
-                b.clone()
-            } else if covers(x, y) {
-                a.clone()
-            } else {
-                Some(Rc::new(Node::Leaf(array::from_fn(|i| x[i].max(y[i])))))
-            }
+            let ticks = array::from_fn(|i| x[i].max(y[i]));
+            (Node::Leaf(ticks), ticks == *x, ticks == *y)
         }
         (Some(Node::Branch(x)), Some(Node::Branch(y))) if !same(a, b) => {
             let children = array::from_fn(|i| joined(&x[i], &y[i]));
             let is = |side: &[Tree]| children.iter().zip(side).all(|(new, old)| same(new, old));
-            if is(y) {
-                b.clone()
-            } else if is(x) {
-                a.clone()
-            } else {
-                Some(Rc::new(Node::Branch(children)))
-            }
+            let (is_a, is_b) = (is(x), is(y));
+            (Node::Branch(children), is_a, is_b)
         }
-        (None, _) => b.clone(),
-        _ => a.clone(),
+        (None, _) => return b.clone(),
+        _ => return a.clone(),
+    };
+    match (is_a, is_b) {
+        (_, true) => b.clone(),
+        (true, _) => a.clone(),
+        _ => Some(Rc::new(node)),
     }
 }
 
