@@ -10,7 +10,7 @@ use cann_sys::*;
 use crate::{
     entry::{Arg, Bind, In},
     error::{Fail, Result},
-    memory::{Access, Span},
+    memory::Span,
     stream::{Job, Stream, Task},
 };
 
@@ -38,7 +38,7 @@ impl Drop for User {
 
 struct Kernel {
     name: String,
-    accesses: Vec<Access>,
+    spans: Vec<Span>,
     function: unsafe extern "C" fn(*mut c_void, *const *mut c_void) -> i32,
     user: User,
 }
@@ -48,8 +48,8 @@ impl Job for Kernel {
         format!("the kernel {:?}", self.name)
     }
 
-    fn accesses(&self) -> &[Access] {
-        &self.accesses
+    fn spans(&self) -> &[Span] {
+        &self.spans
     }
 
     fn may_block(&self) -> bool {
@@ -57,11 +57,7 @@ impl Job for Kernel {
     }
 
     fn run(&self) -> Result {
-        let addresses: Vec<_> = self
-            .accesses
-            .iter()
-            .map(|access| access.span.host.cast())
-            .collect();
+        let addresses: Vec<_> = self.spans.iter().map(|span| span.host.cast()).collect();
         // SAFETY: the user gave the function for this pointer and for one address per access.
         match unsafe { (self.function)(self.user.0, addresses.as_ptr()) } {
             0 => Ok(()),
@@ -96,17 +92,13 @@ fn launch_kernel(
         None => return Err(null("accesses")),
     };
     let check = |access: &hcclMockAccess| {
-        let span = Span::on_device(access.addr, access.size as usize, stream.device())?;
-        Ok(Access {
-            span,
-            writes: access.writes != 0,
-        })
+        Span::on_device(access.addr, access.size as usize, stream.device())
     };
-    let accesses = declared.iter().map(check).collect::<Result<_>>()?;
+    let spans = declared.iter().map(check).collect::<Result<_>>()?;
     let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
     stream.submit(Task::Job(Arc::new(Kernel {
         name,
-        accesses,
+        spans,
         function,
         user,
     })))
@@ -119,7 +111,7 @@ impl Job for HostFunction {
         "a host function".into()
     }
 
-    fn accesses(&self) -> &[Access] {
+    fn spans(&self) -> &[Span] {
         &[]
     }
 

@@ -15,7 +15,7 @@ use crate::{
     entry::{Bind, In},
     error::{Fail, Result},
     hccl::{self, invalid, runtime},
-    memory::Access,
+    memory::Span,
     platform::Chip,
     reduce::size_of_type,
     settings::settings,
@@ -263,7 +263,7 @@ impl Job for Batch {
     }
 
     /// Freeing a region revokes its grant, which is checked instead.
-    fn accesses(&self) -> &[Access] {
+    fn spans(&self) -> &[Span] {
         &[]
     }
 

@@ -10,7 +10,7 @@ use super::{Stall, Stream, event::Event};
 use crate::{
     engine::{Op, Stores},
     error::{Fail, Result},
-    memory::{Access, Span},
+    memory::Span,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
@@ -22,7 +22,7 @@ pub(crate) trait Job: Send + Sync {
     fn name(&self) -> String;
 
     /// This process's memory that it uses. The stream checks that it is still allocated.
-    fn accesses(&self) -> &[Access];
+    fn spans(&self) -> &[Span];
 
     /// Whether it may block, as the user's code may. Then only the stream's worker runs it.
     fn may_block(&self) -> bool;
@@ -114,9 +114,7 @@ impl Task {
                 return Ok(now >= *end.get_or_insert(now + *length));
             }
             Self::Job(job) => {
-                job.accesses()
-                    .iter()
-                    .try_for_each(|access| access.span.check_live())?;
+                job.spans().iter().try_for_each(|span| span.check_live())?;
                 job.run()?;
             }
         }
