@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use crate::{
     error::{Fail, Result},
     handle::Handles,
+    health::{ContextHealth, DeviceHealth},
     os,
     settings::{MAX_DEVICES, settings},
     stream::{self, Stream},
@@ -32,6 +33,7 @@ pub(crate) struct Context {
 struct State {
     device: u32,
     default_stream: AtomicPtr<c_void>,
+    health: Arc<ContextHealth>,
 }
 
 static CONTEXTS: Handles<State> = Handles::new(1);
@@ -93,6 +95,19 @@ impl Context {
         ptr::without_provenance_mut(self.handle)
     }
 
+    pub(crate) fn health(self) -> Result<Arc<ContextHealth>> {
+        let state = CONTEXTS.get(self.handle()).ok_or_else(missing)?;
+        Ok(state.health.clone())
+    }
+
+    /// Clears the failures of all of a device's contexts.
+    pub(crate) fn recover_all(device: u32) {
+        DeviceHealth::of(device).recover();
+        for (_, state) in CONTEXTS.filter(|state| state.device == device) {
+            let _ = state.health.failure.take();
+        }
+    }
+
     pub(crate) fn select(self) {
         CURRENT.set(Some(self));
     }
@@ -102,6 +117,7 @@ impl Context {
         let state = State {
             device,
             default_stream: AtomicPtr::default(),
+            health: ContextHealth::new(device),
         };
         let exhausted = || Fail::new(ACL_ERROR_RT_RESOURCE_ALLOC_FAIL, "too many contexts");
         let handle = CONTEXTS
@@ -130,6 +146,7 @@ impl Context {
             Some((context, _)) => {
                 drop(defaults);
                 context.destroy()?;
+                DeviceHealth::of(device).recover();
             }
             None => {}
         }
@@ -144,6 +161,9 @@ impl Context {
         CONTEXTS.remove(self.handle()).ok_or_else(missing)?;
         for (handle, _) in stream::STREAMS.filter(|stream| stream.context == self) {
             Stream::destroy(handle, true);
+        }
+        if CURRENT.get() == Some(self) {
+            CURRENT.set(None);
         }
         Ok(())
     }

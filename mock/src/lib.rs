@@ -12,6 +12,7 @@ mod faults;
 mod handle;
 mod hccd;
 mod hccl;
+mod health;
 #[doc(hidden)]
 pub mod installed;
 mod lccl;

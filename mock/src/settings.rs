@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     /// If set, it replaces the release's limit on the registered regions of a device.
     pub(crate) regions: Option<u32>,
     pub(crate) faults: Option<Arc<Faults>>,
+    /// Whether to fail as the device does: widely, late, and with no explanation.
+    pub(crate) as_hardware: bool,
 }
 
 impl Settings {
@@ -64,6 +66,14 @@ fn number(text: &str, most: u32) -> Result<u32, String> {
     number.ok_or_else(|| format!("set it to a whole number from 1 to {most}"))
 }
 
+fn is_hardware(mode: &str) -> Result<bool, String> {
+    match mode.to_ascii_lowercase().as_str() {
+        "hardware" => Ok(true),
+        "default" => Ok(false),
+        _ => Err("set it to hardware or default".into()),
+    }
+}
+
 fn release(name: &str) -> Result<Release, String> {
     match (Release::parse(name)?, INSTALLED_AS.get()) {
         (named, Some(&installed)) if named != installed => Err(format!(
@@ -91,6 +101,7 @@ fn read() -> Result<Settings, String> {
         timeout: timeout.map(|milliseconds| Duration::from_millis(milliseconds.into())),
         regions: parsed("HCCL_MOCK_REGIONS", |text| number(text, u32::MAX))?,
         faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
+        as_hardware: parsed("HCCL_MOCK_MODE", is_hardware)?.unwrap_or(false),
     })
 }
 

@@ -19,7 +19,8 @@ typedef struct hcclMockAccess {
     uint32_t writes;
 } hcclMockAccess;
 
-/* host[i] is the CPU address of accesses[i]. A result other than 0 fails the task. */
+/* host[i] is the CPU address of accesses[i]. A result other than 0 fails the task: with that
+ * code if it is one of the runtime's, and else with 507015. */
 typedef int32_t (*hcclMockKernel)(void *user, void *const *host);
 
 /* Runs `kernel` in stream order. release(user) is called exactly once, also on failure. */
@@ -27,12 +28,19 @@ aclError hcclMockLaunchKernel(aclrtStream stream, const char *name, const hcclMo
                               uint32_t count, hcclMockKernel kernel, aclrtCallback release,
                               void *user);
 
+/* Within a kernel that is about to fail: says why, for aclGetRecentErrMsg. */
+aclError hcclMockDescribeFailure(const char *text);
+
 /* Injects faults, in HCCL_MOCK_FAULT's syntax, for the calling thread only. NULL clears them. */
 aclError hcclMockSetFaults(const char *spec);
 
 /* Declare to the trace a synchronisation that the mock cannot see, such as a socket's. */
 void hcclMockTraceSignal(const char *token);
 void hcclMockTraceAwait(const char *token);
+
+/* While `muted` is not 0, the trace leaves out the calling thread's waits and queries. For a library
+ * that looks for failures, and draws no conclusion from what has finished. */
+void hcclMockTraceMute(uint32_t muted);
 
 #ifdef __cplusplus
 }

@@ -9,7 +9,7 @@ use crate::{
     entry::{Bind, Out},
     error::{Fail, Result},
     settings::settings,
-    stream::STREAMS,
+    stream::{STREAMS, Stream},
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -52,7 +52,10 @@ fn named(context: aclrtContext) -> Result<Context> {
 }
 
 fn create_context(handle: Out<aclrtContext>, id: i32) -> Result {
-    let context = Context::create(device(id)?)?;
+    let device = device(id)?;
+    // A context's default stream counts against the device's limit.
+    Stream::reserve(device)?;
+    let context = Context::create(device).inspect_err(|_| Stream::unreserve(device))?;
     context.select();
     handle.put(context.handle())
 }
@@ -64,7 +67,9 @@ fn destroy_context(handle: aclrtContext) -> Result {
             "a default context is released by aclrtResetDevice",
         ));
     }
-    context.destroy()
+    context.destroy()?;
+    Stream::unreserve(context.device);
+    Ok(())
 }
 
 fn physical_id(logical: i32, physical: Out<i32>) -> Result {
@@ -117,9 +122,15 @@ fn synchronize(milliseconds: i32) -> Result {
 
 fn abort_tasks(id: i32, _timeout: u32) -> Result {
     let device = device(id)?;
-    for (_, stream) in STREAMS.filter(|stream| stream.device() == device) {
-        stream.abort_queued();
+    if !settings().chip.aborts_streams() {
+        let message = "this chip cannot abort a device's tasks; reset the device";
+        return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
     }
+    crate::hccl::suspend(device);
+    for (_, stream) in STREAMS.filter(|stream| stream.device() == device) {
+        stream.restart();
+    }
+    Context::recover_all(device);
     Ok(())
 }
 

@@ -32,8 +32,8 @@ pub(super) fn install(api: &mut Api) {
 }
 
 fn create(event: Out<aclrtEvent>, flags: u32, style: Style) -> Result {
-    Context::current()?;
-    event.put(Event::create(flags & ACL_EVENT_TIME_LINE != 0, style)?)
+    let timed = flags & ACL_EVENT_TIME_LINE != 0;
+    event.put(Event::create(Context::current()?, timed, style)?)
 }
 
 fn query(event: aclrtEvent, status: Out<aclrtEventRecordedStatus>) -> Result {

@@ -5,6 +5,7 @@ use std::ptr;
 use cann_sys::*;
 
 use crate::{
+    context::Context,
     entry::{Arg, Bind, Out},
     error::{Fail, Result},
     stream::{
@@ -22,7 +23,13 @@ pub(super) fn install(api: &mut Api) {
     api.aclmdlRIExecuteAsync(|graph, stream| {
         Capture::graph(graph)?.replay(&Stream::current(stream)?)
     });
-    api.aclmdlRIDestroy(|graph| Capture::graph(graph).map(|_| drop(GRAPHS.remove(graph))));
+    api.aclmdlRIDestroy(destroy);
+}
+
+fn destroy(graph: aclmdlRI) -> Result {
+    Capture::graph(graph)?.require_context(Context::current()?)?;
+    GRAPHS.remove(graph);
+    Ok(())
 }
 
 fn begin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> Result {

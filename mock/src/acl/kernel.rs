@@ -1,6 +1,7 @@
 //! The user's code on a stream: stand-in kernels and host functions.
 
 use std::{
+    cell::Cell,
     ffi::{c_char, c_void},
     sync::Arc,
 };
@@ -17,6 +18,15 @@ use crate::{
 pub(super) fn install(api: &mut Api) {
     api.hcclMockLaunchKernel(launch_kernel);
     api.aclrtLaunchHostFunc(launch_host_function);
+    api.hcclMockDescribeFailure(|text: In<c_char>| {
+        DESCRIPTION.set(Some(text.text().into()));
+        Ok(())
+    });
+}
+
+thread_local! {
+    /// What the kernel that this thread is running has said of its failure.
+    static DESCRIPTION: Cell<Option<String>> = const { Cell::new(None) };
 }
 
 /// The user's pointer, and the function that releases it.
@@ -58,14 +68,21 @@ impl Job for Kernel {
 
     fn run(&self) -> Result {
         let addresses: Vec<_> = self.spans.iter().map(|span| span.host.cast()).collect();
+        let pins = self.spans.iter().map(Span::pin);
+        let _pins = pins.collect::<Result<Vec<_>>>()?;
         // SAFETY: the user gave the function for this pointer and for one address per access.
-        match unsafe { (self.function)(self.user.0, addresses.as_ptr()) } {
-            0 => Ok(()),
-            result => Err(Fail::new(
-                ACL_ERROR_RT_AICORE_EXCEPTION,
-                format!("{} returned {result}", self.name()),
-            )),
-        }
+        let result = unsafe { (self.function)(self.user.0, addresses.as_ptr()) };
+        let description = DESCRIPTION.take();
+        let code = match result {
+            0 => return Ok(()),
+            code @ (107_000..108_000 | 507_000..508_000) => code,
+            _ => ACL_ERROR_RT_AICORE_EXCEPTION,
+        };
+        let message = match description {
+            Some(description) => format!("{} failed: {description}", self.name()),
+            None => format!("{} returned {result}", self.name()),
+        };
+        Err(Fail::new(code, message))
     }
 }
 

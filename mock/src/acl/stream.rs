@@ -1,6 +1,6 @@
 //! Streams.
 
-use std::sync::atomic::Ordering;
+use std::ffi::c_void;
 
 use cann_sys::*;
 
@@ -8,8 +8,9 @@ use crate::{
     context::Context,
     entry::{Bind, Out},
     error::{Fail, Result},
+    platform::Chip,
     settings::settings,
-    stream::Stream,
+    stream::{Stream, Value},
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -31,6 +32,11 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtSynchronizeStreamWithTimeout(|stream, timeout| {
         Stream::lend(stream)?.synchronize(super::timeout(timeout)?)
     });
+    api.aclrtValueWait(|word: Out<c_void>, value, condition, stream| {
+        let stream = Stream::current(stream)?;
+        Value::new(word.as_ptr(), value, &stream)?.queue_wait(condition, &stream)
+    });
+    api.aclrtValueWrite(write_value);
 }
 
 fn create(stream: Out<aclrtStream>) -> Result {
@@ -53,23 +59,37 @@ fn destroy(handle: aclrtStream, force: bool) -> Result {
 }
 
 fn abort(stream: aclrtStream) -> Result {
-    let stream = Stream::lend(stream)?;
+    let stream = Stream::current(stream)?;
     if !settings().chip.aborts_streams() {
         return Err(Fail::new(
             ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
             format!("{stream} runs on, since this chip cannot abort a stream"),
         ));
     }
-    stream.abort();
+    stream.abort(ACL_ERROR_RT_STREAM_ABORT);
     Ok(())
 }
 
-fn set_failure_mode(stream: aclrtStream, mode: u64) -> Result {
-    let stops = mode == u64::from(ACL_STOP_ON_FAILURE);
-    Stream::current(stream)?
-        .stops_on_failure
-        .store(stops, Ordering::Relaxed);
+fn set_failure_mode(handle: aclrtStream, mode: u64) -> Result {
+    let refuse = |message| Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
+    if handle.is_null() && settings().chip == Chip::P310 {
+        return refuse("this chip takes no mode for the null stream");
+    }
+    let stream = Stream::current(handle)?;
+    if mode & 1 == u64::from(ACL_STOP_ON_FAILURE) {
+        stream.set_stop_mode();
+    } else if stream.was_asked_to_stop() {
+        return refuse("stop mode cannot be undone");
+    }
     Ok(())
+}
+
+fn write_value(word: Out<c_void>, value: u64, flag: u32, stream: aclrtStream) -> Result {
+    if flag != 0 {
+        return Err(Fail::invalid(format!("the flag is {flag}, but must be 0")));
+    }
+    let stream = Stream::current(stream)?;
+    Value::new(word.as_ptr(), value, &stream)?.queue_write(&stream)
 }
 
 fn query(stream: aclrtStream, status: Out<aclrtStreamStatus>) -> Result {

@@ -5,7 +5,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::*},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*},
     },
     thread,
     time::{Duration, Instant},
@@ -17,9 +17,10 @@ use parking_lot::Mutex;
 
 use super::{Action, Call, Collective, Kind, Op, region::Region};
 use crate::{
+    context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    memory::{Peer, Span},
+    memory::{Peer, Pin, Span, keep_while},
     os::{self, ProcessId},
     stream::{Stream, Task},
     trace,
@@ -38,6 +39,8 @@ pub(crate) struct Identity {
     pub(crate) timeout: Option<Duration>,
     /// Whether nothing runs behind a failed operation, as behind a kernel that never ends.
     pub(crate) stops_stream: bool,
+    /// Whether the AI CPU runs its operations. HCCL then sets stop mode.
+    pub(crate) on_ai_cpu: bool,
 }
 
 pub(crate) struct Comm {
@@ -47,6 +50,9 @@ pub(crate) struct Comm {
     /// The same on every rank, and different for every group.
     pub(crate) id: u64,
     pub(crate) faults: Option<Arc<Faults>>,
+    /// The context of its first operation.
+    pub(crate) context: OnceCell<Context>,
+    pub(crate) is_suspended: AtomicBool,
     pub(super) region: Region,
     pub(super) processes: Box<[ProcessId]>,
     peers: Box<[OnceCell<Arc<Peer>>]>,
@@ -84,6 +90,8 @@ impl Comm {
                     .flat_map(u64::to_le_bytes),
             ),
             faults: faults::current(),
+            context: OnceCell::new(),
+            is_suspended: AtomicBool::new(false),
             peers: processes.iter().map(|_| OnceCell::new()).collect(),
             messages: processes.iter().map(|_| Default::default()).collect(),
             region,
@@ -103,6 +111,9 @@ impl Comm {
     #[inline]
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
+        if self.identity.on_ai_cpu && !stream.health.stops.load(Relaxed) {
+            stream.health.stops.store(true, SeqCst);
+        }
         let mut op = Op::new(self, action);
         if let Some(faults) = op.comm.faults.clone() {
             op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
@@ -180,17 +191,25 @@ impl Comm {
         outcome
     }
 
-    /// After the group has failed, waits until no peer can still touch this rank's buffers.
-    pub(super) fn retreat(&self) {
+    /// After the group has failed, waits until no peer can still touch this rank's buffers. If a
+    /// peer is frozen in mid-copy, `pins` keep them from a new owner until it has finished.
+    pub(super) fn retreat(self: &Arc<Self>, pins: Vec<Pin>) {
         let start = Instant::now();
-        for rank in (0..self.size).filter(|&rank| rank != self.rank) {
-            while self.region.seat(rank).working.0.load(SeqCst)
-                && self.processes[rank as usize].is_alive()
-                && start.elapsed() < RETREAT
-            {
-                thread::sleep(Duration::from_micros(200));
+        while self.has_working_peer() {
+            if start.elapsed() >= RETREAT {
+                let comm = self.clone();
+                return keep_while(pins, move || comm.has_working_peer());
             }
+            thread::sleep(Duration::from_micros(200));
         }
+    }
+
+    fn has_working_peer(&self) -> bool {
+        (0..self.size).any(|rank| {
+            rank != self.rank
+                && self.region.seat(rank).working.0.load(SeqCst)
+                && self.processes[rank as usize].is_alive()
+        })
     }
 }
 

@@ -202,6 +202,16 @@ fn died(region: &Region, rank: u32) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_REMOTE, message)
 }
 
+/// HCCL tells all ranks if they disagree. One that dies or fails is only missed at the timeout.
+fn as_seen_by_peers(cause: Fail, deadline: Instant) -> Fail {
+    if !crate::settings::settings().as_hardware || cause.code() == HcclResult::HCCL_E_PARA.0 as i32
+    {
+        return cause;
+    }
+    std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
+    Fail::hccl(HcclResult::HCCL_E_TIMEOUT, "the group did not form in time")
+}
+
 fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) -> Result {
     let (header, size) = (region.header(), region.size);
     let process = |rank| ProcessId(region.seat(rank).process.load(SeqCst));
@@ -213,7 +223,7 @@ fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) ->
         if formed() {
             return Ok(());
         }
-        failure?;
+        failure.map_err(|cause| as_seen_by_peers(cause, deadline))?;
         header.bell.sleep(
             ticket,
             SLICE.min(deadline.saturating_duration_since(Instant::now())),

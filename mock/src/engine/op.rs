@@ -10,12 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
+use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, ACL_ERROR_RT_VECTOR_CORE_TIMEOUT};
 
 use super::{Collective, Comm, Transfer, transfer::Fronts};
 use crate::{
     error::{Fail, Result},
     memory::Access,
+    settings::settings,
+    stream::Task,
 };
 
 /// With a CPU each, ranks poll this often before they yield.
@@ -41,6 +43,8 @@ pub(crate) struct Op {
     pub(super) doom: Option<Fail>,
     pub(super) ticket: u64,
     started: bool,
+    /// Whether it failed by a cause on its own device, which hardware notices too.
+    failed_here: bool,
     fronts: Fronts,
     /// When it was first found to be stuck.
     pub(super) stuck_since: Option<Instant>,
@@ -59,6 +63,7 @@ impl Op {
             doom: None,
             ticket: 0,
             started: false,
+            failed_here: false,
             fronts,
             stuck_since: None,
         })
@@ -130,6 +135,7 @@ impl Op {
             if !self.has_turn() {
                 return Ok(false);
             }
+            self.failed_here = self.doom.is_some() && !comm.identity.stops_stream;
             self.doom
                 .take()
                 .map_or_else(|| self.check_not_destroyed(), Err)?;
@@ -166,9 +172,24 @@ impl Op {
     pub(crate) fn fail(&self, cause: Fail) -> Fail {
         let first = self.comm.fail(cause);
         if self.started {
-            self.comm.retreat();
+            let mut pins = Vec::new();
+            self.accesses(|access| pins.extend(access.span.pin()));
+            self.comm.retreat(pins);
         }
         first
+    }
+
+    /// The task that hangs in place of this failed one, unless hardware would notice the failure.
+    pub(crate) fn unnoticed(&self) -> Option<Task> {
+        let identity = &self.comm.identity;
+        let start = self.stuck_since.unwrap_or_else(Instant::now);
+        let end = identity.timeout.map(|timeout| start + timeout);
+        let code = if identity.stops_stream {
+            ACL_ERROR_RT_VECTOR_CORE_TIMEOUT
+        } else {
+            settings().chip.peer_timeout_code()
+        };
+        (!self.failed_here).then_some(Task::Hang(end, code))
     }
 
     /// Gives the operation up, so that its peers do not wait for it.

@@ -109,6 +109,16 @@ fn strictest() -> u32 {
 }
 
 /// The 950 has two more modes, 5 and 6, but not the host's. Other chips ignore what they lack.
+/// Whether the AI CPU expands operations, given the config's mode.
+pub(crate) fn on_ai_cpu(mode: u32) -> bool {
+    const AI_CPU: u32 = 2;
+    match (mode, variable("HCCL_OP_EXPANSION_MODE")) {
+        (0, Some(mode)) => mode == "AI_CPU",
+        (0, None) => settings().chip == Chip::A3,
+        (mode, _) => mode == AI_CPU,
+    }
+}
+
 fn check_expansion(mode: u32) -> Result {
     match (settings().chip, mode) {
         (Chip::A950, 1 | 7..) => Err(unsupported(format!(
@@ -221,6 +231,7 @@ pub(crate) fn identity(
         name: if given.is_empty() { name } else { given },
         device,
         stops_stream: false,
+        on_ai_cpu: on_ai_cpu(config.hcclOpExpansionMode),
         timeout: settings()
             .timeout
             .or((!timeout.is_zero()).then_some(timeout)),

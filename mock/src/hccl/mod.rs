@@ -6,6 +6,7 @@ pub(crate) mod config;
 mod group;
 mod init;
 mod queries;
+mod suspend;
 pub(crate) mod table;
 mod transfers;
 
@@ -18,6 +19,7 @@ use std::{
 
 use cann_sys::{Api, HcclComm, HcclResult, aclrtStream};
 
+pub(crate) use self::suspend::{require_resumed, suspend};
 use crate::{
     context::Context,
     engine::{Action, Call, Comm},
@@ -38,6 +40,7 @@ pub(crate) fn install(api: &mut Api) {
     group::install(api);
     init::install(api);
     queries::install(api);
+    suspend::install(api);
     transfers::install(api);
 }
 
@@ -123,7 +126,17 @@ impl Communicator {
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
     pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Lent<Stream>> {
-        stream_for(handle, self.comm.identity.device, &self.comm)
+        require_resumed(&self.comm.is_suspended, &self.comm)?;
+        let stream = stream_for(handle, self.comm.identity.device, &self.comm)?;
+        if *self.comm.context.get_or_init(|| stream.context) != stream.context {
+            let message = format!(
+                "{} has streams of its own in another context than {stream}; make all its calls \
+                 in one context",
+                self.comm
+            );
+            return Err(Fail::hccl(HcclResult::HCCL_E_RUNTIME, message));
+        }
+        Ok(stream)
     }
 
     /// Checks a call's count, type, operation and root or peer.

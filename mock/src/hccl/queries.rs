@@ -57,7 +57,9 @@ fn async_error(comm: HcclComm, error: Out<HcclResult>) -> Result {
     if settings().chip == Chip::A950 {
         return Ok(());
     }
-    let Err(cause) = communicator.comm.check() else {
+    // Hardware reports only RDMA errors here, and the mock's collectives use no RDMA.
+    let failure = communicator.comm.check().err();
+    let Some(cause) = failure.filter(|_| !settings().as_hardware) else {
         return error.put(HcclResult::HCCL_SUCCESS);
     };
     cause.report("HcclGetCommAsyncError");

@@ -218,8 +218,8 @@ fn join(start: &Start, rank: i32, size: i32, device: Result<u32>) -> Result<Lcal
             name: start.name.clone(),
             device,
             timeout: settings.timeout,
-            // LCCL has no query for failures, so an event behind one must not complete.
             stops_stream: true,
+            on_ai_cpu: false,
         })
     });
     let meeting = Meeting {

@@ -1,7 +1,7 @@
 //! This process's allocations.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     ffi::c_void,
     ptr,
     sync::atomic::{AtomicU64, Ordering},
@@ -62,6 +62,8 @@ pub(crate) struct Heap {
 struct Book {
     free: FreeList,
     live: BTreeMap<u64, Allocation>,
+    /// By offset, how many pins an allocation has, and the allocation if it has been freed.
+    pinned: BTreeMap<u64, (usize, Option<Allocation>)>,
     used: Vec<usize>,
     last_id: u64,
 }
@@ -80,6 +82,7 @@ pub(crate) fn heap() -> Result<&'static Heap> {
             book: RwLock::new(Book {
                 free: FreeList::new(),
                 live: BTreeMap::new(),
+                pinned: BTreeMap::new(),
                 used: vec![0; MAX_DEVICES as usize],
                 last_id: 0,
             }),
@@ -131,6 +134,7 @@ impl Heap {
     }
 
     fn reserve(&self, place: Place, bytes: usize) -> Result<Allocation> {
+        super::pin::drop_unneeded();
         let (chip, mut book) = (settings().chip, self.book.write());
         let free = match place {
             Place::Device(device) => chip.memory() - book.used[device as usize],
@@ -194,6 +198,40 @@ impl Heap {
         if let Place::Device(device) = allocation.place {
             book.used[device as usize] -= allocation.reserved;
         }
+        match book.pinned.get_mut(&offset) {
+            Some((_, freed)) => *freed = Some(allocation),
+            None => self.recycle(&mut book, allocation),
+        }
+        true
+    }
+
+    /// Pins the allocation `id`, which holds `offset`, and gives its start. `None` if it was freed.
+    pub(super) fn pin(&self, offset: u64, id: u64) -> Option<u64> {
+        let mut book = self.book.write();
+        let (&start, allocation) = book.live.range(..=offset).next_back()?;
+        if allocation.id != id {
+            return None;
+        }
+        book.pinned.entry(start).or_default().0 += 1;
+        Some(start)
+    }
+
+    pub(super) fn unpin(&self, start: u64) {
+        let mut book = self.book.write();
+        let Entry::Occupied(mut pins) = book.pinned.entry(start) else {
+            return;
+        };
+        pins.get_mut().0 -= 1;
+        if pins.get().0 == 0
+            && let (_, Some(freed)) = pins.remove()
+        {
+            self.recycle(&mut book, freed);
+        }
+    }
+
+    /// Makes a freed allocation's memory available again.
+    fn recycle(&self, book: &mut Book, allocation: Allocation) {
+        let offset = allocation.offset;
         let (end, page) = (offset + allocation.reserved as u64, HUGE_PAGE as u64);
         let free = book.free.give(offset..end);
         // Only the huge pages that this has emptied go back. Small buffers come and go too often.
@@ -202,7 +240,6 @@ impl Heap {
         if first < last && allocation.bytes >= HUGE_PAGE / 8 {
             os::discard(&self.window.file, first, last - first);
         }
-        true
     }
 
     /// The offset of a device address or of a pinned host address, and the allocation around it.

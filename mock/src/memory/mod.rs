@@ -7,10 +7,12 @@
 mod free_list;
 mod heap;
 mod peer;
+mod pin;
 mod span;
 mod window;
 
 pub(crate) use heap::{Place, heap};
 
 pub(crate) use peer::Peer;
+pub(crate) use pin::{Pin, keep_while};
 pub(crate) use span::{Access, Span};

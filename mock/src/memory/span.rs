@@ -131,11 +131,15 @@ impl Span {
         {
             return Ok(());
         }
+        Err(self.freed())
+    }
+
+    pub(super) fn freed(&self) -> Fail {
         let message = format!(
             "the memory at {:#x} was freed while work on it was queued; synchronize before freeing",
             self.address
         );
-        Err(Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message))
+        Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message)
     }
 
     /// The `bytes` from `start`, which must lie within this span.

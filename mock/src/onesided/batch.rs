@@ -1,21 +1,25 @@
 //! A batch of puts or gets: its checks, and the task that moves the bytes.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cann_sys::*;
 
 use super::{
     Service,
     connection::Connection,
+    grant::{Grant, Writing},
     internal, not_found,
-    window::{Grant, Window, Windows},
+    window::{Window, Windows},
 };
 use crate::{
     engine::Stores,
     entry::{Bind, In},
     error::{Fail, Result},
     hccl::{self, invalid, runtime},
-    memory::Span,
+    memory::{Span, heap},
     platform::Chip,
     reduce::size_of_type,
     settings::settings,
@@ -58,6 +62,8 @@ struct Batch {
     /// Injected: a failure of the link, and a fault in the local memory.
     doom: Option<Fail>,
     faults_memory: bool,
+    /// How long the device waits for the peer.
+    timeout: Option<Duration>,
 }
 
 // SAFETY: the pointers are into heaps that stay mapped, and are never lent as references.
@@ -92,6 +98,7 @@ fn enqueue(
     stream: aclrtStream,
 ) -> Result {
     let service = Service::get(comm)?;
+    hccl::require_resumed(&service.is_suspended, &service)?;
     let stream = hccl::stream_for(stream, service.device, &service)?;
     if count > MAX_DESCRIPTORS {
         return Err(invalid(format!(
@@ -121,6 +128,7 @@ fn enqueue(
         connection,
         doom: None,
         faults_memory: false,
+        timeout: service.timeout,
     };
     if let Some(faults) = &service.faults {
         batch.doom = faults.strike_operation(&stream, service.rank, |other| other == peer)?;
@@ -200,13 +208,14 @@ impl Batch {
             ..STREAMED_BYTES => Stores::Cached,
             _ => Stores::Streaming,
         };
-        for step in &self.moves {
+        self.write_each(|step| {
             require_grant(step.local.grant, "this rank's")?;
             require_grant(step.remote.grant, "the peer's")?;
             let (from, to) = self.ends(step);
             // SAFETY: each end lies in a window, and both heaps are mapped.
             unsafe { stores.copy(from.start, to.start, step.bytes) };
-        }
+            Ok(())
+        })?;
         self.require_peer()
     }
 
@@ -222,13 +231,26 @@ impl Batch {
 
     /// Hardware leaves anything there. Memory that is no longer exposed may have a new owner.
     fn poison(&self) {
-        for step in &self.moves {
+        let _ = self.write_each(|step| {
             let (_, to) = self.ends(step);
             if to.grant.is_live() {
                 // SAFETY: the destination lies in a window, whose heap is mapped.
                 unsafe { to.start.write_bytes(POISON, step.bytes) };
             }
+            Ok(())
+        });
+    }
+
+    /// Runs `write` for each move, while the owner of its destination knows of the write.
+    fn write_each(&self, write: impl Fn(&Move) -> Result) -> Result {
+        let process = heap()?.process;
+        let destination = |step: &Move| self.ends(step).1.grant;
+        for steps in self.moves.chunk_by(|a, b| destination(a) == destination(b)) {
+            let grant = destination(&steps[0]);
+            let _writing: Writing<'_> = grant.begin_write(process);
+            steps.iter().try_for_each(&write)?;
         }
+        Ok(())
     }
 }
 
@@ -281,5 +303,12 @@ impl Job for Batch {
 
     fn cancel(&self) {
         self.poison();
+    }
+
+    fn unnoticed(&self, cause: &Fail) -> Option<Task> {
+        let is_absent_peer =
+            cause.code() == ACL_ERROR_RT_SUSPECT_REMOTE_ERROR && self.doom.is_none();
+        let end = self.timeout.map(|timeout| Instant::now() + timeout);
+        is_absent_peer.then(|| Task::Hang(end, settings().chip.peer_timeout_code()))
     }
 }

@@ -10,8 +10,10 @@ use cann_sys::*;
 use parking_lot::Mutex;
 
 use super::{
-    Service, internal,
-    window::{Descriptor, Grant, Window, Windows},
+    Service,
+    grant::{Grant, Words},
+    internal,
+    window::{Descriptor, Window, Windows},
 };
 use crate::{
     error::{Fail, Result},
@@ -163,7 +165,7 @@ impl Connection {
             range,
             start: map(memory, range.bytes)?,
             grant: Grant {
-                word: map(word, 8)?.cast(),
+                words: map(word, size_of::<Words>())?.cast(),
                 key: descriptor.key,
             },
         };

@@ -8,6 +8,8 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    thread,
+    time::{Duration, Instant},
 };
 
 use cann_sys::*;
@@ -30,6 +32,8 @@ use crate::{
     platform::{Chip, Release},
     settings::settings,
 };
+
+const FENCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 static REGISTRATIONS: Handles<Registration> = Handles::new(11);
 /// The range and the handle of each, by device, type and address.
@@ -124,21 +128,43 @@ fn registration(handle: *mut c_void) -> Result<Arc<Registration>> {
 }
 
 fn deregister(handle: *mut c_void) -> Result {
+    let registration = registration(handle)?;
     let Registration {
         range,
         device,
         ref bindings,
-        ..
-    } = *registration(handle)?;
+        ref exposure,
+    } = *registration;
     if bindings.load(Relaxed) > 0 {
         return Err(invalid(format!(
             "{range} are still bound to a communicator; call HcclCommUnbindMem first"
         )));
     }
+    if let Some(exposure) = exposure.get() {
+        fence(exposure)?;
+    }
     REGISTRY
         .lock()
         .remove(&(device, range.is_host, range.address));
     REGISTRATIONS.remove(handle);
+    Ok(())
+}
+
+/// Ends all writes by peers. Hardware does that at once; the mock has to wait for a copy to end.
+fn fence(exposure: &Exposure) -> Result {
+    exposure.grant.revoke();
+    let start = Instant::now();
+    while exposure.window.grant.has_writers() {
+        if start.elapsed() >= FENCE_TIMEOUT {
+            let message = format!(
+                "a peer is frozen in the middle of a copy into {}, which the mock cannot \
+                 interrupt; call again when that process has ended or gone on",
+                exposure.window.range
+            );
+            return Err(Fail::hccl(HcclResult::HCCL_E_AGAIN, message));
+        }
+        thread::sleep(Duration::from_micros(200));
+    }
     Ok(())
 }
 

@@ -6,13 +6,14 @@
 mod batch;
 mod connection;
 mod global;
+mod grant;
 mod per_peer;
 mod service;
 mod window;
 
 use cann_sys::{Api, HcclResult};
 
-pub(crate) use self::{service::Service, window::freeing};
+pub(crate) use self::{grant::freeing, service::Service};
 use crate::error::Fail;
 
 pub(crate) fn install(api: &mut Api) {

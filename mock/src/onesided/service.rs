@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     ffi::c_char,
     fmt,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::{Duration, Instant},
 };
 
@@ -18,18 +18,18 @@ use super::{
     window::{Exposure, Windows},
 };
 use crate::{
+    context::Context,
     engine::digest,
     entry::{Bind, In, Out},
     error::{Fail, Result},
     faults::{self, Faults},
     handle::Handles,
-    hccl::{Communicator, config, invalid, refresh_device, table::Table},
+    hccl::{Communicator, config, invalid, refresh_device, runtime, table::Table},
     platform::Chip,
     settings::{settings, variable},
     trace,
 };
 
-const AI_CPU: u32 = 2;
 /// Stands for a wait without end.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 
@@ -46,6 +46,9 @@ pub(crate) struct Service {
     pub(crate) device: u32,
     /// Whether the AI CPU expands a batch, not the host.
     pub(super) on_ai_cpu: bool,
+    /// How long the device waits for a peer. `None` is for ever.
+    pub(super) timeout: Option<Duration>,
+    pub(crate) is_suspended: AtomicBool,
     pub(super) faults: Option<Arc<Faults>>,
     /// By rank, whether it is beyond HCCS.
     far: Vec<bool>,
@@ -71,7 +74,8 @@ pub(super) fn install(api: &mut Api) {
 fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<HcclComm>) -> Result {
     let device = refresh_device()?;
     faults::strike_init(rank)?;
-    let name = config::identity(config.as_ptr(), String::new(), device)?.name;
+    let identity = config::identity(config.as_ptr(), String::new(), device)?;
+    let name = identity.name;
     if name.is_empty() {
         return Err(invalid(
             "hcclCommName is empty; give both peers the same name",
@@ -105,7 +109,9 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         rank,
         size: size as u32,
         device,
-        on_ai_cpu: on_ai_cpu(config::read(config.as_ptr())?.hcclOpExpansionMode),
+        on_ai_cpu: identity.on_ai_cpu,
+        timeout: identity.timeout,
+        is_suspended: AtomicBool::new(false),
         faults: faults::current(),
         far: far(rank, &servers, &super_pods(&table)),
         state: Mutex::default(),
@@ -113,14 +119,6 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
     trace::linked(&service);
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
     handle.put(LINKS.insert(service).ok_or_else(full)?)
-}
-
-fn on_ai_cpu(mode: u32) -> bool {
-    match (mode, variable("HCCL_OP_EXPANSION_MODE")) {
-        (0, Some(mode)) => mode == "AI_CPU",
-        (0, None) => settings().chip == Chip::A3,
-        (mode, _) => mode == AI_CPU,
-    }
 }
 
 /// By rank, the index of its super pod, if the table lists one.
@@ -161,6 +159,11 @@ impl Service {
         LINKS.get(handle)
     }
 
+    /// Every [`link`](Self::link).
+    pub(crate) fn links() -> impl Iterator<Item = Arc<Self>> {
+        LINKS.filter(|_| true).into_iter().map(|(_, link)| link)
+    }
+
     /// The service of any communicator.
     pub(crate) fn get(handle: HcclComm) -> Result<Arc<Self>> {
         if let Some(link) = Self::link(handle) {
@@ -175,7 +178,9 @@ impl Service {
                 rank: comm.rank,
                 size: comm.size,
                 device: comm.identity.device,
-                on_ai_cpu: on_ai_cpu(0),
+                on_ai_cpu: comm.identity.on_ai_cpu,
+                timeout: comm.identity.timeout,
+                is_suspended: AtomicBool::new(false),
                 faults: comm.faults.clone(),
                 far: far(comm.rank, &communicator.topology.servers, &[]),
                 state: Mutex::default(),
@@ -187,6 +192,11 @@ impl Service {
     /// Destroys the [`link`](Self::link) behind `handle`.
     pub(crate) fn destroy(&self, handle: HcclComm) -> Result {
         refresh_device()?;
+        if self.on_ai_cpu {
+            // It launches a kernel in the thread's context.
+            let health = Context::current().and_then(Context::health);
+            health.and_then(|health| health.check()).map_err(runtime)?;
+        }
         if let Some(bound) = self.state.lock().bound.values().next() {
             return Err(invalid(format!(
                 "{} are still bound to {self}; call HcclCommUnbindMem first",

@@ -1,30 +1,18 @@
 //! Memory that is exposed, and the views that ranks have of it.
-//!
-//! Each exposure has a word in its owner's heap, which holds a random key for as long as access is
-//! granted. So a peer in any process learns of a revocation without a message.
 
-use std::{
-    collections::BTreeMap,
-    ffi::c_void,
-    fmt, ptr,
-    sync::atomic::{AtomicU64, Ordering::SeqCst},
-};
+use std::{collections::BTreeMap, fmt, ptr};
 
 use cann_sys::*;
-use parking_lot::Mutex;
 
-use super::internal;
+use super::{
+    grant::{Grant, OwnGrant},
+    internal,
+};
 use crate::{
     error::{Fail, Result},
     memory::{Place, Span, heap},
     os::{self, HUGE_PAGE},
 };
-
-/// Set in a key's word after a memory fault, until the memory is remapped.
-const FAULTED: u64 = 1;
-
-/// The grants of this process, by allocation and key.
-static GRANTS: Mutex<BTreeMap<(u64, u64), Grant>> = Mutex::new(BTreeMap::new());
 
 /// A range of addresses, as its owner registered it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,44 +52,6 @@ impl fmt::Display for Range {
         )
     }
 }
-
-/// The right to reach some memory. Its holder keeps the word's heap mapped.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Grant {
-    pub(super) word: *const AtomicU64,
-    pub(super) key: u64,
-}
-
-impl Grant {
-    fn word(&self) -> &AtomicU64 {
-        // SAFETY: the word is aligned, and mapped. If it was freed, it holds something else.
-        unsafe { &*self.word }
-    }
-
-    pub(super) fn is_live(self) -> bool {
-        self.word().load(SeqCst) & !FAULTED == self.key
-    }
-
-    /// Whether it is live, and has no fault that awaits a remap.
-    pub(super) fn is_sound(self) -> bool {
-        self.word().load(SeqCst) == self.key
-    }
-
-    pub(super) fn set_faulted(self, faulted: bool) {
-        let (sound, faulty) = (self.key, self.key | FAULTED);
-        let (from, to) = if faulted {
-            (sound, faulty)
-        } else {
-            (faulty, sound)
-        };
-        let _ = self.word().compare_exchange(from, to, SeqCst, SeqCst);
-    }
-}
-
-// SAFETY: the word is reached only atomically.
-unsafe impl Send for Grant {}
-// SAFETY: as above.
-unsafe impl Sync for Grant {}
 
 /// Exposed memory of any rank, as this process reaches it.
 #[derive(Clone, Copy)]
@@ -226,7 +176,7 @@ impl Descriptor {
 pub(super) struct Exposure {
     pub(super) window: Window,
     memory: Span,
-    word: Span,
+    pub(super) grant: OwnGrant,
 }
 
 impl Exposure {
@@ -240,25 +190,17 @@ impl Exposure {
             false => Span::on_device(address, range.bytes, device),
         };
         let expose = |memory: Span| {
-            let (heap, key) = (heap()?, os::random()? & !FAULTED | 2);
-            heap.share()?;
-            let word = Span::find(heap.allocate(Place::Host, 8)?, 8)?.expect("it is pinned");
-            let grant = Grant {
-                word: word.host.cast(),
-                key,
-            };
-            grant.word().store(key, SeqCst);
-            GRANTS.lock().insert((memory.allocation, key), grant);
-            let start = memory.host;
+            heap()?.share()?;
+            let grant = OwnGrant::new(memory)?;
             let window = Window {
                 range,
-                start,
-                grant,
+                start: memory.host,
+                grant: grant.grant,
             };
             Ok(Self {
                 window,
                 memory,
-                word,
+                grant,
             })
         };
         (memory.and_then(expose))
@@ -283,29 +225,9 @@ impl Exposure {
             owner,
             target,
             range: self.window.range,
-            offsets: [self.memory.offset, self.word.offset],
+            offsets: [self.memory.offset, self.grant.words.offset],
             key: self.window.grant.key,
         };
         descriptor.encode()
-    }
-}
-
-impl Drop for Exposure {
-    fn drop(&mut self) {
-        let grant = self.window.grant;
-        GRANTS.lock().remove(&(self.memory.allocation, grant.key));
-        grant.word().store(0, SeqCst);
-        let _ = heap().and_then(|heap| heap.free(self.word.host.cast(), true));
-    }
-}
-
-/// Revokes access to the allocation at `address`, so that no peer writes into its successor.
-pub(crate) fn freeing(address: *mut c_void) {
-    let grants = GRANTS.lock();
-    if !grants.is_empty()
-        && let Ok(Some(Span { allocation, .. })) = Span::find(address, 1)
-    {
-        let affected = grants.range((allocation, 0)..(allocation + 1, 0));
-        affected.for_each(|(_, grant)| grant.word().store(0, SeqCst));
     }
 }

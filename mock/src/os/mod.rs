@@ -16,7 +16,7 @@ pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
 pub(crate) use text::Text;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 
 /// The atomics and the futex that [`Bell`] and [`lock`] are built on. The loom model supplies its own.
 mod sync {

@@ -53,6 +53,22 @@ impl Chip {
         }
     }
 
+    /// How many recordings of events can be queued on a device.
+    pub(crate) fn event_ids(self) -> u32 {
+        match self {
+            Self::A1 | Self::P310 => 1023,
+            _ => 65_536,
+        }
+    }
+
+    /// The code with which the device gives up a wait for a peer.
+    pub(crate) fn peer_timeout_code(self) -> i32 {
+        match self {
+            Self::A2 | Self::A3 => cann_sys::ACL_ERROR_RT_FFTS_PLUS_TIMEOUT,
+            _ => cann_sys::ACL_ERROR_RT_TASK_TIMEOUT,
+        }
+    }
+
     /// Whether the manual gives it `aclrtStreamAbort`.
     pub(crate) fn aborts_streams(self) -> bool {
         !matches!(self, Self::A1 | Self::P310)

@@ -37,6 +37,8 @@ fn first_release(call: &str) -> Release {
         | "aclrtGetPhyDevIdByLogicDevId"
         | "aclrtGetStreamAvailableNum"
         | "aclrtLaunchHostFunc"
+        | "aclrtValueWait"
+        | "aclrtValueWrite"
         | "aclsysGetVersionNum"
         | "aclsysGetVersionStr"
         | "HcclAlltoAllVC"

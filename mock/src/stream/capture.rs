@@ -278,15 +278,20 @@ impl Capture {
         Ok(graph)
     }
 
+    pub(crate) fn require_context(&self, context: Context) -> Result {
+        if context == self.context {
+            return Ok(());
+        }
+        let message = format!(
+            "the graph is of another context, on device {}, than this one, on device {}",
+            self.context.device, context.device
+        );
+        Err(Fail::new(ACL_ERROR_RT_MODEL_CONTEXT, message))
+    }
+
     pub(crate) fn replay(&self, stream: &Arc<Stream>) -> Result {
         stream.refuse_if_capturing("given a graph to replay")?;
-        if stream.device() != self.context.device {
-            let message = format!(
-                "the graph is of device {}, so {stream} cannot replay it",
-                self.context.device
-            );
-            return Err(Fail::new(ACL_ERROR_RT_MODEL_CONTEXT, message));
-        }
+        self.require_context(stream.context)?;
         let state = self.state.lock();
         state
             .tasks

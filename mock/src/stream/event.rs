@@ -1,7 +1,10 @@
 //! Events: marks on a stream that the host or another stream can wait for.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -10,11 +13,18 @@ use parking_lot::Mutex;
 
 use super::{Mark, Stream, Task, capture::Capture};
 use crate::{
+    context::Context,
     error::{Fail, Result},
     handle::Handles,
+    health::ContextHealth,
+    settings::{MAX_DEVICES, settings},
 };
 
 pub(crate) static EVENTS: Handles<Event> = Handles::new(3);
+/// How many hardware ids each device has in use. A recording holds one until it is over.
+static IDS_IN_USE: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
+/// How long a recording waits for an id when none is free.
+const ID_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How an event was made, which decides what a stream's wait does before any recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +38,9 @@ pub(crate) enum Style {
 }
 
 pub(crate) struct Event {
+    /// The context that made it, to which the runtime keeps a raw pointer.
+    context: Context,
+    health: Arc<ContextHealth>,
     timed: bool,
     style: Style,
     /// Held while recording, so that the numbers of recordings follow their order.
@@ -62,8 +75,10 @@ impl Latest {
 }
 
 impl Event {
-    pub(crate) fn create(timed: bool, style: Style) -> Result<aclrtEvent> {
+    pub(crate) fn create(context: Context, timed: bool, style: Style) -> Result<aclrtEvent> {
         let event = Self {
+            context,
+            health: context.health()?,
             timed,
             style,
             latest: Mutex::default(),
@@ -87,6 +102,7 @@ impl Event {
             return Ok(());
         }
         let recording = latest.recordings() + 1;
+        self.take_id(stream)?;
         let position = stream.enqueue(Task::Record(self.clone(), recording))?;
         let mark = Mark {
             stream: stream.clone(),
@@ -94,6 +110,33 @@ impl Event {
         };
         (latest.queued, latest.captured) = (Some((recording, mark)), None);
         Ok(())
+    }
+
+    fn ids_in_use(&self) -> &AtomicU32 {
+        &IDS_IN_USE[self.context.device as usize]
+    }
+
+    pub(super) fn free_id(&self) {
+        self.ids_in_use().fetch_sub(1, Relaxed);
+    }
+
+    fn take_id(&self, stream: &Arc<Stream>) -> Result {
+        let most = settings().chip.event_ids();
+        let raise = |count| (count < most).then_some(count + 1);
+        let take = || {
+            self.ids_in_use()
+                .fetch_update(Relaxed, Relaxed, raise)
+                .is_ok()
+        };
+        if take() {
+            return Ok(());
+        }
+        stream.run_until(stream.issued(), Some(ID_TIMEOUT));
+        if take() {
+            return Ok(());
+        }
+        let message = format!("{most} recordings are queued on the device, which has no more ids");
+        Err(Fail::new(ACL_ERROR_RT_NO_EVENT_RESOURCE, message))
     }
 
     /// The capture that `stream` is in, which must be able to take this event.
@@ -107,7 +150,9 @@ impl Event {
         }
     }
 
+    /// Ends a recording, and frees its id.
     pub(super) fn stamp(&self, recording: u64, time: Option<Instant>) {
+        self.free_id();
         let mut stamp = self.stamp.lock();
         if recording > stamp.0 {
             *stamp = (recording, time);
@@ -132,7 +177,7 @@ impl Event {
                     "{stream} is capturing, and cannot wait for an event from outside the capture"
                 ),
             )),
-            (None, Some((_, mark))) => stream.submit(Task::Wait(mark)),
+            (None, Some((_, mark))) => stream.wait_for(mark),
             (None, None) if self.style == Style::Ex => Ok(()),
             (None, None) => Err(Fail::invalid(
                 "the event has not been recorded; record it first, or make it with ACL_EVENT_SYNC",
@@ -164,31 +209,28 @@ impl Event {
         Ok(latest.queued)
     }
 
-    fn check_ran(&self, recording: u64, mark: &Mark) -> Result {
-        let given_up = *self.stamp.lock() == (recording, None);
-        if given_up {
-            Err(mark.stream.cancellation())
-        } else {
-            Ok(())
+    /// The runtime looks at the event's own context before anything else.
+    fn check_context(&self) -> Result {
+        if self.context.health().is_err() {
+            let message = "the event's context was destroyed; destroy a context's events first";
+            return Err(Fail::new(ACL_ERROR_RT_CONTEXT_NULL, message));
         }
+        self.health.check()
     }
 
     pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result {
-        let Some((recording, mark)) = self.mark()? else {
+        self.check_context()?;
+        let Some((_, Mark { stream, position })) = self.mark()? else {
             return Ok(());
         };
-        if !mark.stream.wait(mark.position, timeout) {
-            return Err(mark
-                .stream
-                .timed_out(ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, timeout));
-        }
-        self.check_ran(recording, &mark)
+        stream.wait(position, timeout, ACL_ERROR_RT_EVENT_SYNC_TIMEOUT)?;
+        stream.explain_stop(position)
     }
 
     pub(crate) fn is_complete(&self) -> Result<bool> {
+        self.check_context()?;
         match self.mark()? {
-            Some((_, mark)) if !mark.stream.query(mark.position) => Ok(false),
-            Some((recording, mark)) => self.check_ran(recording, &mark).map(|()| true),
+            Some((_, Mark { stream, position })) => stream.query(position, position),
             None => Ok(true),
         }
     }
@@ -205,5 +247,30 @@ impl Event {
             ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID,
             format!("an event {problem}"),
         ))
+    }
+}
+
+impl Stream {
+    /// Queues a wait for the recording at `mark`. As the runtime does, it leaves out the wait for
+    /// one that the host takes for finished, even if that was discarded.
+    fn wait_for(self: &Arc<Self>, mark: Mark) -> Result {
+        let Mark { stream, position } = &mark;
+        let as_hardware = settings().as_hardware;
+        if !as_hardware && stream.context != self.context {
+            return Err(Fail::new(
+                ACL_ERROR_RT_STREAM_CONTEXT,
+                format!(
+                    "the event is of {stream}, in another context than {self}; such a wait is \
+                     unsupported, and hardware skips it after a failure; use aclrtValueWait"
+                ),
+            ));
+        }
+        let is_skipped = stream.is_discarded(*position)
+            && stream.looks_finished(*position)
+            && (as_hardware || !stream.stopped_before(*position));
+        if is_skipped {
+            return Ok(());
+        }
+        self.submit(Task::Wait(mark))
     }
 }

@@ -4,33 +4,43 @@
 
 pub(crate) mod capture;
 pub(crate) mod event;
+mod failure;
 mod queue;
 mod run;
 mod stall;
 mod task;
+mod value;
+mod wait;
 
 use std::{
     cell::RefCell,
     fmt,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::*},
+        atomic::{AtomicBool, AtomicU32, Ordering::*},
     },
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use cann_sys::*;
 use parking_lot::Mutex;
 pub(crate) use stall::{SharedStall, Stall};
 pub(crate) use task::{Job, Mark, Task};
+pub(crate) use value::Value;
 
-use self::{capture::Capture, queue::Queue, run::Slow, task::Runner};
+use self::{
+    capture::Capture,
+    failure::{ABORT_TIMEOUT, Failures},
+    queue::Queue,
+    run::Slow,
+    task::Runner,
+};
 use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
     handle::{Handles, Lent, Recent},
+    health::ContextHealth,
     settings::{MAX_DEVICES, settings},
 };
 
@@ -45,15 +55,15 @@ pub(crate) static STREAMS: Handles<Stream> = Handles::new(2);
 /// How many streams each device has, apart from default ones.
 static COUNTS: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
 
-/// How long a forced destroy waits for a kernel that is running.
-const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+/// The runtime reads the reports of failed tasks at every so many tasks that it enqueues.
+const TASKS_PER_REPORT_READ: u64 = 64;
 
 pub(crate) struct Stream {
     /// Unique in the process.
     pub(crate) id: u32,
     pub(crate) context: Context,
     pub(crate) is_default: bool,
-    pub(crate) stops_on_failure: AtomicBool,
+    pub(crate) health: Arc<ContextHealth>,
     queue: Queue<Task>,
     worker: Mutex<Option<JoinHandle<()>>>,
     /// The length of the worker's tick, in milliseconds.
@@ -65,11 +75,7 @@ pub(crate) struct Stream {
     stall: Mutex<Option<Stall>>,
     /// The faults under which it was made, and its number among their streams.
     faults: Option<(Arc<Faults>, u64)>,
-    /// The first failure that no synchronize has reported.
-    failure: Mutex<Option<Fail>>,
-    failed: AtomicBool,
-    /// Tasks up to this position are given up. At its maximum, the stream is beyond use.
-    cancel_through: AtomicU64,
+    failures: Failures,
     capture: Mutex<Option<Arc<Capture>>>,
     capturing: AtomicBool,
 }
@@ -83,22 +89,15 @@ thread_local! {
 impl Stream {
     pub(crate) fn create(context: Context, is_default: bool) -> Result<aclrtStream> {
         static LAST_ID: AtomicU32 = AtomicU32::new(0);
-        let exhausted = || {
-            let (device, most) = (context.device, settings().chip.streams());
-            let message = format!("device {device} has all of its {most} streams in use");
-            Fail::new(ACL_ERROR_RT_NO_STREAM_RESOURCE, message)
-        };
+        let health = context.health()?;
         if !is_default {
-            let raise = |count| (count + 1 < settings().chip.streams()).then_some(count + 1);
-            COUNTS[context.device as usize]
-                .fetch_update(Relaxed, Relaxed, raise)
-                .map_err(|_| exhausted())?;
+            Self::reserve(context.device)?;
         }
         let stream = Arc::new(Self {
             id: LAST_ID.fetch_add(1, Relaxed) + 1,
             context,
             is_default,
-            stops_on_failure: AtomicBool::new(false),
+            health,
             queue: Queue::new(),
             worker: Mutex::new(None),
             tick: AtomicU32::new(1),
@@ -109,13 +108,12 @@ impl Stream {
                 let number = faults.number_stream(context.device);
                 (faults, number)
             }),
-            failure: Mutex::new(None),
-            failed: AtomicBool::new(false),
-            cancel_through: AtomicU64::new(0),
+            failures: Failures::new(),
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
         });
-        let handle = STREAMS.insert(stream.clone()).ok_or_else(exhausted)?;
+        let handle = STREAMS.insert(stream.clone());
+        let handle = handle.ok_or_else(|| exhausted(context.device))?;
         let served = stream.clone();
         let worker = thread::Builder::new()
             .name("mock-stream".into())
@@ -126,6 +124,17 @@ impl Stream {
         })?;
         *stream.worker.lock() = Some(worker);
         Ok(handle)
+    }
+
+    /// Counts one more stream against a device's limit.
+    pub(crate) fn reserve(device: u32) -> Result {
+        let raise = |count| (count + 1 < settings().chip.streams()).then_some(count + 1);
+        let raised = COUNTS[device as usize].fetch_update(Relaxed, Relaxed, raise);
+        raised.map(drop).map_err(|_| exhausted(device))
+    }
+
+    pub(crate) fn unreserve(device: u32) {
+        COUNTS[device as usize].fetch_sub(1, Relaxed);
     }
 
     /// How many more streams a device can have.
@@ -140,16 +149,16 @@ impl Stream {
         };
         capture::abandon(&stream);
         if force {
-            stream.abort();
+            stream.abort(ACL_ERROR_RT_STREAM_ABORT);
         }
         stream.queue.close();
         if !stream.is_default {
-            COUNTS[stream.device() as usize].fetch_sub(1, Relaxed);
+            Self::unreserve(stream.device());
         }
         let worker = stream.worker.lock().take();
         let worker = worker.filter(|worker| worker.thread().id() != thread::current().id());
         if let Some(worker) = worker
-            && stream.wait(stream.queue.issued(), force.then_some(ABORT_PATIENCE))
+            && stream.run_until(stream.queue.issued(), force.then_some(ABORT_TIMEOUT))
         {
             let _ = worker.join();
         }
@@ -218,8 +227,9 @@ impl Stream {
     #[inline]
     fn enqueue(self: &Arc<Self>, mut task: Task) -> Result<u64> {
         crate::os::refuse_if_forked()?;
-        if self.cancel_through.load(Relaxed) == u64::MAX {
-            return Err(self.cancellation());
+        if let Err(cause) = self.check() {
+            task.refuse();
+            return Err(cause);
         }
         if let Some((faults, number)) = &self.faults
             && let Some(pause) = faults.jitter(*number, self.queue.issued())
@@ -238,6 +248,9 @@ impl Stream {
         })?;
         if urgent {
             self.queue.kick();
+        }
+        if position.is_multiple_of(TASKS_PER_REPORT_READ) {
+            self.health.device.read_reports();
         }
         let _ = FED.try_with(|fed| {
             let mut fed = fed.borrow_mut();
@@ -262,94 +275,12 @@ impl Stream {
             });
         });
     }
+}
 
-    /// Waits for all that is queued, and reports the first task that failed.
-    #[inline]
-    pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result {
-        self.refuse_if_capturing("synchronized")?;
-        if !self.wait(self.queue.issued(), timeout) {
-            return Err(self.timed_out(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, timeout));
-        }
-        if !self.failed.load(Acquire) {
-            return Ok(());
-        }
-        let mut failure = self.failure.lock();
-        if self.cancel_through.load(Relaxed) == u64::MAX {
-            return failure.clone().map_or(Ok(()), Err);
-        }
-        self.failed.store(false, Relaxed);
-        failure.take().map_or(Ok(()), Err)
-    }
-
-    /// Whether all that is queued has run.
-    pub(crate) fn is_idle(&self) -> Result<bool> {
-        self.refuse_if_capturing("queried")?;
-        Ok(self.query(self.queue.issued()))
-    }
-
-    #[cold]
-    fn timed_out(&self, code: i32, timeout: Option<Duration>) -> Fail {
-        let timeout = timeout.unwrap_or_default();
-        Fail::new(
-            code,
-            format!("{self} is still busy after {timeout:?}: {}", self.explain()),
-        )
-    }
-
-    /// What the stream is doing, as a clause.
-    fn explain(&self) -> String {
-        let slow = self.slow.lock().as_ref().map(|slow| slow.task.clone());
-        let task = self.queue.next().or(slow);
-        task.map_or_else(|| "it is running a task".into(), |task| task.explain())
-    }
-
-    #[cold]
-    fn fail(&self, cause: Fail, task: &Task) {
-        let mut failure = self.failure.lock();
-        failure.get_or_insert(cause);
-        self.failed.store(true, Release);
-        let stops = matches!(task, Task::Comm(op) if op.comm.identity.stops_stream);
-        if stops || self.stops_on_failure.load(Relaxed) {
-            self.cancel_through.store(u64::MAX, Release);
-        }
-    }
-
-    /// Why tasks are being given up.
-    #[cold]
-    fn cancellation(&self) -> Fail {
-        self.failure
-            .lock()
-            .clone()
-            .unwrap_or_else(|| self.aborted())
-    }
-
-    fn aborted(&self) -> Fail {
-        Fail::new(ACL_ERROR_RT_STREAM_ABORT, format!("{self} was aborted"))
-    }
-
-    /// Gives up all work, for good.
-    pub(crate) fn abort(&self) {
-        self.cancel(u64::MAX, self.aborted());
-    }
-
-    /// Gives up the work that is queued. The stream stays usable.
-    pub(crate) fn abort_queued(&self) {
-        let issued = self.queue.issued();
-        if self.queue.completed() < issued {
-            let message = format!("the tasks of device {} were aborted", self.device());
-            self.cancel(issued, Fail::new(ACL_ERROR_RT_DEVICE_TASK_ABORT, message));
-            self.wait(issued, Some(ABORT_PATIENCE));
-        }
-    }
-
-    fn cancel(&self, through: u64, cause: Fail) {
-        let mut failure = self.failure.lock();
-        *failure = Some(cause);
-        self.failed.store(true, Release);
-        self.cancel_through.fetch_max(through, Release);
-        drop(failure);
-        self.queue.kick();
-    }
+fn exhausted(device: u32) -> Fail {
+    let most = settings().chip.streams();
+    let message = format!("device {device} has all of its {most} streams in use");
+    Fail::new(ACL_ERROR_RT_NO_STREAM_RESOURCE, message)
 }
 
 impl fmt::Display for Stream {

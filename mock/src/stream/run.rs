@@ -1,14 +1,17 @@
 //! Running a stream's tasks, on its worker or on a thread that waits for them.
 
 use std::{
-    sync::atomic::Ordering::{Acquire, Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
 use super::{Stream, Task, stall::Board, task::Runner};
-use crate::error::{Fail, Result};
+use crate::{
+    error::{Fail, Result},
+    settings::settings,
+};
 
 /// A task that waits looks this often for an abort, a lost peer or a deadlock, plus two ticks.
 const SLICE: Duration = Duration::from_millis(20);
@@ -47,7 +50,7 @@ pub(super) struct Slow {
 }
 
 impl Stream {
-    pub(super) fn serve(&self) {
+    pub(super) fn serve(self: &Arc<Self>) {
         self.context.select();
         while self.queue.doze(|| self.tick()) {
             self.drain(u64::MAX, Runner::Worker, &mut Deadline::after(None));
@@ -60,7 +63,7 @@ impl Stream {
 
     /// Blocks until the task at `target` is over. Returns `false` at the timeout.
     #[inline]
-    pub(crate) fn wait(&self, target: u64, timeout: Option<Duration>) -> bool {
+    pub(super) fn run_until(self: &Arc<Self>, target: u64, timeout: Option<Duration>) -> bool {
         self.kick_others();
         let mut deadline = Deadline::after(timeout);
         loop {
@@ -76,35 +79,44 @@ impl Stream {
         }
     }
 
-    /// Whether the task at `target` is over. It helps the stream along, but does not block.
-    pub(crate) fn query(&self, target: u64) -> bool {
-        self.drain(
-            target,
-            Runner::Query,
-            &mut Deadline::after(Some(Duration::ZERO)),
-        );
-        let reached = self.queue.completed() >= target;
-        if !reached {
+    /// Helps the stream along towards `target`, without blocking.
+    pub(super) fn run_brief_tasks(self: &Arc<Self>, target: u64) {
+        let mut no_time = Deadline::after(Some(Duration::ZERO));
+        self.drain(target, Runner::Query, &mut no_time);
+        if self.queue.completed() < target {
             self.kick_others();
             self.queue.kick();
         }
-        reached
+    }
+
+    /// Whether the worker is in a kernel or a host function, which nothing can interrupt.
+    pub(super) fn runs_user_code(&self) -> bool {
+        let slow = self.slow.lock();
+        slow.as_ref()
+            .is_some_and(|slow| slow.task.runner() == Runner::Worker)
     }
 
     /// Runs tasks until `target`, the deadline, or one that is for another thread.
     #[inline]
-    fn drain(&self, target: u64, runner: Runner, deadline: &mut Deadline) {
+    fn drain(self: &Arc<Self>, target: u64, runner: Runner, deadline: &mut Deadline) {
         while let Some(mut task) = self.queue.take(target, |task| runner <= task.runner()) {
             let position = self.queue.completed() + 1;
             let traced = crate::trace::Running::begin(self.id, position);
-            let outcome = self.run(&mut task, position, runner, deadline);
+            let mut outcome = self.run(&mut task, position, runner, deadline);
+            if let Err(cause) = &outcome
+                && settings().as_hardware
+                && let Some(hang) = task.unnoticed(cause)
+            {
+                task = hang;
+                outcome = self.run(&mut task, position, runner, deadline);
+            }
             if let Some(traced) = traced {
                 traced.end(self.device(), &outcome);
             }
             match outcome {
                 Ok(true) => {}
                 Ok(false) => return self.queue.put_back(task),
-                Err(cause) => self.fail(cause, &task),
+                Err(cause) => self.fail(cause, &task, position),
             }
             // What the task holds is released before anyone learns that it is over.
             if self.is_slow.load(Relaxed) {
@@ -205,7 +217,7 @@ impl Stream {
 
     #[inline]
     fn give_up(&self, task: &mut Task, position: u64) -> bool {
-        let cancelled = position <= self.cancel_through.load(Acquire);
+        let cancelled = self.is_cancelled(position);
         if cancelled {
             task.cancel(&self.cancellation());
         }

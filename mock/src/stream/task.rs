@@ -6,15 +6,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Stall, Stream, event::Event};
+use super::{
+    Stall, Stream,
+    event::Event,
+    value::{Value, ValueWait},
+};
 use crate::{
     engine::{Op, Stores},
     error::{Fail, Result},
     memory::Span,
+    settings::settings,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
 const BRIEF_BYTES: usize = 64 << 10;
+/// How often a task looks again when nothing would wake it.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Work that runs to its end without waiting for a peer. A graph runs it once per replay.
 pub(crate) trait Job: Send + Sync {
@@ -31,6 +38,11 @@ pub(crate) trait Job: Send + Sync {
 
     /// Runs in place of `run` if the job is given up.
     fn cancel(&self) {}
+
+    /// If hardware would not notice `_cause`, the task that hangs in this job's place.
+    fn unnoticed(&self, _cause: &Fail) -> Option<Task> {
+        None
+    }
 }
 
 /// A position on a stream.
@@ -43,6 +55,35 @@ pub(crate) struct Mark {
 impl Mark {
     pub(crate) fn is_reached(&self) -> bool {
         self.stream.queue.completed() >= self.position
+    }
+
+    /// Whether a stream that waits for the event here goes on. If the event was discarded, the
+    /// device never signals it.
+    fn is_signalled(&self) -> Result<bool> {
+        let is_reached = self.is_reached();
+        if !self.stream.is_discarded(self.position) {
+            return Ok(is_reached);
+        }
+        if settings().as_hardware {
+            return Ok(false);
+        }
+        let subject = format_args!("an event of {} will never be set", self.stream);
+        Err(self.stream.cancellation().about(subject))
+    }
+
+    /// Sleeps until it is reached, or briefly if it already is.
+    fn sleep(&self, timeout: Duration) {
+        if self.is_reached() {
+            std::thread::sleep(timeout.min(POLL_INTERVAL));
+        } else {
+            self.stream.queue.sleep(self.position, timeout);
+        }
+    }
+
+    /// The stall that must end before it is reached.
+    fn stalls(&self) -> Vec<Stall> {
+        let stall = *self.stream.stall.lock();
+        stall.filter(|_| !self.is_reached()).into_iter().collect()
     }
 }
 
@@ -61,6 +102,10 @@ pub(crate) enum Task {
     Wait(Mark),
     /// Waits for an event's recording of this number, which was not yet enqueued.
     Await(Arc<Event>, u64),
+    WriteValue(Value),
+    WaitValue(Box<ValueWait>),
+    /// Waits for a peer that will never come, until the device gives up with this code.
+    Hang(Option<Instant>, i32),
     /// Holds the stream for a while. It knows its end once it has started.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
@@ -107,7 +152,13 @@ impl Task {
             }
             Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
             Self::Comm(op) => return op.poll(),
-            Self::Wait(mark) => return Ok(mark.is_reached()),
+            Self::Wait(mark) => return mark.is_signalled(),
+            Self::WriteValue(value) => value.write()?,
+            Self::WaitValue(wait) => return wait.is_over(),
+            Self::Hang(Some(end), code) if Instant::now() >= *end => {
+                return Err(Fail::new(*code, "a task timed out"));
+            }
+            Self::Hang(..) => return Ok(false),
             Self::Await(event, recording) => return Ok(event.has_run(*recording)),
             Self::Delay(length, end) => {
                 let now = Instant::now();
@@ -134,8 +185,13 @@ impl Task {
     pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         match self {
             Self::Comm(op) => return op.sleep(timeout),
-            Self::Wait(mark) => mark.stream.queue.sleep(mark.position, timeout),
-            Self::Await(..) => std::thread::sleep(timeout.min(Duration::from_millis(1))),
+            Self::Wait(mark) if !mark.is_signalled()? => mark.sleep(timeout),
+            Self::WaitValue(wait) if !wait.is_over()? => match wait.writer() {
+                Some(writer) => writer.sleep(timeout),
+                None => std::thread::sleep(timeout.min(POLL_INTERVAL)),
+            },
+            Self::Await(..) => std::thread::sleep(timeout.min(POLL_INTERVAL)),
+            Self::Hang(..) => std::thread::sleep(timeout),
             Self::Delay(_, Some(end)) => {
                 std::thread::sleep(timeout.min(end.saturating_duration_since(Instant::now())));
             }
@@ -154,6 +210,22 @@ impl Task {
         }
     }
 
+    /// Undoes what was set aside for a task that its stream did not take.
+    pub(super) fn refuse(&self) {
+        if let Self::Record(event, _) = self {
+            event.free_id();
+        }
+    }
+
+    /// If hardware would not notice `cause`, the task that hangs in this one's place.
+    pub(super) fn unnoticed(&self, cause: &Fail) -> Option<Self> {
+        match self {
+            Self::Comm(op) => op.unnoticed(),
+            Self::Job(job) => job.unnoticed(cause),
+            _ => None,
+        }
+    }
+
     /// Tells the task that the stream with this id, on which it is, is stuck.
     pub(super) fn held_up(&self, stall: Stall, stream: u32) {
         if let Self::Comm(op) = self {
@@ -165,10 +237,8 @@ impl Task {
     pub(super) fn watch(&mut self) -> Result<Vec<Stall>> {
         match self {
             Self::Comm(op) => op.watch(),
-            Self::Wait(mark) => {
-                let stall = *mark.stream.stall.lock();
-                Ok(stall.filter(|_| !mark.is_reached()).into_iter().collect())
-            }
+            Self::Wait(mark) => Ok(mark.stalls()),
+            Self::WaitValue(wait) => Ok(wait.writer().map(Mark::stalls).unwrap_or_default()),
             _ => Ok(Vec::new()),
         }
     }
@@ -190,6 +260,15 @@ impl Task {
                 mark.stream,
                 mark.stream.explain()
             ),
+            Self::WaitValue(wait) => match wait.writer() {
+                Some(Mark { stream, .. }) => {
+                    format!(
+                        "it waits for a value from {stream}, where {}",
+                        stream.explain()
+                    )
+                }
+                None => "it waits for a value that no queued task writes".into(),
+            },
             Self::Comm(op) => op.explain(),
             _ => format!("it is running {self}"),
         }
@@ -204,6 +283,9 @@ impl fmt::Display for Task {
             Self::Record(..) => write!(f, "the recording of an event"),
             Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
             Self::Await(..) => write!(f, "a wait for an event that was not yet recorded"),
+            Self::WriteValue(_) => write!(f, "a write of a value"),
+            Self::WaitValue(_) => write!(f, "a wait for a value"),
+            Self::Hang(..) => write!(f, "a wait for a peer"),
             Self::Delay(length, _) => write!(f, "an injected delay of {length:?}"),
             Self::Comm(op) => op.fmt(f),
             Self::Job(job) => f.write_str(&job.name()),

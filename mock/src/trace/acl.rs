@@ -66,6 +66,13 @@ pub(super) fn install(on: &mut Observers) {
     on.aclrtStreamWaitEvent(|call, queue: Queue, event| {
         call.at_entry("wait", queue.with(named(event)))
     });
+    // A word that is written before it is waited for orders two streams as an event does.
+    on.aclrtValueWrite(|call, word, _: u64, _: u32, queue: Queue| {
+        call.at_entry("record", queue.with(named(word)))
+    });
+    on.aclrtValueWait(|call, word, _: u64, _: u32, queue: Queue| {
+        call.at_entry("wait", queue.with(named(word)))
+    });
     on.aclrtSynchronizeEvent(sync_event);
     on.aclrtSynchronizeEventWithTimeout(|call, event, _: i32| sync_event(call, event));
     on.aclrtQueryEventStatus(|call, event, status: In<aclrtEventRecordedStatus>| {

@@ -34,12 +34,18 @@ static RECORDER: OnceLock<Recorder> = OnceLock::new();
 thread_local! {
     /// The stream and position of the task that this thread is running.
     static RUNNING: Cell<Option<(u32, u64)>> = const { Cell::new(None) };
+    /// Whether this thread's waits and queries are left out.
+    static MUTED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Puts the recorder in front of every function of `api`, if the environment asks for it.
 pub(crate) fn wrap(api: &mut Api) -> std::result::Result<(), String> {
     api.hcclMockTraceSignal(|token| declare("hcclMockTraceSignal", "signal", token));
     api.hcclMockTraceAwait(|token| declare("hcclMockTraceAwait", "await", token));
+    api.hcclMockTraceMute(|muted: u32| {
+        MUTED.set(muted != 0);
+        Ok(())
+    });
     let Some(path) = env::var_os("HCCL_MOCK_TRACE").filter(|path| !path.is_empty()) else {
         return Ok(());
     };

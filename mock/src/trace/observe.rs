@@ -97,6 +97,11 @@ impl Call {
     }
 
     fn write(&self, mut record: Value, kind: &str, fields: Value) {
+        // The failure of a task is recorded where the task runs, whoever asked.
+        let is_answer = kind == "sync" || (kind == "failure" && self.name != "task");
+        if is_answer && super::MUTED.get() {
+            return;
+        }
         record["thread"] = rustix::thread::gettid().as_raw_nonzero().get().into();
         if let Ok(context) = Context::selected() {
             record["device"] = context.device.into();

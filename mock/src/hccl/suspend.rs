@@ -1,0 +1,53 @@
+//! The suspension of communicators that a device abort brings about.
+
+use std::{
+    fmt::Display,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use cann_sys::{Api, HcclComm, HcclResult};
+
+use super::{COMMUNICATORS, Communicator};
+use crate::{
+    entry::Bind,
+    error::{Fail, Result},
+    onesided::Service,
+    settings::settings,
+};
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclCommSuspend(|comm| set_suspended(comm, true));
+    api.HcclCommResume(|comm| set_suspended(comm, false));
+}
+
+fn set_suspended(handle: HcclComm, suspended: bool) -> Result {
+    match Service::link(handle) {
+        Some(link) => link.is_suspended.store(suspended, Relaxed),
+        None => {
+            let comm = &Communicator::get(handle)?.comm;
+            comm.is_suspended.store(suspended, Relaxed);
+        }
+    }
+    Ok(())
+}
+
+/// HCCL suspends every communicator of the process. By default the mock spares other devices,
+/// where other tests may be running.
+pub(crate) fn suspend(aborted_device: u32) {
+    let is_hit = |device| settings().as_hardware || device == aborted_device;
+    for (_, found) in COMMUNICATORS.filter(|found| is_hit(found.comm.identity.device)) {
+        found.comm.is_suspended.store(true, Relaxed);
+    }
+    for link in Service::links().filter(|link| is_hit(link.device)) {
+        link.is_suspended.store(true, Relaxed);
+    }
+}
+
+#[inline]
+pub(crate) fn require_resumed(is_suspended: &AtomicBool, comm: &dyn Display) -> Result {
+    if is_suspended.load(Relaxed) {
+        let message = format!("{comm} is suspended; destroy it, or call HcclCommResume");
+        return Err(Fail::hccl(HcclResult::HCCL_E_SUSPENDING, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! Keeping memory from reuse while something that the mock cannot interrupt may still write it.
+//!
+//! Hardware kills a kernel and cuts a peer off. The mock can stop neither a closure nor another
+//! process's `memcpy`, so memory that is freed under them goes to no new owner until they end.
+
+use parking_lot::Mutex;
+
+use super::{Span, heap};
+use crate::error::Result;
+
+type Condition = Box<dyn Fn() -> bool + Send>;
+
+/// Pins that wait for a frozen process, each with whether it is still needed.
+static KEPT: Mutex<Vec<(Vec<Pin>, Condition)>> = Mutex::new(Vec::new());
+
+/// While it lives, its allocation can be freed, but its memory is not given out again.
+pub(crate) struct Pin(Option<u64>);
+
+impl Span {
+    /// Fails if the allocation was freed.
+    pub(crate) fn pin(&self) -> Result<Pin> {
+        if self.bytes == 0 {
+            return Ok(Pin(None));
+        }
+        let start = heap()?.pin(self.offset, self.allocation);
+        start
+            .map(|start| Pin(Some(start)))
+            .ok_or_else(|| self.freed())
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if let (Some(start), Ok(heap)) = (self.0, heap()) {
+            heap.unpin(start);
+        }
+    }
+}
+
+/// Keeps `pins` until an allocation finds that `is_needed` no longer holds.
+pub(crate) fn keep_while(pins: Vec<Pin>, is_needed: impl Fn() -> bool + Send + 'static) {
+    KEPT.lock().push((pins, Box::new(is_needed)));
+}
+
+pub(super) fn drop_unneeded() {
+    KEPT.lock().retain(|(_, is_needed)| is_needed());
+}
