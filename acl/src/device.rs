@@ -4,17 +4,19 @@ use std::{
     ffi::c_void,
     fmt,
     hash::{Hash, Hasher},
-    marker::PhantomData,
     ptr,
     time::Duration,
 };
 
 use cann_sys::{Api, aclrtMemAttr};
-use once_cell::sync::OnceCell;
 
 use crate::{
-    Chip, Error, ErrorKind, LogicalId, PhysicalId, Result, Runtime, graph::Captures,
-    status::vendor_message, stream::Streams, threads::Threads,
+    Chip, Error, ErrorKind, LogicalId, PhysicalId, Result, Runtime,
+    context::Contexts,
+    graph::Captures,
+    poller::Poller,
+    stream::{Releaser, Streams},
+    threads::Threads,
 };
 
 /// A vendor handle, which any thread may pass to the vendor's calls.
@@ -36,8 +38,9 @@ pub(crate) struct DeviceState {
     api: &'static Api,
     index: usize,
     timeout: Duration,
-    /// The device's default context, which every user of `aclrtSetDevice` shares.
-    context: OnceCell<Handle>,
+    pub(crate) contexts: Contexts,
+    pub(crate) poller: Poller,
+    pub(crate) releaser: Releaser,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
     pub(crate) captures: Captures,
@@ -49,7 +52,9 @@ impl DeviceState {
             api,
             index,
             timeout,
-            context: OnceCell::new(),
+            contexts: Contexts::default(),
+            poller: Poller::default(),
+            releaser: Releaser::default(),
             threads: Threads::default(),
             streams: Streams::default(),
             captures: Captures::default(),
@@ -141,62 +146,32 @@ impl Device {
         let (mut free, mut total) = (0, 0);
         let kind = aclrtMemAttr::ACL_HBM_MEM;
         // SAFETY: both outputs are valid for writes.
-        self.with_context(|| unsafe {
+        self.with_default_context(|| unsafe {
             call!(self.api(), aclrtGetMemInfo(kind, &mut free, &mut total))
         })?;
         Ok(MemoryInfo { free, total })
     }
 
     /// Runs `f` with this device's context current, for vendor calls of your own.
+    ///
+    /// That is its default context until a task fails there, and then the one that replaces it.
     #[doc(alias = "aclrtSetCurrentContext")]
-    #[inline]
     pub fn with_context<R>(self, f: impl FnOnce() -> Result<R>) -> Result<R> {
-        let run = || {
-            let current = current_context(self.api());
-            let _entered = match current.is_some() && current == self.0.context.get().copied() {
-                true => None,
-                false => Some(self.enter(current)?),
-            };
-            f()
-        };
-        run().map_err(|error| self.blame(error))
+        self.compute_context()?.enter(f)
     }
 
-    fn enter(self, restore: Option<Handle>) -> Result<Entered> {
-        let entered = Entered {
-            api: self.api(),
-            restore,
-            _thread: PhantomData,
-        };
-        self.select().map(|()| entered)
+    /// For calls that only need the device, and work in a failed context too.
+    pub(crate) fn with_default_context<R>(self, f: impl FnOnce() -> Result<R>) -> Result<R> {
+        self.default_context()?.enter(f)
     }
 
-    fn select(self) -> Result<()> {
-        let api = self.api();
-        let context = self.0.context.get_or_try_init(|| {
-            let mut context = ptr::null_mut();
-            // SAFETY: the index is below the device count, and `context` is valid for a write.
-            unsafe {
-                call!(api, aclrtSetDevice(self.c_id()))?;
-                call!(api, aclrtGetCurrentContext(&mut context))?;
-            }
-            Ok::<_, Error>(Handle::new(context))
-        })?;
-        // SAFETY: the context lasts until the device is reset, and our count on it is never given up.
-        unsafe { call!(api, aclrtSetCurrentContext(context.raw())) }
-    }
-
-    /// Whether the calling thread has no context, or this device's.
-    pub(crate) fn has_thread_to_itself(self) -> bool {
-        current_context(self.api()).is_none_or(|context| self.0.context.get() == Some(&context))
-    }
-
+    /// Adds the device to an error that is on its way to the program.
     #[cold]
     pub(crate) fn blame(self, error: Error) -> Error {
-        error.on_device(self.logical_id())
+        error.on_device(self.logical_id()).seen()
     }
 
-    fn c_id(self) -> i32 {
+    pub(crate) fn c_id(self) -> i32 {
         self.0.index as i32
     }
 
@@ -209,34 +184,6 @@ impl Device {
     #[doc(hidden)]
     pub fn default_timeout(self) -> Duration {
         self.0.timeout
-    }
-}
-
-#[inline]
-fn current_context(api: &Api) -> Option<Handle> {
-    let mut context = ptr::null_mut();
-    // SAFETY: `context` is valid for a write.
-    if unsafe { api.aclrtGetCurrentContext?(&mut context) } != 0 {
-        vendor_message(api);
-        return None;
-    }
-    (!context.is_null()).then(|| Handle::new(context))
-}
-
-/// Puts back the context that a thread had.
-struct Entered {
-    api: &'static Api,
-    restore: Option<Handle>,
-    _thread: PhantomData<*const ()>,
-}
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        if let Some(context) = self.restore {
-            // SAFETY: this was the thread's context a moment ago.
-            let restored = unsafe { call!(self.api, aclrtSetCurrentContext(context.raw())) };
-            log_failure("restoring the thread's context", restored);
-        }
     }
 }
 

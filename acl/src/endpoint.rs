@@ -1,11 +1,11 @@
 //! One rank's end of a communicator, as streams see it: work on it runs serially, it outlives
-//! that work, and a failure poisons it.
+//! that work, and a failure poisons it. `docs/streams.md` has the order of its locks.
 
 use std::{
     ffi::c_void,
     fmt, mem,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     thread,
@@ -16,14 +16,22 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     Device, Error, ErrorKind, Event, Operand, Result, Stream,
+    context::Context,
     device::log_failure,
-    group::Group,
+    group::{Ambient, Group},
+    health::Health,
     stream::{Core, Keep, Slot},
     threads::lock,
+    unseen::quietly,
 };
 
 /// The vendor's object behind an [`Endpoint`].
 pub trait Resource: Send + Sync + 'static {
+    /// The context in which all its work must run, if there is one. It fails with that.
+    fn context(&self) -> Option<Arc<Context>> {
+        None
+    }
+
     /// Reports a failure of queued work, without blocking. The device is selected.
     fn async_error(&self) -> Result<()>;
 
@@ -33,76 +41,41 @@ pub trait Resource: Send + Sync + 'static {
 
 /// One rank's end of a communicator.
 pub struct Endpoint {
-    device: Device,
-    rank: usize,
+    health: Arc<Health>,
     timeout: Duration,
-    group: Option<Group>,
-    cause: OnceLock<Error>,
-    /// Held while work is queued, other than in the `lane`.
-    order: Mutex<Order>,
-    /// The address of the stream of the last work, or 0. It changes only under that stream's lock,
-    /// so that lock is enough to queue more work there.
-    lane: AtomicUsize,
+    /// Held on the slow path, which moves it to another stream. It has the event for that.
+    moving: Mutex<Option<Event>>,
+    /// The stream of the last work. It is written under `moving`, and has a lock of its own so that
+    /// an abort waits for no stuck call.
+    last_stream: Mutex<Option<Arc<Core>>>,
+    /// The address of that stream while it may take the fast path, or 0. It changes only under that
+    /// stream's lock.
+    fast_stream: AtomicUsize,
     /// The epoch of the last work, written under its stream's lock.
-    epoch: AtomicU64,
-    /// The stream of the last work. A lock of its own, so that an abort waits for no stuck call.
-    stream: Mutex<Option<Arc<Core>>>,
+    last_epoch: AtomicU64,
     resource: Option<Box<dyn Resource>>,
     /// The memory of failed work, which peers may reach until the resource is destroyed.
-    estate: Mutex<Vec<Keep>>,
+    failed_memory: Mutex<Vec<Keep>>,
 }
 
-#[derive(Default)]
-struct Order {
-    /// The stream of the last work.
-    last: Option<Arc<Core>>,
-    event: Option<Event>,
-}
-
-/// The right to queue an endpoint's next work, behind its last.
+/// The right to queue an endpoint's next work on a stream that has been ordered behind its last.
 pub(crate) struct Turn<'a> {
     endpoint: &'a Arc<Endpoint>,
-    order: MutexGuard<'a, Order>,
+    _moving: MutexGuard<'a, Option<Event>>,
 }
 
 impl Turn<'_> {
-    pub(crate) fn take(&mut self, slot: &mut Slot<'_>) {
-        self.endpoint.join(slot);
-        if slot.is_captured() {
-            return;
+    /// Makes the work at `slot` the endpoint's last.
+    pub(crate) fn take(&mut self, slot: &mut Slot<'_>) -> Result<()> {
+        let endpoint = self.endpoint;
+        endpoint.join(slot)?;
+        if !slot.is_captured() {
+            let previous = endpoint.last_stream.lock().replace(slot.core().clone());
+            drop(previous);
+            let address = Arc::as_ptr(slot.core()).addr();
+            endpoint.fast_stream.store(address, Relaxed);
         }
-        let core = slot.core();
-        if !(self.order.last.as_ref()).is_some_and(|last| Arc::ptr_eq(last, core)) {
-            self.order.last = Some(core.clone());
-            *self.endpoint.stream.lock() = Some(core.clone());
-        }
-        self.endpoint.lane.store(Arc::as_ptr(core).addr(), Relaxed);
-    }
-}
-
-impl Order {
-    /// The stream of the last work, unless that work, of `epoch`, has finished.
-    fn busy(&self, epoch: u64) -> Option<&Arc<Core>> {
-        self.last.as_ref().filter(|core| !core.has_reached(epoch))
-    }
-
-    /// An event behind the last work, unless that has finished or its stream is being captured.
-    fn record(&mut self, epoch: u64) -> Result<Option<&Event>> {
-        let Some(core) = self.busy(epoch).cloned() else {
-            return Ok(None);
-        };
-        let recorded = core.slot(|slot| match &mut self.event {
-            _ if slot.is_captured() => Ok(false),
-            Some(event) => slot.record_into(event).map(|()| true),
-            none => slot
-                .record(false)
-                .map(|event| none.replace(event).is_none()),
-        });
-        match recorded {
-            // The stream finished, and was dropped, meanwhile.
-            Err(_) if core.has_reached(epoch) => Ok(None),
-            recorded => Ok(recorded?.then_some(&self.event).and_then(Option::as_ref)),
-        }
+        Ok(())
     }
 }
 
@@ -115,30 +88,32 @@ impl Endpoint {
         resource: impl Resource,
     ) -> Arc<Self> {
         Arc::new(Self {
-            device,
-            rank,
+            health: Health::new(device, rank, resource.context()),
             timeout,
-            group: Group::current(),
-            cause: OnceLock::new(),
-            order: Mutex::default(),
-            lane: AtomicUsize::new(0),
-            epoch: AtomicU64::new(0),
-            stream: Mutex::default(),
+            moving: Mutex::default(),
+            last_stream: Mutex::default(),
+            fast_stream: AtomicUsize::new(0),
+            last_epoch: AtomicU64::new(0),
             resource: Some(Box::new(resource)),
-            estate: Mutex::default(),
+            failed_memory: Mutex::default(),
         })
     }
 
     /// The device that it runs on.
     #[inline]
     pub fn device(&self) -> Device {
-        self.device
+        self.health.device
     }
 
     /// Its rank.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.rank
+        self.health.rank
+    }
+
+    /// The context that it is tied to, if it is.
+    pub fn context(&self) -> Option<&Arc<Context>> {
+        self.health.context.as_ref()
     }
 
     /// The deadline of its own waits.
@@ -146,41 +121,53 @@ impl Endpoint {
         self.timeout
     }
 
-    /// Adds the rank and the device to `error`.
+    /// Adds the rank and the device to an error that is on its way to the program.
     #[cold]
     pub fn blame(&self, error: Error) -> Error {
-        self.device.blame(error.on_rank(self.rank))
+        self.health.blame(error)
     }
 
     /// Makes every later call fail. The first cause counts.
     pub fn poison(&self, cause: &Error) {
-        self.cause.get_or_init(|| cause.clone());
+        self.health.poison(cause);
     }
 
     /// Fails if it is poisoned.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        match (self.cause.get(), &self.group) {
-            (Some(cause), _) => Err(self.blame(cause.poisons("the communicator"))),
-            (None, Some(group)) => group.check(),
-            (None, None) => Ok(()),
-        }
+        self.health.check()
     }
 
     /// Fails if its own work has, of which the vendor is asked too. A failure elsewhere in its
-    /// group does not count.
+    /// group of threads does not count.
     pub fn async_error(&self) -> Result<()> {
-        if self.cause.get().is_some() {
-            return self.check();
+        if self.health.cause().is_none() {
+            quietly(|| self.probe());
         }
-        let ask = || {
-            self.resource
-                .iter()
-                .try_for_each(|resource| resource.async_error())
+        match self.health.cause() {
+            Some(_) => self.check(),
+            None => Ok(()),
+        }
+    }
+
+    fn probe(&self) {
+        let unfinished = self.unfinished_stream();
+        if let Some(stream) = &unfinished {
+            stream.probe();
+        }
+        if let Some(context) = self.context() {
+            let _ = context.probe();
+        }
+        let ask = || self.resource.iter().try_for_each(|it| it.async_error());
+        let Err(error) = self.device().with_default_context(ask) else {
+            return;
         };
-        (self.device.with_context(ask))
-            .map_err(|error| self.blame(error))
-            .inspect_err(|error| self.poison(error))
+        let error = self.blame(error);
+        self.poison(&error);
+        // Calls that differ between ranks may complete, with wrong numbers.
+        if let Some(stream) = unfinished.filter(|_| error.kind() == ErrorKind::Vendor) {
+            stream.fail_from(self.last_epoch.load(Relaxed), &error);
+        }
     }
 
     /// Lets `launch` queue work behind the endpoint's last, under HCCL's rules for threads. It gets
@@ -192,101 +179,145 @@ impl Endpoint {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<()> + Send,
     ) -> Result<()> {
-        let here = self.device.claim_thread();
-        let launch = || {
-            launch(stream.as_raw()).map_err(|error| {
-                let error = self.blame(error);
-                if !matches!(
-                    error.kind(),
-                    ErrorKind::InvalidInput | ErrorKind::Unsupported
-                ) {
-                    self.poison(&error);
-                }
-                error
-            })
-        };
+        let device = self.device();
+        let here = device.claim_thread();
         let mut launch = Some(launch);
-        let in_lane = || self.lane.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
-        let mut attempt = || {
-            let mut turn = match in_lane() {
-                true => self.check().map(|()| None)?,
-                false => Some(self.turn(stream)?),
-            };
-            stream.core.slot(|slot| {
-                // Another thread may have moved the endpoint to another stream meanwhile.
-                let Some(launch) = launch.take_if(|_| turn.is_some() || in_lane()) else {
-                    return Ok(false);
-                };
-                slot.launch(operands, |slot| {
-                    match &mut turn {
-                        Some(turn) => turn.take(slot),
-                        // It has already joined this epoch.
-                        None if !slot.is_captured() && self.epoch.load(Relaxed) == slot.epoch() => {
-                        }
-                        None => self.join(slot),
-                    }
-                    self.device.exclusively(here, self.timeout, launch)
-                })
-                .map(|()| true)
-            })
+        let mut call = || {
+            let launch = || launch.take().map_or(Ok(()), |f| f(stream.as_raw()));
+            device.exclusively(&stream.core.context, here, self.timeout, launch)
         };
-        while !attempt().map_err(|error| self.blame(error))? {}
+        let queued = match self.enqueue_on_same_stream(stream, operands, &mut call) {
+            Ok(false) => self.enqueue_on_other_stream(stream, operands, &mut call),
+            outcome => outcome.map(drop),
+        };
+        queued.map_err(|error| {
+            let error = self.blame(error);
+            if launch.is_none() && !error.is_refusal() {
+                self.poison(&error);
+            }
+            error
+        })
+    }
+
+    /// The fast path: the last work is on the same stream, whose lock then orders everything.
+    /// Returns false, with nothing done, if it is not.
+    #[inline]
+    fn enqueue_on_same_stream(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        call: &mut impl FnMut() -> Result<()>,
+    ) -> Result<bool> {
+        let is_same = || self.fast_stream.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
+        if !is_same() {
+            return Ok(false);
+        }
+        self.check()?;
+        stream.core.slot(|slot| {
+            // Another thread may have moved the endpoint meanwhile.
+            if !is_same() {
+                return Ok(false);
+            }
+            slot.launch(operands, |slot| {
+                if slot.is_captured() || self.last_epoch.load(Relaxed) != slot.epoch() {
+                    self.join(slot)?;
+                }
+                call().map(|()| true)
+            })
+        })
+    }
+
+    /// The slow path: the first work, or the first on another stream.
+    #[inline(never)]
+    fn enqueue_on_other_stream(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        call: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let mut turn = self.turn(stream)?;
+        let launch = |slot: &mut Slot<'_>| turn.take(slot).and_then(|()| call());
+        stream.core.slot(|slot| slot.launch(operands, launch))
+    }
+
+    /// Has the stream keep the endpoint, and poison it if the work at `slot` fails.
+    #[inline]
+    fn join(self: &Arc<Self>, slot: &mut Slot<'_>) -> Result<()> {
+        if !slot.is_captured() {
+            slot.add_user(&self.health)?;
+            self.last_epoch.store(slot.epoch(), Relaxed);
+        }
+        slot.keep(self);
         Ok(())
     }
 
-    /// Makes the work at `slot` its last.
-    #[inline]
-    fn join(self: &Arc<Self>, slot: &mut Slot<'_>) {
-        slot.involve(self);
-        if !slot.is_captured() {
-            self.epoch.store(slot.epoch(), Relaxed);
-        }
-    }
-
+    /// Orders `stream` behind the endpoint's last work. Under a capture, that is the caller's duty.
     pub(crate) fn turn<'a>(self: &'a Arc<Self>, stream: &Stream) -> Result<Turn<'a>> {
         self.check()?;
-        if stream.device() != self.device {
+        if stream.device() != self.device() {
             return Err(Error::invalid(format!(
                 "the stream is of device {}; use one of the communicator's device",
                 stream.device().logical_id()
             )));
         }
-        let mut order = lock(&self.order, self.timeout, "this communicator")?;
-        if let Some(core) = &order.last
-            && !Arc::ptr_eq(core, &stream.core)
-        {
-            core.locked(self.timeout, |_| {
-                self.lane.store(0, Relaxed);
+        let mut moving = lock(&self.moving, self.timeout, "this communicator")?;
+        let last = self.last_stream.lock().clone();
+        if let Some(last) = last.filter(|last| !Arc::ptr_eq(last, &stream.core)) {
+            last.locked(self.timeout, |_| {
+                self.fast_stream.store(0, Relaxed);
                 Ok(())
             })?;
-            Self::change_streams(&mut order, self.epoch.load(Relaxed), stream)?;
+            if self.unfinished_stream().is_some()
+                && stream.capture_id()?.is_none()
+                && let Some(event) = self.record_last(&mut moving)?
+            {
+                stream.wait_event(event)?;
+            }
         }
         Ok(Turn {
             endpoint: self,
-            order,
+            _moving: moving,
         })
     }
 
-    #[cold]
-    fn change_streams(order: &mut Order, epoch: u64, stream: &Stream) -> Result<()> {
-        if order.busy(epoch).is_none() || stream.capture_id()?.is_some() {
-            return Ok(());
+    /// The stream of the last work, unless that is known to have succeeded.
+    fn unfinished_stream(&self) -> Option<Arc<Core>> {
+        let stream = self.last_stream.lock().clone()?;
+        (!stream.has_confirmed(self.last_epoch.load(Relaxed))).then_some(stream)
+    }
+
+    /// An event behind the last work, unless that has finished or its stream is being captured.
+    fn record_last<'a>(&self, event: &'a mut Option<Event>) -> Result<Option<&'a Event>> {
+        let Some(stream) = self.unfinished_stream() else {
+            return Ok(None);
+        };
+        let recorded = stream.slot(|slot| {
+            match event {
+                _ if slot.is_captured() => return Ok(false),
+                Some(event) => slot.record_into(event)?,
+                None => *event = Some(slot.record(false)?),
+            }
+            Ok(true)
+        });
+        match recorded {
+            Ok(is_recorded) => Ok(event.as_ref().filter(|_| is_recorded)),
+            // The stream finished, and was dropped, meanwhile.
+            Err(_) if self.unfinished_stream().is_none() => Ok(None),
+            Err(error) => {
+                // Nothing can be ordered behind work on a failed stream.
+                if stream.has_failed() {
+                    self.poison(&error);
+                }
+                Err(error)
+            }
         }
-        order
-            .record(epoch)?
-            .map_or(Ok(()), |event| stream.wait_event(event))
     }
 
     /// Poisons it, and aborts the stream of its last work unless that has finished or is foreign.
     pub fn abort(&self, cause: &Error) -> Result<()> {
         self.poison(cause);
-        let finished =
-            |order: MutexGuard<'_, Order>| order.busy(self.epoch.load(Relaxed)).is_none();
-        if self.order.try_lock().is_some_and(finished) {
-            return Ok(());
-        }
-        let stream = self.stream.lock().clone();
-        stream.map_or(Ok(()), |core| core.abort_if_ours(cause))
+        self.unfinished_stream()
+            .map_or(Ok(()), |stream| stream.abort_if_ours(cause))
     }
 
     /// Waits for its queued work, unless it is poisoned or the thread is unwinding.
@@ -295,9 +326,24 @@ impl Endpoint {
         if thread::panicking() {
             return Ok(());
         }
-        let mut order = lock(&self.order, self.timeout, "this communicator")?;
+        let mut moving = lock(&self.moving, self.timeout, "this communicator")?;
         let wait = |event: &Event| event.synchronize_timeout(self.timeout.min(event.timeout()));
-        order.record(self.epoch.load(Relaxed))?.map_or(Ok(()), wait)
+        self.record_last(&mut moving)?.map_or(Ok(()), wait)
+    }
+
+    /// Like [`drain`](Self::drain), in a destructor. A failure that the program has not been given
+    /// is logged, and fails the rank that the thread works for. Returns whether there was none.
+    pub fn drain_on_drop(&self) -> bool {
+        let Err(error) = quietly(|| self.drain()) else {
+            return true;
+        };
+        if !error.is_seen() {
+            tracing::warn!("dropping a communicator: {error}");
+            if let Some(log) = Ambient::failure_log() {
+                log.add(&error);
+            }
+        }
+        false
     }
 
     /// Gives up a share. The last one destroys the resource, and learns how that went.
@@ -305,8 +351,8 @@ impl Endpoint {
         Arc::into_inner(self).map_or(Ok(()), |mut endpoint| endpoint.destroy())
     }
 
-    pub(crate) fn inherit(&self, estate: Keep) {
-        self.estate.lock().push(estate);
+    pub(crate) fn keep_until_destroyed(&self, memory: Keep) {
+        self.failed_memory.lock().push(memory);
     }
 
     fn destroy(&mut self) -> Result<()> {
@@ -315,7 +361,7 @@ impl Endpoint {
         };
         // A failed group must not cut this short, or its ranks would leak what they hold.
         Group::outside(|| resource.destroy()).map_err(|error| {
-            mem::forget((resource, mem::take(self.estate.get_mut())));
+            mem::forget((resource, mem::take(self.failed_memory.get_mut())));
             self.blame(error).with_hint("the communicator is leaked")
         })
     }
@@ -330,9 +376,9 @@ impl Drop for Endpoint {
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Endpoint")
-            .field("device", &self.device)
-            .field("rank", &self.rank)
-            .field("cause", &self.cause.get())
+            .field("device", &self.device())
+            .field("rank", &self.rank())
+            .field("cause", &self.health.cause())
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,14 @@
 //! The one error type of `acl`, `hccl` and `lccl`.
 
-use std::{any::Any, error::Error as StdError, fmt, sync::Arc};
+use std::{
+    any::Any,
+    error::Error as StdError,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
 
 use crate::LogicalId;
 
@@ -33,7 +41,7 @@ pub enum ErrorKind {
     Vendor,
     /// The operating system reported a failure.
     Io,
-    /// The application's code panicked, in a spawned rank or a stand-in kernel.
+    /// The application's code panicked, in a spawned rank.
     Panic,
     /// An error of the application's own, from [`Error::other`].
     Other,
@@ -55,6 +63,8 @@ struct Inner {
     code: Option<i32>,
     vendor_message: Option<String>,
     other: Option<Arc<dyn StdError + Send + Sync>>,
+    /// Whether the program has been given this error, or one that quotes it.
+    seen: Arc<AtomicBool>,
 }
 
 impl Error {
@@ -70,6 +80,7 @@ impl Error {
             code: None,
             vendor_message: None,
             other: None,
+            seen: Arc::default(),
         }))
     }
 
@@ -101,7 +112,8 @@ impl Error {
         self.0.device
     }
 
-    /// The `aclError`, `HcclResult` or LCCL code that [`call`](Self::call) returned.
+    /// The `aclError`, `HcclResult` or LCCL code. An error that quotes an earlier failure has that
+    /// one's code and message.
     pub fn code(&self) -> Option<i32> {
         self.0.code
     }
@@ -172,9 +184,61 @@ impl Error {
     /// The error of a later call on `what`, which this failure has made unusable.
     #[cold]
     pub fn poisons(&self, what: &str) -> Self {
-        let message =
-            format!("{what} has failed, so drop it and make a new one. The cause: {self}");
-        Self::new(ErrorKind::Poisoned, message)
+        self.poisons_with(&format!("{what} has failed, so drop it and make a new one"))
+    }
+
+    /// An error that says `message`, and quotes this one as its cause.
+    pub(crate) fn poisons_with(&self, message: &str) -> Self {
+        let mut quoted = self.clone();
+        let vendor_message = quoted.0.vendor_message.take();
+        let message = format!("{message}. The cause: {quoted}");
+        let mut error = Self::new(ErrorKind::Poisoned, message);
+        error.0.code = self.0.code;
+        error.0.vendor_message = vendor_message;
+        error.0.seen = quoted.0.seen;
+        error
+    }
+
+    /// The error of a call on `what`, which this failure has ended: the failure itself if the
+    /// program has not heard of it, and else one that quotes it.
+    #[cold]
+    pub(crate) fn report(&self, what: &str) -> Self {
+        if self.is_seen() {
+            self.poisons(what)
+        } else {
+            self.clone()
+        }
+    }
+
+    /// A failure that the program has asked for, and so knows of.
+    pub fn intended(message: impl Into<String>) -> Self {
+        let error = Self::new(ErrorKind::Poisoned, message);
+        error.0.seen.store(true, SeqCst);
+        error
+    }
+
+    /// Notes that the program is about to be given it, unless the caller runs quietly.
+    pub fn seen(self) -> Self {
+        if !crate::unseen::is_quiet() {
+            self.0.seen.store(true, SeqCst);
+        }
+        self
+    }
+
+    pub fn is_seen(&self) -> bool {
+        self.0.seen.load(SeqCst)
+    }
+
+    pub(crate) fn has_same_cause(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.seen, &other.0.seen)
+    }
+
+    /// Whether a call was turned down before it queued anything.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(
+            self.0.kind,
+            ErrorKind::InvalidInput | ErrorKind::Unsupported
+        )
     }
 
     /// Appends a remedy to the message.

@@ -10,70 +10,88 @@ use std::{
 
 use cann_sys::{ACL_EVENT_SYNC, ACL_EVENT_TIME_LINE, aclrtEventRecordedStatus};
 
+use parking_lot::Mutex;
+
 use crate::{
     Device, Error, Result, Stream,
+    context::Context,
     device::{Handle, log_failure},
-    stream::{Core, Mark, Signal, Slot},
+    stream::{Core, Release, Signal, Slot},
+    unseen::quietly,
 };
 
-/// A point in a stream. It is complete once all work before it has run.
+/// A point in a stream. It is complete once all work before it has run and succeeded, with all that
+/// this work waited for.
 ///
 /// It can be polled, waited for, or `.await`ed. Clones stand for the same point.
-///
-/// CANN's events do not report the failure of an earlier task, so a wait also asks the
-/// communicators involved for theirs. Only [`Stream::synchronize`] reports every failure.
 #[derive(Clone)]
 pub struct Event(Arc<Inner>);
 
 struct Inner {
-    raw: Arc<Raw>,
+    raw: Arc<RawEvent>,
     core: Arc<Core>,
-    /// `None` if it was recorded into a graph.
-    mark: Option<Mark>,
+    /// The epoch that it closed. `None` if it was recorded into a graph.
+    epoch: Option<u64>,
 }
 
-struct Raw {
-    device: Device,
+/// An `aclrtEvent`.
+pub(crate) struct RawEvent {
+    context: Arc<Context>,
     handle: Handle,
     timed: bool,
+    /// The address of the stream of its last recording, and the epoch there. It is held during a
+    /// recording.
+    place: Mutex<Option<(usize, u64)>>,
 }
 
-impl Raw {
+impl RawEvent {
     /// Unlike a plain event, one of this kind can be recorded again while waits for it are queued.
-    fn new(device: Device, timed: bool) -> Result<Arc<Self>> {
+    /// `context` is current.
+    pub(crate) fn new(context: &Arc<Context>, timed: bool) -> Result<Arc<Self>> {
         let flags = ACL_EVENT_SYNC | if timed { ACL_EVENT_TIME_LINE } else { 0 };
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
-        unsafe { call!(device.api(), aclrtCreateEventExWithFlag(&mut raw, flags)) }?;
+        unsafe {
+            call!(
+                context.device().api(),
+                aclrtCreateEventExWithFlag(&mut raw, flags)
+            )
+        }?;
         Ok(Arc::new(Self {
-            device,
+            context: context.clone(),
             handle: Handle::new(raw),
             timed,
+            place: Mutex::new(None),
         }))
     }
-}
 
-impl Drop for Raw {
-    fn drop(&mut self) {
-        let (api, raw) = (self.device.api(), self.handle.raw());
-        // SAFETY: the event is ours. The vendor defers this until queued records and waits have run.
-        let destroyed =
-            (self.device).with_context(|| unsafe { call!(api, aclrtDestroyEvent(raw)) });
-        log_failure("destroying an event", destroyed);
+    /// The epoch that it now closes, if that is one of `stream`.
+    pub(crate) fn epoch_on(&self, stream: &Core) -> Option<u64> {
+        let (address, epoch) = (*self.place.try_lock()?)?;
+        (address == ptr::from_ref(stream).addr()).then_some(epoch)
     }
 }
 
-impl Signal for Raw {
-    const REPORTS_FAILURES: bool = false;
+impl Drop for RawEvent {
+    fn drop(&mut self) {
+        let (api, raw) = (self.context.device().api(), self.handle.raw());
+        // SAFETY: the event is ours. The vendor defers this until queued records and waits have run.
+        let destroy = || unsafe { call!(api, aclrtDestroyEvent(raw)) };
+        log_failure("destroying an event", self.context.enter(destroy));
+    }
+}
 
-    fn block(&self, milliseconds: i32) -> Result<()> {
-        let (api, raw) = (self.device.api(), self.handle.raw());
+impl Signal for RawEvent {
+    const CHECKS_AFTER_WAITING: bool = false;
+
+    fn synchronize(&self, milliseconds: i32) -> Result<()> {
+        let (api, raw) = (self.context.device().api(), self.handle.raw());
         // SAFETY: the event lives as long as `self`.
         unsafe { call!(api, aclrtSynchronizeEventWithTimeout(raw, milliseconds)) }
     }
 
-    fn is_set(&self) -> Result<bool> {
-        let (api, raw) = (self.device.api(), self.handle.raw());
+    fn query(&self) -> Result<bool> {
+        let (api, raw) = (self.context.device().api(), self.handle.raw());
         let mut status = aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
         // SAFETY: the event lives as long as `self`, and `status` is valid for a write.
         unsafe { call!(api, aclrtQueryEventStatus(raw, &mut status)) }?;
@@ -83,64 +101,71 @@ impl Signal for Raw {
 
 impl Slot<'_> {
     pub(crate) fn record(&mut self, timed: bool) -> Result<Event> {
-        let raw = Raw::new(self.core().device, timed)?;
-        let mark = self.record_raw(&raw)?;
+        let raw = RawEvent::new(&self.core().context, timed)?;
+        let epoch = self.record_raw(&raw)?;
+        self.list_event(&raw, true);
         let core = self.core().clone();
-        Ok(Event(Arc::new(Inner { raw, core, mark })))
+        Ok(Event(Arc::new(Inner { raw, core, epoch })))
     }
 
     pub(crate) fn record_into(&mut self, event: &mut Event) -> Result<()> {
-        let device = self.core().device;
-        match Arc::get_mut(&mut event.0) {
-            // A clone goes on meaning the old point, and so does a graph.
-            Some(inner) if inner.raw.device == device && inner.mark.is_some() => {
-                inner.mark = self.record_raw(&inner.raw)?;
-                if !Arc::ptr_eq(&inner.core, self.core()) {
-                    inner.core = self.core().clone();
-                }
-            }
-            _ => *event = self.record(event.0.raw.timed)?,
+        let context = &self.core().context;
+        // A clone goes on meaning the old point, and so does a graph.
+        let reusable = Arc::get_mut(&mut event.0)
+            .filter(|inner| Arc::ptr_eq(&inner.raw.context, context) && inner.epoch.is_some());
+        let Some(inner) = reusable else {
+            *event = self.record(event.0.raw.timed)?;
+            return Ok(());
+        };
+        inner.epoch = self.record_raw(&inner.raw)?;
+        if !Arc::ptr_eq(&inner.core, self.core()) {
+            self.list_event(&inner.raw, false);
+            inner.core = self.core().clone();
         }
         Ok(())
     }
 
-    fn record_raw(&mut self, raw: &Arc<Raw>) -> Result<Option<Mark>> {
-        // SAFETY: both handles are alive, and belong to the selected device.
-        unsafe {
-            call!(
-                raw.device.api(),
-                aclrtRecordEvent(raw.handle.raw(), self.raw())
-            )
-        }?;
-        if self.is_captured() {
+    fn record_raw(&mut self, raw: &Arc<RawEvent>) -> Result<Option<u64>> {
+        let mut place = raw.place.lock();
+        let api = raw.context.device().api();
+        // SAFETY: both handles are alive, and belong to the current context.
+        unsafe { call!(api, aclrtRecordEvent(raw.handle.raw(), self.raw())) }?;
+        let epoch = if self.is_captured() {
             self.keep(raw);
-            return Ok(None);
-        }
-        Ok(Some(self.mark()))
+            None
+        } else {
+            Some(self.close_epoch())
+        };
+        *place = epoch.map(|epoch| (Arc::as_ptr(self.core()).addr(), epoch));
+        Ok(epoch)
     }
 
     pub(crate) fn wait_event(&mut self, event: &Event) -> Result<()> {
-        let Inner { raw, core, mark } = &*event.0;
-        if raw.device != self.core().device {
+        let Inner { raw, core, epoch } = &*event.0;
+        if core.device != self.core().device {
             return Err(Error::invalid(format!(
                 "the event is of device {}; order two devices on the host, or by a collective",
-                raw.device.logical_id()
+                core.device.logical_id()
             )));
         }
-        if !event.is_known_complete() {
-            core.check()?;
+        if !Arc::ptr_eq(&core.context, &self.core().context) {
+            let is_needed = event.pending()?.is_some() || core.context.failure().is_none();
+            if is_needed {
+                self.wait_through_relay(event, &core.context)?;
+            }
+            return Ok(());
         }
-        // SAFETY: both handles are alive, and belong to the selected device.
+        match *epoch {
+            Some(epoch) => self.follow(core, epoch, Some(raw.clone()))?,
+            None => core.check()?,
+        }
+        // SAFETY: both handles are alive, and belong to the current context.
         unsafe {
             call!(
-                raw.device.api(),
+                core.device.api(),
                 aclrtStreamWaitEvent(self.raw(), raw.handle.raw())
             )
-        }?;
-        if let Some(mark) = mark {
-            self.follow(core, mark);
         }
-        Ok(())
     }
 }
 
@@ -163,6 +188,8 @@ impl Stream {
     }
 
     /// Makes later work on this stream wait for `event`, of the same device. It does not block.
+    ///
+    /// If the work before the event fails, this stream's later work never runs, and fails too.
     #[doc(alias = "aclrtStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.core.slot(|slot| slot.wait_event(event))
@@ -170,13 +197,10 @@ impl Stream {
 }
 
 impl Event {
-    /// Whether the event is complete. It does not block.
+    /// Whether the event is complete. It does not wait for the work.
     #[doc(alias = "aclrtQueryEventStatus")]
     pub fn query(&self) -> Result<bool> {
-        match self.pending()? {
-            None => Ok(true),
-            Some(mark) => (self.device()).with_context(|| mark.query(&self.0.core, &*self.0.raw)),
-        }
+        self.poll(Release::Now)
     }
 
     /// Blocks until the event is complete, up to its stream's deadline.
@@ -190,10 +214,10 @@ impl Event {
     /// Like [`synchronize`](Self::synchronize), with a deadline of its own.
     #[doc(alias = "aclrtSynchronizeEventWithTimeout")]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        let Some(mark) = self.pending()? else {
-            return Ok(());
-        };
-        (self.device()).with_context(|| mark.wait(&self.0.core, &*self.0.raw, timeout, None))
+        let left = self.ask(None, |core, epoch, raw| {
+            core.wait_by_blocking(epoch, raw, timeout)
+        })?;
+        left.map_or(Ok(()), |left| self.wait_by_polling(left, timeout))
     }
 
     /// Waits for both events, and gives the device's time from `start` to this one.
@@ -209,7 +233,7 @@ impl Event {
         self.synchronize()?;
         let (api, mut elapsed) = (self.device().api(), 0.0);
         // SAFETY: both events are alive, and `elapsed` is valid for a write.
-        self.device().with_context(|| unsafe {
+        self.0.core.context.enter(|| unsafe {
             call!(
                 api,
                 aclrtEventElapsedTime(&mut elapsed, start.as_raw(), self.as_raw())
@@ -222,7 +246,7 @@ impl Event {
 
     /// The device of its stream.
     pub fn device(&self) -> Device {
-        self.0.raw.device
+        self.0.core.device
     }
 
     /// The `aclrtEvent`, for a wait by another library. It is valid while `self` lives.
@@ -230,16 +254,64 @@ impl Event {
         self.0.raw.handle.raw()
     }
 
-    /// The mark, unless it is known to have been passed.
-    fn pending(&self) -> Result<Option<&Mark>> {
-        match &self.0.mark {
+    /// Whether the work before it is known to have succeeded. It asks the vendor nothing.
+    #[doc(hidden)]
+    pub fn is_known_complete(&self) -> bool {
+        self.0
+            .epoch
+            .is_some_and(|epoch| self.0.core.has_confirmed(epoch))
+    }
+
+    /// Whether a clone of it exists.
+    #[doc(hidden)]
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    /// Its epoch, unless that is known to have succeeded.
+    fn pending(&self) -> Result<Option<u64>> {
+        match self.0.epoch {
             None => Err(Error::invalid(
-                "this event was recorded into a graph, so the host cannot wait for it; record \
-                 another after the replay",
+                "this event was recorded into a graph, so only that graph's streams can wait for \
+                 it; record another after the replay",
             )),
             Some(_) if self.is_known_complete() => Ok(None),
-            Some(mark) => self.0.core.check().map(|()| Some(mark)),
+            Some(epoch) => self.0.core.check_epoch(epoch).map(|()| Some(epoch)),
         }
+    }
+
+    /// Runs `f` in the event's context, unless the answer is known to be `complete`.
+    fn ask<R>(
+        &self,
+        complete: R,
+        f: impl FnOnce(&Arc<Core>, u64, &RawEvent) -> Result<R>,
+    ) -> Result<R> {
+        let Inner { raw, core, .. } = &*self.0;
+        match self.pending().map_err(|error| core.device.blame(error))? {
+            None => Ok(complete),
+            Some(epoch) => core.context.enter(|| f(core, epoch, raw)),
+        }
+    }
+
+    pub(crate) fn poll(&self, release: Release) -> Result<bool> {
+        self.ask(true, |core, epoch, raw| core.poll(epoch, raw, release))
+    }
+
+    pub(crate) fn wait_by_polling(&self, left: Duration, timeout: Duration) -> Result<()> {
+        self.ask((), |core, epoch, raw| {
+            core.wait_by_polling(epoch, raw, left, timeout)
+        })
+    }
+
+    /// Ends a wait that has been polled for `timeout`.
+    pub(crate) fn expire(&self, timeout: Duration, release: Release) -> Result<()> {
+        self.ask((), |core, epoch, raw| {
+            core.expire(epoch, raw, timeout, release)
+        })
+    }
+
+    pub(crate) fn stream(&self) -> &Arc<Core> {
+        &self.0.core
     }
 
     pub(crate) fn timeout(&self) -> Duration {
@@ -250,29 +322,14 @@ impl Event {
         Arc::ptr_eq(&self.0.core, core)
     }
 
-    pub(crate) fn is_known_complete(&self) -> bool {
-        (self.0.mark.as_ref()).is_some_and(|mark| self.0.core.has_reached(mark.epoch))
-    }
-
     /// Waits for a while, and takes no offence if the event stays incomplete.
     pub(crate) fn completes_within(&self, patience: Duration) -> bool {
         let start = Instant::now();
         loop {
-            match self.query() {
+            match quietly(|| self.query()) {
                 Ok(false) if start.elapsed() < patience => thread::sleep(Duration::from_millis(1)),
                 outcome => return matches!(outcome, Ok(true)),
             }
-        }
-    }
-
-    /// Ends a wait that has been polled for `timeout`, with the vendor's account of the delay.
-    pub(crate) fn expire(&self, timeout: Duration) -> Result<()> {
-        let Some(mark) = self.pending()? else {
-            return Ok(());
-        };
-        match self.device().with_context(|| self.0.raw.block(1)) {
-            Ok(()) => self.synchronize(),
-            Err(error) => Err(mark.failed(&self.0.core, error, timeout)),
         }
     }
 }

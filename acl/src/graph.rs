@@ -18,6 +18,7 @@ use smallvec::SmallVec;
 
 use crate::{
     Device, Error, ErrorKind, Result, Stream,
+    context::Context,
     device::{Handle, log_failure},
     endpoint::Endpoint,
     stream::{Keep, Share},
@@ -105,6 +106,7 @@ pub struct Graph(Arc<GraphCore>);
 
 pub(crate) struct GraphCore {
     device: Device,
+    context: Arc<Context>,
     model: Handle,
     /// In order of address, which is the order in which they are locked.
     endpoints: Vec<Arc<Endpoint>>,
@@ -121,8 +123,9 @@ impl Drop for GraphCore {
     fn drop(&mut self) {
         let (api, model) = (self.device.api(), self.model.raw());
         // SAFETY: the graph is ours, and each replay held it until it had run.
-        let destroyed =
-            (self.device).with_context(|| unsafe { call!(api, aclmdlRIDestroy(model)) });
+        let destroyed = self
+            .context
+            .enter(|| unsafe { call!(api, aclmdlRIDestroy(model)) });
         log_failure("destroying a graph", destroyed);
     }
 }
@@ -176,12 +179,13 @@ impl Stream {
             // SAFETY: the stream is open while `self` lives, and `model` is valid for a write.
             unsafe { call!(device.api(), aclmdlRICaptureEnd(self.as_raw(), &mut model)) }
         };
-        device.with_context(|| self.core.locked(timeout, end))?;
+        self.core.context.enter(|| self.core.locked(timeout, end))?;
         let endpoint = |keep: &Keep| keep.clone().downcast().ok();
         let mut endpoints: Vec<_> = kept.iter().filter_map(endpoint).collect();
         endpoints.sort_by_key(Arc::as_ptr);
         Ok(Graph(Arc::new(GraphCore {
             device,
+            context: self.core.context.clone(),
             model: Handle::new(model),
             endpoints,
             kept,
@@ -216,18 +220,33 @@ impl Graph {
             let error = Error::invalid(message).with_hint("replay it on a stream of that device");
             return Err(stream.device().blame(error.in_call("replay")));
         }
+        if let Some(cause) = graph.context.failure() {
+            return Err(graph
+                .device
+                .blame(cause.report("the graph").in_call("replay")));
+        }
         let turns = graph.endpoints.iter().map(|endpoint| endpoint.turn(stream));
         let mut turns = turns.collect::<Result<SmallVec<[_; 4]>>>()?;
-        stream.core.slot(|slot| {
+        let mut is_launched = false;
+        let replayed = stream.core.slot(|slot| {
             slot.require_uncaptured("replay a graph on")?;
             slot.keep(graph);
-            turns.iter_mut().for_each(|turn| turn.take(slot));
+            turns.iter_mut().try_for_each(|turn| turn.take(slot))?;
+            is_launched = true;
             // SAFETY: the stream keeps the graph, which keeps all that its work uses.
             unsafe {
                 call!(
                     graph.device.api(),
                     aclmdlRIExecuteAsync(self.as_raw(), slot.raw())
                 )
+            }
+        });
+        replayed.inspect_err(|error| {
+            if is_launched && !error.is_refusal() {
+                graph
+                    .endpoints
+                    .iter()
+                    .for_each(|endpoint| endpoint.poison(error));
             }
         })
     }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Error, Result, testing};
+use crate::{Error, Result, testing, unseen::FailureLog};
 
 /// How often a wait that can be interrupted looks up.
 pub(crate) const LOOK_UP: Duration = Duration::from_millis(10);
@@ -34,6 +34,24 @@ impl Group {
     #[inline]
     pub(crate) fn has_current() -> bool {
         AMBIENT.try_with(|ambient| ambient.borrow().group.is_some()) == Ok(true)
+    }
+
+    /// Whether the calling thread's group has failed.
+    #[inline]
+    pub(crate) fn has_failed() -> bool {
+        let ask = |ambient: &RefCell<Ambient>| {
+            ambient
+                .borrow()
+                .group
+                .as_ref()
+                .is_some_and(Self::is_poisoned)
+        };
+        AMBIENT.try_with(ask) == Ok(true)
+    }
+
+    #[inline]
+    pub(crate) fn is_poisoned(&self) -> bool {
+        self.0.get().is_some()
     }
 
     /// Fails if the calling thread's group has. It takes no share, for which all ranks would contend.
@@ -69,10 +87,11 @@ impl Group {
     }
 }
 
-/// A thread's group and injected faults.
+/// A thread's group, its rank's failures, and its injected faults.
 #[derive(Clone, Debug, Default)]
 pub struct Ambient {
     group: Option<Group>,
+    failure_log: Option<FailureLog>,
     faults: Option<CString>,
 }
 
@@ -89,6 +108,18 @@ impl Ambient {
     pub fn with_group(mut self, group: Group) -> Self {
         self.group = Some(group);
         self
+    }
+
+    pub(crate) fn with_failure_log(mut self, log: FailureLog) -> Self {
+        self.failure_log = Some(log);
+        self
+    }
+
+    /// That of the rank that the calling thread works for.
+    pub(crate) fn failure_log() -> Option<FailureLog> {
+        AMBIENT
+            .try_with(|ambient| ambient.borrow().failure_log.clone())
+            .unwrap_or_default()
     }
 
     /// Makes it that of the calling thread, which is new.

@@ -21,6 +21,7 @@ mod status;
 mod backend;
 mod chip;
 mod completion;
+mod context;
 mod device;
 mod element;
 mod endpoint;
@@ -28,13 +29,16 @@ mod error;
 mod event;
 mod graph;
 mod group;
+mod health;
 mod ids;
 mod memory;
+mod poller;
 mod ranks;
 mod runtime;
 mod stream;
 pub mod testing;
 mod threads;
+mod unseen;
 
 pub use backend::{Backend, RuntimeConfig};
 pub use chip::Chip;
@@ -56,10 +60,13 @@ pub use stream::{Operand, Stream};
 /// What `hccl` and `lccl` build on. No part of the public API: it changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::completion::Cancel;
+    pub use crate::context::Context;
     pub use crate::endpoint::{Endpoint, Resource};
     pub use crate::group::{Ambient, Group};
     pub use crate::memory::Span;
     pub use crate::ranks::run_ranks;
     pub use crate::status::{Status, missing};
     pub use crate::threads::InitGuard;
+    pub use crate::unseen::quietly;
 }

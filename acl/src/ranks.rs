@@ -17,12 +17,13 @@ use crate::{
     endpoint::Endpoint,
     group::{Ambient, Group},
     testing,
+    unseen::FailureLog,
 };
 
 static RUNS: AtomicU64 = AtomicU64::new(0);
 
 /// Runs `body` on a thread for each of `seeds`, and gives the results in order, or the first cause
-/// of failure.
+/// of failure. Work that failed without `body` being told, as in a drop, counts too.
 ///
 /// An endpoint that `body` leaves in its last argument is destroyed only once the rank's outcome is
 /// on record, so that what the peers then see is never taken for the cause.
@@ -38,7 +39,7 @@ pub fn run_ranks<S: Send, R: Send>(
     let (begun, ended) = (format!("{run_id} begin"), format!("{run_id} end"));
     testing::signal(&begun);
     let record = |rank: usize, error: Error| {
-        let error = error.on_rank(rank);
+        let error = error.on_rank(rank).seen();
         let mut failures = failures.lock();
         group.poison(&error);
         failures.push(error);
@@ -46,10 +47,12 @@ pub fn run_ranks<S: Send, R: Send>(
     let run = |rank, seed| {
         let _span = tracing::info_span!(parent: &span, "rank", rank).entered();
         let mut kept = None;
+        let log = FailureLog::default();
         testing::awaited(&begun);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            ambient.clone().adopt()?;
-            body(rank, seed, &mut kept)
+            ambient.clone().with_failure_log(log.clone()).adopt()?;
+            let result = body(rank, seed, &mut kept)?;
+            log.first_unseen().map_or(Ok(result), Err)
         }));
         let outcome = outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)));
         let result = outcome.map_err(|error| record(rank, error)).ok();

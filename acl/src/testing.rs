@@ -8,7 +8,6 @@ use std::{
     marker::PhantomData,
     panic::{self, AssertUnwindSafe},
     ptr, slice,
-    sync::Arc,
 };
 
 use cann_sys::{Api, hcclMockAccess};
@@ -16,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     DataType, Element, Error, ErrorKind, Operand, Result, Runtime, Stream, device::log_failure,
-    group::Ambient, stream::Core,
+    group::Ambient,
 };
 
 fn mock_api(what: &str) -> Result<&'static Api> {
@@ -34,7 +33,8 @@ fn c_string(text: &str) -> Result<CString> {
 /// Queues a closure that stands in for a kernel. In a graph, it runs at each replay.
 ///
 /// It reaches `operands` by their index. It must not wait for a stream. If it returns an error or
-/// panics, the stream fails with that cause.
+/// panics, it fails as a real kernel does: with the error's code if that is one of the runtime's,
+/// and else with 507015. The error's text becomes the vendor's message.
 ///
 /// ```
 /// use acl::{Operand, testing};
@@ -78,10 +78,9 @@ pub fn kernel(
         })
     };
     let kernel = Box::new(Kernel {
-        name: name.into(),
+        api,
         shapes: operands.iter().map(&mut shape).collect(),
         accesses: accesses.len(),
-        core: stream.core.clone(),
         body: Mutex::new(Box::new(body)),
     });
     stream.enqueue(operands, |raw| {
@@ -101,10 +100,9 @@ pub fn kernel(
 type Body = dyn FnMut(&mut KernelMemory<'_>) -> Result<()> + Send;
 
 struct Kernel {
-    name: String,
+    api: &'static Api,
     shapes: Vec<Option<Shape>>,
     accesses: usize,
-    core: Arc<Core>,
     body: Mutex<Box<Body>>,
 }
 
@@ -134,8 +132,11 @@ unsafe extern "C" fn run(user: *mut c_void, host: *const *mut c_void) -> i32 {
     let Err(error) = outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload))) else {
         return 0;
     };
-    (kernel.core).fail(error.with_hint(format!("this was in the kernel {:?}", kernel.name)));
-    1
+    if let Ok(text) = CString::new(error.to_string().replace('\0', "\\0")) {
+        // SAFETY: the call takes a C string, and copies it.
+        let _ = unsafe { call!(kernel.api, hcclMockDescribeFailure(text.as_ptr())) };
+    }
+    error.code().unwrap_or(1)
 }
 
 unsafe extern "C" fn release(user: *mut c_void) {

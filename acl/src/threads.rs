@@ -4,7 +4,10 @@
 use std::{
     cell::Cell,
     panic::{self, AssertUnwindSafe},
-    sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -13,7 +16,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
     Device, Error, ErrorKind, Result,
+    context::Context,
     group::{Ambient, Group, LOOK_UP},
+    unseen::quietly,
 };
 
 thread_local! {
@@ -112,11 +117,12 @@ impl Device {
         BOUND.get() == Some(self)
     }
 
-    /// Makes an HCCL call under the device's lock: `here`, where the device is selected, or else on
+    /// Makes an HCCL call under the device's lock: `here`, where `context` is current, or else on
     /// its proxy thread.
     #[inline]
     pub(crate) fn exclusively<R: Send>(
         self,
+        context: &Context,
         here: bool,
         timeout: Duration,
         call: impl FnOnce() -> Result<R> + Send,
@@ -131,7 +137,8 @@ impl Device {
         };
         let (mut call, mut outcome) = (Some(call), None);
         proxy.run(&mut || {
-            let run = |call| panic::catch_unwind(AssertUnwindSafe(|| self.with_context(call)));
+            let run =
+                |call| panic::catch_unwind(AssertUnwindSafe(|| quietly(|| context.enter(call))));
             outcome = call.take().map(run);
         });
         match outcome {
@@ -147,7 +154,8 @@ impl Device {
         call: impl FnOnce() -> Result<R> + Send,
     ) -> Result<R> {
         let here = self.claim_thread();
-        self.with_context(|| self.exclusively(here, timeout, call))
+        let context = self.default_context()?;
+        context.enter(|| self.exclusively(context, here, timeout, call))
     }
 
     /// Makes a call that may block, such as an init, on a thread of its own with this device
@@ -159,25 +167,7 @@ impl Device {
         timeout: Duration,
         call: impl FnOnce() -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        let (sender, receiver) = mpsc::sync_channel(1);
-        let (ambient, span) = (Ambient::current(), tracing::Span::current());
-        start_thread("hccl-call".into(), move || {
-            let _span = span.entered();
-            let _ = sender.send(ambient.adopt().and_then(|()| self.with_context(call)));
-        })?;
-        let start = Instant::now();
-        let error = loop {
-            match receiver.recv_timeout(LOOK_UP) {
-                Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Disconnected) => break Error::other("its thread panicked"),
-                Err(RecvTimeoutError::Timeout) if start.elapsed() >= timeout => {
-                    let message = format!("did not return within {timeout:?}");
-                    break Error::new(ErrorKind::Timeout, message);
-                }
-                Err(RecvTimeoutError::Timeout) => Group::check_current()?,
-            }
-        };
-        Err(self.blame(error.in_call(what)))
+        self.compute_context()?.detached(what, timeout, call)
     }
 
     /// [`lock_init`](Self::lock_init) for a rank on each of `devices`. The locks are taken in
@@ -216,5 +206,36 @@ impl Device {
             return Err(self.blame(Error::new(ErrorKind::Timeout, message)));
         }
         Ok(InitGuard(self))
+    }
+}
+
+impl Context {
+    /// Like [`Device::detached`], with this context current.
+    pub fn detached<R: Send + 'static>(
+        self: &Arc<Self>,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let context = self.clone();
+        let (sender, receiver) = mpsc::sync_channel(1);
+        let (ambient, span) = (Ambient::current(), tracing::Span::current());
+        start_thread("hccl-call".into(), move || {
+            let _span = span.entered();
+            let _ = sender.send(ambient.adopt().and_then(|()| context.enter(call)));
+        })?;
+        let start = Instant::now();
+        let error = loop {
+            match receiver.recv_timeout(LOOK_UP) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Disconnected) => break Error::other("its thread panicked"),
+                Err(RecvTimeoutError::Timeout) if start.elapsed() >= timeout => {
+                    let message = format!("did not return within {timeout:?}");
+                    break Error::new(ErrorKind::Timeout, message);
+                }
+                Err(RecvTimeoutError::Timeout) => Group::check_current()?,
+            }
+        };
+        Err(self.device().blame(error.in_call(what)))
     }
 }

@@ -161,7 +161,7 @@ impl Lccl {
     /// Poisons this end from any thread, and [aborts](hccl::Stream::abort) the stream of its
     /// unfinished work unless that is foreign. The peers are not told.
     pub fn abort(&self) -> Result<()> {
-        (self.endpoint).abort(&Error::new(ErrorKind::Poisoned, "it was aborted"))
+        self.endpoint.abort(&Error::intended("it was aborted"))
     }
 
     /// Does what dropping does, and returns what went wrong.
@@ -185,11 +185,7 @@ impl Drop for Lccl {
         if self.parting.get().is_some() {
             return;
         }
-        let warn = |error: &Error| tracing::warn!("dropping an LCCL group: {error}");
-        if thread::panicking()
-            || self.endpoint.check().is_err()
-            || self.endpoint.drain().inspect_err(warn).is_err()
-        {
+        if !self.endpoint.drain_on_drop() || thread::panicking() {
             self.parting.get_or_init(|| Parting::Failed);
         }
     }

@@ -1,6 +1,10 @@
 //! One allocation, which is freed when its last buffer and its last queued use are gone.
 
-use std::{ffi::c_void, ptr};
+use std::{
+    ffi::c_void,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use cann_sys::aclrtMemMallocPolicy as Policy;
 
@@ -29,6 +33,8 @@ pub struct Allocation {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
     base: Handle,
+    /// Its size, until a stream first keeps it.
+    fresh_bytes: AtomicUsize,
 }
 
 impl std::fmt::Debug for Allocation {
@@ -43,7 +49,7 @@ impl Allocation {
     /// Host memory comes zeroed. Before it reports that memory has run out, this frees what only
     /// finished work still holds.
     pub(crate) fn new(device: Device, kind: Kind, bytes: usize) -> Result<Self> {
-        let allocate = || device.with_context(|| allocate(device, &kind, bytes));
+        let allocate = || device.with_default_context(|| allocate(device, &kind, bytes));
         let mut outcome = allocate();
         let mut reclaim = None;
         while matches!(&outcome, Err(error) if error.kind() == ErrorKind::OutOfMemory)
@@ -56,7 +62,12 @@ impl Allocation {
         }
         let base =
             outcome.map_err(|error| error.with_hint(format!("{bytes} bytes were asked for")))?;
-        let allocation = Self { device, kind, base };
+        let allocation = Self {
+            device,
+            kind,
+            base,
+            fresh_bytes: bytes.max(1).into(),
+        };
         if allocation.is_host() {
             // SAFETY: `aclrtMallocHost` gave `bytes` of host memory, which nobody else knows yet.
             unsafe { base.raw().cast::<u8>().write_bytes(0, bytes) };
@@ -64,11 +75,26 @@ impl Allocation {
         Ok(allocation)
     }
 
-    pub(crate) fn foreign(device: Device, start: *mut c_void, owner: Box<dyn Send + Sync>) -> Self {
+    pub(crate) fn foreign(
+        device: Device,
+        start: *mut c_void,
+        bytes: usize,
+        owner: Box<dyn Send + Sync>,
+    ) -> Self {
         Self {
             device,
             kind: Kind::Foreign(owner),
             base: Handle::new(start),
+            fresh_bytes: bytes.max(1).into(),
+        }
+    }
+
+    /// Its size the first time, and 0 from then on.
+    #[inline]
+    pub(crate) fn take_fresh_bytes(&self) -> usize {
+        match self.fresh_bytes.load(Relaxed) {
+            0 => 0,
+            _ => self.fresh_bytes.swap(0, Relaxed),
         }
     }
 
@@ -116,7 +142,7 @@ impl Drop for Allocation {
         let (api, base) = (self.device.api(), self.base.raw());
         // SAFETY: `base` came from the matching call. Streams and graphs share the allocation for
         // as long as their work may use it, so none does now.
-        let freed = self.device.with_context(|| unsafe {
+        let freed = self.device.with_default_context(|| unsafe {
             match self.is_host() {
                 true => call!(api, aclrtFreeHost(base)),
                 false => call!(api, aclrtFree(base)),

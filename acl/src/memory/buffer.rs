@@ -66,7 +66,8 @@ impl<T: Element> DeviceBuffer<T> {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let allocation = Allocation::foreign(device, address, Box::new(owner));
+        let bytes = len.saturating_mul(size_of::<T>());
+        let allocation = Allocation::foreign(device, address, bytes, Box::new(owner));
         OwnedSpan::whole(allocation, T::DATA_TYPE, len).map(Self::of)
     }
 }

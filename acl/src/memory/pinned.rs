@@ -39,7 +39,8 @@ impl Device {
 impl<T: Element> PinnedBuffer<T> {
     /// Waits for the work queued on this buffer, by its stream's deadline, and lends the elements.
     ///
-    /// Fails if that work does, and while a graph that uses the buffer exists.
+    /// Fails for good if that work does, since the elements are then undefined. It also fails while
+    /// a graph that uses the buffer exists.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.wait()?;
         // SAFETY: the memory was zeroed, is aligned, and any bits are a `T`. Earlier work on it has
@@ -116,6 +117,13 @@ impl Loans {
             ));
         }
         let events = self.events.lock().clone();
-        events.iter().try_for_each(Event::synchronize)
+        events
+            .iter()
+            .try_for_each(Event::synchronize)
+            .map_err(|error| match error.kind() {
+                ErrorKind::Timeout => error,
+                _ => error
+                    .with_hint("this pinned buffer's contents are undefined, so allocate another"),
+            })
     }
 }

@@ -3,60 +3,75 @@
 use std::{
     cell::RefCell,
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use cann_sys::aclrtStreamStatus;
-use parking_lot::{Mutex, MutexGuard, ReentrantMutex, RwLock};
+use parking_lot::{Mutex, ReentrantMutex};
 
-use super::ledger::{Ledger, Retired};
-use crate::{
-    Device, Error, Result,
-    device::Handle,
-    group::{Group, LOOK_UP},
-    threads::held_too_long,
+use super::{
+    Signal, failure::Recorded, ledger::Ledger, progress::Progress, release::Releases, wait::Stall,
 };
+use crate::{
+    Device, DeviceBuffer, Error, Result, context::Context, device::Handle, group::Ambient,
+    threads::held_too_long, unseen::FailureLog,
+};
+
+/// Who made a stream, and what for.
+pub(super) enum Origin {
+    Ours,
+    Foreign,
+    /// It passes events on to another context, by writing its epochs to this word.
+    Relay(DeviceBuffer<u64>),
+}
 
 pub(crate) struct Core {
     pub(crate) device: Device,
-    /// Valid while the `Stream` lives, `ledger` is locked and holds one, or `open` is locked and true.
+    pub(crate) context: Arc<Context>,
+    /// Valid while the `Stream` lives, or `queue` is locked and holds a ledger.
     pub(super) handle: Handle,
-    pub(super) foreign: bool,
-    /// `None` once the stream is closed. The lock is held while work is queued, so that the ledger
-    /// and the stream agree on its order.
-    ledger: ReentrantMutex<RefCell<Option<Ledger>>>,
-    /// A lock of its own, since an abort must not wait for a call that is stuck.
-    pub(super) open: RwLock<bool>,
-    /// Held during a synchronize.
-    waiting: Mutex<()>,
-    /// The last epoch known to have finished well.
-    reached: AtomicU64,
-    failure: OnceLock<Error>,
+    pub(super) origin: Origin,
+    /// The end of the queue: `None` once the stream is closed. The lock is held while work is
+    /// queued, so that the ledger and the stream agree on its order.
+    queue: ReentrantMutex<RefCell<Option<Ledger>>>,
+    pub(super) progress: Progress<Self>,
+    pub(super) recorded: Recorded,
+    pub(super) releases: Releases,
+    pub(super) stall: Mutex<Option<Stall>>,
     /// When the last abort returned.
     pub(super) aborted: Mutex<Option<Instant>>,
+    /// That of the rank that made it.
+    pub(super) failure_log: Option<FailureLog>,
     timeout_nanos: AtomicU64,
 }
 
 impl Core {
-    pub(super) fn new(device: Device, handle: Handle, foreign: bool) -> Arc<Self> {
+    pub(super) fn new(context: Arc<Context>, handle: Handle, origin: Origin) -> Arc<Self> {
+        let device = context.device();
         let core = Arc::new(Self {
             device,
+            context,
             handle,
-            foreign,
-            ledger: ReentrantMutex::new(RefCell::new(Some(Ledger::new()))),
-            open: RwLock::new(true),
-            waiting: Mutex::new(()),
-            reached: AtomicU64::new(0),
-            failure: OnceLock::new(),
+            origin,
+            queue: ReentrantMutex::new(RefCell::new(Some(Ledger::new()))),
+            progress: Progress::new(),
+            recorded: Recorded::default(),
+            releases: Releases::default(),
+            stall: Mutex::new(None),
             aborted: Mutex::new(None),
+            failure_log: Ambient::failure_log(),
             timeout_nanos: AtomicU64::new(0),
         });
         core.set_timeout(device.default_timeout());
         device.0.streams.add(&core);
         core
+    }
+
+    pub(super) fn is_foreign(&self) -> bool {
+        matches!(self.origin, Origin::Foreign)
     }
 
     #[inline]
@@ -69,17 +84,25 @@ impl Core {
         self.timeout_nanos.store(nanos, Ordering::Relaxed);
     }
 
-    /// Marks the stream as failed for good, and returns the first cause.
-    pub(crate) fn fail(&self, cause: Error) -> Error {
-        self.failure.get_or_init(|| cause).clone()
+    /// Fails if any of its work has, after which it takes no more.
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.progress.check_all().map_err(report)
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.progress.check_all().is_err()
+    }
+
+    /// Fails if the work up to `epoch` has.
+    #[inline]
+    pub(crate) fn check_epoch(&self, epoch: u64) -> Result<()> {
+        self.progress.check(epoch).map_err(report)
     }
 
     #[inline]
-    pub(crate) fn check(&self) -> Result<()> {
-        match self.failure.get() {
-            None => Ok(()),
-            Some(cause) => Err(cause.poisons("the stream")),
-        }
+    pub(crate) fn has_confirmed(&self, epoch: u64) -> bool {
+        self.progress.confirmed() >= epoch
     }
 
     #[inline]
@@ -88,7 +111,7 @@ impl Core {
         timeout: Duration,
         f: impl FnOnce(&mut Option<Ledger>) -> Result<R>,
     ) -> Result<R> {
-        let Some(guard) = self.ledger.try_lock_for(timeout) else {
+        let Some(guard) = self.queue.try_lock_for(timeout) else {
             return Err(held_too_long("this stream", timeout));
         };
         match guard.try_borrow_mut() {
@@ -99,70 +122,39 @@ impl Core {
         }
     }
 
-    /// CANN reports a failed task to one synchronize only, so they take turns: a later one then finds
-    /// the failure on record. Gives the turn unless `timeout` passes, and what is left of `timeout`.
-    #[inline]
-    pub(super) fn turn_to_wait(
-        &self,
-        timeout: Duration,
-    ) -> Result<(Option<MutexGuard<'_, ()>>, Duration)> {
-        if let Some(turn) = self.waiting.try_lock() {
-            return Ok((Some(turn), timeout));
-        }
-        let start = Instant::now();
-        loop {
-            let turn = self.waiting.try_lock_for(LOOK_UP.min(timeout));
-            let left = timeout.saturating_sub(start.elapsed());
-            if turn.is_some() || left.is_zero() {
-                return Ok((turn, left));
-            }
-            Group::check_current()?;
-        }
-    }
-
-    #[inline]
-    pub(crate) fn has_reached(&self, epoch: u64) -> bool {
-        self.reached.load(Ordering::Acquire) >= epoch
-    }
-
-    /// Notes that `epoch` has finished well, and frees what it held. If the stream stays busy for
-    /// longer than `patience`, the freeing is left to the next call.
-    pub(crate) fn reach(&self, epoch: u64, patience: Duration) {
-        let before = self.reached.fetch_max(epoch, Ordering::AcqRel);
-        let mut retired = Retired::new();
-        let _ = self.locked(patience, |ledger| {
-            if let Some(ledger) = ledger {
-                ledger.retire(before.max(epoch), &mut retired);
-            }
-            Ok(())
-        });
-        if retired.reached.is_empty() {
-            return;
-        }
-        // The spare list goes back first, for the other streams to use.
-        let reached = std::mem::take(&mut retired.reached);
-        drop(retired);
-        for (other, epoch) in &reached {
-            // A stream that has failed or was aborted may set its events without doing the work.
-            if other.failure.get().is_none() {
-                other.reach(*epoch, patience);
-            }
-        }
-    }
-
-    /// Whether the queue is empty.
+    /// The stream, as something to wait for.
     ///
     /// # Safety
-    /// The stream must be open, and its device selected.
-    pub(super) unsafe fn is_idle(&self) -> Result<bool> {
+    /// The stream must stay open while the result is used.
+    #[inline]
+    pub(super) unsafe fn as_signal(&self) -> OpenStream<'_> {
+        OpenStream(self)
+    }
+}
+
+#[cold]
+pub(super) fn report(cause: Error) -> Error {
+    cause.report("the stream")
+}
+
+/// A stream whose handle is valid.
+pub(super) struct OpenStream<'a>(&'a Core);
+
+impl Signal for OpenStream<'_> {
+    const CHECKS_AFTER_WAITING: bool = true;
+
+    #[inline]
+    fn synchronize(&self, milliseconds: i32) -> Result<()> {
+        let (api, raw) = (self.0.device.api(), self.0.handle.raw());
+        // SAFETY: `as_signal`'s caller keeps the stream open.
+        unsafe { call!(api, aclrtSynchronizeStreamWithTimeout(raw, milliseconds)) }
+    }
+
+    fn query(&self) -> Result<bool> {
+        let (api, raw) = (self.0.device.api(), self.0.handle.raw());
         let mut status = aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY;
-        // SAFETY: the caller vouches for the handle, and `status` is valid for a write.
-        unsafe {
-            call!(
-                self.device.api(),
-                aclrtStreamQuery(self.handle.raw(), &mut status)
-            )
-        }?;
+        // SAFETY: `as_signal`'s caller keeps the stream open, and `status` is valid for a write.
+        unsafe { call!(api, aclrtStreamQuery(raw, &mut status)) }?;
         Ok(status == aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE)
     }
 }

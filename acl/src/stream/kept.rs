@@ -43,26 +43,35 @@ pub(super) struct Kept {
 }
 
 impl Kept {
+    /// Returns whether the thing is new here.
     #[inline]
-    pub(super) fn stamp(&mut self, item: &(impl Share + ?Sized), epoch: u64) {
+    pub(super) fn stamp(&mut self, item: &(impl Share + ?Sized), epoch: u64) -> bool {
         let key = item.key();
         let is_it = |(_, keep): &&mut (u64, Keep)| Arc::as_ptr(keep).addr() == key;
         match self.few.iter_mut().find(is_it) {
-            Some((used, _)) => *used = epoch,
+            Some((used, _)) => {
+                *used = epoch;
+                false
+            }
             None => self.stamp_other(item, epoch),
         }
     }
 
     #[inline(never)]
-    fn stamp_other(&mut self, item: &(impl Share + ?Sized), epoch: u64) {
+    fn stamp_other(&mut self, item: &(impl Share + ?Sized), epoch: u64) -> bool {
         if self.few.len() < FEW && !self.rest.contains_key(&item.key()) {
-            return self.few.push((epoch, item.share()));
+            self.few.push((epoch, item.share()));
+            return true;
         }
         match self.rest.entry(item.key()) {
-            Entry::Occupied(entry) => entry.into_mut().0 = epoch,
+            Entry::Occupied(entry) => {
+                entry.into_mut().0 = epoch;
+                false
+            }
             Entry::Vacant(entry) => {
                 self.due.push(Reverse((epoch, *entry.key())));
                 entry.insert((epoch, item.share()));
+                true
             }
         }
     }

@@ -2,23 +2,38 @@
 
 mod close;
 mod core;
+mod failure;
 mod kept;
 mod ledger;
-mod mark;
 mod operand;
+mod progress;
 mod reclaim;
+mod relay;
+mod release;
 mod slot;
 mod transfer;
+mod wait;
 
 use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
 
+use cann_sys::ACL_STOP_ON_FAILURE;
+
 pub(crate) use self::core::Core;
-use crate::{Device, Error, Result, device::Handle};
+use self::core::Origin;
+use crate::{Device, Error, Result, context::Context, device::Handle};
 pub(crate) use kept::{Keep, Share};
-pub(crate) use mark::{Mark, Signal};
 pub use operand::Operand;
 pub(crate) use reclaim::Streams;
+pub(crate) use release::{Release, Releaser};
 pub(crate) use slot::Slot;
+pub(crate) use wait::Signal;
+
+/// What [`progress`] is built on. The loom model supplies its own.
+mod sync {
+    pub(super) use std::sync::atomic::AtomicU64;
+
+    pub(super) use parking_lot::Mutex;
+}
 
 /// A queue of work that a device runs in order, while the host goes on.
 ///
@@ -28,38 +43,72 @@ pub(crate) use slot::Slot;
 ///
 /// Work on two streams is unordered, unless one [waits](Self::wait_event) for the other's event.
 ///
-/// After a task has failed or the stream was aborted, every call fails at once.
+/// A failed task or an abort ends the stream, and every stream that waits for the lost work: none of
+/// their later work runs, and every call fails. On hardware, a failed task also ends the device's
+/// other streams, but for those of links. A new stream works again, and memory is kept.
 pub struct Stream {
     pub(crate) core: Arc<Core>,
     /// Keeps a foreign stream alive.
     owner: Option<Box<dyn Send + Sync>>,
+    is_closed: bool,
 }
 
 impl Device {
     /// Makes a stream.
-    #[doc(alias = "aclrtCreateStream")]
+    ///
+    /// It sets CANN's stop mode, in which nothing runs behind a failed task. That mode holds for
+    /// every stream of the context, other libraries' too.
+    #[doc(alias = "aclrtCreateStream", alias = "aclrtSetStreamFailureMode")]
     pub fn new_stream(self) -> Result<Stream> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: `raw` is valid for a write.
-        self.with_context(|| unsafe { call!(self.api(), aclrtCreateStream(&mut raw)) })?;
-        Ok(Stream {
-            core: Core::new(self, Handle::new(raw), false),
-            owner: None,
-        })
+        Stream::create(self.working_context()?, Origin::Ours)
+    }
+
+    /// Makes a stream in a context of its own, so that it fails alone.
+    #[doc(hidden)]
+    pub fn new_isolated_stream(self) -> Result<Stream> {
+        Stream::create(self.new_context()?, Origin::Ours)
     }
 }
 
 impl Stream {
+    fn create(context: Arc<Context>, origin: Origin) -> Result<Self> {
+        let api = context.device().api();
+        let mut raw = ptr::null_mut();
+        // SAFETY: `raw` is valid for a write.
+        context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) })?;
+        Self::adopt(Core::new(context, Handle::new(raw), origin), None)
+    }
+
+    fn adopt(core: Arc<Core>, owner: Option<Box<dyn Send + Sync>>) -> Result<Self> {
+        let stream = Self {
+            core,
+            owner,
+            is_closed: false,
+        };
+        let (api, raw) = (stream.device().api(), stream.as_raw());
+        let mode = ACL_STOP_ON_FAILURE.into();
+        // SAFETY: the stream is open while `stream` lives.
+        let set_mode = || unsafe { call!(api, aclrtSetStreamFailureMode(raw, mode)) };
+        stream.core.context.enter(set_mode)?;
+        // A failure of the context that was found just now has missed this stream.
+        if let Some(cause) = stream.core.context.failure() {
+            stream.core.fail(cause);
+        }
+        Ok(stream)
+    }
+
     /// Takes in a stream that another library made. It is never destroyed here, and aborted only by
     /// [`abort`](Self::abort). Keep the result rather than make one per call: dropping it waits.
     ///
     /// Work joins the stream at once. A framework with a queue on the host, such as torch_npu, must
     /// have emptied that queue first, or its earlier work runs later than ours.
     ///
+    /// It is put in stop mode, as in [`Device::new_stream`]. An abort by its owner goes unnoticed.
+    ///
     /// # Safety
     /// `raw` must be an `aclrtStream` of `device`'s default context, the one that `aclrtSetDevice`
-    /// selects, and stay valid for as long as `owner` lives. Nobody may begin or end a capture on it
-    /// during a call that uses the result.
+    /// selects, or of the one that [`Device::with_context`] selects. It must stay valid for as long
+    /// as `owner` lives. Nobody may begin or end a capture on it during a call that uses the result.
     pub unsafe fn from_raw(
         device: Device,
         raw: *mut c_void,
@@ -71,9 +120,21 @@ impl Stream {
                  aclrtCtxGetCurrentDefaultStream",
             ));
         }
-        Ok(Self {
-            core: Core::new(device, Handle::new(raw), true),
-            owner: Some(Box::new(owner)),
+        let context = device.working_context()?;
+        let is_replacement = !context.is_default();
+        let core = Core::new(context, Handle::new(raw), Origin::Foreign);
+        let stream = Self::adopt(core, Some(Box::new(owner)));
+        if !is_replacement {
+            return stream;
+        }
+        let stream = stream.and_then(|stream| stream.probe().map(|()| stream));
+        stream.map_err(|error| {
+            let default = device.default_context().ok();
+            let cause = default.and_then(|context| context.failure());
+            device.blame(cause.unwrap_or(&error).poisons_with(
+                "the device's default context has failed, and only a reset revives its streams; \
+                 make another within `Device::with_context`, or restart the process",
+            ))
         })
     }
 
@@ -128,7 +189,8 @@ impl Stream {
             .slot(|slot| slot.launch(operands, |slot| launch(slot.raw())))
     }
 
-    /// Blocks until all work so far has run, and reports the failure of any of it.
+    /// Blocks until all work so far has run, and reports the failure of any of it, or of anything
+    /// that it waited for.
     ///
     /// A failure or a timeout poisons the communicators that the work involves.
     #[doc(alias = "aclrtSynchronizeStream")]
@@ -139,42 +201,55 @@ impl Stream {
     /// Like [`synchronize`](Self::synchronize), with a deadline of its own.
     #[doc(alias = "aclrtSynchronizeStreamWithTimeout")]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        self.device().with_context(|| {
-            self.core.check()?;
-            let mark = self.core.slot_here(timeout, |slot| {
-                slot.require_uncaptured("wait for")?;
-                Ok(slot.mark())
-            })?;
-            let (turn, left) = self.core.turn_to_wait(timeout)?;
-            mark.wait(&self.core, self, left, turn)
+        let core = &self.core;
+        core.context.enter(|| {
+            let epoch = self.close_epoch("wait for", timeout)?;
+            // SAFETY: the stream is open while `self` lives.
+            let stream = unsafe { core.as_signal() };
+            if let Some(left) = core.wait_by_blocking(epoch, &stream, timeout)? {
+                // The stream itself might never be found idle, if another thread goes on using it.
+                self.record()?.wait_by_polling(left, timeout)?;
+            }
+            core.finish_releases(timeout);
+            Ok(())
         })
     }
 
-    /// Whether all work so far has run. It does not block.
+    /// Whether all work so far has run. It does not wait for the work.
     #[doc(alias = "aclrtStreamQuery")]
     pub fn query(&self) -> Result<bool> {
-        let mark = self.core.slot(|slot| {
-            slot.require_uncaptured("query")?;
-            Ok(slot.mark())
-        })?;
-        self.device().with_context(|| mark.query(&self.core, self))
+        self.core.context.enter(|| {
+            let epoch = self.close_epoch("query", self.timeout())?;
+            // SAFETY: the stream is open while `self` lives.
+            let stream = unsafe { self.core.as_signal() };
+            self.core.poll(epoch, &stream, Release::Now)
+        })
     }
-}
 
-/// Both calls need the device selected.
-impl Signal for Stream {
-    const REPORTS_FAILURES: bool = true;
+    /// Fails if any of the work has, of which the vendor is asked too. It confirms nothing.
+    #[doc(hidden)]
+    pub fn probe(&self) -> Result<()> {
+        self.core.probe();
+        self.check()
+    }
 
+    /// Fails if any of the work is known to have.
+    #[doc(hidden)]
     #[inline]
-    fn block(&self, milliseconds: i32) -> Result<()> {
-        let (api, raw) = (self.device().api(), self.as_raw());
-        // SAFETY: the stream is open while `self` lives.
-        unsafe { call!(api, aclrtSynchronizeStreamWithTimeout(raw, milliseconds)) }
+    pub fn check(&self) -> Result<()> {
+        self.core
+            .check()
+            .map_err(|error| self.device().blame(error))
     }
 
-    fn is_set(&self) -> Result<bool> {
-        // SAFETY: the stream is open while `self` lives, and callers select the device.
-        unsafe { self.core.is_idle() }
+    /// Ends the epoch of all work so far, for the host to `what`.
+    #[inline]
+    fn close_epoch(&self, what: &str, timeout: Duration) -> Result<u64> {
+        self.core.check()?;
+        self.core.slot_here(timeout, |slot| {
+            slot.require_uncaptured(what)?;
+            Ok(slot.close_epoch())
+        })
     }
 }
 

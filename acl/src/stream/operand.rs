@@ -90,7 +90,7 @@ impl<'a> Operand<'a> {
     #[inline]
     pub(super) fn keep_in(&self, slot: &mut Slot<'_>) {
         match self.0 {
-            Use::Memory { span, .. } => slot.keep(span.allocation),
+            Use::Memory { span, .. } => slot.keep_memory(span.allocation),
             Use::Kept(value) => slot.keep(value),
         }
     }

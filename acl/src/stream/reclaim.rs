@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{Core, Keep};
-use crate::{Device, Event, Result, graph::GraphCore, memory::Allocation};
+use crate::{Device, Event, Result, graph::GraphCore, memory::Allocation, unseen::quietly};
 
 /// The work may be waiting for the very thread that allocates, so the wait is short.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -24,33 +24,44 @@ impl Streams {
         streams.retain(|stream| stream.strong_count() > 0);
         streams.push(Arc::downgrade(core));
     }
+
+    pub(super) fn all(&self) -> Vec<Arc<Core>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
 }
 
 impl Device {
     /// Yields each time that a stream has let go of memory: first those that need no wait.
     pub(crate) fn reclaim(self) -> impl Iterator<Item = ()> {
-        let streams = self.0.streams.0.lock().clone();
+        let streams = self.0.streams.all();
         let events = streams
             .iter()
-            .filter_map(|core| self.end_of(&core.upgrade()?).ok()?);
+            .filter_map(|core| quietly(|| end_of(core)).ok()?);
         let (finished, running): (Vec<_>, Vec<_>) =
-            events.partition(|event| matches!(event.query(), Ok(true)));
+            events.partition(|event| event.completes_within(Duration::ZERO));
         let start = Instant::now();
+        let mut has_released = !finished.is_empty();
+        for core in &streams {
+            has_released |= core.finish_releases(PATIENCE.saturating_sub(start.elapsed()));
+        }
         let waited = running
             .into_iter()
             .filter(move |event| event.completes_within(PATIENCE.saturating_sub(start.elapsed())));
-        finished.into_iter().take(1).chain(waited).map(drop)
+        has_released
+            .then_some(())
+            .into_iter()
+            .chain(waited.map(drop))
     }
+}
 
-    /// An event behind a stream's work, if that work holds memory.
-    fn end_of(self, core: &Arc<Core>) -> Result<Option<Event>> {
-        let is_memory = |keep: &Keep| keep.is::<Allocation>() || keep.is::<GraphCore>();
-        core.check()?;
-        self.with_context(|| {
-            core.slot_here(LOCK_PATIENCE, |slot| {
-                let holds_memory = !slot.is_captured() && slot.ledger().kept().any(is_memory);
-                holds_memory.then(|| slot.record(false)).transpose()
-            })
+/// An event behind a stream's work, if that work holds memory.
+fn end_of(core: &Arc<Core>) -> Result<Option<Event>> {
+    let is_memory = |keep: &Keep| keep.is::<Allocation>() || keep.is::<GraphCore>();
+    core.check()?;
+    core.context.enter(|| {
+        core.slot_here(LOCK_PATIENCE, |slot| {
+            let holds_memory = !slot.is_captured() && slot.ledger().kept().any(is_memory);
+            holds_memory.then(|| slot.record(false)).transpose()
         })
-    }
+    })
 }

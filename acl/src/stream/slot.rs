@@ -2,10 +2,15 @@
 
 use std::{ffi::c_void, sync::Arc, time::Duration};
 
-use super::{Core, Mark, Operand, Share, ledger::Ledger, operand};
-use crate::{CaptureId, Error, ErrorKind, Result, endpoint::Endpoint, memory::Kind};
+use super::{Core, Operand, Share, core::report, ledger::Ledger, operand, progress};
+use crate::{
+    CaptureId, Error, ErrorKind, Result,
+    event::RawEvent,
+    health::Health,
+    memory::{Allocation, Kind},
+};
 
-/// An open stream, locked, with its device selected.
+/// An open stream, locked, with its context current.
 pub(crate) struct Slot<'a> {
     core: &'a Arc<Core>,
     ledger: &'a mut Ledger,
@@ -19,13 +24,16 @@ impl Core {
         self: &Arc<Self>,
         f: impl FnOnce(&mut Slot<'_>) -> Result<R>,
     ) -> Result<R> {
-        self.device.with_context(|| {
+        // The check is made under the lock: behind a failure, no work may join the queue.
+        let checked = |slot: &mut Slot<'_>| self.check().and_then(|()| f(slot));
+        self.context.enter(|| {
             self.check()?;
-            self.slot_here(self.timeout(), f)
+            self.slot_here(self.timeout(), checked)
+                .map_err(|error| self.explain_refusal(error))
         })
     }
 
-    /// Like [`slot`](Self::slot), also after a failure, for a caller that has selected the device.
+    /// Like [`slot`](Self::slot), also after a failure, for a caller that has entered the context.
     #[inline]
     pub(crate) fn slot_here<R>(
         self: &Arc<Self>,
@@ -46,11 +54,16 @@ impl Core {
                     (ask()?, Some(prolonged))
                 }
             };
-            f(&mut Slot {
+            let mut slot = Slot {
                 core: self,
                 ledger,
                 capture,
-            })
+            };
+            let outcome = f(&mut slot);
+            if slot.ledger.needs_checkpoint() {
+                slot.set_checkpoint();
+            }
+            outcome
         })
     }
 }
@@ -96,6 +109,10 @@ impl Slot<'_> {
         self.ledger
     }
 
+    pub(super) fn ledger_mut(&mut self) -> &mut Ledger {
+        self.ledger
+    }
+
     /// Keeps `item` until the work queued here has run or, in a capture, as long as the graph.
     #[inline]
     pub(crate) fn keep(&mut self, item: &(impl Share + ?Sized)) {
@@ -105,33 +122,50 @@ impl Slot<'_> {
         }
     }
 
-    /// Keeps `endpoint`, and ties its fate to that of the work queued here.
+    /// Like [`keep`](Self::keep), for memory.
     #[inline]
-    pub(crate) fn involve(&mut self, endpoint: &Arc<Endpoint>) {
-        self.keep(endpoint);
-        if !self.is_captured() {
-            let weak = || Arc::downgrade(endpoint);
-            self.ledger.watch(Arc::as_ptr(endpoint), false, weak);
+    pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
+        match self.capture {
+            None => self.ledger.keep_memory(allocation),
+            Some(_) => self.keep(allocation),
         }
     }
 
-    /// Notes that the work from here on runs after `mark` of `other`.
-    pub(crate) fn follow(&mut self, other: &Arc<Core>, mark: &Mark) {
-        if self.is_captured() || Arc::ptr_eq(other, self.core) || other.has_reached(mark.epoch) {
-            return;
-        }
-        self.ledger.follow(other, mark.epoch);
-        for watch in &mark.watches {
-            let weak = || watch.endpoint.clone();
-            self.ledger.watch(watch.endpoint.as_ptr(), true, weak);
-        }
+    /// Notes that a failure of the work queued here poisons `user`.
+    #[inline]
+    pub(crate) fn add_user(&mut self, user: &Arc<Health>) -> Result<()> {
+        self.ledger.count_entry();
+        let added = self.core.progress.add_user(self.epoch(), user.clone());
+        added.map_err(report)
     }
 
-    /// The point behind all work so far.
+    /// Notes that the work from here on runs after `epoch` of `producer`. Fails if that has failed.
+    pub(crate) fn follow(
+        &mut self,
+        producer: &Arc<Core>,
+        epoch: u64,
+        event: Option<Arc<RawEvent>>,
+    ) -> Result<()> {
+        if self.is_captured() || Arc::ptr_eq(producer, self.core) || producer.has_confirmed(epoch) {
+            return producer.check_epoch(epoch);
+        }
+        self.ledger.count_entry();
+        progress::follow(&**self.core, self.epoch(), producer, epoch, event).map_err(report)
+    }
+
+    /// Ends the epoch of all work so far, and returns it.
     #[inline]
-    pub(crate) fn mark(&mut self) -> Mark {
-        let (epoch, watches) = self.ledger.close_epoch();
-        Mark { epoch, watches }
+    pub(crate) fn close_epoch(&mut self) -> u64 {
+        self.ledger.close_epoch()
+    }
+
+    /// Lists an event that has just been recorded here, for the first time if `is_new`.
+    pub(crate) fn list_event(&self, event: &Arc<RawEvent>, is_new: bool) {
+        if is_new {
+            self.core.recorded.add(event);
+        } else {
+            self.core.recorded.add_unless_listed(event);
+        }
     }
 
     /// Checks and keeps `operands`, and lets `launch` queue work on them. They are kept first, since

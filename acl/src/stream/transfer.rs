@@ -29,7 +29,7 @@ impl Device {
             return Ok(());
         }
         // SAFETY: the caller vouches for the ranges, and `aclrtMemcpy` is done with them on return.
-        self.with_context(|| unsafe {
+        self.with_default_context(|| unsafe {
             call!(self.api(), aclrtMemcpy(to, bytes, from, bytes, direction))
         })
     }

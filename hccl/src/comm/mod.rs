@@ -27,7 +27,7 @@ use std::{
 use acl::{call, internal::Endpoint};
 use cann_sys::COMM_NAME_MAX_LENGTH;
 
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Error, Result};
 pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
@@ -173,7 +173,7 @@ impl Comm {
     /// HCCL has no abort of its own: a call that is blocked on the host stays so until HCCL's connect
     /// timeout, and the peers are not told.
     pub fn abort(&self) -> Result<()> {
-        (self.endpoint).abort(&Error::new(ErrorKind::Poisoned, "it was aborted"))
+        self.endpoint.abort(&Error::intended("it was aborted"))
     }
 
     /// Does what dropping does, and returns what went wrong.
@@ -209,11 +209,8 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        if !self.closed
-            && self.endpoint.check().is_ok()
-            && let Err(error) = self.endpoint.drain()
-        {
-            tracing::warn!("dropping a communicator: {error}");
+        if !self.closed {
+            self.endpoint.drain_on_drop();
         }
     }
 }

@@ -167,6 +167,9 @@ impl LinkBuilder {
                 self.device.logical_id()
             )));
         }
+        for region in &self.regions {
+            region.registration().check()?;
+        }
         let catalog = Catalog::new(&self.regions, &self.caches)?;
         let mut regions = self.regions.clone();
         regions.sort_by_key(|region| region.bytes().start);

@@ -1,11 +1,14 @@
-//! The control channel of a link in service: its heartbeat, notifications and farewell.
+//! The control channel of a link in service: its heartbeat, notifications and goodbyes.
 //!
 //! Unbinding a region revokes nothing, and deregistering one under a peer's transfer spoils it. So
 //! each end says goodbye once its own transfers are done, and the end that closes waits to hear it.
+//! An end that fails hangs up only once its transfers have stopped, so a closed socket says as much.
 
 use std::{
+    mem,
     sync::{
         Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
     task::{Context, Poll},
@@ -13,7 +16,10 @@ use std::{
     time::Duration,
 };
 
-use acl::testing::{awaited, signal};
+use acl::{
+    internal::quietly,
+    testing::{awaited, signal},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -27,6 +33,13 @@ use crate::{
     net::{Address, Channel, Connection, Deadline},
 };
 
+/// How much of one end's notifications the other may leave unread.
+const MAX_UNREAD: u64 = 32 << 20;
+/// What a notification counts for, beside its bytes.
+const OVERHEAD: u64 = 64;
+/// How often the worker looks for the failure of a transfer that nobody waits for.
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+
 /// A `token` names the message in a trace.
 #[derive(Debug, Serialize, Deserialize)]
 enum Message {
@@ -34,34 +47,85 @@ enum Message {
         token: u64,
         bytes: Vec<u8>,
     },
+    /// The total size of the notifications that the sender's program has read.
+    Read {
+        total: u64,
+    },
     /// The sender's transfers are done, and it starts no more.
     Goodbye {
         token: u64,
     },
 }
 
-/// Work for the courier, which may wait for transfers, as the heartbeat's thread may not.
+/// Work for the worker, which may wait for transfers, as the heartbeat's thread may not.
 enum Job {
     Notify(Ticket, u64, Vec<u8>),
     /// The peer has said goodbye.
     Answer(u64),
     Leave,
-    HangUp(Error),
+    Fail(Error),
+}
+
+/// Running totals of the size of notifications.
+#[derive(Default)]
+struct Totals {
+    sent: AtomicU64,
+    read_by_peer: AtomicU64,
+    arrived: AtomicU64,
+    read: AtomicU64,
 }
 
 pub(super) struct Control {
     connection: Arc<Connection<Message>>,
+    totals: Arc<Totals>,
     jobs: Sender<Job>,
-    courier: JoinHandle<Result<()>>,
+    worker: JoinHandle<Result<()>>,
 }
 
 fn name(token: u64) -> String {
     format!("hccl-rs-link-message-{token:016x}")
 }
 
-/// The name of the courier's part in a notification, which vouches only for the transfers.
+/// The trace's name for the landing of the transfers before a notification. The prefix tells the
+/// checker that the worker waited only for those.
 fn landing(token: u64) -> String {
     format!("own:{}-landed", name(token))
+}
+
+fn size_of_notification(bytes: &[u8]) -> Result<u64> {
+    match bytes.len() {
+        len @ ..=Link::MAX_NOTIFICATION => Ok(len as u64 + OVERHEAD),
+        len => Err(Error::invalid(format!(
+            "a notification of {len} bytes is above the limit of {}; put large data in a region",
+            Link::MAX_NOTIFICATION
+        ))),
+    }
+}
+
+impl Totals {
+    /// Counts a notification that is about to be sent, if the peer has room for it.
+    fn reserve(&self, size: u64) -> Result<()> {
+        let limit = self.read_by_peer.load(SeqCst).saturating_add(MAX_UNREAD);
+        let add = |sent| Some(sent + size).filter(|&sent| sent <= limit);
+        self.sent.fetch_update(SeqCst, SeqCst, add).map(drop).map_err(|_| {
+            let message = format!(
+                "the peer has yet to read {} MiB of notifications; call again once it has read some",
+                MAX_UNREAD >> 20
+            );
+            Error::new(ErrorKind::NotReady, message)
+        })
+    }
+
+    /// Counts a notification that has arrived.
+    fn admit(&self, size: u64) -> Result<()> {
+        let arrived = self.arrived.fetch_add(size, SeqCst) + size;
+        if arrived > self.read.load(SeqCst) + MAX_UNREAD {
+            return Err(Error::invalid(
+                "it sent more notifications than there is room for",
+            ));
+        }
+        Ok(())
+    }
 }
 
 impl Control {
@@ -72,35 +136,44 @@ impl Control {
         rank: usize,
     ) -> Result<(Self, Arc<Queue>)> {
         let (jobs, inbox) = mpsc::channel();
-        let (hang_up, answer) = (jobs.clone(), jobs.clone());
-        let hang_up = move |cause: &Error| drop(hang_up.send(Job::HangUp(cause.clone())));
-        let queue = Queue::new(options.device, comm, rank, options.timeout, hang_up)?;
-        let queue = Arc::new(queue);
-        let screen = move |message: &Message| match message {
-            &Message::Goodbye { token } => {
-                let _ = answer.send(Job::Answer(token));
-                Ok(false)
+        let failures = jobs.clone();
+        let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
+        let queue = Queue::new(comm, rank, options.timeout, on_failure)?;
+        let totals = Arc::new(Totals::default());
+        let screen = {
+            let jobs = jobs.clone();
+            let totals = totals.clone();
+            move |message: &Message| {
+                match message {
+                    Message::Notification { bytes, .. } => {
+                        totals.admit(size_of_notification(bytes)?)?
+                    }
+                    Message::Read { total } => _ = totals.read_by_peer.fetch_max(*total, SeqCst),
+                    Message::Goodbye { token } => _ = jobs.send(Job::Answer(*token)),
+                }
+                Ok(matches!(message, Message::Notification { .. }))
             }
-            Message::Notification { bytes, .. } => check_len(bytes).map(|()| true),
         };
         let failing = queue.clone();
-        let on_failure = move |cause: &Error| drop(failing.fail(cause.clone()));
-        let patience = options.peer_timeout;
-        let connection = Connection::start(channel, patience, screen, on_failure)?;
+        let on_loss = move |cause: &Error| drop(quietly(|| failing.abort(cause.clone())));
+        let connection = Connection::start(channel, options.peer_timeout, screen, on_loss)?;
         let connection = Arc::new(connection);
-        let courier = Courier {
+        let worker = Worker {
             connection: connection.clone(),
             queue: queue.clone(),
             inbox,
-            patience,
+            peer_timeout: options.peer_timeout,
+            has_heard_goodbye: false,
         };
-        let courier = (thread::Builder::new().name("hccl-link".into()))
-            .spawn(move || courier.run())
+        let worker = thread::Builder::new()
+            .name("hccl-link".into())
+            .spawn(move || quietly(|| worker.run()))
             .map_err(|error| Error::io("starting a link's thread", error))?;
         let control = Self {
             connection,
+            totals,
             jobs,
-            courier,
+            worker,
         };
         Ok((control, queue))
     }
@@ -110,16 +183,21 @@ impl Control {
     }
 
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
-        check_len(bytes)?;
-        queue.check()?;
+        let size = size_of_notification(bytes)?;
         let token = random()?;
+        let ticket = queue.so_far()?;
+        self.totals.reserve(size)?;
         signal(name(token));
-        let job = Job::Notify(queue.so_far()?, token, bytes.to_vec());
-        self.jobs.send(job).or_else(|_| queue.check())
+        let _ = self.jobs.send(Job::Notify(ticket, token, bytes.to_vec()));
+        // If the link has ended meanwhile, the worker may not get to it.
+        queue.check()
     }
 
     pub(super) fn recv(&self, deadline: Deadline) -> Result<Option<Vec<u8>>> {
-        Ok(self.connection.recv(deadline)?.map(open))
+        Ok(self
+            .connection
+            .recv(deadline)?
+            .map(|message| self.open(message)))
     }
 
     pub(super) fn poll_recv(
@@ -127,92 +205,125 @@ impl Control {
         context: &Context<'_>,
         deadline: Deadline,
     ) -> Poll<Result<Option<Vec<u8>>>> {
-        (self.connection.poll_recv(context, deadline)).map_ok(|message| message.map(open))
+        let received = self.connection.poll_recv(context, deadline);
+        received.map_ok(|message| message.map(|message| self.open(message)))
+    }
+
+    fn open(&self, message: Message) -> Vec<u8> {
+        let Message::Notification { token, bytes } = message else {
+            unreachable!("the other messages are screened out");
+        };
+        self.totals
+            .read
+            .fetch_add(bytes.len() as u64 + OVERHEAD, SeqCst);
+        self.connection.post(|| Message::Read {
+            total: self.totals.read.load(SeqCst),
+        });
+        awaited(name(token));
+        awaited(landing(token));
+        bytes
     }
 
     /// Finishes the work and notifications so far, and takes leave of the peer.
     pub(super) fn close(self) -> Result<()> {
         let _ = self.jobs.send(Job::Leave);
-        (self.courier.join()).unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
+        let outcome = self.worker.join();
+        outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
     }
 }
 
-fn check_len(bytes: &[u8]) -> Result<()> {
-    match bytes.len() {
-        ..=Link::MAX_NOTIFICATION => Ok(()),
-        len => Err(Error::invalid(format!(
-            "a notification of {len} bytes is above the limit of {}; put large data in a region",
-            Link::MAX_NOTIFICATION
-        ))),
-    }
-}
-
-fn open(message: Message) -> Vec<u8> {
-    let Message::Notification { token, bytes } = message else {
-        unreachable!("a goodbye is screened out");
-    };
-    awaited(name(token));
-    awaited(landing(token));
-    bytes
-}
-
-struct Courier {
+struct Worker {
     connection: Arc<Connection<Message>>,
     queue: Arc<Queue>,
     inbox: Receiver<Job>,
-    patience: Duration,
+    peer_timeout: Duration,
+    has_heard_goodbye: bool,
 }
 
-impl Courier {
-    /// Serves until the link ends, and says whether both ends finished their work.
-    fn run(self) -> Result<()> {
-        let outcome = self.serve().inspect_err(|error| {
-            self.queue.fail(error.clone());
-        });
+impl Worker {
+    /// Serves until the link ends. It succeeds if both ends' transfers are over, and ours landed.
+    fn run(mut self) -> Result<()> {
+        let mut outcome = self.serve();
+        if let Err(error) = &outcome {
+            self.queue.finish_sound_work();
+            if let Err(unstopped) = self.queue.stop(error.clone()) {
+                // Hanging up would tell the peer that our transfers have stopped.
+                self.connection.fall_silent(error.clone());
+                mem::forget(self.connection);
+                return Err(unstopped.with_hint("the link's transfers may still run"));
+            }
+        }
+        if !self.has_heard_goodbye && !self.connection.is_closed_by_peer() {
+            outcome = outcome.map_err(|error| {
+                error.with_hint(
+                    "the peer may still write into the link's regions, so call `Region::deregister` \
+                     before you reuse their memory; that ends their other links too",
+                )
+            });
+        }
         if let Err(cause) = self.queue.check() {
             self.connection.hang_up(cause);
         }
         outcome
     }
 
-    fn serve(&self) -> Result<()> {
-        for job in &self.inbox {
-            match job {
-                Job::Notify(ticket, token, bytes) => {
-                    self.finish(&ticket)?;
-                    self.declare(signal, landing(token))?;
-                    (self.connection).send(&Message::Notification { token, bytes })?;
-                }
-                Job::Answer(token) => {
-                    self.declare(awaited, name(token))?;
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            match self.inbox.recv_timeout(PROBE_INTERVAL) {
+                Ok(Job::Notify(ticket, token, bytes)) => self.announce(&ticket, token, bytes)?,
+                Ok(Job::Answer(token)) => {
+                    self.hear(token)?;
                     let closed = format!("the peer at {} closed the link", self.connection.peer());
                     return self.say_goodbye(Error::new(ErrorKind::Disconnected, closed));
                 }
-                Job::Leave => {
-                    self.say_goodbye(Error::new(ErrorKind::Poisoned, "the link was closed"))?;
-                    return self.hear_goodbye();
+                Ok(Job::Leave) => {
+                    self.say_goodbye(Error::intended("the link was closed"))?;
+                    return self.wait_for_goodbye();
                 }
-                Job::HangUp(cause) => return Err(cause),
+                Ok(Job::Fail(cause)) => return Err(self.queue.check().err().unwrap_or(cause)),
+                // A failure comes back as a job, behind the notifications that are due.
+                Err(_) => _ = self.queue.probe(),
             }
         }
-        Ok(())
     }
 
     /// Tells a trace of an order, which holds for all threads of the device.
     fn declare(&self, half: fn(String), token: String) -> Result<()> {
-        self.queue.endpoint().device().with_context(|| {
+        self.queue.comm_context().enter(|| {
             half(token);
             Ok(())
         })
     }
 
     fn finish(&self, ticket: &Ticket) -> Result<()> {
-        let deadline = Deadline::after(self.queue.endpoint().timeout());
-        self.queue.wait(ticket, deadline)
+        let landed = ticket.event.synchronize();
+        landed.map_err(|error| self.queue.fail_transfer(error))
     }
 
-    fn say_goodbye(&self, cause: Error) -> Result<()> {
-        self.finish(&self.queue.end(cause)?)?;
+    fn announce(&self, ticket: &Ticket, token: u64, bytes: Vec<u8>) -> Result<()> {
+        self.finish(ticket)?;
+        self.declare(signal, landing(token))?;
+        self.connection
+            .send(&Message::Notification { token, bytes })
+    }
+
+    fn hear(&mut self, goodbye: u64) -> Result<()> {
+        self.has_heard_goodbye = true;
+        self.declare(awaited, name(goodbye))
+    }
+
+    fn say_goodbye(&mut self, cause: Error) -> Result<()> {
+        let last = self.queue.end(cause)?;
+        // Notifications may have been accepted while the peer's goodbye was on its way.
+        let later: Vec<_> = self.inbox.try_iter().collect();
+        for job in later {
+            match job {
+                Job::Notify(ticket, token, bytes) => self.announce(&ticket, token, bytes)?,
+                Job::Answer(token) => self.hear(token)?,
+                Job::Leave | Job::Fail(_) => {}
+            }
+        }
+        self.finish(&last)?;
         let token = random()?;
         self.declare(signal, name(token))?;
         // A peer that has gone already needs no answer.
@@ -220,19 +331,30 @@ impl Courier {
         Ok(())
     }
 
-    fn hear_goodbye(&self) -> Result<()> {
-        match self.inbox.recv_timeout(self.patience) {
-            Ok(Job::Answer(token)) => self.declare(awaited, name(token)),
-            // The peer is gone.
-            Ok(_) => Ok(()),
-            Err(_) => Err(Error::new(
-                ErrorKind::Timeout,
-                format!(
-                    "the peer's transfers did not finish within {:?} of closing the link, and may \
-                     still reach its regions",
-                    self.patience
-                ),
-            )),
+    fn wait_for_goodbye(&mut self) -> Result<()> {
+        let deadline = Deadline::after(self.peer_timeout);
+        while !self.has_heard_goodbye {
+            // A goodbye is among the jobs before the loss of the connection is on record.
+            let connected = self.connection.check();
+            let wait = if connected.is_ok() {
+                deadline.remaining()
+            } else {
+                Duration::ZERO
+            };
+            match (self.inbox.recv_timeout(wait), connected) {
+                (Ok(Job::Answer(token)), _) => self.hear(token)?,
+                (Ok(_), _) => {}
+                (Err(_), Err(_)) if self.connection.is_closed_by_peer() => break,
+                (Err(_), Err(lost)) => return Err(lost),
+                (Err(_), Ok(())) => {
+                    let message = format!(
+                        "the peer's transfers did not finish within {:?} of closing the link",
+                        self.peer_timeout
+                    );
+                    return Err(Error::new(ErrorKind::Timeout, message));
+                }
+            }
         }
+        Ok(())
     }
 }

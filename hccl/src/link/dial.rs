@@ -13,7 +13,6 @@ use std::{
 };
 
 use acl::testing::{awaited, signal};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -32,12 +31,12 @@ use crate::{
 /// The largest message is a catalog, and this holds one of 100,000 tensors.
 pub(crate) const PROTOCOL: Protocol = Protocol {
     name: "link",
-    version: 1,
+    version: 2,
     max_message: 4 << 20,
 };
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
+pub(super) struct Hello {
     place: Place,
     catalog: Catalog,
 }
@@ -51,41 +50,13 @@ struct Welcome {
 
 /// A builder that has passed its checks, and knows where it is.
 #[derive(Debug)]
-struct End {
+pub(super) struct End {
     options: LinkBuilder,
     offer: Offer,
     place: Place,
 }
 
-/// An address at which peers connect, from [`LinkBuilder::listen`].
-///
-/// Dropping it leaves its links as they are.
-#[derive(Debug)]
-pub struct Listener {
-    socket: Mutex<net::Listener>,
-    address: SocketAddr,
-    end: End,
-}
-
 impl LinkBuilder {
-    /// Listens on exactly `address`. Port 0 takes a free port.
-    ///
-    /// Whoever connects can read and write the regions, so they must prove `secret`. To do without
-    /// on a closed network, both ends pass [`Secret::waived`].
-    pub fn listen(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Listener> {
-        let listen = || {
-            let end = End::new(self)?;
-            let address = resolve(address)?[0];
-            let socket = net::Listener::bind(&address.into(), PROTOCOL, secret)?;
-            Ok(Listener {
-                address: socket.address().as_tcp().unwrap_or(address),
-                socket: Mutex::new(socket),
-                end,
-            })
-        };
-        listen().map_err(|error: Error| error.in_call("listen"))
-    }
-
     /// Makes a link to the peer that listens at `address`.
     ///
     /// It blocks until the peer accepts, up to the builder's timeout, so either may start first.
@@ -112,7 +83,7 @@ impl LinkBuilder {
     }
 }
 
-fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
     let wrong = |why: &dyn std::fmt::Display| {
         Error::invalid(format!(
             "the address is wrong: {why}; give a host and a port, such as 192.0.2.1:7000"
@@ -125,45 +96,6 @@ fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
     }
 }
 
-impl Listener {
-    /// The address, with the port that was taken.
-    pub fn local_addr(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// Waits up to `timeout` for a peer, and then up to the builder's timeout to link with it.
-    ///
-    /// Callers with a wrong secret or message, and those that leave halfway, are turned away and the
-    /// wait goes on. No error harms the listener or its links. Several threads may accept at once.
-    pub fn accept(&self, timeout: Duration) -> Result<Link> {
-        let deadline = Deadline::after(timeout);
-        let mut turned_away = None;
-        let mut accept = || loop {
-            let Some(mut socket) = self.socket.try_lock_for(deadline.remaining()) else {
-                let message = format!("nobody connected to {} in time", self.address);
-                return Err(Error::new(ErrorKind::Timeout, message));
-            };
-            let (channel, hello) = socket.accept(deadline)?;
-            drop(socket);
-            match (self.end).lead(channel, hello, Deadline::after(self.end.options.timeout)) {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Refused) =>
-                {
-                    tracing::warn!(address = %self.address, %error, "turned a caller away");
-                    turned_away = Some(error);
-                }
-                outcome => return outcome,
-            }
-        };
-        accept().map_err(|error| match turned_away {
-            Some(last) if error.kind() == ErrorKind::Timeout => {
-                error.with_hint(last).in_call("accept")
-            }
-            _ => error.in_call("accept"),
-        })
-    }
-}
-
 /// The server of an end that has `address`.
 fn server_at(address: Option<SocketAddr>) -> String {
     let ip = address.map(|address| address.ip().to_canonical());
@@ -172,7 +104,7 @@ fn server_at(address: Option<SocketAddr>) -> String {
 }
 
 impl End {
-    fn new(options: &LinkBuilder) -> Result<Self> {
+    pub(super) fn new(options: &LinkBuilder) -> Result<Self> {
         Ok(Self {
             offer: options.offer()?,
             place: Place::find(options)?,
@@ -185,6 +117,11 @@ impl End {
             place: self.place.clone(),
             catalog: self.offer.catalog.clone(),
         }
+    }
+
+    /// Makes the link to a caller that has sent `hello`, within the builder's timeout.
+    pub(super) fn answer(&self, channel: Channel, hello: Hello) -> Result<Link> {
+        self.lead(channel, hello, Deadline::after(self.options.timeout))
     }
 
     fn lead(&self, channel: Channel, mut peer: Hello, deadline: Deadline) -> Result<Link> {

@@ -2,7 +2,7 @@
 
 use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time::Duration};
 
-use acl::{AnyView, AnyViewMut, Chip, Device, Event, call};
+use acl::{AnyView, AnyViewMut, Chip, Device, Event, call, internal::quietly};
 use parking_lot::Mutex;
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
     plan::{self, Direction},
     queue::Queue,
     raw::RawComm,
-    region::hccl_mem,
+    registry::hccl_mem,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -22,10 +22,10 @@ use crate::{
 
 /// A connection to one peer, over which either end reads and writes the other's regions.
 ///
-/// Its work runs in the order of the calls, on streams of its own, so that a dead peer holds up
-/// nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it against kernels.
+/// Its work runs in the order of the calls, on a stream and in a context of its own, so that a dead
+/// peer stops nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it against kernels.
 ///
-/// A link fails for good when a transfer does, or when the peer dies, falls silent or closes it.
+/// A link fails for good when a transfer does, or work that one waits for, or when the peer dies, falls silent or closes it.
 /// Every call then gives the cause. Drop it, and connect anew.
 pub struct Link {
     /// Both are `None` only while it closes.
@@ -93,9 +93,9 @@ impl Link {
         self.peer_rank
     }
 
-    /// Fails if the link has. It does not block.
+    /// Fails if the link has. It does not wait for any transfer.
     pub fn check(&self) -> Result<()> {
-        self.queue().check()
+        self.queue().probe()
     }
 
     /// The peer's region of this name.
@@ -146,13 +146,17 @@ impl Link {
 
     /// Makes later transfers and notifications wait for `event`, of this device: behind the kernel
     /// that fills a layer, say. It does not block.
+    ///
+    /// If the work before the event fails, the link does, and sends nothing that came later.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         (self.queue().wait_event(event)).map_err(|error| error.in_call("wait_event"))
     }
 
     /// Sends the peer `bytes` once all transfers so far have landed, and never if one fails.
     ///
-    /// It does not block. Notifications arrive in order.
+    /// It does not block. Notifications arrive in order. The peer may leave 32 MiB of them unread,
+    /// each counted as 64 bytes more than it holds. Beyond that this fails with `NotReady`, which
+    /// does the link no harm.
     pub fn notify(&self, bytes: &[u8]) -> Result<()> {
         (self.control().notify(self.queue(), bytes)).map_err(|error| error.in_call("notify"))
     }
@@ -200,11 +204,14 @@ impl Link {
     /// Closes the link, as dropping does, but returns a failure.
     ///
     /// It lets queued transfers and notifications finish, and waits up to the peer timeout for
-    /// the peer's. After success, the peer can no longer reach the regions. There is no wait on a
-    /// failed link, or during a panic.
+    /// the peer's. There is no wait for the peer on a failed link, or during a panic.
+    ///
+    /// It succeeds only if the peer has said goodbye or has died, and so writes nothing more. A peer
+    /// that is frozen or cut off still may: the error then says to call
+    /// [`Region::deregister`](super::Region::deregister) before the memory is reused.
     #[doc(alias = "HcclCommUnbindMem", alias = "HcclCommDestroy")]
     pub fn close(mut self) -> Result<()> {
-        self.shut()
+        self.shut().map_err(Error::seen)
     }
 
     fn shut(&mut self) -> Result<()> {
@@ -212,10 +219,9 @@ impl Link {
             return Ok(());
         };
         if thread::panicking() {
-            queue.fail(Error::new(ErrorKind::Poisoned, "its thread panicked"));
+            queue.abort(Error::new(ErrorKind::Poisoned, "its thread panicked"));
         }
         let closed = control.close();
-        queue.settle();
         closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
     }
 
@@ -237,7 +243,7 @@ impl Link {
 
     /// Why the link has ended, of which the loss of its control channel may be only a result.
     fn cause(&self, lost: Error) -> Error {
-        self.check().err().unwrap_or(lost)
+        self.queue().check().err().unwrap_or(lost).seen()
     }
 
     fn remote(&self, name: &str, area: &Area) -> RemoteRegion {
@@ -358,9 +364,8 @@ fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a String>) 
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let reported = self.queue.as_ref().is_some_and(|q| q.check().is_err());
-        match self.shut() {
-            Err(error) if reported => tracing::debug!("dropping a link: {error}"),
+        match quietly(|| self.shut()) {
+            Err(error) if error.is_seen() => tracing::debug!("dropping a link: {error}"),
             Err(error) => tracing::warn!("dropping a link: {error}"),
             Ok(()) => {}
         }
@@ -373,7 +378,7 @@ impl fmt::Debug for Link {
             .field("device", &self.device())
             .field("peer", self.control().peer())
             .field("path", &self.path)
-            .field("failure", &self.check().err())
+            .field("failure", &quietly(|| self.queue().check().err()))
             .finish_non_exhaustive()
     }
 }

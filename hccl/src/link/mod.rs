@@ -39,26 +39,29 @@
 //! A peer can read and write all of every region that its link was built with. Both ends must use
 //! this module: it does not speak the handshake of HIXL, LLM-DataDist or Mooncake.
 
+mod bridge;
 mod builder;
 mod catalog;
 mod control;
 mod device_ip;
 mod dial;
 mod handle;
+mod listener;
 mod paged;
 mod place;
 mod plan;
 mod queue;
 mod raw;
 mod region;
+mod registry;
 mod table;
 mod transfer;
 
 pub use builder::LinkBuilder;
 pub use catalog::RemoteRegion;
-pub use dial::Listener;
 pub(crate) use dial::PROTOCOL;
 pub use handle::Link;
+pub use listener::Listener;
 pub use paged::{PagedCache, RemoteCache};
 pub use place::Path;
 pub use plan::Extent;

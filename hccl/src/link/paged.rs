@@ -214,6 +214,11 @@ impl PagedCache {
         cache.map_err(|why| Error::invalid(format!("the cache {name:?}: {why}")))
     }
 
+    /// [Deregisters](Region::deregister) the regions that it lies in, which ends all their links.
+    pub fn deregister(&self) -> Result<()> {
+        self.regions().iter().try_for_each(Region::deregister)
+    }
+
     pub(super) fn regions(&self) -> &[Region] {
         &self.regions
     }

@@ -1,26 +1,25 @@
-//! A link's work in order, and what is known to have succeeded.
+//! A link's work in order, on a stream in a context of its own.
 //!
-//! CANN reports a failed task only to a synchronize of its stream, never to an event. So that one
-//! transfer can be confirmed while later ones still run, those go to another of the link's streams,
-//! its lanes. The endpoint keeps the lanes in order, as the link's single fence signal requires.
-//! Work is numbered, and each lane holds a consecutive run of what is unconfirmed.
+//! One failed task ends its whole context, so a dead peer then stops neither compute nor another
+//! link. Each transfer has an event behind it, and is confirmed without waiting for later ones.
 
 use std::{
+    collections::VecDeque,
     ptr,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-    thread,
-    time::{Duration, Instant},
+    sync::{Arc, OnceLock},
+    time::Duration,
 };
 
-use acl::{Event, Stream, call, internal::Endpoint};
+use acl::{
+    Event, Stream, call,
+    internal::{Context, Endpoint, quietly},
+};
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Extent,
+    bridge::Bridges,
     plan::Direction,
     raw::{Handle, RawComm},
 };
@@ -28,30 +27,26 @@ use crate::{Error, ErrorKind, Result, net::Deadline};
 
 /// The most descriptors that one call takes.
 const BATCH: usize = 256;
-/// Beyond this many unfinished transfers that are watched, the latest complete together.
-const LANES: usize = 8;
-/// An abort does not stop the AI CPU from expanding a batch. HIXL pauses this long before teardown.
-const ABORT_PAUSE: Duration = Duration::from_millis(100);
+/// The most events that are kept for later transfers.
+const SPARE_EVENTS: usize = 64;
 /// How long a failure waits for a call in progress, before it takes that for unfinished work.
-const GLANCE: Duration = Duration::from_millis(10);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(10);
 
-pub(super) struct Lane {
-    pub(super) stream: Stream,
-    /// The number of its latest work.
-    last: AtomicU64,
-}
-
-/// Stands for all work up to a number. While it lives, later work avoids its lane.
+/// Stands for all of a link's work up to some point.
 #[derive(Clone)]
 pub(super) struct Ticket {
-    pub(super) lane: Arc<Lane>,
-    number: u64,
+    pub(super) event: Event,
+    /// Later tickets have higher numbers.
+    pub(super) number: u64,
 }
 
 /// The end of the queue.
 struct Tail {
-    lane: usize,
-    number: u64,
+    /// The tickets that are not known to have succeeded, and the last in any case.
+    tickets: VecDeque<Ticket>,
+    /// Whether work has been queued behind the last ticket.
+    has_more: bool,
+    spare: Vec<Event>,
     batch: Batch,
 }
 
@@ -60,42 +55,80 @@ struct Batch(Vec<HcclOneSideOpDesc>);
 // SAFETY: the pointers are addresses for the vendor's calls, and are never dereferenced here.
 unsafe impl Send for Batch {}
 
+impl Tail {
+    /// A ticket for all work so far. An event that nobody else holds is used again.
+    fn ticket(&mut self, stream: &Stream) -> Result<Ticket> {
+        let number = match self.tickets.back() {
+            Some(last) if !self.has_more => return Ok(last.clone()),
+            last => last.map_or(0, |last| last.number + 1),
+        };
+        let unwatched = self.tickets.pop_back_if(|last| !last.event.is_shared());
+        let event = match unwatched
+            .map(|last| last.event)
+            .or_else(|| self.spare.pop())
+        {
+            Some(mut event) => stream.record_into(&mut event).map(|()| event)?,
+            None => stream.record()?,
+        };
+        while let Some(old) = self
+            .tickets
+            .pop_front_if(|old| old.event.is_known_complete())
+        {
+            if !old.event.is_shared() && self.spare.len() < SPARE_EVENTS {
+                self.spare.push(old.event);
+            }
+        }
+        let ticket = Ticket { event, number };
+        self.tickets.push_back(ticket.clone());
+        self.has_more = false;
+        Ok(ticket)
+    }
+}
+
 pub(super) struct Queue {
-    lanes: [OnceLock<Arc<Lane>>; LANES],
+    stream: Stream,
+    bridges: Bridges,
+    tail: Mutex<Tail>,
     endpoint: Arc<Endpoint>,
     comm: Handle,
-    tail: Mutex<Tail>,
-    confirmed: AtomicU64,
+    /// That of the communicator, in which no transfer runs.
+    comm_context: Arc<Context>,
     /// Why no more work is taken.
     ended: OnceLock<Error>,
-    /// When unfinished work was discarded.
-    aborted: OnceLock<Instant>,
+    /// Tells the link's worker of a failure.
     on_failure: Box<dyn Fn(&Error) + Send + Sync>,
 }
 
 impl Queue {
     pub(super) fn new(
-        device: acl::Device,
         comm: RawComm,
         rank: usize,
         timeout: Duration,
         on_failure: impl Fn(&Error) + Send + Sync + 'static,
-    ) -> Result<Self> {
-        let queue = Self {
-            lanes: Default::default(),
-            comm: comm.handle(),
-            endpoint: Endpoint::new(device, rank, timeout, comm),
+    ) -> Result<Arc<Self>> {
+        let comm_context = comm.comm_context().clone();
+        let device = comm_context.device();
+        let stream = device.new_isolated_stream()?;
+        stream.set_timeout(timeout);
+        let regions = comm.regions().to_vec();
+        let queue = Arc::new(Self {
+            stream,
+            bridges: Bridges::default(),
             tail: Mutex::new(Tail {
-                lane: 0,
-                number: 0,
+                tickets: VecDeque::with_capacity(SPARE_EVENTS),
+                has_more: false,
+                spare: Vec::with_capacity(SPARE_EVENTS),
                 batch: Batch(Vec::with_capacity(BATCH)),
             }),
-            confirmed: AtomicU64::new(0),
+            comm: comm.handle(),
+            comm_context,
+            endpoint: Endpoint::new(device, rank, timeout, comm),
             ended: OnceLock::new(),
-            aborted: OnceLock::new(),
             on_failure: Box::new(on_failure),
-        };
-        queue.lane(0)?;
+        });
+        for region in &regions {
+            region.registration().attach(queue.comm, &queue);
+        }
         Ok(queue)
     }
 
@@ -108,8 +141,28 @@ impl Queue {
         self.comm
     }
 
+    pub(super) fn comm_context(&self) -> &Context {
+        &self.comm_context
+    }
+
+    /// Fails if the link is known to have ended.
     pub(super) fn check(&self) -> Result<()> {
-        (self.ended.get()).map_or(Ok(()), |cause| Err(cause.clone()))
+        match self.ended.get() {
+            Some(cause) => Err(cause.clone().seen()),
+            None => self.stream.check().map_err(|error| self.end_failed(error)),
+        }
+    }
+
+    /// Like [`check`](Self::check), and asks the vendor about work that nobody has waited for.
+    pub(super) fn probe(&self) -> Result<()> {
+        let is_confirmed = |tail: MutexGuard<'_, Tail>| {
+            let last = tail.tickets.back();
+            !tail.has_more && last.is_none_or(|last| last.event.is_known_complete())
+        };
+        if self.ended.get().is_none() && !self.tail.try_lock().is_some_and(is_confirmed) {
+            let _ = quietly(|| self.stream.probe());
+        }
+        self.check()
     }
 
     /// Queues `extents`, whose offsets are addresses.
@@ -121,7 +174,8 @@ impl Queue {
         direction: Direction,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Ticket> {
-        let (api, comm) = (self.endpoint.device().api(), self.comm);
+        let api = self.endpoint.device().api();
+        let comm = self.comm;
         let peer = 1 - self.endpoint.rank() as u32;
         let mut descriptors = extents.map(|extent| HcclOneSideOpDesc {
             localAddr: ptr::with_exposed_provenance_mut(extent.local),
@@ -140,195 +194,144 @@ impl Queue {
                 }
             }
         };
-        self.append(|stream, batch| {
-            loop {
-                batch.0.clear();
-                batch.0.extend(descriptors.by_ref().take(BATCH));
-                if batch.0.is_empty() {
-                    return Ok(());
-                }
-                // Even a refusal may leave part of the transfer queued.
-                (self.endpoint.enqueue(stream, &[], |raw| launch(batch, raw)))
-                    .map_err(|error| match error.kind() {
-                        ErrorKind::InvalidInput => error.with_kind(ErrorKind::Vendor),
-                        _ => error,
-                    })
-                    .map_err(|error| spoiled(self.fail(error)))?;
+        let mut tail = self.tail()?;
+        self.check()?;
+        let queued = loop {
+            let Tail {
+                batch, has_more, ..
+            } = &mut *tail;
+            batch.0.clear();
+            batch.0.extend(descriptors.by_ref().take(BATCH));
+            if batch.0.is_empty() {
+                break tail.ticket(&self.stream);
             }
+            *has_more = true;
+            if let Err(error) = self
+                .endpoint
+                .enqueue(&self.stream, &[], |raw| launch(batch, raw))
+            {
+                break Err(error);
+            }
+        };
+        drop(tail);
+        // Even a refusal may leave part of the transfer queued.
+        queued.map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput => self.fail_transfer(error.with_kind(ErrorKind::Vendor)),
+            _ => self.fail_transfer(error),
         })
     }
 
-    /// Makes later work wait for `event`.
+    /// Makes later work wait for `event`. If that is known to have failed, so does the link: its
+    /// later work would rest on it.
     pub(super) fn wait_event(&self, event: &Event) -> Result<()> {
-        let wait = |stream: &Stream, _: &mut Batch| {
-            stream.wait_event(event)?;
-            // This makes the wait the endpoint's last work, which other lanes follow.
-            self.endpoint.enqueue(stream, &[], |_| Ok(()))
-        };
-        self.append(wait).map(drop)
-    }
-
-    fn append(&self, work: impl FnOnce(&Stream, &mut Batch) -> Result<()>) -> Result<Ticket> {
         let mut tail = self.tail()?;
         self.check()?;
-        tail.lane = self.choose_lane(&tail)?;
-        let lane = self.lane(tail.lane)?;
-        work(&lane.stream, &mut tail.batch)?;
-        tail.number += 1;
-        lane.last.store(tail.number, SeqCst);
-        self.ticket(&tail)
-    }
-
-    fn choose_lane(&self, tail: &Tail) -> Result<usize> {
-        let is_free = |lane: &Arc<Lane>| self.has_confirmed(lane.last.load(SeqCst));
-        let current = self.lane(tail.lane)?;
-        if Arc::strong_count(current) == 1 || is_free(current) {
-            return Ok(tail.lane);
+        match self.stream.wait_event(event) {
+            Ok(()) => tail.has_more = true,
+            Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
+            Err(error) => return Err(self.end_failed(error)),
         }
-        if let Some(oldest) = self.oldest() {
-            self.confirm_if_idle(oldest)?;
-        }
-        let free = (self.lanes.iter()).position(|lane| lane.get().is_none_or(is_free));
-        // A device that is out of streams only makes transfers complete together.
-        Ok((free.filter(|&lane| self.lane(lane).is_ok())).unwrap_or(tail.lane))
-    }
-
-    /// Makes the lane if it is new, for which the caller holds the tail.
-    fn lane(&self, index: usize) -> Result<&Arc<Lane>> {
-        if let Some(lane) = self.lanes[index].get() {
-            return Ok(lane);
-        }
-        let stream = self.endpoint.device().new_stream()?;
-        stream.set_timeout(self.endpoint.timeout());
-        let last = AtomicU64::new(0);
-        Ok(self.lanes[index].get_or_init(|| Arc::new(Lane { stream, last })))
-    }
-
-    fn lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.lanes.iter().map_while(|lane| Some(&**lane.get()?))
+        Ok(())
     }
 
     fn tail(&self) -> Result<MutexGuard<'_, Tail>> {
         let timeout = self.endpoint.timeout();
         self.tail.try_lock_for(timeout).ok_or_else(|| {
             let message = format!("another thread's call on this link took over {timeout:?}");
-            self.fail(Error::new(ErrorKind::Timeout, message))
+            self.abort(Error::new(ErrorKind::Timeout, message))
         })
     }
 
-    fn ticket(&self, tail: &Tail) -> Result<Ticket> {
-        Ok(Ticket {
-            lane: self.lane(tail.lane)?.clone(),
-            number: tail.number,
-        })
-    }
-
-    /// A ticket for all work so far.
+    /// A ticket for all work so far. It fails if the link has ended.
     pub(super) fn so_far(&self) -> Result<Ticket> {
-        self.ticket(&*self.tail()?)
+        let mut tail = self.tail()?;
+        self.check()?;
+        let ticket = tail.ticket(&self.stream);
+        ticket.map_err(|error| self.end_failed(error))
     }
 
     /// Takes no more work, and gives a ticket for what it has.
     pub(super) fn end(&self, cause: Error) -> Result<Ticket> {
-        self.ended.get_or_init(|| cause);
-        self.so_far()
+        let mut tail = self.tail()?;
+        self.ended.set(cause).or_else(|_| self.check())?;
+        tail.ticket(&self.stream)
     }
 
-    fn has_confirmed(&self, number: u64) -> bool {
-        self.confirmed.load(SeqCst) >= number
+    /// An event behind the ticket's work, in the context of the device's other streams.
+    pub(super) fn bridge(&self, ticket: &Ticket) -> Result<Event> {
+        self.bridges.record(&self.stream, ticket)
     }
 
-    pub(super) fn is_confirmed(&self, ticket: &Ticket) -> bool {
-        self.has_confirmed(ticket.number)
-    }
-
-    /// The lane with the earliest work that is unconfirmed.
-    fn oldest(&self) -> Option<&Lane> {
-        let confirmed = self.confirmed.load(SeqCst);
-        let lanes = self.lanes().map(|lane| (lane.last.load(SeqCst), lane));
-        let unconfirmed = lanes.filter(|(last, _)| *last > confirmed);
-        Some(unconfirmed.min_by_key(|(last, _)| *last)?.1)
-    }
-
-    /// Blocks until the ticket's work has succeeded. Anything else fails the link.
-    pub(super) fn wait(&self, ticket: &Ticket, deadline: Deadline) -> Result<()> {
-        // In this order, a lane that another thread confirms meanwhile is not taken for a later one.
-        while let Some(lane) = self.oldest()
-            && !self.is_confirmed(ticket)
-        {
-            self.confirm(lane, deadline.remaining())?;
-        }
-        Ok(())
-    }
-
-    /// Like [`wait`](Self::wait), without blocking.
-    pub(super) fn poll(&self, ticket: &Ticket) -> Result<bool> {
-        // Holding the tail keeps an idle lane idle.
-        if let Some(_tail) = self.tail.try_lock() {
-            while let Some(lane) = self.oldest()
-                && !self.is_confirmed(ticket)
-                && self.confirm_if_idle(lane)?
-            {}
-        }
-        Ok(self.is_confirmed(ticket))
-    }
-
-    fn confirm_if_idle(&self, lane: &Lane) -> Result<bool> {
-        let idle = lane.stream.query().map_err(|error| self.fail(error))?;
-        if idle {
-            self.confirm(lane, self.endpoint.timeout())?;
-        }
-        Ok(idle)
-    }
-
-    fn confirm(&self, lane: &Lane, timeout: Duration) -> Result<()> {
-        let last = lane.last.load(SeqCst);
-        (lane.stream.synchronize_timeout(timeout)).map_err(|error| self.fail(error))?;
-        // A failure is reported to one waiter only, and a discarded queue looks like a finished one.
-        if self.aborted.get().is_some() {
-            return self.check();
-        }
-        self.confirmed.fetch_max(last, SeqCst);
-        Ok(())
-    }
-
-    /// Ends the link at once and discards its unfinished work. Returns the first cause.
+    /// Ends the link for a wait that has failed, and gives the error of its transfer.
     #[cold]
-    pub(super) fn fail(&self, cause: Error) -> Error {
+    pub(super) fn fail_transfer(&self, error: Error) -> Error {
+        let has_failed_work = quietly(|| self.stream.check().is_err());
+        let cause = if has_failed_work {
+            self.end_failed(error)
+        } else {
+            self.abort(error)
+        };
+        cause.with_hint("the link has failed, and all of the transfer's destination is undefined")
+    }
+
+    /// Takes no more work, and leaves the rest to the worker. It lets sound transfers land, and
+    /// announces them, before it ends the link. Returns the first cause.
+    #[cold]
+    fn end_failed(&self, cause: Error) -> Error {
         let device = self.endpoint.device().logical_id();
-        let cause = self.ended.get_or_init(|| cause.on_device(device));
-        if self.aborted.set(Instant::now()).is_err() {
-            return cause.clone();
+        let cause = cause.on_device(device).seen();
+        let first = self.ended.get_or_init(|| cause.clone());
+        (self.on_failure)(&cause);
+        first.clone().seen()
+    }
+
+    /// Ends the link at once, and discards its unfinished work. Returns the first cause.
+    #[cold]
+    pub(super) fn abort(&self, cause: Error) -> Error {
+        let first = self.end_failed(cause);
+        if self.is_busy()
+            && let Err(error) = self.stream.abort_with(&first)
+        {
+            tracing::warn!("discarding a failed link's work: {error}");
         }
-        // If all work has succeeded, the streams that waited for it are not to hear of a failure.
-        if self.tail.try_lock_for(GLANCE).is_none() || self.oldest().is_some() {
-            self.endpoint.poison(cause);
-            for error in self.lanes().filter_map(|lane| lane.stream.abort().err()) {
-                tracing::warn!("discarding a failed link's work: {error}");
+        first
+    }
+
+    fn is_busy(&self) -> bool {
+        let Some(tail) = self.tail.try_lock_for(LOCK_TIMEOUT) else {
+            return true;
+        };
+        let is_complete = |last: &Ticket| matches!(quietly(|| last.event.query()), Ok(true));
+        tail.has_more || !tail.tickets.back().is_none_or(is_complete)
+    }
+
+    /// Waits for the transfers that come before the link's failure.
+    pub(super) fn finish_sound_work(&self) {
+        let deadline = Deadline::after(self.endpoint.timeout());
+        let tickets = self.tail().map(|tail| tail.tickets.clone());
+        for ticket in tickets.unwrap_or_default() {
+            if ticket
+                .event
+                .synchronize_timeout(deadline.remaining())
+                .is_err()
+            {
+                return;
             }
         }
-        (self.on_failure)(cause);
-        cause.clone()
     }
 
-    /// Gives discarded work the time to come to rest.
-    pub(super) fn settle(&self) {
-        if let Some(aborted) = self.aborted.get()
-            && self.oldest().is_some()
-        {
-            thread::sleep(ABORT_PAUSE.saturating_sub(aborted.elapsed()));
+    /// Like [`abort`](Self::abort). After success, this end's work touches no more memory.
+    pub(super) fn stop(&self, cause: Error) -> Result<()> {
+        let first = self.end_failed(cause);
+        if self.is_busy() {
+            self.stream.stop(&first)?;
         }
+        Ok(())
     }
 
-    /// Destroys the lanes and then the communicator.
+    /// Destroys the streams and then the communicator.
     pub(super) fn release(self) -> Result<()> {
-        drop(self.lanes);
+        drop((self.stream, self.bridges, self.tail));
         self.endpoint.release()
     }
-}
-
-/// The error of a transfer that has failed.
-#[cold]
-pub(super) fn spoiled(error: Error) -> Error {
-    error.with_hint("the link has failed, and all of the transfer's destination is undefined")
 }

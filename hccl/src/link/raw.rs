@@ -3,14 +3,17 @@
 use std::{
     ffi::{CString, c_void},
     mem, ptr,
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
 
 use acl::{
     Chip, Device, Feature, Runtime, call,
-    internal::{Ambient, Group, Resource},
+    internal::{Ambient, Context, Group, Resource},
 };
 use cann_sys::{HcclCommConfig, HcclPrepareConfig};
 use parking_lot::Mutex;
@@ -57,8 +60,17 @@ pub(super) fn exclusively<R: Send + 'static>(
     what: &'static str,
     calls: impl FnOnce() -> Result<R> + Send + 'static,
 ) -> Result<R> {
+    exclusively_in(device.default_context()?, what, calls)
+}
+
+/// Like [`exclusively`], with `context` current.
+fn exclusively_in<R: Send + 'static>(
+    context: &Arc<Context>,
+    what: &'static str,
+    calls: impl FnOnce() -> Result<R> + Send + 'static,
+) -> Result<R> {
     static TABLES: Mutex<()> = Mutex::new(());
-    device.detached(what, device.default_timeout(), move || {
+    context.detached(what, context.device().default_timeout(), move || {
         let _tables = TABLES.lock();
         calls()
     })
@@ -67,6 +79,8 @@ pub(super) fn exclusively<R: Send + 'static>(
 /// A communicator from `HcclCommInitClusterInfoMemConfig`. It takes no collective.
 pub(super) struct RawComm {
     device: Device,
+    /// That in which it is made, prepared and destroyed.
+    context: Arc<Context>,
     handle: Handle,
     /// `None` once it is destroyed.
     bound: Option<Vec<Region>>,
@@ -97,46 +111,60 @@ impl RawComm {
             config.hcclRdmaServiceLevel = level.into();
         }
         let turn = device.lock_init(options.timeout)?;
-        let comm = exclusively(device, "HcclCommInitClusterInfoMemConfig", move || {
-            let (_turn, mut comm) = (turn, ptr::null_mut());
-            // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
-            unsafe {
-                call!(
-                    api,
-                    HcclCommInitClusterInfoMemConfig(
-                        table.as_ptr(),
-                        rank as u32,
-                        &mut config,
-                        &mut comm
+        let context = device.link_context()?;
+        let comm = exclusively_in(
+            &context.clone(),
+            "HcclCommInitClusterInfoMemConfig",
+            move || {
+                let (_turn, mut comm) = (turn, ptr::null_mut());
+                // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
+                unsafe {
+                    call!(
+                        api,
+                        HcclCommInitClusterInfoMemConfig(
+                            table.as_ptr(),
+                            rank as u32,
+                            &mut config,
+                            &mut comm
+                        )
                     )
-                )
-            }?;
-            Ok(Self {
-                device,
-                handle: Handle::new(comm),
-                bound: Some(Vec::new()),
-            })
-        })?;
+                }?;
+                Ok(Self {
+                    device,
+                    context,
+                    handle: Handle::new(comm),
+                    bound: Some(Vec::new()),
+                })
+            },
+        )?;
         comm.bind(regions.to_vec())
     }
 
     fn bind(mut self, regions: Vec<Region>) -> Result<Self> {
         // What takes the tables' lock to be dropped is handed back, not dropped under it.
-        let (comm, _regions, outcome) = exclusively(self.device, "HcclCommBindMem", move || {
-            let (api, comm) = (self.device.api(), self.handle.raw());
-            let outcome = regions.iter().try_for_each(|region| {
-                // SAFETY: both handles are live, and `bound` keeps the region until it is unbound.
-                unsafe { call!(api, HcclCommBindMem(comm, region.handle().raw())) }?;
-                self.bound.get_or_insert_default().push(region.clone());
-                Ok(())
-            });
-            Ok((self, regions, outcome))
-        })?;
+        let (comm, _regions, outcome) =
+            exclusively_in(&self.context.clone(), "HcclCommBindMem", move || {
+                let outcome = regions.iter().try_for_each(|region| {
+                    // SAFETY: the communicator is destroyed only after all of `bound` is unbound.
+                    unsafe { region.registration().bind(self.handle) }?;
+                    self.bound.get_or_insert_default().push(region.clone());
+                    Ok(())
+                });
+                Ok((self, regions, outcome))
+            })?;
         outcome.map(|()| comm)
     }
 
     pub(super) fn handle(&self) -> Handle {
         self.handle
+    }
+
+    pub(super) fn comm_context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    pub(super) fn regions(&self) -> &[Region] {
+        self.bound.as_deref().unwrap_or_default()
     }
 
     /// Connects to the peer, which calls this too, and exposes the bound regions to it.
@@ -169,7 +197,7 @@ impl RawComm {
         let (sender, receiver) = mpsc::sync_channel(1);
         let ambient = Ambient::current();
         let run = move || {
-            let call = || self.device.with_context(|| call(self.handle, seconds));
+            let call = || self.context.enter(|| call(self.handle, seconds));
             let outcome = ambient.adopt().and_then(|()| call());
             let _ = sender.send((self, outcome));
         };
@@ -191,7 +219,7 @@ impl RawComm {
 }
 
 impl Resource for RawComm {
-    /// A transfer counts as done only after its stream was synchronised, which reports everything.
+    /// A transfer's event reports everything.
     fn async_error(&self) -> Result<()> {
         Ok(())
     }
@@ -203,14 +231,12 @@ impl Resource for RawComm {
         let (api, comm) = (self.device.api(), self.handle);
         // The peer can reach the regions until the end, so they are leaked unless that is reached.
         let kept = mem::ManuallyDrop::new(bound);
-        let destroyed = exclusively(self.device, "HcclCommDestroy", move || {
-            // SAFETY: no work is queued, and each region was bound once. Nothing uses `comm` again.
-            unsafe {
-                for region in kept.iter() {
-                    call!(api, HcclCommUnbindMem(comm.raw(), region.handle().raw()))?;
-                }
-                call!(api, HcclCommDestroy(comm.raw()))?;
+        let destroyed = exclusively_in(&self.context, "HcclCommDestroy", move || {
+            for region in kept.iter() {
+                region.registration().unbind(comm)?;
             }
+            // SAFETY: no work is queued, nothing is bound, and nothing uses `comm` again.
+            unsafe { call!(api, HcclCommDestroy(comm.raw())) }?;
             Ok(mem::ManuallyDrop::into_inner(kept))
         });
         destroyed.map(drop)

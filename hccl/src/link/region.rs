@@ -1,52 +1,16 @@
-//! Registered memory, and the process's record of it.
-//!
-//! HCCL hands out one handle for an identical range without counting it, so the count is kept here.
+//! Registered memory.
 
-use std::{collections::BTreeMap, fmt, ops::Range, ptr, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
-use acl::{Device, ElementOrDyn, SharedBuffer, SharedHostBuffer, call};
-use cann_sys::{HcclMem, HcclMemType};
-use parking_lot::Mutex;
+use acl::{Device, ElementOrDyn, SharedBuffer, SharedHostBuffer};
 
-use super::raw::{self, Handle};
+use super::{
+    raw::{self, Handle},
+    registry::{self, Memory, Registration},
+};
 use crate::{Error, ErrorKind, Result};
 
-/// HCCS maps device memory by huge pages.
-const ALIGNMENT: usize = 2 << 20;
 const MAX_NAME: usize = 256;
-
-/// By device and first address. Entries come and go only within [`raw::exclusively`].
-static REGISTRY: Mutex<BTreeMap<(usize, usize), Entry>> = Mutex::new(BTreeMap::new());
-
-struct Entry {
-    /// As it was first registered.
-    memory: Memory,
-    handle: Handle,
-    holders: usize,
-    _buffer: Box<dyn Send + Sync>,
-}
-
-/// A named range of addresses.
-#[derive(Clone)]
-struct Memory {
-    name: String,
-    device: Device,
-    bytes: Range<usize>,
-    host: bool,
-}
-
-impl Memory {
-    fn key(&self) -> (usize, usize) {
-        (self.device.logical_id().0, self.bytes.start)
-    }
-}
-
-impl fmt::Display for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Range { start, end } = self.bytes;
-        write!(f, "{:?} ({start:#x}..{end:#x})", self.name)
-    }
-}
 
 /// Memory that is registered for one-sided transfer, under the name by which peers know it.
 ///
@@ -54,13 +18,12 @@ impl fmt::Display for Memory {
 /// from it: any view within a region can be transferred, and CANN 8.5 allows only 256 regions.
 ///
 /// Clones, links and caches share the registration, which keeps the memory. It ends with the last.
-#[doc(alias = "HcclDeregisterGlobalMem")]
 #[derive(Clone)]
 pub struct Region(Arc<Holder>);
 
 struct Holder {
     memory: Memory,
-    handle: Handle,
+    registration: Arc<Registration>,
 }
 
 impl Region {
@@ -103,23 +66,35 @@ impl Region {
         raw::require_support(device)?;
         check_name(&memory.name)?;
         raw::exclusively(device, "HcclRegisterGlobalMem", move || {
-            let handle = enter(&memory, buffer).map_err(|error| error.in_call("register"))?;
-            Ok(Self(Arc::new(Holder { memory, handle })))
+            let registration =
+                registry::hold(&memory, buffer).map_err(|error| error.in_call("register"))?;
+            Ok(Self(Arc::new(Holder {
+                memory,
+                registration,
+            })))
         })
+    }
+
+    /// Ends the registration now, whoever else holds it. After success no peer can reach the memory,
+    /// not even one that was frozen in the middle of a transfer, so this is the fence to call before
+    /// reusing memory of a link whose [`close`](super::Link::close) has failed.
+    ///
+    /// **It ends every link that has the region.** The buffer stays as it is: register it again, and
+    /// connect anew. It fails with `NotReady` while such a link is still connecting.
+    #[doc(alias = "HcclDeregisterGlobalMem", alias = "fence")]
+    pub fn deregister(&self) -> Result<()> {
+        let fenced = self.0.registration.fence();
+        fenced.map_err(|error| error.in_call("deregister"))
     }
 
     /// The region that holds all of `bytes`, under its first name.
     pub(super) fn holding(device: Device, bytes: &Range<usize>) -> Option<Self> {
-        let mut registry = REGISTRY.lock();
-        let index = device.logical_id().0;
-        let (_, entry) = (registry.range_mut((index, 0)..=(index, bytes.start))).next_back()?;
-        (bytes.end <= entry.memory.bytes.end).then(|| {
-            entry.holders += 1;
-            Self(Arc::new(Holder {
-                memory: entry.memory.clone(),
-                handle: entry.handle,
-            }))
-        })
+        let registration = registry::hold_around(device, bytes)?;
+        let memory = registration.memory.clone();
+        Some(Self(Arc::new(Holder {
+            memory,
+            registration,
+        })))
     }
 
     /// The name by which peers know it.
@@ -147,7 +122,11 @@ impl Region {
     }
 
     pub(super) fn handle(&self) -> Handle {
-        self.0.handle
+        self.0.registration.handle
+    }
+
+    pub(super) fn registration(&self) -> &Registration {
+        &self.0.registration
     }
 
     pub(super) fn describe(&self) -> impl fmt::Display {
@@ -170,98 +149,9 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     }
 }
 
-/// The vendor's description of `bytes`.
-pub(super) fn hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
-    HcclMem {
-        type_: match host {
-            true => HcclMemType::HCCL_MEM_TYPE_HOST,
-            false => HcclMemType::HCCL_MEM_TYPE_DEVICE,
-        },
-        addr: ptr::with_exposed_provenance_mut(bytes.start),
-        size: bytes.len() as u64,
-    }
-}
-
-/// Counts one more holder of `memory`, and registers it for the first.
-fn enter(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Handle> {
-    if memory.bytes.is_empty() {
-        return Err(Error::invalid(format!("the region {memory} is empty")));
-    }
-    let mut registry = REGISTRY.lock();
-    let (device, start) = memory.key();
-    let below = registry.range_mut((device, 0)..(device, memory.bytes.end));
-    match below.map(|(_, entry)| entry).next_back() {
-        Some(entry) if entry.memory.bytes == memory.bytes => {
-            entry.holders += 1;
-            return Ok(entry.handle);
-        }
-        Some(entry) if entry.memory.bytes.end > start => {
-            return Err(Error::invalid(format!(
-                "the region {memory} overlaps the registered region {}; register the whole \
-                 allocation once, and transfer views of it",
-                entry.memory
-            )));
-        }
-        _ => {}
-    }
-    if !memory.host && !start.is_multiple_of(ALIGNMENT) {
-        return Err(Error::invalid(format!(
-            "the region {memory} does not start on a 2 MiB boundary, as device memory must; \
-             register all of a buffer from `Device::alloc_aligned`, and transfer views of it"
-        )));
-    }
-    let (mem, mut handle) = (hccl_mem(&memory.bytes, memory.host), ptr::null_mut());
-    // SAFETY: both pointers are valid, and the entry keeps the memory for as long as the handle.
-    let registered = unsafe {
-        call!(
-            memory.device.api(),
-            HcclRegisterGlobalMem(&mem, &mut handle)
-        )
-    };
-    registered.map_err(|error| match error.kind() {
-        ErrorKind::Unavailable => error.with_hint(format!(
-            "{memory} would be region {} of this device, and CANN limits their number (8.5 to \
-             256); register one buffer from `Device::alloc_aligned`, and cut the tensors from it",
-            registry.range((device, 0)..(device + 1, 0)).count() + 1
-        )),
-        _ => error,
-    })?;
-    let entry = Entry {
-        memory: memory.clone(),
-        handle: Handle::new(handle),
-        holders: 1,
-        _buffer: buffer,
-    };
-    Ok(registry.entry(memory.key()).or_insert(entry).handle)
-}
-
-/// Counts one holder less, and deregisters after the last. The entry is returned so that its buffer
-/// is freed outside the locks.
-fn leave(device: Device, key: (usize, usize)) -> Result<Option<Entry>> {
-    let mut registry = REGISTRY.lock();
-    let Some(entry) = registry.get_mut(&key) else {
-        return Ok(None);
-    };
-    entry.holders -= 1;
-    if entry.holders > 0 {
-        return Ok(None);
-    }
-    // SAFETY: the handle is registered. A communicator that has it bound is one of its holders.
-    unsafe { call!(device.api(), HcclDeregisterGlobalMem(entry.handle.raw())) }?;
-    Ok(registry.remove(&key))
-}
-
 impl Drop for Holder {
     fn drop(&mut self) {
-        let (device, key) = (self.memory.device, self.memory.key());
-        if let Some(entry) = REGISTRY.lock().get_mut(&key)
-            && entry.holders > 1
-        {
-            entry.holders -= 1;
-            return;
-        }
-        let leave = move || leave(device, key);
-        match raw::exclusively(device, "HcclDeregisterGlobalMem", leave) {
+        match self.registration.release() {
             Err(error) if error.kind() != ErrorKind::Poisoned => {
                 tracing::warn!("the region {} may be leaked: {error}", self.memory);
             }

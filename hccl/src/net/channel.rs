@@ -93,7 +93,7 @@ impl Channel {
     pub(crate) fn recv<M: DeserializeOwned>(&mut self, deadline: Deadline) -> Result<M> {
         loop {
             match self.reader.read(&self.socket, self.limit)? {
-                Some(Frame::Message { message, .. }) => return Ok(message),
+                Some(Frame::Message(message)) => return Ok(message),
                 Some(Frame::Heartbeat) | None => self.socket.wait(PollFlags::IN, deadline)?,
             }
         }

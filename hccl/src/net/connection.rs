@@ -20,14 +20,10 @@ use super::{
 };
 use crate::{Error, ErrorKind, Result};
 
-/// Bytes of unread messages at which the connection fails, since reading must never stop: the
-/// heartbeats come the same way.
-const MAX_UNREAD: usize = 64 << 20;
-
 /// A connection that carries messages of type `M` both ways, and notices a dead or frozen peer.
 ///
 /// Every method takes `&self`. The first failure is final; messages that arrived before it can
-/// still be received. Dropping closes the connection and never waits for the peer.
+/// still be received. The socket stays open until [`hang_up`](Self::hang_up). Dropping closes the connection and never waits for the peer.
 #[derive(Debug)]
 pub(crate) struct Connection<M> {
     shared: Arc<Shared<M>>,
@@ -41,14 +37,15 @@ struct Shared<M> {
     patience: Duration,
     /// Held while a frame is written.
     writing: Mutex<()>,
+    /// A message for the connection's thread to send.
+    posted: Mutex<Option<M>>,
     inbox: Mutex<Inbox<M>>,
     changed: Condvar,
 }
 
 #[derive(Debug)]
 struct Inbox<M> {
-    messages: VecDeque<(M, usize)>,
-    unread: usize,
+    messages: VecDeque<M>,
     failure: Option<Error>,
     wakers: Vec<Waker>,
     /// The earliest deadline among the wakers.
@@ -57,11 +54,8 @@ struct Inbox<M> {
 
 impl<M> Inbox<M> {
     fn take(&mut self) -> Option<Result<M>> {
-        let Some((message, len)) = self.messages.pop_front() else {
-            return self.failure.clone().map(Err);
-        };
-        self.unread -= len;
-        Some(Ok(message))
+        let message = self.messages.pop_front().map(Ok);
+        message.or_else(|| self.failure.clone().map(Err))
     }
 }
 
@@ -69,7 +63,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// Starts the heartbeat. A peer that is silent for `patience` counts as dead.
     ///
     /// Both closures run on the connection's thread. `screen` says whether to queue a message, or
-    /// refuses it. `on_failure` runs once, when the peer is lost or misbehaves, but not for a
+    /// refuses it, which is the only bound on the queue. `on_failure` runs once, when the peer is lost or misbehaves, but not for a
     /// connection that is dropped first.
     pub(crate) fn start(
         channel: Channel,
@@ -87,9 +81,9 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
             limit,
             patience,
             writing: Mutex::new(()),
+            posted: Mutex::new(None),
             inbox: Mutex::new(Inbox {
                 messages: VecDeque::new(),
-                unread: 0,
                 failure: None,
                 wakers: Vec::new(),
                 alarm: None,
@@ -121,9 +115,26 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
         lock(&self.shared.inbox).failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Ends the connection with `cause`, unless it has ended.
+    /// Ends the connection with `cause`, unless it has ended, and closes the socket.
     pub(crate) fn hang_up(&self, cause: Error) {
+        self.fall_silent(cause);
+        self.shared.socket.shut_down();
+    }
+
+    /// Like [`hang_up`](Self::hang_up), with the socket left open.
+    pub(crate) fn fall_silent(&self, cause: Error) {
         self.shared.fail(cause);
+    }
+
+    /// Whether the peer has closed its end, or died. Ask before hanging up.
+    pub(crate) fn is_closed_by_peer(&self) -> bool {
+        self.shared.socket.is_closed()
+    }
+
+    /// Has the connection's thread send a message soon, in place of any that is still waiting.
+    pub(crate) fn post(&self, message: impl FnOnce() -> M) {
+        let mut posted = lock(&self.shared.posted);
+        *posted = Some(message());
     }
 
     /// Sends a message. It blocks only while the peer's buffers are full, and at most `patience`.
@@ -176,33 +187,46 @@ impl<M> Shared<M> {
         screen: impl Fn(&M) -> Result<bool>,
     ) -> Result<std::convert::Infallible>
     where
-        M: DeserializeOwned,
+        M: Serialize + DeserializeOwned,
     {
         let mut pulse = Pulse::new(self.patience);
         loop {
+            lock(&self.inbox).failure.clone().map_or(Ok(()), Err)?;
             let now = Instant::now();
             let mut fds = [PollFd::new(&self.socket, PollFlags::IN)];
             poll(&mut fds, Pulse::INTERVAL / 2);
             if !fds[0].revents().is_empty() {
                 pulse.hear(Instant::now());
-                if let Some(Frame::Message { message, len }) =
-                    reader.read(&self.socket, self.limit)?
+                if let Some(Frame::Message(message)) = reader.read(&self.socket, self.limit)?
                     && screen(&message)
                         .map_err(|why| self.socket.refuse(format!("was refused: {why}")))?
                 {
-                    self.deliver(message, len + size_of::<M>())?;
+                    self.update(|inbox| inbox.messages.push_back(message));
                 }
             }
             if lock(&self.inbox).alarm.is_some_and(Deadline::passed) {
                 self.update(|_| ());
             }
             // A frame that is being written tells the peer as much as a heartbeat would.
-            if pulse.beat(&self.socket, now)?
+            let is_due = pulse.beat(&self.socket, now)?;
+            // This thread must go on reading, so it writes only when there is room.
+            if (is_due || lock(&self.posted).is_some())
                 && let Ok(_writing) = self.writing.try_lock()
+                && self.has_room()
             {
-                self.write(&Header::HEARTBEAT.to_bytes())?;
+                let posted = lock(&self.posted).take();
+                match posted {
+                    Some(message) => self.write(&frame::encode(&message, self.limit)?)?,
+                    None => self.write(&Header::HEARTBEAT.to_bytes())?,
+                }
             }
         }
+    }
+
+    fn has_room(&self) -> bool {
+        let mut fds = [PollFd::new(&self.socket, PollFlags::OUT)];
+        poll(&mut fds, Duration::ZERO);
+        !fds[0].revents().is_empty()
     }
 
     fn write(&self, frame: &[u8]) -> Result<()> {
@@ -210,27 +234,9 @@ impl<M> Shared<M> {
         written.map_err(|error| error.with_kind(ErrorKind::Disconnected))
     }
 
-    fn deliver(&self, message: M, len: usize) -> Result<()> {
-        let unread = self.update(|inbox| {
-            inbox.messages.push_back((message, len));
-            inbox.unread += len;
-            inbox.unread
-        });
-        if unread > MAX_UNREAD {
-            let why = format!(
-                "sent {} MiB of messages that nobody has read",
-                MAX_UNREAD >> 20
-            );
-            return Err(self.socket.refuse(why));
-        }
-        Ok(())
-    }
-
     /// Ends the connection, and returns the first failure.
     fn fail(&self, error: Error) -> Error {
-        let first = self.update(|inbox| inbox.failure.get_or_insert(error).clone());
-        self.socket.shut_down();
-        first
+        self.update(|inbox| inbox.failure.get_or_insert(error).clone())
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Inbox<M>) -> T) -> T {
@@ -251,6 +257,7 @@ impl<M> Drop for Connection<M> {
             ErrorKind::Poisoned,
             "the connection was dropped",
         ));
+        self.shared.socket.shut_down();
         // `on_failure` may drop the last owner, on the connection's own thread.
         let is_other = |thread: &mut JoinHandle<()>| thread.thread().id() != thread::current().id();
         if let Some(thread) = self.thread.take_if(is_other)

@@ -51,7 +51,7 @@ pub(super) fn encode(message: &impl Serialize, limit: u32) -> Result<Vec<u8>> {
 /// A frame that has arrived whole.
 pub(super) enum Frame<M> {
     Heartbeat,
-    Message { message: M, len: usize },
+    Message(M),
 }
 
 /// Collects one frame at a time, and never reads past its end.
@@ -88,7 +88,7 @@ impl Reader {
         }
         let frame = std::mem::take(&mut self.partial);
         match serde_json::from_slice(&frame[Header::SIZE..]) {
-            Ok(message) => Ok(Some(Frame::Message { message, len })),
+            Ok(message) => Ok(Some(Frame::Message(message))),
             Err(error) => Err(socket.refuse(format!("sent a malformed message: {error}"))),
         }
     }

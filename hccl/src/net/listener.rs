@@ -59,7 +59,7 @@ impl Pending {
         } = &mut self.channel;
         if self.answer.advance(socket, protocol, secret)? {
             match reader.read(socket, *limit)? {
-                Some(Frame::Message { message, .. }) => return Ok(Some(message)),
+                Some(Frame::Message(message)) => return Ok(Some(message)),
                 Some(Frame::Heartbeat) => return Err(socket.refuse("sent no greeting")),
                 None => {}
             }

@@ -39,19 +39,17 @@ impl<C> Pipeline<C> {
         Ok(Finalizing(Some((completion, self))))
     }
 
-    /// Only a stream's own wait reports every failure of its work.
     fn close(self) -> Result<C> {
-        self.core.method("finalize", || {
-            self.core.stream.synchronize()?;
-            (self.core.settings.routes.values()).try_for_each(|route| route.confirm())
-        })?;
+        self.core
+            .method("finalize", || self.core.stream.synchronize())?;
         Ok(self.comm)
     }
 }
 
 /// A pipeline that takes no more work, and keeps its buffers until the last has run.
 ///
-/// Wait for it, or `.await` it, to get the communicator back. Dropping it blocks as well.
+/// Wait for it, or `.await` it, to get the communicator back. Dropping it blocks as well, so in a
+/// `select!` keep it outside and poll `&mut` it.
 #[must_use = "dropping it blocks, and hides a failure"]
 pub struct Finalizing<C>(Option<(Completion, Pipeline<C>)>);
 

@@ -46,12 +46,12 @@ impl Op {
 #[derive(Default)]
 pub(super) struct Puts {
     start: Option<Event>,
-    peers: Vec<(Arc<Route>, Vec<Extent>, Option<Event>)>,
+    peers: Vec<(Arc<Route>, Vec<Extent>)>,
 }
 
 impl Puts {
     pub(super) fn add(&mut self, route: Arc<Route>, extents: Vec<Extent>) {
-        self.peers.push((route, extents, None));
+        self.peers.push((route, extents));
     }
 
     fn queue(&mut self, stream: &Stream) -> Result<()> {
@@ -59,8 +59,8 @@ impl Puts {
             return Err(uncapturable());
         }
         let start = record(stream, &mut self.start)?;
-        for (route, extents, end) in &mut self.peers {
-            stream.wait_event(route.put(extents, start, end)?)?;
+        for (route, extents) in &self.peers {
+            route.put(extents, start, stream)?;
         }
         Ok(())
     }

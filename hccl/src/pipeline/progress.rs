@@ -73,10 +73,14 @@ impl<C> Pipeline<C> {
     }
 
     /// The task's next turn, as a future. The turn counts as waited for from this call on.
+    ///
+    /// If the future is dropped before it has given its outcome or its event, as in a `select!`, the
+    /// turn no longer counts, and the next wait is for it again.
     pub fn wait_async<K>(&self, handle: &Handle<K>) -> Result<Completion> {
         let core = &self.core;
-        let (_, done) = core.method("wait_async", || core.take_event(&handle.task))?;
-        Ok(done.into_future())
+        let task = &handle.task;
+        let (turn, done) = core.method("wait_async", || core.take_event(task))?;
+        Ok(done.into_future().on_cancel(task.clone(), task.token(turn)))
     }
 
     /// How many of the task's turns have run. It does not block, and takes no wait.
@@ -197,7 +201,7 @@ impl Owner {
         }
         let restarted = || Error::invalid(format!("another thread restarted {task} meanwhile"));
         let outcome = wait(state.done(turn).ok_or_else(restarted)?)?;
-        state.waited = state.waited.max(turn + 1);
+        state.count_as_waited(turn);
         Ok((turn, outcome))
     }
 }

@@ -252,6 +252,6 @@ impl Drop for Owner {
             Some(obstacle) => format!("a pipeline ended early: {obstacle}"),
             None => "the pipeline has ended".into(),
         };
-        self.fail(&Error::new(ErrorKind::Poisoned, message));
+        self.fail(&Error::intended(message));
     }
 }

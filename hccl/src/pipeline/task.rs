@@ -7,6 +7,8 @@ use std::{
     sync::{Mutex, MutexGuard, Weak},
 };
 
+use acl::internal::Cancel;
+
 use super::{op::Op, queue::Core};
 use crate::{Comm, Device, Error, ErrorKind, Event, Result, Stream, net::lock};
 
@@ -34,6 +36,8 @@ pub(super) struct State {
     /// The turns that are on the pipeline's stream.
     pub(super) queued: usize,
     pub(super) waited: usize,
+    /// How often the task has been restarted.
+    restarts: u64,
     /// The turns that the host has seen finish.
     pub(super) finished: usize,
     /// The other pipelines that wait for the last turn to be queued, and their gates.
@@ -47,11 +51,33 @@ struct Turn {
     gated: bool,
     ready: Option<Event>,
     done: Option<Event>,
+    /// Whether the future that waited for it was dropped with no outcome.
+    is_cancelled: bool,
 }
 
 impl Task {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    /// Names `turn` of the current run, for [`Cancel`].
+    pub(super) fn token(&self, turn: usize) -> u64 {
+        self.state().restarts * self.turns as u64 + turn as u64
+    }
+}
+
+impl Cancel for Task {
+    /// Takes back the wait, unless one for a later turn covers it.
+    fn cancel(&self, token: u64) {
+        let turns = self.turns as u64;
+        let mut state = self.state();
+        if token / turns != state.restarts {
+            return;
+        }
+        state.turns[(token % turns) as usize].is_cancelled = true;
+        while state.waited > 0 && state.turns[state.waited - 1].is_cancelled {
+            state.waited -= 1;
+        }
     }
 }
 
@@ -89,6 +115,14 @@ impl State {
     /// The turns whose results the caller has been given.
     pub(super) fn delivered(&self) -> usize {
         self.waited.max(self.finished)
+    }
+
+    /// Counts the turns up to `last` as waited for.
+    pub(super) fn count_as_waited(&mut self, last: usize) {
+        for turn in self.turns[..=last].iter_mut().skip(self.waited) {
+            turn.is_cancelled = false;
+        }
+        self.waited = self.waited.max(last + 1);
     }
 
     /// Commits the turns before `end`, behind the work on `stream` so far. There is at least one.
@@ -142,6 +176,7 @@ impl State {
             )));
         }
         (self.committed, self.queued, self.waited, self.finished) = (0, 0, 0, 0);
+        self.restarts += 1;
         Ok(())
     }
 }

@@ -1,12 +1,11 @@
 //! The memory that peers write, and the links by which they may do so one-sidedly.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{require_device, require_rank, task::record};
+use super::{require_device, require_rank};
 use crate::{
     Comm, Error, ErrorKind, Event, Result, SharedBuffer, Stream,
-    link::{Extent, Link, LinkBuilder, Region, RemoteRegion, Transfer},
-    net::lock,
+    link::{Extent, Link, LinkBuilder, Region, RemoteRegion},
 };
 
 const IN: &str = "pipeline window in";
@@ -74,8 +73,6 @@ pub(super) struct Route {
     link: Arc<Link>,
     source: SharedBuffer<u8>,
     target: RemoteRegion,
-    /// Its success stands for that of all earlier ones.
-    latest: Mutex<Option<Transfer>>,
 }
 
 impl Route {
@@ -109,32 +106,20 @@ impl Route {
             link,
             source,
             target,
-            latest: Mutex::default(),
         })
     }
 
-    /// Queues a put behind `start`, and moves `end` behind the put.
-    pub(super) fn put<'a>(
-        &self,
-        extents: &[Extent],
-        start: &Event,
-        end: &'a mut Option<Event>,
-    ) -> Result<&'a Event> {
-        let mut latest = lock(&self.latest);
-        // While a transfer is held, the link takes another stream for the next.
-        *latest = None;
+    /// Queues a put behind `start`, and makes `stream` wait for it.
+    pub(super) fn put(&self, extents: &[Extent], start: &Event, stream: &Stream) -> Result<()> {
         self.link.wait_event(start)?;
-        let transfer = (self.link).put(&self.source, &self.target, extents.iter().copied())?;
-        record(latest.insert(transfer).stream(), end)
+        let transfer = self
+            .link
+            .put(&self.source, &self.target, extents.iter().copied())?;
+        stream.wait_event(transfer.event())
     }
 
     pub(super) fn check(&self) -> Result<()> {
         self.link.check()
-    }
-
-    /// Blocks until all puts have landed, and reports the failure of any.
-    pub(super) fn confirm(&self) -> Result<()> {
-        (lock(&self.latest).take()).map_or_else(|| Ok(()), Transfer::wait)
     }
 }
 

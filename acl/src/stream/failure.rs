@@ -1,0 +1,199 @@
+//! Finding out that a stream's work has failed, and which part of it.
+
+use std::{
+    cmp::Reverse,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Core, Signal,
+    core::Origin,
+    progress::{self, Progress, Tracked},
+    release::Release,
+};
+use crate::{
+    Error, Result,
+    context::Context,
+    event::RawEvent,
+    health::Health,
+    unseen::{probing, quietly},
+};
+
+/// The events that have been recorded on a stream and still exist.
+#[derive(Default)]
+pub(super) struct Recorded(Mutex<Vec<Weak<RawEvent>>>);
+
+impl Recorded {
+    /// Adds an event that has never been on this stream.
+    pub(super) fn add(&self, event: &Arc<RawEvent>) {
+        let mut events = self.0.lock();
+        if events.len() == events.capacity() {
+            events.retain(|event| event.strong_count() > 0);
+            let live = events.len();
+            events.reserve(live);
+        }
+        events.push(Arc::downgrade(event));
+    }
+
+    pub(super) fn add_unless_listed(&self, event: &Arc<RawEvent>) {
+        let is_it = |listed: &Weak<RawEvent>| listed.as_ptr() == Arc::as_ptr(event);
+        if !self.0.lock().iter().any(is_it) {
+            self.add(event);
+        }
+    }
+}
+
+impl Tracked for Core {
+    type Cause = Error;
+    /// It is kept for `salvage`. A wait for a relay has none.
+    type Event = Option<Arc<RawEvent>>;
+    type User = Arc<Health>;
+
+    #[inline]
+    fn progress(&self) -> &Progress<Self> {
+        &self.progress
+    }
+
+    fn neighbours(&self) -> Vec<Arc<Self>> {
+        self.device.0.streams.all()
+    }
+
+    fn salvage(self: &Arc<Self>) {
+        let finished = quietly(|| match &self.origin {
+            // A failed context answers no query, but its memory can still be read.
+            Origin::Relay(word) => super::relay::read(word).ok(),
+            _ => self.context.enter(|| Ok(self.last_complete_event())).ok()?,
+        });
+        if let Some(epoch) = finished {
+            let _ = self.confirm(epoch, Release::Later);
+        }
+    }
+
+    fn on_failure(&self, cause: &Error, users: &[Arc<Health>]) {
+        for user in users {
+            user.poison(cause);
+        }
+        if let Some(log) = &self.failure_log {
+            log.add(cause);
+        }
+    }
+}
+
+impl Core {
+    /// The epoch of the last unconfirmed event that is complete.
+    fn last_complete_event(&self) -> Option<u64> {
+        let listed = self.recorded.0.lock().clone();
+        let events = listed.iter().filter_map(Weak::upgrade);
+        let mut events: Vec<_> = events
+            .filter_map(|event| Some((event.epoch_on(self)?, event)))
+            .collect();
+        // Another thread's abort makes failed events read complete, so those are not asked.
+        events.retain(|&(epoch, _)| !self.has_confirmed(epoch) && self.check_epoch(epoch).is_ok());
+        events.sort_by_key(|&(epoch, _)| Reverse(epoch));
+        let is_complete = |(epoch, event): &(u64, Arc<RawEvent>)| {
+            matches!(event.is_complete(), Ok(true)) && event.epoch_on(self) == Some(*epoch)
+        };
+        events.into_iter().find(is_complete).map(|(epoch, _)| epoch)
+    }
+
+    /// Whether it waits for work that is still unconfirmed.
+    pub(super) fn has_pending_waits(&self) -> bool {
+        !self.upstream(u64::MAX, true).is_empty()
+    }
+
+    /// Fails its unconfirmed work for good, and all that waits for that.
+    pub(crate) fn fail(self: &Arc<Self>, cause: &Error) {
+        self.fail_from(0, cause);
+    }
+
+    /// Like [`fail`](Self::fail), sparing the work before `epoch`.
+    pub(crate) fn fail_from(self: &Arc<Self>, epoch: u64, cause: &Error) {
+        progress::fail(self, epoch, cause);
+    }
+
+    /// Records that the vendor answered a question about the work up to `epoch` with `error`.
+    #[cold]
+    pub(super) fn fail_by_vendor(self: &Arc<Self>, epoch: u64, error: Error) {
+        let error = self.locate(epoch, error);
+        if self.context.probe_after(Some(&error)).is_ok() {
+            // The cause may lie in work that this stream waited for.
+            self.probe_upstream(epoch);
+        }
+        if self.progress.check(epoch).is_ok() {
+            self.fail(self.context.failure().unwrap_or(&error));
+        }
+    }
+
+    /// Adds the device and, if a communicator has work up to `epoch`, the rank.
+    pub(super) fn locate(&self, epoch: u64, error: Error) -> Error {
+        let rank = self.users(epoch).first().map(|user| user.rank);
+        let error = error.on_device(self.device.logical_id());
+        rank.into_iter().fold(error, Error::on_rank)
+    }
+
+    /// Asks the vendor whether the stream has failed, and records it if so. It confirms nothing.
+    pub(crate) fn probe(self: &Arc<Self>) {
+        self.probe_upstream(u64::MAX);
+        self.probe_alone(true);
+    }
+
+    /// Probes the streams that the work up to `epoch` waits for, the furthest first. Behind their
+    /// failure it would hang, and in another context nothing would say why.
+    pub(super) fn probe_upstream(&self, epoch: u64) {
+        for (producer, _) in self.upstream(epoch, true).iter().rev() {
+            producer.probe_alone(false);
+        }
+    }
+
+    fn probe_alone(self: &Arc<Self>, reads_reports: bool) {
+        if self.has_failed() {
+            return;
+        }
+        let ask = || {
+            self.slot_here(Duration::ZERO, |slot| {
+                if slot.is_captured() {
+                    return Ok(None);
+                }
+                // SAFETY: the slot holds the stream open.
+                let stream = unsafe { self.as_signal() };
+                let answer = stream.query();
+                match answer {
+                    Ok(false) if reads_reports => self.read_reports_if_stalled(&stream),
+                    Ok(true) => *self.stall.lock() = None,
+                    _ => {}
+                }
+                Ok(answer.err().map(|error| (slot.epoch(), error)))
+            })
+        };
+        // A stream that is busy, captured or closed gives no answer this time.
+        if let Ok(Some((epoch, error))) = probing(self.device, || self.context.enter(ask)) {
+            quietly(|| self.fail_by_vendor(epoch, error));
+        }
+    }
+
+    /// The error for a call that could not queue its work. A failed stream or context refuses all
+    /// work, with codes that differ from library to library, so the failure itself is looked up.
+    #[cold]
+    pub(super) fn explain_refusal(self: &Arc<Self>, error: Error) -> Error {
+        if error.is_refusal() || self.has_failed() {
+            return error;
+        }
+        let _: Result<()> = self.context.probe_after(Some(&error));
+        self.probe_alone(false);
+        self.check().err().unwrap_or(error)
+    }
+}
+
+impl Context {
+    /// Fails all its streams.
+    pub(crate) fn fail_streams(self: &Arc<Self>, cause: &Error) {
+        for stream in self.device().0.streams.all() {
+            if Arc::ptr_eq(&stream.context, self) {
+                stream.fail(cause);
+            }
+        }
+    }
+}

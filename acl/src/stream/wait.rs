@@ -1,0 +1,282 @@
+//! Waiting for a stream's work on the host, and deciding whether it has succeeded.
+
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::{ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT};
+use smallvec::SmallVec;
+
+use super::{Core, release::Release};
+use crate::{Chip, Error, Result, group::Group, health::Health, unseen::probing};
+
+/// How long a wait that something else may end blocks in the vendor's call, before it turns to
+/// polling. CANN logs an error at every timeout, so the call is not repeated in short slices.
+const FIRST_SLICE: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
+const LONGEST_PAUSE: Duration = Duration::from_micros(200);
+/// How long a stream that is only polled may stand still before the device's reports are read.
+/// The interval doubles, since each reading logs an error too.
+const FIRST_REPORT_INTERVAL: Duration = Duration::from_millis(250);
+const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(8);
+
+/// A stream or an event: the vendor's calls that tell whether it is complete. Both need its context
+/// to be current.
+pub(crate) trait Signal {
+    /// Whether `synchronize` looks for a failure once more when its wait is over.
+    const CHECKS_AFTER_WAITING: bool;
+
+    fn synchronize(&self, milliseconds: i32) -> Result<()>;
+    fn query(&self) -> Result<bool>;
+
+    /// A query looks for a failure first and at the work second, so work that fails in between
+    /// reads as complete. A second query returns the failure.
+    fn is_complete(&self) -> Result<bool> {
+        Ok(self.query()? && self.query()?)
+    }
+}
+
+/// A stream that has been found unfinished.
+pub(super) struct Stall {
+    confirmed: u64,
+    next_read: Instant,
+    interval: Duration,
+}
+
+/// Streams, each with the last of its epochs that counts.
+type Upstream = SmallVec<[(Arc<Core>, u64); 4]>;
+
+/// The vendor refuses a timeout of 0, and takes a negative one as none.
+fn milliseconds(timeout: Duration) -> i32 {
+    let whole = timeout.as_secs().saturating_mul(1000);
+    let total = whole.saturating_add(timeout.subsec_nanos().div_ceil(1_000_000).into());
+    total.try_into().unwrap_or(i32::MAX).max(1)
+}
+
+fn is_sync_timeout(error: &Error) -> bool {
+    matches!(
+        error.code(),
+        Some(ACL_ERROR_RT_STREAM_SYNC_TIMEOUT | ACL_ERROR_RT_EVENT_SYNC_TIMEOUT)
+    )
+}
+
+impl Core {
+    /// The fast path of a wait: it blocks in the vendor's call until `signal`, which stands behind
+    /// `epoch`, is complete. Gives the time that is left if [`wait_by_polling`] must take over.
+    ///
+    /// [`wait_by_polling`]: Self::wait_by_polling
+    #[inline]
+    pub(crate) fn wait_by_blocking<S: Signal>(
+        self: &Arc<Self>,
+        epoch: u64,
+        signal: &S,
+        timeout: Duration,
+    ) -> Result<Option<Duration>> {
+        let Some(slice) = self.blocking_time(epoch, timeout) else {
+            let is_complete = self.poll(epoch, signal, Release::Now)?;
+            return Ok((!is_complete).then_some(timeout));
+        };
+        // A 310P that has had a fault may end any wait early, with success.
+        let is_final = S::CHECKS_AFTER_WAITING && self.device.chip() != Some(Chip::Ascend310P);
+        let answer = signal.synchronize(milliseconds(slice));
+        match answer.and_then(|()| Ok(is_final || signal.query()?)) {
+            Ok(true) => self.confirm(epoch, Release::Now).map(|()| None),
+            Ok(false) => Ok(Some(timeout)),
+            Err(error) if is_sync_timeout(&error) && slice < timeout => Ok(Some(timeout - slice)),
+            Err(error) => self.end_wait(epoch, error, timeout).map(|()| None),
+        }
+    }
+
+    /// How long a wait for `epoch` may block. `None` if it must look around first.
+    #[inline]
+    fn blocking_time(&self, epoch: u64, timeout: Duration) -> Option<Duration> {
+        let mut is_poisoned = false;
+        let mut has_waits = false;
+        self.progress.inspect(
+            epoch,
+            |user| is_poisoned |= user.is_poisoned(),
+            |_, _| has_waits = true,
+        );
+        if is_poisoned || Group::has_failed() || (has_waits && self.needs_watching(epoch)) {
+            return None;
+        }
+        if has_waits || Group::has_current() {
+            return Some(timeout.min(FIRST_SLICE));
+        }
+        Some(timeout)
+    }
+
+    /// Whether the work waits for another context or a poisoned communicator, which the vendor's
+    /// wait would not notice.
+    #[inline(never)]
+    fn needs_watching(&self, epoch: u64) -> bool {
+        let is_suspect = |(producer, epoch): &(Arc<Self>, u64)| {
+            let mut is_poisoned = false;
+            let note = |user: &Arc<Health>| is_poisoned |= user.is_poisoned();
+            producer.progress.inspect(*epoch, note, |_, _| {});
+            is_poisoned || !Arc::ptr_eq(&producer.context, &self.context)
+        };
+        self.upstream(epoch, true).iter().any(is_suspect)
+    }
+
+    /// The slow path of a wait, which has `left` of its `timeout`. It also ends if the work turns
+    /// out to wait for something that has failed.
+    #[inline(never)]
+    pub(crate) fn wait_by_polling(
+        self: &Arc<Self>,
+        epoch: u64,
+        signal: &impl Signal,
+        left: Duration,
+        timeout: Duration,
+    ) -> Result<()> {
+        let start = Instant::now();
+        let mut pause = SHORTEST_PAUSE;
+        while !self.poll(epoch, signal, Release::Now)? {
+            if start.elapsed() >= left {
+                return self.expire(epoch, signal, timeout, Release::Now);
+            }
+            thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+        Ok(())
+    }
+
+    /// Whether the work up to `epoch` has succeeded. It fails if that is not worth waiting for.
+    pub(crate) fn poll(
+        self: &Arc<Self>,
+        epoch: u64,
+        signal: &impl Signal,
+        release: Release,
+    ) -> Result<bool> {
+        self.check_epoch(epoch)?;
+        match signal.is_complete() {
+            Ok(true) => return self.confirm(epoch, release).map(|()| true),
+            Ok(false) => {}
+            Err(error) => return self.end_wait(epoch, error, Duration::ZERO).map(|()| true),
+        }
+        probing(self.device, || self.read_reports_if_stalled(signal));
+        self.probe_upstream(epoch);
+        self.check_epoch(epoch)?;
+        Group::check_current()?;
+        self.users(epoch).iter().try_for_each(|user| user.check())?;
+        Ok(false)
+    }
+
+    /// Ends a wait that has been polled for `timeout`, with the vendor's account of the delay.
+    pub(crate) fn expire(
+        self: &Arc<Self>,
+        epoch: u64,
+        signal: &impl Signal,
+        timeout: Duration,
+        release: Release,
+    ) -> Result<()> {
+        let answer = signal.synchronize(1);
+        // The vendor counts whole milliseconds, so 1 can run out even on finished work.
+        if self.poll(epoch, signal, release)? {
+            return Ok(());
+        }
+        let error = answer.err().unwrap_or_else(|| {
+            Error::new(crate::ErrorKind::Timeout, "the work did not finish in time")
+                .with_code(ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, None)
+        });
+        self.end_wait(epoch, error, timeout)
+    }
+
+    /// The outcome of a wait to which the vendor answered `error`.
+    ///
+    /// A timeout leaves the stream as it is, since its work may yet finish. But the ranks no longer
+    /// agree on what has happened, so the communicators are poisoned.
+    #[cold]
+    fn end_wait(self: &Arc<Self>, epoch: u64, error: Error, timeout: Duration) -> Result<()> {
+        if !is_sync_timeout(&error) {
+            self.fail_by_vendor(epoch, error);
+            return self.check_epoch(epoch);
+        }
+        self.probe_upstream(epoch);
+        self.check_epoch(epoch)?;
+        let error = self.locate(
+            epoch,
+            error.with_hint(format!("the deadline was {timeout:?}")),
+        );
+        for user in self.users(epoch) {
+            user.poison(&error);
+        }
+        Err(error)
+    }
+
+    /// Only a synchronize makes the runtime read the report of a failed task. Without one, a query
+    /// could say "not ready" for ever.
+    pub(super) fn read_reports_if_stalled(&self, signal: &impl Signal) {
+        let (now, confirmed) = (Instant::now(), self.progress.confirmed());
+        let mut stall = self.stall.lock();
+        let (interval, is_due) = match &*stall {
+            Some(stall) if stall.confirmed != confirmed => (FIRST_REPORT_INTERVAL, false),
+            Some(stall) if now < stall.next_read => return,
+            Some(stall) => (LONGEST_REPORT_INTERVAL.min(stall.interval * 2), true),
+            None => (FIRST_REPORT_INTERVAL, false),
+        };
+        *stall = Some(Stall {
+            confirmed,
+            next_read: now + interval,
+            interval,
+        });
+        drop(stall);
+        if is_due {
+            // The next query finds what this has brought to light.
+            let _ = signal.synchronize(1);
+        }
+    }
+
+    /// The other streams whose unconfirmed work comes before `epoch`, the nearest first.
+    pub(super) fn upstream(&self, epoch: u64, across_contexts: bool) -> Upstream {
+        let mut found = Upstream::new();
+        let mut unvisited = Upstream::new();
+        let mut visit = |stream: &Self, epoch, unvisited: &mut Upstream| {
+            let note = |producer: &Arc<Self>, epoch| {
+                let counts = !std::ptr::eq(&**producer, self)
+                    && !producer.has_confirmed(epoch)
+                    && (across_contexts || Arc::ptr_eq(&producer.context, &self.context));
+                if counts && raise(&mut found, producer, epoch) {
+                    raise(unvisited, producer, epoch);
+                }
+            };
+            stream.progress.inspect(epoch, |_| {}, note);
+        };
+        visit(self, epoch, &mut unvisited);
+        while let Some((stream, epoch)) = unvisited.pop() {
+            visit(&stream, epoch, &mut unvisited);
+        }
+        found
+    }
+
+    /// The communicators with unconfirmed work before `epoch`. Those of other contexts do not
+    /// count, so that a link's timeout poisons no group, nor a group's a link.
+    pub(super) fn users(&self, epoch: u64) -> SmallVec<[Arc<Health>; 4]> {
+        let mut users = SmallVec::<[Arc<Health>; 4]>::new();
+        let mut note = |user: &Arc<Health>| {
+            if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
+                users.push(user.clone());
+            }
+        };
+        self.progress.inspect(epoch, &mut note, |_, _| {});
+        for (producer, epoch) in self.upstream(epoch, false) {
+            producer.progress.inspect(epoch, &mut note, |_, _| {});
+        }
+        users
+    }
+}
+
+/// Lists `stream` with at least `epoch`. Returns whether that changed anything.
+fn raise(list: &mut Upstream, stream: &Arc<Core>, epoch: u64) -> bool {
+    match list
+        .iter_mut()
+        .find(|(known, _)| Arc::ptr_eq(known, stream))
+    {
+        Some((_, known)) if *known >= epoch => return false,
+        Some((_, known)) => *known = epoch,
+        None => list.push((stream.clone(), epoch)),
+    }
+    true
+}

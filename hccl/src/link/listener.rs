@@ -1,0 +1,170 @@
+//! Accepting links by address.
+//!
+//! CANN cannot interrupt the set-up of a link, and a caller may freeze in the middle of it. So each
+//! runs on a thread of its own, and `accept` waits for it only as long as it was told to.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+        mpsc::{self, Receiver, Sender},
+    },
+    thread,
+    time::Duration,
+};
+
+use acl::internal::Ambient;
+use parking_lot::Mutex;
+
+use super::{
+    Link, LinkBuilder,
+    dial::{End, PROTOCOL, resolve},
+};
+use crate::{
+    Error, ErrorKind, Result, Secret,
+    net::{self, Deadline},
+};
+
+/// The most links that are being set up, or wait to be accepted.
+const MAX_PENDING: usize = 64;
+/// How long a set-up may take before `accept` turns to the next caller as well.
+const SLOW_SETUP: Duration = Duration::from_millis(500);
+/// How often `accept` turns from the socket to the set-ups, when there are some and when not.
+const BUSY_INTERVAL: Duration = Duration::from_millis(5);
+const IDLE_INTERVAL: Duration = Duration::from_millis(250);
+
+/// An address at which peers connect, from [`LinkBuilder::listen`].
+///
+/// Dropping it leaves the links that it has given out as they are.
+#[derive(Debug)]
+pub struct Listener {
+    socket: Mutex<net::Listener>,
+    address: SocketAddr,
+    end: Arc<End>,
+    /// How many set-ups have started whose outcome has not been taken.
+    pending: AtomicUsize,
+    report: Sender<Result<Link>>,
+    outcomes: Mutex<Receiver<Result<Link>>>,
+}
+
+impl LinkBuilder {
+    /// Listens on exactly `address`. Port 0 takes a free port.
+    ///
+    /// Whoever connects can read and write the regions, so they must prove `secret`. To do without
+    /// on a closed network, both ends pass [`Secret::waived`].
+    pub fn listen(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Listener> {
+        let listen = || {
+            let end = End::new(self)?;
+            let address = resolve(address)?[0];
+            let socket = net::Listener::bind(&address.into(), PROTOCOL, secret)?;
+            let (report, outcomes) = mpsc::channel();
+            Ok(Listener {
+                address: socket.address().as_tcp().unwrap_or(address),
+                socket: Mutex::new(socket),
+                end: Arc::new(end),
+                pending: AtomicUsize::new(0),
+                report,
+                outcomes: Mutex::new(outcomes),
+            })
+        };
+        listen().map_err(|error: Error| error.in_call("listen"))
+    }
+}
+
+impl Listener {
+    /// The address, with the port that was taken.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits up to `timeout` for a link. One that is still being set up by then goes on, within the
+    /// builder's timeout, and a later call gives it.
+    ///
+    /// Callers with a wrong secret or message, and those that leave halfway, are turned away and the
+    /// wait goes on. No error harms the listener or its links. Several threads may accept at once.
+    pub fn accept(&self, timeout: Duration) -> Result<Link> {
+        self.accept_by(Deadline::after(timeout))
+            .map_err(|error| error.in_call("accept"))
+    }
+
+    fn accept_by(&self, deadline: Deadline) -> Result<Link> {
+        let mut turned_away = None;
+        let mut next_caller = Deadline::after(Duration::ZERO);
+        loop {
+            let mut wait = Duration::ZERO;
+            if !next_caller.passed() || self.pending.load(SeqCst) >= MAX_PENDING {
+                wait = BUSY_INTERVAL.min(deadline.remaining());
+            } else if self.admit_caller(deadline)? {
+                next_caller = Deadline::after(SLOW_SETUP);
+            }
+            match self.take_outcome(wait) {
+                Some(Err(error))
+                    if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Refused) =>
+                {
+                    tracing::warn!(address = %self.address, %error, "turned a caller away");
+                    turned_away = Some(error);
+                    next_caller = Deadline::after(Duration::ZERO);
+                }
+                Some(outcome) => return outcome,
+                None => {}
+            }
+            if deadline.passed() {
+                return Err(self.timed_out(turned_away));
+            }
+        }
+    }
+
+    /// Waits briefly for a caller, and starts its set-up. Returns whether one came.
+    fn admit_caller(&self, deadline: Deadline) -> Result<bool> {
+        let interval = match self.pending.load(SeqCst) {
+            0 => IDLE_INTERVAL,
+            _ => BUSY_INTERVAL,
+        };
+        let deadline = deadline.min(Deadline::after(interval));
+        let Some(mut socket) = self.socket.try_lock_for(deadline.remaining()) else {
+            return Ok(false);
+        };
+        let (channel, hello) = match socket.accept(deadline) {
+            Err(error) if error.kind() == ErrorKind::Timeout => return Ok(false),
+            caller => caller?,
+        };
+        let end = self.end.clone();
+        let report = self.report.clone();
+        let ambient = Ambient::current();
+        let set_up = move || {
+            let link = ambient.adopt().and_then(|()| end.answer(channel, hello));
+            // The regions must not outlast the link by this thread's share.
+            drop(end);
+            let _ = report.send(link);
+        };
+        self.pending.fetch_add(1, SeqCst);
+        let started = thread::Builder::new()
+            .name("hccl-accept".into())
+            .spawn(set_up);
+        started.map(|_| true).map_err(|error| {
+            self.pending.fetch_sub(1, SeqCst);
+            Error::io("starting a thread", error)
+        })
+    }
+
+    fn take_outcome(&self, wait: Duration) -> Option<Result<Link>> {
+        let outcome = self.outcomes.try_lock_for(wait)?.recv_timeout(wait).ok()?;
+        self.pending.fetch_sub(1, SeqCst);
+        Some(outcome)
+    }
+
+    fn timed_out(&self, turned_away: Option<Error>) -> Error {
+        let message = match self.pending.load(SeqCst) {
+            0 => format!("nobody connected to {} in time", self.address),
+            _ => format!(
+                "a caller at {} is still connecting; accept again",
+                self.address
+            ),
+        };
+        let socket = self.socket.try_lock_for(BUSY_INTERVAL);
+        let refusal = socket.and_then(|socket| socket.last_refusal().cloned());
+        let hints = refusal.into_iter().chain(turned_away);
+        hints.fold(Error::new(ErrorKind::Timeout, message), Error::with_hint)
+    }
+}

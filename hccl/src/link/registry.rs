@@ -1,0 +1,305 @@
+//! The process's record of registered memory, and of the links that have it bound.
+//!
+//! HCCL hands out one handle for an identical range without counting it, so the count is kept here.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    ops::Range,
+    ptr,
+    sync::{Arc, Weak},
+};
+
+use acl::{Device, call};
+use cann_sys::{HcclMem, HcclMemType};
+use parking_lot::Mutex;
+
+use super::{
+    queue::Queue,
+    raw::{self, Handle},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// HCCS maps device memory by huge pages.
+const ALIGNMENT: usize = 2 << 20;
+
+/// By device and first address. Entries come and go only within [`raw::exclusively`].
+static REGISTRY: Mutex<BTreeMap<(usize, usize), Entry>> = Mutex::new(BTreeMap::new());
+
+struct Entry {
+    registration: Arc<Registration>,
+    holders: usize,
+}
+
+/// A named range of addresses.
+#[derive(Clone)]
+pub(super) struct Memory {
+    pub(super) name: String,
+    pub(super) device: Device,
+    pub(super) bytes: Range<usize>,
+    pub(super) host: bool,
+}
+
+impl Memory {
+    fn key(&self) -> (usize, usize) {
+        (self.device.logical_id().0, self.bytes.start)
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Range { start, end } = self.bytes;
+        write!(f, "{:?} ({start:#x}..{end:#x})", self.name)
+    }
+}
+
+/// One call of `HcclRegisterGlobalMem`. It keeps the memory.
+pub(super) struct Registration {
+    /// As it was first registered.
+    pub(super) memory: Memory,
+    pub(super) handle: Handle,
+    links: Mutex<Links>,
+    _buffer: Box<dyn Send + Sync>,
+}
+
+#[derive(Default)]
+struct Links {
+    /// Each communicator that has it bound, with its link once that has connected.
+    bound: Vec<(Handle, Option<Weak<Queue>>)>,
+    /// Whether the program has asked to deregister it.
+    is_fenced: bool,
+}
+
+/// The vendor's description of `bytes`.
+pub(super) fn hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
+    HcclMem {
+        type_: if host {
+            HcclMemType::HCCL_MEM_TYPE_HOST
+        } else {
+            HcclMemType::HCCL_MEM_TYPE_DEVICE
+        },
+        addr: ptr::with_exposed_provenance_mut(bytes.start),
+        size: bytes.len() as u64,
+    }
+}
+
+/// Counts one more holder of `memory`, and registers it for the first. Call it within
+/// [`raw::exclusively`].
+pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<Registration>> {
+    if memory.bytes.is_empty() {
+        return Err(Error::invalid(format!("the region {memory} is empty")));
+    }
+    let mut registry = REGISTRY.lock();
+    let (device, start) = memory.key();
+    let below = registry.range_mut((device, 0)..(device, memory.bytes.end));
+    if let Some(entry) = below.map(|(_, entry)| entry).next_back() {
+        let other = &entry.registration.memory;
+        if other.bytes == memory.bytes {
+            if entry.registration.links.lock().is_fenced {
+                let message =
+                    format!("{other} is still being deregistered; call that until it succeeds");
+                return Err(Error::new(ErrorKind::NotReady, message));
+            }
+            entry.holders += 1;
+            return Ok(entry.registration.clone());
+        }
+        if other.bytes.end > start {
+            return Err(Error::invalid(format!(
+                "the region {memory} overlaps the registered region {other}; register the whole \
+                 allocation once, and transfer views of it"
+            )));
+        }
+    }
+    if !memory.host && !start.is_multiple_of(ALIGNMENT) {
+        return Err(Error::invalid(format!(
+            "the region {memory} does not start on a 2 MiB boundary, as device memory must; \
+             register all of a buffer from `Device::alloc_aligned`, and transfer views of it"
+        )));
+    }
+    let mem = hccl_mem(&memory.bytes, memory.host);
+    let mut handle = ptr::null_mut();
+    // SAFETY: both pointers are valid, and the entry keeps the memory for as long as the handle.
+    let registered = unsafe {
+        call!(
+            memory.device.api(),
+            HcclRegisterGlobalMem(&mem, &mut handle)
+        )
+    };
+    registered.map_err(|error| match error.kind() {
+        ErrorKind::Unavailable => error.with_hint(format!(
+            "{memory} would be region {} of this device, and CANN limits their number (8.5 to \
+             256); register one buffer from `Device::alloc_aligned`, and cut the tensors from it",
+            registry.range((device, 0)..(device + 1, 0)).count() + 1
+        )),
+        _ => error,
+    })?;
+    let registration = Arc::new(Registration {
+        memory: memory.clone(),
+        handle: Handle::new(handle),
+        links: Mutex::default(),
+        _buffer: buffer,
+    });
+    let entry = Entry {
+        registration: registration.clone(),
+        holders: 1,
+    };
+    registry.insert(memory.key(), entry);
+    Ok(registration)
+}
+
+/// Counts one more holder of the registration that has all of `bytes`.
+pub(super) fn hold_around(device: Device, bytes: &Range<usize>) -> Option<Arc<Registration>> {
+    let mut registry = REGISTRY.lock();
+    let index = device.logical_id().0;
+    let (_, entry) = registry
+        .range_mut((index, 0)..=(index, bytes.start))
+        .next_back()?;
+    (bytes.end <= entry.registration.memory.bytes.end).then(|| {
+        entry.holders += 1;
+        entry.registration.clone()
+    })
+}
+
+impl Registration {
+    /// Its entry, unless it has been deregistered.
+    fn entry<'a>(
+        &self,
+        registry: &'a mut BTreeMap<(usize, usize), Entry>,
+    ) -> Option<&'a mut Entry> {
+        let entry = registry.get_mut(&self.memory.key())?;
+        ptr::eq(&*entry.registration, self).then_some(entry)
+    }
+
+    /// Counts one holder less, and deregisters after the last.
+    pub(super) fn release(self: &Arc<Self>) -> Result<()> {
+        match self.entry(&mut REGISTRY.lock()) {
+            None => return Ok(()),
+            Some(Entry {
+                holders: holders @ 2..,
+                ..
+            }) => {
+                *holders -= 1;
+                return Ok(());
+            }
+            Some(_) => {}
+        }
+        self.exclusively(|this| {
+            let mut registry = REGISTRY.lock();
+            match this.entry(&mut registry) {
+                Some(entry) => entry.holders -= 1,
+                None => return Ok(()),
+            }
+            this.deregister_if(&mut registry, |entry| entry.holders == 0)
+        })
+    }
+
+    fn exclusively(
+        self: &Arc<Self>,
+        f: impl FnOnce(&Self) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let this = self.clone();
+        // The share is handed back, so that the memory is not freed under the lock.
+        let run = move || Ok((f(&this), this));
+        raw::exclusively(self.memory.device, "HcclDeregisterGlobalMem", run)?.0
+    }
+
+    fn deregister_if(
+        &self,
+        registry: &mut BTreeMap<(usize, usize), Entry>,
+        is_due: impl FnOnce(&Entry) -> bool,
+    ) -> Result<()> {
+        if self.entry(registry).is_some_and(|entry| is_due(entry)) {
+            // SAFETY: the handle has an entry, so it is registered.
+            unsafe {
+                call!(
+                    self.memory.device.api(),
+                    HcclDeregisterGlobalMem(self.handle.raw())
+                )
+            }?;
+            registry.remove(&self.memory.key());
+        }
+        Ok(())
+    }
+
+    /// Fails if the program has deregistered it.
+    pub(super) fn check(&self) -> Result<()> {
+        self.require_unfenced(&self.links.lock())
+    }
+
+    fn require_unfenced(&self, links: &Links) -> Result<()> {
+        if links.is_fenced {
+            return Err(Error::invalid(format!(
+                "the region {} has been deregistered; register it again, and make new caches and \
+                 builders from that",
+                self.memory
+            )));
+        }
+        Ok(())
+    }
+
+    /// Binds it to `comm`. Call it within [`raw::exclusively`].
+    ///
+    /// # Safety
+    /// `comm` must be live, and stay so until [`unbind`](Self::unbind) has succeeded.
+    pub(super) unsafe fn bind(&self, comm: Handle) -> Result<()> {
+        let mut links = self.links.lock();
+        self.require_unfenced(&links)?;
+        let api = self.memory.device.api();
+        // SAFETY: the caller vouches for `comm`, and a registration is live until it is fenced.
+        unsafe { call!(api, HcclCommBindMem(comm.raw(), self.handle.raw())) }?;
+        links.bound.push((comm, None));
+        Ok(())
+    }
+
+    /// Unbinds it from `comm`, unless that has been done. Call it within [`raw::exclusively`], when
+    /// `comm` runs no more work.
+    pub(super) fn unbind(&self, comm: Handle) -> Result<()> {
+        let mut links = self.links.lock();
+        if let Some(index) = links.bound.iter().position(|(bound, _)| *bound == comm) {
+            let api = self.memory.device.api();
+            // SAFETY: both handles are live for as long as they are bound.
+            unsafe { call!(api, HcclCommUnbindMem(comm.raw(), self.handle.raw())) }?;
+            links.bound.swap_remove(index);
+        }
+        Ok(())
+    }
+
+    /// Notes that `comm` has connected, and has become `link`.
+    pub(super) fn attach(&self, comm: Handle, link: &Arc<Queue>) {
+        for (_, known) in self.links.lock().bound.iter_mut().filter(|it| it.0 == comm) {
+            *known = Some(Arc::downgrade(link));
+        }
+    }
+
+    /// Ends all its links, and deregisters it whoever still holds it.
+    pub(super) fn fence(self: &Arc<Self>) -> Result<()> {
+        let mut links = self.links.lock();
+        let bound = links.bound.clone();
+        if bound.iter().any(|(_, link)| link.is_none()) {
+            let message = format!(
+                "a link that is still connecting has {} bound, and HCCL cannot interrupt that; \
+                 call again once it has connected or timed out",
+                self.memory
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
+        links.is_fenced = true;
+        drop(links);
+        let cause = Error::intended(format!("its region {} was deregistered", self.memory));
+        let queues: Vec<_> = bound
+            .iter()
+            .filter_map(|(_, link)| link.as_ref()?.upgrade())
+            .collect();
+        // All are aborted first, so that they take their time to stop together.
+        for queue in &queues {
+            queue.abort(cause.clone());
+        }
+        queues
+            .iter()
+            .try_for_each(|queue| queue.stop(cause.clone()))?;
+        self.exclusively(move |this| {
+            bound.iter().try_for_each(|(comm, _)| this.unbind(*comm))?;
+            this.deregister_if(&mut REGISTRY.lock(), |_| true)
+        })
+    }
+}
