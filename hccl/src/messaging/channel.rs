@@ -6,6 +6,7 @@ use super::{
     ChannelId, Endpoint, Envelope, EventKind, Finished, Payload, PayloadMut, Rejected,
     events::Watch,
     payload::restore,
+    sends::WhenFull,
     state::State,
     transport::{Id, Route, Tag},
 };
@@ -76,7 +77,7 @@ impl<B: Payload, U> Channel<B, U> {
     #[doc(alias = "HcclIsendWithEvent")]
     pub fn send(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>> {
         let started = self.endpoint.engine().with(|state| {
-            let started = state.send(self.route, Box::new(buffer));
+            let started = state.send(self.route, Box::new(buffer), WhenFull::Refuse);
             self.update(state, |watch| {
                 watch.sends.extend(started.as_ref().ok());
                 watch.is_congested = match &started {
@@ -106,7 +107,10 @@ impl<B: Payload, U> Channel<B, U> {
     pub fn incoming(&self) -> Result<Option<Envelope>> {
         let attempt = |state: &mut State| state.peek(self.route).transpose();
         let next = self.endpoint.engine().block(Duration::ZERO, attempt);
-        (next.transpose()).map_err(|error| self.endpoint.context("incoming", error))
+        let next = next
+            .transpose()
+            .map_err(|error| self.endpoint.context("incoming", error))?;
+        Ok(next.map(|incoming| incoming.envelope))
     }
 
     /// Starts to receive the next message into the start of `buffer`.
@@ -124,7 +128,7 @@ impl<B: Payload, U> Channel<B, U> {
                 .peek(self.route)
                 .and_then(|next| next.ok_or_else(none))
             {
-                Ok(envelope) => state.recv(self.route, envelope, Box::new(buffer)),
+                Ok(incoming) => state.recv(self.route, incoming, Box::new(buffer)),
                 Err(error) => Err((error, Box::new(buffer) as _)),
             }?;
             state.pop(self.route);
@@ -142,9 +146,9 @@ impl<B: Payload, U> Channel<B, U> {
     pub fn skip(&mut self) -> bool {
         self.endpoint.engine().with(|state| {
             let next = state.peek(self.route).ok().flatten();
-            if let Some(envelope) = next {
+            if let Some(incoming) = next {
                 state.pop(self.route);
-                state.discard(self.route, envelope);
+                state.discard(self.route, incoming);
             }
             next.is_some()
         })

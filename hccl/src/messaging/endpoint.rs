@@ -5,14 +5,16 @@ use std::{fmt, sync::Arc, time::Duration};
 use acl::Element;
 
 use super::{
-    Channel, ChannelEvent, Config, Envelope, Failed, Message, Payload, Pool, Rejected, Request,
+    Channel, ChannelEvent, Config, Failed, Message, Payload, Pool, Rejected, Request,
     engine::{Engine, Running},
-    payload::{Held, restore},
+    fetch::Incoming,
+    payload::restore,
     poller::Poller,
+    sends::WhenFull,
     state::{State, Topic},
-    transport::{Id, Route, Transport},
+    transport::{Route, Transport},
 };
-use crate::{Error, ErrorKind, Result, net::Deadline};
+use crate::{Error, ErrorKind, Result};
 
 /// One rank's end of the messaging between a group of ranks.
 ///
@@ -73,20 +75,14 @@ impl Endpoint {
         peer: usize,
         tag: u32,
     ) -> Result<Request<B>, Rejected<B>> {
-        let route = Route::new(peer, tag);
-        match self
-            .engine()
-            .with(|state| state.send(route, Box::new(buffer)))
-        {
-            Ok(id) => Ok(Request::new(self, id)),
-            Err((error, held)) => Err(self.rejected("isend", error, restore(held))),
-        }
+        self.start_send("isend", buffer, Route::new(peer, tag), WhenFull::Refuse)
     }
 
     /// Sends `buffer`, and blocks until the peer has received it. So two ranks that both `send`
     /// first time out: one must use [`isend`](Self::isend).
     ///
-    /// If the buffer is missing after a timeout, the message is still on its way.
+    /// While [too much](Config::with_max_pending) is unfinished, it first waits its turn. If the
+    /// buffer is missing after a timeout, the message is still on its way.
     pub fn send<B: Payload>(
         &self,
         buffer: B,
@@ -94,15 +90,20 @@ impl Endpoint {
         tag: u32,
         timeout: Duration,
     ) -> Result<B, Failed<B>> {
-        let (route, deadline) = (Route::new(peer, tag), Deadline::after(timeout));
-        let mut sending = Sending(Some(Box::new(buffer)), None);
-        let id = self
-            .engine()
-            .block(timeout, |state| sending.attempt(state, route));
-        sending.request(self, id)?.wait(deadline.remaining())
+        let started = self.start_send("send", buffer, Route::new(peer, tag), WhenFull::Wait);
+        let mut request = started.map_err(Failed::unstarted)?;
+        let outcome = request.wait(timeout);
+        outcome.map_err(|failed| request.withdraw(failed))
     }
 
-    /// [`send`](Self::send) on any executor. If it is cancelled, the message may still arrive.
+    /// [`send`](Self::send) on any executor.
+    ///
+    /// Its first poll gives the message its place. Cancelling it after that ends only the wait: the
+    /// message arrives once and in order, or [`close`](Self::close) fails. So do not send it again.
+    ///
+    /// Cancelled sends that wait for room may themselves come to the limits on
+    /// [count](Config::with_max_pending) or [bytes](Config::with_max_pending_bytes). The first poll
+    /// then fails with [`ErrorKind::NotReady`], and hands the buffer back.
     pub async fn send_async<B: Payload>(
         &self,
         buffer: B,
@@ -110,24 +111,18 @@ impl Endpoint {
         tag: u32,
         timeout: Duration,
     ) -> Result<B, Failed<B>> {
-        let (route, deadline) = (Route::new(peer, tag), Deadline::after(timeout));
-        let mut sending = Sending(Some(Box::new(buffer)), None);
-        let attempt = |state: &mut _| sending.attempt(state, route);
-        let id = self
-            .engine()
-            .suspend(Topic::Room(route), timeout, attempt)
-            .await;
-        sending
-            .request(self, id)?
-            .wait_async(deadline.remaining())
-            .await
+        let route = Route::new(peer, tag);
+        let started = self.start_send("send", buffer, route, WhenFull::WaitCancellably);
+        let mut request = started.map_err(Failed::unstarted)?;
+        let outcome = request.wait_async(timeout).await;
+        outcome.map_err(|failed| request.withdraw(failed))
     }
 
     /// Takes the oldest message from `peer` with `tag`, if there is one. It does not block.
     #[doc(alias = "HcclImprobe")]
     pub fn try_probe(&self, peer: usize, tag: u32) -> Result<Option<Message>> {
         let route = Route::new(peer, tag);
-        let found = self.engine().block(Duration::ZERO, take(route, |_| Ok(())));
+        let found = self.engine().block(Duration::ZERO, take_probed(route));
         (found.map(|found| self.probed("try_probe", route, Some(found), Duration::ZERO)))
             .transpose()
     }
@@ -135,43 +130,43 @@ impl Endpoint {
     /// Blocks until there is a message from `peer` with `tag`, and takes the oldest.
     pub fn probe(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Message> {
         let route = Route::new(peer, tag);
-        let found = self.engine().block(timeout, take(route, |_| Ok(())));
+        let found = self.engine().block(timeout, take_probed(route));
         self.probed("probe", route, found, timeout)
     }
 
     /// [`probe`](Self::probe) on any executor. Cancelling it loses nothing.
     pub async fn probe_async(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Message> {
         let route = Route::new(peer, tag);
-        let found =
-            (self.engine()).suspend(Topic::Arrival(route), timeout, take(route, |_| Ok(())));
+        let found = (self.engine()).suspend(Topic::Arrival(route), timeout, take_probed(route));
         self.probed("probe", route, found.await, timeout)
     }
 
     /// Blocks until there is a message from `peer` with `tag`, and receives the oldest.
     ///
-    /// A message of another type, or in device memory, is an error and stays where it is. The
-    /// timeout covers the wait for a message, so it loses nothing; one that has begun to arrive is
-    /// waited for as long as its sender lives.
+    /// A message of another type, or in device memory, is an error and stays where it is.
+    ///
+    /// The timeout covers the message's bytes too, and loses nothing. A message that has begun to
+    /// arrive goes on arriving, and stays the oldest for the next receive or probe. Once all of it
+    /// is here its send finishes, and it can be taken even if the sender is then lost.
     pub fn recv<T: Element>(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Vec<T>> {
         let route = Route::new(peer, tag);
-        let found = self
-            .engine()
-            .block(timeout, take(route, is_vec_of::<T>(route)));
-        Ok(self.fetch(route, found, timeout)?.wait(Duration::MAX)?)
+        let found = self.engine().block(timeout, take_whole(route));
+        self.received(route, found, timeout)
     }
 
-    /// [`recv`](Self::recv) if there is a message. It waits only for that message's bytes.
-    pub fn try_recv<T: Element>(&self, peer: usize, tag: u32) -> Result<Option<Vec<T>>> {
-        let (route, now) = (Route::new(peer, tag), Duration::ZERO);
-        let found = self.engine().block(now, take(route, is_vec_of::<T>(route)));
-        let finish = |found| Ok(self.fetch(route, Some(found), now)?.wait(Duration::MAX)?);
-        found.map(finish).transpose()
-    }
-
-    /// [`recv`](Self::recv) on any executor.
+    /// [`recv`](Self::recv) if all of a message is here. It does not block.
     ///
-    /// Cancelling it loses a message that has begun to arrive. Where that matters, use
-    /// [`probe_async`](Self::probe_async) and keep the request.
+    /// It asks for the bytes of the oldest message, so one that gives `None` may still have begun
+    /// a receive, which a later call ends.
+    pub fn try_recv<T: Element>(&self, peer: usize, tag: u32) -> Result<Option<Vec<T>>> {
+        let route = Route::new(peer, tag);
+        let found = self.engine().block(Duration::ZERO, take_whole(route));
+        found
+            .transpose()
+            .map_err(|error| self.context("recv", error))
+    }
+
+    /// [`recv`](Self::recv) on any executor. Cancelling it loses nothing, as with a timeout.
     pub async fn recv_async<T: Element>(
         &self,
         peer: usize,
@@ -179,15 +174,10 @@ impl Endpoint {
         timeout: Duration,
     ) -> Result<Vec<T>> {
         let route = Route::new(peer, tag);
-        let attempt = take(route, is_vec_of::<T>(route));
         let found = self
             .engine()
-            .suspend(Topic::Arrival(route), timeout, attempt)
-            .await;
-        Ok(self
-            .fetch(route, found, timeout)?
-            .wait_async(Duration::MAX)
-            .await?)
+            .suspend(Topic::Arrival(route), timeout, take_whole(route));
+        self.received(route, found.await, timeout)
     }
 
     /// Allocates `blocks` blocks of `block_len` elements of host memory, and registers them once.
@@ -234,40 +224,58 @@ impl Endpoint {
     /// Lets unfinished requests finish for up to [the peer timeout](Config::with_peer_timeout), and
     /// disconnects all clones. It does what dropping the last one does.
     ///
-    /// It fails if a request had to be given up, or if one that was dropped has failed.
+    /// It fails if a request had to be given up, if one that was dropped has failed, or if a
+    /// [`recv`](Self::recv) began a message that no call took.
     #[doc(alias = "HcclFinalizeComm")]
     pub fn close(self) -> Result<()> {
         (self.0.engine.linger_and_close()).map_err(|error| self.context("close", error))
     }
 
-    /// Starts to receive what was found into a new `Vec`.
-    fn fetch<T: Element>(
+    fn start_send<B: Payload>(
+        &self,
+        call: &'static str,
+        buffer: B,
+        route: Route,
+        when_full: WhenFull,
+    ) -> Result<Request<B>, Rejected<B>> {
+        let start = |state: &mut State| state.send(route, Box::new(buffer), when_full);
+        match self.engine().with(start) {
+            Ok(id) => Ok(Request::new(self, id)),
+            Err((error, held)) => Err(self.rejected(call, error, restore(held))),
+        }
+    }
+
+    fn received<T>(
         &self,
         route: Route,
-        found: Option<Result<Envelope>>,
+        found: Option<Result<Vec<T>>>,
         timeout: Duration,
-    ) -> Result<Request<Vec<T>>> {
-        let message = self.probed("recv", route, found, timeout)?;
-        let buffer = vec![T::zeroed(); message.len()];
-        Ok(message.recv(buffer)?)
+    ) -> Result<Vec<T>> {
+        let Some(found) = found else {
+            let what = self.engine().with(|state| {
+                let fetch = state.lanes.get(&route)?.waiting.front()?.fetch?;
+                Some(state.describe(fetch) + "; a later call receives them")
+            });
+            return Err(self.timed_out(
+                "recv",
+                what.unwrap_or_else(|| nothing_sent(route)),
+                timeout,
+            ));
+        };
+        found.map_err(|error| self.context("recv", error))
     }
 
     fn probed(
         &self,
         call: &'static str,
         route: Route,
-        found: Option<Result<Envelope>>,
+        found: Option<Result<Incoming>>,
         timeout: Duration,
     ) -> Result<Message> {
-        let Route { peer, tag } = route;
         match found {
-            Some(Ok(envelope)) => Ok(Message::new(self, route, envelope)),
+            Some(Ok(incoming)) => Ok(Message::new(self, route, incoming)),
             Some(Err(error)) => Err(self.context(call, error)),
-            None => Err(self.timed_out(
-                call,
-                format!("rank {peer} has sent nothing on {tag}"),
-                timeout,
-            )),
+            None => Err(self.timed_out(call, nothing_sent(route), timeout)),
         }
     }
 
@@ -311,60 +319,18 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// Takes a route's oldest message, if `accept` does.
-fn take(
-    route: Route,
-    accept: impl Fn(&Envelope) -> Result<()>,
-) -> impl FnMut(&mut State) -> Option<Result<Envelope>> {
-    move |state| {
-        let oldest = state.peek(route).transpose()?;
-        Some(oldest.and_then(|envelope| {
-            accept(&envelope)?;
-            state.pop(route);
-            Ok(envelope)
-        }))
-    }
+fn take_probed(route: Route) -> impl FnMut(&mut State) -> Option<Result<Incoming>> {
+    move |state| state.take_probed(route).transpose()
 }
 
-fn is_vec_of<T: Element>(route: Route) -> impl Fn(&Envelope) -> Result<()> {
-    move |envelope| match envelope.data_type() == T::DATA_TYPE && !envelope.is_on_device() {
-        true => Ok(()),
-        false => {
-            let wanted = T::DATA_TYPE;
-            Err(envelope.misfit(route, format_args!("{wanted} in host memory was asked for")))
-        }
-    }
+fn take_whole<T: Element>(route: Route) -> impl FnMut(&mut State) -> Option<Result<Vec<T>>> {
+    move |state| state.take_whole(route).transpose()
 }
 
 fn next_event(state: &mut State) -> Option<Result<ChannelEvent>> {
     state.next_event().transpose()
 }
 
-/// The buffer of a send that waits for room, and the last refusal.
-struct Sending(Option<Held>, Option<Error>);
-
-impl Sending {
-    fn attempt(&mut self, state: &mut State, route: Route) -> Option<Option<Id>> {
-        match state.send(route, self.0.take()?) {
-            Ok(id) => Some(Some(id)),
-            Err((error, buffer)) => {
-                let is_final = error.kind() != ErrorKind::NotReady;
-                *self = Self(Some(buffer), Some(error));
-                is_final.then_some(None)
-            }
-        }
-    }
-
-    fn request<B: Payload>(
-        self,
-        endpoint: &Endpoint,
-        id: Option<Option<Id>>,
-    ) -> Result<Request<B>, Failed<B>> {
-        let error = match (id, self.1) {
-            (Some(Some(id)), _) => return Ok(Request::new(endpoint, id)),
-            (None, Some(error)) => error.with_kind(ErrorKind::Timeout),
-            (_, error) => error.expect("a send that did not start was refused"),
-        };
-        Err(Failed::new(endpoint.context("send", error), self.0))
-    }
+fn nothing_sent(Route { peer, tag }: Route) -> String {
+    format!("rank {peer} has sent nothing on {tag}")
 }

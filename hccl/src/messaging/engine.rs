@@ -241,8 +241,9 @@ impl Engine {
         self.block(deadline.remaining(), |state| {
             state.is_drained().then_some(())
         });
-        let outcome = self.with(State::close);
+        let (outcome, teardown) = self.with(State::close);
         self.needed.notify_one();
+        teardown();
         outcome
     }
 }

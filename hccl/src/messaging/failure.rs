@@ -34,6 +34,11 @@ impl<B: Payload> Failed<B> {
         let buffer = buffer.map(restore);
         Self { error, buffer }
     }
+
+    pub(super) fn unstarted(Rejected { error, value }: Rejected<B>) -> Self {
+        let buffer = Some(value);
+        Self { error, buffer }
+    }
 }
 
 macro_rules! like_its_error {

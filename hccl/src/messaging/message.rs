@@ -3,7 +3,8 @@
 use std::{fmt, ops::Deref};
 
 use super::{
-    Endpoint, Envelope, PayloadMut, Rejected, Request, payload::restore, transport::Route,
+    Endpoint, Envelope, PayloadMut, Rejected, Request, fetch::Incoming, payload::restore,
+    transport::Route,
 };
 
 /// A message that a probe has taken from its queue, so that no other thread can get it.
@@ -14,16 +15,16 @@ use super::{
 pub struct Message {
     endpoint: Endpoint,
     route: Route,
-    envelope: Envelope,
+    incoming: Incoming,
     is_received: bool,
 }
 
 impl Message {
-    pub(super) fn new(endpoint: &Endpoint, route: Route, envelope: Envelope) -> Self {
+    pub(super) fn new(endpoint: &Endpoint, route: Route, incoming: Incoming) -> Self {
         Self {
             endpoint: endpoint.clone(),
             route,
-            envelope,
+            incoming,
             is_received: false,
         }
     }
@@ -45,8 +46,9 @@ impl Message {
     #[doc(alias = "HcclImrecv")]
     pub fn recv<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
         let endpoint = self.endpoint.clone();
-        let (route, envelope) = (self.route, self.envelope);
-        match (endpoint.engine()).with(|state| state.recv(route, envelope, Box::new(buffer))) {
+        match (endpoint.engine())
+            .with(|state| state.recv(self.route, self.incoming, Box::new(buffer)))
+        {
             Ok(id) => {
                 self.is_received = true;
                 Ok(Request::new(&endpoint, id))
@@ -60,14 +62,14 @@ impl Deref for Message {
     type Target = Envelope;
 
     fn deref(&self) -> &Envelope {
-        &self.envelope
+        &self.incoming.envelope
     }
 }
 
 impl Drop for Message {
     fn drop(&mut self) {
         if !self.is_received {
-            (self.endpoint.engine()).with(|state| state.discard(self.route, self.envelope));
+            (self.endpoint.engine()).with(|state| state.discard(self.route, self.incoming));
         }
     }
 }
@@ -75,6 +77,6 @@ impl Drop for Message {
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Route { peer, tag } = self.route;
-        write!(f, "Message({:?} from rank {peer} on {tag})", self.envelope)
+        write!(f, "Message({:?} from rank {peer} on {tag})", **self)
     }
 }

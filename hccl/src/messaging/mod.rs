@@ -30,19 +30,23 @@
 //!
 //! Matching is exact, and in order for each peer and tag. A send finishes when the peer has received
 //! it, whatever its size and the transport. Every wait has a blocking, a polling and an async form.
+//! A timeout loses no message, and neither does dropping a future, so all can be used in a `select!`.
 
+mod backlog;
 mod channel;
 mod config;
 mod endpoint;
 mod engine;
 mod events;
 mod failure;
+mod fetch;
 mod hccd;
 mod message;
 mod payload;
 mod poller;
 mod pool;
 mod request;
+mod sends;
 mod state;
 mod tcp;
 #[cfg(test)]

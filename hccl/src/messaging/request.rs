@@ -12,8 +12,9 @@ use crate::{Error, Result};
 
 /// A send or a receive that has started. It owns its buffer, and hands it back at the end.
 ///
-/// It goes on if it is dropped, and the buffer is freed afterwards. Forgetting it leaks the buffer
-/// and the endpoint.
+/// It goes on if it is dropped, and the buffer is freed afterwards, with whatever was received into
+/// it. So keep it outside a `select!`, and put only [`wait_async`](Self::wait_async) inside.
+/// Forgetting it leaks the buffer and the endpoint.
 #[doc(alias = "HcclRequest")]
 #[must_use = "only a request tells whether its message arrived"]
 pub struct Request<B> {
@@ -50,6 +51,15 @@ impl<B: Payload> Request<B> {
         let waiting = (self.endpoint.engine()).suspend(topic, timeout, attempt(self.id));
         let outcome = waiting.await;
         self.end(outcome, timeout)
+    }
+
+    /// Takes back a send that is still waiting for room after `failed`, and adds its buffer.
+    pub(super) fn withdraw(self, failed: Failed<B>) -> Failed<B> {
+        let Some(id) = self.id else {
+            return failed;
+        };
+        let buffer = self.endpoint.engine().with(|state| state.withdraw(id));
+        Failed::new(failed.error, buffer)
     }
 
     fn end(&mut self, outcome: Option<Outcome>, timeout: Duration) -> Result<B, Failed<B>> {

@@ -7,9 +7,11 @@ use std::{
 
 use super::{
     Config, Envelope,
+    backlog::Backlog,
     events::{Events, Watch},
+    fetch::{Incoming, copy_to},
     payload::Held,
-    transport::{Id, Notice, Registration, Route, Transport},
+    transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -21,8 +23,8 @@ pub(super) const MAX_UNFINISHED: usize = 1 << 20;
 pub(super) enum Topic {
     /// A request has finished, or one of a set.
     Finished(Id),
+    /// A route has a new message, or the bytes of its oldest.
     Arrival(Route),
-    Room(Route),
     Event,
     /// Only the leader need look again.
     Nap,
@@ -34,47 +36,57 @@ pub(super) enum Topic {
 pub(super) enum Owner {
     Handle,
     Set(Id),
+    /// It is a fetch, which goes to the call that takes its message.
+    Lane,
     Nobody,
 }
 
 /// A request's buffer, or its failure and the buffer if that is safe to have.
 pub(super) type Outcome = Result<Held, (Error, Option<Held>)>;
 
-struct Slot {
-    route: Route,
+pub(super) struct Slot {
+    pub(super) route: Route,
     envelope: Envelope,
     is_send: bool,
-    owner: Owner,
-    outcome: Option<Outcome>,
+    pub(super) owner: Owner,
+    /// The buffer of a receive that has taken over this unfinished fetch.
+    pub(super) target: Option<Held>,
+    pub(super) outcome: Option<Outcome>,
 }
 
 /// One route. It exists only while something is on it.
 #[derive(Default)]
 pub(super) struct Lane {
-    pub(super) waiting: VecDeque<Envelope>,
+    pub(super) waiting: VecDeque<Incoming>,
+    /// The sends that the transport has, and their bytes.
     pub(super) sends: usize,
-    send_bytes: usize,
+    pub(super) send_bytes: usize,
+    pub(super) backlog: Backlog,
     pub(super) channel: Option<Watch>,
 }
 
 #[derive(Default)]
-struct Peer {
+pub(super) struct Peer {
     /// The smaller of the two ends' limits.
-    max_message: usize,
-    sends: usize,
-    receives: usize,
+    pub(super) max_message: usize,
+    /// Unfinished sends, with those that wait for room.
+    pub(super) sends: usize,
+    /// Unfinished receives. A fetch is none until a call takes it over, so closing does not wait.
+    pub(super) receives: usize,
     is_leaving: bool,
     failure: Option<Error>,
 }
 
 pub(super) struct State {
-    transport: Box<dyn Transport>,
+    pub(super) transport: Box<dyn Transport>,
     rank: usize,
-    max_pending: usize,
-    max_pending_bytes: usize,
-    peers: Vec<Peer>,
+    pub(super) max_pending: usize,
+    pub(super) max_pending_bytes: usize,
+    pub(super) peers: Vec<Peer>,
     pub(super) lanes: HashMap<Route, Lane>,
-    slots: HashMap<Id, Slot>,
+    pub(super) slots: HashMap<Id, Slot>,
+    /// Routes with a backlog on which a send has just ended.
+    unblocked: Vec<Route>,
     /// For each set, its finished requests.
     pub(super) sets: HashMap<Id, Vec<Id>>,
     pub(super) events: Events,
@@ -106,6 +118,7 @@ impl State {
             peers: limits.iter().map(peer).collect(),
             lanes: HashMap::new(),
             slots: HashMap::new(),
+            unblocked: Vec::new(),
             sets: HashMap::new(),
             events: Events::default(),
             touched: Vec::new(),
@@ -142,75 +155,44 @@ impl State {
         }
     }
 
-    pub(super) fn has_room(&self, lane: &Lane) -> bool {
-        let credits = lane.channel.as_ref().map(Watch::credits);
-        lane.sends < credits.unwrap_or(self.max_pending) && lane.send_bytes < self.max_pending_bytes
-    }
-
-    fn check_send(&self, route: Route, buffer: &Held, size: usize) -> Result<()> {
-        let Route { peer, tag } = route;
-        self.check_peer(peer)?;
-        self.transport.admit(peer, buffer)?;
-        let limit = self.peers[peer].max_message;
-        if size > limit {
-            return Err(Error::invalid(format!(
-                "a message of {size} bytes is above the limit of {limit} towards rank {peer}; \
-                 split it, or raise `Config::with_max_message` at both ends"
-            )));
-        }
-        if let Some(lane) = self.lanes.get(&route).filter(|lane| !self.has_room(lane)) {
-            let message = format!(
-                "rank {peer} has yet to receive {} messages ({} bytes) on {tag}; \
-                 send again when one has finished",
-                lane.sends, lane.send_bytes
-            );
-            return Err(Error::new(ErrorKind::NotReady, message));
-        }
-        if self.peers[peer].sends >= MAX_UNFINISHED {
-            let message = format!(
-                "rank {peer} has yet to receive {MAX_UNFINISHED} messages, the limit for all tags"
-            );
-            return Err(Error::new(ErrorKind::Unavailable, message));
-        }
-        Ok(())
-    }
-
-    pub(super) fn send(&mut self, route: Route, buffer: Held) -> Result<Id, (Error, Held)> {
-        let envelope = Envelope::of(&*buffer, self.new_id());
-        if let Err(error) = self.check_send(route, &buffer, envelope.byte_len()) {
-            return Err((error, buffer));
-        }
-        let lane = self.lanes.entry(route).or_default();
-        lane.sends += 1;
-        lane.send_bytes += envelope.byte_len();
-        self.peers[route.peer].sends += 1;
-        self.open_slot(envelope.id, route, envelope, true);
-        acl::testing::signal(envelope.sent());
-        self.transport.send(route, envelope, buffer);
-        self.absorb();
-        Ok(envelope.id)
-    }
-
-    fn open_slot(&mut self, id: Id, route: Route, envelope: Envelope, is_send: bool) {
+    pub(super) fn open_slot(
+        &mut self,
+        id: Id,
+        route: Route,
+        envelope: Envelope,
+        is_send: bool,
+        owner: Owner,
+    ) {
         let slot = Slot {
             route,
             envelope,
             is_send,
-            owner: Owner::Handle,
+            owner,
+            target: None,
             outcome: None,
         };
         self.slots.insert(id, slot);
     }
 
     /// The oldest message of a route, which stays there.
-    pub(super) fn peek(&mut self, route: Route) -> Result<Option<Envelope>> {
-        self.check_peer(route.peer)?;
-        let oldest = self.lanes.get(&route).and_then(|lane| lane.waiting.front());
-        match oldest {
-            Some(envelope) => acl::testing::awaited(envelope.sent()),
-            None => self.transport.watch(route),
+    pub(super) fn peek(&mut self, route: Route) -> Result<Option<Incoming>> {
+        let lane = self.lanes.get(&route);
+        let Some(&oldest) = lane.and_then(|lane| lane.waiting.front()) else {
+            self.check_peer(route.peer)?;
+            self.transport.watch(route);
+            return Ok(None);
+        };
+        self.check_receivable(route, oldest)?;
+        acl::testing::awaited(oldest.envelope.sent());
+        Ok(Some(oldest))
+    }
+
+    fn check_receivable(&self, route: Route, incoming: Incoming) -> Result<()> {
+        if self.is_fetched(incoming) {
+            self.check_open()
+        } else {
+            self.check_peer(route.peer)
         }
-        Ok(oldest.copied())
     }
 
     /// Takes away the message that `peek` has shown.
@@ -222,8 +204,12 @@ impl State {
     }
 
     pub(super) fn tidy(&mut self, route: Route) {
-        let is_idle =
-            |lane: &Lane| lane.sends == 0 && lane.waiting.is_empty() && lane.channel.is_none();
+        let is_idle = |lane: &Lane| {
+            lane.sends == 0
+                && lane.backlog.oldest().is_none()
+                && lane.waiting.is_empty()
+                && lane.channel.is_none()
+        };
         if self.lanes.get(&route).is_some_and(is_idle) {
             self.lanes.remove(&route);
         }
@@ -232,32 +218,51 @@ impl State {
     pub(super) fn recv(
         &mut self,
         route: Route,
-        envelope: Envelope,
+        incoming: Incoming,
         buffer: Held,
     ) -> Result<Id, (Error, Held)> {
-        let checked = (self.check_peer(route.peer))
+        let Incoming { envelope, fetch } = incoming;
+        let checked = (self.check_receivable(route, incoming))
             .and_then(|()| self.transport.admit(route.peer, &buffer))
             .and_then(|()| envelope.check_fits(&Envelope::of(&*buffer, 0), route));
         if let Err(error) = checked {
             return Err((error, buffer));
         }
+        if let Some(fetch) = fetch {
+            self.take_over(fetch, Owner::Handle, Some(buffer));
+            return Ok(fetch);
+        }
         let id = self.new_id();
         self.peers[route.peer].receives += 1;
-        self.open_slot(id, route, envelope, false);
-        match envelope.is_on_device() {
-            true => {
-                acl::testing::awaited(envelope.sent());
-                self.touched.push(Topic::Nap);
-            }
-            false => acl::testing::signal(envelope.taken()),
-        }
-        self.transport.recv(id, route, envelope, buffer);
-        self.absorb();
+        self.start_recv(id, route, envelope, buffer, Owner::Handle);
         Ok(id)
     }
 
-    pub(super) fn discard(&mut self, route: Route, envelope: Envelope) {
-        if self.check_peer(route.peer).is_ok() {
+    pub(super) fn start_recv(
+        &mut self,
+        id: Id,
+        route: Route,
+        envelope: Envelope,
+        buffer: Held,
+        owner: Owner,
+    ) {
+        self.open_slot(id, route, envelope, false, owner);
+        if envelope.is_on_device() {
+            acl::testing::awaited(envelope.sent());
+            self.touched.push(Topic::Nap);
+        } else {
+            acl::testing::signal(envelope.taken());
+        }
+        self.transport.recv(id, route, envelope, buffer);
+        self.absorb();
+    }
+
+    pub(super) fn discard(&mut self, route: Route, Incoming { envelope, fetch }: Incoming) {
+        if let Some(fetch) = fetch {
+            if self.collect(fetch).is_none() {
+                self.take_over(fetch, Owner::Nobody, None);
+            }
+        } else if self.check_peer(route.peer).is_ok() {
             acl::testing::signal(envelope.taken());
             self.transport.discard(route, envelope);
             self.absorb();
@@ -285,22 +290,37 @@ impl State {
 
     /// Gives a request a new owner, who learns of it at once if it has finished.
     pub(super) fn hand_over(&mut self, id: Id, owner: Owner) {
-        if let Some(slot) = self.slots.get_mut(&id) {
-            slot.owner = owner;
-            if slot.outcome.is_some() {
-                self.tell(id, owner);
-            }
+        let Some(slot) = self.slots.get_mut(&id) else {
+            return;
+        };
+        slot.owner = owner;
+        let route = slot.route;
+        if slot.outcome.is_some() {
+            self.tell(id, route, owner);
+        } else if owner == Owner::Nobody
+            && let Some(lane) = self.lanes.get_mut(&route)
+        {
+            lane.backlog.cancel(id);
         }
     }
 
-    fn tell(&mut self, id: Id, owner: Owner) {
-        let mut topic = id;
+    pub(super) fn set_outcome(&mut self, id: Id, outcome: Outcome) {
+        if let Some(slot) = self.slots.get_mut(&id) {
+            slot.outcome = Some(copy_to(slot.target.take(), outcome));
+            let (route, owner) = (slot.route, slot.owner);
+            self.tell(id, route, owner);
+        }
+    }
+
+    fn tell(&mut self, id: Id, route: Route, owner: Owner) {
+        let mut topic = Topic::Finished(id);
         match owner {
             Owner::Handle => {}
             Owner::Set(set) => {
                 self.sets.entry(set).or_default().push(id);
-                topic = set;
+                topic = Topic::Finished(set);
             }
+            Owner::Lane => topic = Topic::Arrival(route),
             Owner::Nobody => {
                 if let Some(Err((error, _))) = self.slots.remove(&id).and_then(|slot| slot.outcome)
                 {
@@ -308,7 +328,7 @@ impl State {
                 }
             }
         }
-        self.touched.push(Topic::Finished(topic));
+        self.touched.push(topic);
     }
 
     /// What an unfinished request waits for.
@@ -316,6 +336,11 @@ impl State {
         let Some(slot) = self.slots.get(&id) else {
             return "the request has not finished".to_owned();
         };
+        let lane = self.lanes.get(&slot.route);
+        if let Some(lane) = lane.filter(|lane| lane.backlog.contains(id)) {
+            let ahead = lane.describe_sends(slot.route);
+            return format!("{ahead}, so there is no room for another");
+        }
         let (Route { peer, tag }, size) = (slot.route, slot.envelope.byte_len());
         match slot.is_send {
             true => format!("rank {peer} has not received the {size} bytes sent on {tag}"),
@@ -323,12 +348,28 @@ impl State {
         }
     }
 
-    fn absorb(&mut self) {
+    /// Handles what the transport has to report, and starts the sends that now have room.
+    pub(super) fn absorb(&mut self) {
+        self.read_notices();
+        // A send starts only when no notice is unread, since one may say that its peer is lost.
+        while let Some(&route) = self.unblocked.last() {
+            if self.start_queued(route) {
+                self.read_notices();
+            } else {
+                self.unblocked.pop();
+            }
+        }
+    }
+
+    fn read_notices(&mut self) {
         while let Some(notice) = self.transport.next_notice() {
             match notice {
                 Notice::Arrived(route, envelope) => {
                     let lane = self.lanes.entry(route).or_default();
-                    lane.waiting.push_back(envelope);
+                    lane.waiting.push_back(Incoming {
+                        envelope,
+                        fetch: None,
+                    });
                     self.touched.push(Topic::Arrival(route));
                     self.raise(route);
                 }
@@ -344,32 +385,33 @@ impl State {
     }
 
     fn finish(&mut self, id: Id, outcome: Outcome) {
-        let Some(slot) = self.slots.get_mut(&id) else {
+        let Some(slot) = self.slots.get(&id) else {
             return;
         };
-        slot.outcome = Some(outcome);
-        let (route, owner) = (slot.route, slot.owner);
+        let route = slot.route;
         let peer = &mut self.peers[route.peer];
         match self.lanes.get_mut(&route).filter(|_| slot.is_send) {
             Some(lane) => {
                 peer.sends -= 1;
                 lane.sends -= 1;
                 lane.send_bytes -= slot.envelope.byte_len();
-                self.touched.push(Topic::Room(route));
+                self.unblocked.extend(lane.backlog.oldest().map(|_| route));
             }
+            None if slot.owner == Owner::Lane => {}
             None => peer.receives -= 1,
         }
-        self.tell(id, owner);
+        self.set_outcome(id, outcome);
         self.raise(route);
         self.tidy(route);
     }
 
     fn lose(&mut self, peer: usize, error: Error) {
         tracing::debug!(rank = self.rank, peer, %error, "lost a peer");
-        self.peers[peer].failure.get_or_insert(error);
+        let error = self.peers[peer].failure.get_or_insert(error).clone();
         let routes = self.lanes.keys().filter(|route| route.peer == peer);
         for route in Vec::from_iter(routes.copied()) {
-            self.lanes.entry(route).or_default().waiting.clear();
+            self.fail_queued(route, &error);
+            self.drop_unfetched(route);
             self.raise(route);
             self.tidy(route);
         }
@@ -416,11 +458,28 @@ impl State {
         self.is_closed
     }
 
-    /// Disconnects, and reports what never finished.
-    pub(super) fn close(&mut self) -> Result<()> {
-        let unfinished = (self.slots.keys().copied()).filter(|&id| !self.is_finished(id));
+    /// Fails what is unfinished, and reports it. The teardown disconnects.
+    pub(super) fn close(&mut self) -> (Result<()>, Teardown) {
+        if self.is_closed {
+            return (Ok(()), Box::new(|| ()));
+        }
+        let outcome = self.check_finished().and(self.check_all_taken());
+        for route in Vec::from_iter(self.lanes.keys().copied()) {
+            self.fail_queued(route, &closed());
+        }
+        let teardown = self.transport.close(&closed());
+        self.read_notices();
+        self.is_closed = true;
+        self.touched.push(Topic::Everything);
+        (outcome.map_err(|error| error.on_rank(self.rank)), teardown)
+    }
+
+    fn check_finished(&self) -> Result<()> {
+        let unfinished = (self.slots.iter())
+            .filter(|(_, slot)| slot.outcome.is_none() && slot.owner != Owner::Lane)
+            .map(|(&id, _)| id);
         let (count, oldest) = (unfinished.clone().count(), unfinished.min());
-        let outcome = match (oldest, self.unreported.take()) {
+        match (oldest, self.unreported.clone()) {
             (Some(id), _) => Err(Error::new(
                 match self.is_drained() {
                     true => ErrorKind::Disconnected,
@@ -433,11 +492,7 @@ impl State {
             )),
             (None, Some(error)) => Err(error.with_hint("its request had been dropped")),
             (None, None) => Ok(()),
-        };
-        self.drive(|transport| transport.close(&closed()));
-        (self.is_closed, self.unreported) = (true, None);
-        self.touched.push(Topic::Everything);
-        outcome.map_err(|error| error.on_rank(self.rank))
+        }
     }
 }
 

@@ -44,7 +44,10 @@ fn scripted(script: impl FnOnce(&mut MockTransport, Notices)) -> (Endpoint, Noti
     transport.expect_flush().return_const(());
     transport.expect_progress().return_const(());
     transport.expect_leave().once().return_const(());
-    transport.expect_close().once().return_const(());
+    transport
+        .expect_close()
+        .once()
+        .returning(|_| Box::new(|| ()));
     let poller = Arc::new(Poller::new().unwrap());
     let endpoint = Endpoint::start(transport, poller, 0, &[1024; 3], &Config::new());
     (endpoint.unwrap(), notices)

@@ -67,6 +67,10 @@ pub(super) enum Notice {
 /// Undoes a registration when it is dropped.
 pub(super) type Registration = Box<dyn Any + Send + Sync>;
 
+/// The part of closing that waits for peers. It runs with the endpoint unlocked, so that other
+/// threads' calls keep their deadlines.
+pub(super) type Teardown = Box<dyn FnOnce() + Send>;
+
 /// Moves messages. No method but `close` blocks, and outcomes come back as notices.
 ///
 /// It owns the buffer of every unfinished request. It is not called for a peer that it has reported
@@ -105,6 +109,6 @@ pub(super) trait Transport: Send {
     /// Tells all peers that this end has begun to close.
     fn leave(&mut self);
 
-    /// Fails all unfinished requests with `error`, and disconnects.
-    fn close(&mut self, error: &Error);
+    /// Fails all unfinished requests with `error`, and begins to disconnect.
+    fn close(&mut self, error: &Error) -> Teardown;
 }

@@ -10,7 +10,7 @@ use crate::{
     messaging::{
         Envelope,
         payload::{Held, Label},
-        transport::{Id, Notice, Registration, Route, Transport},
+        transport::{Id, Notice, Registration, Route, Teardown, Transport},
     },
     net::{Deadline, Pulse},
 };
@@ -85,7 +85,7 @@ impl Transport for Hccd {
         self.beat.stage = LEAVING;
     }
 
-    fn close(&mut self, error: &Error) {
+    fn close(&mut self, error: &Error) -> Teardown {
         let deadline = Deadline::after(Pulse::INTERVAL);
         let is_discarding =
             |comm: &Comm<_>| comm.purposes().any(|it| matches!(it, Purpose::Discard));
@@ -104,6 +104,7 @@ impl Transport for Hccd {
         for rank in Vec::from_iter(self.peers.keys().copied()) {
             self.fail_requests(rank, error);
         }
-        self.comm = None;
+        let comm = self.comm.take();
+        Box::new(|| drop(comm))
     }
 }

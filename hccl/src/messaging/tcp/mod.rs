@@ -24,7 +24,7 @@ use super::{
     Config, Envelope,
     payload::Held,
     poller::Poller,
-    transport::{Id, Notice, Registration, Route, Transport},
+    transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
 use crate::{
     Error, Result,
@@ -47,7 +47,7 @@ struct Tcp {
     /// Peers with device receives, which must be polled.
     polled: Vec<usize>,
     /// Threads that close the links of lost peers, which can take as long as a heartbeat timeout.
-    undertakers: Vec<JoinHandle<()>>,
+    closing_links: Vec<JoinHandle<()>>,
 }
 
 impl Tcp {
@@ -64,27 +64,12 @@ impl Tcp {
             next_round: Instant::now(),
             pools: Pools::new(config.pools.as_ref()),
             polled: Vec::new(),
-            undertakers: Vec::new(),
+            closing_links: Vec::new(),
         })
     }
 
     fn gets(&self, rank: usize) -> Option<&Gets> {
         self.peers[rank].as_ref()?.gets.as_ref()
-    }
-
-    fn bury(&mut self, link: Option<Link>) {
-        if let Some(link) = link {
-            let close = move || {
-                if let Err(error) = link.close() {
-                    tracing::debug!(%error, "closed a peer's link");
-                }
-            };
-            // Without a thread, the link is dropped here.
-            let thread = thread::Builder::new()
-                .name("hccl-unlink".into())
-                .spawn(close);
-            self.undertakers.extend(thread.ok());
-        }
     }
 
     /// Runs `action` on a peer that is not lost, and writes what there is to write.
@@ -120,8 +105,9 @@ impl Tcp {
         };
         self.poller.remove(&peer.socket);
         peer.socket.shut_down();
-        let link = peer.fail(&error, &mut self.notices);
-        self.bury(link);
+        let (_, link) = peer.fail(&error, &mut self.notices);
+        self.closing_links
+            .extend(link.and_then(close_in_background));
         self.notices.push_back(Notice::Lost(rank, error));
     }
 
@@ -247,23 +233,42 @@ impl Transport for Tcp {
         });
     }
 
-    fn close(&mut self, error: &Error) {
+    fn close(&mut self, error: &Error) -> Teardown {
         self.flush();
-        let deadline = Deadline::after(FAREWELL);
-        let peers = Vec::from_iter(self.peers.iter_mut().filter_map(Option::take));
-        peers.iter().for_each(|peer| peer.socket.stop_writing());
-        for peer in peers {
-            // Closing with unread bytes would reset the connection, and lose our last receipts.
-            peer.socket.skip_to_end(deadline);
+        let mut sockets = Vec::new();
+        let mut links = Vec::new();
+        for peer in self.peers.iter_mut().filter_map(Option::take) {
+            peer.socket.stop_writing();
             self.poller.remove(&peer.socket);
-            let link = peer.fail(error, &mut self.notices);
-            self.bury(link);
-        }
-        for thread in self.undertakers.drain(..) {
-            if thread.join().is_err() {
-                tracing::error!("closing a link panicked");
-            }
+            let (socket, link) = peer.fail(error, &mut self.notices);
+            sockets.push(socket);
+            links.extend(link);
         }
         self.pools = Pools::new(None);
+        let mut closing = mem::take(&mut self.closing_links);
+        Box::new(move || {
+            let deadline = Deadline::after(FAREWELL);
+            // Closing with unread bytes would reset the connection, and lose our last receipts.
+            for socket in sockets {
+                socket.skip_to_end(deadline);
+            }
+            closing.extend(links.into_iter().filter_map(close_in_background));
+            for thread in closing {
+                if thread.join().is_err() {
+                    tracing::error!("closing a link panicked");
+                }
+            }
+        })
     }
+}
+
+/// Without a thread, the link is dropped here.
+fn close_in_background(link: Link) -> Option<JoinHandle<()>> {
+    let close = move || {
+        if let Err(error) = link.close() {
+            tracing::debug!(%error, "closed a peer's link");
+        }
+    };
+    let thread = thread::Builder::new().name("hccl-unlink".into());
+    thread.spawn(close).ok()
 }

@@ -268,8 +268,9 @@ impl Peer {
         Ok(Notice::Arrived(Route { peer, tag }, envelope))
     }
 
-    /// Fails all requests, and gives up the link. A device may still touch their device buffers.
-    pub(super) fn fail(self, error: &Error, notices: &mut Notices) -> Option<Link> {
+    /// Fails all requests, and gives up the socket and the link. Device buffers are not handed back,
+    /// since a device may still touch them.
+    pub(super) fn fail(self, error: &Error, notices: &mut Notices) -> (Socket, Option<Link>) {
         let pulls = self.pulls.into_iter().map(|pull| (pull.id, pull.buffer));
         let mut buffers: Vec<_> = self.sender.into_buffers().chain(pulls).collect();
         let (link, gets) = self.gets.map(Gets::into_parts).unzip();
@@ -279,6 +280,6 @@ impl Peer {
             let buffer = buffer.on_device().is_none().then_some(buffer);
             Notice::Failed(id, error.clone(), buffer)
         }));
-        link
+        (self.socket, link)
     }
 }

@@ -1,0 +1,59 @@
+//! The sends of one route that wait for room.
+//!
+//! The endpoint holds them, not their callers, so that a cancelled `send_async` keeps its place.
+
+use std::collections::BTreeMap;
+
+use super::{payload::Held, transport::Id};
+
+struct Queued {
+    buffer: Held,
+    byte_len: usize,
+    is_cancelled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// Ids rise, so the first is the oldest.
+    sends: BTreeMap<Id, Queued>,
+    /// Sends that no caller waits for, and their bytes. Nothing else slows down whoever makes them.
+    pub(super) cancelled: usize,
+    pub(super) cancelled_bytes: usize,
+}
+
+impl Backlog {
+    pub(super) fn oldest(&self) -> Option<Id> {
+        self.sends.keys().next().copied()
+    }
+
+    pub(super) fn contains(&self, id: Id) -> bool {
+        self.sends.contains_key(&id)
+    }
+
+    pub(super) fn push(&mut self, id: Id, buffer: Held, byte_len: usize) {
+        let queued = Queued {
+            buffer,
+            byte_len,
+            is_cancelled: false,
+        };
+        self.sends.insert(id, queued);
+    }
+
+    /// Notes that nobody waits for a send any more, if it is one of these.
+    pub(super) fn cancel(&mut self, id: Id) {
+        if let Some(queued) = self.sends.get_mut(&id).filter(|it| !it.is_cancelled) {
+            queued.is_cancelled = true;
+            self.cancelled += 1;
+            self.cancelled_bytes += queued.byte_len;
+        }
+    }
+
+    pub(super) fn remove(&mut self, id: Id) -> Option<Held> {
+        let queued = self.sends.remove(&id)?;
+        if queued.is_cancelled {
+            self.cancelled -= 1;
+            self.cancelled_bytes -= queued.byte_len;
+        }
+        Some(queued.buffer)
+    }
+}

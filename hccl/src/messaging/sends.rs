@@ -1,0 +1,153 @@
+//! When a send may start: the limits of its route, and the wait for room.
+
+use super::{
+    Envelope,
+    events::Watch,
+    payload::Held,
+    state::{Lane, MAX_UNFINISHED, Owner, State},
+    transport::{Id, Route},
+};
+use crate::{Error, ErrorKind, Result};
+
+/// What a send does while its route has no room.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum WhenFull {
+    Refuse,
+    Wait,
+    /// It waits too, unless cancelled sends have filled the backlog, which would then only grow.
+    WaitCancellably,
+}
+
+impl State {
+    pub(super) fn has_room(&self, lane: &Lane) -> bool {
+        let credits = lane.channel.as_ref().map(Watch::credits);
+        lane.sends < credits.unwrap_or(self.max_pending) && lane.send_bytes < self.max_pending_bytes
+    }
+
+    pub(super) fn send(
+        &mut self,
+        route: Route,
+        buffer: Held,
+        when_full: WhenFull,
+    ) -> Result<Id, (Error, Held)> {
+        let envelope = Envelope::of(&*buffer, self.new_id());
+        if let Err(error) = self.check_send(route, &buffer, envelope.byte_len(), when_full) {
+            return Err((error, buffer));
+        }
+        self.peers[route.peer].sends += 1;
+        self.open_slot(envelope.id, route, envelope, true, Owner::Handle);
+        acl::testing::signal(envelope.sent());
+        if self.full_lane(route).is_some() {
+            let backlog = &mut self.lanes.entry(route).or_default().backlog;
+            backlog.push(envelope.id, buffer, envelope.byte_len());
+        } else {
+            self.start_send(route, envelope, buffer);
+            self.absorb();
+        }
+        Ok(envelope.id)
+    }
+
+    /// A lane with a backlog is always full, so no send overtakes one that waits.
+    fn full_lane(&self, route: Route) -> Option<&Lane> {
+        self.lanes.get(&route).filter(|lane| !self.has_room(lane))
+    }
+
+    fn check_send(
+        &self,
+        route: Route,
+        buffer: &Held,
+        size: usize,
+        when_full: WhenFull,
+    ) -> Result<()> {
+        let peer = route.peer;
+        self.check_peer(peer)?;
+        self.transport.admit(peer, buffer)?;
+        let limit = self.peers[peer].max_message;
+        if size > limit {
+            return Err(Error::invalid(format!(
+                "a message of {size} bytes is above the limit of {limit} towards rank {peer}; \
+                 split it, or raise `Config::with_max_message` at both ends"
+            )));
+        }
+        self.check_room(route, when_full)?;
+        if self.peers[peer].sends >= MAX_UNFINISHED {
+            let message = format!(
+                "rank {peer} has yet to receive {MAX_UNFINISHED} messages, the limit for all tags"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Ok(())
+    }
+
+    fn check_room(&self, route: Route, when_full: WhenFull) -> Result<()> {
+        let Some(lane) = self.full_lane(route) else {
+            return Ok(());
+        };
+        let backlog = &lane.backlog;
+        let is_backlog_full = backlog.cancelled >= self.max_pending
+            || backlog.cancelled_bytes >= self.max_pending_bytes;
+        let behind = match when_full {
+            WhenFull::Refuse => String::new(),
+            WhenFull::WaitCancellably if is_backlog_full => {
+                format!(", and {} cancelled sends wait", backlog.cancelled)
+            }
+            WhenFull::Wait | WhenFull::WaitCancellably => return Ok(()),
+        };
+        let message = format!(
+            "{}{behind}; send again when one has finished",
+            lane.describe_sends(route)
+        );
+        Err(Error::new(ErrorKind::NotReady, message))
+    }
+
+    fn start_send(&mut self, route: Route, envelope: Envelope, buffer: Held) {
+        let lane = self.lanes.entry(route).or_default();
+        lane.sends += 1;
+        lane.send_bytes += envelope.byte_len();
+        self.transport.send(route, envelope, buffer);
+    }
+
+    /// Starts the oldest send of a route's backlog if there is room, and says whether it did.
+    pub(super) fn start_queued(&mut self, route: Route) -> bool {
+        if self.full_lane(route).is_some() {
+            return false;
+        }
+        let Some((id, buffer)) = self.pop_queued(route) else {
+            return false;
+        };
+        self.start_send(route, Envelope::of(&*buffer, id), buffer);
+        true
+    }
+
+    /// Fails the sends of a route's backlog.
+    pub(super) fn fail_queued(&mut self, route: Route, error: &Error) {
+        while let Some((id, buffer)) = self.pop_queued(route) {
+            self.peers[route.peer].sends -= 1;
+            self.set_outcome(id, Err((error.clone(), Some(buffer))));
+        }
+    }
+
+    fn pop_queued(&mut self, route: Route) -> Option<(Id, Held)> {
+        let backlog = &mut self.lanes.get_mut(&route)?.backlog;
+        let id = backlog.oldest()?;
+        Some((id, backlog.remove(id)?))
+    }
+
+    /// Takes back a send that still waits for room.
+    pub(super) fn withdraw(&mut self, id: Id) -> Option<Held> {
+        let route = self.slots.get(&id)?.route;
+        let buffer = self.lanes.get_mut(&route)?.backlog.remove(id)?;
+        self.slots.remove(&id);
+        self.peers[route.peer].sends -= 1;
+        Some(buffer)
+    }
+}
+
+impl Lane {
+    pub(super) fn describe_sends(&self, Route { peer, tag }: Route) -> String {
+        format!(
+            "rank {peer} has yet to receive {} messages ({} bytes) on {tag}",
+            self.sends, self.send_bytes
+        )
+    }
+}
