@@ -37,8 +37,8 @@ impl Config {
         Self::default()
     }
 
-    /// How long to wait for all ranks to connect. By default it is the runtime's deadline, which
-    /// `HCCL_RS_TIMEOUT_MS` sets.
+    /// How long to wait for all ranks to connect, and their device pools with them. By default it
+    /// is the runtime's deadline, which `HCCL_RS_TIMEOUT_MS` sets.
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
@@ -94,6 +94,14 @@ impl Config {
 
     pub(super) fn timeout(&self) -> Result<Duration> {
         self.timeout.map_or_else(acl::Runtime::expected_timeout, Ok)
+    }
+
+    /// Whether a connection that was begun with this config can be finished with `other`.
+    pub(super) fn connects_like(&self, other: &Self) -> bool {
+        let pools = |config: &Self| config.pools.as_ref().map(LinkBuilder::addresses);
+        self.max_message == other.max_message
+            && self.peer_timeout == other.peer_timeout
+            && pools(self) == pools(other)
     }
 
     pub(super) fn check(&self) -> Result<()> {

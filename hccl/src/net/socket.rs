@@ -4,18 +4,17 @@ use std::{
     fmt,
     io::{self, IoSlice},
     net::{SocketAddr, TcpStream},
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        linux::net::SocketAddrExt,
-        unix::net as unix,
-    },
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
 use rustix::{
     event::{PollFd, PollFlags, Timespec},
     io::Errno,
-    net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, sockopt},
+    net::{
+        self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketAddrUnix,
+        SocketFlags, SocketType, sockopt,
+    },
 };
 
 use super::Deadline;
@@ -83,11 +82,11 @@ impl Socket {
                 Self::new(stream.into(), address.clone())
             }
             Address::Local(name) => {
-                let name = unix::SocketAddr::from_abstract_name(name)?;
-                Self::new(
-                    unix::UnixStream::connect_addr(&name)?.into(),
-                    address.clone(),
-                )
+                // A blocking connect would wait for good on a frozen listener with a full backlog.
+                let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+                let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+                net::connect(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+                Self::new(fd, address.clone())
             }
         }
     }
@@ -103,6 +102,15 @@ impl Socket {
             }
         }
         Ok(Self { fd, peer })
+    }
+
+    /// A second handle to the same connection, which stays open until both are dropped.
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        let fd = self.fd.try_clone();
+        Ok(Self {
+            fd: fd.map_err(|error| Error::io("duplicating a socket", error))?,
+            peer: self.peer.clone(),
+        })
     }
 
     pub(crate) fn peer(&self) -> &Address {

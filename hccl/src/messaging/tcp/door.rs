@@ -23,7 +23,15 @@ enum Greeting {
     Link(u64),
 }
 
+/// A server's last word to a client that is ready, in place of the `()` that starts the endpoints.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum CallAgain {
+    /// The `accept` that answered it has returned, and the present one has other limits or pools.
+    OtherConfig,
+}
+
 /// A peer that has said who it is.
+#[derive(Debug)]
 pub(super) struct Contact {
     pub(super) hello: Hello,
     pub(super) channel: Channel,

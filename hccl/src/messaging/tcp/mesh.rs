@@ -2,81 +2,19 @@
 //!
 //! Each rank calls all lower ranks, and then answers all higher ones.
 
-use std::{
-    collections::HashMap,
-    net::{SocketAddr, ToSocketAddrs},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, net::ToSocketAddrs, ops::Range, sync::Arc};
 
 use super::{
     Peer, Tcp,
-    door::{self, Contact, Door, Hello},
+    door::{self, CallAgain, Contact, Door, Hello},
+    pending_link::PendingLink,
     wire::PROTOCOL,
 };
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
     messaging::{Config, Endpoint, poller::Poller},
-    net::{self, Address, Deadline},
+    net::{Address, Channel, Deadline},
 };
-
-/// A bound TCP address, at which endpoints are formed.
-///
-/// Callers without the secret are dropped, and never hold up the others.
-#[derive(Debug)]
-pub struct Listener {
-    door: Door,
-    address: SocketAddr,
-    secret: Secret,
-}
-
-impl Listener {
-    /// Listens on exactly `address`. Port 0 takes a free one.
-    pub fn bind(address: impl ToSocketAddrs, secret: &Secret) -> Result<Self> {
-        let listener = net::Listener::bind(&resolve(address)?[0], PROTOCOL, secret)?;
-        Ok(Self {
-            address: listener.address().as_tcp().expect("it was bound to one"),
-            door: Door::new(listener),
-            secret: secret.clone(),
-        })
-    }
-
-    /// The address that it listens on.
-    pub fn local_addr(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// Waits up to `timeout` for one [`Endpoint::connect`], and gives rank 0 of those two ranks.
-    ///
-    /// It can be called again for each client, also after a timeout.
-    pub fn accept(&mut self, config: &Config, timeout: Duration) -> Result<Endpoint> {
-        let deadline = Deadline::after(timeout);
-        loop {
-            let mesh = Mesh {
-                deadline,
-                ..Mesh::new(0, 2, config)?
-            };
-            match mesh.form(Some(&mut self.door), &[], &self.secret) {
-                Err(error) if error.kind() == ErrorKind::Disconnected => {
-                    tracing::debug!(%error, "passed over a client that has given up");
-                }
-                formed => return formed,
-            }
-        }
-    }
-
-    /// Waits for a group to connect. `addresses` holds the listeners of all ranks, in rank order.
-    pub fn join(
-        mut self,
-        addresses: &[SocketAddr],
-        rank: usize,
-        config: &Config,
-    ) -> Result<Endpoint> {
-        let mesh = Mesh::new(rank, addresses.len(), config)?;
-        let lower = Vec::from_iter(addresses[..rank].iter().map(|&at| vec![at.into()]));
-        mesh.form(Some(&mut self.door), &lower, &self.secret)
-    }
-}
 
 impl Endpoint {
     /// Connects the ranks of a job under any [launcher](Launch), and blocks until all have come.
@@ -91,23 +29,26 @@ impl Endpoint {
     /// Like [`from_env`](Self::from_env), with other limits or with device pools.
     pub fn from_env_with(config: &Config) -> Result<Self> {
         let launch = Launch::from_env()?;
+        let deadline = Deadline::after(config.timeout()?);
         let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
         let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
         mesh.form(
             Some(&mut Door::new(listener)),
             &addresses[..launch.rank()],
             launch.secret(),
+            deadline,
         )
     }
 
-    /// Calls a [`Listener`], and gives rank 1 of those two ranks. Either may start first.
+    /// Calls a [`Listener`](super::Listener), and gives rank 1 of those two ranks. Either may start first.
     pub fn connect(address: impl ToSocketAddrs, secret: &Secret, config: &Config) -> Result<Self> {
-        Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret)
+        let deadline = Deadline::after(config.timeout()?);
+        Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret, deadline)
     }
 }
 
 /// At least one address.
-fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
+pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
     let found =
         (address.to_socket_addrs()).map_err(|error| Error::io("looking up the address", error));
     let addresses = Vec::from_iter(found?.map(Address::Tcp));
@@ -117,16 +58,18 @@ fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
     }
 }
 
-struct Mesh<'a> {
+/// One rank's connections, until all ranks are ready.
+#[derive(Debug)]
+pub(super) struct Mesh {
     ours: Hello,
-    config: &'a Config,
-    deadline: Deadline,
+    config: Config,
     /// By rank.
     peers: Vec<Option<Contact>>,
+    links: HashMap<usize, PendingLink>,
 }
 
-impl<'a> Mesh<'a> {
-    fn new(rank: usize, size: usize, config: &'a Config) -> Result<Self> {
+impl Mesh {
+    pub(super) fn new(rank: usize, size: usize, config: &Config) -> Result<Self> {
         config.check()?;
         if rank >= size {
             return Err(Error::invalid(format!(
@@ -141,47 +84,65 @@ impl<'a> Mesh<'a> {
                 link: (config.pools.as_ref().map(|_| getrandom::u64()).transpose())
                     .map_err(|error| Error::other(error.to_string()))?,
             },
-            config,
-            deadline: Deadline::after(config.timeout()?),
+            config: config.clone(),
             peers: (0..size).map(|_| None).collect(),
+            links: HashMap::new(),
         })
     }
 
-    fn form(
+    pub(super) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(super) fn form(
         mut self,
-        door: Option<&mut Door>,
+        mut door: Option<&mut Door>,
         lower: &[Vec<Address>],
         secret: &Secret,
+        deadline: Deadline,
     ) -> Result<Endpoint> {
         let Hello { rank, size, .. } = self.ours;
         let _span = tracing::info_span!("messaging", rank, size).entered();
-        let form = || {
+        let config = self.config.clone();
+        let form = || loop {
             for (peer, addresses) in lower.iter().enumerate() {
-                (self.call(peer, addresses, secret)).map_err(|error| blame(error, peer))?;
+                (self.call(peer, addresses, secret, deadline))
+                    .map_err(|error| blame(error, peer))?;
             }
-            if let Some(door) = door {
-                (rank + 1..size).try_for_each(|_| self.answer(door))?;
+            if let Some(door) = &mut door {
+                (rank + 1..size).try_for_each(|_| self.answer(door, deadline))?;
             }
-            self.start()
+            // All go through their peers in rank order, so no two wait for each other.
+            self.each_peer(|mesh, peer| mesh.link(peer, deadline))?;
+            match self.agree_to_start(deadline)? {
+                None => return self.into_endpoint(&config),
+                Some(CallAgain::OtherConfig) => self = Self::new(rank, size, &config)?,
+            }
         };
-        form().map_err(|error| error.on_rank(rank))
+        form().map_err(|error: Error| error.on_rank(rank))
     }
 
-    fn call(&mut self, peer: usize, addresses: &[Address], secret: &Secret) -> Result<()> {
-        let contact = door::call(addresses, secret, self.ours, self.deadline)?;
+    fn call(
+        &mut self,
+        peer: usize,
+        addresses: &[Address],
+        secret: &Secret,
+        deadline: Deadline,
+    ) -> Result<()> {
+        let contact = door::call(addresses, secret, self.ours, deadline)?;
         self.seat(contact, peer..peer + 1)
     }
 
-    fn answer(&mut self, door: &mut Door) -> Result<()> {
+    pub(super) fn answer(&mut self, door: &mut Door, deadline: Deadline) -> Result<()> {
         let higher = self.ours.rank + 1..self.ours.size;
-        let contact = door.answer(self.ours, self.deadline).map_err(|error| {
+        let contact = door.answer(self.ours, deadline).map_err(|error| {
             let missing = Vec::from_iter(higher.clone().filter(|&peer| self.peers[peer].is_none()));
             error.with_hint(format!("still missing are the ranks {missing:?}"))
         })?;
         self.seat(contact, higher)
     }
 
-    fn seat(&mut self, contact: Contact, expected: std::ops::Range<usize>) -> Result<()> {
+    fn seat(&mut self, contact: Contact, expected: Range<usize>) -> Result<()> {
         let (ours, Hello { rank, size, .. }) = (self.ours, contact.hello);
         if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
             return Err(Error::invalid(format!(
@@ -196,41 +157,70 @@ impl<'a> Mesh<'a> {
         Ok(())
     }
 
-    fn each_peer(
-        &mut self,
-        mut action: impl FnMut(usize, &mut Contact) -> Result<()>,
-    ) -> Result<()> {
-        for contact in self.peers.iter_mut().flatten() {
-            let peer = contact.hello.rank;
-            action(peer, contact).map_err(|error| blame(error, peer))?;
+    fn contact(&mut self, peer: usize) -> &mut Contact {
+        self.peers[peer].as_mut().expect("the peer has been seated")
+    }
+
+    pub(super) fn channel(&mut self, peer: usize) -> &mut Channel {
+        &mut self.contact(peer).channel
+    }
+
+    fn each_peer(&mut self, mut action: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
+        let Hello { rank, size, .. } = self.ours;
+        for peer in (0..size).filter(|&peer| peer != rank) {
+            action(self, peer).map_err(|error| blame(error, peer))?;
         }
         Ok(())
     }
 
-    fn start(mut self) -> Result<Endpoint> {
-        let (rank, config) = (self.ours.rank, self.config);
-        let pools =
-            (config.pools.clone()).map(|pools| pools.with_peer_timeout(config.peer_timeout));
-        let mut links = HashMap::new();
-        // All go through their peers in rank order, so no two wait for each other.
-        self.each_peer(|peer, contact| {
-            let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
-            if let Some((pools, channel)) = pools.as_ref().zip(channel) {
-                links.insert(peer, pools.over(channel, rank < peer)?);
-            }
+    /// Begins the link to a peer, if both ends have device pools.
+    pub(super) fn start_link(&mut self, peer: usize) -> Result<()> {
+        let contact = self.contact(peer);
+        let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
+        if let Some((pools, channel)) = self.config.pools.clone().zip(channel) {
+            let pools = pools.with_peer_timeout(self.config.peer_timeout);
+            let link = PendingLink::start(pools, channel, self.ours.rank < peer)?;
+            self.links.insert(peer, link);
+        }
+        Ok(())
+    }
+
+    /// Waits for the link to a peer, and says whether it is made or there is none to make.
+    pub(super) fn wait_link(&mut self, peer: usize, deadline: Deadline) -> Result<bool> {
+        let link = self.links.get_mut(&peer);
+        link.map_or(Ok(true), |link| link.wait(deadline))
+    }
+
+    fn link(&mut self, peer: usize, deadline: Deadline) -> Result<()> {
+        self.start_link(peer)?;
+        if self.wait_link(peer, deadline)? {
+            return Ok(());
+        }
+        let message = "the link between the device pools was not made in time";
+        Err(Error::new(ErrorKind::Timeout, message))
+    }
+
+    /// No rank may listen for heartbeats while another is still connecting.
+    fn agree_to_start(&mut self, deadline: Deadline) -> Result<Option<CallAgain>> {
+        self.each_peer(|mesh, peer| mesh.channel(peer).send(&(), deadline))?;
+        let mut again = None;
+        self.each_peer(|mesh, peer| {
+            again = again.or(mesh.channel(peer).recv(deadline)?);
             Ok(())
         })?;
-        // No rank may listen for heartbeats while another is still connecting. Those who came just
-        // in time are not turned away now.
-        let deadline = self.deadline.max(Deadline::after(config.peer_timeout));
-        self.each_peer(|_, contact| contact.channel.send(&(), deadline))?;
-        self.each_peer(|_, contact| contact.channel.recv(deadline))?;
+        Ok(again)
+    }
+
+    /// `config` must [connect like](Config::connects_like) the mesh's own.
+    pub(super) fn into_endpoint(mut self, config: &Config) -> Result<Endpoint> {
         let split = |contact: Option<Contact>| match contact {
             Some(Contact { hello, channel, .. }) => {
                 let peer = Peer::new(
                     hello.rank,
                     channel.into_socket(),
-                    links.remove(&hello.rank),
+                    self.links
+                        .remove(&hello.rank)
+                        .and_then(PendingLink::into_link),
                     config,
                 );
                 (Some(peer), hello.max_message)
@@ -240,7 +230,7 @@ impl<'a> Mesh<'a> {
         let (peers, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
         let poller = Arc::new(Poller::new()?);
         let transport = Tcp::new(peers, Arc::clone(&poller), config)?;
-        Endpoint::start(transport, poller, rank, &limits, config)
+        Endpoint::start(transport, poller, self.ours.rank, &limits, config)
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod device;
 mod door;
+mod listener;
 mod mesh;
 mod peer;
+mod pending_link;
 mod sender;
 #[cfg(test)]
 mod tests;
@@ -17,7 +19,7 @@ use std::{
 };
 
 use device::{Gets, Pools};
-pub use mesh::Listener;
+pub use listener::Listener;
 use peer::{Body, Notices, Peer};
 
 use super::{
