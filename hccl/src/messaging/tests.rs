@@ -2,14 +2,15 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
+    thread,
     time::Duration,
 };
 
 use super::{
     payload::Held,
     poller::Poller,
-    transport::{MockTransport, Notice, Route, Tag},
+    transport::{Id, MockTransport, Notice, Route, Tag},
     *,
 };
 use crate::{Error, ErrorKind, Result, net::lock};
@@ -183,5 +184,63 @@ fn a_channel_keeps_its_order_when_a_later_receive_ends_first() -> Result<()> {
     let ends =
         std::iter::from_fn(|| channel.finished_recv()).map(|end| (end.user, end.result.is_ok()));
     assert_eq!(Vec::from_iter(ends), [(1, false), (2, true)]);
+    Ok(())
+}
+
+/// An endpoint on which a receive has given up. The transport has its fetch of message 1.
+fn with_unfinished_fetch() -> Result<(Endpoint, Notices, mpsc::Receiver<(Id, Held)>)> {
+    let (started, fetches) = mpsc::channel();
+    let (endpoint, notices) = scripted(|transport, _| {
+        let keep = move |id, _, _, buffer| started.send((id, buffer)).unwrap();
+        transport.expect_recv().returning(keep);
+    });
+    notices.arrive(Route::new(1, 0), 1);
+    drop(endpoint.recv::<i8>(1, 0, LONG).unwrap_err());
+    assert_eq!(endpoint.try_recv::<u8>(1, 0)?, None);
+    Ok((endpoint, notices, fetches))
+}
+
+#[test]
+fn a_probe_takes_over_an_unfinished_fetch_and_other_calls_move_on() -> Result<()> {
+    let (endpoint, notices, fetches) = with_unfinished_fetch()?;
+    let land = |byte| {
+        let (id, mut buffer) = fetches.recv_timeout(LONG).unwrap();
+        buffer.bytes_mut().fill(byte);
+        Notice::Finished(id, buffer)
+    };
+    let first = land(1);
+    notices.arrive(Route::new(1, 0), 2);
+    thread::scope(|scope| {
+        let other = scope.spawn(|| pollster::block_on(endpoint.recv_async::<u8>(1, 0, LONG)));
+        thread::sleep(Duration::from_millis(20));
+        let mut request = endpoint.probe(1, 0, LONG)?.recv(vec![9u8; 5])?;
+        notices.push(land(2));
+        assert_eq!(other.join().unwrap()?, [2; 4]);
+        assert!(request.query().is_none());
+        notices.push(first);
+        assert_eq!(request.wait(LONG)?, [1, 1, 1, 1, 9]);
+        Ok::<_, Error>(())
+    })?;
+    endpoint.close()
+}
+
+#[test]
+fn a_failed_fetch_fails_the_call_that_wants_it() -> Result<()> {
+    for probes in [false, true] {
+        let (endpoint, notices, fetches) = with_unfinished_fetch()?;
+        let mut request = None;
+        if probes {
+            request = Some(endpoint.probe(1, 0, LONG)?.recv(vec![9u8; 5])?);
+        }
+        let (id, buffer) = fetches.recv_timeout(LONG).unwrap();
+        notices.push(Notice::Failed(id, broken(), Some(buffer)));
+        notices.push(Notice::Lost(1, broken()));
+        if let Some(mut request) = request {
+            assert_eq!(request.wait(LONG).unwrap_err().buffer, Some(vec![9; 5]));
+        }
+        let error = endpoint.recv::<u8>(1, 0, LONG).unwrap_err();
+        assert_eq!(error.to_string(), "recv on rank 0: the cable is cut");
+        endpoint.close()?;
+    }
     Ok(())
 }

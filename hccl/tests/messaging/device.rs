@@ -3,7 +3,7 @@
 use std::thread;
 
 use hccl::{
-    Device, ErrorKind, Result, SharedBuffer, Stream,
+    Device, Error, ErrorKind, Operand, Result, SharedBuffer, Stream,
     link::{Link, Region},
     messaging::{Channel, Config, Endpoint, EventKind, RequestSet},
 };
@@ -195,4 +195,52 @@ fn clients_with_and_without_pools_call_one_listener_at_once() -> Result<()> {
         assert_eq!(seen, [4, seed(2, 0), seed(3, 0)]);
         clients.into_iter().try_for_each(|it| it.join().unwrap())
     })
+}
+
+#[test]
+fn cancelled_device_messages_arrive_once_and_in_order() -> Result<()> {
+    let a = card(2)?;
+    let b = card(5)?;
+    let [from, to] = Transport::Tcp.group_of([a.config.with_max_pending(2), b.config]);
+    for index in 0..4 {
+        let send = from.send_async(a.pools[0].share(index..=index)?, 1, 0, LONG);
+        assert!(cancel_after(1, send).is_none());
+    }
+    for index in 0..4 {
+        let message = eventually(|| cancel_after(1, to.probe_async(0, 0, LONG)))?;
+        let mut request = message.recv(b.pools[0].share(..1)?)?;
+        let landed = eventually(|| cancel_after(1, request.wait_async(LONG)))?;
+        assert_eq!(b.stream.download(&landed)?, [seed(2, 0) + index]);
+    }
+    from.close()
+}
+
+#[test]
+fn the_output_of_a_failed_kernel_never_reaches_the_peer() -> Result<()> {
+    let a = card(6)?;
+    let b = card(3)?;
+    let [from, to] = Transport::Tcp.group_of([a.config, b.config]);
+    let compute_and_send = |value: Option<u32>| -> Result<()> {
+        let output = a.pools[0].share(..1)?;
+        let stream = output.device().new_stream()?;
+        let mut view = output.view_mut();
+        hccl::testing::kernel(
+            &stream,
+            "produce",
+            &[Operand::output(&mut view)],
+            move |memory| memory.write(0, &[value.ok_or_else(|| Error::other("it overflowed"))?]),
+        )?;
+        stream.synchronize()?;
+        drop(from.isend(output.clone(), 1, 0)?);
+        Ok(())
+    };
+    let error = compute_and_send(None).unwrap_err();
+    assert!(error.to_string().contains("overflowed"), "{error}");
+    compute_and_send(Some(8))?;
+    let landed = to
+        .probe(0, 0, LONG)?
+        .recv(b.pools[0].share(..1)?)?
+        .wait(LONG)?;
+    assert_eq!(b.stream.download(&landed)?, [8]);
+    from.close()
 }

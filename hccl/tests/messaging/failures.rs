@@ -1,23 +1,15 @@
 //! Peers that close, die or freeze.
 
-use std::{
-    env,
-    pin::pin,
-    process::{Child, Stdio},
-    sync::mpsc,
-    thread,
-    time::Duration,
-};
+use std::{pin::pin, sync::mpsc, thread, time::Duration};
 
 use hccl::{
     ErrorKind, Result,
-    messaging::{Channel, Config, Endpoint, EventKind},
-    ranktable::RankTable,
+    messaging::{Channel, Config, EventKind},
     testing,
 };
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
-use crate::{fixture::*, waker::poll_with_fragile_waker};
+use crate::{fixture::*, victim::Victim, waker::poll_with_fragile_waker};
 
 on_both_transports!(
     a_killed_peer_fails_its_requests,
@@ -28,62 +20,21 @@ on_both_transports!(
     a_receive_that_has_started_survives_both_ends_closing,
 );
 
-const VICTIM: &str = "MESSAGING_VICTIM";
-
 fn impatient() -> Config {
     Config::new().with_peer_timeout(Duration::from_millis(1500))
 }
 
-/// Rank 1, in a process of its own.
-struct Victim(Child);
-
-impl Drop for Victim {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
-
-/// The process runs the calling test again, and stays in here.
-fn meet_victim(transport: &Transport) -> Result<(Endpoint, Victim)> {
-    if let Ok(place) = env::var(VICTIM) {
-        let endpoint = match transport {
-            Transport::Tcp => Endpoint::connect(place, &secret(), &Config::new()),
-            _ => Endpoint::over_hccd(&place.parse::<RankTable>()?, 1, &Config::new()),
-        }?;
+fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()> {
+    let (endpoint, victim) = Victim::meet(transport, &impatient(), |endpoint| {
         endpoint.send(pattern(1, 1 << 20), 0, 0, LONG)?;
         panic!("the victim's message was received");
-    }
-    let (mut listener, table) = (listen(), table(2));
-    let place = match transport {
-        Transport::Tcp => listener.local_addr().to_string(),
-        _ => table.to_json(),
-    };
-    let mut command = crate::relaunch::this_program();
-    command.args(["--exact", thread::current().name().unwrap()]);
-    let victim = Victim(
-        command
-            .env(VICTIM, place)
-            .stdout(Stdio::null())
-            .spawn()
-            .unwrap(),
-    );
-    let endpoint = match transport {
-        Transport::Tcp => listener.accept(&impatient(), LONG),
-        _ => Endpoint::over_hccd(&table, 0, &impatient()),
-    };
-    Ok((endpoint?, victim))
-}
-
-fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()> {
-    let (endpoint, victim) = meet_victim(transport)?;
+    })?;
     let message = endpoint.probe(1, 0, LONG)?;
     let mut channel: Channel<Vec<u8>> = endpoint.channel(1, "idle", 1)?;
-    let pid = Pid::from_child(&victim.0);
-    kill_process(pid, Signal::STOP).unwrap();
-    rustix::process::waitpid(Some(pid), rustix::process::WaitOptions::UNTRACED).unwrap();
+    victim.freeze();
     let receive = message.recv(vec![0u8; 1 << 20])?;
     let send = endpoint.isend(vec![5u8; 3], 1, 0)?;
-    kill_process(pid, signal).unwrap();
+    victim.signal(signal);
 
     assert_error(
         endpoint.probe(1, 1, LONG).unwrap_err(),

@@ -2,9 +2,11 @@
 
 use std::{
     net::Ipv4Addr,
+    pin::pin,
     sync::{Mutex, MutexGuard, PoisonError},
+    task::{Context, Poll, Waker},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use hccl::{
@@ -105,4 +107,40 @@ pub fn assert_error(error: impl Into<Error>, kind: ErrorKind, words: &str) {
         error.kind() == kind && error.to_string().contains(words),
         "{error:?}"
     );
+}
+
+/// Repeats `attempt` until it gives something, for up to [`LONG`].
+#[track_caller]
+pub fn eventually<R>(mut attempt: impl FnMut() -> Option<R>) -> R {
+    let start = Instant::now();
+    loop {
+        if let Some(outcome) = attempt() {
+            return outcome;
+        }
+        assert!(start.elapsed() < LONG, "it never happened");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Polls a future up to `polls` times and drops it, as a `select!` does with a branch that loses.
+pub fn cancel_after<F: Future>(polls: usize, future: F) -> Option<F::Output> {
+    let mut future = pin!(future);
+    for poll in 0..polls {
+        if poll > 0 {
+            thread::sleep(Duration::from_micros(200));
+        }
+        if let Poll::Ready(output) = future
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()))
+        {
+            return Some(output);
+        }
+    }
+    None
+}
+
+/// Waits until a message of bytes is known to `endpoint`, without asking for it.
+pub fn wait_for_announcement(endpoint: &Endpoint, peer: usize, tag: u32) {
+    let mistyped = endpoint.recv::<f64>(peer, tag, LONG).unwrap_err();
+    assert_error(mistyped, ErrorKind::InvalidInput, "x u8");
 }

@@ -1,19 +1,31 @@
-//! A peer that knows the secret, and then breaks the protocol.
+//! A peer that knows the secret, and then breaks the protocol or stops.
 
-use std::{net::Ipv4Addr, thread, time::Duration};
+use std::{net::Ipv4Addr, os::fd::OwnedFd, thread, time::Duration};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
 use super::{
-    door::{self, Hello},
+    door::{self, Door, Hello},
     wire::{self, Offer, Outbox},
 };
 use crate::{
     ErrorKind, Result, Secret,
-    messaging::{Config, Envelope, Listener, payload::Label, transport::Tag},
-    net::Deadline,
+    messaging::{Config, Endpoint, Envelope, Listener, payload::Label, transport::Tag},
+    net::{self, Address, Deadline},
 };
 
 const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_millis(20);
+/// Longer than any test may take.
+const FOREVER: Duration = Duration::from_secs(300);
 const LIMIT: usize = 100_000;
+const CLIENT: Hello = Hello {
+    rank: 1,
+    size: 2,
+    max_message: usize::MAX,
+    link: None,
+};
+const SERVER: Hello = Hello { rank: 0, ..CLIENT };
 
 fn label(id: u64, len: usize) -> Label {
     Label::new(Tag(0), Envelope::of(&vec![0u8; len], id))
@@ -29,13 +41,7 @@ fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr().into();
     let peer = thread::spawn(move || -> Result<()> {
-        let hello = Hello {
-            rank: 1,
-            size: 2,
-            max_message: usize::MAX,
-            link: None,
-        };
-        let mut channel = door::call(&[address], &secret, hello, deadline)?.channel;
+        let mut channel = door::call(&[address], &secret, CLIENT, deadline)?.channel;
         channel.send(&(), deadline)?;
         channel.recv::<()>(deadline)?;
         let mut frames = Outbox::default();
@@ -91,4 +97,72 @@ fn frames_that_make_no_sense_end_the_connection() -> Result<()> {
     assert_refused("contradicts", |frames| {
         (0..2).for_each(|_| offer(frames, 1, 8))
     })
+}
+
+#[test]
+fn a_client_that_stops_after_its_greeting_holds_up_neither_accept_nor_others() -> Result<()> {
+    let secret = Secret::new("open sesame")?;
+    let config = Config::new().with_timeout(LONG).with_peer_timeout(FOREVER);
+    let deadline = Deadline::after(LONG);
+    let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
+    let address = listener.local_addr();
+    thread::scope(|scope| {
+        let frozen = scope.spawn(|| door::call(&[address.into()], &secret, CLIENT, deadline));
+        while !frozen.is_finished() {
+            let error = listener.accept(&config, SHORT).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Timeout);
+        }
+        let _frozen = frozen.join().unwrap()?;
+        let client = scope.spawn(|| Endpoint::connect(address, &secret, &config).map(drop));
+        listener.accept(&config, LONG)?;
+        assert!(!deadline.passed());
+        client.join().unwrap()
+    })
+}
+
+#[test]
+fn connect_gives_up_on_a_server_that_stops_after_its_answer() -> Result<()> {
+    let secret = Secret::new("open sesame")?;
+    let hasty = Config::new()
+        .with_timeout(Duration::from_secs(1))
+        .with_peer_timeout(FOREVER);
+    let deadline = Deadline::after(LONG);
+    let anywhere = Address::Tcp((Ipv4Addr::LOCALHOST, 0).into());
+    let listener = net::Listener::bind(&anywhere, wire::PROTOCOL, &secret)?;
+    let address = listener.address().as_tcp().unwrap();
+    let mut door = Door::new(listener);
+    let client = thread::spawn(move || Endpoint::connect(address, &secret, &hasty));
+    let mut answered = Vec::new();
+    while !client.is_finished() {
+        answered.extend(door.answer(SERVER, Deadline::after(SHORT)));
+        assert!(!deadline.passed());
+    }
+    let error = client.join().unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
+    Ok(())
+}
+
+#[test]
+fn a_local_call_gives_up_on_a_full_backlog_and_reaches_a_listener() -> Result<()> {
+    let secret = Secret::new("open sesame")?;
+    let address = [Address::Local(String::new()).beside()?];
+    let listen_without_room = |name: &str| -> rustix::io::Result<OwnedFd> {
+        let fd = rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?;
+        rustix::net::bind(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        rustix::net::listen(&fd, 0)?;
+        Ok(fd)
+    };
+    let _frozen = listen_without_room(&address[0].to_string()[1..]).unwrap();
+    // The first call fills the backlog.
+    for _ in 0..3 {
+        let error = door::call(&address, &secret, CLIENT, Deadline::after(SHORT)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Timeout);
+    }
+
+    let address = [address[0].beside()?];
+    let deadline = Deadline::after(LONG);
+    let mut door = Door::new(net::Listener::bind(&address[0], wire::PROTOCOL, &secret)?);
+    let client = thread::spawn(move || door::call(&address, &secret, CLIENT, deadline));
+    let _answered = door.answer(SERVER, deadline)?;
+    client.join().unwrap().map(drop)
 }
