@@ -30,7 +30,7 @@
 //!
 //! Matching is exact, and in order for each peer and tag. A send finishes when the peer has received
 //! it, whatever its size and the transport. Every wait has a blocking, a polling and an async form.
-//! A timeout loses no message, and neither does dropping a future, so all can be used in a `select!`.
+//! Neither a timeout nor dropping a future loses a message, so any future can be in a `select!`.
 
 mod backlog;
 mod channel;

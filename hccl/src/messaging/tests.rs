@@ -187,8 +187,11 @@ fn a_channel_keeps_its_order_when_a_later_receive_ends_first() -> Result<()> {
     Ok(())
 }
 
+/// The receives that the transport has been given.
+type Fetches = mpsc::Receiver<(Id, Held)>;
+
 /// An endpoint on which a receive has given up. The transport has its fetch of message 1.
-fn with_unfinished_fetch() -> Result<(Endpoint, Notices, mpsc::Receiver<(Id, Held)>)> {
+fn with_unfinished_fetch() -> Result<(Endpoint, Notices, Fetches)> {
     let (started, fetches) = mpsc::channel();
     let (endpoint, notices) = scripted(|transport, _| {
         let keep = move |id, _, _, buffer| started.send((id, buffer)).unwrap();

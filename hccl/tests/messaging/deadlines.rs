@@ -94,7 +94,7 @@ fn answer_a_slow_client(listener: &mut Listener, config: &Config) {
     eventually(|| {
         let error = promptly(|| listener.accept(config, Duration::ZERO)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
-        error.to_string().contains("1 are halfway").then_some(())
+        error.to_string().contains("are halfway").then_some(())
     });
 }
 

@@ -158,7 +158,7 @@ impl Listener {
 
     fn unfinished(&self) -> Error {
         let message = format!(
-            "no client finished connecting to {} in time, and {} are halfway",
+            "no client finished connecting to {} in time, and {} client(s) are halfway",
             self.address,
             self.clients.len()
         );

@@ -40,7 +40,8 @@ impl Endpoint {
         )
     }
 
-    /// Calls a [`Listener`](super::Listener), and gives rank 1 of those two ranks. Either may start first.
+    /// Calls a [`Listener`](super::Listener), and gives rank 1 of those two ranks. Either may
+    /// start first.
     pub fn connect(address: impl ToSocketAddrs, secret: &Secret, config: &Config) -> Result<Self> {
         let deadline = Deadline::after(config.timeout()?);
         Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret, deadline)

@@ -268,8 +268,8 @@ impl Peer {
         Ok(Notice::Arrived(Route { peer, tag }, envelope))
     }
 
-    /// Fails all requests, and gives up the socket and the link. Device buffers are not handed back,
-    /// since a device may still touch them.
+    /// Fails all requests, and gives up the socket and the link. Device buffers are not handed
+    /// back, since a device may still touch them.
     pub(super) fn fail(self, error: &Error, notices: &mut Notices) -> (Socket, Option<Link>) {
         let pulls = self.pulls.into_iter().map(|pull| (pull.id, pull.buffer));
         let mut buffers: Vec<_> = self.sender.into_buffers().chain(pulls).collect();
