@@ -1435,6 +1435,8 @@ macro_rules! for_each_function {
             [Hcomm] HcclCommWorkingDevNicSet = "HcclCommWorkingDevNicSet" (comm: HcclComm, ranks: *mut u32, useBackup: *mut bool, nRanks: u32) -> HcclResult;
             [Hcomm] HcclGroupEnd = "HcclGroupEnd" () -> HcclResult;
             [Hcomm] HcclGroupStart = "HcclGroupStart" () -> HcclResult;
+            [Hcomm] DestroyDispatcherCtx = "DestroyDispatcherCtx" (ctx: *mut c_void, commId: *const c_char) -> HcclResult;
+            [Hcomm] FindDispatcherByCommId = "FindDispatcherByCommId" (ctx: *mut *mut c_void, commId: *const c_char) -> bool;
             [Lcal] LcalCommInitRankLocal = "LcalCommInitRankLocal" (rankSize: c_int, rank: c_int, comms: *mut LcalCommPtr) -> c_int;
             [Lcal] LcalCommInitRankWithDomain = "LcalCommInitRankWithDomain" (commDomain: c_int, rankSize: c_int, rank: c_int, comm: *mut LcalCommPtr) -> c_int;
             [Lcal] LcalCommInitRankWithCustDomainSize = "LcalCommInitRankWithCustDomainSize" (commDomain: c_int, bufferSize: c_int, rankSize: c_int, rank: c_int, comm: *mut LcalCommPtr, isEnableAutoMagicNum: bool) -> c_int;

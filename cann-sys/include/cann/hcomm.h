@@ -85,6 +85,11 @@ HcclResult HcclCommWorkingDevNicSet(HcclComm comm, uint32_t *ranks, bool *useBac
 HcclResult HcclGroupEnd(void);
 HcclResult HcclGroupStart(void);
 
+/* What all communicators of one name share in a process, from CANN 8.5. These are in no manual:
+ * libhccl_plf.so exports them for libhcomm.so, through which they are found. */
+HcclResult DestroyDispatcherCtx(void *ctx, const char *commId);
+bool FindDispatcherByCommId(void **ctx, const char *commId);
+
 /* Marks every option as unset, so that the environment decides. The vendor's is inline too.
  * The size and version follow the library's capability, so one binary suits every release. */
 static inline void HcclCommConfigInit(HcclCommConfig *config) {

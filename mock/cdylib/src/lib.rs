@@ -30,6 +30,7 @@ refusals! {
     i32 => |code| code,
     HcclResult => |code| HcclResult(code as u32),
     u32 => |_| 0,
+    bool => |_| false,
     () => |_| (),
     *const c_char => |_| ptr::null(),
     *mut aclprofConfig => |_| ptr::null_mut(),

@@ -39,6 +39,8 @@ fn first_release(call: &str) -> Release {
         | "aclrtLaunchHostFunc"
         | "aclsysGetVersionNum"
         | "aclsysGetVersionStr"
+        | "DestroyDispatcherCtx"
+        | "FindDispatcherByCommId"
         | "HcclAlltoAllVC"
         | "HcclBatchGet"
         | "HcclBatchPut"
