@@ -7,7 +7,9 @@ use cann_sys::*;
 use super::{
     COMMUNICATORS, Communicator,
     claims::{self, Card},
-    config, invalid, null, refresh_device, runtime,
+    config,
+    dispatchers::{self, Taken},
+    invalid, null, refresh_device, runtime,
     table::Table,
     unsupported,
 };
@@ -45,13 +47,14 @@ pub(super) fn install(api: &mut Api) {
     api.HcclCommDestroy(destroy);
 }
 
-fn register(comm: Arc<Comm>, topology: Topology) -> Result<HcclComm> {
+fn register(comm: Arc<Comm>, topology: Topology, context: Taken) -> Result<HcclComm> {
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
         comm,
         topology,
         one_sided: Default::default(),
     }));
-    handle.ok_or_else(|| Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators"))
+    let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
+    Ok(context.give_to(handle.ok_or_else(full)?))
 }
 
 fn root_info(info: Out<HcclRootInfo>) -> Result {
@@ -127,7 +130,8 @@ fn from_root_info(
         config,
         format!("group_{number}"),
     )?;
-    handle.put(register(comm, Topology::one_server(size))?)
+    let context = Taken::after_meeting(&comm);
+    handle.put(register(comm, Topology::one_server(size), context)?)
 }
 
 fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
@@ -162,9 +166,11 @@ fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> 
         "{} {label} {text}",
         variable("HCCL_RS_JOB").unwrap_or_default()
     );
+    // HCCL takes it without waiting for the other ranks.
+    let context = Taken::new(&label);
     let comm = join(&name, None, rank, ranks.len() as u32, card, config, label)?;
     let servers = ranks.iter().map(|&(server, _)| server).collect();
-    handle.put(claims::claim_table(register(comm, Topology { servers })?))
+    handle.put(claims::claim_table(register(comm, Topology { servers }, context)?))
 }
 
 fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
@@ -207,13 +213,9 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
         joined.collect::<Result<Vec<_>>>()
     })?;
     for (index, comm) in comms.into_iter().enumerate() {
+        let handle = register(comm, Topology::one_server(size), Taken::new(&name))?;
         // SAFETY: the array has room for `size` handles.
-        unsafe {
-            handles
-                .as_ptr()
-                .add(index)
-                .write(register(comm, Topology::one_server(size))?)
-        };
+        unsafe { handles.as_ptr().add(index).write(handle) };
     }
     Ok(())
 }
@@ -280,9 +282,11 @@ fn split(
         .iter()
         .map(|&member| parent.topology.servers[member as usize])
         .collect();
+    let context = Taken::new(&identity.name);
     handle.put(register(
         parent.comm.split(id, members, rank, identity)?,
         Topology { servers },
+        context,
     )?)
 }
 
@@ -291,12 +295,13 @@ fn destroy(handle: HcclComm) -> Result {
         return Ok(());
     }
     if let Some(link) = Service::link(handle) {
-        return link.destroy(handle);
+        link.destroy(handle)?;
+        return dispatchers::release(handle);
     }
     let communicator = Communicator::get(handle)?;
     refresh_device()?;
     claims::release(handle);
     COMMUNICATORS.remove(handle);
     communicator.comm.leave();
-    Ok(())
+    dispatchers::release(handle)
 }

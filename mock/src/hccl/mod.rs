@@ -3,6 +3,7 @@
 mod claims;
 mod collectives;
 pub(crate) mod config;
+pub(crate) mod dispatchers;
 mod group;
 mod init;
 mod queries;
@@ -35,6 +36,7 @@ const MAX_COUNT: u64 = 0x7_ffff_ffff;
 
 pub(crate) fn install(api: &mut Api) {
     collectives::install(api);
+    dispatchers::install(api);
     group::install(api);
     init::install(api);
     queries::install(api);

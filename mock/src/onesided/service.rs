@@ -23,7 +23,7 @@ use crate::{
     error::{Fail, Result},
     faults::{self, Faults},
     handle::Handles,
-    hccl::{Communicator, config, invalid, refresh_device, table::Table},
+    hccl::{Communicator, config, dispatchers::Taken, invalid, refresh_device, table::Table},
     platform::Chip,
     settings::{settings, variable},
     trace,
@@ -112,7 +112,8 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
     });
     trace::linked(&service);
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
-    handle.put(LINKS.insert(service).ok_or_else(full)?)
+    let context = Taken::new(&service.name);
+    handle.put(context.give_to(LINKS.insert(service).ok_or_else(full)?))
 }
 
 fn on_ai_cpu(mode: u32) -> bool {

@@ -9,6 +9,7 @@ mod failures;
 mod faults;
 mod graphs;
 mod hccd;
+mod names;
 mod onesided;
 mod platforms;
 mod processes;
