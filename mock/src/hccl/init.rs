@@ -170,7 +170,11 @@ fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> 
     let context = Taken::new(&label);
     let comm = join(&name, None, rank, ranks.len() as u32, card, config, label)?;
     let servers = ranks.iter().map(|&(server, _)| server).collect();
-    handle.put(claims::claim_table(register(comm, Topology { servers }, context)?))
+    handle.put(claims::claim_table(register(
+        comm,
+        Topology { servers },
+        context,
+    )?))
 }
 
 fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
