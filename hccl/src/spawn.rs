@@ -2,7 +2,7 @@
 
 use acl::internal::run_ranks;
 
-use crate::{Comm, Config, Device, Result, RootInfo};
+use crate::{Comm, Config, Device, Result, RootInfo, comm::names};
 
 /// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
 /// rank order.
@@ -29,6 +29,10 @@ pub fn spawn_with<R: Send>(
     let _span = tracing::info_span!("spawn", size).entered();
     config.to_c()?;
     let timeout = config.timeout()?;
+    // If one rank were refused, the others' inits would go on waiting for it, and block their devices.
+    if let Some(name) = &config.name {
+        names::require_released(name, devices, timeout)?;
+    }
     let guards = Device::lock_inits(devices, timeout)?;
     let root = RootInfo::within(devices[0], timeout)?;
     run_ranks(guards, |rank, guard, kept| {

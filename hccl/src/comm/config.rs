@@ -46,7 +46,7 @@ pub enum Expansion {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[doc(alias = "HcclCommConfig")]
 pub struct Config {
-    pub(super) name: Option<String>,
+    pub(crate) name: Option<String>,
     buffer_mb: Option<u32>,
     determinism: Option<Determinism>,
     expansion: Option<Expansion>,
@@ -63,6 +63,9 @@ impl Config {
     }
 
     /// A name of 1 to 127 bytes, which no other communicator on the device has.
+    ///
+    /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group uses
+    /// it. Groups on other devices may have the same name.
     #[must_use]
     pub fn with_name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());

@@ -1,14 +1,20 @@
 //! The life of an `HcclComm`.
 
-use std::{ffi::c_void, ptr, sync::Arc, time::Duration};
+use std::{
+    ffi::{CStr, CString, c_void},
+    ptr,
+    sync::Arc,
+    time::Duration,
+};
 
 use acl::{
     call,
     internal::{Endpoint, Resource, Status},
 };
-use cann_sys::HcclResult;
+use cann_sys::{COMM_NAME_MAX_LENGTH, HcclResult};
 
-use crate::{Device, DeviceBuffer, ErrorKind, Result, net::Deadline};
+use super::{Comm, Family, Place, Rules, names::Name};
+use crate::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer, net::Deadline};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
@@ -25,6 +31,17 @@ impl Raw {
     pub(super) fn get(self) -> *mut c_void {
         ptr::with_exposed_provenance_mut(self.0)
     }
+
+    /// # Safety
+    /// This must be a valid communicator of `device`.
+    pub(super) unsafe fn name(self, device: Device) -> Result<CString> {
+        let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize + 1];
+        let (api, out) = (device.api(), name.as_mut_ptr().cast());
+        // SAFETY: the caller vouches for the handle, and HCCL writes at most COMM_NAME_MAX_LENGTH.
+        unsafe { call!(api, HcclGetCommName(self.get(), out)) }?;
+        let name = CStr::from_bytes_until_nul(&name).map_err(Error::other)?;
+        Ok(name.into())
+    }
 }
 
 /// Who made a communicator, and what must outlive it.
@@ -34,30 +51,55 @@ pub(super) enum Origin {
     Foreign { _owner: Box<dyn Send + Sync> },
 }
 
-pub(super) struct Handle {
+struct Handle {
     device: Device,
     raw: Raw,
     timeout: Duration,
-    origin: Origin,
+    /// `None` if the communicator is not ours to destroy.
+    name: Option<Name>,
+    _origin: Origin,
     /// The memory of the communicator's placeholders.
-    _spare: Option<DeviceBuffer<u64>>,
+    _spare: Option<SharedBuffer<u8>>,
 }
 
-impl Handle {
-    pub(super) fn new(
-        device: Device,
+impl Comm {
+    /// Takes charge of `raw`, which is destroyed even if this fails, unless it has no `name`.
+    pub(super) fn assemble(
+        place: Place,
         raw: Raw,
-        timeout: Duration,
         origin: Origin,
-        spare: Option<DeviceBuffer<u64>>,
-    ) -> Self {
-        Self {
-            device,
+        name: Option<Name>,
+        spare: Result<SharedBuffer<u8>>,
+    ) -> Result<Self> {
+        let is_sub_group = matches!(origin, Origin::SubGroup { .. });
+        let family = Family::new(is_sub_group, name.as_ref().map(Name::text));
+        let register = name.as_ref().map(Name::registration);
+        let handle = Handle {
+            device: place.device,
             raw,
-            timeout,
-            origin,
-            _spare: spare,
+            timeout: place.timeout,
+            name,
+            _origin: origin,
+            _spare: spare.as_ref().ok().cloned(),
+        };
+        let endpoint = Endpoint::new(place.device, place.rank, place.timeout, handle);
+        let alive = Arc::default();
+        if let Some(register) = register {
+            register(&alive, &endpoint);
         }
+        let spare = spare?;
+        let placeholder = |offset| Raw::new(spare.as_raw().wrapping_byte_add(offset));
+        Ok(Self {
+            placeholders: [0, size_of::<u64>()].map(placeholder),
+            endpoint,
+            raw,
+            size: place.size,
+            rules: Rules::of(Runtime::get()?),
+            spare,
+            family,
+            _alive: alive,
+            closed: false,
+        })
     }
 }
 
@@ -81,11 +123,11 @@ impl Resource for Handle {
     }
 
     fn destroy(&mut self) -> Result<()> {
-        if let Origin::Foreign { .. } = self.origin {
+        let Some(name) = self.name.take() else {
             return Ok(());
-        }
+        };
         let _span = tracing::info_span!("destroy").entered();
-        let (api, raw) = (self.device.api(), self.raw);
+        let (device, api, raw) = (self.device, self.device.api(), self.raw);
         let deadline = Deadline::after(self.timeout);
         let destroy = move || loop {
             // SAFETY: nothing uses the handle any more, and a busy one is left whole.
@@ -94,6 +136,10 @@ impl Resource for Handle {
                 outcome => return outcome,
             }
         };
-        (self.device).detached("HcclCommDestroy", self.timeout, destroy)
+        // SAFETY: the handle is valid until `destroy` has run.
+        let hccl_name = move |_: &str| unsafe { raw.name(device) };
+        device.detached("HcclCommDestroy", self.timeout, move || {
+            name.destroy(hccl_name, destroy)
+        })
     }
 }

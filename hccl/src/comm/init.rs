@@ -2,6 +2,7 @@
 
 use std::{
     ffi::CString,
+    hash::{DefaultHasher, Hasher},
     io::{self, Write},
     os::unix::ffi::OsStrExt,
     path::Path,
@@ -12,11 +13,18 @@ use acl::{call, internal::InitGuard};
 use cann_sys::{HcclComm, HcclCommConfig};
 use tempfile::NamedTempFile;
 
-use super::{Comm, Config, Origin, Place, Raw, RootInfo};
+use super::{
+    Comm, Config, Origin, Place, Raw, RootInfo,
+    names::{Name, Request, Source},
+    words,
+};
 use crate::{
     Device, Error, ErrorKind, Launch, Result,
     ranktable::{Entry, RankTable},
 };
+
+/// What HCCL calls a communicator from a rank table, unless the config names it.
+const WORLD_NAME: &str = "hccl_world_group";
 
 impl Comm {
     /// Joins the group of all the processes that a launcher started. It blocks until all have come.
@@ -106,21 +114,33 @@ impl Comm {
         let place = Place::new(device, rank, size, config.timeout()?)?;
         let (api, root) = (device.api(), root.clone());
         let (rank, size) = (rank as u32, size as u32);
-        let name = "HcclCommInitRootInfoConfig";
+        let digest = digest(root.as_bytes());
+        // HCCL takes its own name from the root info.
+        let name = (config.name.clone()).unwrap_or_else(|| format!("root info {digest:016x}"));
+        let request = Request::new(name, Source::RootInfo { digest });
+        let what = "HcclCommInitRootInfoConfig";
         // SAFETY: the root info and the config are whole, and `comm` is valid for a write.
-        place.init(name, config, guard, Origin::Ours, move |c, comm| unsafe {
-            call!(
-                api,
-                HcclCommInitRootInfoConfig(size, root.as_c(), rank, c, comm)
-            )
-        })
+        place.init(
+            what,
+            config,
+            request,
+            guard,
+            Origin::Ours,
+            move |c, comm| unsafe {
+                call!(
+                    api,
+                    HcclCommInitRootInfoConfig(size, root.as_c(), rank, c, comm)
+                )
+            },
+        )
     }
 
     /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks until
     /// all ranks have come.
     ///
     /// A device can have one such communicator at a time; make more with
-    /// [`sub_group`](Self::sub_group). HCCL reads the table from a temporary file.
+    /// [`sub_group`](Self::sub_group). To form the group again, every rank first drops its old
+    /// communicator, with the graphs and sub-groups that hold it. HCCL reads the table from a temporary file.
     #[doc(
         alias = "HcclCommInitClusterInfo",
         alias = "HcclCommInitClusterInfoConfig"
@@ -153,11 +173,22 @@ impl Comm {
         let device = (device.map_or_else(|| device_of(table, entry), Ok))
             .map_err(|error| error.on_rank(rank))?;
         let place = Place::new(device, rank, table.len(), config.timeout()?)?;
-        let (file, path) = temporary(&table.for_hccl())
+        let text = table.for_hccl();
+        let request = Request {
+            name: config.name.as_deref().unwrap_or(WORLD_NAME).into(),
+            source: Source::RankTable {
+                digest: digest(text.as_bytes()),
+            },
+            neighbours: (table.ranks().iter())
+                .filter(|other| other.server_id() == entry.server_id())
+                .filter_map(|other| device_of(table, other).ok())
+                .collect(),
+        };
+        let (file, path) = temporary(&text)
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
         let (api, rank) = (device.api(), rank as u32);
-        let name = "HcclCommInitClusterInfoConfig";
-        let joined = place.init(name, config, None, Origin::Ours, move |c, comm| {
+        let what = "HcclCommInitClusterInfoConfig";
+        let joined = place.init(what, config, request, None, Origin::Ours, move |c, comm| {
             let _file = file;
             // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a write.
             unsafe {
@@ -194,12 +225,13 @@ impl Comm {
 }
 
 impl Place {
-    /// Runs the init call `name` on a thread of its own. A communicator that comes too late for the
+    /// Runs the init call `what` on a thread of its own. A communicator that comes too late for the
     /// deadline is destroyed there.
     pub(super) fn init(
         self,
-        name: &'static str,
+        what: &'static str,
         config: &Config,
+        request: Request,
         guard: Option<InitGuard>,
         origin: Origin,
         call: impl FnOnce(&mut HcclCommConfig, &mut HcclComm) -> Result<()> + Send + 'static,
@@ -207,15 +239,23 @@ impl Place {
         let Self {
             device, rank, size, ..
         } = self;
-        let _span = tracing::info_span!("init", call = name, rank, size, ?device).entered();
+        let _span = tracing::info_span!("init", call = what, rank, size, ?device).entered();
         let init = || {
             let mut config = config.to_c()?;
             let guard = guard.map_or_else(|| device.lock_init(self.timeout), Ok)?;
-            let made = device.detached(name, self.timeout, move || {
+            // The other members take a sub-group for made once the call succeeds, so nothing may
+            // fail after it. A first group allocates last, as the 310P requires.
+            let is_sub_group = matches!(origin, Origin::SubGroup { .. });
+            let spare = is_sub_group
+                .then(|| words::spare(device, size))
+                .transpose()?;
+            let name = Name::claim(device, request, self.timeout)?;
+            let made = device.detached(what, self.timeout, move || {
                 let mut raw = ptr::null_mut();
                 call(&mut config, &mut raw)?;
                 drop(guard);
-                Comm::assemble(self, Raw::new(raw), origin)
+                let spare = spare.map_or_else(|| words::spare(device, size), Ok);
+                Comm::assemble(self, Raw::new(raw), origin, Some(name), spare)
             });
             made.map_err(with_remedy)
         };
@@ -257,6 +297,12 @@ fn device_of(table: &RankTable, entry: &Entry) -> Result<Device> {
         }
         found => found,
     }
+}
+
+fn digest(bytes: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(bytes);
+    hasher.finish()
 }
 
 fn temporary(text: &str) -> io::Result<(NamedTempFile, CString)> {

@@ -7,6 +7,7 @@ mod handle;
 mod init;
 mod issue;
 mod movement;
+pub(crate) mod names;
 mod point_to_point;
 mod reduce_op;
 mod reduction;
@@ -16,22 +17,17 @@ mod rules;
 mod splits;
 mod sub_group;
 mod uneven;
+mod words;
 
-use std::{
-    ffi::{CStr, c_void},
-    fmt,
-    sync::Arc,
-    time::Duration,
-};
+use std::{ffi::c_void, fmt, sync::Arc, time::Duration};
 
 use acl::{call, internal::Endpoint};
-use cann_sys::COMM_NAME_MAX_LENGTH;
 
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Error, ErrorKind, Result, SharedBuffer};
 pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
-use handle::{Handle, Origin, Raw};
+use handle::{Origin, Raw};
 pub use point_to_point::SendRecv;
 pub use reduce_op::ReduceOp;
 pub use root_info::RootInfo;
@@ -59,37 +55,14 @@ pub struct Comm {
     rules: Rules,
     /// Device addresses that stand in for an empty send and receive buffer.
     placeholders: [Raw; 2],
+    spare: SharedBuffer<u8>,
     family: Family,
+    /// Tells the record of names whether this has been dropped.
+    _alive: Arc<()>,
     closed: bool,
 }
 
 impl Comm {
-    /// Takes charge of `raw`, which is destroyed even if this fails.
-    fn assemble(place: Place, raw: Raw, origin: Origin) -> Result<Self> {
-        let Place {
-            device,
-            rank,
-            size,
-            timeout,
-        } = place;
-        let family = Family::new(matches!(origin, Origin::SubGroup { .. }));
-        let spare = device.alloc::<u64>(2);
-        let placeholders = spare.as_ref().map_err(Error::clone).map(|spare| {
-            [0, size_of::<u64>()].map(|offset| Raw::new(spare.as_raw().wrapping_byte_add(offset)))
-        });
-        let handle = Handle::new(device, raw, timeout, origin, spare.ok());
-        let endpoint = Endpoint::new(device, rank, timeout, handle);
-        Ok(Self {
-            placeholders: placeholders?,
-            endpoint,
-            raw,
-            size,
-            rules: Rules::of(crate::Runtime::get()?),
-            family,
-            closed: false,
-        })
-    }
-
     /// Takes in a communicator that another library made, such as torch_npu. It is never destroyed
     /// here.
     ///
@@ -110,7 +83,8 @@ impl Comm {
         })?;
         let place = Place::new(device, rank as usize, size as usize, timeout)?;
         let _owner = Box::new(owner);
-        Self::assemble(place, raw, Origin::Foreign { _owner })
+        let spare = words::spare(device, place.size);
+        Self::assemble(place, raw, Origin::Foreign { _owner }, None, spare)
     }
 
     /// The `HcclComm`, which is valid while `self` lives.
@@ -146,13 +120,10 @@ impl Comm {
     /// The name by which fused kernels find the communicator: that of its [`Config`], or HCCL's own.
     #[doc(alias = "HcclGetCommName")]
     pub fn name(&self) -> Result<String> {
-        let (api, raw) = (self.device().api(), self.raw);
-        let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize + 1];
-        // SAFETY: the handle lives as long as `self`, and HCCL writes at most COMM_NAME_MAX_LENGTH.
-        let ask = || unsafe { call!(api, HcclGetCommName(raw.get(), name.as_mut_ptr().cast())) };
-        (self.device().hccl_call(self.timeout(), ask))
+        let (device, raw) = (self.device(), self.raw);
+        // SAFETY: the handle lives as long as `self`.
+        let name = (device.hccl_call(self.timeout(), || unsafe { raw.name(device) }))
             .map_err(|error| self.endpoint.blame(error))?;
-        let name = CStr::from_bytes_until_nul(&name).map_err(Error::other)?;
         Ok(name.to_string_lossy().into())
     }
 
@@ -191,7 +162,9 @@ impl Comm {
     pub(crate) fn alias(&self) -> Self {
         Self {
             endpoint: self.endpoint.clone(),
-            family: Family::new(true),
+            spare: self.spare.clone(),
+            family: Family::new(true, None),
+            _alive: Arc::default(),
             closed: true,
             ..*self
         }

@@ -1,43 +1,42 @@
 //! Groups within a group.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Mutex,
-};
+use std::collections::{HashMap, HashSet};
 
 use acl::call;
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::{Comm, Config, Origin, Place};
-use crate::{Error, ErrorKind, Result, net::lock};
+use super::{
+    Comm, Config, Origin, Place,
+    names::{Request, Source},
+};
+use crate::{Error, ErrorKind, Result};
 
 /// A communicator's standing as a parent.
 pub(super) struct Family {
     is_sub_group: bool,
-    /// How many sub-groups have been made with each fingerprint.
+    /// Its name in the record of names, unless it is foreign.
+    name: Option<String>,
+    /// How many sub-groups have been made with each fingerprint. A failed call does not count,
+    /// since it may fail on one member only. It is held while one is made.
     made: Mutex<HashMap<u64, u64>>,
 }
 
 impl Family {
-    pub(super) fn new(is_sub_group: bool) -> Self {
+    pub(super) fn new(is_sub_group: bool, name: Option<String>) -> Self {
         Self {
             is_sub_group,
+            name,
             made: Mutex::default(),
         }
     }
+}
 
-    /// An id on which all members agree without talking, whatever other groups each has made.
-    fn next_id(&self, ranks: &[u32], name: Option<&str>) -> u64 {
-        let digest = Sha256::new()
-            .chain_update(format!("{ranks:?} {name:?}"))
-            .finalize();
-        let fingerprint = u64::from_le(bytemuck::pod_read_unaligned(&digest[..8]));
-        let mut made = lock(&self.made);
-        let count = made.entry(fingerprint).or_default();
-        *count += 1;
-        // The high bit keeps it from 0xffffffff, which stands for no group.
-        fingerprint.wrapping_add(*count) | 1 << 63
-    }
+fn fingerprint(ranks: &[u32], name: Option<&str>) -> u64 {
+    let digest = Sha256::new()
+        .chain_update(format!("{ranks:?} {name:?}"))
+        .finalize();
+    u64::from_le(bytemuck::pod_read_unaligned(&digest[..8]))
 }
 
 impl Comm {
@@ -45,6 +44,9 @@ impl Comm {
     ///
     /// Every member must call it with the same list and name. Other ranks need not, and get `None`.
     /// It takes device memory of its own (see [`Config::with_buffer_mb`]), and cannot be split again.
+    ///
+    /// It does not wait for the other members, and may fail on one alone. A member's nth successful
+    /// call with a list and name joins the nth of the others, so a failed call can be repeated.
     ///
     /// ```
     /// let places = hccl::spawn(4, |world| {
@@ -66,10 +68,25 @@ impl Comm {
         };
         config.to_c()?;
         let place = Place::new(self.device(), rank, ranks.len(), config.timeout()?)?;
-        let id = self.family.next_id(&members, config.name.as_deref());
+        let mut counts = (self.family.made.try_lock_for(place.timeout)).ok_or_else(|| {
+            let message = "another thread is still making a sub-group of this communicator";
+            let error = Error::new(ErrorKind::Timeout, message).in_call("sub_group");
+            self.endpoint.blame(error)
+        })?;
+        let fingerprint = fingerprint(&members, config.name.as_deref());
+        let count = counts.entry(fingerprint).or_default();
+        // All members agree on it without talking, whatever other groups each has made. The high
+        // bit keeps it from 0xffffffff, which stands for no group.
+        let id = fingerprint.wrapping_add(*count + 1) | 1 << 63;
+        let name = match (&config.name, &self.family.name) {
+            (Some(name), _) => name.clone(),
+            (None, Some(parent)) => format!("{parent}_sub_{id}"),
+            (None, None) => format!("{}_sub_{id}", self.name()?),
+        };
+        let request = Request::new(name, Source::Local);
         let (api, parent, _parent) = (self.device().api(), self.raw, self.endpoint.clone());
-        let (name, origin) = ("HcclCreateSubCommConfig", Origin::SubGroup { _parent });
-        let made = place.init(name, config, None, origin, move |c, comm| {
+        let (what, origin) = ("HcclCreateSubCommConfig", Origin::SubGroup { _parent });
+        let made = place.init(what, config, request, None, origin, move |c, comm| {
             let (count, members) = (members.len() as u32, members.as_mut_ptr());
             let (parent, rank) = (&mut parent.get(), rank as u32);
             // SAFETY: `origin` keeps the parent, `members` holds `count`, and the rest is valid.
@@ -79,8 +96,9 @@ impl Comm {
                     HcclCreateSubCommConfig(parent, count, members, id, rank, c, comm)
                 )
             }
-        });
-        made.map(Some)
+        })?;
+        *count += 1;
+        Ok(Some(made))
     }
 
     fn members(&self, ranks: &[usize]) -> Result<Vec<u32>> {

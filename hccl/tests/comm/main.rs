@@ -8,6 +8,7 @@ mod foreign;
 mod futures;
 mod graphs;
 mod groups;
+mod names;
 mod process;
 mod property;
 mod reference;

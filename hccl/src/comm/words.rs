@@ -1,0 +1,39 @@
+//! A small exchange on the host, through which `lccl` starts a group beside a communicator.
+
+use std::time::Duration;
+
+use super::Comm;
+use crate::{Device, Result, SharedBuffer};
+
+type Words = [i64; 2];
+
+/// The bytes of the two placeholders, which come first in the spare memory.
+const PLACEHOLDERS: usize = 2 * size_of::<u64>();
+
+/// Device memory for the placeholders and the exchange of a group of `size`.
+pub(super) fn spare(device: Device, size: usize) -> Result<SharedBuffer<u8>> {
+    let bytes = PLACEHOLDERS + (1 + size) * size_of::<Words>();
+    Ok(device.alloc(bytes)?.into_shared())
+}
+
+impl Comm {
+    /// Gives every rank the words of all, in rank order. It allocates no device memory, so a rank
+    /// that has run out still takes part.
+    ///
+    /// A failure poisons the communicator, or this rank's next call would be taken for this one.
+    #[doc(hidden)]
+    pub fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>> {
+        let exchange = || {
+            let stream = self.device().new_stream()?;
+            stream.set_timeout(timeout);
+            let memory = self.spare.slice_mut(PLACEHOLDERS..)?;
+            let (mut own, mut all) = memory.into_split_at(size_of::<Words>())?;
+            stream.upload_into(bytemuck::bytes_of(&words), &mut own)?;
+            self.all_gather(&stream, &own, &mut all)?;
+            let mut gathered = vec![Words::default(); self.size];
+            stream.download_into(&all, bytemuck::cast_slice_mut(&mut gathered))?;
+            Ok(gathered)
+        };
+        exchange().inspect_err(|error| self.endpoint.poison(error))
+    }
+}
