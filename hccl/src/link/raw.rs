@@ -16,7 +16,12 @@ use cann_sys::{HcclCommConfig, HcclPrepareConfig};
 use parking_lot::Mutex;
 
 use super::{LinkBuilder, Region};
-use crate::{Error, ErrorKind, Result, net::Deadline, ranktable::RankTable};
+use crate::{
+    Error, ErrorKind, Result,
+    comm::names::{Name, Request, Source},
+    net::Deadline,
+    ranktable::RankTable,
+};
 
 /// How often a blocking call's caller looks whether to go on waiting.
 const LOOK_UP: Duration = Duration::from_millis(10);
@@ -70,6 +75,7 @@ pub(super) struct RawComm {
     handle: Handle,
     /// `None` once it is destroyed.
     bound: Option<Vec<Region>>,
+    name: Option<Name>,
 }
 
 impl RawComm {
@@ -97,7 +103,9 @@ impl RawComm {
             config.hcclRdmaServiceLevel = level.into();
         }
         let turn = device.lock_init(options.timeout)?;
+        let (request, timeout) = (Request::new(name.into(), Source::Local), options.timeout);
         let comm = exclusively(device, "HcclCommInitClusterInfoMemConfig", move || {
+            let name = Name::claim(device, request, timeout)?;
             let (_turn, mut comm) = (turn, ptr::null_mut());
             // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
             unsafe {
@@ -115,6 +123,7 @@ impl RawComm {
                 device,
                 handle: Handle::new(comm),
                 bound: Some(Vec::new()),
+                name: Some(name.made()),
             })
         })?;
         comm.bind(regions.to_vec())
@@ -197,7 +206,7 @@ impl Resource for RawComm {
     }
 
     fn destroy(&mut self) -> Result<()> {
-        let Some(bound) = self.bound.take() else {
+        let Some((bound, name)) = self.bound.take().zip(self.name.take()) else {
             return Ok(());
         };
         let (api, comm) = (self.device.api(), self.handle);
@@ -209,7 +218,8 @@ impl Resource for RawComm {
                 for region in kept.iter() {
                     call!(api, HcclCommUnbindMem(comm.raw(), region.handle().raw()))?;
                 }
-                call!(api, HcclCommDestroy(comm.raw()))?;
+                let hccl_name = |name: &str| CString::new(name).map_err(Error::other);
+                name.destroy(hccl_name, || call!(api, HcclCommDestroy(comm.raw())))?;
             }
             Ok(mem::ManuallyDrop::into_inner(kept))
         });

@@ -3,6 +3,7 @@
 mod closing;
 mod failures;
 mod fixture;
+mod names;
 mod paged;
 mod processes;
 mod regions;
