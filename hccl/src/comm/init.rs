@@ -67,8 +67,10 @@ impl Comm {
                 (None, _) => Device::new(launch.local_rank())?,
             };
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
-            let root = RootInfo::from_bytes(&launch.share(timeout, make)?)?;
-            Self::from_root_info(&root, rank, size, device, config)
+            let meeting = launch.share(timeout, make)?;
+            let joined = RootInfo::from_bytes(&meeting.bytes)
+                .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
+            meeting.conclude(joined, timeout)
         };
         join().map_err(|error| error.on_rank(rank))
     }

@@ -13,12 +13,14 @@ use std::{
     time::Duration,
 };
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
     Error, Result,
     net::{Address, Deadline, Listener, Protocol, Secret, lock},
 };
+use rendezvous::Meeting;
 use variables::Variables;
 use venue::Venue;
 
@@ -82,22 +84,20 @@ impl Launch {
         self.rank_table.as_deref()
     }
 
-    /// Gives every rank the bytes that rank 0 makes once all have arrived, or its failure.
-    ///
-    /// The nth call of each process meets the nth call of the others.
+    /// Gives every rank the root info that rank 0 makes once all have arrived, or its failure.
     pub(crate) fn share(
         &self,
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<Vec<u8>> {
-        self.meet(timeout, Value::Null, |_| make())
+    ) -> Result<Meeting> {
+        self.meet("HCCL", timeout, Value::Null, |_| make())
     }
 
     /// Gives every rank the words of all, in rank order.
     #[doc(hidden)]
     pub fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>> {
         let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
-        serde_json::from_slice(&self.meet(timeout, json!(words), encode)?).map_err(|_| astray())
+        decode(&self.meet("LCCL", timeout, json!(words), encode)?)
     }
 
     /// Has every rank listen, and gives each the addresses of all, in rank order.
@@ -116,8 +116,8 @@ impl Launch {
             .venue
             .advertise(listener.address(), self.rank, deadline)?;
         let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
-        let all = self.meet(deadline.remaining(), json!(ours), encode)?;
-        let all: Vec<Address> = serde_json::from_slice(&all).map_err(|_| astray())?;
+        let meeting = self.meet(protocol.name, deadline.remaining(), json!(ours), encode)?;
+        let all: Vec<Address> = decode(&meeting)?;
         let first_host = self.venue.resolve(deadline)?;
         let locate = |address| Venue::locate(address, &first_host);
         Ok((listener, all.into_iter().map(locate).collect()))
@@ -129,20 +129,22 @@ impl Launch {
 
     fn meet(
         &self,
+        purpose: &str,
         timeout: Duration,
         offer: Value,
         make: impl FnOnce(Vec<Value>) -> Result<Vec<u8>>,
-    ) -> Result<Vec<u8>> {
-        static ROUNDS: Mutex<u64> = Mutex::new(0);
-        // Held throughout, since rank 0 can listen for only one round at a time.
-        let mut round = lock(&ROUNDS);
-        *round += 1;
-        rendezvous::meet(self, *round, timeout, offer, make)
+    ) -> Result<Meeting> {
+        // Rank 0 can listen for only one meeting at a time.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = lock(&TURN);
+        rendezvous::meet(self, purpose, timeout, offer, make)
     }
 }
 
-fn astray() -> Error {
-    Error::invalid(
-        "a rank came to the rendezvous for something else; every rank must make its `from_env` calls in the same order",
-    )
+fn decode<T: DeserializeOwned>(meeting: &Meeting) -> Result<T> {
+    serde_json::from_slice(&meeting.bytes).map_err(|error| {
+        Error::invalid(format!(
+            "rank 0's answer at the rendezvous is malformed ({error}); use one version of hccl-rs"
+        ))
+    })
 }

@@ -10,11 +10,10 @@ const LONG: Duration = Duration::from_secs(30);
 
 fn meet(
     launch: &Launch,
-    round: u64,
     timeout: Duration,
     make: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    rendezvous::meet(launch, round, timeout, Value::Null, |_| make())
+    rendezvous::meet(launch, "a test", timeout, Value::Null, |_| make()).map(|met| met.bytes)
 }
 
 /// Detects from `NAME=value` words. A later word overrides an earlier one.
@@ -171,7 +170,7 @@ fn rank_0_is_found_from_the_launchers_variables() {
         bound.to_bind(Deadline::after(LONG)).unwrap().to_string(),
         "127.0.0.1:7"
     );
-    let error = meet(&launch(OPEN_MPI), 1, LONG, || unreachable!()).unwrap_err();
+    let error = meet(&launch(OPEN_MPI), LONG, || unreachable!()).unwrap_err();
     assert!(error.to_string().contains("HCCL_RS_HOST"), "{error}");
 }
 
@@ -214,10 +213,7 @@ fn each_round_gives_all_ranks_that_rounds_bytes() {
         together(&job, |launch| {
             for round in 1..=5 {
                 let make = || Ok(vec![round + 10 * launch.rank as u8; 4108]);
-                assert_eq!(
-                    meet(launch, round.into(), LONG, make).unwrap(),
-                    [round; 4108]
-                );
+                assert_eq!(meet(launch, LONG, make).unwrap(), [round; 4108]);
             }
         });
     }
@@ -227,7 +223,7 @@ fn each_round_gives_all_ranks_that_rounds_bytes() {
 fn a_failure_of_rank_0_reaches_every_rank() {
     let job: Vec<_> = (0..3).map(|rank| member("failure", rank, 3, "")).collect();
     for error in together(&job, |launch| {
-        meet(launch, 1, LONG, || Err(Error::other("no NIC")))
+        meet(launch, LONG, || Err(Error::other("no NIC")))
     }) {
         assert!(error.unwrap_err().to_string().contains("no NIC"));
     }
@@ -244,7 +240,7 @@ fn every_rank_learns_who_never_came() {
         }
     };
     for outcome in together(&job, |launch| {
-        meet(launch, 1, timeout(launch), || unreachable!())
+        meet(launch, timeout(launch), || unreachable!())
     }) {
         let error = outcome.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
@@ -267,7 +263,7 @@ fn ranks_that_disagree_on_the_job_all_fail() {
             .iter()
             .map(|&(rank, size)| member("odd", rank, size, ""))
             .collect();
-        for outcome in together(&job, |launch| meet(launch, 1, LONG, || unreachable!())) {
+        for outcome in together(&job, |launch| meet(launch, LONG, || unreachable!())) {
             assert!(outcome.unwrap_err().to_string().contains(why));
         }
     }
@@ -279,18 +275,18 @@ fn neither_an_earlier_attempt_nor_a_wrong_secret_joins() {
     let rank = |rank, more| member("restart", rank, 2, &format!("{tcp} {more}"));
     let restarted = "TORCHELASTIC_RESTART_COUNT=1";
     thread::scope(|scope| {
-        let host = scope.spawn(|| meet(&rank(0, restarted), 1, LONG, || Ok(vec![1])));
+        let host = scope.spawn(|| meet(&rank(0, restarted), LONG, || Ok(vec![1])));
         let guesser = rank(1, "TORCHELASTIC_RESTART_COUNT=1 HCCL_RS_SECRET=guess");
-        let error = meet(&guesser, 1, LONG, || unreachable!()).unwrap_err();
+        let error = meet(&guesser, LONG, || unreachable!()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Refused);
         let old = rank(1, "TORCHELASTIC_RESTART_COUNT=0");
-        let error = meet(&old, 1, Duration::from_secs(1), || unreachable!()).unwrap_err();
+        let error = meet(&old, Duration::from_secs(1), || unreachable!()).unwrap_err();
         assert!(
             error.to_string().contains("TORCHELASTIC_RESTART_COUNT=1"),
             "{error}"
         );
         assert_eq!(
-            meet(&rank(1, restarted), 1, LONG, || unreachable!()).unwrap(),
+            meet(&rank(1, restarted), LONG, || unreachable!()).unwrap(),
             [1]
         );
         host.join().unwrap().unwrap();
@@ -302,7 +298,6 @@ fn a_taken_port_is_named_with_its_remedy() {
     let (_holder, port) = occupy_port();
     let error = meet(
         &member("taken", 0, 2, &over_tcp(port)),
-        1,
         LONG,
         || unreachable!(),
     );

@@ -15,6 +15,7 @@ mod reference;
 mod refusals;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;
+mod retries;
 mod shuffle;
 
 use std::fmt::Debug;
