@@ -12,7 +12,7 @@ use crate::{
 
 const PROTOCOL: Protocol = Protocol {
     name: "host group",
-    version: 1,
+    version: 2,
     max_message: 1 << 16,
 };
 
@@ -22,7 +22,6 @@ const RELEASE: Duration = Duration::from_secs(1);
 /// One rank's connections.
 #[derive(Debug)]
 pub struct HostGroup {
-    rank: usize,
     /// The ranks that have not left, in order.
     peers: Vec<(usize, Channel)>,
     /// The first that went without leaving.
@@ -70,36 +69,50 @@ impl HostGroup {
             peers.push((peer, channel));
         }
         peers.sort_by_key(|&(peer, _)| peer);
-        Ok(Self {
-            rank,
-            peers,
-            dead: None,
-        })
+        Ok(Self { peers, dead: None })
     }
 
-    /// Every rank's value, in rank order.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(
-        &mut self,
-        own: T,
-        timeout: Duration,
-    ) -> Result<Vec<T>> {
+    /// Sends `message` to every other rank.
+    pub fn tell(&self, message: &impl Serialize, timeout: Duration) {
         let deadline = Deadline::after(timeout);
-        self.tell(&own, deadline);
-        let hear = |(peer, channel): &mut (usize, Channel)| {
-            (channel.recv(deadline)).map_err(|error| absent(error, &[*peer], "answer", timeout))
-        };
-        let mut all = self
-            .peers
-            .iter_mut()
-            .map(hear)
-            .collect::<Result<Vec<T>>>()?;
-        all.insert(self.rank, own);
-        Ok(all)
+        for (_, channel) in &self.peers {
+            // A peer that has gone is noticed when its answer is due.
+            let _ = channel.send(message, deadline);
+        }
+    }
+
+    /// Puts the next message of every other rank at its index of `heard`, unless one is there. After
+    /// a failure, `heard` has all that came.
+    pub fn hear<T: DeserializeOwned>(
+        &mut self,
+        heard: &mut [Option<T>],
+        timeout: Duration,
+    ) -> Result<()> {
+        let mut deadline = Deadline::after(timeout);
+        let (mut silent, mut lost) = (Vec::new(), None);
+        for (peer, channel) in &mut self.peers {
+            if heard[*peer].is_some() {
+                continue;
+            }
+            match channel.recv(deadline) {
+                Ok(message) => heard[*peer] = Some(message),
+                Err(error) if error.kind() == ErrorKind::Timeout => silent.push(*peer),
+                Err(error) => {
+                    lost.get_or_insert(absent(error, &[*peer], "answer", timeout));
+                    deadline = Deadline::after(Duration::ZERO);
+                }
+            }
+        }
+        match lost {
+            Some(error) => Err(error),
+            None if silent.is_empty() => Ok(()),
+            None => Err(late(&silent, "answer", timeout)),
+        }
     }
 
     /// Tells the others that this rank has finished.
     pub fn leave(&self, timeout: Duration) {
-        self.tell(&(), Deadline::after(timeout));
+        self.tell(&(), timeout);
     }
 
     /// Waits until every other rank has [left](Self::leave) or died. A timeout loses nothing.
@@ -129,13 +142,6 @@ impl HostGroup {
                     false
                 }
             });
-    }
-
-    fn tell(&self, message: &impl Serialize, deadline: Deadline) {
-        for (_, channel) in &self.peers {
-            // A peer that has gone is noticed when its answer is due.
-            let _ = channel.send(message, deadline);
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use hccl::{Error, ErrorKind, Result, Runtime};
 
 /// The least buffer, which is also the default, and the most whose bytes LCCL counts correctly.
 const BUFFER_MB: [u32; 2] = [200, 2043];
-const DEFAULT_PORT: u16 = 10067;
+pub(crate) const DEFAULT_PORT: u16 = 10067;
 
 /// The options of a group. All its ranks need the same, but for the timeout.
 ///

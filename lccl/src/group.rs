@@ -50,15 +50,28 @@ pub(crate) struct Place {
     pub(crate) timeout: Duration,
 }
 
+impl Place {
+    /// The memory of [`Lccl::spare`].
+    pub(crate) fn spare(&self) -> Result<SharedBuffer<i32>> {
+        let spare = self.device.alloc(self.size + 1)?.into_shared();
+        let (api, bytes) = (self.device.api(), spare.byte_len());
+        // SAFETY: the buffer is new, and holds `bytes`.
+        let clear = || unsafe { acl::call!(api, aclrtMemset(spare.as_raw(), bytes, 0, bytes)) };
+        self.device.with_context(clear)?;
+        Ok(spare)
+    }
+}
+
 impl Lccl {
-    /// Takes charge of `raw`, which `tenure` disposes of even if this fails.
+    /// Takes charge of `raw`. It cannot fail, since the ranks have agreed that the group started.
     pub(crate) fn assemble(
         place: Place,
         raw: Raw,
         tenure: Tenure,
         topology: Topology,
         graphs: bool,
-    ) -> Result<Self> {
+        spare: SharedBuffer<i32>,
+    ) -> Self {
         let peers = match &tenure {
             Tenure::Process(_, peers) => Some(peers.clone()),
             _ => None,
@@ -66,12 +79,7 @@ impl Lccl {
         let handle = Handle::new(tenure);
         let parting = handle.parting.clone();
         let endpoint = Endpoint::new(place.device, place.rank, place.timeout, handle);
-        let spare = place.device.alloc(place.size + 1)?.into_shared();
-        let (api, bytes) = (raw.library.acl, spare.byte_len());
-        // SAFETY: the buffer is new, and holds `bytes`.
-        let clear = || unsafe { acl::call!(api, aclrtMemset(spare.as_raw(), bytes, 0, bytes)) };
-        place.device.with_context(clear)?;
-        Ok(Self {
+        Self {
             spare,
             peers,
             endpoint,
@@ -82,7 +90,7 @@ impl Lccl {
                 parallel: config::parallel(),
             },
             parting,
-        })
+        }
     }
 
     /// Takes in a communicator that another library made, such as ATB. It is never destroyed here.
@@ -115,8 +123,10 @@ impl Lccl {
             size,
             timeout,
         };
+        let spare = place.spare()?;
         let _owner = Box::new(owner);
-        Self::assemble(place, raw, Tenure::Foreign { _owner }, topology, graphs)
+        let tenure = Tenure::Foreign { _owner };
+        Ok(Self::assemble(place, raw, tenure, topology, graphs, spare))
     }
 
     /// The `LcalComm`, which is valid while `self` lives.

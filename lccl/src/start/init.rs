@@ -9,7 +9,7 @@ use std::{
 };
 
 use cann_sys::LCAL_ERROR_INTERNAL;
-use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime};
+use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime, SharedBuffer};
 
 use crate::{
     Config, Lccl, Topology, config,
@@ -44,20 +44,14 @@ impl Plan {
         })
     }
 
-    pub(super) fn place(&self, rank: usize, device: Device) -> Result<Place> {
+    pub(super) fn place(&self, rank: usize, device: Device) -> Place {
         let Self { size, timeout, .. } = *self;
-        // LCCL's destructor indexes by the rank, even after it has refused it.
-        if rank >= size {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank} in a group of {size}; ranks are numbered from 0"
-            )));
-        }
-        Ok(Place {
+        Place {
             device,
             rank,
             size,
             timeout,
-        })
+        }
     }
 
     /// LCCL loads one of its sets of kernels at a process's first init, and runs every later group
@@ -76,7 +70,7 @@ impl Plan {
         }
     }
 
-    pub(super) fn init_thread(&self, place: Place, team: Arc<Team>) -> Result<Lccl> {
+    pub(super) fn init_thread(&self, place: Place, team: &Arc<Team>) -> Result<Raw> {
         let init = || {
             self.choose_kernels()?;
             let uid = CString::new(team.uid()).map_err(Error::other)?;
@@ -93,8 +87,7 @@ impl Plan {
                 outcome.map(|()| raw).map_err(|error| place.blame(error))
             };
             let wait = move || place.device.detached(name, place.timeout, call);
-            let raw = self.detached(place, name, move || waiting.fail_together(wait))?;
-            self.finish(place, raw, Tenure::Thread(team))
+            self.detached(place, name, move || waiting.fail_together(wait))
         };
         init().map_err(|error| place.blame(error))
     }
@@ -123,7 +116,13 @@ impl Plan {
         })
     }
 
-    pub(super) fn finish(&self, place: Place, raw: Raw, tenure: Tenure) -> Result<Lccl> {
+    pub(super) fn finish(
+        &self,
+        place: Place,
+        raw: Raw,
+        tenure: Tenure,
+        spare: SharedBuffer<i32>,
+    ) -> Lccl {
         // SAFETY: the communicator is new, and `tenure` keeps it.
         let found = unsafe { Topology::of(raw) }.map(|(_, topology)| topology);
         // A library that cannot tell may be on PCIe wherever it would start on it.
@@ -133,7 +132,7 @@ impl Plan {
                 .with_pcie(!a3 && place.size == 2)
                 .with_deterministic(config::deterministic())
         });
-        Lccl::assemble(place, raw, tenure, topology, self.config.graphs)
+        Lccl::assemble(place, raw, tenure, topology, self.config.graphs, spare)
     }
 
     fn detached<R: Send + 'static>(

@@ -3,12 +3,12 @@
 
 use std::{process, sync::OnceLock, time::Duration};
 
-use hccl::{Error, ErrorKind, HostGroup, Result};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use hccl::{Device, Error, ErrorKind, HostGroup, Result, SharedBuffer};
+use serde::{Deserialize, Serialize};
 
-use super::{init::Plan, port::Claim, random};
+use super::{init::Plan, port::Claim, random, verdict::Ranks};
 use crate::{
-    Lccl, config,
+    Config, Lccl, config,
     group::Place,
     handle::{Peers, Team, Tenure},
 };
@@ -83,95 +83,93 @@ fn are_threads(ranks: &[Hello]) -> Result<bool> {
     Ok(threads && ranks.len() > 1)
 }
 
-/// A rank's failure, as its peers hear of it.
-#[derive(Serialize, Deserialize)]
-enum Failure {
-    Unsupported(String),
-    Unavailable(String),
-    Other(String),
+/// A rank that has done all that it can alone.
+pub(super) struct Ready {
+    plan: Plan,
+    place: Place,
+    hello: Hello,
+    spare: SharedBuffer<i32>,
 }
 
-/// Gives every rank the values of all, or else a failure: its own, or that of the first that had one.
-fn agree<T: Serialize + DeserializeOwned>(
-    peers: &mut HostGroup,
-    own: Result<T>,
-    timeout: Duration,
-) -> Result<Vec<T>> {
-    let own = match own {
-        Ok(value) => Ok::<T, Failure>(value),
-        Err(error) => {
-            let failure = match error.kind() {
-                ErrorKind::Unsupported => Failure::Unsupported,
-                ErrorKind::Unavailable => Failure::Unavailable,
-                _ => Failure::Other,
-            };
-            // It is sent at once, and the answers do not matter.
-            let _ = peers.all_gather(Err::<T, _>(failure(error.to_string())), Duration::ZERO);
-            return Err(error);
-        }
-    };
-    let heard = |(rank, outcome): (usize, Result<T, Failure>)| {
-        outcome.map_err(|failure| {
-            let (kind, cause) = match failure {
-                Failure::Unsupported(cause) => (ErrorKind::Unsupported, cause),
-                Failure::Unavailable(cause) => (ErrorKind::Unavailable, cause),
-                Failure::Other(cause) => (ErrorKind::Disconnected, cause),
-            };
-            Error::new(kind, format!("rank {rank} could not start: {cause}"))
-        })
-    };
-    (peers
-        .all_gather(own, timeout)?
-        .into_iter()
-        .enumerate()
-        .map(heard))
-    .collect()
-}
-
-impl Plan {
-    /// Meets the other ranks under `name`, and starts the group as suits where they are.
-    pub(super) fn join(&self, place: Place, name: String) -> Result<Lccl> {
-        let Place {
-            rank,
-            size,
-            timeout,
-            ..
-        } = place;
-        let join = || {
-            let hello = Hello::new(self, place)?;
-            let meet = move || {
-                let mut peers = HostGroup::meet(&name, rank, size, timeout).map_err(with_remedy)?;
-                Ok((peers.all_gather(hello, timeout)?, peers))
-            };
-            let patience = timeout.saturating_mul(2).saturating_add(MARGIN);
-            let (ranks, mut peers) = (place.device).detached("meeting", patience, meet)?;
-            if are_threads(&ranks)? {
-                self.config.check_for_threads(size)?;
-                return self.init_thread(place, Team::of(ranks[0].team));
-            }
-            let claim = (self.choose_kernels()).and_then(|()| {
-                (rank == 0)
-                    .then(|| Claim::new(self.config.domain))
-                    .transpose()
-            });
-            let domain = |claim: &Option<Claim>| claim.as_ref().map_or(0, |claim| claim.domain);
-            let offer = claim.as_ref().map(domain).map_err(Error::clone);
-            let made = self.init_process(place, agree(&mut peers, offer, timeout)?[0]);
-            drop(claim);
-            agree(
-                &mut peers,
-                made.as_ref().map(drop).map_err(Error::clone),
-                timeout,
-            )?;
-            let owned = made?;
-            self.finish(
+impl Ready {
+    pub(super) fn new(rank: usize, size: usize, device: Device, config: &Config) -> Result<Self> {
+        let prepare = || {
+            let plan = Plan::new(size, config)?;
+            let place = plan.place(rank, device);
+            Ok(Self {
+                hello: Hello::new(&plan, place)?,
+                spare: place.spare()?,
+                plan,
                 place,
-                owned.raw,
-                Tenure::Process(owned, Peers::new(peers.into())),
-            )
+            })
         };
-        join().map_err(|error| place.blame(error))
+        prepare().map_err(|error: Error| error.on_device(device.logical_id()))
     }
+
+    fn start(self, name: String) -> Result<Lccl> {
+        let Self {
+            plan,
+            place,
+            hello,
+            spare,
+        } = self;
+        let greet = move || {
+            let mut ranks = meet(&name, place.rank, place.size, place.timeout)?;
+            Ok((ranks.agree(Ok(hello))?, ranks))
+        };
+        let patience = place.timeout.saturating_mul(2).saturating_add(MARGIN);
+        let (hellos, mut ranks) = (place.device).detached("meeting", patience, greet)?;
+        if are_threads(&hellos)? {
+            plan.config.check_for_threads(place.size)?;
+            let team = Team::of(hellos[0].team);
+            let raw = ranks.agree_on_init(|| plan.init_thread(place, &team))?;
+            return Ok(plan.finish(place, raw, Tenure::Thread(team), spare));
+        }
+        let claim = plan.choose_kernels().and_then(|()| {
+            (place.rank == 0)
+                .then(|| Claim::new(plan.config.domain))
+                .transpose()
+        });
+        let domain = |claim: &Option<Claim>| claim.as_ref().map_or(0, |claim| claim.domain);
+        let domain = ranks.agree(claim.as_ref().map(domain).map_err(Error::clone))?[0];
+        let owned = ranks.agree_on_init(|| plan.init_process(place, domain))?;
+        let raw = owned.raw;
+        let tenure = Tenure::Process(owned, Peers::new(ranks.peers.into()));
+        Ok(plan.finish(place, raw, tenure, spare))
+    }
+}
+
+/// Meets the other ranks under `name`, and starts the group as suits where they are. A rank that is
+/// not ready comes too, for up to `timeout`, to tell them why.
+pub(super) fn join(
+    name: String,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+    ready: Result<Ready>,
+) -> Result<Lccl> {
+    match ready {
+        Ok(ready) => {
+            let place = ready.place;
+            ready.start(name).map_err(|error| place.blame(error))
+        }
+        Err(error) => {
+            let error = error.on_rank(rank);
+            let ranks = meet(&name, rank, size, timeout).ok();
+            let verdict =
+                ranks.and_then(|mut ranks| ranks.agree::<Hello>(Err(error.clone())).err());
+            Err(verdict.unwrap_or(error).on_rank(rank))
+        }
+    }
+}
+
+fn meet(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Ranks> {
+    Ok(Ranks {
+        peers: HostGroup::meet(name, rank, size, timeout).map_err(with_remedy)?,
+        rank,
+        size,
+        timeout,
+    })
 }
 
 fn with_remedy(error: Error) -> Error {

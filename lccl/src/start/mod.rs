@@ -3,12 +3,27 @@
 mod init;
 mod meeting;
 mod port;
+mod verdict;
+
+use std::time::Duration;
 
 use acl::internal::run_ranks;
 use hccl::{Comm, Device, Error, ErrorKind, Launch, Result, ranktable::RankTable};
 
-use crate::{Config, Lccl, group::Place, handle::Team};
+use crate::{
+    Config, Lccl,
+    handle::{Team, Tenure},
+    topology::MAX_RANKS,
+};
 use init::Plan;
+use meeting::Ready;
+
+/// How long a rank waits to tell the others of a failure, if the runtime cannot give it a deadline,
+/// or if no other rank need ever come because they would all be refused alike.
+const BRIEF: Duration = Duration::from_secs(5);
+
+/// Stands for the host of a rank that cannot tell it.
+const UNKNOWN_HOST: i64 = 0;
 
 /// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
 /// rank order.
@@ -34,8 +49,9 @@ pub fn spawn_with<R: Send>(
     let guards = Device::lock_inits(devices, plan.timeout)?;
     let id = random()?;
     run_ranks(guards, |rank, guard, kept| {
-        let place = plan.place(rank, devices[rank])?;
-        let lccl = plan.init_thread(place, Team::of(id))?;
+        let (place, team) = (plan.place(rank, devices[rank]), Team::of(id));
+        let raw = plan.init_thread(place, &team)?;
+        let lccl = plan.finish(place, raw, Tenure::Thread(team), place.spare()?);
         drop(guard);
         *kept = Some(lccl.endpoint.clone());
         body(lccl)
@@ -54,28 +70,24 @@ impl Lccl {
     /// Like [`from_env`](Self::from_env), with options.
     pub fn from_env_with(config: &Config) -> Result<Self> {
         let launch = Launch::from_env()?;
-        let timeout = Plan::new(launch.size(), config)?.timeout;
-        let table = (launch.rank_table()).map(|path| RankTable::wait_for(path, timeout));
-        let table = table.transpose()?;
-        let entry = table.as_ref().and_then(|table| table.rank(launch.rank()));
-        let device = match (entry, &Device::all()?[..]) {
-            (_, &[only]) => only,
-            (Some(entry), _) => Device::from_physical_id(entry.physical_id())?,
-            (None, _) => Device::new(launch.local_rank())?,
-        };
-        Self::from_launch(&launch, device, config)
+        Self::launched(&launch, device_of(&launch, config), config)
     }
 
     /// Like [`from_env_with`](Self::from_env_with), on a device of your choice.
     pub fn from_launch(launch: &Launch, device: Device, config: &Config) -> Result<Self> {
-        let plan = Plan::new(launch.size(), config)?;
-        let place = plan.place(launch.rank(), device)?;
-        plan.join_through(place, |own| launch.all_gather(plan.timeout, own))
+        Self::launched(launch, Ok(device), config)
+    }
+
+    fn launched(launch: &Launch, device: Result<Device>, config: &Config) -> Result<Self> {
+        let all_gather = |timeout, own| launch.all_gather(timeout, own);
+        join_through(launch.rank(), launch.size(), device, config, all_gather)
     }
 
     /// Makes a group of the ranks of `comm`, with the same numbers and devices. Every rank calls it.
     ///
     /// In a job of several hosts, pass a [sub-group](Comm::sub_group) that lies within one.
+    ///
+    /// If any rank cannot start, all get an error of the same kind, and `comm` stays usable.
     ///
     /// ```
     /// use hccl::{Collectives, ErrorKind};
@@ -92,14 +104,14 @@ impl Lccl {
     /// # Ok::<(), hccl::Error>(())
     /// ```
     pub fn from_comm(comm: &Comm, config: &Config) -> Result<Self> {
-        let plan = Plan::new(comm.size(), config)?;
-        plan.join_through(plan.place(comm.rank(), comm.device())?, |own| {
-            let stream = comm.device().new_stream()?;
-            stream.set_timeout(plan.timeout);
-            let mut all = stream.zeros::<i64>(own.len() * comm.size())?;
-            comm.all_gather(&stream, &stream.upload(&own)?, &mut all)?;
-            Ok(stream.download(&all)?.as_chunks().0.to_vec())
-        })
+        let all_gather = |timeout, own| comm.all_gather_words(timeout, own);
+        join_through(
+            comm.rank(),
+            comm.size(),
+            Ok(comm.device()),
+            config,
+            all_gather,
+        )
     }
 
     /// Joins the `size` ranks on this host that have the config's [domain](Config::with_domain). It
@@ -128,9 +140,25 @@ impl Lccl {
     )]
     pub fn from_rank(rank: usize, size: usize, device: Device, config: &Config) -> Result<Self> {
         let domain = config.domain.unwrap_or(0);
-        let plan = Plan::new(size, &config.clone().with_domain(domain))?;
-        let name = format!("lccl/port-{}", port::of(domain)?);
-        plan.join(plan.place(rank, device)?, name)
+        let config = config.clone().with_domain(domain);
+        // LCCL's destructor indexes by the rank, even after it has refused it.
+        if rank >= size {
+            return Err(Error::invalid(format!(
+                "there is no rank {rank} in a group of {size}; ranks are numbered from 0"
+            )));
+        }
+        check_size(size, &config)?;
+        let port = port::of(domain);
+        let name = format!(
+            "lccl/port-{}",
+            port.clone().unwrap_or(port::by_default(domain))
+        );
+        let ready = port.and_then(|_| Ready::new(rank, size, device, &config));
+        let timeout = match ready.as_ref().map_err(Error::kind) {
+            Err(ErrorKind::InvalidInput | ErrorKind::Unsupported) => config.timeout()?.min(BRIEF),
+            _ => config.timeout()?,
+        };
+        meeting::join(name, rank, size, timeout, ready)
     }
 
     /// Makes all ranks of a group in this process: rank `i` on `devices[i]`.
@@ -146,27 +174,56 @@ impl Lccl {
     }
 }
 
-impl Plan {
-    /// Joins ranks that can already talk. `all_gather` gives each the host and a random number of all.
-    fn join_through(
-        &self,
-        place: Place,
-        all_gather: impl FnOnce([i64; 2]) -> Result<Vec<[i64; 2]>>,
-    ) -> Result<Lccl> {
-        let name = || meeting_name(&all_gather([host()?, random()?])?);
-        self.join(place, name().map_err(|error| place.blame(error))?)
+fn device_of(launch: &Launch, config: &Config) -> Result<Device> {
+    let timeout = config.timeout()?;
+    let table = (launch.rank_table()).map(|path| RankTable::wait_for(path, timeout));
+    let table = table.transpose()?;
+    let entry = table.as_ref().and_then(|table| table.rank(launch.rank()));
+    match (entry, &Device::all()?[..]) {
+        (_, &[only]) => Ok(only),
+        (Some(entry), _) => Device::from_physical_id(entry.physical_id()),
+        (None, _) => Device::new(launch.local_rank()),
     }
 }
 
+/// Refuses a size that no chip takes. Every rank sees that by itself, which spares the sockets of a
+/// meeting.
+fn check_size(size: usize, config: &Config) -> Result<()> {
+    if size > MAX_RANKS {
+        Plan::new(size, config)?;
+    }
+    Ok(())
+}
+
+/// Joins ranks that can already talk. `all_gather` gives each the host and a random number of all.
+/// Every rank calls it, whatever has failed, since the ranks' next calls would otherwise not match.
+fn join_through(
+    rank: usize,
+    size: usize,
+    device: Result<Device>,
+    config: &Config,
+    all_gather: impl FnOnce(Duration, [i64; 2]) -> Result<Vec<[i64; 2]>>,
+) -> Result<Lccl> {
+    check_size(size, config)?;
+    let timeout = config.timeout().unwrap_or(BRIEF);
+    let words = host().and_then(|host| Ok([host, random()?]));
+    let own = words.clone().unwrap_or([UNKNOWN_HOST, 0]);
+    let name = all_gather(timeout, own).and_then(|ranks| meeting_name(&ranks));
+    let name = name.map_err(|error| error.on_rank(rank))?;
+    let ready = (words.and(device)).and_then(|device| Ready::new(rank, size, device, config));
+    meeting::join(name, rank, size, timeout, ready)
+}
+
 fn meeting_name(ranks: &[[i64; 2]]) -> Result<String> {
-    let [host, name] = ranks[0];
-    match ranks.iter().position(|&[theirs, _]| theirs != host) {
+    let mut known = (ranks.iter().enumerate()).filter(|(_, [host, _])| *host != UNKNOWN_HOST);
+    let (first, &[host, name]) = known.next().unwrap_or((0, &ranks[0]));
+    match known.find(|(_, [theirs, _])| *theirs != host) {
         None => Ok(format!("lccl/{name:016x}")),
-        Some(rank) => Err(Error::new(
+        Some((rank, _)) => Err(Error::new(
             ErrorKind::Unsupported,
             format!(
-                "LCCL works within one host, and ranks 0 and {rank} are on two; use HCCL, or \
-                 `Lccl::from_comm` on a sub-group for each host"
+                "LCCL works within one host, and ranks {first} and {rank} are on two; use HCCL, \
+                 or `Lccl::from_comm` on a sub-group for each host"
             ),
         )),
     }

@@ -13,7 +13,7 @@ use std::{
 
 use hccl::{Error, ErrorKind, Result};
 
-use crate::config::base_port;
+use crate::config::{DEFAULT_PORT, base_port};
 
 /// Where to look for a free domain: above the few that ATB's users number from 0.
 const SPARE_DOMAINS: Range<u16> = 1000..2000;
@@ -26,6 +26,11 @@ pub(super) fn of(domain: u16) -> Result<u16> {
         ))),
         port => Ok(port),
     }
+}
+
+/// The port of `domain` on ranks that do not set `LCAL_COMM_ID`.
+pub(super) fn by_default(domain: u16) -> u16 {
+    DEFAULT_PORT.wrapping_add(domain)
 }
 
 /// A domain whose port was free, and which no other group of ours takes while this lives.

@@ -11,3 +11,4 @@ mod refusals;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;
 mod start;
+mod verdicts;

@@ -98,7 +98,9 @@ fn an_init_that_does_not_return_is_left_behind() {
 
 #[test]
 fn bad_places_and_options() {
-    let start = |rank, size, config: Config| Lccl::from_rank(rank, size, device(0), &config);
+    let start = |rank, size, config: Config| {
+        Lccl::from_rank(rank, size, device(0), &config.with_timeout(SHORT))
+    };
     assert_fails(
         start(2, 2, config()),
         InvalidInput,
@@ -243,7 +245,7 @@ fn variables_that_lccl_would_ignore_or_fail_on() {
             Unsupported,
             "LCCL_DETERMINISTIC for ranks that are threads",
         );
-        let outcome = Lccl::from_rank(1, 2, device(1), &config());
+        let outcome = Lccl::from_rank(1, 2, device(1), &config().with_timeout(SHORT));
         assert_fails(outcome, InvalidInput, "takes only 127.0.0.1:PORT");
     });
 }

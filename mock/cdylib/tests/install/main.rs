@@ -1,6 +1,7 @@
 //! The mock as an install, its clients in other languages, and the matrix of chips and releases.
 
 mod clients;
+mod fallback;
 mod layout;
 mod matrix;
 
