@@ -112,7 +112,7 @@ impl Endpoint {
     }
 
     /// The context that it is tied to, if it is.
-    pub fn context(&self) -> Option<&Arc<Context>> {
+    fn context(&self) -> Option<&Arc<Context>> {
         self.health.context.as_ref()
     }
 

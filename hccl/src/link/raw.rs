@@ -19,7 +19,12 @@ use cann_sys::{HcclCommConfig, HcclPrepareConfig};
 use parking_lot::Mutex;
 
 use super::{LinkBuilder, Region};
-use crate::{Error, ErrorKind, Result, net::Deadline, ranktable::RankTable};
+use crate::{
+    Error, ErrorKind, Result,
+    comm::names::{Name, Request, Source},
+    net::Deadline,
+    ranktable::RankTable,
+};
 
 /// How often a blocking call's caller looks whether to go on waiting.
 const LOOK_UP: Duration = Duration::from_millis(10);
@@ -84,6 +89,7 @@ pub(super) struct RawComm {
     handle: Handle,
     /// `None` once it is destroyed.
     bound: Option<Vec<Region>>,
+    name: Option<Name>,
 }
 
 impl RawComm {
@@ -111,11 +117,13 @@ impl RawComm {
             config.hcclRdmaServiceLevel = level.into();
         }
         let turn = device.lock_init(options.timeout)?;
+        let (request, timeout) = (Request::new(name.into(), Source::Local), options.timeout);
         let context = device.link_context()?;
         let comm = exclusively_in(
             &context.clone(),
             "HcclCommInitClusterInfoMemConfig",
             move || {
+                let name = Name::claim(device, request, timeout)?;
                 let (_turn, mut comm) = (turn, ptr::null_mut());
                 // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
                 unsafe {
@@ -134,6 +142,7 @@ impl RawComm {
                     context,
                     handle: Handle::new(comm),
                     bound: Some(Vec::new()),
+                    name: Some(name.made()),
                 })
             },
         )?;
@@ -225,7 +234,7 @@ impl Resource for RawComm {
     }
 
     fn destroy(&mut self) -> Result<()> {
-        let Some(bound) = self.bound.take() else {
+        let Some((bound, name)) = self.bound.take().zip(self.name.take()) else {
             return Ok(());
         };
         let (api, comm) = (self.device.api(), self.handle);
@@ -235,8 +244,11 @@ impl Resource for RawComm {
             for region in kept.iter() {
                 region.registration().unbind(comm)?;
             }
+            let hccl_name = |name: &str| CString::new(name).map_err(Error::other);
             // SAFETY: no work is queued, nothing is bound, and nothing uses `comm` again.
-            unsafe { call!(api, HcclCommDestroy(comm.raw())) }?;
+            name.destroy(hccl_name, || unsafe {
+                call!(api, HcclCommDestroy(comm.raw()))
+            })?;
             Ok(mem::ManuallyDrop::into_inner(kept))
         });
         destroyed.map(drop)

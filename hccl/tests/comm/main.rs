@@ -8,12 +8,14 @@ mod foreign;
 mod futures;
 mod graphs;
 mod groups;
+mod names;
 mod process;
 mod property;
 mod reference;
 mod refusals;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;
+mod retries;
 mod shuffle;
 
 use std::fmt::Debug;

@@ -24,7 +24,9 @@ use crate::{
     error::{Fail, Result},
     faults::{self, Faults},
     handle::Handles,
-    hccl::{Communicator, config, invalid, refresh_device, runtime, table::Table},
+    hccl::{
+        Communicator, config, dispatchers::Taken, invalid, refresh_device, runtime, table::Table,
+    },
     platform::Chip,
     settings::{settings, variable},
     trace,
@@ -118,7 +120,8 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
     });
     trace::linked(&service);
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
-    handle.put(LINKS.insert(service).ok_or_else(full)?)
+    let context = Taken::new(&service.name);
+    handle.put(context.give_to(LINKS.insert(service).ok_or_else(full)?))
 }
 
 /// By rank, the index of its super pod, if the table lists one.

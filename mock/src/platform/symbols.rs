@@ -41,6 +41,8 @@ fn first_release(call: &str) -> Release {
         | "aclrtValueWrite"
         | "aclsysGetVersionNum"
         | "aclsysGetVersionStr"
+        | "DestroyDispatcherCtx"
+        | "FindDispatcherByCommId"
         | "HcclAlltoAllVC"
         | "HcclBatchGet"
         | "HcclBatchPut"
