@@ -9,7 +9,7 @@ use std::{
 };
 
 use acl::internal::Endpoint;
-use hccl::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer};
+use hccl::{Device, Error, Result, Runtime, SharedBuffer};
 
 use crate::{
     Kernel, Topology, config,

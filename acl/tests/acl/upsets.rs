@@ -37,7 +37,7 @@ fn a_follower_does_not_vouch_for_work_that_was_aborted() -> Result<()> {
     follower.wait_event(&event)?;
     aborted.abort()?;
     drop(gate);
-    follower.synchronize()?;
+    fails(follower.synchronize(), Poisoned, "aborted");
     fails(host.as_slice(), Poisoned, "aborted");
     fails(event.synchronize(), Poisoned, "aborted");
     assert!(is_kept(&count));

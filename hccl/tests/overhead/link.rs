@@ -42,16 +42,18 @@ fn neighbours_are_merged_and_batches_are_full() -> Result<()> {
     LazyLock::force(&VENDOR_CALLS);
     let [end, _peer] = ends(1, 1024)?;
     let region = end.link.remote_region("kv")?;
-    // The batch call, and the queries for the context and the capture.
-    let batches = |count: usize, place: fn(usize) -> usize| {
+    let calls = |count: usize, place: fn(usize) -> usize| {
         let extents = (0..count).map(move |block| Extent::new(block, place(block), 1));
         let (_, calls) = cost(|| {
             end.link
                 .put(&end.memory, &region, extents.clone())
                 .map(drop)
         });
-        calls / ROUNDS / 3
+        calls / ROUNDS
     };
+    // A batch and the event behind the last are each one call, beside one that asks for the
+    // capture, and three that enter and leave the link's context.
+    let batches = |count, place| calls(count, place) / 5 - 1;
     assert_eq!(batches(1024, |block| block), 1);
     assert_eq!(batches(256, |block| 1023 - block), 1);
     assert_eq!(batches(257, |block| 1023 - block), 2);

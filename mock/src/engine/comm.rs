@@ -22,6 +22,7 @@ use crate::{
     faults::{self, Faults},
     memory::{Peer, Pin, Span, keep_while},
     os::{self, ProcessId},
+    settings::settings,
     stream::{Stream, Task},
     trace,
 };
@@ -111,7 +112,8 @@ impl Comm {
     #[inline]
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
-        if self.identity.on_ai_cpu && !stream.health.stops.load(Relaxed) {
+        // By default the context is left as it is, since other tests may share it.
+        if self.identity.on_ai_cpu && settings().as_hardware {
             stream.health.stops.store(true, SeqCst);
         }
         let mut op = Op::new(self, action);

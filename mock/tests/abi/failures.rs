@@ -221,7 +221,7 @@ fn a_rank_that_leaves_or_aborts_fails_those_who_wait_for_it() {
             me.send(&x, 1);
             ok!(aclrtStreamAbort(me.stream.0));
             drop(gate);
-            fails(me.stream.sync(), ACL_ERROR_RT_STREAM_ABORT, &[]);
+            me.stream.sync().unwrap();
         } else {
             me.recv(&x, 0);
             fails(me.stream.sync(), LOST, &["rank 0 gave up Send", "aborted"]);

@@ -195,6 +195,7 @@ fn an_abort_drops_the_queued_work() {
     fill(&stream, &x, 1);
     ok!(aclrtStreamAbort(stream.0));
     drop(gate);
-    fails(stream.sync(), ACL_ERROR_RT_STREAM_ABORT, &["aborted"]);
-    assert_eq!(x.read(), [0]);
+    assert_eq!((stream.sync(), x.read()), (Ok(()), vec![0]));
+    fill(&stream, &x, 2);
+    assert_eq!((stream.sync(), x.read()), (Ok(()), vec![0x0202_0202]));
 }
