@@ -5,6 +5,7 @@
 #define HcclAlltoAll unused_all_to_all
 #define HcclBroadcast unused_broadcast
 #define HcclScatter unused_scatter
+#define OWN_MEMCPY
 #include "../../hccl/tests/overhead/idle.c"
 #undef aclGetRecentErrMsg
 #undef aclrtMemsetAsync

@@ -16,17 +16,16 @@ use crate::{
 };
 
 pub(super) fn install(api: &mut Api) {
-    api.HcclCommSuspend(|comm| set_suspended(comm, true));
-    api.HcclCommResume(|comm| set_suspended(comm, false));
+    api.HcclCommResume(resume);
 }
 
-fn set_suspended(handle: HcclComm, suspended: bool) -> Result {
+fn resume(handle: HcclComm) -> Result {
     match Service::link(handle) {
-        Some(link) => link.is_suspended.store(suspended, Relaxed),
-        None => {
-            let comm = &Communicator::get(handle)?.comm;
-            comm.is_suspended.store(suspended, Relaxed);
-        }
+        Some(link) => link.is_suspended.store(false, Relaxed),
+        None => Communicator::get(handle)?
+            .comm
+            .is_suspended
+            .store(false, Relaxed),
     }
     Ok(())
 }
