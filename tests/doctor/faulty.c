@@ -1,13 +1,14 @@
 /* A CANN for one rank, on which all-reduce works and other calls go wrong in different ways. */
 #define aclGetRecentErrMsg unused_message
+#define aclrtMemcpy unused_copy
 #define aclrtMemsetAsync unused_fill
 #define HcclAllReduce unused_all_reduce
 #define HcclAlltoAll unused_all_to_all
 #define HcclBroadcast unused_broadcast
 #define HcclScatter unused_scatter
-#define OWN_MEMCPY
 #include "../../hccl/tests/overhead/idle.c"
 #undef aclGetRecentErrMsg
+#undef aclrtMemcpy
 #undef aclrtMemsetAsync
 #undef HcclAllReduce
 #undef HcclAlltoAll

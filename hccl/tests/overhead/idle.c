@@ -26,9 +26,7 @@ aclError aclrtDestroyContext(aclrtContext made) DONE(free(made))
 
 aclError aclrtMalloc(void **address, size_t size, aclrtMemMallocPolicy policy) DONE(*address = malloc(size))
 aclError aclrtFree(void *address) DONE(free(address))
-#ifndef OWN_MEMCPY
 aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind) DONE()
-#endif
 aclError aclrtMemsetAsync(void *to, size_t room, int32_t byte, size_t count, aclrtStream stream) DONE()
 aclError aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind,
                           aclrtStream stream) DONE()
