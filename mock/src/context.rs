@@ -146,7 +146,6 @@ impl Context {
             Some((context, _)) => {
                 drop(defaults);
                 context.destroy()?;
-                DeviceHealth::of(device).recover();
             }
             None => {}
         }
@@ -164,6 +163,11 @@ impl Context {
         }
         if CURRENT.get() == Some(self) {
             CURRENT.set(None);
+        }
+        // Any context keeps the device open, so a reset alone may not clear its fault.
+        let others = CONTEXTS.filter(|state| state.device == self.device);
+        if others.is_empty() {
+            DeviceHealth::of(self.device).recover();
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -26,6 +27,16 @@ use crate::{
 const MONITOR_INTERVAL: Duration = Duration::from_secs(1);
 
 static DEVICES: [DeviceHealth; MAX_DEVICES as usize] = [const { DeviceHealth::new() }; _];
+
+/// What a call that connects to peers returns for `cause`, which is a peer's doing. Hardware learns
+/// nothing of it, and waits until the deadline.
+pub(crate) fn missed_at(deadline: Instant, cause: Fail) -> Fail {
+    if !settings().as_hardware {
+        return cause;
+    }
+    thread::sleep(deadline.saturating_duration_since(Instant::now()));
+    Fail::hccl(HcclResult::HCCL_E_TIMEOUT, "connecting timed out")
+}
 
 /// The first of some failures. While there is none, asking takes no lock.
 #[derive(Default)]
@@ -91,9 +102,10 @@ impl ContextHealth {
     }
 
     /// Whether a wait ends with success before its work has, as on a 310P after any fault.
+    #[inline]
     pub(crate) fn gives_up_waits(&self) -> bool {
-        settings().chip == Chip::P310
-            && self.device.has_faulted.load(SeqCst)
+        self.device.has_faulted.load(SeqCst)
+            && settings().chip == Chip::P310
             && self.stops.load(SeqCst)
     }
 }
@@ -126,10 +138,13 @@ impl DeviceHealth {
     }
 
     /// Leaves the report of a failed task for the host to read.
-    pub(crate) fn report(&self, stream: Arc<Stream>, cause: Fail) {
+    pub(crate) fn report(&self, stream: Arc<Stream>, position: u64, cause: Fail) {
         // Nothing says which faults the firmware logs, so the mock logs only an AI Core's.
         let is_logged = cause.code() == ACL_ERROR_RT_AICORE_EXCEPTION;
-        self.unread.lock().push(Report {
+        // Under the lock, or reading an earlier report of the stream would show this task as done.
+        let mut unread = self.unread.lock();
+        stream.await_report(position);
+        unread.push(Report {
             stream,
             cause,
             due: is_logged.then(|| Instant::now() + MONITOR_INTERVAL),
@@ -137,21 +152,29 @@ impl DeviceHealth {
     }
 
     /// Reads all reports, as a synchronize does while it waits.
+    #[inline]
     pub(crate) fn read_reports(&self) {
-        self.read(|_| true);
+        if settings().as_hardware {
+            self.read(|_| true);
+        }
     }
 
     /// Reads the reports that the monitor thread would have read by now.
+    #[inline]
     pub(crate) fn read_logged_reports(&self) {
-        self.read(|report| report.due.is_some_and(|due| due <= Instant::now()));
+        if settings().as_hardware {
+            self.read(|report| report.due.is_some_and(|due| due <= Instant::now()));
+        }
     }
 
+    /// Reads all reports, in order, of each stream that has one due.
+    #[cold]
     fn read(&self, is_due: impl Fn(&Report) -> bool) {
-        if !settings().as_hardware {
-            return;
-        }
         let mut unread = self.unread.lock();
-        for Report { stream, cause, .. } in unread.extract_if(.., |report| is_due(report)) {
+        let due = unread.iter().filter(|report| is_due(report));
+        let streams: Vec<_> = due.map(|report| report.stream.id).collect();
+        let reports = unread.extract_if(.., |report| streams.contains(&report.stream.id));
+        for Report { stream, cause, .. } in reports {
             self.has_faulted.store(true, SeqCst);
             if matches!(
                 cause.code(),
@@ -163,9 +186,10 @@ impl DeviceHealth {
         }
     }
 
-    /// Clears a fault of the whole device, as a reset or a device abort does.
+    /// Clears a fault of the whole device, as closing it or aborting its tasks does.
     pub(crate) fn recover(&self) {
         self.read_reports();
+        self.has_faulted.store(false, SeqCst);
         let _ = self.failure.take();
     }
 }

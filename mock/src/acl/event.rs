@@ -32,8 +32,7 @@ pub(super) fn install(api: &mut Api) {
 }
 
 fn create(event: Out<aclrtEvent>, flags: u32, style: Style) -> Result {
-    let timed = flags & ACL_EVENT_TIME_LINE != 0;
-    event.put(Event::create(Context::current()?, timed, style)?)
+    event.put(Event::create(Context::current()?, flags, style)?)
 }
 
 fn query(event: aclrtEvent, status: Out<aclrtEventRecordedStatus>) -> Result {

@@ -17,8 +17,10 @@ use super::{
 use crate::{
     error::{Fail, Result},
     faults,
+    health::missed_at,
     memory::heap,
     os::{self, Offer, ProcessId, Reply},
+    settings::settings,
 };
 
 /// The size of a group's file. It is sparse, and leaves room for sub-groups.
@@ -49,6 +51,7 @@ impl Comm {
     /// Waits for all `size` ranks. Failures have HCCL's codes.
     ///
     /// A rank that has already failed passes its failure as `identity`, and the others fail with it.
+    /// In hardware mode it never meets them, so they go on waiting.
     pub(crate) fn join(
         meeting: &Meeting<'_>,
         rank: u32,
@@ -66,10 +69,19 @@ impl Comm {
             ));
         }
         let identity = identity.and_then(|identity| faults::strike_init(rank).map(|()| identity));
+        if let Err(own) = &identity
+            && settings().as_hardware
+        {
+            return Err(own.clone());
+        }
         let deadline = Instant::now() + meeting.timeout;
         let seated = take_seat(meeting, rank, size, identity.as_ref().err(), deadline);
-        let (region, offer) =
-            seated.map_err(|fail| identity.as_ref().err().cloned().unwrap_or(fail))?;
+        let (region, offer) = seated.map_err(|fail| match &identity {
+            Err(own) => own.clone(),
+            // The host refused the mock something, which no device would hide.
+            Ok(_) if fail.code() == HcclResult::HCCL_E_SYSCALL.0 as i32 => fail,
+            Ok(_) => missed_at(deadline, fail),
+        })?;
         let formed =
             identity.and_then(|identity| wait(&region, meeting, rank, deadline).map(|()| identity));
         match formed {
@@ -202,16 +214,6 @@ fn died(region: &Region, rank: u32) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_REMOTE, message)
 }
 
-/// HCCL tells all ranks if they disagree. One that dies or fails is only missed at the timeout.
-fn as_seen_by_peers(cause: Fail, deadline: Instant) -> Fail {
-    if !crate::settings::settings().as_hardware || cause.code() == HcclResult::HCCL_E_PARA.0 as i32
-    {
-        return cause;
-    }
-    std::thread::sleep(deadline.saturating_duration_since(Instant::now()));
-    Fail::hccl(HcclResult::HCCL_E_TIMEOUT, "the group did not form in time")
-}
-
 fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) -> Result {
     let (header, size) = (region.header(), region.size);
     let process = |rank| ProcessId(region.seat(rank).process.load(SeqCst));
@@ -223,7 +225,7 @@ fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) ->
         if formed() {
             return Ok(());
         }
-        failure.map_err(|cause| as_seen_by_peers(cause, deadline))?;
+        failure.map_err(|cause| missed_at(deadline, cause))?;
         header.bell.sleep(
             ticket,
             SLICE.min(deadline.saturating_duration_since(Instant::now())),

@@ -88,7 +88,8 @@ fn read_root_info(info: &HcclRootInfo) -> Option<(ProcessId, String)> {
     ))
 }
 
-/// Joins a group. If anything is wrong with this rank, the others hear of it.
+/// Joins a group. If anything is wrong with this rank, the others hear of it, except in hardware
+/// mode.
 fn join(
     name: &str,
     root: Option<ProcessId>,

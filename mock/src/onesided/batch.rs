@@ -98,7 +98,10 @@ fn enqueue(
     stream: aclrtStream,
 ) -> Result {
     let service = Service::get(comm)?;
-    hccl::require_resumed(&service.is_suspended, &service)?;
+    match hccl::COMMUNICATORS.get(comm) {
+        Some(whole) => hccl::require_resumed(&whole.comm.is_suspended, &service)?,
+        None => hccl::require_resumed(&service.is_suspended, &service)?,
+    }
     let stream = hccl::stream_for(stream, service.device, &service)?;
     if count > MAX_DESCRIPTORS {
         return Err(invalid(format!(

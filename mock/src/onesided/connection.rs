@@ -18,6 +18,7 @@ use super::{
 use crate::{
     error::{Fail, Result},
     hccl::runtime,
+    health::missed_at,
     memory::{Peer, heap},
     os::{Duct, ProcessId},
 };
@@ -65,7 +66,8 @@ fn swap(
         _ => internal(format!(
             "rank {peer} died, gave up or destroyed its communicator"
         )),
-    })?;
+    });
+    let theirs = theirs.map_err(|cause| missed_at(by, cause))?;
     let other = || {
         let call = theirs
             .split(|&byte| byte == b':')
@@ -78,7 +80,7 @@ fn swap(
     };
     Ok(theirs
         .strip_prefix(name.as_bytes())
-        .ok_or_else(other)?
+        .ok_or_else(|| missed_at(by, other()))?
         .to_vec())
 }
 
@@ -94,9 +96,10 @@ impl Connection {
         let duct = Duct::meet(&name, rank < peer, deadline);
         let duct = duct.map_err(|error| runtime(Fail::os("reach another rank", error)))?;
         let duct = duct.ok_or_else(|| {
-            timed_out(format!(
+            let message = format!(
                 "rank {peer} of {service} did not connect; it needs the same name and rank table"
-            ))
+            );
+            missed_at(deadline, timed_out(message))
         })?;
         let ours = [
             heap().map_err(runtime)?.process.0,
@@ -111,9 +114,10 @@ impl Connection {
         )?;
         let [process, is_roce]: [u64; 2] = bytemuck::pod_read_unaligned(&theirs);
         if is_roce != ours[1] {
-            return Err(internal(format!(
+            let message = format!(
                 "only one of ranks {rank} and {peer} would use RoCE; see HCCL_INTRA_ROCE_ENABLE"
-            )));
+            );
+            return Err(missed_at(deadline, internal(message)));
         }
         Ok(Arc::new(Self {
             rank,
@@ -156,7 +160,10 @@ impl Connection {
             match self.heap.at(offset, bytes) {
                 Ok(Some(start)) => return Ok(start),
                 Ok(None) if self.duct.is_open() && Instant::now() < deadline => {}
-                Ok(None) => return Err(internal(format!("rank {peer} is dead or frozen"))),
+                Ok(None) => {
+                    let cause = internal(format!("rank {peer} is dead or frozen"));
+                    return Err(missed_at(deadline, cause));
+                }
                 Err(fail) => return Err(internal(fail.message())),
             }
         };

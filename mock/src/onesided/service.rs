@@ -50,6 +50,7 @@ pub(crate) struct Service {
     pub(super) on_ai_cpu: bool,
     /// How long the device waits for a peer. `None` is for ever.
     pub(super) timeout: Option<Duration>,
+    /// Only that of a [`link`](Self::link) counts. Any other has its communicator's.
     pub(crate) is_suspended: AtomicBool,
     pub(super) faults: Option<Arc<Faults>>,
     /// By rank, whether it is beyond HCCS.
@@ -210,9 +211,13 @@ impl Service {
         Ok(())
     }
 
-    /// HCCL sees only the failures that RDMA reports.
+    /// HCCL sees only the failures that RDMA reports. In hardware mode, a lost peer is not one.
     pub(crate) fn async_error(&self) -> HcclResult {
-        let has_failed = |link: &Arc<Connection>| link.is_roce && link.failure.get().is_some();
+        let is_seen = |cause: &Fail| {
+            !settings().as_hardware || cause.code() != ACL_ERROR_RT_SUSPECT_REMOTE_ERROR
+        };
+        let has_failed =
+            |link: &Arc<Connection>| link.is_roce && link.failure.get().is_some_and(is_seen);
         match self.state.lock().connections.values().any(has_failed) {
             true => HcclResult::HCCL_E_REMOTE,
             false => HcclResult::HCCL_SUCCESS,

@@ -5,6 +5,7 @@ use std::{
         Arc, Weak,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
+    thread,
     time::{Duration, Instant},
 };
 
@@ -25,6 +26,7 @@ pub(crate) static EVENTS: Handles<Event> = Handles::new(3);
 static IDS_IN_USE: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
 /// How long a recording waits for an id when none is free.
 const ID_TIMEOUT: Duration = Duration::from_secs(1);
+const ID_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// How an event was made, which decides what a stream's wait does before any recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +44,8 @@ pub(crate) struct Event {
     context: Context,
     health: Arc<ContextHealth>,
     timed: bool,
+    /// Whether a recording holds one of the device's ids.
+    needs_id: bool,
     style: Style,
     /// Held while recording, so that the numbers of recordings follow their order.
     latest: Mutex<Latest>,
@@ -75,11 +79,12 @@ impl Latest {
 }
 
 impl Event {
-    pub(crate) fn create(context: Context, timed: bool, style: Style) -> Result<aclrtEvent> {
+    pub(crate) fn create(context: Context, flags: u32, style: Style) -> Result<aclrtEvent> {
         let event = Self {
             context,
             health: context.health()?,
-            timed,
+            timed: flags & ACL_EVENT_TIME_LINE != 0,
+            needs_id: style != Style::Ex || flags & ACL_EVENT_SYNC != 0,
             style,
             latest: Mutex::default(),
             stamp: Mutex::new((0, None)),
@@ -117,7 +122,9 @@ impl Event {
     }
 
     pub(super) fn free_id(&self) {
-        self.ids_in_use().fetch_sub(1, Relaxed);
+        if self.needs_id {
+            self.ids_in_use().fetch_sub(1, Relaxed);
+        }
     }
 
     fn take_id(&self, stream: &Arc<Stream>) -> Result {
@@ -128,12 +135,18 @@ impl Event {
                 .fetch_update(Relaxed, Relaxed, raise)
                 .is_ok()
         };
-        if take() {
+        if !self.needs_id || take() {
             return Ok(());
         }
-        stream.run_until(stream.issued(), Some(ID_TIMEOUT));
-        if take() {
-            return Ok(());
+        let start = Instant::now();
+        while start.elapsed() < ID_TIMEOUT {
+            // The recordings may be on any stream of the device.
+            if stream.run_until(stream.issued(), Some(ID_POLL_INTERVAL)) {
+                thread::sleep(ID_POLL_INTERVAL);
+            }
+            if take() {
+                return Ok(());
+            }
         }
         let message = format!("{most} recordings are queued on the device, which has no more ids");
         Err(Fail::new(ACL_ERROR_RT_NO_EVENT_RESOURCE, message))
@@ -265,9 +278,12 @@ impl Stream {
                 ),
             ));
         }
-        let is_skipped = stream.is_discarded(*position)
-            && stream.looks_finished(*position)
-            && (as_hardware || !stream.stopped_before(*position));
+        stream.health.device.read_logged_reports();
+        let is_skipped = if stream.stopped_before(*position) {
+            as_hardware && stream.check_reached(*position).is_err()
+        } else {
+            stream.is_discarded(*position) && stream.looks_finished(*position)
+        };
         if is_skipped {
             return Ok(());
         }

@@ -92,9 +92,7 @@ impl Stream {
             return;
         }
         let failures = &self.failures;
-        if settings().as_hardware {
-            failures.unreported.fetch_min(position, SeqCst);
-        } else {
+        if !settings().as_hardware {
             failures.known.set(cause.clone());
         }
         let never_ends = matches!(task, Task::Comm(op) if op.comm.identity.stops_stream);
@@ -103,8 +101,13 @@ impl Stream {
         }
         if settings().as_hardware {
             let cause = Fail::new(cause.code(), format!("a task of {self} failed"));
-            self.health.device.report(self.clone(), cause);
+            self.health.device.report(self.clone(), position, cause);
         }
+    }
+
+    /// Until the host has read its report, nothing from `position` on looks finished.
+    pub(crate) fn await_report(&self, position: u64) {
+        self.failures.unreported.fetch_min(position, SeqCst);
     }
 
     /// The host has read the report of a failed task.

@@ -227,6 +227,7 @@ impl Stream {
     #[inline]
     fn enqueue(self: &Arc<Self>, mut task: Task) -> Result<u64> {
         crate::os::refuse_if_forked()?;
+        self.health.device.read_logged_reports();
         if let Err(cause) = self.check() {
             task.refuse();
             return Err(cause);

@@ -14,12 +14,14 @@ use super::{
 use crate::{
     engine::{Op, Stores},
     error::{Fail, Result},
-    memory::Span,
+    memory::{Pin, Span},
     settings::settings,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
 const BRIEF_BYTES: usize = 64 << 10;
+/// From this size, a copy or a fill pins its destination.
+const PINNED_BYTES: usize = 16 << 20;
 /// How often a task looks again when nothing would wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -142,11 +144,13 @@ impl Task {
         match self {
             Self::Copy { to, from } => {
                 from.check_live().and(to.check_live())?;
+                let _pin = pin_if_large(to)?;
                 // SAFETY: both spans are mapped, and are of one length.
                 unsafe { Stores::Cached.copy(from.host, to.host, to.bytes) };
             }
             Self::Fill { to, byte } => {
                 to.check_live()?;
+                let _pin = pin_if_large(to)?;
                 // SAFETY: the span is mapped.
                 unsafe { to.host.write_bytes(*byte, to.bytes) };
             }
@@ -273,6 +277,11 @@ impl Task {
             _ => format!("it is running {self}"),
         }
     }
+}
+
+/// A large write may outlast the wait of an abort, after which its memory may be freed.
+fn pin_if_large(span: &Span) -> Result<Option<Pin>> {
+    (span.bytes >= PINNED_BYTES).then(|| span.pin()).transpose()
 }
 
 impl fmt::Display for Task {

@@ -8,7 +8,7 @@ use std::{
 
 use cann_sys::ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
 
-use super::Stream;
+use super::{STREAMS, Stream};
 use crate::{
     error::{Fail, Result},
     settings::settings,
@@ -25,7 +25,19 @@ impl Stream {
     pub(crate) fn synchronize(self: &Arc<Self>, timeout: Option<Duration>) -> Result {
         self.refuse_if_capturing("synchronized")?;
         self.wait(self.issued(), timeout, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT)?;
+        if self.health.gives_up_waits() {
+            self.wait_for_context()?;
+        }
         self.take_failure()
+    }
+
+    /// After a fault, a 310P looks for its error on every stream of the context, with no timeout.
+    #[cold]
+    fn wait_for_context(&self) -> Result {
+        for (_, stream) in STREAMS.filter(|stream| stream.context == self.context) {
+            stream.wait(stream.issued(), None, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT)?;
+        }
+        Ok(())
     }
 
     /// Waits until the task at `target` looks finished, or fails with `timeout_code`. A failure
@@ -37,6 +49,7 @@ impl Stream {
         timeout: Option<Duration>,
         timeout_code: i32,
     ) -> Result {
+        self.health.device.read_logged_reports();
         self.health.check()?;
         let aborts = self.abort_count();
         let interval = if settings().as_hardware {
@@ -58,7 +71,7 @@ impl Stream {
             if self.abort_count() != aborts {
                 return Err(self.aborted());
             }
-            if self.looks_finished(target) || self.health.gives_up_waits() {
+            if self.looks_finished(target) || (self.health.gives_up_waits() && !self.is_default) {
                 break;
             }
             if is_empty {
