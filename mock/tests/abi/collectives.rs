@@ -266,11 +266,16 @@ fn a_group_call_turns_sends_and_receives_into_a_batch() {
 
 #[test]
 fn sub_groups_renumber_their_ranks_and_can_be_made_again() {
+    let rounds = [(); 3].map(|()| [Meeting::of(4), Meeting::of(4)]);
     group(4, |me| {
-        for _ in 0..3 {
+        for [made, destroyed] in &rounds {
             let half = me.split(7, if me.rank % 2 == 0 { &[2, 0] } else { &[3, 1] });
             assert_eq!(half.rank, u32::from(me.rank < 2));
             check_even(&half, 1100);
+            // The halves share a name, so no init may come between two destroys.
+            made.wait();
+            drop(half);
+            destroyed.wait();
         }
     });
 }

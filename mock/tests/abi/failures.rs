@@ -298,7 +298,12 @@ fn a_rank_table_forms_one_group_after_another() {
             &["on physical device 6", "physical device 7"],
         )
     });
+    // The ranks share a name, so neither may make its next before both have destroyed their last.
+    let rounds = [(); 20].map(|()| Meeting::of(2));
     threads(2, |rank| {
-        (0..20).for_each(|_| crate::collectives::check_ring(&join(rank, 6).unwrap(), 1))
+        for destroyed in &rounds {
+            crate::collectives::check_ring(&join(rank, 6).unwrap(), 1);
+            destroyed.wait();
+        }
     });
 }

@@ -9,6 +9,12 @@ pub const SUM: HcclReduceOp = HcclReduceOp::HCCL_REDUCE_SUM;
 /// No test waits for longer, in milliseconds.
 pub const DEADLINE: i32 = 30_000;
 
+pub const HARDWARE: (&str, &str) = ("HCCL_MOCK_MODE", "hardware");
+pub const DEFAULT: (&str, &str) = ("HCCL_MOCK_MODE", "default");
+pub const P310: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend310P3");
+/// The code of an AI Core's fault, which a kernel gives by returning 1.
+pub const FAULT: i32 = 507015;
+
 /// A code and its message.
 pub type Outcome = Result<(), (i32, String)>;
 
@@ -119,10 +125,43 @@ pub struct Stream(pub aclrtStream);
 
 impl Stream {
     pub fn on(device: u32) -> Self {
-        let mut stream = ptr::null_mut();
         ok!(aclrtSetDevice(device as i32));
+        Self::new()
+    }
+
+    /// In a new context, which becomes the thread's.
+    pub fn in_new_context(device: u32) -> Self {
+        ok!(aclrtCreateContext(&mut ptr::null_mut(), device as i32));
+        Self::new()
+    }
+
+    /// In the thread's context.
+    pub fn new() -> Self {
+        let mut stream = ptr::null_mut();
         ok!(aclrtCreateStream(&mut stream));
         Self(stream)
+    }
+
+    /// Sets stop mode.
+    pub fn stopping(self) -> Self {
+        ok!(aclrtSetStreamFailureMode(
+            self.0,
+            ACL_STOP_ON_FAILURE.into()
+        ));
+        self
+    }
+
+    pub fn is_idle(&self) -> Result<bool, (i32, String)> {
+        let mut status = aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY;
+        c!(aclrtStreamQuery(self.0, &mut status))?;
+        Ok(status == aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE)
+    }
+
+    /// Checks that it is still busy after a short wait.
+    #[track_caller]
+    pub fn hangs(&self) {
+        let waited = c!(aclrtSynchronizeStreamWithTimeout(self.0, 100));
+        fails(waited, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, &[]);
     }
 
     pub fn sync(&self) -> Outcome {
@@ -225,7 +264,17 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        let _ = c!(HcclCommDestroy(self.comm));
+        let destroyed = c!(HcclCommDestroy(self.comm));
+        if !thread::panicking() {
+            destroyed.unwrap();
+        }
+    }
+}
+
+impl Rank {
+    /// For a test that looks at the outcome. Dropping the rank then does nothing more.
+    pub fn destroy(&mut self) -> Outcome {
+        c!(HcclCommDestroy(self.comm)).map(|()| self.comm = ptr::null_mut())
     }
 }
 
@@ -251,19 +300,34 @@ pub fn group<T: Send>(size: u32, body: impl Fn(Rank) -> T + Sync) -> Vec<T> {
 
 /// Enqueues `body` as a kernel that touches no memory.
 pub fn kernel(stream: &Stream, body: impl Fn() -> i32 + Send + 'static) {
-    type Body = Box<dyn Fn() -> i32>;
-    unsafe extern "C" fn run(user: *mut c_void, _: *const *mut c_void) -> i32 {
-        unsafe { (*user.cast::<Body>())() }
+    launch(stream, &[], move |_| body());
+}
+
+/// Enqueues `body` as a kernel, which gets the host addresses of `buffers`.
+pub fn launch(
+    stream: &Stream,
+    buffers: &[&Buffer],
+    body: impl Fn(*const *mut c_void) -> i32 + Send + 'static,
+) {
+    type Body = Box<dyn Fn(*const *mut c_void) -> i32>;
+    unsafe extern "C" fn run(user: *mut c_void, host: *const *mut c_void) -> i32 {
+        unsafe { (*user.cast::<Body>())(host) }
     }
     unsafe extern "C" fn release(user: *mut c_void) {
         drop(unsafe { Box::from_raw(user.cast::<Body>()) });
     }
     let user = Box::into_raw(Box::new(Box::new(body) as Body)).cast();
+    let accesses = Vec::from_iter(buffers.iter().map(|buffer| hcclMockAccess {
+        addr: buffer.at,
+        size: 4 * buffer.len as u64,
+        reads: 1,
+        writes: 1,
+    }));
     ok!(hcclMockLaunchKernel(
         stream.0,
         c"test".as_ptr(),
-        ptr::null(),
-        0,
+        accesses.as_ptr(),
+        accesses.len() as u32,
         Some(run),
         Some(release),
         user
@@ -286,23 +350,45 @@ pub fn event() -> aclrtEvent {
     event
 }
 
+/// A new event, behind the work so far.
+pub fn record(stream: &Stream) -> aclrtEvent {
+    let event = event();
+    ok!(aclrtRecordEvent(event, stream.0));
+    event
+}
+
+pub fn is_complete(event: aclrtEvent) -> Result<bool, (i32, String)> {
+    let mut status = aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
+    c!(aclrtQueryEventStatus(event, &mut status))?;
+    Ok(status == aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE)
+}
+
+pub fn current_context() -> aclrtContext {
+    let mut context = ptr::null_mut();
+    ok!(aclrtGetCurrentContext(&mut context));
+    context
+}
+
 /// Makes later work on `then` wait for the work so far on `first`.
 pub fn order(first: &Stream, then: &Stream) {
-    let event = event();
-    ok!(aclrtRecordEvent(event, first.0));
+    let event = record(first);
     ok!(aclrtStreamWaitEvent(then.0, event));
     ok!(aclrtDestroyEvent(event));
 }
 
 /// Enqueues setting every byte.
 pub fn fill(stream: &Stream, buffer: &Buffer, byte: i32) {
-    ok!(aclrtMemsetAsync(
+    try_fill(stream, buffer, byte).unwrap();
+}
+
+pub fn try_fill(stream: &Stream, buffer: &Buffer, byte: i32) -> Outcome {
+    c!(aclrtMemsetAsync(
         buffer.at,
         4 * buffer.len,
         byte,
         4 * buffer.len,
         stream.0
-    ));
+    ))
 }
 
 /// Enqueues a copy.

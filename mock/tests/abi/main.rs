@@ -5,14 +5,21 @@
 #[macro_use]
 mod harness;
 mod collectives;
+mod contexts;
 mod failures;
 mod faults;
 mod graphs;
 mod hccd;
+mod limits;
 mod names;
 mod onesided;
 mod platforms;
 mod processes;
 #[path = "../../../cann-sys/tests/relaunch/mod.rs"]
 mod relaunch;
+mod reports;
+mod reuse;
 mod runtime;
+mod silence;
+mod stop_mode;
+mod values;

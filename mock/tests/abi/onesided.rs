@@ -9,11 +9,11 @@ use cann_sys::{HcclResult as R, *};
 
 use crate::harness::*;
 
-const HOST_EXPANSION: u32 = 1;
-const AI_CPU_EXPANSION: u32 = 2;
+pub const HOST_EXPANSION: u32 = 1;
+pub const AI_CPU_EXPANSION: u32 = 2;
 
 /// A rank of a table of one server, whose rank is its card.
-fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i32, String)> {
+pub fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i32, String)> {
     let device = |rank| format!(r#"{{"device_id": "{rank}", "rank_id": "{rank}"}}"#);
     let devices = Vec::from_iter((0..size).map(device)).join(",");
     let table = CString::new(format!(
@@ -44,12 +44,12 @@ fn mem(addr: *mut c_void, size: u64) -> HcclMem {
     HcclMem { type_, addr, size }
 }
 
-fn register(addr: *mut c_void, size: u64) -> Result<*mut c_void, (i32, String)> {
+pub fn register(addr: *mut c_void, size: u64) -> Result<*mut c_void, (i32, String)> {
     let mut handle = ptr::null_mut();
     c!(HcclRegisterGlobalMem(&mem(addr, size), &mut handle)).map(|()| handle)
 }
 
-fn prepare(rank: &Rank, seconds: i32) -> Outcome {
+pub fn prepare(rank: &Rank, seconds: i32) -> Outcome {
     c!(HcclCommPrepare(
         rank.comm,
         &HcclPrepareConfig::default(),
@@ -58,7 +58,7 @@ fn prepare(rank: &Rank, seconds: i32) -> Outcome {
 }
 
 /// `count` integers, from an index of each buffer.
-fn op(local: (&Buffer, usize), remote: (&Buffer, usize), count: u64) -> HcclOneSideOpDesc {
+pub fn op(local: (&Buffer, usize), remote: (&Buffer, usize), count: u64) -> HcclOneSideOpDesc {
     HcclOneSideOpDesc {
         localAddr: local.0.at.wrapping_byte_add(4 * local.1),
         remoteAddr: remote.0.at.wrapping_byte_add(4 * remote.1),
@@ -67,17 +67,17 @@ fn op(local: (&Buffer, usize), remote: (&Buffer, usize), count: u64) -> HcclOneS
     }
 }
 
-fn put(rank: &Rank, peer: u32, ops: &[HcclOneSideOpDesc]) -> Outcome {
+pub fn put(rank: &Rank, peer: u32, ops: &[HcclOneSideOpDesc]) -> Outcome {
     ok!(aclrtSetDevice(rank.rank as i32));
     let (first, count) = (ops.as_ptr().cast_mut(), ops.len() as u32);
     c!(HcclBatchPut(rank.comm, peer, first, count, rank.stream.0))
 }
 
 /// A rank with four integers, all of which are its rank, bound and prepared.
-struct Linked {
-    rank: Rank,
-    buffer: Buffer,
-    handle: *mut c_void,
+pub struct Linked {
+    pub rank: Rank,
+    pub buffer: Buffer,
+    pub handle: *mut c_void,
 }
 
 // SAFETY: the handles are numbers, which any thread may pass.
@@ -85,7 +85,7 @@ unsafe impl Send for Linked {}
 // SAFETY: as above.
 unsafe impl Sync for Linked {}
 
-fn linked<const N: usize>(name: &str, expansion: u32) -> [Linked; N] {
+pub fn linked<const N: usize>(name: &str, expansion: u32) -> [Linked; N] {
     let ranks = threads(N as u32, |rank| {
         let rank = init(name, rank, N as u32, expansion).unwrap();
         let buffer = Buffer::filled(rank.rank as i32, 4);
@@ -153,7 +153,7 @@ fn a_link_is_named_meets_nobody_at_init_and_is_torn_down_in_order() {
         R::HCCL_E_PARA,
         &["hcclCommName"],
     );
-    let rank = init("order", 0, 2, 0).unwrap();
+    let mut rank = init("order", 0, 2, 0).unwrap();
     fails(
         init("order", 0, 2, 0).map(drop),
         R::HCCL_E_PARA,
@@ -197,7 +197,7 @@ fn a_link_is_named_meets_nobody_at_init_and_is_torn_down_in_order() {
         &["still bound"],
     );
     ok!(HcclCommUnbindMem(rank.comm, handle));
-    ok!(HcclCommDestroy(rank.comm));
+    rank.destroy().unwrap();
     ok!(HcclDeregisterGlobalMem(handle));
 }
 
@@ -321,6 +321,8 @@ fn a_put_fails_once_the_peer_has_freed_the_region_or_destroyed_its_end() {
         });
         if clue == "freed" {
             b.buffer.at = ptr::null_mut();
+        } else {
+            b.rank.comm = ptr::null_mut();
         }
         put(&a.rank, 1, &batch).unwrap();
         fails(

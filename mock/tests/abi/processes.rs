@@ -9,7 +9,7 @@ use std::{
 };
 
 use cann_sys::*;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::{
     collectives::{check_even, check_ring},
@@ -31,8 +31,34 @@ pub fn under(cases: &[&[(&str, &str)]], body: impl Fn(usize)) {
     }
 }
 
+/// Runs ranks 0 and 1 of a group in a process each. The first gets the second's process.
+pub fn pair(variables: &[(&str, &str)], first: impl Fn(Rank, Copy), second: impl Fn(Rank)) {
+    match env::var(ROLE).as_deref() {
+        Err(_) => Copy::start("first", variables).succeeds(),
+        Ok("first") => {
+            let root = root_info();
+            let peer = Copy::start(&root_text(&root), &[]);
+            first(Rank::join(&root, 0, 2).unwrap(), peer);
+        }
+        Ok(text) => second(Rank::join(&root_from(text), 1, 2).unwrap()),
+    }
+}
+
+fn root_text(root: &HcclRootInfo) -> String {
+    let text = unsafe { std::ffi::CStr::from_ptr(root.internal.as_ptr()) };
+    text.to_str().unwrap().into()
+}
+
+fn root_from(text: &str) -> HcclRootInfo {
+    let mut root = HcclRootInfo::default();
+    for (to, byte) in root.internal.iter_mut().zip(text.bytes()) {
+        *to = byte as _;
+    }
+    root
+}
+
 /// A copy of this program. It is killed when dropped.
-struct Copy(Child, BufReader<ChildStdout>);
+pub struct Copy(Child, BufReader<ChildStdout>);
 
 impl Copy {
     fn start(role: &str, variables: &[(&str, &str)]) -> Self {
@@ -62,7 +88,7 @@ impl Copy {
         );
     }
 
-    fn succeeds(mut self) {
+    pub fn succeeds(mut self) {
         let mut output = String::new();
         self.1.read_to_string(&mut output).unwrap();
         assert!(
@@ -71,7 +97,16 @@ impl Copy {
         );
     }
 
-    fn signal(&self, signal: Signal) {
+    /// Whether it has stopped since this was last true.
+    pub fn has_frozen(&self) -> bool {
+        let options = WaitOptions::UNTRACED | WaitOptions::NOHANG;
+        let changed = waitpid(Some(Pid::from_child(&self.0)), options).unwrap();
+        changed
+            .inspect(|(_, status)| assert!(status.stopped(), "{status:?}"))
+            .is_some()
+    }
+
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
     }
 }
@@ -91,19 +126,11 @@ fn ranks(
 ) -> Option<Vec<Copy>> {
     if let Ok(role) = env::var(ROLE) {
         let (rank, text) = role.split_once(' ').unwrap();
-        let mut root = HcclRootInfo::default();
-        root.internal
-            .iter_mut()
-            .zip(text.bytes())
-            .for_each(|(to, byte)| *to = byte as _);
-        body(&root, rank.parse().unwrap());
+        body(&root_from(text), rank.parse().unwrap());
         return None;
     }
     assert!(count <= size);
-    let root = root_info();
-    let text = unsafe { std::ffi::CStr::from_ptr(root.internal.as_ptr()) }
-        .to_str()
-        .unwrap();
+    let text = root_text(&root_info());
     Some(
         (0..count)
             .map(|rank| Copy::start(&format!("{rank} {text}"), variables))
@@ -219,6 +246,16 @@ fn a_bad_setting_is_named() {
         hccl_mock::api().unwrap_err(),
         "HCCL_MOCK_DEVICES=many: set it to a whole number from 1 to 1024"
     );
+}
+
+#[test]
+fn a_bad_mode_is_named() {
+    under(&[&[("HCCL_MOCK_MODE", "npu")]], |_| {
+        assert_eq!(
+            hccl_mock::api().unwrap_err(),
+            "HCCL_MOCK_MODE=npu: set it to hardware or default"
+        );
+    });
 }
 
 /// Threads, descriptors, mappings of the mock's files, and the KiB that those files hold.
