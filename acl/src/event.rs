@@ -149,11 +149,16 @@ impl Slot<'_> {
             )));
         }
         if !Arc::ptr_eq(&core.context, &self.core().context) {
-            let is_needed = event.pending()?.is_some() || core.context.failure().is_none();
-            if is_needed {
-                self.wait_through_relay(event, &core.context)?;
+            // A failed context takes no relay's work, and a complete event needs none.
+            let is_needless = || event.is_known_complete() && core.context.failure().is_some();
+            event.pending()?;
+            if is_needless() {
+                return Ok(());
             }
-            return Ok(());
+            return match self.wait_through_relay(event, &core.context) {
+                Err(_) if is_needless() => Ok(()),
+                outcome => outcome,
+            };
         }
         match *epoch {
             Some(epoch) => self.follow(core, epoch, Some(raw.clone()))?,

@@ -119,11 +119,22 @@ impl Core {
     pub(super) fn fail_by_vendor(self: &Arc<Self>, epoch: u64, error: Error) {
         let error = self.locate(epoch, error);
         if self.context.probe_after(Some(&error)).is_ok() {
-            // The cause may lie in work that this stream waited for.
-            self.probe_upstream(epoch);
+            // The cause may lie in work that this stream waited for. Two streams can each have waited
+            // for the other, so this search starts no further one.
+            for (producer, _) in self.upstream(epoch, true).iter().rev() {
+                if let Some((epoch, error)) = producer.ask_vendor(false) {
+                    let error = producer.locate(epoch, error);
+                    let _ = producer.context.probe_after(Some(&error));
+                    producer.fail_unless_known(epoch, &error);
+                }
+            }
         }
+        self.fail_unless_known(epoch, &error);
+    }
+
+    fn fail_unless_known(self: &Arc<Self>, epoch: u64, error: &Error) {
         if self.progress.check(epoch).is_ok() {
-            self.fail(self.context.failure().unwrap_or(&error));
+            self.fail(self.context.failure().unwrap_or(error));
         }
     }
 
@@ -149,8 +160,15 @@ impl Core {
     }
 
     fn probe_alone(self: &Arc<Self>, reads_reports: bool) {
+        if let Some((epoch, error)) = self.ask_vendor(reads_reports) {
+            quietly(|| self.fail_by_vendor(epoch, error));
+        }
+    }
+
+    /// The vendor's error for a stream that is not known to have failed, and its current epoch.
+    fn ask_vendor(self: &Arc<Self>, reads_reports: bool) -> Option<(u64, Error)> {
         if self.has_failed() {
-            return;
+            return None;
         }
         let ask = || {
             self.slot_here(Duration::ZERO, |slot| {
@@ -169,9 +187,7 @@ impl Core {
             })
         };
         // A stream that is busy, captured or closed gives no answer this time.
-        if let Ok(Some((epoch, error))) = probing(self.device, || self.context.enter(ask)) {
-            quietly(|| self.fail_by_vendor(epoch, error));
-        }
+        probing(self.device, || self.context.enter(ask)).ok()?
     }
 
     /// The error for a call that could not queue its work. A failed stream or context refuses all
@@ -190,10 +206,13 @@ impl Core {
 impl Context {
     /// Fails all its streams.
     pub(crate) fn fail_streams(self: &Arc<Self>, cause: &Error) {
-        for stream in self.device().0.streams.all() {
-            if Arc::ptr_eq(&stream.context, self) {
-                stream.fail(cause);
-            }
+        let mut streams = self.device().0.streams.all();
+        streams.retain(|stream| Arc::ptr_eq(&stream.context, self));
+        // Only relays can still tell what has finished, so they are asked before anything is marked.
+        let is_relay = |stream: &&Arc<Core>| matches!(stream.origin, Origin::Relay(_));
+        streams.iter().filter(is_relay).for_each(Core::salvage);
+        for stream in &streams {
+            stream.fail(cause);
         }
     }
 }
