@@ -3,6 +3,7 @@
 mod blocks;
 mod chips;
 mod examples;
+mod failures;
 mod fixture;
 mod library;
 mod processes;

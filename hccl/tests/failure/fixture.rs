@@ -1,0 +1,175 @@
+//! Running a test in both modes, and work that fails or waits when it is told to.
+
+use std::{
+    env,
+    fmt::Debug,
+    fs,
+    sync::mpsc::{self, Receiver, Sender},
+    thread,
+    time::{Duration, Instant},
+};
+
+use cann_sys::Api;
+use hccl::{Device, Error, Operand, Result, SharedBuffer, Stream, testing};
+
+use crate::process::{self, Actor};
+
+pub const PATIENCE: Duration = Duration::from_secs(30);
+/// The deadline of a wait that is expected never to succeed.
+pub const BRIEF: Duration = Duration::from_millis(100);
+/// The code of a kernel that faults on an AI Core.
+pub const AI_CORE_FAULT: i32 = 507015;
+/// What the last request left in a buffer, and what [`produce`] writes over it.
+pub const STALE: [i32; 4] = [7; 4];
+pub const FRESH: [i32; 4] = [42; 4];
+
+/// Runs `body` in a fresh process for each of the mock's modes.
+pub fn in_both_modes(body: impl FnOnce() -> Result<()>) {
+    in_both_modes_with(&[], body);
+}
+
+pub fn in_both_modes_with(variables: &[(&str, &str)], body: impl FnOnce() -> Result<()>) {
+    if process::role().is_some() {
+        let mode = env::var("HCCL_MOCK_MODE").unwrap();
+        body().unwrap_or_else(|error| panic!("in {mode} mode: {error:?}"));
+        return process::report("done");
+    }
+    let timeout = PATIENCE.as_millis().to_string();
+    let children = ["default", "hardware"].map(|mode| {
+        let own = [("HCCL_MOCK_MODE", mode), ("HCCL_RS_TIMEOUT_MS", &timeout)];
+        (mode, Actor::start("alone", &[&own, variables].concat()))
+    });
+    for (mode, mut child) in children {
+        println!("waiting for the run in {mode} mode");
+        assert_eq!(child.hear(), "done");
+        child.finish();
+    }
+}
+
+pub fn is_hardware() -> bool {
+    env::var("HCCL_MOCK_MODE").is_ok_and(|mode| mode == "hardware")
+}
+
+pub fn api() -> &'static Api {
+    Device::new(0).unwrap().api()
+}
+
+/// A kernel that holds its stream until this is dropped.
+pub struct Gate {
+    _opener: Sender<()>,
+    reached: Receiver<()>,
+}
+
+impl Gate {
+    pub fn new(stream: &Stream) -> Result<Self> {
+        let (opener, opened) = mpsc::channel();
+        let (arrive, reached) = mpsc::channel();
+        testing::kernel(stream, "gate", &[], move |_| {
+            let _ = arrive.send(());
+            let _ = opened.recv_timeout(2 * PATIENCE);
+            Ok(())
+        })?;
+        Ok(Self {
+            _opener: opener,
+            reached,
+        })
+    }
+
+    /// Blocks until all earlier work of the stream has run, which the library does not learn.
+    pub fn wait_until_reached(&self) {
+        self.reached.recv_timeout(PATIENCE).unwrap();
+    }
+}
+
+/// Queues a kernel that fails with `code`.
+pub fn fault(stream: &Stream, code: i32) -> Result<()> {
+    testing::kernel(stream, "faulty", &[], move |_| {
+        Err(Error::other("a bad address").with_code(code, None))
+    })
+}
+
+/// Has a kernel fail on a new stream, and gives the error.
+pub fn suffer_fault(device: Device, code: i32) -> Result<Error> {
+    let stream = device.new_stream()?;
+    fault(&stream, code)?;
+    Ok(stream.synchronize().unwrap_err())
+}
+
+/// How a stream loses its work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Loss {
+    Fault,
+    Abort,
+}
+
+pub const LOSSES: [Loss; 2] = [Loss::Fault, Loss::Abort];
+
+/// Work that is held at a gate, and is about to be lost.
+pub struct Doomed {
+    pub gate: Gate,
+    loss: Loss,
+}
+
+impl Doomed {
+    /// All that is queued on `stream` after this call is lost by [`strike`](Self::strike).
+    pub fn new(stream: &Stream, loss: Loss) -> Result<Self> {
+        let gate = Gate::new(stream)?;
+        if loss == Loss::Fault {
+            fault(stream, AI_CORE_FAULT)?;
+        }
+        Ok(Self { gate, loss })
+    }
+
+    pub fn strike(self, stream: &Stream) -> Result<()> {
+        self.gate.wait_until_reached();
+        match self.loss {
+            Loss::Fault => Ok(()),
+            Loss::Abort => stream.abort(),
+        }
+    }
+}
+
+/// Queues a kernel that writes [`FRESH`].
+pub fn produce(stream: &Stream, x: &SharedBuffer<i32>) -> Result<()> {
+    let mut x = x.view_mut();
+    testing::kernel(stream, "produce", &[Operand::output(&mut x)], |memory| {
+        memory.write(0, &FRESH)
+    })
+}
+
+/// Requires an error that names the cause of `loss`.
+#[track_caller]
+pub fn assert_lost<T: Debug>(outcome: Result<T>, loss: Loss) {
+    let error = outcome.expect_err("the work was lost");
+    match loss {
+        Loss::Fault => assert_eq!(error.code(), Some(AI_CORE_FAULT), "{error:?}"),
+        Loss::Abort => assert!(error.to_string().contains("aborted"), "{error:?}"),
+    }
+}
+
+/// Calls `query` until it gives a value or an error.
+#[track_caller]
+pub fn poll<T>(mut query: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = query()? {
+            return Ok(value);
+        }
+        assert!(start.elapsed() < PATIENCE, "it was polled in vain");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Calls `query` until it gives true or an error.
+#[track_caller]
+pub fn until(mut query: impl FnMut() -> Result<bool>) -> Result<()> {
+    poll(|| Ok(query()?.then_some(())))
+}
+
+/// A number of `/proc/self/status`, such as "Threads:".
+pub fn process_status(key: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(key));
+    let number = line.and_then(|line| line.split_whitespace().next());
+    number.unwrap().parse().unwrap()
+}

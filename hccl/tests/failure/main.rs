@@ -1,0 +1,24 @@
+//! Failed work is never reported as a success, and a program recovers from it.
+//!
+//! Each test runs in both of the mock's modes, in processes of its own.
+
+mod codes;
+mod fixture;
+mod frozen;
+#[allow(dead_code, reason = "the tests of links use the rest")]
+#[path = "../link/fixture.rs"]
+mod link_fixture;
+mod links;
+mod model;
+mod observers;
+#[allow(dead_code, reason = "the tests of communicators use the rest")]
+#[path = "../comm/process.rs"]
+mod process;
+mod producers;
+mod program;
+mod property;
+mod recovery;
+#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
+mod relaunch;
+mod releases;
+mod server;
