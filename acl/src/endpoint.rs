@@ -32,6 +32,12 @@ pub trait Resource: Send + Sync + 'static {
         None
     }
 
+    /// Whether its work needs no call of a peer's. What was queued before lost work then still
+    /// finishes, so the loss does not poison it.
+    fn is_one_sided(&self) -> bool {
+        false
+    }
+
     /// Reports a failure of queued work, without blocking. The device is selected.
     fn async_error(&self) -> Result<()>;
 
@@ -88,7 +94,7 @@ impl Endpoint {
         resource: impl Resource,
     ) -> Arc<Self> {
         Arc::new(Self {
-            health: Health::new(device, rank, resource.context()),
+            health: Health::new(device, rank, resource.context(), resource.is_one_sided()),
             timeout,
             moving: Mutex::default(),
             last_stream: Mutex::default(),
@@ -291,15 +297,16 @@ impl Endpoint {
         let Some(stream) = self.unfinished_stream() else {
             return Ok(None);
         };
-        let recorded = stream.slot(|slot| {
+        let record = |slot: &mut Slot<'_>| {
             match event {
                 _ if slot.is_captured() => return Ok(false),
                 Some(event) => slot.record_into(event)?,
                 None => *event = Some(slot.record(false)?),
             }
             Ok(true)
-        });
-        match recorded {
+        };
+        // The failure of the stream's later work is no error here, so the program has not seen it.
+        match quietly(|| stream.slot(record)) {
             Ok(is_recorded) => Ok(event.as_ref().filter(|_| is_recorded)),
             // The stream finished, and was dropped, meanwhile.
             Err(_) if self.unfinished_stream().is_none() => Ok(None),
@@ -308,7 +315,7 @@ impl Endpoint {
                 if stream.has_failed() {
                     self.poison(&error);
                 }
-                Err(error)
+                Err(error.seen())
             }
         }
     }

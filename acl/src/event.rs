@@ -155,7 +155,7 @@ impl Slot<'_> {
             if is_needless() {
                 return Ok(());
             }
-            return match self.wait_through_relay(event, &core.context) {
+            return match quietly(|| self.wait_through_relay(event, &core.context)) {
                 Err(_) if is_needless() => Ok(()),
                 outcome => outcome,
             };

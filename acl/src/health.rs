@@ -10,16 +10,23 @@ pub(crate) struct Health {
     pub(crate) rank: usize,
     /// The context that the communicator is tied to, if it is.
     pub(crate) context: Option<Arc<Context>>,
+    is_one_sided: bool,
     group: Option<Group>,
     cause: OnceLock<Error>,
 }
 
 impl Health {
-    pub(crate) fn new(device: Device, rank: usize, context: Option<Arc<Context>>) -> Arc<Self> {
+    pub(crate) fn new(
+        device: Device,
+        rank: usize,
+        context: Option<Arc<Context>>,
+        is_one_sided: bool,
+    ) -> Arc<Self> {
         Arc::new(Self {
             device,
             rank,
             context,
+            is_one_sided,
             group: Group::current(),
             cause: OnceLock::new(),
         })
@@ -28,6 +35,13 @@ impl Health {
     /// The first cause counts.
     pub(crate) fn poison(&self, cause: &Error) {
         self.cause.get_or_init(|| cause.clone());
+    }
+
+    /// Notes that work of its own will never run, so that its ranks no longer agree.
+    pub(crate) fn lose_work(&self, cause: &Error) {
+        if !self.is_one_sided {
+            self.poison(cause);
+        }
     }
 
     /// Its own failure, or its context's.

@@ -74,7 +74,7 @@ impl Tracked for Core {
 
     fn on_failure(&self, cause: &Error, users: &[Arc<Health>]) {
         for user in users {
-            user.poison(cause);
+            user.lose_work(cause);
         }
         if let Some(log) = &self.failure_log {
             log.add(cause);

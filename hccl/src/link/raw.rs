@@ -228,6 +228,10 @@ impl RawComm {
 }
 
 impl Resource for RawComm {
+    fn is_one_sided(&self) -> bool {
+        true
+    }
+
     /// A transfer's event reports everything.
     fn async_error(&self) -> Result<()> {
         Ok(())

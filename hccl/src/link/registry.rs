@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use acl::{Device, call};
+use acl::{Device, call, internal::quietly};
 use cann_sys::{HcclMem, HcclMemType};
 use parking_lot::Mutex;
 
@@ -291,12 +291,14 @@ impl Registration {
             .filter_map(|(_, link)| link.as_ref()?.upgrade())
             .collect();
         // All are aborted first, so that they take their time to stop together.
-        for queue in &queues {
-            queue.abort(cause.clone());
-        }
-        queues
-            .iter()
-            .try_for_each(|queue| queue.stop(cause.clone()))?;
+        quietly(|| {
+            for queue in &queues {
+                queue.abort(cause.clone());
+            }
+            queues
+                .iter()
+                .try_for_each(|queue| queue.stop(cause.clone()))
+        })?;
         self.exclusively(move |this| {
             bound.iter().try_for_each(|(comm, _)| this.unbind(*comm))?;
             this.deregister_if(&mut REGISTRY.lock(), |_| true)

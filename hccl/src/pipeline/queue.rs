@@ -11,6 +11,7 @@ use std::{
     },
 };
 
+use acl::internal::quietly;
 use smallvec::SmallVec;
 
 use super::{
@@ -126,7 +127,7 @@ impl Core {
         let outcome = (self.check()).and_then(|()| self.drain(&mut queue.entries, &mut news));
         drop(queue);
         for (follower, gate, end) in news {
-            tell(&follower, gate, end);
+            quietly(|| tell(&follower, gate, end));
         }
         outcome.inspect_err(|cause| self.fail(cause))
     }

@@ -204,6 +204,27 @@ fn layers_before_a_loss_land_and_are_announced() {
     });
 }
 
+#[test]
+fn a_transfer_that_is_still_pending_survives_the_abort_of_what_a_later_one_waits_for() {
+    in_both_modes(|| {
+        let (ends, near, far) = pair(16)?;
+        let gate = crate::link_fixture::gate(&near)?;
+        let sound = pull(&near, &ends[0])?;
+        near.notify(b"sound")?;
+        let producer = near.device().new_stream()?;
+        let doomed = Doomed::new(&producer, Loss::Abort)?;
+        near.wait_event(&producer.record()?)?;
+        let lost = pull(&near, &ends[0])?;
+        doomed.strike(&producer)?;
+        assert_lost(lost.wait(), Loss::Abort);
+        assert!(!sound.query()?);
+        drop(gate);
+        sound.wait()?;
+        assert_eq!(far.notification(PATIENCE)?, b"sound");
+        Ok(())
+    });
+}
+
 /// Notifies until there is no room, and gives how many were accepted.
 fn flood(link: &Link, message: impl Fn(u32) -> Vec<u8>) -> u32 {
     let refusal = |number| Some((number, link.notify(&message(number)).err()?));

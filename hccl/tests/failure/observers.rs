@@ -180,6 +180,23 @@ fn spawn_fails_for_a_fault_unless_its_body_was_told() {
 }
 
 #[test]
+fn spawn_fails_for_a_fault_on_a_stream_that_its_communicator_has_left() {
+    in_both_modes(|| {
+        let outcome = hccl::spawn(1, |comm| {
+            let first = comm.device().new_stream()?;
+            let second = comm.device().new_stream()?;
+            comm.barrier(&first)?;
+            let _behind_barrier = first.record()?;
+            Doomed::new(&first, Loss::Fault)?.strike(&first)?;
+            std::thread::sleep(BRIEF);
+            comm.barrier(&second)
+        });
+        assert_lost(outcome, Loss::Fault);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_cancelled_wait_gives_its_turn_back() {
     in_both_modes(|| {
         hccl::spawn(2, |comm| {

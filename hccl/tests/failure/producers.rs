@@ -39,6 +39,24 @@ fn streams_behind_lost_work_fail_and_never_run() {
 }
 
 #[test]
+fn streams_that_have_each_waited_for_the_other_report_the_loss() {
+    in_both_modes(|| {
+        for loss in LOSSES {
+            let streams = [(); 2].map(|()| Device::new(0).unwrap().new_stream().unwrap());
+            let doomed = Doomed::new(&streams[0], loss)?;
+            for turn in 0..4 {
+                streams[1 - turn % 2].wait_event(&streams[turn % 2].record()?)?;
+            }
+            doomed.strike(&streams[0])?;
+            thread::sleep(BRIEF);
+            assert_lost(streams[0].synchronize(), loss);
+            assert_lost(streams[1].synchronize(), loss);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_wait_that_is_queued_after_the_loss_fails_too() {
     in_both_modes(|| {
         for loss in LOSSES {

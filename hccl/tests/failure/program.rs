@@ -75,6 +75,8 @@ pub struct Program {
     pub link_past: Past,
     pub pipeline_past: Past,
     collective_past: Past,
+    /// Whether a rank has missed a collective, so that its next would meet the wrong one.
+    ranks_disagree: bool,
     pub witnesses: Vec<(Witness, Past)>,
     pub loss: Loss,
     /// The steps so far, for the message of a failed test.
@@ -114,6 +116,7 @@ impl Program {
             link_past: Past::default(),
             pipeline_past: Past::default(),
             collective_past: Past::default(),
+            ranks_disagree: false,
             witnesses: Vec::new(),
             log: Vec::new(),
         })
@@ -251,17 +254,28 @@ impl Program {
         }
     }
 
-    /// Numbers a sum over both ranks, and gives each rank's input and output.
-    fn sum(&mut self, streams: [usize; 2], earlier: Past) -> ([(Cell, Cell); 2], Past) {
+    /// Numbers a sum over both ranks. Gives its number and its past, and for each rank the input, the
+    /// output and the past of that: one rank's end does not show that the other has its result yet.
+    fn sum(
+        &mut self,
+        streams: [usize; 2],
+        earlier: Past,
+    ) -> (usize, Past, [(Cell, Cell, Past); 2]) {
         let pasts = [0, 1].map(|rank| self.past(rank, streams[rank]));
         let inputs = [0, 1].map(|rank| self.input(rank, pasts[rank]));
-        let (index, past) = self.model.operation(earlier.join(pasts[0]).join(pasts[1]));
+        let (operation, past) = self.model.operation(earlier.join(pasts[0]).join(pasts[1]));
         let value = inputs[0].value + inputs[1].value;
-        let cells = [0, 1].map(|rank| (inputs[rank], Cell { rank, index, value }));
-        (cells, past)
+        let ends = [0, 1].map(|rank| {
+            let (index, past) = self.model.operation(past);
+            (inputs[rank], Cell { rank, index, value }, past)
+        });
+        (operation, past, ends)
     }
 
     fn all_reduce(&mut self, streams: [usize; 2]) {
+        if self.ranks_disagree {
+            return;
+        }
         let mut earlier = self.collective_past;
         for (rank, Rank { last_stream, .. }) in self.ranks.iter().enumerate() {
             // A communicator that moves waits for all that its last stream has by then.
@@ -269,12 +283,11 @@ impl Program {
                 earlier = earlier.join(self.past(rank, last).optional());
             }
         }
-        let (cells, past) = self.sum(streams, earlier);
-        let index = cells[0].1.index;
+        let (index, past, ends) = self.sum(streams, earlier);
         self.log.push(format!("{index}: all-reduce on {streams:?}"));
         self.model.use_communicator(COLLECTIVES, index, past);
         self.collective_past = past;
-        for (rank, (input, output)) in cells.into_iter().enumerate() {
+        for (rank, (input, output, past)) in ends.into_iter().enumerate() {
             let (from, to) = (self.share(input), self.share(output));
             let own = &mut self.ranks[rank];
             own.last_stream = Some(streams[rank]);
@@ -283,21 +296,19 @@ impl Program {
             let is_refused = outcome.is_err();
             self.advance((rank, streams[rank]), past, outcome, Some(output));
             if is_refused {
-                // Its next collective would otherwise meet this one of the peer's.
-                self.ranks[rank].comm.abort().unwrap();
+                self.ranks_disagree = true;
                 self.model.lose(index);
             }
         }
     }
 
     fn pipeline_turn(&mut self, streams: [usize; 2]) {
-        let (cells, past) = self.sum(streams, self.pipeline_past);
-        let index = cells[0].1.index;
+        let (index, past, ends) = self.sum(streams, self.pipeline_past);
         self.model.use_communicator(PIPELINES, index, past);
         self.pipeline_past = past;
         self.log
             .push(format!("{index}: pipeline turn on {streams:?}"));
-        for (rank, (input, output)) in cells.into_iter().enumerate() {
+        for (rank, (input, output, past)) in ends.into_iter().enumerate() {
             let Rank {
                 pipeline,
                 streams: queues,
