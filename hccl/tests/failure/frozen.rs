@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::{
     fixture::{PATIENCE, in_both_modes},
-    link_fixture::{End, assert_fails, assert_works, gate, listen, meet, pattern, secret, whole},
+    link_fixture::{End, assert_fails, assert_works, listen, meet, pattern, secret, whole},
     process::{self, Actor},
 };
 
@@ -60,26 +60,25 @@ fn a_caller_that_freezes_while_it_connects_holds_up_no_accept() {
     });
 }
 
-/// Queues a put that starts when the parent says so.
-fn put_when_told(address: &str) -> Result<()> {
+/// The put lands or not, depending on when the process is stopped.
+fn put_slowly(address: &str) -> Result<()> {
     let end = End::new(1, 16)?;
     let link = end.builder().connect(address, &secret())?;
-    let gate = gate(&link)?;
     let transfer = link.put(&end.memory, &link.remote_region("kv")?, whole(16))?;
     process::report("queued");
     process::order();
-    drop(gate);
-    let landed = transfer.with_timeout(Duration::from_secs(1)).wait();
-    process::report(landed.is_ok());
+    let _ = transfer.with_timeout(Duration::from_secs(1)).wait();
     Ok(())
 }
 
 fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
     let end = End::new(0, 16)?;
     let listener = listen(&end.builder().with_peer_timeout(Duration::from_secs(2)));
-    let mut peer = start_peer(&listener, "");
+    let mut peer = start_peer(&listener, "link-delay ms=1500");
     let link = listener.accept(PATIENCE)?;
     assert_eq!(peer.hear(), "queued");
+    // The put has then begun its delay, which runs out while the peer is stopped.
+    std::thread::sleep(Duration::from_millis(200));
     peer.signal(Signal::STOP);
     if !closes_early {
         assert_fails(link.notification(PATIENCE), ErrorKind::Disconnected, &[]);
@@ -91,7 +90,6 @@ fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
     end.write(&pattern(5, 16))?;
     peer.tell("go on");
     peer.signal(Signal::CONT);
-    assert_eq!(peer.hear(), "false");
     peer.finish();
     assert_eq!(end.read(), pattern(5, 16));
     Ok(())
@@ -99,10 +97,10 @@ fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
 
 #[test]
 fn close_fails_after_a_peer_fell_silent_and_the_fence_protects_the_blocks() {
-    with_peer(put_when_told, || fence_a_frozen_peer(false));
+    with_peer(put_slowly, || fence_a_frozen_peer(false));
 }
 
 #[test]
 fn close_fails_before_a_peer_is_known_to_be_silent_and_the_fence_protects_the_blocks() {
-    with_peer(put_when_told, || fence_a_frozen_peer(true));
+    with_peer(put_slowly, || fence_a_frozen_peer(true));
 }

@@ -25,20 +25,23 @@ pub struct Past {
     pub required: Set,
     /// That, and what the library may order before it besides.
     pub possible: Set,
+    /// Whether the loss is ordered before it on its own device, so that no deadline need tell of it.
+    pub follows_local_loss: bool,
 }
 
 impl Past {
     pub fn join(mut self, other: Self) -> Self {
         self.required.add(other.required);
         self.possible.add(other.possible);
+        self.follows_local_loss |= other.follows_local_loss;
         self
     }
 
     /// The same work, as something that only may come before.
     pub fn optional(self) -> Self {
         Self {
-            required: Set::default(),
-            ..self
+            possible: self.possible,
+            ..Self::default()
         }
     }
 }
@@ -80,6 +83,7 @@ impl Model {
         let own = Past {
             required: own,
             possible: own,
+            follows_local_loss: false,
         };
         (self.operations, past.join(own))
     }

@@ -108,6 +108,22 @@ fn a_raw_kernel_and_a_stand_in_fail_alike_for_every_observer() {
     });
 }
 
+/// On hardware, the query during which the runtime reads a logged fault says "complete".
+#[test]
+fn the_first_query_long_after_a_fault_fails() {
+    in_both_modes(|| {
+        let queries = [1, 6, 7];
+        let start = |index| Work::new(Device::new(index)?, |stream, _| launch_raw_fault(stream));
+        let works = queries.map(start);
+        // The runtime looks for logged faults once a second.
+        std::thread::sleep(Duration::from_millis(1300));
+        for (first, work) in queries.into_iter().zip(works) {
+            assert_eq!(work?.observe(first).code(), Some(AI_CORE_FAULT));
+        }
+        Ok(())
+    });
+}
+
 fn every_observer_fails_for_a_lost_rank() -> Result<()> {
     let _faults = testing::inject_faults("lose rank=1")?;
     let config = Config::new().with_execution_timeout(Duration::from_secs(1));

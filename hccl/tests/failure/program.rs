@@ -135,6 +135,7 @@ impl Program {
         let doomed = Doomed::new(stream, self.loss)?;
         let operation;
         (operation, *past) = self.model.operation(*past);
+        past.follows_local_loss = true;
         self.model.lose(operation);
         self.log
             .push(format!("{operation}: the loss, on {victim}.0"));
@@ -263,10 +264,11 @@ impl Program {
     ) -> (usize, Past, [(Cell, Cell, Past); 2]) {
         let pasts = [0, 1].map(|rank| self.past(rank, streams[rank]));
         let inputs = [0, 1].map(|rank| self.input(rank, pasts[rank]));
-        let (operation, past) = self.model.operation(earlier.join(pasts[0]).join(pasts[1]));
+        let (operation, mut past) = self.model.operation(earlier.join(pasts[0]).join(pasts[1]));
+        past.follows_local_loss = false;
         let value = inputs[0].value + inputs[1].value;
         let ends = [0, 1].map(|rank| {
-            let (index, past) = self.model.operation(past);
+            let (index, past) = self.model.operation(past.join(pasts[rank]));
             (inputs[rank], Cell { rank, index, value }, past)
         });
         (operation, past, ends)
@@ -403,7 +405,12 @@ impl Program {
             .push((Witness::Transfer(transfer, output), past));
         let outcome = self.link.0.notify(&[output.index as u8]);
         if self.accepted(outcome, past).is_some() {
-            self.witnesses.push((Witness::Notification(output), past));
+            let at_peer = Past {
+                follows_local_loss: false,
+                ..past
+            };
+            self.witnesses
+                .push((Witness::Notification(output), at_peer));
         }
     }
 }

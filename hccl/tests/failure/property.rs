@@ -1,7 +1,8 @@
 //! Random programs with one fault or abort, whose observers are compared with a model.
 //!
 //! No observer may say Ok of lost work, and what it says Ok of has the right value. In the default
-//! mode, none may fail for unrelated work. `HCCL_TEST_LONG=1` runs many more programs.
+//! mode, none may fail for unrelated work. Work behind a loss on its own device fails without
+//! waiting for its deadline. `HCCL_TEST_LONG=1` runs many more programs.
 
 use std::{
     env, thread,
@@ -81,7 +82,9 @@ fn judge<T>(what: &str, fate: Fate, outcome: Result<T>) -> Option<T> {
 /// Asks one witness. `heard` has the notifications that have been read.
 fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<u8>) {
     let fate = program.model.fate(past);
-    let timeout = deadline(fate);
+    let is_known_here = past.follows_local_loss;
+    let timeout = deadline(if is_known_here { Fate::Unrelated } else { fate });
+    let start = Instant::now();
     let how = program.random.below(3);
     let ranks = &program.ranks;
     for (stream, _) in ranks.iter().flat_map(|rank| &rank.streams) {
@@ -115,8 +118,8 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
             let pipeline = &ranks[cell.rank].pipeline;
             let query = || within(timeout, || Ok(pipeline.query(&task)? == 1));
             let outcome = match how {
-                // The pipeline's own deadline is too short for work that must succeed.
-                0 if fate != Fate::Unrelated => pipeline.wait_blocking(&task),
+                // The pipeline's own deadline is too short for work that must not time out.
+                0 if timeout == GLANCE => pipeline.wait_blocking(&task),
                 0 | 1 => query(),
                 _ => pipeline
                     .wait_async(&task)
@@ -137,6 +140,11 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
         }
     };
     let what = format!("{what} (way {how}, behind {:x?})", past.required);
+    let has_timed_out = start.elapsed() >= timeout;
+    assert!(
+        !(is_known_here && has_timed_out),
+        "{what} was never told of the loss"
+    );
     if let Some(Some((cell, found))) = judge(&what, fate, outcome) {
         assert_eq!(found, cell.value, "{what} said Ok of a wrong {cell:?}");
     }
