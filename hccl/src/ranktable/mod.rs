@@ -16,6 +16,7 @@ mod build;
 mod entry;
 mod group_list;
 mod object;
+mod print;
 mod rank_list;
 mod rules;
 mod server_list;
@@ -128,9 +129,9 @@ impl RankTable {
     }
 
     /// The table in its own format, with every value of the type that HCCL demands. Fields that
-    /// this crate does not know are kept.
+    /// this crate does not know are kept, and follow the known ones.
     pub fn to_json(&self) -> String {
-        format!("{:#}\n", self.document)
+        print::pretty(&self.document)
     }
 
     /// Writes [`to_json`](Self::to_json) to a file, in one step, so that no reader sees half of it.
@@ -153,8 +154,8 @@ impl RankTable {
     /// gives it the rank (hcomm 9.0.0, topoinfo_ranktableStandard.cc), so that form becomes 1.0.
     pub(crate) fn for_hccl(&self) -> String {
         match self.format {
-            Format::GroupList => build::document(Format::V1_0, &self.entries).to_string(),
-            _ => self.document.to_string(),
+            Format::GroupList => print::compact(&build::document(Format::V1_0, &self.entries)),
+            _ => print::compact(&self.document),
         }
     }
 

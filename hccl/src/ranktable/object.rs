@@ -69,7 +69,7 @@ impl<'a> Object<'a> {
         let text = match self.fields.get(field) {
             None => return Ok(None),
             Some(Value::Null) => {
-                self.fields.shift_remove(field);
+                self.fields.remove(field);
                 return Ok(None);
             }
             Some(Value::String(text)) => text.trim().to_owned(),
@@ -132,7 +132,7 @@ impl<'a> Object<'a> {
     /// Removes an optional field that is blank, which HCCL would try to parse.
     pub(super) fn drop_blank(&mut self, field: &str) -> Result<()> {
         if self.text(field)?.is_none() {
-            self.fields.shift_remove(field);
+            self.fields.remove(field);
         }
         Ok(())
     }

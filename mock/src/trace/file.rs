@@ -47,7 +47,11 @@ impl Folder {
             named(format!("{pid}.jsonl")).or_else(|_| named(format!("{pid}-{time}.jsonl")))?;
         let program = env::current_exe().unwrap_or_default();
         let program = program.file_name().unwrap_or_default().to_string_lossy();
-        let header = json!({"format": "hccl-mock-trace", "version": 1, "pid": pid, "program": program, "t": time});
+        let program = json!(program);
+        // Written as text, since `json!` would sort the keys and the manual shows this order.
+        let header = format!(
+            r#"{{"format":"hccl-mock-trace","version":1,"pid":{pid},"program":{program},"t":{time}}}"#
+        );
         file.write_all(format!("{header}\n").as_bytes())?;
         Ok(file)
     }
