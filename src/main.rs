@@ -1,8 +1,14 @@
 //! The `hccl-rs` command.
 
+// The one exception is the declaration of the layout probe's table, which `build.rs` links in where
+// it finds CANN's headers.
+#![cfg_attr(not(layout_probe), forbid(unsafe_code))]
+#![cfg_attr(layout_probe, deny(unsafe_code))]
+
 mod bench;
 mod check;
 mod doctor;
+mod json;
 mod neighbour;
 mod ranktable;
 mod run;

@@ -3,7 +3,9 @@
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use hccl::{ErrorKind, ranktable::RankTable};
-use serde_json::json;
+use serde::Serialize;
+
+use crate::json;
 
 /// Check and normalise rank tables
 #[derive(clap::Args)]
@@ -36,7 +38,7 @@ pub fn main(Args { action }: Args) -> ExitCode {
     let (Action::Check { file, .. } | Action::Normalise { file }) = &action;
     let table = RankTable::read(file);
     let output = match (&action, &table) {
-        (Action::Check { json: true, .. }, _) => format!("{}\n", verdict(&table)),
+        (Action::Check { json: true, .. }, _) => json::to_line(&verdict(&table)) + "\n",
         (Action::Check { .. }, Ok(table)) => summary(table),
         (Action::Normalise { .. }, Ok(table)) => table.to_json(),
         (_, Err(_)) => String::new(),
@@ -59,21 +61,33 @@ fn summary(table: &RankTable) -> String {
     format!("status:  valid\nformat:  {format}\nservers: {servers}\nranks:   {ranks}\n")
 }
 
-fn verdict(table: &hccl::Result<RankTable>) -> serde_json::Value {
+#[derive(Serialize)]
+struct Verdict {
+    status: &'static str,
+    format: Option<String>,
+    servers: Option<usize>,
+    ranks: usize,
+    error: Option<String>,
+}
+
+fn verdict(table: &hccl::Result<RankTable>) -> Verdict {
     match table {
-        Ok(table) => json!({
-            "status": "valid",
-            "format": table.format().to_string(),
-            "servers": table.server_count(),
-            "ranks": table.len(),
-            "error": null,
-        }),
-        Err(error) => json!({
-            "status": if error.kind() == ErrorKind::NotReady { "not ready" } else { "invalid" },
-            "format": null,
-            "servers": 0,
-            "ranks": 0,
-            "error": error.to_string(),
-        }),
+        Ok(table) => Verdict {
+            status: "valid",
+            format: Some(table.format().to_string()),
+            servers: table.server_count(),
+            ranks: table.len(),
+            error: None,
+        },
+        Err(error) => Verdict {
+            status: match error.kind() {
+                ErrorKind::NotReady => "not ready",
+                _ => "invalid",
+            },
+            format: None,
+            servers: Some(0),
+            ranks: 0,
+            error: Some(error.to_string()),
+        },
     }
 }

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 
 use hccl::{Backend, Error, Result, Runtime};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
+use serde::Serialize;
 
 use super::{names::Named, plan::Plan};
+use crate::json;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
@@ -23,6 +24,23 @@ impl Check {
             Self::Skipped => "skipped",
         }
     }
+}
+
+#[derive(Serialize)]
+struct JsonRow {
+    op: String,
+    bytes: usize,
+    ranks: usize,
+    time_us: f64,
+    alg_gbps: f64,
+    bus_gbps: f64,
+    check: &'static str,
+    backend: String,
+    lib: String,
+    dtype: String,
+    pipelined: bool,
+    refill: bool,
+    version: u32,
 }
 
 pub struct Report<'a> {
@@ -62,22 +80,21 @@ impl<'a> Report<'a> {
         let bus_gbps = alg_gbps * args.op.bus_factor(ranks);
         let check = check.name();
         let text = if args.json {
-            json!({
-                "op": args.op.name(),
-                "bytes": bytes,
-                "ranks": ranks,
-                "time_us": time_us,
-                "alg_gbps": alg_gbps,
-                "bus_gbps": bus_gbps,
-                "check": check,
-                "backend": self.runtime.backend().to_string(),
-                "lib": args.lib.name(),
-                "dtype": args.datatype.to_string(),
-                "pipelined": args.timing.pipelined,
-                "refill": args.timing.refill,
-                "version": 1,
+            json::to_line(&JsonRow {
+                op: args.op.name(),
+                bytes,
+                ranks,
+                time_us,
+                alg_gbps,
+                bus_gbps,
+                check,
+                backend: self.runtime.backend().to_string(),
+                lib: args.lib.name(),
+                dtype: args.datatype.to_string(),
+                pipelined: args.timing.pipelined,
+                refill: args.timing.refill,
+                version: 1,
             })
-            .to_string()
         } else {
             let heading = self.heading.take().unwrap_or_default();
             format!(

@@ -1,6 +1,13 @@
 //! Getting the ranks running: as processes, as threads, or as one rank of a launcher's.
 
-use std::{collections::HashSet, env, process, thread, time::Duration};
+use std::{
+    collections::HashSet,
+    env,
+    os::unix::process::CommandExt,
+    process::{self, Command},
+    thread,
+    time::Duration,
+};
 
 use hccl::{
     Backend, Comm, Config, Error, ErrorKind, Launch, Result, Runtime, ranktable::RankTable,
@@ -107,11 +114,21 @@ fn start_ranks(args: &Args) -> Result<u8> {
     job.run()
 }
 
-/// Loads the runtime, which if it is the mock's gets enough devices.
+/// Loads the runtime, with enough devices if it is the mock.
+///
+/// The mock reads its number of devices from the environment, which safe code cannot change. So if
+/// the number must be raised, this process starts again with the variable set.
 fn load(table: Option<&RankTable>, ranks: usize) -> Result<&'static Runtime> {
     if let Some(devices) = mock_devices_for(table, ranks) {
-        // SAFETY: the command starts no thread before the runtime is loaded.
-        unsafe { env::set_var("HCCL_MOCK_DEVICES", devices.to_string()) };
+        let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+        let error = Command::new(program)
+            .args(env::args_os().skip(1))
+            .env("HCCL_MOCK_DEVICES", devices.to_string())
+            .exec();
+        return Err(Error::io(
+            "restarting hccl-rs with HCCL_MOCK_DEVICES set",
+            error,
+        ));
     }
     Runtime::get()
 }

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
+use serde::Serialize;
+
+use crate::json;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -62,6 +65,12 @@ enum Form {
     Bilateral,
 }
 
+#[derive(Serialize)]
+struct JsonError {
+    version: u32,
+    error: String,
+}
+
 pub fn main(args: Args) -> ExitCode {
     match run(&args) {
         Ok(sound) => ExitCode::from(u8::from(!sound)),
@@ -69,11 +78,12 @@ pub fn main(args: Args) -> ExitCode {
             let message = format!("{}: {error}", args.path.display());
             eprintln!("error: {message}");
             if args.json {
-                // The exit code already says that this run failed.
-                let _ = print(&format!(
-                    "{}\n",
-                    serde_json::json!({"version": 1, "error": message})
-                ));
+                let line = json::to_line(&JsonError {
+                    version: 1,
+                    error: message,
+                });
+                // A failure to print is ignored: the exit code already reports an error.
+                let _ = print(&(line + "\n"));
             }
             ExitCode::from(2)
         }

@@ -11,8 +11,9 @@ use std::{
 };
 
 use hccl::{Error, Result};
-use serde_json::json;
+use serde::Serialize;
 
+use crate::json;
 use install::Install;
 
 /// Say what this program runs on, and whether it works
@@ -28,6 +29,14 @@ pub struct Args {
 
     #[command(flatten)]
     selftest: selftest::Args,
+}
+
+#[derive(Serialize)]
+struct JsonReport {
+    #[serde(flatten)]
+    install: Install,
+    selftest: Option<selftest::Summary>,
+    ok: bool,
 }
 
 pub fn main(args: Args) -> ExitCode {
@@ -59,10 +68,11 @@ fn run(args: &Args) -> Result<bool> {
     }
     let ok = install.is_sound() && tested.as_ref().is_none_or(selftest::Summary::is_sound);
     if args.json {
-        let mut report = json!(install);
-        report["selftest"] = json!(tested);
-        report["ok"] = ok.into();
-        print(&report)?;
+        print(&json::to_line(&JsonReport {
+            install,
+            selftest: tested,
+            ok,
+        }))?;
     }
     Ok(ok)
 }

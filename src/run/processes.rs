@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs, iter, thread,
+    iter, thread,
     time::{Duration, Instant},
 };
 
@@ -62,12 +62,7 @@ pub(super) fn kill_descendants() {
 
 fn descendants() -> Vec<Pid> {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
-    for (pid, parent) in fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(lineage)
-    {
+    for (pid, parent) in processes_and_parents() {
         children.entry(parent).or_default().push(pid);
     }
     let mut found = children.remove(&system::getpid()).unwrap_or_default();
@@ -79,13 +74,11 @@ fn descendants() -> Vec<Pid> {
     found
 }
 
-/// The process of one entry of /proc, and its parent.
-fn lineage(entry: fs::DirEntry) -> Option<(Pid, Pid)> {
-    let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
-    let process = pid(entry.file_name().to_str()?)?;
-    let stat = fs::read(entry.path().join("stat")).ok()?;
-    // The name, in brackets, may hold anything. The state and the parent follow it.
-    let stat = String::from_utf8_lossy(&stat);
-    let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
-    Some((process, pid(parent)?))
+/// Every process with its parent. One that ends while `/proc` is read is left out.
+fn processes_and_parents() -> impl Iterator<Item = (Pid, Pid)> {
+    let processes = procfs::process::all_processes().into_iter().flatten();
+    processes.filter_map(|process| {
+        let stat = process.ok()?.stat().ok()?;
+        Some((Pid::from_raw(stat.pid)?, Pid::from_raw(stat.ppid)?))
+    })
 }

@@ -46,7 +46,7 @@ impl Report {
     pub fn to_html(reports: &[Report]) -> String {
         let timelines: Vec<_> = reports.iter().map(|report| &report.timeline).collect();
         let timelines = serde_json::to_string(&timelines).expect("a timeline has only string keys");
-        let data = format!("[{},{timelines}]", Self::to_value(reports));
+        let data = format!("[{},{timelines}]", Self::to_json(reports));
         // Without a `<`, nothing in the data can end its script element or open a comment. The
         // script puts it on the page only as text.
         let data = data.replace('<', "\\u003c");

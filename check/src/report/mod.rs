@@ -1,13 +1,13 @@
 //! What a check found, and its three renderings.
 
 mod html;
+mod json;
 mod text;
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
 use serde::Serialize;
-use serde_json::{Value, json};
 
 pub(crate) use html::{Arrow, Lane, Mark, Shape, Timeline};
 pub(crate) use text::{counted, printable};
@@ -179,35 +179,5 @@ impl Report {
     /// Whether nothing was found.
     pub fn is_sound(&self) -> bool {
         self.findings.is_empty()
-    }
-
-    /// One versioned JSON object for `reports`. Its `findings` are those of them all, each with
-    /// the position of its `report` in `reports`.
-    pub fn to_json(reports: &[Report]) -> String {
-        Self::to_value(reports).to_string()
-    }
-
-    fn to_value(reports: &[Report]) -> Value {
-        let findings = reports.iter().enumerate().flat_map(|(position, report)| {
-            report.findings.iter().map(move |finding| {
-                let mut finding = json!(finding);
-                finding["report"] = position.into();
-                finding
-            })
-        });
-        let summaries = reports.iter().map(|report| {
-            json!({
-                "subject": report.subject,
-                "sound": report.is_sound(),
-                "omitted": report.omitted,
-                "notes": report.notes,
-            })
-        });
-        json!({
-            "version": 1,
-            "sound": reports.iter().all(Report::is_sound),
-            "findings": findings.collect::<Value>(),
-            "reports": summaries.collect::<Value>(),
-        })
     }
 }

@@ -52,8 +52,9 @@ impl Files {
 
     pub fn shape(&self) -> Result<Shape> {
         let read = || -> Result<Shape> {
-            let text = fs::read_to_string(&self.config)?;
-            Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+            let bytes = fs::read(&self.config)?;
+            let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+            Ok(serde_json::from_str(&text)?)
         };
         read().with_context(|| format!("reading the GPT-2 config {}", self.config.display()))
     }

@@ -36,6 +36,7 @@ const fn size_of_field<Owner, Field>(_: fn(&Owner) -> &Field) -> usize {
 
 /// The headers' numbers; -1 for what that release lacks.
 #[cfg(layout_probe)]
+#[allow(unsafe_code)]
 fn measured() -> Option<&'static [i64]> {
     // SAFETY: build.rs defines this constant table, from the list that `OURS` comes from.
     unsafe extern "C" {

@@ -12,6 +12,7 @@ use hccl::{Comm, ErrorKind, Result, Stream};
 use serde::{Deserialize, Serialize};
 
 use super::{Args, case::Body};
+use crate::json;
 
 /// Tells our lines from what the vendor's libraries print.
 pub const MARK: &str = "hccl-rs-selftest ";
@@ -39,7 +40,7 @@ impl From<Result<()>> for Outcome {
 
 fn report(outcome: Outcome) {
     let mut stdout = io::stdout().lock();
-    let printed = writeln!(stdout, "\n{MARK}{}", serde_json::json!(outcome));
+    let printed = writeln!(stdout, "\n{MARK}{}", json::to_line(&outcome));
     if printed.is_err() || matches!(outcome, Outcome::Failed(_)) {
         process::exit(1);
     }
