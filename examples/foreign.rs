@@ -1,7 +1,7 @@
 //! An all-reduce on the memory and the stream of another library.
 //!
-//! `framework` stands in for torch_npu or an aclnn engine: it calls ACL itself, and knows nothing of
-//! the safe API.
+//! `framework` stands in for torch_npu or an aclnn engine: it calls ACL itself, and knows nothing
+//! of the safe API.
 
 use std::sync::Arc;
 
@@ -50,7 +50,8 @@ mod framework {
 
     const ARENA: usize = 1 << 20;
 
-    /// A stream with a queue on the host, and an arena. Like most engines, it lasts for the process.
+    /// A stream with a queue on the host, and an arena. Like most engines, it lives until the
+    /// process ends.
     pub struct Engine {
         acl: &'static Api,
         stream: usize,
@@ -71,9 +72,11 @@ mod framework {
 
     impl Engine {
         pub fn new() -> hccl::Result<Self> {
-            // A real engine links ACL. This one borrows the table, so that it also runs on the mock.
+            // A real engine links ACL. This one borrows our function table, so that it also runs on
+            // the mock.
             let acl = hccl::Runtime::get()?.api();
-            let (mut stream, mut arena) = (ptr::null_mut(), ptr::null_mut());
+            let mut stream = ptr::null_mut();
+            let mut arena = ptr::null_mut();
             let policy = aclrtMemMallocPolicy::ACL_MEM_MALLOC_HUGE_FIRST;
             // SAFETY: both outputs are valid for writes.
             unsafe {
@@ -106,7 +109,8 @@ mod framework {
 
         pub fn drain(&self) {
             for (tensor, byte) in self.queue.lock().unwrap().drain(..) {
-                let (fill, len) = (self.acl.aclrtMemsetAsync.unwrap(), tensor.len);
+                let fill = self.acl.aclrtMemsetAsync.unwrap();
+                let len = tensor.len;
                 // SAFETY: the tensor holds `len` bytes of the arena, which is never freed.
                 let code = unsafe { fill(tensor.address(), len, byte.into(), len, self.stream()) };
                 assert_eq!(code, 0);

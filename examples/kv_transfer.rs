@@ -17,7 +17,7 @@ use hccl::{
 const LAYERS: usize = 32;
 /// Elements in a block: 16 tokens of 4 heads of 64.
 const BLOCK: usize = 16 * 4 * 64;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The two sides need not have the same number of blocks.
 const PREFILL_BLOCKS: usize = 12;
@@ -55,7 +55,9 @@ fn prefill(address: &str) -> Result<()> {
     let device = Device::new(1)?;
     let stream = device.new_stream()?;
     let (memory, cache) = new_cache(device, PREFILL_BLOCKS)?;
-    let link = (Link::builder(device).with_cache(&cache)).connect(address, &Secret::from_env()?)?;
+    let link = Link::builder(device)
+        .with_cache(&cache)
+        .connect(address, &Secret::from_env()?)?;
     let remote = link.remote_cache("kv")?;
 
     let mut transfers = Vec::new();
@@ -68,7 +70,8 @@ fn prefill(address: &str) -> Result<()> {
             stream.copy(&values, &mut memory.slice_mut(start..start + values.len())?)?;
         }
         link.wait_event(&stream.record()?)?;
-        let (ours, theirs) = (cache.layer(layer)?, remote.layer(layer)?);
+        let ours = cache.layer(layer)?;
+        let theirs = remote.layer(layer)?;
         transfers.push(link.push(&ours, &PUSHED.0, &theirs, &PUSHED.1)?);
     }
     link.notify(b"one request has landed, and the other can be pulled")?;
@@ -77,7 +80,7 @@ fn prefill(address: &str) -> Result<()> {
         .try_for_each(|transfer| transfer.wait())?;
 
     // The blocks stay as they are until decode has read them.
-    link.notification(PATIENCE)?;
+    link.notification(TIMEOUT)?;
     link.close()
 }
 
@@ -98,10 +101,11 @@ fn decode() -> Result<()> {
         .spawn()
         .map_err(Error::other)?;
 
-    let link = listener.accept(PATIENCE)?;
-    let news = link.notification(PATIENCE)?;
-    println!("prefill says: {}", news.escape_ascii());
-    let (remote, start) = (link.remote_cache("kv")?, Instant::now());
+    let link = listener.accept(TIMEOUT)?;
+    let notification = link.notification(TIMEOUT)?;
+    println!("prefill says: {}", notification.escape_ascii());
+    let remote = link.remote_cache("kv")?;
+    let start = Instant::now();
     link.pull(&cache, &PULLED.1, &remote, &PULLED.0)?.wait()?;
     println!("pulled over {} in {:.1?}", link.path(), start.elapsed());
     link.notify(b"pulled")?;
@@ -120,9 +124,16 @@ fn decode() -> Result<()> {
 
 /// The requests' blocks hold what prefill computed, and all others are still zero.
 fn check(cache: &[u16]) -> Result<()> {
-    let moves = || (PUSHED.0.iter().zip(PUSHED.1)).chain(PULLED.0.iter().zip(PULLED.1));
+    let moves = || {
+        PUSHED
+            .0
+            .iter()
+            .zip(PUSHED.1)
+            .chain(PULLED.0.iter().zip(PULLED.1))
+    };
     for (index, got) in cache.chunks(BLOCK).enumerate() {
-        let (tensor, block) = (index / DECODE_BLOCKS, index % DECODE_BLOCKS);
+        let tensor = index / DECODE_BLOCKS;
+        let block = index % DECODE_BLOCKS;
         let is_right = match moves().find(|&(_, to)| to == block) {
             Some((&from, _)) => got.iter().copied().eq(computed(tensor, from)),
             None => got.iter().all(|&value| value == 0),

@@ -15,7 +15,8 @@ const WAIT: Duration = Duration::from_secs(60);
 
 fn main() -> hccl::Result<()> {
     let comm = Comm::from_env()?;
-    let (rank, size) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let size = comm.size();
     let stream = comm.device().new_stream()?;
     let x = stream.upload(&[rank as i32 + 1; 1024])?;
     let mut y = stream.zeros::<i32>(1024)?;
@@ -25,7 +26,8 @@ fn main() -> hccl::Result<()> {
 
     if size > 1 {
         let endpoint = Endpoint::from_env()?;
-        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let next = (rank + 1) % size;
+        let previous = (rank + size - 1) % size;
         let mut send = endpoint.isend(vec![rank as u64], next, 0)?;
         assert_eq!(endpoint.recv::<u64>(previous, 0, WAIT)?, [previous as u64]);
         send.wait(WAIT)?;

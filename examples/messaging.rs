@@ -40,7 +40,9 @@ fn main() -> Result<()> {
         .env("HCCL_RS_SECRET", secret)
         .spawn()
         .map_err(Error::other)?;
-    let served = (listener.accept(&config, WAIT)).and_then(|endpoint| server(endpoint, pool));
+    let served = listener
+        .accept(&config, WAIT)
+        .and_then(|endpoint| server(endpoint, pool));
     match child.wait().map_err(Error::other)? {
         status if status.success() => served,
         status => served.and(Err(Error::other(format!("the client ended with {status}")))),
@@ -69,14 +71,15 @@ fn server(endpoint: Endpoint, pool: SharedBuffer<f32>) -> Result<()> {
         }
     }
 
-    let (stream, state) = (pool.device().new_stream()?, pool.share(..STATE.len())?);
+    let stream = pool.device().new_stream()?;
+    let state = pool.share(..STATE.len())?;
     stream.copy(&stream.upload(&STATE)?, &mut state.view_mut())?;
     stream.synchronize()?;
     endpoint.send(state, CLIENT, STATE_TAG, WAIT)?;
     endpoint.close()
 }
 
-/// A slow client holds the server here, with no more than four tokens on their way.
+/// Blocks while the client is slow, so that no more than four tokens are in flight.
 fn send_with_credit(
     endpoint: &Endpoint,
     channel: &mut Channel<Vec<u64>>,

@@ -9,7 +9,7 @@ mod bench;
 mod check;
 mod doctor;
 mod json;
-mod neighbour;
+mod pair_link;
 mod ranktable;
 mod run;
 

@@ -57,7 +57,8 @@ fn summary(table: &RankTable) -> String {
     let servers = table
         .server_count()
         .map_or("-".into(), |count| count.to_string());
-    let (format, ranks) = (table.format(), table.len());
+    let format = table.format();
+    let ranks = table.len();
     format!("status:  valid\nformat:  {format}\nservers: {servers}\nranks:   {ranks}\n")
 }
 

@@ -18,7 +18,8 @@ const ROUNDS: [u32; 3] = [1, 10, 100];
 
 /// Prints the seconds and the peak KiB that checking `file` takes. A trace has no `collective`.
 fn measure(file: &str, collective: Option<Collective>) {
-    let (start, options) = (Instant::now(), Options::default());
+    let start = Instant::now();
+    let options = Options::default();
     let report = match collective {
         None => Trace::open(file).unwrap().check(&options),
         Some(_) => {
@@ -57,20 +58,27 @@ fn trace(rounds: u32) -> Input {
         json!({"format": "hccl-mock-trace", "version": 1, "pid": 1, "program": "bench", "t": 0});
     let mut lines = vec![header.to_string()];
     for rank in (0..8).cycle().take(800 * rounds as usize) {
-        let (address, first, second) = (4096 * (rank + 1), 2 * rank, 2 * rank + 1);
-        let (all, peers) = ([[address, 4096]], json!({"collective": {"terms": "sum"}}));
+        let address = 4096 * (rank + 1);
+        let first = 2 * rank;
+        let second = 2 * rank + 1;
+        let all = [[address, 4096]];
+        let peers = json!({"collective": {"terms": "sum"}});
         for mut record in [
             json!({"kind": "alloc", "span": all[0], "memory": "device"}),
             json!({"kind": "copy", "writes": all}),
-            json!({"kind": "work", "stream": first, "reads": all, "writes": all, "member": [1, rank, 8], "peers": peers}),
+            json!({
+                "kind": "work", "stream": first, "reads": all, "writes": all,
+                "member": [1, rank, 8], "peers": peers,
+            }),
             json!({"kind": "record", "stream": first, "event": rank}),
             json!({"kind": "wait", "stream": second, "event": rank}),
             json!({"kind": "work", "stream": second, "reads": all}),
             json!({"kind": "sync", "stream": second}),
             json!({"kind": "free", "address": address}),
         ] {
-            (record["t"], record["thread"], record["device"]) =
-                (lines.len().into(), rank.into(), rank.into());
+            record["t"] = lines.len().into();
+            record["thread"] = rank.into();
+            record["device"] = rank.into();
             lines.push(record.to_string());
         }
     }
@@ -117,7 +125,8 @@ fn main() {
         for (_, steps, mut samples) in sizes {
             samples.sort_by(|a, b| a.0.total_cmp(&b.0));
             let (seconds, kib) = samples[samples.len() / 2];
-            let (ms, mib) = (seconds * 1e3, kib / 1024.0);
+            let ms = seconds * 1e3;
+            let mib = kib / 1024.0;
             let growth = before
                 .replace((ms, mib))
                 .map(|(t, m)| format!("  {:.1}x, {:.1}x", ms / t, mib / m));

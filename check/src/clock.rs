@@ -1,7 +1,9 @@
-//! Vector clocks that share what they have in common.
+//! Vector clocks.
 //!
-//! A clock is a tree with one counter per lane at its leaves. Copying one copies a pointer, lanes
-//! that it has not heard from take no room, and a join skips the subtrees that both sides share.
+//! A clock has one counter for each *chain*: a sequence of steps that happen one after another,
+//! such as a queue or a stream. The counters are the leaves of a persistent tree. So a copy costs
+//! one pointer, counters that are still 0 take no memory, and a join skips the subtrees that both
+//! sides share.
 
 use std::array;
 use std::rc::Rc;
@@ -9,10 +11,10 @@ use std::rc::Rc;
 const LEAF_BITS: u32 = 5;
 const BRANCH_BITS: u32 = 4;
 
-/// A point on a lane: a sequence of steps that happen one after another.
+/// A point on a chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Epoch {
-    pub lane: u32,
+    pub chain: u32,
     /// Counted from 1, so that a new clock has seen nothing.
     pub tick: u32,
 }
@@ -25,7 +27,7 @@ enum Node {
 
 type Tree = Option<Rc<Node>>;
 
-/// For each lane, the last tick that is known to have happened.
+/// For each chain, the last tick that is known to have happened.
 #[derive(Clone)]
 pub(crate) struct Clock {
     root: Tree,
@@ -33,40 +35,42 @@ pub(crate) struct Clock {
     height: u32,
 }
 
-fn child(lane: u32, level: u32) -> usize {
-    (lane >> (LEAF_BITS + BRANCH_BITS * (level - 1))) as usize % (1 << BRANCH_BITS)
+fn child(chain: u32, level: u32) -> usize {
+    (chain >> (LEAF_BITS + BRANCH_BITS * (level - 1))) as usize % (1 << BRANCH_BITS)
 }
 
 impl Clock {
-    pub fn new(lanes: usize) -> Self {
-        let bits = lanes.next_power_of_two().ilog2();
+    pub fn new(chains: usize) -> Self {
+        let bits = chains.next_power_of_two().ilog2();
         Self {
             root: None,
             height: bits.saturating_sub(LEAF_BITS).div_ceil(BRANCH_BITS),
         }
     }
 
-    pub fn get(&self, lane: u32) -> u32 {
-        let (mut tree, mut level) = (&self.root, self.height);
+    pub fn get(&self, chain: u32) -> u32 {
+        let mut tree = &self.root;
+        let mut level = self.height;
         loop {
             match tree.as_deref() {
                 None => return 0,
-                Some(Node::Leaf(ticks)) => return ticks[lane as usize % ticks.len()],
-                Some(Node::Branch(children)) => tree = &children[child(lane, level)],
+                Some(Node::Leaf(ticks)) => return ticks[chain as usize % ticks.len()],
+                Some(Node::Branch(children)) => tree = &children[child(chain, level)],
             }
             level -= 1;
         }
     }
 
     pub fn has_seen(&self, epoch: Epoch) -> bool {
-        self.get(epoch.lane) >= epoch.tick
+        self.get(epoch.chain) >= epoch.tick
     }
 
     pub fn observe(&mut self, epoch: Epoch) {
         if self.has_seen(epoch) {
             return;
         }
-        let (mut tree, mut level) = (&mut self.root, self.height);
+        let mut tree = &mut self.root;
+        let mut level = self.height;
         loop {
             let node = tree.get_or_insert_with(|| {
                 Rc::new(match level {
@@ -75,8 +79,11 @@ impl Clock {
                 })
             });
             match Rc::make_mut(node) {
-                Node::Leaf(ticks) => return ticks[epoch.lane as usize % ticks.len()] = epoch.tick,
-                Node::Branch(children) => tree = &mut children[child(epoch.lane, level)],
+                Node::Leaf(ticks) => {
+                    ticks[epoch.chain as usize % ticks.len()] = epoch.tick;
+                    return;
+                }
+                Node::Branch(children) => tree = &mut children[child(epoch.chain, level)],
             }
             level -= 1;
         }
@@ -91,7 +98,7 @@ fn same(a: &Tree, b: &Tree) -> bool {
     a.as_ref().map(Rc::as_ptr) == b.as_ref().map(Rc::as_ptr)
 }
 
-/// The larger of each pair of counters: one of the two trees itself where that is the answer.
+/// The element-wise maximum. If it equals one of the two trees, that tree is shared, not copied.
 fn joined(a: &Tree, b: &Tree) -> Tree {
     let (node, is_a, is_b) = match (a.as_deref(), b.as_deref()) {
         (Some(Node::Leaf(x)), Some(Node::Leaf(y))) if !same(a, b) => {
@@ -101,7 +108,8 @@ fn joined(a: &Tree, b: &Tree) -> Tree {
         (Some(Node::Branch(x)), Some(Node::Branch(y))) if !same(a, b) => {
             let children = array::from_fn(|i| joined(&x[i], &y[i]));
             let is = |side: &[Tree]| children.iter().zip(side).all(|(new, old)| same(new, old));
-            let (is_a, is_b) = (is(x), is(y));
+            let is_a = is(x);
+            let is_b = is(y);
             (Node::Branch(children), is_a, is_b)
         }
         (None, _) => return b.clone(),
@@ -131,21 +139,21 @@ mod tests {
 
         #[test]
         fn agrees_with_plain_vectors(
-            lanes in prop::sample::select(vec![1usize, 32, 33, 512, 513, 9000]),
+            chains in prop::sample::select(vec![1usize, 32, 33, 512, 513, 9000]),
             steps in prop::collection::vec((0..4usize, 0..4usize, any::<u32>(), 1..50u32), 0..80),
         ) {
-            let mut clocks = vec![Clock::new(lanes); 4];
-            let mut plain = vec![vec![0; lanes]; 4];
-            for (to, from, lane, tick) in steps {
-                let lane = lane % lanes as u32;
-                clocks[from].observe(Epoch { lane, tick });
-                plain[from][lane as usize] = plain[from][lane as usize].max(tick);
+            let mut clocks = vec![Clock::new(chains); 4];
+            let mut plain = vec![vec![0; chains]; 4];
+            for (to, from, chain, tick) in steps {
+                let chain = chain % chains as u32;
+                clocks[from].observe(Epoch { chain, tick });
+                plain[from][chain as usize] = plain[from][chain as usize].max(tick);
                 let other = clocks[from].clone();
                 clocks[to].join(&other);
                 plain[to] = plain[to].iter().zip(&plain[from]).map(|(a, b)| *a.max(b)).collect();
             }
             for (clock, plain) in clocks.iter().zip(plain) {
-                let ticks: Vec<_> = (0..lanes as u32).map(|lane| clock.get(lane)).collect();
+                let ticks: Vec<_> = (0..chains as u32).map(|chain| clock.get(chain)).collect();
                 prop_assert_eq!(ticks, plain);
             }
         }

@@ -56,10 +56,10 @@ impl From<serde_json::Error> for Error {
 }
 
 /// Returns an [`Error`] made as by `format!`.
-macro_rules! refuse {
+macro_rules! bail {
     ($($format:tt)*) => { return Err($crate::Error::new(format_args!($($format)*))) };
 }
-pub(crate) use refuse;
+pub(crate) use bail;
 
 /// The start of `text`, short enough to quote in a message.
 pub(crate) fn excerpt(text: &str) -> &str {

@@ -1,4 +1,4 @@
-//! Who last touched each byte of a buffer, and so which accesses are unordered.
+//! The latest accesses to each byte of a buffer, from which races are found.
 
 use std::ops::Range;
 
@@ -33,7 +33,7 @@ impl Mode {
 /// One step's use of a range of a buffer.
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
-    /// The caller's number for the step.
+    /// The step that makes the access, in the caller's numbering.
     pub step: u32,
     pub epoch: Epoch,
     pub mode: Mode,
@@ -41,19 +41,19 @@ pub(crate) struct Access {
     pub range: Range<u64>,
 }
 
-/// The latest accesses of one mode by one lane. If a step is unordered with an older access of
-/// the lane, it is also unordered with the one that replaced it, so no racing step goes unseen.
-struct Track {
+/// The latest access to each byte, by one chain in one mode. Older ones can be dropped: a step that
+/// races with an older access also races with the one that replaced it.
+struct ChainAccesses {
     mode: Mode,
     newest: Epoch,
-    /// Tick and step.
+    /// For each byte, the tick and the step of its latest access.
     bytes: RangeMap<u64, (u32, u32)>,
 }
 
 /// The accesses to one buffer. They must arrive in an order that happens-before allows.
 #[derive(Default)]
 pub(crate) struct History {
-    tracks: Vec<Track>,
+    by_chain: Vec<ChainAccesses>,
 }
 
 impl History {
@@ -65,40 +65,44 @@ impl History {
         mode: Mode,
         clock: &Clock,
     ) -> impl Iterator<Item = Access> {
-        let open = self
-            .tracks
-            .iter()
-            .filter(move |track| track.mode.conflicts_with(mode) && !clock.has_seen(track.newest));
-        open.flat_map(move |track| {
-            let lane = track.newest.lane;
-            let seen = clock.get(lane);
-            let pieces = track.bytes.overlapping(range);
+        let unseen = self.by_chain.iter().filter(move |accesses| {
+            accesses.mode.conflicts_with(mode) && !clock.has_seen(accesses.newest)
+        });
+        unseen.flat_map(move |accesses| {
+            let chain = accesses.newest.chain;
+            let seen = clock.get(chain);
+            let pieces = accesses.bytes.overlapping(range);
             pieces
                 .filter(move |(_, (tick, _))| *tick > seen)
                 .map(move |(piece, &(tick, step))| Access {
                     step,
-                    epoch: Epoch { lane, tick },
-                    mode: track.mode,
+                    epoch: Epoch { chain, tick },
+                    mode: accesses.mode,
                     range: overlap(piece, range),
                 })
         })
     }
 
     pub fn record(&mut self, access: &Access) {
-        let mine =
-            |track: &Track| track.newest.lane == access.epoch.lane && track.mode == access.mode;
-        let found = self.tracks.iter().rposition(mine).unwrap_or_else(|| {
-            self.tracks.push(Track {
-                mode: access.mode,
-                newest: access.epoch,
-                bytes: RangeMap::new(),
+        let same_chain_and_mode = |accesses: &ChainAccesses| {
+            accesses.newest.chain == access.epoch.chain && accesses.mode == access.mode
+        };
+        let found = self
+            .by_chain
+            .iter()
+            .rposition(same_chain_and_mode)
+            .unwrap_or_else(|| {
+                self.by_chain.push(ChainAccesses {
+                    mode: access.mode,
+                    newest: access.epoch,
+                    bytes: RangeMap::new(),
+                });
+                self.by_chain.len() - 1
             });
-            self.tracks.len() - 1
-        });
-        let track = &mut self.tracks[found];
-        track.newest = access.epoch;
-        let mark = (access.epoch.tick, access.step);
-        track.bytes.insert(access.range.clone(), mark);
+        let accesses = &mut self.by_chain[found];
+        accesses.newest = access.epoch;
+        let tick_and_step = (access.epoch.tick, access.step);
+        accesses.bytes.insert(access.range.clone(), tick_and_step);
     }
 }
 

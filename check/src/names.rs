@@ -1,7 +1,7 @@
 //! Enums whose values have a name in dumps, in JSON and on the command line.
 
 /// Whether two spellings differ only in case, `_` and `-`.
-pub(crate) fn alike(a: &str, b: &str) -> bool {
+pub(crate) fn same_name(a: &str, b: &str) -> bool {
     fn letters(text: &str) -> impl Iterator<Item = u8> {
         let kept = text.bytes().filter(|byte| !matches!(byte, b'_' | b'-'));
         kept.map(|byte| byte.to_ascii_lowercase())
@@ -49,24 +49,24 @@ macro_rules! named {
                     $($name => return Ok(Self::$value),)*
                     _ => {}
                 }
-                let alike = |name: &&str| $crate::names::alike(name, text.trim());
-                $(if [$name $(, $alias)*].iter().any(alike) {
+                let same_name = |name: &&str| $crate::names::same_name(name, text.trim());
+                $(if [$name $(, $alias)*].iter().any(same_name) {
                     return Ok(Self::$value);
                 })*
                 let known: Vec<_> = Self::ALL.iter().map(|value| value.name()).collect();
                 let text = $crate::error::excerpt(text);
-                $crate::error::refuse!("unknown {} `{text}`; use {}", $what, known.join(", "))
+                $crate::error::bail!("unknown {} `{text}`; use {}", $what, known.join(", "))
             }
         }
 
         impl serde::Serialize for $type {
-            fn serialize<S: serde::Serializer>(&self, to: S) -> std::result::Result<S::Ok, S::Error> {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
                 to.serialize_str(self.name())
             }
         }
 
         impl<'de> serde::Deserialize<'de> for $type {
-            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
                 String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
             }
         }

@@ -30,8 +30,9 @@ fn multiply(a: &[f32], b: &[f32], columns: usize) -> Vec<f32> {
 }
 
 fn verify(what: &str, got: &[f32], expected: &[f32]) -> Result<()> {
-    match got == expected {
-        true => Ok(()),
-        false => Err(Error::other(format!("{what} is wrong"))),
+    if got == expected {
+        Ok(())
+    } else {
+        Err(Error::other(format!("{what} is wrong")))
     }
 }

@@ -60,7 +60,9 @@ fn shard(rank: usize) -> (Vec<f32>, Vec<f32>) {
 fn expected() -> Vec<f32> {
     let mut sum = vec![0.0; TILES * TILE];
     for (x, w) in (0..RANKS).map(shard) {
-        (sum.iter_mut().zip(multiply(&x, &w, COLUMNS))).for_each(|(sum, part)| *sum += part);
+        for (sum, part) in sum.iter_mut().zip(multiply(&x, &w, COLUMNS)) {
+            *sum += part;
+        }
     }
     sum
 }
@@ -69,7 +71,8 @@ fn expected() -> Vec<f32> {
 fn rank(comm: Comm) -> Result<Vec<[Duration; 2]>> {
     let compute = comm.device().new_stream()?;
     let (x, w) = shard(comm.rank());
-    let (x, w) = (compute.upload(&x)?, compute.upload(&w)?);
+    let x = compute.upload(&x)?;
+    let w = compute.upload(&w)?;
     let partial = compute.zeros::<f32>(TILES * TILE)?.into_shared();
     let y = compute.zeros::<f32>(TILES * TILE)?.into_shared();
 
@@ -77,7 +80,7 @@ fn rank(comm: Comm) -> Result<Vec<[Duration; 2]>> {
     let tiles = Tiles::new(TILE).with_repeat(TILES);
 
     // All ranks start together, and with no result left from the round before.
-    let line_up = |comm: &Comm| {
+    let reset_and_barrier = |comm: &Comm| {
         compute.fill(&mut y.view_mut(), 0.0)?;
         comm.barrier(&compute)?;
         compute.synchronize()
@@ -92,7 +95,7 @@ fn rank(comm: Comm) -> Result<Vec<[Duration; 2]>> {
     let mut times = Vec::new();
     for _ in 0..ROUNDS {
         let comm = pipeline.comm()?;
-        line_up(comm)?;
+        reset_and_barrier(comm)?;
         let serial = timed(&|| {
             for tile in 0..TILES {
                 let part = || tile * TILE..(tile + 1) * TILE;
@@ -106,7 +109,7 @@ fn rank(comm: Comm) -> Result<Vec<[Duration; 2]>> {
             }
             Ok(())
         })?;
-        line_up(comm)?;
+        reset_and_barrier(comm)?;
         let sum = pipeline.all_reduce(&partial, &y, tiles, Sum)?;
         let pipelined = timed(&|| {
             for tile in 0..TILES {

@@ -29,12 +29,14 @@ fn weights(expert: usize) -> [Vec<f32>; 2] {
 
 /// Gives the number of tokens that its expert served.
 fn rank(comm: Comm) -> Result<usize> {
-    let (rank, compute) = (comm.rank(), comm.device().new_stream()?);
+    let rank = comm.rank();
+    let compute = comm.device().new_stream()?;
     let tokens = numbers(rank, TOKENS * HIDDEN);
     let x = compute.upload(&tokens)?;
     let mut y = compute.zeros::<f32>(TOKENS * HIDDEN)?;
     let [up, down] = weights(rank);
-    let (up, down) = (compute.upload(&up)?, compute.upload(&down)?);
+    let up = compute.upload(&up)?;
+    let down = compute.upload(&down)?;
 
     // The host must know the counts, so the ranks swap them first.
     let routed = |expert| Vec::from_iter((0..TOKENS).filter(|&t| expert_of(rank, t) == expert));
@@ -42,15 +44,19 @@ fn rank(comm: Comm) -> Result<usize> {
     let mut incoming = compute.zeros::<u32>(RANKS)?;
     comm.all_to_all(&compute, &compute.upload(&counts)?, &mut incoming)?;
     let splits = |counts: Vec<u32>| Splits::new(counts.iter().map(|&n| n as usize * HIDDEN));
-    let (ours, theirs) = (splits(counts)?, splits(compute.download(&incoming)?)?);
+    let ours = splits(counts)?;
+    let theirs = splits(compute.download(&incoming)?)?;
 
     let buffer = |splits: &Splits| {
         compute
             .zeros::<f32>(splits.extent())
             .map(|b| b.into_shared())
     };
-    let (sent, returned) = (buffer(&ours)?, buffer(&ours)?);
-    let (received, hidden, results) = (buffer(&theirs)?, buffer(&theirs)?, buffer(&theirs)?);
+    let sent = buffer(&ours)?;
+    let returned = buffer(&ours)?;
+    let received = buffer(&theirs)?;
+    let hidden = buffer(&theirs)?;
+    let results = buffer(&theirs)?;
     let part = |peer| theirs.part(peer).expect("a rank of the group");
 
     let pipeline = Pipeline::builder().with_step_size(1).build(comm)?;
@@ -141,7 +147,8 @@ fn scatter(
 ) -> Result<()> {
     let operands = [Operand::input(&rows), Operand::in_place(y)];
     testing::kernel(stream, "scatter", &operands, move |memory| {
-        let (rows, mut y) = (memory.read::<f32>(0)?, memory.read::<f32>(1)?);
+        let rows = memory.read::<f32>(0)?;
+        let mut y = memory.read::<f32>(1)?;
         for (token, row) in tokens.iter().zip(rows.chunks(HIDDEN)) {
             y[token * HIDDEN..][..HIDDEN].copy_from_slice(row);
         }

@@ -30,7 +30,8 @@ pub struct Args {
     #[arg(value_name = "OP", value_parser = lenient::<Op>())]
     pub(super) op: Op,
 
-    /// The element type: i8 to i64, u8 to u64, f16, bf16, f32, f64, an fp8 kind, or hccl_test's name
+    /// The element type: i8 to i64, u8 to u64, f16, bf16, f32, f64, an fp8 kind, or hccl_test's
+    /// name
     #[arg(
         short = 'd',
         long,
@@ -59,7 +60,8 @@ pub struct Args {
     pub(super) block: usize,
 
     /// 0 skips the check of results; 1 and 2 check every element
-    #[arg(short = 'c', long, value_name = "0|1|2", default_value_t = 1, value_parser = within(0, 2))]
+    #[arg(short = 'c', long, value_name = "0|1|2", default_value_t = 1)]
+    #[arg(value_parser = within(0, 2))]
     pub(super) check: usize,
 
     /// The library that runs the operation

@@ -1,9 +1,10 @@
 //! The `bench` subcommand.
 
 mod args;
-mod collectives;
+mod coordinator;
 mod element;
-mod low_latency;
+mod hccl_ops;
+mod lccl_ops;
 mod names;
 mod one_sided;
 mod op;
@@ -14,10 +15,9 @@ mod report;
 mod shape;
 mod sizes;
 mod start;
-mod subject;
 mod sweep;
-mod team;
 mod timing;
+mod workload;
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! Names as people type them: `all-reduce`, `AllReduce` and hccl_test's `all_reduce_test` are one.
+//! Lenient parsing of names: `all-reduce`, `AllReduce` and hccl_test's `all_reduce_test` are equal.
 
 use std::ffi::OsStr;
 use std::marker::PhantomData;
@@ -8,7 +8,7 @@ use clap::{Arg, Command, ValueEnum};
 
 /// A choice on the command line.
 pub trait Named: ValueEnum + Send + Sync + 'static {
-    /// What the choice is of, for errors.
+    /// What errors call this choice.
     const WHAT: &str;
 
     fn name(&self) -> String {
@@ -19,7 +19,7 @@ pub trait Named: ValueEnum + Send + Sync + 'static {
     }
 }
 
-fn bare(name: &str) -> String {
+fn normalise(name: &str) -> String {
     let name = name.trim().to_lowercase();
     name.trim_end_matches("_test").replace(['-', '_', ' '], "")
 }
@@ -29,12 +29,12 @@ fn values<T: Named>() -> impl Iterator<Item = PossibleValue> {
 }
 
 fn parse<T: Named>(text: &str) -> Result<T, String> {
-    let is_meant = |value: PossibleValue| {
+    let matches_text = |value: PossibleValue| {
         let mut names = value.get_name_and_aliases();
-        names.any(|name| bare(name) == bare(text))
+        names.any(|name| normalise(name) == normalise(text))
     };
     let mut variants = T::value_variants().iter();
-    let found = variants.find(|variant| variant.to_possible_value().is_some_and(is_meant));
+    let found = variants.find(|variant| variant.to_possible_value().is_some_and(matches_text));
     found.cloned().ok_or_else(|| {
         let names: Vec<_> = T::value_variants().iter().map(T::name).collect();
         format!("no such {}; choose one of {}", T::WHAT, names.join(", "))

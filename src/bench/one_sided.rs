@@ -1,4 +1,4 @@
-//! One-sided put and get, as a [`Subject`]. Rank 0 moves scattered blocks to or from rank 1.
+//! One-sided put and get, as a [`Workload`]. Rank 0 moves scattered blocks to or from rank 1.
 
 use std::net::Ipv4Addr;
 
@@ -12,9 +12,9 @@ use super::{
     op::Op,
     plan::Plan,
     shape::{Piece, Shape, Source},
-    subject::{Buffers, Call, Subject, Trial},
+    workload::{Buffers, Call, PreparedCall, Workload},
 };
-use crate::neighbour;
+use crate::pair_link;
 
 /// Each block costs about 50 bytes of host memory.
 const MAX_BLOCKS: usize = 1 << 24;
@@ -31,7 +31,9 @@ pub struct OneSided<'a> {
 
 impl<'a> OneSided<'a> {
     pub fn open(plan: &'a Plan<'a>, comm: &Comm) -> Result<Self> {
-        let (device, rank, element) = (comm.device(), comm.rank(), plan.element().size());
+        let device = comm.device();
+        let rank = comm.rank();
+        let element = plan.element().size();
         let block = (plan.args.block / element).max(1);
         if plan.largest() / (block * element) > MAX_BLOCKS {
             let message = format!("that is over {MAX_BLOCKS} blocks; raise --block, or lower -e");
@@ -51,14 +53,14 @@ impl<'a> OneSided<'a> {
 
 fn link(plan: &Plan<'_>, comm: &Comm, mut builder: LinkBuilder) -> Result<Link> {
     let Some(table) = &plan.args.ranks.rank_table else {
-        return neighbour::link(comm, &builder)
+        return pair_link::link(comm, &builder)
             .map_err(|error| error.with_hint("between hosts, give --rank-table"));
     };
     if Runtime::get()?.backend() == Backend::Mock {
         // It plays all of the table's servers on this host.
         builder = builder.with_host_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let builder = builder.with_name(neighbour::random_word(comm)?);
+    let builder = builder.with_name(pair_link::shared_random_hex(comm)?);
     builder.pair(&RankTable::read(table)?, comm.rank(), 1 - comm.rank())
 }
 
@@ -72,29 +74,32 @@ fn shape(op: Op, rank: usize, count: usize, block: usize) -> Shape {
     };
     Shape {
         input: if rank == from { count } else { 0 },
-        output: match rank == 1 - from {
-            true => (0..count).step_by(block).rev().map(piece).collect(),
-            false => Vec::new(),
+        output: if rank == 1 - from {
+            (0..count).step_by(block).rev().map(piece).collect()
+        } else {
+            Vec::new()
         },
     }
 }
 
-impl Subject for OneSided<'_> {
-    fn trial(&mut self, count: usize) -> Result<Trial<'_>> {
-        let (op, element) = (self.plan.args.op, self.plan.element());
+impl Workload for OneSided<'_> {
+    fn prepare(&mut self, count: usize) -> Result<PreparedCall<'_>> {
+        let op = self.plan.args.op;
+        let element = self.plan.element();
         let ours = shape(op, self.rank, count, self.block);
-        let part = |len| (self.memory.share(..len * element.size()))?.cast_dyn(element);
+        let part = |len| self.memory.share(..len * element.size())?.cast_dyn(element);
         let buffers = Buffers {
             input: part(ours.input)?,
             output: part(ours.output_len())?,
-            answer: ours.output,
+            expected: ours.output,
         };
         let Some(link) = self.link.as_ref().filter(|_| self.rank == 0) else {
             let call: Call<'_> = Box::new(|_| Ok(()));
-            return Ok(Trial { buffers, call });
+            return Ok(PreparedCall { buffers, call });
         };
         let extent = |piece: &Piece| {
-            let (from, len) = (piece.start * element.size(), piece.len * element.size());
+            let from = piece.start * element.size();
+            let len = piece.len * element.size();
             let to = count * element.size() - from - len;
             match op {
                 Op::Put => Extent::new(from, to, len),
@@ -103,15 +108,18 @@ impl Subject for OneSided<'_> {
         };
         let pieces = shape(op, usize::from(op == Op::Put), count, self.block).output;
         let extents: Vec<_> = pieces.iter().rev().map(extent).collect();
-        let (mut memory, remote) = (self.memory.clone(), link.remote_region("bench")?);
+        let mut memory = self.memory.clone();
+        let remote = link.remote_region("bench")?;
         let call: Call<'_> = Box::new(move |stream| {
             // The link has streams of its own, and this one may hold a refill.
             stream.synchronize()?;
             match op {
                 Op::Put => link.put(&memory, &remote, extents.iter().copied())?.wait(),
-                _ => (link.get(&mut memory, &remote, extents.iter().copied())?).wait(),
+                _ => link
+                    .get(&mut memory, &remote, extents.iter().copied())?
+                    .wait(),
             }
         });
-        Ok(Trial { buffers, call })
+        Ok(PreparedCall { buffers, call })
     }
 }

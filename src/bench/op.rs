@@ -83,7 +83,7 @@ impl Op {
     }
 
     /// How many transfers, one after the other, a timed call makes.
-    pub fn legs(self) -> f64 {
+    pub fn transfers_per_call(self) -> f64 {
         if self == Op::PingPong { 2.0 } else { 1.0 }
     }
 

@@ -65,8 +65,8 @@ impl Pattern {
                     operands.reduce(|a, b| op.apply(a, b)).unwrap_or_default()
                 }
                 (None, Source::Rank(rank)) => {
-                    let noise = self.noise(rank, index).to_le_bytes();
-                    bytes.extend(noise[..size].iter().map(|byte| byte % POISON));
+                    let hash = self.hash(rank, index).to_le_bytes();
+                    bytes.extend(hash[..size].iter().map(|byte| byte % POISON));
                     continue;
                 }
                 (None, Source::Reduced) => unreachable!("only reductions have such pieces"),
@@ -92,14 +92,14 @@ impl Pattern {
             Reduction::Min => (limit, limit),
         };
         if (rank + index * window) % self.ranks < window {
-            1 + self.noise(rank, index) % top
+            1 + self.hash(rank, index) % top
         } else {
             neutral
         }
     }
 
     /// SplitMix64's finaliser.
-    fn noise(&self, rank: usize, index: usize) -> u64 {
+    fn hash(&self, rank: usize, index: usize) -> u64 {
         let mut x = (self.seed << 48 | (rank as u64) << 16 | index as u64)
             .wrapping_add(0x9e37_79b9_7f4a_7c15);
         x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -173,7 +173,8 @@ mod tests {
             start: 0,
             len: 3000,
         });
-        let (first, second) = (pattern.input(0, 3000), pattern.input(1, 3000));
+        let first = pattern.input(0, 3000);
+        let second = pattern.input(1, 3000);
         let mut output = [&first[..], &second].concat();
         assert_eq!(pattern.mismatch(&pieces, &output), None);
         assert!(

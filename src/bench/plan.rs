@@ -1,10 +1,10 @@
-//! What the flags come to for a number of ranks, checked before any rank starts.
+//! The flags, resolved for a number of ranks and validated before any rank starts.
 
 use hccl::{DataType, Error, ErrorKind, Result};
 
 use super::{
-    Args, args::Lib, element::exact_up_to, low_latency, names::Named, op::Op, pattern::Pattern,
-    shape::Place, sizes,
+    Args, args::Lib, element::exact_up_to, lccl_ops, names::Named, op::Op, pattern::Pattern,
+    shape::Participant, sizes,
 };
 
 pub struct Plan<'a> {
@@ -20,13 +20,14 @@ impl<'a> Plan<'a> {
             op, root, datatype, ..
         } = *args;
         if ranks < op.min_ranks() {
-            let (name, least) = (op.name(), op.min_ranks());
+            let name = op.name();
+            let least = op.min_ranks();
             return Err(Error::invalid(format!(
                 "{name} needs at least {least} ranks, and there is {ranks}; raise -p"
             )));
         }
         if args.lib == Lib::Lccl {
-            low_latency::require_op(op)?;
+            lccl_ops::require_op(op)?;
         }
         if root >= ranks {
             return Err(Error::invalid(format!(
@@ -54,8 +55,8 @@ impl<'a> Plan<'a> {
         self.args.datatype
     }
 
-    pub fn place(&self, rank: usize) -> Place {
-        Place {
+    pub fn participant(&self, rank: usize) -> Participant {
+        Participant {
             rank,
             ranks: self.ranks,
             root: self.args.root,
@@ -71,7 +72,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// The mock's devices are this host's memory, and the kernel kills what overdraws that.
+    /// The mock's device memory is host memory, and the kernel kills a process that uses too much.
     pub fn require_host_memory(&self) -> Result<()> {
         let info = rustix::system::sysinfo();
         let have = info.totalram as f64 * f64::from(info.mem_unit);

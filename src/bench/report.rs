@@ -48,7 +48,7 @@ pub struct Report<'a> {
     runtime: &'static Runtime,
     /// Drawn only on a terminal.
     bar: ProgressBar,
-    /// Held back until there is a row, so that a refusal is all that is printed.
+    /// Printed with the first row, so that a run that fails at once prints only its error.
     heading: Option<String>,
 }
 
@@ -102,7 +102,8 @@ impl<'a> Report<'a> {
             )
         };
         self.bar.inc(1);
-        (self.bar.suspend(|| writeln!(io::stdout(), "{text}")))
+        self.bar
+            .suspend(|| writeln!(io::stdout(), "{text}"))
             .map_err(|error| Error::io("printing the results", error))
     }
 }
@@ -126,11 +127,12 @@ fn heading(plan: &Plan<'_>, runtime: &Runtime) -> String {
         Backend::Mock => format!("mock, playing {soc}; these times are the CPU's, not an NPU's"),
         other => format!("{other}, {soc}, CANN {release}"),
     };
-    let method = match args.timing.pipelined {
-        true => "mean of calls queued back to back",
-        false => "median of enqueue plus synchronize",
+    let method = if args.timing.pipelined {
+        "mean of calls queued back to back"
+    } else {
+        "median of enqueue plus synchronize"
     };
-    let way = if args.op.legs() > 1.0 {
+    let way = if args.op.transfers_per_call() > 1.0 {
         ", one way"
     } else {
         ""

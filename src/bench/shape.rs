@@ -1,10 +1,10 @@
-//! What each operation takes from a rank and must leave there, whichever library runs it.
+//! The input and the expected output of each operation on a rank, whichever library runs it.
 
 use super::op::Op;
 
-/// A rank's place in the operation.
+/// One rank of the operation.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct Participant {
     pub rank: usize,
     pub ranks: usize,
     pub root: usize,
@@ -35,11 +35,11 @@ pub struct Shape {
 
 impl Shape {
     /// `count` is the larger buffer, and a multiple of [`Op::parts`].
-    pub fn new(op: Op, place: Place, count: usize) -> Self {
+    pub fn new(op: Op, participant: Participant, count: usize) -> Self {
         use Source::{Rank, Reduced};
-        let Place { rank, ranks, root } = place;
+        let Participant { rank, ranks, root } = participant;
         let part = count / ranks;
-        let split = Split { part, ranks };
+        let split = UnevenSplit { part, ranks };
         let piece = |source, start, len| Piece { source, start, len };
         let one = |source, start, len| vec![piece(source, start, len)];
         let each = |range: &dyn Fn(usize) -> (usize, usize)| {
@@ -85,12 +85,12 @@ impl Shape {
 /// The uneven parts of the V forms: within each pair of ranks, one gives half its part to the
 /// other. Which one alternates with the row, which is the sender in an all-to-all.
 #[derive(Clone, Copy)]
-pub struct Split {
+pub struct UnevenSplit {
     pub part: usize,
     pub ranks: usize,
 }
 
-impl Split {
+impl UnevenSplit {
     pub fn len(self, row: usize, rank: usize) -> usize {
         if rank ^ 1 >= self.ranks {
             self.part

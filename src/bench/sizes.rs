@@ -81,12 +81,12 @@ impl Sizes {
     }
 }
 
-/// Rounds each size down to a multiple of `grain`, but not to nothing, and drops the repeats that
-/// this makes.
-pub fn fit(sizes: &[usize], grain: usize) -> Vec<usize> {
+/// Rounds each size down to a multiple of `granularity`, but not to 0, and drops the duplicates
+/// that the rounding makes.
+pub fn fit(sizes: &[usize], granularity: usize) -> Vec<usize> {
     let mut pairs: Vec<_> = sizes
         .iter()
-        .map(|&size| (size, (size / grain).max(1) * grain))
+        .map(|&size| (size, (size / granularity).max(1) * granularity))
         .collect();
     pairs.dedup_by(|this, previous| this.1 == previous.1 && this.0 != previous.0);
     pairs.into_iter().map(|(_, fitted)| fitted).collect()
@@ -178,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn defaults_give_way_to_the_end_that_is_named() {
+    fn the_default_range_adapts_to_one_given_bound() {
         assert_eq!(sweep("").unwrap().len(), 9);
         assert_eq!(sweep("-e 16K").unwrap(), [1024, 4096, 16384]);
         assert_eq!(sweep("-e 64").unwrap(), [64]);

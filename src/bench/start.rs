@@ -21,12 +21,12 @@ pub fn start(args: &Args) -> Result<u8> {
     let Some(launch) = Launch::detect()? else {
         return start_ranks(args);
     };
-    match be_rank(args, &launch) {
+    match run_rank(args, &launch) {
         // Only rank 0 fails, so that no launcher ends it before it has printed.
-        Ok(right) => Ok(u8::from(!right && launch.rank() == 0)),
+        Ok(correct) => Ok(u8::from(!correct && launch.rank() == 0)),
         Err(error) => {
-            // Every rank meets these alike, or they follow from another's failure. A launcher ends
-            // the ranks that wait here once the first has spoken.
+            // These errors are the same on every rank, or follow from another rank's failure. The
+            // other ranks wait, so that the launcher ends them and the error is printed once.
             use ErrorKind::{Disconnected, InvalidInput, Unsupported};
             if launch.rank() > 0
                 && matches!(error.kind(), Disconnected | InvalidInput | Unsupported)
@@ -38,8 +38,9 @@ pub fn start(args: &Args) -> Result<u8> {
     }
 }
 
-fn be_rank(args: &Args, launch: &Launch) -> Result<bool> {
-    let (launcher, size) = (launch.launcher(), launch.size());
+fn run_rank(args: &Args, launch: &Launch) -> Result<bool> {
+    let launcher = launch.launcher();
+    let size = launch.size();
     if args.ranks.threads {
         return Err(Error::invalid(format!(
             "{launcher} has made each rank a process; drop --threads"
@@ -78,7 +79,9 @@ fn start_ranks(args: &Args) -> Result<u8> {
     let runtime = load(table.as_ref(), args.ranks.npus.unwrap_or(0))?;
     let devices = runtime.devices()?.len();
     let is_mock = runtime.backend() == Backend::Mock;
-    let ranks = (table.as_ref().map(RankTable::len))
+    let ranks = table
+        .as_ref()
+        .map(RankTable::len)
         .or(args.ranks.npus)
         .unwrap_or(devices.max(1));
     let plan = Plan::new(args, ranks)?;
@@ -100,7 +103,7 @@ fn start_ranks(args: &Args) -> Result<u8> {
         plan.require_host_memory()?;
     }
     if args.ranks.threads {
-        return as_threads(&plan, table.as_ref()).map(|right| u8::from(!right));
+        return as_threads(&plan, table.as_ref()).map(|correct| u8::from(!correct));
     }
     let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
     let mut job = Job::new(program, env::args_os().skip(1).collect());
@@ -159,20 +162,20 @@ fn as_threads(plan: &Plan<'_>, table: Option<&RankTable>) -> Result<bool> {
     let Some(table) = table else {
         return Ok(hccl::spawn(plan.ranks, |comm| sweep::run(plan, &comm))?[0]);
     };
-    let be_rank = |rank| {
+    let run_rank = |rank| {
         let comm = Comm::from_rank_table(table, rank, &Config::new());
         comm.and_then(|comm| sweep::run(plan, &comm))
             .unwrap_or_else(|error| {
                 // The other threads would wait for this one until their deadline.
-                let _last_word = std::io::stderr().lock();
+                let _stderr_lock = std::io::stderr().lock();
                 eprintln!("hccl-rs: {error}");
                 process::exit(1)
             })
     };
     Ok(thread::scope(|scope| {
         for rank in 1..plan.ranks {
-            scope.spawn(move || be_rank(rank));
+            scope.spawn(move || run_rank(rank));
         }
-        be_rank(0)
+        run_rank(0)
     }))
 }

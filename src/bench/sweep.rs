@@ -5,13 +5,13 @@ use lccl::Lccl;
 
 use super::{
     args::Lib,
+    coordinator::Coordinator,
     pattern::{POISON, Pattern},
     pin::pin,
     plan::Plan,
     report::{Check, Report},
-    subject::{self, Buffers, Trial},
-    team::Team,
     timing,
+    workload::{self, Buffers, PreparedCall},
 };
 
 /// Says whether all results were right. Rank 0 prints them.
@@ -19,44 +19,46 @@ pub fn run(plan: &Plan<'_>, comm: &Comm) -> Result<bool> {
     let stream = comm.device().new_stream()?;
     let lccl = (plan.args.lib == Lib::Lccl).then(|| Lccl::from_comm(comm, &lccl::Config::new()));
     let lccl = lccl.transpose()?;
-    let mut subject = subject::open(plan, comm, lccl.as_ref())?;
+    let mut workload = workload::open(plan, comm, lccl.as_ref())?;
     let mut rank = Rank {
         plan,
         rank: comm.rank(),
         stream: &stream,
-        team: Team::new(comm, lccl.as_ref(), &stream)?,
+        coordinator: Coordinator::new(comm, lccl.as_ref(), &stream)?,
     };
-    // First, so that the mock has seen how many CPUs there are.
-    rank.team.meet()?;
+    // This comes before the pinning, so that the mock counts all CPUs and not just one.
+    rank.coordinator.barrier()?;
     if Runtime::get()?.backend() == Backend::Mock && !plan.args.ranks.no_pin {
         pin(comm.rank(), plan.ranks);
     }
     let mut report = (comm.rank() == 0).then(|| Report::new(plan)).transpose()?;
-    let mut all_right = true;
+    let mut all_correct = true;
     for &bytes in &plan.sizes {
         let (seconds, check) =
-            rank.measure(subject.trial(bytes / plan.element().size())?, bytes)?;
-        all_right &= check != Check::Failed;
+            rank.measure(workload.prepare(bytes / plan.element().size())?, bytes)?;
+        all_correct &= check != Check::Failed;
         if let Some(report) = &mut report {
-            report.add(bytes, seconds / plan.args.op.legs(), check)?;
+            report.add(bytes, seconds / plan.args.op.transfers_per_call(), check)?;
         }
     }
     // No rank leaves while another still needs it.
-    rank.team.meet()?;
-    Ok(all_right)
+    rank.coordinator.barrier()?;
+    Ok(all_correct)
 }
 
 struct Rank<'a> {
     plan: &'a Plan<'a>,
     rank: usize,
     stream: &'a Stream,
-    team: Team<'a>,
+    coordinator: Coordinator<'a>,
 }
 
 impl Rank<'_> {
-    fn measure(&mut self, trial: Trial<'_>, bytes: usize) -> Result<(f64, Check)> {
-        let Trial { buffers, mut call } = trial;
-        let (args, stream, input) = (self.plan.args, self.stream, &buffers.input);
+    fn measure(&mut self, prepared: PreparedCall<'_>, bytes: usize) -> Result<(f64, Check)> {
+        let PreparedCall { buffers, mut call } = prepared;
+        let args = self.plan.args;
+        let stream = self.stream;
+        let input = &buffers.input;
         let [first, second] = [0, 1].map(|seed| self.plan.pattern(seed));
         self.fill(&buffers, first)?;
         let mut original = None;
@@ -64,7 +66,7 @@ impl Rank<'_> {
             let copy = stream.device().alloc_dyn(input.data_type(), input.len())?;
             stream.copy(input, original.insert(copy))?;
         }
-        let seconds = timing::seconds(&args.timing, &mut self.team, stream, |stream| {
+        let seconds = timing::seconds(&args.timing, &mut self.coordinator, stream, |stream| {
             if let Some(original) = &original {
                 stream.copy(original, &mut input.view_mut())?;
             }
@@ -74,12 +76,12 @@ impl Rank<'_> {
             return Ok((seconds, Check::Skipped));
         }
         let timed = self.mismatch(&buffers, first)?;
-        // Once more on new data, which a library that kept its last answer gets wrong.
-        self.team.meet()?;
+        // Run once more on new data, to catch a library that returns a stale result.
+        self.coordinator.barrier()?;
         self.fill(&buffers, second)?;
-        self.team.meet()?;
+        self.coordinator.barrier()?;
         call(stream)?;
-        self.team.meet()?;
+        self.coordinator.barrier()?;
         let mismatch = timed.or(self.mismatch(&buffers, second)?);
         if let Some(mismatch) = &mismatch {
             eprintln!(
@@ -87,7 +89,7 @@ impl Rank<'_> {
                 self.rank
             );
         }
-        let failed = self.team.any(mismatch.is_some())?;
+        let failed = self.coordinator.any(mismatch.is_some())?;
         Ok((
             seconds,
             if failed {
@@ -108,6 +110,6 @@ impl Rank<'_> {
 
     fn mismatch(&self, buffers: &Buffers, pattern: Pattern) -> Result<Option<String>> {
         let output = self.stream.download(&buffers.output.view().cast::<u8>()?)?;
-        Ok(pattern.mismatch(&buffers.answer, &output))
+        Ok(pattern.mismatch(&buffers.expected, &output))
     }
 }

@@ -48,7 +48,8 @@ pub struct Args {
     dump: Option<std::num::NonZeroUsize>,
 
     /// Print the schedule in this form instead of checking it
-    #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"], help_heading = "Schedules")]
+    #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"])]
+    #[arg(help_heading = "Schedules")]
     print: Option<Form>,
 
     /// Also write the trace in the Chrome trace format, for Perfetto
@@ -113,15 +114,16 @@ fn run(args: &Args) -> Outcome<bool> {
         let reports = schedules.iter().map(|schedule| schedule.check(&options));
         reports.collect::<Result<Vec<_>, _>>()?
     };
-    match args.json {
-        true => print(&(Report::to_json(&reports) + "\n"))?,
-        false => print(
+    if args.json {
+        print(&(Report::to_json(&reports) + "\n"))?;
+    } else {
+        print(
             &reports
                 .iter()
                 .map(|it| format!("{it}\n"))
                 .collect::<Vec<_>>()
                 .join("\n"),
-        )?,
+        )?;
     }
     if let Some(file) = &args.html {
         save(file, &Report::to_html(&reports), &args.path)?;

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::{layout::Layout, scrub};
 
-/// The variables whose values are shown. Of others that bear on us, only the names are.
-const HARMLESS: &[&str] = &[
+/// The variables whose values are shown. Of other relevant variables, only the names are.
+const SHOWN_VARIABLES: &[&str] = &[
     "ASCEND_HOME_PATH",
     "ASCEND_RT_VISIBLE_DEVICES",
     "ASCEND_TOOLKIT_HOME",
@@ -31,7 +31,7 @@ const HARMLESS: &[&str] = &[
 
 #[derive(Serialize)]
 pub struct Install {
-    /// Of the report's format.
+    /// The version of the report's format.
     version: u32,
     hccl_rs: &'static str,
     arch: &'static str,
@@ -40,7 +40,7 @@ pub struct Install {
     release: Option<String>,
     soc: Option<String>,
     chip: Option<String>,
-    pub devices: Vec<Card>,
+    pub devices: Vec<DeviceIds>,
     features: BTreeMap<String, bool>,
     layout: Layout,
     environment: BTreeMap<String, String>,
@@ -49,7 +49,7 @@ pub struct Install {
 }
 
 #[derive(Serialize)]
-pub struct Card {
+pub struct DeviceIds {
     logical_id: usize,
     physical_id: Option<u32>,
 }
@@ -93,12 +93,12 @@ impl Install {
                 .insert(feature.to_string(), runtime.supports(feature));
         }
         for device in runtime.devices()? {
-            self.devices.push(Card {
+            self.devices.push(DeviceIds {
                 logical_id: device.logical_id().0,
                 physical_id: device.physical_id().ok().map(|id| id.0),
             });
         }
-        // Its error says what to check if there is none.
+        // If there is no device, this error says what to check.
         hccl::Device::new(0).map(drop)
     }
 
@@ -115,9 +115,10 @@ impl Install {
 fn environment() -> BTreeMap<String, String> {
     let describe = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         let name = name.into_string().ok()?;
-        let value = match HARMLESS.contains(&name.as_str()) {
-            true => scrub::home(&value.to_string_lossy()),
-            false => "(set)".into(),
+        let value = if SHOWN_VARIABLES.contains(&name.as_str()) {
+            scrub::home(&value.to_string_lossy())
+        } else {
+            "(set)".into()
         };
         let prefixes = ["ASCEND_", "ATB_HOME", "HCCL_", "LCCL_", "RANK_TABLE"];
         prefixes

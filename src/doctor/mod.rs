@@ -55,15 +55,15 @@ fn run(args: &Args) -> Result<bool> {
         return selftest::work(&args.selftest, first).map(|()| true);
     }
     let cases = args.selftest.cases()?;
-    let say = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
+    let print_text = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
     let install = Install::inspect();
-    say(&install)?;
+    print_text(&install)?;
     let mut tested = None;
     if args.selftest.selftest && install.error.is_none() {
         let ranks = args.selftest.ranks(install.devices.len())?;
-        say(&format_args!("\nselftest on {ranks} rank(s)"))?;
-        let summary = selftest::run(&args.selftest, &cases, ranks, |result| say(result))?;
-        say(&summary)?;
+        print_text(&format_args!("\nselftest on {ranks} rank(s)"))?;
+        let summary = selftest::run(&args.selftest, &cases, ranks, |result| print_text(result))?;
+        print_text(&summary)?;
         tested = Some(summary);
     }
     let ok = install.is_sound() && tested.as_ref().is_none_or(selftest::Summary::is_sound);

@@ -1,4 +1,4 @@
-//! Takes out of a report what its owner would not paste into a public bug.
+//! Removes private data from a report, so that it can be pasted into a public bug.
 
 use std::{
     env,
@@ -72,7 +72,7 @@ fn addresses(text: &str, host: &str) -> String {
     )
 }
 
-/// Offers `replace` each longest run of the characters that `belongs` accepts.
+/// Calls `replace` on each longest run of the characters that `belongs` accepts.
 fn replace_runs(
     text: &str,
     belongs: fn(char) -> bool,
@@ -92,7 +92,7 @@ mod tests {
     use super::addresses;
 
     #[test]
-    fn addresses_go_in_the_forms_that_cann_prints() {
+    fn addresses_are_removed_in_the_forms_that_cann_prints() {
         for (text, clean) in [
             (
                 "group[192.0.2.7%eth0_60000_0_17]",
@@ -120,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn what_a_maintainer_needs_stays() {
+    fn versions_times_and_codes_are_kept() {
         let text =
             "Stream::copy and Comm::add at 12:30:05 on 7.7.0.1.238 (8.5.0): 507046 on npu-70";
         assert_eq!(addresses(text, "npu-7"), text);

@@ -13,7 +13,7 @@ use hccl::{Error, ErrorKind, Result, ranktable::RankTable};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::iterator::Signals;
 
-use super::processes::{self, PASSED_ON};
+use super::processes::{self, FORWARDED};
 
 /// Far more than any server has devices.
 pub(super) const MAX_RANKS: usize = 1024;
@@ -37,7 +37,7 @@ pub(crate) struct Job {
     pub(crate) grace: Duration,
 }
 
-/// This host's place among those that run the job.
+/// The number of hosts that run the job, and this host's index.
 #[derive(Clone, Copy)]
 pub(crate) struct Nodes {
     pub(super) count: usize,
@@ -65,13 +65,13 @@ impl Job {
     pub(crate) fn run(&self) -> Result<u8> {
         let mut keeper = self.keeper_command()?;
         let mut signals = Signals::new(
-            PASSED_ON
+            FORWARDED
                 .into_iter()
                 .chain([Signal::CHILD])
                 .map(Signal::as_raw),
         )
         .map_err(|error| Error::io("catching signals", error))?;
-        processes::adopt_orphans()?;
+        processes::become_subreaper()?;
         let mut keeper = keeper
             .spawn()
             .map_err(|error| Error::io("starting the job", error))?;
@@ -81,8 +81,8 @@ impl Job {
                 Ok(Some(status)) => break Ok(status),
                 Err(error) => break Err(Error::io("waiting for the job", error)),
             }
-            for signal in signals.wait().filter_map(processes::passed_on) {
-                // If the keeper has just ended, the next turn finds out.
+            for signal in signals.wait().filter_map(processes::forwarded) {
+                // If the keeper has just ended, the next `try_wait` reports it.
                 let _ = kill_process(Pid::from_child(&keeper), signal);
             }
         };
@@ -102,7 +102,8 @@ impl Job {
         let ranks = self.ranks_here(table.as_ref())?;
         let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
         let mut command = Command::new(program);
-        // Under its own name and in its own group, it outlives whatever kills the launcher by those.
+        // The keeper has its own name and process group, so it survives a kill of the launcher by
+        // name or by group, and can then end the ranks.
         command
             .arg0(super::keeper::NAME.to_string_lossy().as_ref())
             .process_group(0);
@@ -140,7 +141,8 @@ impl Job {
     }
 
     fn read_table(&self) -> Result<Option<RankTable>> {
-        // A path that does not exist is far more often a slip than a table yet to come.
+        // A path that does not exist is usually a typing error, so wait only for a table that
+        // exists and is not ready.
         let read = |path| match RankTable::read(path) {
             Err(error) if error.kind() == ErrorKind::NotReady => {
                 RankTable::wait_for(path, TABLE_TIMEOUT)

@@ -16,31 +16,31 @@ use signal_hook::{iterator::Signals, low_level::signal_name};
 
 use super::{
     Job, output,
-    processes::{self, PASSED_ON},
+    processes::{self, FORWARDED},
 };
 
 pub(super) const NAME: &CStr = c"hccl-keeper";
 /// What the kernel sends the keeper when the launcher dies.
-const ORPHANED: Signal = Signal::USR2;
+const LAUNCHER_DIED: Signal = Signal::USR2;
 /// After a rank fails, the others have this long to report what they saw.
-const LINGER: Duration = Duration::from_secs(1);
+const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 /// Runs the ranks of `job`, whose shared variables this process already has.
-pub(super) fn keep(job: &Job, launcher: i32) -> Result<u8> {
+pub(super) fn run(job: &Job, launcher: i32) -> Result<u8> {
     let signals = catch_signals().map_err(|error| Error::io("catching signals", error))?;
     if Pid::as_raw(system::getppid()) != launcher {
         return Err(Error::other("the launcher has ended"));
     }
-    processes::adopt_orphans()?;
+    processes::become_subreaper()?;
     let mut ranks = Ranks {
         running: HashMap::new(),
-        pumps: Vec::new(),
+        forwarders: Vec::new(),
         code: None,
     };
     let count = job.ranks.unwrap_or(0);
     let started = (0..count).try_for_each(|local_rank| ranks.start(job, local_rank, count));
     if let Err(error) = started {
-        say(format!("cannot start {}: {error}", job.program.display()));
+        print_error(format!("cannot start {}: {error}", job.program.display()));
         // The codes that a shell gives.
         ranks.code = Some(if error.kind() == io::ErrorKind::NotFound {
             127
@@ -51,10 +51,12 @@ pub(super) fn keep(job: &Job, launcher: i32) -> Result<u8> {
         ranks.watch(&signals, job.grace);
     }
     processes::kill_descendants();
-    // With every writer gone, the pumps reach the ends of their pipes. Only a reader that has
-    // stopped can hold them up, and then a signal ends the wait.
-    let pumps = ranks.pumps;
-    while !pumps.iter().all(JoinHandle::is_finished) && Pid::as_raw(system::getppid()) == launcher {
+    // With every writer gone, the forwarders reach the ends of their pipes. They can block only if
+    // nobody reads our output, and then a signal ends the wait.
+    let forwarders = ranks.forwarders;
+    while !forwarders.iter().all(JoinHandle::is_finished)
+        && Pid::as_raw(system::getppid()) == launcher
+    {
         if signals
             .recv_timeout(Duration::from_millis(2))
             .is_ok_and(|signal| signal != Signal::CHILD)
@@ -67,9 +69,9 @@ pub(super) fn keep(job: &Job, launcher: i32) -> Result<u8> {
 
 fn catch_signals() -> io::Result<Receiver<Signal>> {
     rustix::thread::set_name(NAME)?;
-    let caught = PASSED_ON.into_iter().chain([Signal::CHILD, ORPHANED]);
+    let caught = FORWARDED.into_iter().chain([Signal::CHILD, LAUNCHER_DIED]);
     let mut signals = Signals::new(caught.map(Signal::as_raw))?;
-    system::set_parent_process_death_signal(Some(ORPHANED))?;
+    system::set_parent_process_death_signal(Some(LAUNCHER_DIED))?;
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         let mut signals = signals.forever().filter_map(Signal::from_named_raw);
@@ -79,16 +81,16 @@ fn catch_signals() -> io::Result<Receiver<Signal>> {
 }
 
 /// Prints from a thread of its own, so that a blocked stderr cannot keep ranks alive.
-fn say(message: String) {
+fn print_error(message: String) {
     let line = format!("hccl-rs: {message}\n");
     let (done, wait) = mpsc::channel();
     thread::spawn(move || done.send(io::stderr().write_all(line.as_bytes())));
-    let _ = wait.recv_timeout(LINGER);
+    let _ = wait.recv_timeout(REPORT_DELAY);
 }
 
 struct Ranks {
     running: HashMap<Pid, usize>,
-    pumps: Vec<JoinHandle<()>>,
+    forwarders: Vec<JoinHandle<()>>,
     /// The job's exit code, once something has gone wrong.
     code: Option<u8>,
 }
@@ -113,8 +115,10 @@ impl Ranks {
         let mut child = command.spawn()?;
         self.running.insert(Pid::from_child(&child), rank);
         if let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) {
-            self.pumps.push(output::pump(rank, stdout, io::stdout())?);
-            self.pumps.push(output::pump(rank, stderr, io::stderr())?);
+            self.forwarders
+                .push(output::forward(rank, stdout, io::stdout())?);
+            self.forwarders
+                .push(output::forward(rank, stderr, io::stderr())?);
         }
         Ok(())
     }
@@ -126,9 +130,9 @@ impl Ranks {
         // When the present stage of ending the job began.
         let mut since: Option<Instant> = None;
         while !self.running.is_empty() {
-            let patience = if signalled { grace } else { LINGER };
+            let timeout = if signalled { grace } else { REPORT_DELAY };
             let left = since.map_or(Duration::MAX, |since| {
-                patience.saturating_sub(since.elapsed())
+                timeout.saturating_sub(since.elapsed())
             });
             let signal = match signals.recv_timeout(left) {
                 Ok(Signal::CHILD) => {
@@ -136,7 +140,7 @@ impl Ranks {
                     since = since.or(self.code.map(|_| Instant::now()));
                     continue;
                 }
-                Ok(ORPHANED) => return,
+                Ok(LAUNCHER_DIED) => return,
                 Ok(_) if interrupted => return,
                 Ok(signal) => {
                     interrupted = true;
@@ -145,7 +149,7 @@ impl Ranks {
                     signal
                 }
                 Err(_) if signalled => {
-                    return say(format!(
+                    return print_error(format!(
                         "killing {} rank(s) that did not end",
                         self.running.len()
                     ));
@@ -153,7 +157,8 @@ impl Ranks {
                 Err(_) => Signal::TERM,
             };
             processes::signal_descendants(signal);
-            (signalled, since) = (true, Some(Instant::now()));
+            signalled = true;
+            since = Some(Instant::now());
         }
     }
 
@@ -162,12 +167,12 @@ impl Ranks {
             .filter_map(|(pid, status)| Some((self.running.remove(&pid)?, status)))
             .filter(|(_, status)| status.exit_status() != Some(0))
             .collect();
-        // Of ranks that ended together, one that was killed is more likely the cause than an effect.
+        // Of ranks that ended together, one that a signal killed is the most likely cause.
         failures.sort_by_key(|&(rank, status)| (status.exited(), rank));
         if let (None, Some(&(rank, status))) = (self.code, failures.first()) {
             let code = processes::exit_code(status.exit_status(), status.terminating_signal());
             self.code = Some(code);
-            say(match status.terminating_signal() {
+            print_error(match status.terminating_signal() {
                 Some(signal) => {
                     format!(
                         "rank {rank} was killed by {}",

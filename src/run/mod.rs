@@ -87,7 +87,7 @@ fn run(mut args: Args) -> hccl::Result<ExitCode> {
         ..Job::new(program, args.command)
     };
     match args.keeper_of {
-        Some(launcher) => keeper::keep(&job, launcher).map(ExitCode::from),
+        Some(launcher) => keeper::run(&job, launcher).map(ExitCode::from),
         None if args.check => checked::run(job),
         None => job.run().map(ExitCode::from),
     }

@@ -9,7 +9,7 @@ use std::{
 const MAX_LINE: u64 = 1 << 20;
 
 /// Copies until either end closes. `to` must write each line whole, as stdout and stderr do.
-pub(super) fn pump(
+pub(super) fn forward(
     rank: usize,
     from: impl Read + Send + 'static,
     mut to: impl Write + Send + 'static,
@@ -22,7 +22,7 @@ pub(super) fn pump(
             if !line.ends_with(b"\n") {
                 line.push(b'\n');
             }
-            // Closing the pipe shows the rank what it would have seen without us.
+            // Closing the pipe gives the rank the same EPIPE as if it wrote to our output itself.
             if to.write_all(&line).is_err() {
                 break;
             }

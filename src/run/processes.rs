@@ -10,13 +10,13 @@ use hccl::{Error, Result};
 use rustix::process::{self as system, Pid, Signal, WaitOptions, WaitStatus};
 
 /// The signals that ask a job to end.
-pub(super) const PASSED_ON: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+pub(super) const FORWARDED: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
 
 /// A process that is stuck in a driver cannot be killed until it comes back.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn passed_on(signal: i32) -> Option<Signal> {
-    PASSED_ON.into_iter().find(|known| known.as_raw() == signal)
+pub(super) fn forwarded(signal: i32) -> Option<Signal> {
+    FORWARDED.into_iter().find(|known| known.as_raw() == signal)
 }
 
 /// The code that a shell reports for a process that exited, or was killed.
@@ -25,7 +25,7 @@ pub(super) fn exit_code(code: Option<i32>, signal: Option<i32>) -> u8 {
 }
 
 /// Makes descendants stay descendants, even if their parent dies or they start a new session.
-pub(super) fn adopt_orphans() -> Result<()> {
+pub(super) fn become_subreaper() -> Result<()> {
     system::set_child_subreaper(Some(system::getpid()))
         .map_err(|errno| Error::io("becoming the reaper of the job's processes", errno.into()))
 }

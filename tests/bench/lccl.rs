@@ -21,7 +21,7 @@ fn every_operation_runs_on_threads() {
 }
 
 #[test]
-fn it_is_lccl_that_is_timed() {
+fn the_timed_call_is_lccls() {
     let mut command = bench("all-reduce --lib lccl -p 2 --sizes 64 -w 0");
     let rows = rows(command.env("HCCL_MOCK_FAULT", "delay call=LcclAllReduce ms=10"));
     assert!(
@@ -31,7 +31,7 @@ fn it_is_lccl_that_is_timed() {
 }
 
 #[test]
-fn what_lccl_cannot_do_is_pointed_to_hccl() {
+fn unsupported_operations_suggest_hccl() {
     let message = refusal(&mut bench("scatter --lib lccl -p 2"));
     assert!(
         message.contains("LCCL has no scatter; use --lib hccl"),

@@ -26,7 +26,7 @@ fn outcome(name: &str, flags: &str) -> (i32, String) {
 #[test]
 fn each_verdict_has_its_exit_code() {
     let op = "--op allreduce --count 8 --dtype fp32 --reduce sum --root -";
-    for (name, flags, code, said) in [
+    for (name, flags, code, message) in [
         (
             "schedule-v1.json",
             "",
@@ -83,21 +83,21 @@ fn each_verdict_has_its_exit_code() {
     ] {
         let (found, output) = outcome(name, flags);
         assert!(
-            found == code && output.contains(said),
+            found == code && output.contains(message),
             "{name} {flags}: {found}, {output}"
         );
     }
 }
 
 /// Whether `now` holds all that `stored` does, but for the wording of messages.
-fn keeps(now: &Value, stored: &Value) -> bool {
+fn is_superset(now: &Value, stored: &Value) -> bool {
     match (now, stored) {
         (_, Value::Object(fields)) => fields.iter().all(|(name, it)| match name.as_str() {
             "message" | "subject" | "notes" => !now[name].is_null(),
-            _ => keeps(&now[name], it),
+            _ => is_superset(&now[name], it),
         }),
         (Value::Array(now), Value::Array(stored)) => {
-            now.len() == stored.len() && now.iter().zip(stored).all(|(a, b)| keeps(a, b))
+            now.len() == stored.len() && now.iter().zip(stored).all(|(a, b)| is_superset(a, b))
         }
         _ => now == stored,
     }
@@ -108,13 +108,13 @@ fn the_stored_trace_gets_the_stored_report() {
     let (code, output) = outcome("trace-v1", "--json");
     let stored = serde_json::from_slice(&fs::read(fixture("report-v1.json")).unwrap()).unwrap();
     assert!(
-        code == 1 && keeps(&serde_json::from_str(&output).unwrap(), &stored),
+        code == 1 && is_superset(&serde_json::from_str(&output).unwrap(), &stored),
         "{output}"
     );
 }
 
 #[test]
-fn pages_and_exports_are_written_beside_the_verdict_and_never_over_the_input() {
+fn html_and_chrome_files_are_written_but_never_over_the_input() {
     let folder = tempfile::tempdir().unwrap();
     let [page, export, input] =
         ["page.html", "export.json", "input.log"].map(|name| folder.path().join(name));
@@ -156,7 +156,7 @@ fn pages_and_exports_are_written_beside_the_verdict_and_never_over_the_input() {
 }
 
 #[test]
-fn run_check_never_passes_what_it_has_not_seen() {
+fn run_check_fails_without_a_fresh_trace() {
     let run = |folder: PathBuf| {
         let mut command = Command::new(COMMAND);
         command.args(["run", "--check", "-n", "1", "--", "true"]);

@@ -1,4 +1,4 @@
-//! Puts, which tell nobody.
+//! One-sided puts, which by themselves order nothing on the target.
 
 use std::{sync::Barrier, thread, time::Duration};
 
@@ -10,11 +10,12 @@ use hccl::{
 
 use crate::{expect, witness};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Devices 1 and 2 put the same bytes into device 0, one after the other, and it then reads them.
 fn two_writers(variant: &str) -> Result<()> {
-    let (secret, turn) = (Secret::new("a secret of this test")?, Barrier::new(2));
+    let secret = Secret::new("a secret of this test")?;
+    let turn = Barrier::new(2);
     let offer = |index| {
         let stream = Device::new(index)?.new_stream()?;
         let buffer = stream.device().alloc_aligned::<u8>(64)?;
@@ -28,7 +29,7 @@ fn two_writers(variant: &str) -> Result<()> {
     let write = |index| {
         let (_, source, builder) = offer(index)?;
         let link = builder.connect(listener.local_addr(), &secret)?;
-        link.notification(PATIENCE)?;
+        link.notification(TIMEOUT)?;
         if index == 2 {
             turn.wait();
             if variant != "undeclared" {
@@ -46,16 +47,16 @@ fn two_writers(variant: &str) -> Result<()> {
             turn.wait();
         }
         link.notify(b"landed")?;
-        link.notification(PATIENCE)
+        link.notification(TIMEOUT)
     };
     thread::scope(|scope| {
         let writers = [1, 2].map(|index| scope.spawn(move || write(index)));
-        let links = [listener.accept(PATIENCE)?, listener.accept(PATIENCE)?];
+        let links = [listener.accept(TIMEOUT)?, listener.accept(TIMEOUT)?];
         links.iter().try_for_each(|link| link.notify(b"go"))?;
         if variant != "unnotified" {
             links
                 .iter()
-                .try_for_each(|link| link.notification(PATIENCE).map(drop))?;
+                .try_for_each(|link| link.notification(TIMEOUT).map(drop))?;
         }
         let landed = stream.download(&target)?;
         assert!(variant == "unnotified" || landed == [2; 64]);

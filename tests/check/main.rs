@@ -15,7 +15,7 @@ use std::{
 use serde_json::Value;
 
 const COMMAND: &str = env!("CARGO_BIN_EXE_hccl-rs");
-/// Set in the copy of this test binary that plays a traced program, to the variant that it plays.
+/// Set in the copy of this test binary that acts as the traced program. It names the variant.
 const VARIANT: &str = "CHECK_TEST_VARIANT";
 
 fn check(path: &Path, flags: &[impl AsRef<OsStr>]) -> Output {
@@ -44,8 +44,9 @@ fn expect(
         program(&variant).unwrap();
         return None;
     }
-    let judge = |&(variant, expected): &(&str, &[&str])| {
-        let (folder, [program, args @ ..]) = (tempfile::tempdir().unwrap(), this_test());
+    let run_variant = |&(variant, expected): &(&str, &[&str])| {
+        let folder = tempfile::tempdir().unwrap();
+        let [program, args @ ..] = this_test();
         let mut command = Command::new(program);
         command
             .args(args)
@@ -75,7 +76,7 @@ fn expect(
         assert_eq!(checked.status.code(), Some(i32::from(!expected.is_empty())));
         report
     };
-    Some(cases.iter().map(judge).collect())
+    Some(cases.iter().map(run_variant).collect())
 }
 
 /// The rank and function of each call in the first finding, in order of rank and then of name.

@@ -1,4 +1,4 @@
-//! Programs that get the right result, and are wrong all the same.
+//! Programs that get the right result by luck, and still have a fault.
 
 use std::{env, process::Command, ptr, thread, time::Duration};
 
@@ -7,16 +7,18 @@ use hccl::{Comm, Device, Operand, ReduceOp, Result, SendRecv, Splits, testing};
 use crate::{COMMAND, VARIANT, expect, text, this_test, witness};
 
 /// Long enough for the mock to have finished, as a rule. The verdict does not depend on it.
-fn be_lucky() {
+fn let_the_mock_finish() {
     thread::sleep(Duration::from_millis(20));
 }
 
 /// Reduces on one stream, and reads the result on another.
 fn two_streams(comm: &Comm, variant: &str) -> Result<()> {
-    let (first, second) = (comm.device().new_stream()?, comm.device().new_stream()?);
-    let (mut x, mut y) = (first.upload(&[1f32; 8])?, comm.device().alloc(8)?);
+    let first = comm.device().new_stream()?;
+    let second = comm.device().new_stream()?;
+    let mut x = first.upload(&[1f32; 8])?;
+    let mut y = comm.device().alloc(8)?;
     comm.all_reduce_in_place(&first, &mut x, ReduceOp::Sum)?;
-    be_lucky();
+    let_the_mock_finish();
     match variant {
         "event" => second.wait_event(&first.record()?)?,
         "synchronize" => first.synchronize()?,
@@ -50,7 +52,7 @@ fn a_buffer_on_two_streams_needs_an_event() {
 }
 
 #[test]
-fn run_check_judges_ranks_that_are_processes() {
+fn run_check_checks_ranks_that_are_processes() {
     if let Ok(variant) = env::var(VARIANT) {
         return two_streams(&Comm::from_env().unwrap(), &variant).unwrap();
     }
@@ -85,9 +87,10 @@ fn a_download_waits_only_for_its_own_stream() {
         ("own", &[]),
     ];
     expect(&cases, |variant| {
-        let (own, other) = (Device::new(0)?.new_stream()?, Device::new(0)?.new_stream()?);
+        let own = Device::new(0)?.new_stream()?;
+        let other = Device::new(0)?.new_stream()?;
         let x = own.zeros::<u8>(16)?;
-        be_lucky();
+        let_the_mock_finish();
         if variant == "own" { &own } else { &other }.download(&x)?;
         match variant {
             "crash" => std::process::abort(),
@@ -101,10 +104,11 @@ fn a_free_through_the_c_api_does_not_wait() {
     expect(
         &[("sleep", &["early-free"]), ("synchronize", &[])],
         |variant| {
-            let (device, mut address) = (Device::new(0)?, ptr::null_mut());
+            let device = Device::new(0)?;
+            let mut address = ptr::null_mut();
             let api = device.api();
-            // SAFETY: the address is an allocation of 64 bytes, which the mock never unmaps, and a null
-            // stream is the context's default one.
+            // SAFETY: the address is an allocation of 64 bytes, which the mock never unmaps, and a
+            // null stream is the context's default one.
             device.with_context(|| unsafe {
                 assert_eq!(
                     api.aclrtMalloc.unwrap()(&mut address, 64, cann_sys::aclrtMemMallocPolicy(0)),
@@ -115,7 +119,7 @@ fn a_free_through_the_c_api_does_not_wait() {
                     0
                 );
                 match variant {
-                    "sleep" => be_lucky(),
+                    "sleep" => let_the_mock_finish(),
                     _ => assert_eq!(api.aclrtSynchronizeDevice.unwrap()(), 0),
                 }
                 assert_eq!(api.aclrtFree.unwrap()(address), 0);
@@ -130,8 +134,10 @@ fn a_gap_in_an_uneven_exchange_is_never_written() {
     let reports = expect(&[("all", &["unwritten-read"]), ("parts", &[])], |variant| {
         let ranks = hccl::spawn(2, |comm| {
             let stream = comm.device().new_stream()?;
-            let (x, mut y) = (stream.upload(&[1i32; 4])?, comm.device().alloc::<i32>(5)?);
-            let (packed, apart) = (Splits::new([2, 2])?, Splits::from_ranges([0..2, 3..5])?);
+            let x = stream.upload(&[1i32; 4])?;
+            let mut y = comm.device().alloc::<i32>(5)?;
+            let packed = Splits::new([2, 2])?;
+            let apart = Splits::from_ranges([0..2, 3..5])?;
             comm.all_to_all_v(&stream, &x, &packed, &mut y, &apart)?;
             stream.download(&y.slice(if variant == "all" { 0..5 } else { 3..5 })?)
         });
@@ -147,10 +153,16 @@ fn a_gap_in_an_uneven_exchange_is_never_written() {
 fn every_collective_writes_what_the_next_one_reads() {
     expect(&[("", &[])], |_| {
         let ranks = hccl::spawn(3, |comm| {
-            let (stream, rank) = (comm.device().new_stream()?, comm.rank());
+            let stream = comm.device().new_stream()?;
+            let rank = comm.rank();
             let fresh = |len| comm.device().alloc::<f32>(len);
-            let (mut a, mut b, mut c) = (fresh(6)?, fresh(2)?, fresh(6)?);
-            let (mut d, mut e, mut f, mut g) = (fresh(6)?, fresh(rank + 1)?, fresh(6)?, fresh(6)?);
+            let mut a = fresh(6)?;
+            let mut b = fresh(2)?;
+            let mut c = fresh(6)?;
+            let mut d = fresh(6)?;
+            let mut e = fresh(rank + 1)?;
+            let mut f = fresh(6)?;
+            let mut g = fresh(6)?;
             if rank == 1 {
                 stream.fill(&mut a, 1.5)?;
             }
@@ -184,8 +196,10 @@ fn a_graph_is_ordered_by_the_stream_that_replays_it() {
     expect(
         &[("other", &["memory-conflict"]), ("own", &[])],
         |variant| {
-            let (own, other) = (Device::new(0)?.new_stream()?, Device::new(0)?.new_stream()?);
-            let (mut x, mut y) = (own.upload(&[1u8; 4])?, own.upload(&[0u8; 4])?);
+            let own = Device::new(0)?.new_stream()?;
+            let other = Device::new(0)?.new_stream()?;
+            let mut x = own.upload(&[1u8; 4])?;
+            let mut y = own.upload(&[0u8; 4])?;
             let graph = other.capture(|stream| stream.copy(&x, &mut y))?;
             testing::kernel(&own, "fill", &[Operand::output(&mut x)], |memory| {
                 memory.write(0, &[2u8; 4])

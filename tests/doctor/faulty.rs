@@ -38,7 +38,7 @@ fn variables(install: &TempDir) -> [(&str, &str); 2] {
 }
 
 #[test]
-fn a_crash_a_hang_a_wrong_answer_and_an_error_each_cost_one_case() {
+fn a_crash_a_hang_a_wrong_answer_and_an_error_each_fail_one_case() {
     let only = "collectives/broadcast,collectives/scatter,collectives/all-gather,\
                 collectives/all-to-all,in-place/all-reduce";
     let report = report(

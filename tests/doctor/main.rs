@@ -32,7 +32,7 @@ fn cases<'a>(report: &'a Value, status: &str) -> Vec<&'a str> {
 }
 
 #[test]
-fn the_report_follows_the_machine() {
+fn the_report_describes_the_configured_mock() {
     let machine = [
         ("HCCL_MOCK_SOC", "Ascend910B3"),
         ("ASCEND_RT_VISIBLE_DEVICES", "2,5"),
@@ -126,7 +126,7 @@ fn what_a_chip_or_a_lone_device_lacks_is_neither_a_pass_nor_a_failure() {
 }
 
 #[test]
-fn a_selection_of_nothing_is_refused() {
+fn a_filter_that_matches_no_case_is_refused() {
     assert_eq!(doctor("--selftest --only memroy", &[]), (1, String::new()));
     assert_eq!(doctor("--selftest -p 0", &[]).0, 1);
 }

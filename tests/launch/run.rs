@@ -67,7 +67,8 @@ fn each_job_has_one_fresh_id_and_secret_and_enough_mock_devices() {
         assert_eq!(lines, vec![lines[0].clone(); 9]);
         lines[0].split(' ').map(str::to_owned).collect::<Vec<_>>()
     };
-    let (first, second) = (variables(), variables());
+    let first = variables();
+    let second = variables();
     assert!(first[0] != second[0] && first[1] != second[1] && first[0] != first[1]);
     assert_eq!(first[2], "9");
 }

@@ -1,6 +1,6 @@
 //! Reports as a page that needs no other file.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::Report;
 
@@ -17,12 +17,36 @@ pub(crate) enum Shape {
     Other,
 }
 
-/// A step: its column, shape and text, and whether it ever runs.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Mark(pub u32, pub Shape, pub String, pub bool);
+/// One step in the timeline.
+#[derive(Clone, Debug)]
+pub(crate) struct Mark {
+    pub column: u32,
+    pub shape: Shape,
+    pub text: String,
+    pub ran: bool,
+}
+
+impl Mark {
+    /// A step whose column is not known yet.
+    pub fn new(shape: Shape, text: String) -> Self {
+        Self {
+            column: 0,
+            shape,
+            text,
+            ran: false,
+        }
+    }
+}
+
+/// As a list, which keeps the page of a large schedule small.
+impl Serialize for Mark {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.column, self.shape, &self.text, self.ran).serialize(serializer)
+    }
+}
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Lane {
+pub(crate) struct Row {
     /// As in [`Site::lane`](super::Site::lane).
     pub name: String,
     /// By [`Site::index`](super::Site::index).
@@ -36,7 +60,7 @@ pub(crate) struct Arrow(pub (u32, u32), pub (u32, u32));
 /// Every step, in a column to the right of all that it waits for.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Timeline {
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<Row>,
     pub arrows: Vec<Arrow>,
 }
 

@@ -1,4 +1,4 @@
-//! What a check found, and its three renderings.
+//! What a check found. It prints as text, JSON or HTML.
 
 mod html;
 mod json;
@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-pub(crate) use html::{Arrow, Lane, Mark, Shape, Timeline};
+pub(crate) use html::{Arrow, Mark, Row, Shape, Timeline};
 pub(crate) use text::{counted, printable};
 
 /// Findings of one kind beyond this many are counted but not listed.
@@ -124,10 +124,10 @@ impl Findings {
         }
     }
 
-    /// Adds what another order of the same tasks has shown, unless it is among the `known`.
+    /// Adds the findings of another execution order, except those whose key is in `known`.
     pub fn merge(&mut self, mut other: Findings, known: &mut HashSet<Vec<String>>) {
         let mut is_new = |finding: &Finding| {
-            // Which of two racing tasks came first is of no account.
+            // Two orders can show the same race with its two tasks swapped.
             let mut key = match finding.kind {
                 FindingKind::MemoryConflict => {
                     finding.witness.iter().map(Site::to_string).collect()

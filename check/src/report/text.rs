@@ -4,13 +4,14 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Finding, Report, Site};
 
-/// `text` with its control characters spelled out, so that an input cannot steer the terminal.
+/// `text` with its control characters escaped, so that an input cannot send codes to the terminal.
 pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        match c.is_control() {
-            true => shown.extend(c.escape_default()),
-            false => shown.push(c),
+        if c.is_control() {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
         }
     }
     shown

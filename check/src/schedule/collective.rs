@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{Buffer, DataType, MAX_EXTENT, ReduceOp, Reduction};
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 
 named! {
     /// A collective operation.
@@ -132,7 +132,8 @@ impl Collective {
 
     pub(crate) fn layout(&self, ranks: u32) -> Result<Layout<'_>> {
         use CollectiveOp::*;
-        let (op, n) = (self.op, ranks as usize);
+        let op = self.op;
+        let n = ranks as usize;
         let (counts, sends, recvs) = match op {
             AllGatherV => (n, 0, n),
             ReduceScatterV => (n, n, 0),
@@ -146,17 +147,17 @@ impl Collective {
             } else {
                 String::new()
             };
-            refuse!(
+            bail!(
                 "{op} on {n} ranks takes 1 count{or}, not {given}; commas separate counts, so write a thousand as 1000"
             );
         }
-        for (name, displs, due) in [
+        for (name, displs, expected) in [
             ("send", &self.send_displs, sends),
             ("receive", &self.recv_displs, recvs),
         ] {
-            if !displs.is_empty() && displs.len() != due {
-                refuse!(
-                    "{op} on {n} ranks takes {due} {name} displacements, not {}",
+            if !displs.is_empty() && displs.len() != expected {
+                bail!(
+                    "{op} on {n} ranks takes {expected} {name} displacements, not {}",
                     displs.len()
                 );
             }
@@ -169,14 +170,14 @@ impl Collective {
                 .chain(&self.recv_displs)
                 .any(|&start| start > limit)
         {
-            refuse!("a count or displacement puts the buffers past the limit of 2^48 bytes");
+            bail!("a count or displacement puts the buffers past the limit of 2^48 bytes");
         }
         for (name, rank, used) in [
             ("root", self.root, self.has_root()),
             ("peer", self.peer, op == Send),
         ] {
             if used && rank >= ranks {
-                refuse!(
+                bail!(
                     "the {name} is {rank}, but the schedule's last rank is {}",
                     ranks - 1
                 );
@@ -204,7 +205,8 @@ impl Layout<'_> {
     pub fn blocks(&self, rank: u32) -> Vec<Block> {
         use CollectiveOp::*;
         let Collective { op, root, .. } = *self.collective;
-        let (n, r) = (self.ranks, rank as usize);
+        let n = self.ranks;
+        let r = rank as usize;
         let counts = &self.collective.count;
         let count = |at: usize| *counts.get(at).unwrap_or(&counts[0]);
         let sent_from = |at: usize| {
@@ -236,9 +238,10 @@ impl Layout<'_> {
                 let gathers = matches!(op, AllGather | AllGatherV | Gather);
                 let mut end = 0;
                 let from = |s: usize| {
-                    let (count, source_start, slot) = match gathers {
-                        true => (count(s), 0, s),
-                        false => (count(s * n + r), sent_from(s * n + r), r * n + s),
+                    let (count, source_start, slot) = if gathers {
+                        (count(s), 0, s)
+                    } else {
+                        (count(s * n + r), sent_from(s * n + r), r * n + s)
                     };
                     let start = self
                         .collective

@@ -2,10 +2,10 @@
 
 use super::parse::Cursor;
 use super::{MAX_QUEUES, Schedule};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 
 /// A line that belongs to a dump.
-enum Line<'a> {
+enum DumpLine<'a> {
     Rank(u32),
     Queue {
         queue: u32,
@@ -21,8 +21,8 @@ enum Line<'a> {
     },
 }
 
-/// Sorts a line by how it starts. Anything else is the log's own noise.
-fn classify(line: &str) -> Result<Option<Line<'_>>> {
+/// Classifies a line by how it starts. Returns `None` for a line that is not part of a dump.
+fn classify(line: &str) -> Result<Option<DumpLine<'_>>> {
     let mut cursor = Cursor(line);
     // The vendor's errors carry tags such as `[rankId:3]`, which are not tasks.
     let tag_only = || {
@@ -42,7 +42,7 @@ fn classify(line: &str) -> Result<Option<Line<'_>>> {
             index = Some(cursor.number()?);
             cursor.expect(&["]"])?;
         }
-        return Ok(Some(Line::Task {
+        return Ok(Some(DumpLine::Task {
             rank,
             queue,
             index,
@@ -50,15 +50,15 @@ fn classify(line: &str) -> Result<Option<Line<'_>>> {
         }));
     }
     let header = if cursor.eat("rank id is") || cursor.eat("rankId is :") {
-        Line::Rank(cursor.number()?)
+        DumpLine::Rank(cursor.number()?)
     } else if cursor.eat("stream/queue id is") {
         let queue = cursor.number()?;
-        Line::Queue { queue, tasks: None }
+        DumpLine::Queue { queue, tasks: None }
     } else if cursor.eat("threadIdx :") {
         let queue = cursor.number()?;
         cursor.expect(&[",", "taskNum", ":"])?;
         let tasks = Some(cursor.number()?);
-        Line::Queue { queue, tasks }
+        DumpLine::Queue { queue, tasks }
     } else {
         return Ok(None);
     };
@@ -86,7 +86,7 @@ fn uncoloured(mut line: &str) -> &str {
 #[derive(Default)]
 struct Reader {
     schedules: Vec<Schedule>,
-    /// The test that is running, until a dump takes its name.
+    /// The name of the current gtest case. The next dump takes it.
     test: Option<String>,
     /// The indentation of the current rank's header.
     indent: usize,
@@ -95,14 +95,14 @@ struct Reader {
     /// The index that the current queue's next task should have.
     next_index: usize,
     /// Ranks and queues of all dumps so far.
-    lanes: usize,
+    ranks_and_queues: usize,
 }
 
 impl Reader {
     /// The current dump, rank and queue.
     fn current(&mut self) -> Result<(&mut Schedule, u32, Option<u32>)> {
         let Some(schedule) = self.schedules.last_mut() else {
-            refuse!(
+            bail!(
                 "no `rank id is 0` line comes before this one; was it cut off, or does it share its line with other text?"
             );
         };
@@ -115,19 +115,20 @@ impl Reader {
         let found = std::mem::take(&mut self.next_index);
         if let Some((line, count)) = self.announced.take().filter(|(_, count)| *count != found) {
             let text = format!("line {line} announces {count} tasks, but {found} follow");
-            self.current()?.0.remark(text);
+            self.current()?.0.add_input_note(text);
         }
         Ok(())
     }
 
-    fn add_lanes(&mut self, count: u32) -> Result<()> {
-        self.lanes += count as usize;
-        match self.lanes > 4 * MAX_QUEUES {
-            true => refuse!(
+    fn count_ranks_and_queues(&mut self, count: u32) -> Result<()> {
+        self.ranks_and_queues += count as usize;
+        if self.ranks_and_queues > 4 * MAX_QUEUES {
+            bail!(
                 "the log's dumps have over {} ranks and queues; split it",
                 4 * MAX_QUEUES
-            ),
-            false => Ok(()),
+            )
+        } else {
+            Ok(())
         }
     }
 
@@ -143,30 +144,28 @@ impl Reader {
         let schedule = &mut self.schedules[last];
         let expected = schedule.ranks();
         if rank < expected {
-            refuse!(
+            bail!(
                 "rank {rank} follows rank {}; a dump lists its ranks in order, from 0",
                 expected - 1
             );
         }
         schedule.grow_to(rank)?;
         if rank > expected {
-            schedule.remark(format!(
+            schedule.add_input_note(format!(
                 "line {number} skips rank {expected}, which is taken as idle"
             ));
         }
-        self.add_lanes(rank + 1 - expected)
+        self.count_ranks_and_queues(rank + 1 - expected)
     }
 
     fn open_queue(&mut self, queue: u32) -> Result<()> {
         self.close_queue()?;
         let (schedule, rank, last) = self.current()?;
         if let Some(last) = last.filter(|last| queue <= *last) {
-            refuse!(
-                "queue {queue} follows queue {last} of rank {rank}; is a rank's header missing?"
-            );
+            bail!("queue {queue} follows queue {last} of rank {rank}; is a rank's header missing?");
         }
         schedule.queue_mut(rank, queue)?;
-        self.add_lanes(queue - last.unwrap_or(0))
+        self.count_ranks_and_queues(queue - last.unwrap_or(0))
     }
 
     fn line(&mut self, raw: &str, number: usize) -> Result<()> {
@@ -186,37 +185,37 @@ impl Reader {
             }
         };
         match line {
-            Line::Rank(rank) => {
+            DumpLine::Rank(rank) => {
                 self.indent = indent;
                 self.open_rank(rank, number)
             }
-            Line::Queue { queue, tasks } => {
+            DumpLine::Queue { queue, tasks } => {
                 self.open_queue(queue)?;
                 self.announced = tasks.map(|tasks| (number, tasks));
                 Ok(())
             }
-            Line::Task {
+            DumpLine::Task {
                 rank,
                 queue,
                 index,
                 text,
             } => {
                 let expected = self.next_index;
-                let in_turn = index.is_none_or(|index| index == expected);
+                let in_sequence = index.is_none_or(|index| index == expected);
                 let open = self.current().map(|(_, rank, queue)| (rank, queue));
-                let in_place = open == Ok((rank, Some(queue)));
-                if quoted && !(in_place && in_turn) {
+                let in_open_queue = open == Ok((rank, Some(queue)));
+                if quoted && !(in_open_queue && in_sequence) {
                     return Ok(());
                 }
                 let schedule = self.current()?.0;
-                if !in_place {
-                    refuse!(
+                if !in_open_queue {
+                    bail!(
                         "a task of rank {rank} queue {queue} stands under another header; is a header missing, or are two outputs mixed?"
                     );
                 }
                 schedule.append(rank, queue, text.parse()?, Some(number))?;
-                if let Some(index) = index.filter(|_| !in_turn) {
-                    schedule.remark(format!(
+                if let Some(index) = index.filter(|_| !in_sequence) {
+                    schedule.add_input_note(format!(
                         "line {number} has index {index} where {expected} was due; tasks are taken in the order of their lines"
                     ));
                 }

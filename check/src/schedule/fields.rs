@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::task::{Shadow, Signal, Task, Transfer};
 use super::values::{DataType, Link, Notify, ReduceOp, Reduction, Slice};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 
 named! {
     pub(crate) enum Kind as "task kind" {
@@ -75,7 +75,7 @@ macro_rules! need {
     ($fields:ident.$name:ident) => {
         match $fields.$name.take() {
             Some(value) => value,
-            None => refuse!("{} lacks its `{}`", $fields.kind, stringify!($name)),
+            None => bail!("{} lacks its `{}`", $fields.kind, stringify!($name)),
         }
     };
 }
@@ -87,7 +87,8 @@ impl Fields {
 
     fn transfer(&mut self) -> Result<Transfer> {
         let link = self.link.take().unwrap_or(Link::Sdma);
-        let (local, remote) = (need!(self.local), need!(self.remote));
+        let local = need!(self.local);
+        let remote = need!(self.remote);
         Ok(Transfer::new(need!(self.peer), link, local, remote))
     }
 
@@ -108,7 +109,7 @@ impl Fields {
 
     fn shadow(&mut self) -> Result<Shadow> {
         let Ok(other_queue) = need!(self.topic).try_into() else {
-            refuse!("the topic of {} must be a queue's number", self.kind);
+            bail!("the topic of {} must be a queue's number", self.kind);
         };
         Ok(Shadow::new(
             need!(self.peer),
@@ -166,7 +167,7 @@ impl TryFrom<Fields> for Task {
             Kind::Opaque => Task::Opaque(need!(f.tag)),
         };
         if let Some(name) = f.leftover() {
-            refuse!("{} takes no `{name}`; remove it or change the kind", f.kind);
+            bail!("{} takes no `{name}`; remove it or change the kind", f.kind);
         }
         task.validate()?;
         Ok(task)
@@ -205,29 +206,37 @@ impl From<&Task> for Fields {
         let mut f = Fields::new(task.kind());
         f.peer = task.peer();
         if let Some(Reduction { dtype, op }) = task.reduction() {
-            (f.dtype, f.reduce) = (Some(dtype), Some(op));
+            f.dtype = Some(dtype);
+            f.reduce = Some(op);
         }
         if let Some(ends) = task.transfer() {
-            (f.link, f.local, f.remote) = (Some(ends.link), Some(ends.local), Some(ends.remote));
+            f.link = Some(ends.link);
+            f.local = Some(ends.local);
+            f.remote = Some(ends.remote);
         }
         match task {
             Task::LocalCopy { src, dst } | Task::LocalReduce { src, dst, .. } => {
-                (f.src, f.dst) = (Some(*src), Some(*dst));
+                f.src = Some(*src);
+                f.dst = Some(*dst);
             }
             Task::LocalBatchReduce { srcs, dst, .. } => {
-                (f.srcs, f.dst) = (Some(srcs.clone()), Some(*dst));
+                f.srcs = Some(srcs.clone());
+                f.dst = Some(*dst);
             }
             Task::LocalPostTo { topic } | Task::LocalWaitFrom { topic } => f.topic = Some(*topic),
             Task::Post(signal) | Task::Wait(signal) => {
-                (f.link, f.notify) = (Some(signal.link), Some(signal.notify));
+                f.link = Some(signal.link);
+                f.notify = Some(signal.notify);
                 f.topic = (signal.topic != 0).then_some(signal.topic);
                 f.tag = (!signal.tag.is_empty()).then(|| signal.tag.clone());
             }
             Task::LocalPostToShadow(edge) | Task::LocalWaitFromShadow(edge) => {
-                (f.queue, f.topic) = (Some(edge.queue), Some(edge.other_queue.into()));
+                f.queue = Some(edge.queue);
+                f.topic = Some(edge.other_queue.into());
             }
             Task::LoopStart { group, index } | Task::LoopEnd { group, index } => {
-                (f.group, f.index) = (Some(*group), Some(*index));
+                f.group = Some(*group);
+                f.index = Some(*index);
             }
             Task::Opaque(text) => f.tag = Some(text.clone()),
             _ => {}

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::fields::Fields;
 use super::{BufferSizes, Collective, Schedule, Task};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 
 const VERSION: u64 = 1;
 
@@ -47,10 +47,10 @@ impl TryFrom<Fields> for Stored {
 pub(super) fn read(text: &str) -> Result<Schedule> {
     match serde_json::from_str::<Header>(text)?.version {
         Some(version) if version == VERSION => {}
-        Some(version) => refuse!(
-            "the schedule has version {version}, and this release reads the number {VERSION}"
-        ),
-        None => refuse!("this JSON is not a schedule: it lacks `\"version\": {VERSION}`"),
+        Some(version) => {
+            bail!("the schedule has version {version}, and this release reads the number {VERSION}")
+        }
+        None => bail!("this JSON is not a schedule: it lacks `\"version\": {VERSION}`"),
     }
     let document: Document = serde_json::from_str(text)?;
     let mut schedule = Schedule::new(document.ranks.len().try_into().unwrap_or(u32::MAX))?;

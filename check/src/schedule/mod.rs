@@ -18,19 +18,19 @@ pub(crate) use task::Movement;
 pub use task::{Shadow, Signal, Task, Transfer};
 pub use values::{Buffer, BufferSizes, DataType, Link, Notify, ReduceOp, Reduction, Slice};
 
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 use crate::report::Site;
 
 const MAX_RANKS: u32 = 1 << 16;
 /// Over all ranks.
 const MAX_QUEUES: usize = 1 << 18;
 const MAX_TASKS: usize = 1 << 24;
-/// Remarks about the file beyond this many are dropped.
-const MAX_REMARKS: usize = 10;
+/// Notes about the input beyond this many are dropped.
+const MAX_INPUT_NOTES: usize = 10;
 
-/// Where a task stands in its schedule.
+/// The position of a task in its schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Place {
+pub(crate) struct TaskId {
     pub rank: u32,
     pub queue: u32,
     pub index: u32,
@@ -65,8 +65,8 @@ pub struct Schedule {
     ranks: Vec<Rank>,
     queue_count: usize,
     task_count: usize,
-    /// Oddities of the file that the schedule came from.
-    pub(crate) remarks: Vec<String>,
+    /// Irregularities of the input file, which become notes of the report.
+    pub(crate) input_notes: Vec<String>,
 }
 
 impl Schedule {
@@ -78,7 +78,7 @@ impl Schedule {
             ranks: Vec::new(),
             queue_count: 0,
             task_count: 0,
-            remarks: Vec::new(),
+            input_notes: Vec::new(),
         }
     }
 
@@ -88,7 +88,7 @@ impl Schedule {
     /// If `ranks` is 0 or past the limit.
     pub fn new(ranks: u32) -> Result<Self> {
         let Some(last) = ranks.checked_sub(1) else {
-            refuse!("a schedule needs at least one rank");
+            bail!("a schedule needs at least one rank");
         };
         let mut schedule = Self::empty();
         schedule.grow_to(last)?;
@@ -101,13 +101,16 @@ impl Schedule {
     /// # Errors
     /// If the input cannot be read, holds no schedule, or has a malformed line, which is named.
     pub fn read(input: impl Read) -> Result<Vec<Self>> {
-        crate::input::with_text(input, |text| match text.trim_start().starts_with('{') {
-            true => Ok(vec![json::read(text)?]),
-            false => dump::read(text),
+        crate::input::with_text(input, |text| {
+            if text.trim_start().starts_with('{') {
+                Ok(vec![json::read(text)?])
+            } else {
+                dump::read(text)
+            }
         })
     }
 
-    /// Adds `task` to the end of a queue. Queues come into being as they are named.
+    /// Adds `task` to the end of a queue, which is created if it does not exist.
     ///
     /// # Errors
     /// If the rank or the task's peer is not in the schedule, or a limit is passed.
@@ -172,55 +175,60 @@ impl Schedule {
         (0..self.ranks()).flat_map(|rank| (0..self.queues(rank)).map(move |queue| (rank, queue)))
     }
 
-    pub(crate) fn places(&self, rank: u32, queue: u32) -> impl Iterator<Item = (Place, &Task)> {
+    pub(crate) fn queue_tasks(
+        &self,
+        rank: u32,
+        queue: u32,
+    ) -> impl Iterator<Item = (TaskId, &Task)> {
         let tasks = (0..).zip(self.tasks(rank, queue));
-        tasks.map(move |(index, task)| (Place { rank, queue, index }, task))
+        tasks.map(move |(index, task)| (TaskId { rank, queue, index }, task))
     }
 
-    pub(crate) fn all_places(&self) -> impl Iterator<Item = (Place, &Task)> {
+    pub(crate) fn all_tasks(&self) -> impl Iterator<Item = (TaskId, &Task)> {
         self.all_queues()
-            .flat_map(|(rank, queue)| self.places(rank, queue))
+            .flat_map(|(rank, queue)| self.queue_tasks(rank, queue))
     }
 
-    pub(crate) fn task(&self, place: Place) -> &Task {
-        &self.tasks(place.rank, place.queue)[place.index as usize]
+    pub(crate) fn task(&self, id: TaskId) -> &Task {
+        &self.tasks(id.rank, id.queue)[id.index as usize]
     }
 
-    fn line(&self, place: Place) -> Option<usize> {
-        let queue = &self.ranks[place.rank as usize].queues[place.queue as usize];
+    fn line(&self, id: TaskId) -> Option<usize> {
+        let queue = &self.ranks[id.rank as usize].queues[id.queue as usize];
         queue
             .lines
-            .get(place.index as usize)
+            .get(id.index as usize)
             .map(|&line| line as usize)
     }
 
-    pub(crate) fn site(&self, place: Place) -> Site {
+    pub(crate) fn site(&self, id: TaskId) -> Site {
         Site {
-            lane: format!("rank {} queue {}", place.rank, place.queue),
-            rank: Some(place.rank),
-            queue: Some(place.queue),
-            index: place.index,
-            line: self.line(place),
-            task: self.task(place).brief(),
+            lane: format!("rank {} queue {}", id.rank, id.queue),
+            rank: Some(id.rank),
+            queue: Some(id.queue),
+            index: id.index,
+            line: self.line(id),
+            task: self.task(id).summary(),
         }
     }
 
-    /// An error about the task at `place`.
-    pub(crate) fn blame(&self, place: Place, cause: impl std::fmt::Display) -> Error {
-        let Place { rank, queue, index } = place;
-        Error::new(format!("rank {rank} queue {queue} task {index}: {cause}")).at(self.line(place))
+    /// An error about the task `id`.
+    pub(crate) fn error_at(&self, id: TaskId, cause: impl std::fmt::Display) -> Error {
+        let TaskId { rank, queue, index } = id;
+        Error::new(format!("rank {rank} queue {queue} task {index}: {cause}")).at(self.line(id))
     }
 
     fn has_rank(&self, rank: u32) -> Result<()> {
-        match rank < self.ranks() {
-            true => Ok(()),
-            false => refuse!("there is no rank {rank}: the last is {}", self.ranks() - 1),
+        if rank < self.ranks() {
+            Ok(())
+        } else {
+            bail!("there is no rank {rank}: the last is {}", self.ranks() - 1)
         }
     }
 
     fn grow_to(&mut self, last_rank: u32) -> Result<()> {
         if last_rank >= MAX_RANKS {
-            refuse!("rank {last_rank} is past the limit of {MAX_RANKS} ranks");
+            bail!("rank {last_rank} is past the limit of {MAX_RANKS} ranks");
         }
         self.ranks
             .resize_with(last_rank as usize + 1, Rank::default);
@@ -231,7 +239,7 @@ impl Schedule {
         let queues = &mut self.ranks[rank as usize].queues;
         let new = (queue as usize + 1).saturating_sub(queues.len());
         if self.queue_count + new > MAX_QUEUES {
-            refuse!("queue {queue} of rank {rank} is past the limit of {MAX_QUEUES} queues in all");
+            bail!("queue {queue} of rank {rank} is past the limit of {MAX_QUEUES} queues in all");
         }
         self.queue_count += new;
         queues.resize_with(queues.len() + new, Queue::default);
@@ -240,7 +248,7 @@ impl Schedule {
 
     fn append(&mut self, rank: u32, queue: u32, task: Task, line: Option<usize>) -> Result<()> {
         if self.task_count == MAX_TASKS {
-            refuse!("the schedule is past the limit of {MAX_TASKS} tasks");
+            bail!("the schedule is past the limit of {MAX_TASKS} tasks");
         }
         let queue = self.queue_mut(rank, queue)?;
         queue.tasks.push(task);
@@ -249,16 +257,16 @@ impl Schedule {
         Ok(())
     }
 
-    fn remark(&mut self, text: String) {
-        if self.remarks.len() < MAX_REMARKS {
-            self.remarks.push(text);
+    fn add_input_note(&mut self, text: String) {
+        if self.input_notes.len() < MAX_INPUT_NOTES {
+            self.input_notes.push(text);
         }
     }
 
     fn validate_peers(&self) -> Result<()> {
-        self.all_places().try_for_each(|(place, task)| {
+        self.all_tasks().try_for_each(|(id, task)| {
             self.has_rank(task.peer().unwrap_or(0))
-                .map_err(|error| self.blame(place, format!("{error}; is the file cut short?")))
+                .map_err(|error| self.error_at(id, format!("{error}; is the file cut short?")))
         })
     }
 }
@@ -266,6 +274,6 @@ impl Schedule {
 /// Schedules are equal if they have the same tasks in the same queues.
 impl PartialEq for Schedule {
     fn eq(&self, other: &Self) -> bool {
-        self.ranks() == other.ranks() && self.all_places().eq(other.all_places())
+        self.ranks() == other.ranks() && self.all_tasks().eq(other.all_tasks())
     }
 }

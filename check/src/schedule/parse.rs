@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::fields::Fields;
 use super::task::{Task, is_opaque};
 use super::values::{DataType, ReduceOp, Slice};
-use crate::error::{Error, Result, excerpt, refuse};
+use crate::error::{Error, Result, bail, excerpt};
 
 /// The rest of a line. Spaces between tokens are free.
 pub(super) struct Cursor<'a>(pub &'a str);
@@ -57,16 +57,17 @@ impl<'a> Cursor<'a> {
         };
         match value.ok().and_then(|value| value.try_into().ok()) {
             Some(value) => Ok(value),
-            None => refuse!("`{}` is not a number, or is too large", excerpt(word)),
+            None => bail!("`{}` is not a number, or is too large", excerpt(word)),
         }
     }
 
     /// A name, after its C++ scope if it has one.
     fn name<T: FromStr<Err = Error>>(&mut self) -> Result<T> {
         let word = self.word("a name")?;
-        match self.eat("::") {
-            true => self.word("a name")?.parse(),
-            false => word.parse(),
+        if self.eat("::") {
+            self.word("a name")?.parse()
+        } else {
+            word.parse()
         }
     }
 
@@ -74,7 +75,7 @@ impl<'a> Cursor<'a> {
         let code: usize = self.number()?;
         match all.get(code) {
             Some(value) => Ok(*value),
-            None => refuse!("unknown {what} {code}; the last is {}", all.len() - 1),
+            None => bail!("unknown {what} {code}; the last is {}", all.len() - 1),
         }
     }
 
@@ -132,11 +133,12 @@ impl<'a> Cursor<'a> {
                 self.0 = rest;
                 set(&mut f.tag, tag.to_owned())
             }
-            _ => refuse!("{} has no field `{}`", f.kind, excerpt(name)),
+            _ => bail!("{} has no field `{}`", f.kind, excerpt(name)),
         };
-        match first {
-            true => Ok(()),
-            false => refuse!("`{name}` is given twice"),
+        if first {
+            Ok(())
+        } else {
+            bail!("`{name}` is given twice")
         }
     }
 }

@@ -23,11 +23,11 @@ fn slice_text(slice: &Slice, format: DumpFormat) -> String {
         offset,
         size,
     } = slice;
-    let place = match format {
+    let range = match format {
         DumpFormat::Classic => format!("offset={offset}, size={size}"),
         DumpFormat::Newer => format!("offset={offset:#X}, size={size:#X}"),
     };
-    format!("DataSlice[BufferType::{buffer}, {place}]")
+    format!("DataSlice[BufferType::{buffer}, {range}]")
 }
 
 fn write_task(out: &mut Formatter<'_>, task: &Task, format: DumpFormat) -> fmt::Result {
@@ -51,16 +51,18 @@ fn write_task(out: &mut Formatter<'_>, task: &Task, format: DumpFormat) -> fmt::
         Kind::Post | Kind::Wait => {
             let ccu = !newer && f.link == Some(Link::Ccu) && f.notify == Some(Notify::Ccu);
             put("remoteRank", number(f.peer));
-            // The vendor's classic form would lose a topic, so one that is set takes the newer name.
+            // The vendor's classic format has no field for a topic, so one that is set is printed
+            // under the newer format's name.
             let named = newer || f.topic.is_some() && !ccu;
             put("notifyId", named.then(|| topic.clone()));
             put("link", link);
-            match ccu {
-                true => put("topicId", Some(topic)),
-                false => put(
+            if ccu {
+                put("topicId", Some(topic));
+            } else {
+                put(
                     "notifyType",
                     f.notify.map(|it| format!("NotifyTypeStub::{it}")),
-                ),
+                );
             }
             put("originated tag", Some(f.tag.unwrap_or_default()));
         }
@@ -108,21 +110,21 @@ impl Display for Slice {
 
 impl Task {
     /// A short form for witnesses, such as `Read INPUT[0..64] of rank 1 -> OUTPUT[64..128]`.
-    pub(crate) fn brief(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         let kind = self.kind();
         if let Some(movement) = self.movement(u32::MAX) {
-            let place = |slice: &Slice, rank| match rank {
+            let slice_name = |slice: &Slice, rank| match rank {
                 u32::MAX => format!("{}[{:?}]", slice.buffer, slice.range()),
                 rank => format!("{}[{:?}] of rank {rank}", slice.buffer, slice.range()),
             };
             let srcs = movement
                 .srcs
                 .iter()
-                .map(|src| place(src, movement.src_rank));
+                .map(|src| slice_name(src, movement.src_rank));
             let srcs = srcs.collect::<Vec<_>>().join(", ");
             let mut text = format!(
                 "{kind} {srcs} -> {}",
-                place(&movement.dst, movement.dst_rank)
+                slice_name(&movement.dst, movement.dst_rank)
             );
             if let Some(reduction) = movement.reduction {
                 text += &format!(", {} {}", reduction.dtype, reduction.op);
@@ -159,23 +161,27 @@ impl Schedule {
     }
 
     fn write_dump(&self, out: &mut Formatter<'_>, format: DumpFormat) -> fmt::Result {
-        let (heavy, light) = ("=".repeat(55), "-".repeat(55));
+        let heavy = "=".repeat(55);
+        let light = "-".repeat(55);
         let classic = format == DumpFormat::Classic;
         for (r, rank) in self.ranks.iter().enumerate() {
-            match classic {
-                true => writeln!(out, "{heavy}\nrank id is {r}")?,
-                false => writeln!(out, "{heavy}\nrankId is : {r} ")?,
+            if classic {
+                writeln!(out, "{heavy}\nrank id is {r}")?;
+            } else {
+                writeln!(out, "{heavy}\nrankId is : {r} ")?;
             }
             for (q, queue) in rank.queues.iter().enumerate() {
                 let count = queue.tasks.len();
-                match classic {
-                    true => writeln!(out, "{light}\nstream/queue id is {q}")?,
-                    false => writeln!(out, "threadIdx : {q}, taskNum : {count} \n{light}")?,
+                if classic {
+                    writeln!(out, "{light}\nstream/queue id is {q}")?;
+                } else {
+                    writeln!(out, "threadIdx : {q}, taskNum : {count} \n{light}")?;
                 }
                 for (i, task) in queue.tasks.iter().enumerate() {
-                    match classic {
-                        true => write!(out, "[rankId:{r}, queueId:{q}, index:{i}] ")?,
-                        false => write!(out, "rankIdx:{r}, threadIdx:{q}, ")?,
+                    if classic {
+                        write!(out, "[rankId:{r}, queueId:{q}, index:{i}] ")?;
+                    } else {
+                        write!(out, "rankIdx:{r}, threadIdx:{q}, ")?;
                     }
                     write_task(out, task, format)?;
                     writeln!(out)?;

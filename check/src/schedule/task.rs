@@ -1,7 +1,7 @@
 //! The kinds of task.
 
 use super::values::{Link, MAX_EXTENT, Notify, Reduction, Slice};
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 
 /// A signal between two ranks. A [`Task::Wait`] takes the oldest [`Task::Post`] that its peer has
 /// sent it with the same link, notify and topic. Posts accumulate.
@@ -173,7 +173,7 @@ pub(crate) struct Movement<'a> {
 }
 
 impl Movement<'_> {
-    /// Each source that is not empty, with the part of the destination that it lands on.
+    /// Each source that is not empty, with the part of the destination that it is written to.
     pub fn pairs(&self) -> impl Iterator<Item = (Slice, Slice)> {
         let filled = self.srcs.iter().filter(|src| src.size > 0);
         filled.map(|&src| (src, Slice::new(self.dst.buffer, self.dst.offset, src.size)))
@@ -270,7 +270,7 @@ impl Task {
             for slice in movement.srcs.iter().chain([&movement.dst]) {
                 for (name, value) in [("offset", slice.offset), ("size", slice.size)] {
                     if value > MAX_EXTENT {
-                        refuse!(
+                        bail!(
                             "{name} {value} is past the limit of 2^48 bytes; did a subtraction wrap around?"
                         );
                     }
@@ -283,10 +283,10 @@ impl Task {
             | Self::Opaque(text)
                 if text.contains(char::is_control) =>
             {
-                refuse!("a tag may hold no line break or other control character")
+                bail!("a tag may hold no line break or other control character")
             }
             Self::Opaque(text) if !is_opaque(text) => {
-                refuse!("an opaque task starts with `AivTaskStub` or `[CCU GRAPH]`")
+                bail!("an opaque task starts with `AivTaskStub` or `[CCU GRAPH]`")
             }
             _ => Ok(()),
         }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result, excerpt, refuse};
+use crate::error::{Error, Result, bail, excerpt};
 
 /// The largest offset or size: 256 TiB. Sums of a few such numbers cannot overflow.
 pub(crate) const MAX_EXTENT: u64 = 1 << 48;
@@ -189,14 +189,14 @@ impl FromStr for BufferSizes {
                 (None, 2) => (&[Buffer::InputCcl, Buffer::Ccl], item),
                 (None, 0..5) => (&Buffer::ALL[position..=position], item),
                 (None, _) => {
-                    refuse!("only five sizes go by position; write the rest as NAME=BYTES")
+                    bail!("only five sizes go by position; write the rest as NAME=BYTES")
                 }
             };
             if matches!(bytes, "unknown" | "-") {
                 continue;
             }
             let Ok(bytes) = bytes.parse() else {
-                refuse!("`{}` is not a number of bytes", excerpt(bytes));
+                bail!("`{}` is not a number of bytes", excerpt(bytes));
             };
             buffers.iter().for_each(|&buffer| sizes.set(buffer, bytes));
         }

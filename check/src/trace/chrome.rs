@@ -16,14 +16,16 @@ fn microseconds(nanoseconds: u64) -> f64 {
 
 impl Trace {
     /// The trace in the Chrome trace format, for Perfetto: a track for each thread and stream, with
-    /// an arrow from each enqueue to the time at which the mock ran it. Work that never ran has only
-    /// its enqueue. The times are those of the mock, and say nothing of an NPU.
+    /// an arrow from each enqueue to the time at which the mock ran it. Work that never ran has
+    /// only its enqueue. The times are those of the mock, and say nothing of an NPU.
     ///
     /// # Errors
     /// As [`check`](Self::check).
     pub fn to_chrome(&self) -> Result<String> {
         let steps = Steps::new(self, &mut Findings::default())?;
-        let (mut events, mut spans, mut origin) = (Vec::new(), BTreeMap::new(), u64::MAX);
+        let mut events = Vec::new();
+        let mut spans = BTreeMap::new();
+        let mut origin = u64::MAX;
         let mut emit = |event: Value| events.push(event.to_string());
         for (pid, process) in (1..).zip(&self.processes) {
             let name = format!("{} ({})", process.header.program, process.name);
@@ -40,16 +42,17 @@ impl Trace {
             .zip(&steps.calls)
             .filter(|(_, call)| call.replay.is_none())
         {
-            let (lane, record) = (steps.lane_of(id), call.record);
-            let pid = lane.seat.0 + 1;
+            let lane = steps.lane_of(id);
+            let record = call.record;
+            let pid = lane.device_key.0 + 1;
             let mut slice = |lane, (start, end): (u64, u64), flow: Option<&str>| {
                 let next = tracks.len() + self.processes.len() + 1;
                 let tid = *tracks.entry(lane).or_insert(next);
                 if tid == next {
                     let args = json!({"name": steps.lane_name(lane)});
-                    emit(
-                        json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}),
-                    );
+                    emit(json!({
+                        "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args,
+                    }));
                 }
                 let mut event = json!({
                     "ph": "X", "name": record.call, "pid": pid, "tid": tid,
@@ -58,13 +61,16 @@ impl Trace {
                     "args": {"detail": record.detail, "line": record.line},
                 });
                 if let Some(flow) = flow {
-                    (event["bind_id"], event[flow]) = ((id + 1).into(), true.into());
+                    event["bind_id"] = (id + 1).into();
+                    event[flow] = true.into();
                 }
                 emit(event);
             };
             let mut thread = lane;
-            (thread.stream, thread.thread) = (None, Some(record.thread));
-            // A call may queue several tasks: all that earlier calls have not claimed.
+            thread.stream = None;
+            thread.thread = Some(record.thread);
+            // A call may queue several tasks. It gets those up to its `task` that no earlier call
+            // got.
             let tasks = lane
                 .stream
                 .zip(record.task)

@@ -5,11 +5,11 @@
 
 mod chrome;
 mod dag;
+mod deadlocks;
 mod hazards;
 mod read;
 mod record;
 mod steps;
-mod stuck;
 mod timeline;
 
 use record::{Action, Header, Record};
@@ -40,8 +40,8 @@ struct Process {
 pub struct Trace {
     processes: Vec<Process>,
     record_count: usize,
-    /// Oddities of the files.
-    remarks: Vec<String>,
+    /// Irregularities of the input files, which become notes of the report.
+    input_notes: Vec<String>,
 }
 
 impl Trace {
@@ -53,10 +53,10 @@ impl Trace {
     pub fn check(&self, options: &Options) -> Result<Report> {
         let mut findings = Findings::default();
         let steps = Steps::new(self, &mut findings)?;
-        let run = steps.dag.run();
-        hazards::check(&steps, &run, &mut findings);
-        let mut notes = self.remarks.clone();
-        notes.extend(stuck::check(&steps, &run, &mut findings));
+        let traversal = steps.dag.traverse();
+        hazards::check(&steps, &traversal, &mut findings);
+        let mut notes = self.input_notes.clone();
+        notes.extend(deadlocks::check(&steps, &traversal, &mut findings));
         let is_failure =
             |call: &u32| matches!(steps.calls[*call as usize].record.action, Action::Failure);
         let failure = (0..steps.calls.len() as u32).find(is_failure);
@@ -77,17 +77,23 @@ impl Trace {
             counted(steps.calls.len(), "call"),
         );
         let mut report = findings.into_report(subject, notes);
-        report.timeline = options.timeline.then(|| timeline::timeline(&steps, &run));
+        report.timeline = options
+            .timeline
+            .then(|| timeline::timeline(&steps, &traversal));
         Ok(report)
     }
 
     /// The number of periods in which some process was alive.
     fn runs(&self) -> usize {
-        let life = |process: &Process| {
+        let lifetime = |process: &Process| {
             let last = process.records.iter().map(|record| record.t).max();
             process.header.t..last.unwrap_or(0).max(process.header.t).saturating_add(1)
         };
-        let lives = self.processes.iter().map(life).filter(|it| !it.is_empty());
-        lives.collect::<rangemap::RangeSet<u64>>().len()
+        let lifetimes = self
+            .processes
+            .iter()
+            .map(lifetime)
+            .filter(|it| !it.is_empty());
+        lifetimes.collect::<rangemap::RangeSet<u64>>().len()
     }
 }

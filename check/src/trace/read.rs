@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::record::{FORMAT, Header, Record, Signature, VERSION};
 use super::{Process, Trace};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 
 /// Over all files.
 const MAX_RECORDS: usize = 1 << 24;
@@ -28,7 +28,7 @@ fn header(line: &str, number: usize, last: bool) -> Result<Option<Header>> {
         Ok(Some(Signature { format, version })) if format.as_deref() == Some(FORMAT) => {
             match version.unwrap_or_default() {
                 version if version == VERSION => parse(line, number, last),
-                version => refuse!(
+                version => bail!(
                     "the trace has version {version}, and this release reads the number {VERSION}"
                 ),
             }
@@ -65,7 +65,7 @@ impl Trace {
             file => vec![file.to_owned()],
         };
         if files.is_empty() {
-            refuse!(
+            bail!(
                 "the folder holds no trace (*.jsonl); run the program on the mock with HCCL_MOCK_TRACE set to it"
             );
         }
@@ -76,7 +76,7 @@ impl Trace {
             trace.add(&name, input)?;
         }
         if trace.processes.is_empty() {
-            refuse!("the trace is empty; was the disk full when the program ran?");
+            bail!("the trace is empty; was the disk full when the program ran?");
         }
         Ok(trace)
     }
@@ -108,19 +108,17 @@ impl Trace {
             None => None,
         };
         let Some(header) = header else {
-            self.remarks
+            self.input_notes
                 .push(format!("{name} ends before its first call"));
             return Ok(());
         };
-        if let Some(twin) = self.processes.iter().find(|it| it.header == header) {
-            refuse!("it is a copy of {}; remove one of them", twin.name);
+        if let Some(duplicate) = self.processes.iter().find(|it| it.header == header) {
+            bail!("it is a copy of {}; remove one of them", duplicate.name);
         }
         let mut records = Vec::new();
         while let Some((number, line)) = lines.next() {
             if self.record_count + records.len() == MAX_RECORDS {
-                refuse!(
-                    "the trace is past the limit of {MAX_RECORDS} records; record a shorter run"
-                );
+                bail!("the trace is past the limit of {MAX_RECORDS} records; record a shorter run");
             }
             match parse::<Record>(line, number, lines.peek().is_none())? {
                 Some(record) => {
@@ -131,7 +129,7 @@ impl Trace {
                     });
                 }
                 None => self
-                    .remarks
+                    .input_notes
                     .push(format!("{name} is cut short in line {number}")),
             }
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::Deserialize;
 
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, Result, bail};
 
 pub(super) const FORMAT: &str = "hccl-mock-trace";
 pub(super) const VERSION: u64 = 1;
@@ -35,7 +35,7 @@ impl TryFrom<(u64, u64)> for Span {
     fn try_from((start, size): (u64, u64)) -> Result<Self> {
         match start.checked_add(size) {
             Some(end) => Ok(Self(start, end)),
-            None => refuse!("{size} bytes at {start:#x} run past the end of the address space"),
+            None => bail!("{size} bytes at {start:#x} run past the end of the address space"),
         }
     }
 }
@@ -60,10 +60,10 @@ impl TryFrom<(u64, u32, u32)> for Member {
 
     fn try_from((comm, rank, ranks): (u64, u32, u32)) -> Result<Self> {
         if ranks > MAX_RANKS {
-            refuse!("a communicator of {ranks} ranks is past the limit of {MAX_RANKS}");
+            bail!("a communicator of {ranks} ranks is past the limit of {MAX_RANKS}");
         }
         if rank >= ranks {
-            refuse!("there is no rank {rank} in a communicator of {ranks}");
+            bail!("there is no rank {rank} in a communicator of {ranks}");
         }
         Ok(Self { comm, rank, ranks })
     }
@@ -73,7 +73,7 @@ impl TryFrom<(u64, u32, u32)> for Member {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Memory {
     Device,
-    /// Pinned. The host writes it unseen, so it counts as written.
+    /// Pinned. The trace does not show the host's writes to it, so it counts as written.
     Host,
     /// Physical memory behind a mapping. It may have been written through another.
     Mapped,
@@ -138,7 +138,7 @@ pub(super) enum Action {
         stream: u32,
         event: u64,
     },
-    /// The host has seen the end of what a stream, an event or else the device held at `since`.
+    /// The host has waited for the work that a stream, an event or else the device had at `since`.
     Sync {
         stream: Option<u32>,
         event: Option<u64>,
@@ -217,7 +217,7 @@ impl Record {
 
     pub fn validate(&self) -> Result<()> {
         if self.began() > self.t {
-            refuse!("`since` is later than `t`");
+            bail!("`since` is later than `t`");
         }
         let Action::Work {
             member,
@@ -228,7 +228,7 @@ impl Record {
             return Ok(());
         };
         let Some(Member { ranks, .. }) = member else {
-            refuse!("`peers` needs `member`");
+            bail!("`peers` needs `member`");
         };
         let highest = match peers {
             Peers::Collective { from, .. } => from.iter().flatten().max(),
@@ -236,7 +236,7 @@ impl Record {
             Peers::Remote { peer, .. } => Some(peer),
         };
         match highest.filter(|peer| *peer >= ranks) {
-            Some(peer) => refuse!("there is no rank {peer} in a communicator of {ranks}"),
+            Some(peer) => bail!("there is no rank {peer} in a communicator of {ranks}"),
             None => Ok(()),
         }
     }

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use super::graph::Graph;
 use super::run::Run;
 use crate::Options;
-use crate::error::{Result, refuse};
-use crate::schedule::{Place, Schedule, Shadow, Task, Transfer};
+use crate::error::{Result, bail};
+use crate::schedule::{Schedule, Shadow, Task, TaskId, Transfer};
 
 /// A transfer by `rank`, as its target sees it.
 fn mirrored(task: &Task, rank: u32) -> Option<Task> {
@@ -21,14 +21,18 @@ fn mirrored(task: &Task, rank: u32) -> Option<Task> {
 }
 
 /// For each transfer, the target's post that it starts after, and its wait that it ends before.
-fn brackets(graph: &Graph, run: &Run) -> [HashMap<u32, u32>; 2] {
-    let (mut starts, mut ends) = (HashMap::new(), HashMap::new());
-    for lane in &graph.lanes {
+fn enclosing_signals(graph: &Graph, run: &Run) -> [HashMap<u32, u32>; 2] {
+    let mut starts = HashMap::new();
+    let mut ends = HashMap::new();
+    for chain in &graph.chains {
         // For each peer, the wait since the last transfer, and the transfer since the last post.
-        let (mut waited, mut moved) = (HashMap::new(), HashMap::new());
-        for step in lane.clone() {
+        let mut waited = HashMap::new();
+        let mut moved = HashMap::new();
+        for step in chain.clone() {
             match graph.task(step) {
-                Some(Task::Wait(signal)) => drop(waited.insert(signal.peer, run.partner(step))),
+                Some(Task::Wait(signal)) => {
+                    waited.insert(signal.peer, run.partner(step));
+                }
                 Some(Task::Post(signal)) => {
                     ends.extend(moved.remove(&signal.peer).zip(run.partner(step)))
                 }
@@ -45,15 +49,19 @@ fn brackets(graph: &Graph, run: &Run) -> [HashMap<u32, u32>; 2] {
     [starts, ends]
 }
 
-/// What stands before a task, in its place, and after it.
-type Slot = [Vec<Task>; 3];
+/// What the view has before a task, instead of it, and after it.
+struct Slot {
+    before: Vec<Task>,
+    replacement: Vec<Task>,
+    after: Vec<Task>,
+}
 
 struct View<'a> {
     original: &'a Schedule,
-    slots: HashMap<Place, Slot>,
+    slots: HashMap<TaskId, Slot>,
     /// Each rank's shadow queues, by the peer that they stand for.
     shadows: Vec<Vec<(u32, Vec<Task>)>>,
-    /// The position among those of a rank's queue for a peer, incoming or outgoing.
+    /// By rank, peer and whether it is outgoing: the index of a queue in `shadows`.
     positions: HashMap<(u32, u32, bool), usize>,
 }
 
@@ -75,45 +83,35 @@ impl View<'_> {
         (number, &mut queues[position].1)
     }
 
-    fn slot(&mut self, place: Place) -> &mut Slot {
-        let unchanged = || {
-            [
-                Vec::new(),
-                vec![self.original.task(place).clone()],
-                Vec::new(),
-            ]
+    fn slot(&mut self, id: TaskId) -> &mut Slot {
+        let unchanged = || Slot {
+            before: Vec::new(),
+            replacement: vec![self.original.task(id).clone()],
+            after: Vec::new(),
         };
-        self.slots.entry(place).or_insert_with(unchanged)
+        self.slots.entry(id).or_insert_with(unchanged)
     }
 
-    /// Makes the shadow queue wait until the task at `place` has been issued.
-    fn fork(&mut self, place: Place, peer: u32, outgoing: bool) {
-        let (number, tasks) = self.shadow(place.rank, peer, outgoing);
+    /// Makes the shadow queue wait until the task `id` has been issued.
+    fn fork(&mut self, id: TaskId, peer: u32, outgoing: bool) {
+        let (number, tasks) = self.shadow(id.rank, peer, outgoing);
         tasks.push(Task::LocalWaitFromShadow(Shadow::new(
-            peer,
-            number,
-            place.queue,
+            peer, number, id.queue,
         )));
-        self.slot(place)[2].push(Task::LocalPostToShadow(Shadow::new(
-            peer,
-            place.queue,
-            number,
-        )));
+        self.slot(id)
+            .after
+            .push(Task::LocalPostToShadow(Shadow::new(peer, id.queue, number)));
     }
 
-    /// Makes the task at `place` wait for what the shadow queue holds so far.
-    fn join(&mut self, place: Place, peer: u32, outgoing: bool) {
-        let (number, tasks) = self.shadow(place.rank, peer, outgoing);
-        tasks.push(Task::LocalPostToShadow(Shadow::new(
-            peer,
-            number,
-            place.queue,
-        )));
-        self.slot(place)[0].push(Task::LocalWaitFromShadow(Shadow::new(
-            peer,
-            place.queue,
-            number,
-        )));
+    /// Makes the task `id` wait for what the shadow queue holds so far.
+    fn join(&mut self, id: TaskId, peer: u32, outgoing: bool) {
+        let (number, tasks) = self.shadow(id.rank, peer, outgoing);
+        tasks.push(Task::LocalPostToShadow(Shadow::new(peer, number, id.queue)));
+        self.slot(id)
+            .before
+            .push(Task::LocalWaitFromShadow(Shadow::new(
+                peer, id.queue, number,
+            )));
     }
 
     fn finish(mut self) -> Result<Schedule> {
@@ -132,14 +130,14 @@ impl View<'_> {
                     .try_for_each(|task| view.push(rank, number, task))?;
             }
         }
-        for (place, task) in original.all_places() {
-            let tasks = self
-                .slots
-                .remove(&place)
-                .map_or_else(|| vec![task.clone()], |slot| slot.concat());
+        for (id, task) in original.all_tasks() {
+            let tasks = self.slots.remove(&id).map_or_else(
+                || vec![task.clone()],
+                |slot| [slot.before, slot.replacement, slot.after].concat(),
+            );
             tasks
                 .into_iter()
-                .try_for_each(|task| view.push(place.rank, place.queue, task))?;
+                .try_for_each(|task| view.push(id.rank, id.queue, task))?;
         }
         Ok(view)
     }
@@ -159,45 +157,49 @@ impl Schedule {
     /// # Errors
     /// If the schedule deadlocks, or already holds derived or opaque tasks.
     pub fn bilateral(&self) -> Result<Schedule> {
-        self.refuse_unknown_effects()?;
+        self.require_known_effects()?;
         let super::Analysis { graph, run, .. } =
             super::Analysis::new(self, None, &Options::default())?;
         if !run.finished() {
-            refuse!("the schedule deadlocks, so it has no bilateral view; check it to see where");
+            bail!("the schedule deadlocks, so it has no bilateral view; check it to see where");
         }
-        let [starts, ends] = brackets(&graph, &run);
+        let [starts, ends] = enclosing_signals(&graph, &run);
         let mut view = View {
             original: self,
             slots: HashMap::new(),
             shadows: vec![Vec::new(); self.ranks() as usize],
             positions: HashMap::new(),
         };
-        // The lanes and peers with RDMA work that has not been rejoined.
-        let mut away = HashSet::new();
+        // The chains and peers with RDMA work that has not been rejoined.
+        let mut unjoined = HashSet::new();
         for &number in &run.order {
-            let (step, Some(task)) = (graph.step(number), graph.task(number)) else {
+            let step = graph.step(number);
+            let Some(task) = graph.task(number) else {
                 continue;
             };
-            let (place, Some(peer)) = (step.place, task.peer()) else {
+            let id = step.id;
+            let Some(peer) = task.peer() else {
                 continue;
             };
-            if let Some(being) = mirrored(task, place.rank) {
+            if let Some(being) = mirrored(task, id.rank) {
                 if let Some(&post) = starts.get(&number) {
-                    view.fork(graph.step(post).place, place.rank, false);
+                    view.fork(graph.step(post).id, id.rank, false);
                 }
-                view.shadow(peer, place.rank, false).1.push(being);
+                view.shadow(peer, id.rank, false).1.push(being);
                 if let Some(&wait) = ends.get(&number) {
-                    view.join(graph.step(wait).place, place.rank, false);
+                    view.join(graph.step(wait).id, id.rank, false);
                 }
             }
-            let route = (step.lane, peer);
-            if task.rdma_peer().is_some() && (task.transfer().is_some() || away.contains(&route)) {
-                away.insert(route);
-                view.slot(place)[1].clear();
-                view.fork(place, peer, true);
-                view.shadow(place.rank, peer, true).1.push(task.clone());
-            } else if matches!(task, Task::Wait(_)) && away.remove(&route) {
-                view.join(place, peer, true);
+            let route = (step.chain, peer);
+            if task.rdma_peer().is_some()
+                && (task.transfer().is_some() || unjoined.contains(&route))
+            {
+                unjoined.insert(route);
+                view.slot(id).replacement.clear();
+                view.fork(id, peer, true);
+                view.shadow(id.rank, peer, true).1.push(task.clone());
+            } else if matches!(task, Task::Wait(_)) && unjoined.remove(&route) {
+                view.join(id, peer, true);
             }
         }
         view.finish()

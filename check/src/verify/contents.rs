@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use rangemap::RangeMap;
 
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 use crate::history::overlap;
 use crate::schedule::{Buffer, Collective, Movement, Reduction, Slice};
 
@@ -14,9 +14,9 @@ use crate::schedule::{Buffer, Collective, Movement, Reduction, Slice};
 /// number of pieces at every step, so a short schedule could otherwise fill the memory.
 const BASE_BUDGET: usize = 1 << 24;
 
-/// How a task spoiled a value.
+/// How a task corrupted a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Flaw {
+pub(super) enum Corruption {
     ReadsUnwritten,
     ReducesIntoUnwritten,
     /// This rank's input was added a second time.
@@ -32,8 +32,8 @@ pub(super) enum Flaw {
 pub(super) enum Value {
     /// Byte `x` holds byte `x + shift` of the inputs of `ranks` (ascending), reduced if several.
     Inputs { shift: i64, ranks: Rc<[u32]> },
-    /// Spoiled by a step. That is a fault only if it reaches the result.
-    Spoiled(u32, Flaw),
+    /// Corrupted by this step. That is a fault only if the value reaches the result.
+    Corrupt(u32, Corruption),
 }
 
 impl Value {
@@ -43,7 +43,7 @@ impl Value {
                 shift: shift - distance,
                 ranks,
             },
-            spoiled => spoiled,
+            corrupt => corrupt,
         }
     }
 }
@@ -72,7 +72,7 @@ impl Contents {
 
     pub fn spend(&mut self, pieces: usize) -> Result<()> {
         let Some(left) = self.budget.checked_sub(pieces) else {
-            refuse!(
+            bail!(
                 "following the data takes more than {BASE_BUDGET} pieces of buffers, which is the limit; check without the collective"
             );
         };
@@ -87,7 +87,8 @@ impl Contents {
         buffer: Buffer,
         range: Range<u64>,
     ) -> Result<Vec<(Range<u64>, Option<Value>)>> {
-        let (mut pieces, mut end) = (Vec::new(), range.start);
+        let mut pieces = Vec::new();
+        let mut end = range.start;
         let map = self.buffers.get(&(rank, buffer));
         for (piece, value) in map.iter().flat_map(|map| map.overlapping(&range)) {
             let piece = overlap(piece, &range);
@@ -108,16 +109,16 @@ impl Contents {
         for (src, dst) in movement.pairs() {
             let distance = dst.offset as i64 - src.offset as i64;
             for (piece, value) in self.pieces(movement.src_rank, src.buffer, src.range())? {
-                let landing =
+                let target =
                     piece.start - src.offset + dst.offset..piece.end - src.offset + dst.offset;
-                let value = value.map_or(Value::Spoiled(step, Flaw::ReadsUnwritten), |it| {
+                let value = value.map_or(Value::Corrupt(step, Corruption::ReadsUnwritten), |it| {
                     it.moved_by(distance)
                 });
                 let Some(reduction) = movement.reduction else {
-                    self.write(movement.dst_rank, dst.buffer, landing, value);
+                    self.write(movement.dst_rank, dst.buffer, target, value);
                     continue;
                 };
-                for (piece, old) in self.pieces(movement.dst_rank, dst.buffer, landing)? {
+                for (piece, old) in self.pieces(movement.dst_rank, dst.buffer, target)? {
                     let new = self.reduced(step, reduction, dst, old, &value);
                     if let Value::Inputs { ranks, .. } = &new {
                         self.spend(ranks.len() / 256)?;
@@ -145,11 +146,11 @@ impl Contents {
         old: Option<Value>,
         added: &Value,
     ) -> Value {
-        let spoiled = |flaw| Value::Spoiled(step, flaw);
+        let corrupt = |corruption| Value::Corrupt(step, corruption);
         let (shift, ours, their_shift, theirs) = match (old, added) {
-            (Some(earlier @ Value::Spoiled(..)), _) => return earlier,
-            (_, Value::Spoiled(..)) => return added.clone(),
-            (None, _) => return spoiled(Flaw::ReducesIntoUnwritten),
+            (Some(earlier @ Value::Corrupt(..)), _) => return earlier,
+            (_, Value::Corrupt(..)) => return added.clone(),
+            (None, _) => return corrupt(Corruption::ReducesIntoUnwritten),
             (
                 Some(Value::Inputs { shift, ranks }),
                 Value::Inputs {
@@ -160,19 +161,19 @@ impl Contents {
         };
         let width = reduction.dtype.size();
         if self.reduction != Some(reduction) {
-            return spoiled(Flaw::WrongReduction);
+            return corrupt(Corruption::WrongReduction);
         }
         if shift != their_shift {
-            return spoiled(Flaw::Misplaced);
+            return corrupt(Corruption::Misplaced);
         }
         if !dst.size.is_multiple_of(width) || (dst.offset as i64 + shift) % width as i64 != 0 {
-            return spoiled(Flaw::SplitsElement);
+            return corrupt(Corruption::SplitsElement);
         }
         let mut ranks = [&ours[..], &theirs[..]].concat();
         // The stable sort merges two sorted runs in linear time.
         ranks.sort();
         match ranks.windows(2).find(|pair| pair[0] == pair[1]) {
-            Some(pair) => spoiled(Flaw::Twice(pair[0])),
+            Some(pair) => corrupt(Corruption::Twice(pair[0])),
             None => Value::Inputs {
                 shift,
                 ranks: ranks.into(),

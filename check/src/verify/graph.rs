@@ -1,14 +1,17 @@
-//! A schedule as lanes of steps that post and wait on channels.
+//! A schedule as chains of steps that post and wait on channels.
+//!
+//! A *chain* is a queue, or one of its loop bodies that run in parallel. A *channel* is a counting
+//! semaphore: all posts and waits with the same [`SignalKey`].
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use crate::clock::Epoch;
-use crate::schedule::{Link, Notify, Place, Schedule, Signal, Task};
+use crate::schedule::{Link, Notify, Schedule, Signal, Task, TaskId};
 
 /// What a post and its wait have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Key {
+pub(super) enum SignalKey {
     Local {
         rank: u32,
         topic: u64,
@@ -22,8 +25,8 @@ pub(super) enum Key {
         /// The queue on both ranks, where that is taken to identify one of several parallel links.
         queue: Option<u32>,
     },
-    /// The start of a loop's body, or its end.
-    Loop(Place, bool),
+    /// The fork (`false`) or the join (`true`) of the loop that starts at this task.
+    Loop(TaskId, bool),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,33 +38,33 @@ pub(super) enum Role {
 
 #[derive(Clone, Copy)]
 pub(super) struct Step {
-    pub place: Place,
+    pub id: TaskId,
     pub role: Role,
-    pub lane: u32,
-    /// Whether it is the task at `place`, and not the fork or join of the loop there.
+    pub chain: u32,
+    /// Whether it is the task `id` itself, and not the fork or join of the loop that starts there.
     pub is_task: bool,
 }
 
 pub(super) struct Channel {
-    pub key: Key,
+    pub key: SignalKey,
     pub posts: Vec<u32>,
     pub waits: Vec<u32>,
 }
 
 pub(super) struct Graph<'a> {
     pub schedule: &'a Schedule,
-    /// Lane by lane.
+    /// Chain by chain.
     pub steps: Vec<Step>,
     /// The steps of each queue, and of each of its parallel loop bodies.
-    pub lanes: Vec<Range<u32>>,
+    pub chains: Vec<Range<u32>>,
     pub channels: Vec<Channel>,
 }
 
 /// The key of a task that posts (`true`) or waits (`false`).
-fn signal_of(place: Place, task: &Task, by_queue: &HashSet<Key>) -> Option<(Key, bool)> {
-    let rank = place.rank;
+fn signal_of(id: TaskId, task: &Task, by_queue: &HashSet<SignalKey>) -> Option<(SignalKey, bool)> {
+    let rank = id.rank;
     let remote = |from, to, signal: &Signal| {
-        let key = |queue| Key::Remote {
+        let key = |queue| SignalKey::Remote {
             from,
             to,
             link: signal.link,
@@ -69,100 +72,109 @@ fn signal_of(place: Place, task: &Task, by_queue: &HashSet<Key>) -> Option<(Key,
             topic: signal.topic,
             queue,
         };
-        key(by_queue.contains(&key(None)).then_some(place.queue))
+        key(by_queue.contains(&key(None)).then_some(id.queue))
     };
     Some(match *task {
-        Task::LocalPostTo { topic } => (Key::Local { rank, topic }, true),
-        Task::LocalWaitFrom { topic } => (Key::Local { rank, topic }, false),
+        Task::LocalPostTo { topic } => (SignalKey::Local { rank, topic }, true),
+        Task::LocalWaitFrom { topic } => (SignalKey::Local { rank, topic }, false),
         Task::Post(ref signal) => (remote(rank, signal.peer, signal), true),
         Task::Wait(ref signal) => (remote(signal.peer, rank, signal), false),
         _ => return None,
     })
 }
 
-/// A step before its lane and channel have numbers.
-type Draft = (Place, Option<(Key, bool)>, bool);
+/// A step whose chain and channel have no numbers yet: its task, the result of [`signal_of`], and
+/// [`Step::is_task`].
+type PendingStep = (TaskId, Option<(SignalKey, bool)>, bool);
 
-/// Splits a queue into its own lane, which comes first, and lanes for the bodies of its loops.
-/// A group ends before the next begins, so groups can share those lanes.
-fn lanes_of(
+/// Splits a queue into its own chain, which comes first, and chains for the bodies of its loops.
+/// A group ends before the next begins, so groups can share those chains.
+fn chains_of(
     schedule: &Schedule,
     rank: u32,
     queue: u32,
-    by_queue: &HashSet<Key>,
-) -> Vec<Vec<Draft>> {
-    let mut lanes = vec![Vec::new()];
+    by_queue: &HashSet<SignalKey>,
+) -> Vec<Vec<PendingStep>> {
+    let mut chains = vec![Vec::new()];
     // The starts of the loops that have not been joined, their group, and whether the last is open.
-    let (mut running, mut running_group, mut inside) = (Vec::new(), 0, false);
-    let join = |lanes: &mut Vec<Vec<Draft>>, running: &mut Vec<Place>| {
-        for (lane, start) in (1..).zip(running.drain(..)) {
-            lanes[lane].push((start, Some((Key::Loop(start, true), true)), false));
-            lanes[0].push((start, Some((Key::Loop(start, true), false)), false));
+    let mut running = Vec::new();
+    let mut running_group = 0;
+    let mut inside = false;
+    let join = |chains: &mut Vec<Vec<PendingStep>>, running: &mut Vec<TaskId>| {
+        for (chain, start) in (1..).zip(running.drain(..)) {
+            chains[chain].push((start, Some((SignalKey::Loop(start, true), true)), false));
+            chains[0].push((start, Some((SignalKey::Loop(start, true), false)), false));
         }
     };
-    for (place, task) in schedule.places(rank, queue) {
+    for (id, task) in schedule.queue_tasks(rank, queue) {
         match *task {
             Task::LoopStart { group, .. } if !inside => {
                 if group != running_group {
-                    join(&mut lanes, &mut running);
+                    join(&mut chains, &mut running);
                 }
-                running.push(place);
-                (running_group, inside) = (group, true);
-                if lanes.len() == running.len() {
-                    lanes.push(Vec::new());
+                running.push(id);
+                running_group = group;
+                inside = true;
+                if chains.len() == running.len() {
+                    chains.push(Vec::new());
                 }
-                lanes[0].push((place, Some((Key::Loop(place, false), true)), false));
-                lanes[running.len()].push((place, Some((Key::Loop(place, false), false)), false));
+                chains[0].push((id, Some((SignalKey::Loop(id, false), true)), false));
+                chains[running.len()].push((id, Some((SignalKey::Loop(id, false), false)), false));
             }
-            _ if !inside => join(&mut lanes, &mut running),
+            _ if !inside => join(&mut chains, &mut running),
             _ => {}
         }
-        lanes[running.len()].push((place, signal_of(place, task, by_queue), true));
+        chains[running.len()].push((id, signal_of(id, task, by_queue), true));
         inside &= !matches!(task, Task::LoopEnd { .. });
     }
-    join(&mut lanes, &mut running);
-    lanes
+    join(&mut chains, &mut running);
+    chains
 }
 
 impl<'a> Graph<'a> {
     /// Signals whose key is in `by_queue` pair only between queues with the same number.
-    pub fn new(schedule: &'a Schedule, by_queue: &HashSet<Key>) -> Self {
+    pub fn new(schedule: &'a Schedule, by_queue: &HashSet<SignalKey>) -> Self {
         let mut steps = Vec::with_capacity(schedule.task_count());
-        let (mut lanes, mut channels) = (Vec::new(), Vec::new());
+        let mut chains = Vec::new();
+        let mut channels = Vec::new();
         let mut numbers = HashMap::new();
-        let drafts = schedule
+        let pending = schedule
             .all_queues()
-            .flat_map(|(rank, queue)| lanes_of(schedule, rank, queue, by_queue));
-        for (lane, drafts) in (0..).zip(drafts.filter(|drafts| !drafts.is_empty())) {
+            .flat_map(|(rank, queue)| chains_of(schedule, rank, queue, by_queue));
+        for (chain, pending) in (0..).zip(pending.filter(|pending| !pending.is_empty())) {
             let start = steps.len() as u32;
-            for (step, (place, signal, is_task)) in (start..).zip(drafts) {
+            for (step, (id, signal, is_task)) in (start..).zip(pending) {
                 let role = signal.map_or(Role::Work, |(key, posts)| {
                     let number = *numbers.entry(key).or_insert_with(|| {
-                        let (posts, waits) = Default::default();
-                        channels.push(Channel { key, posts, waits });
+                        channels.push(Channel {
+                            key,
+                            posts: Vec::new(),
+                            waits: Vec::new(),
+                        });
                         channels.len() as u32 - 1
                     });
                     let channel = &mut channels[number as usize];
-                    let (list, role) = match posts {
-                        true => (&mut channel.posts, Role::Post(number)),
-                        false => (&mut channel.waits, Role::Wait(number)),
+                    let (list, role) = if posts {
+                        (&mut channel.posts, Role::Post(number))
+                    } else {
+                        (&mut channel.waits, Role::Wait(number))
                     };
                     list.push(step);
                     role
                 });
                 steps.push(Step {
-                    place,
+                    id,
                     role,
-                    lane,
+                    chain,
                     is_task,
                 });
             }
-            lanes.push(start..steps.len() as u32);
+            chains.push(start..steps.len() as u32);
         }
         Self {
             schedule,
             steps,
-            lanes,
+            chains,
             channels,
         }
     }
@@ -173,16 +185,16 @@ impl<'a> Graph<'a> {
 
     pub fn task(&self, step: u32) -> Option<&'a Task> {
         let step = self.step(step);
-        step.is_task.then(|| self.schedule.task(step.place))
+        step.is_task.then(|| self.schedule.task(step.id))
     }
 
     pub fn site(&self, step: u32) -> crate::Site {
-        self.schedule.site(self.step(step).place)
+        self.schedule.site(self.step(step).id)
     }
 
     pub fn epoch(&self, step: u32) -> Epoch {
         Epoch {
-            lane: self.step(step).lane,
+            chain: self.step(step).chain,
             tick: step + 1,
         }
     }

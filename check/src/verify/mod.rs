@@ -1,6 +1,6 @@
 //! Checks a schedule.
 //!
-//! The schedule becomes a graph of lanes. One run of it pairs waits with posts, which
+//! The schedule becomes a graph of chains. One run of it pairs waits with posts, which
 //! fixes what happens before what, and shows any deadlock. Vector clocks over that run find the
 //! races, and a replay of it finds the result.
 
@@ -37,14 +37,14 @@ fn bytes(rank: u32, buffer: Buffer, range: Range<u64>) -> (String, Option<Bytes>
 }
 
 impl Schedule {
-    fn refuse_unknown_effects(&self) -> Result<()> {
-        self.all_places().try_for_each(|(place, task)| match task {
-            Task::Opaque(_) => Err(self.blame(
-                place,
+    fn require_known_effects(&self) -> Result<()> {
+        self.all_tasks().try_for_each(|(id, task)| match task {
+            Task::Opaque(_) => Err(self.error_at(
+                id,
                 "the dump omits this AIV or CCU subgraph, so it cannot be judged",
             )),
-            _ if task.is_derived() => Err(self.blame(
-                place,
+            _ if task.is_derived() => Err(self.error_at(
+                id,
                 "this is a bilateral view; give the schedule that it was derived from",
             )),
             _ => Ok(()),
@@ -59,7 +59,7 @@ impl Schedule {
     /// If the collective's arguments do not fit the number of ranks, or the schedule holds derived
     /// or opaque tasks.
     pub fn check(&self, options: &Options) -> Result<Report> {
-        self.refuse_unknown_effects()?;
+        self.require_known_effects()?;
         let mut subject = self
             .name
             .iter()
@@ -70,17 +70,15 @@ impl Schedule {
             subject += &format!("{collective}; ");
         }
         let queues = counted(self.all_queues().count(), "queue");
-        let (ranks, tasks) = (
-            counted(self.ranks() as usize, "rank"),
-            counted(self.task_count(), "task"),
-        );
+        let ranks = counted(self.ranks() as usize, "rank");
+        let tasks = counted(self.task_count(), "task");
         subject += &format!("{ranks}, {queues}, {tasks}");
 
         let mut findings = Findings::default();
         tasks::check_shapes(self, &mut findings);
         let without_size = tasks::check_slices(self, &mut findings);
         let analysis = Analysis::new(self, self.collective.as_ref(), options)?;
-        let mut notes = [self.remarks.clone(), analysis.notes()].concat();
+        let mut notes = [self.input_notes.clone(), analysis.notes()].concat();
         if !without_size.is_empty() {
             let names: Vec<_> = without_size.iter().map(|buffer| buffer.name()).collect();
             notes.push(format!(
@@ -88,7 +86,8 @@ impl Schedule {
                 names.join(", ")
             ));
         }
-        let (graph, run) = (&analysis.graph, &analysis.run);
+        let graph = &analysis.graph;
+        let run = &analysis.run;
         if self.collective.is_none() {
             notes.push("the result was not checked: no collective was given (--op)".to_owned());
         }

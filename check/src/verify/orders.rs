@@ -1,13 +1,13 @@
-//! Pairs posts with waits, and judges each pairing that the schedule allows.
+//! Pairs posts with waits, and checks each pairing that the schedule allows.
 //!
 //! Usually there is one. Where unordered queues share a signal, any of them may come first, and
 //! the findings are those of all such orders.
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::graph::{Channel, Graph, Key};
-use super::races::{self, Ordering};
-use super::run::{Run, Turns};
+use super::graph::{Channel, Graph, SignalKey};
+use super::races::{self, OrderingInfo};
+use super::run::{Policy, Run};
 use super::search::Search;
 use super::{result, signals};
 use crate::Options;
@@ -16,7 +16,7 @@ use crate::report::{Findings, counted};
 use crate::schedule::{Collective, Schedule};
 
 /// How often the analysis may be repeated to tell parallel links apart.
-const MAX_REPAIRINGS: usize = 3;
+const MAX_PAIRING_RETRIES: usize = 3;
 /// How many queues that share signals are each tried as the slowest.
 const MAX_SLOW_QUEUES: usize = 16;
 /// Steps that the search through all orders may run.
@@ -26,18 +26,18 @@ pub(super) struct Analysis<'a> {
     pub graph: Graph<'a>,
     /// The run with the most findings.
     pub run: Run,
-    ordering: Ordering,
+    ordering: OrderingInfo,
     pub findings: Findings,
     /// How many signals were paired by queue number.
     by_queue: usize,
     /// Shared channels whose orders were not all tried.
-    unsettled: BTreeSet<u32>,
+    unexplored: BTreeSet<u32>,
 }
 
 fn queues_of(graph: &Graph, steps: &[u32]) -> Vec<u32> {
     steps
         .iter()
-        .map(|&step| graph.step(step).place.queue)
+        .map(|&step| graph.step(step).id.queue)
         .collect()
 }
 
@@ -45,7 +45,7 @@ fn queues_of(graph: &Graph, steps: &[u32]) -> Vec<u32> {
 /// would have a queue of its own on both ranks, unordered with the others.
 fn may_hide_links(graph: &Graph, channel: &Channel) -> bool {
     let sides = [&channel.posts, &channel.waits].map(|steps| queues_of(graph, steps));
-    matches!(channel.key, Key::Remote { topic: 0, .. })
+    matches!(channel.key, SignalKey::Remote { topic: 0, .. })
         && sides.iter().all(|queues| queues.first() != queues.last())
 }
 
@@ -54,13 +54,13 @@ fn pairs_by_queue(graph: &Graph, channel: &Channel) -> bool {
     queues_of(graph, &channel.posts) == queues_of(graph, &channel.waits)
 }
 
-struct Judge<'a> {
+struct RunChecker<'a> {
     options: &'a Options,
     collective: Option<&'a Collective>,
 }
 
-impl Judge<'_> {
-    fn verdict(&self, graph: &Graph, run: &Run) -> Result<(Ordering, Findings)> {
+impl RunChecker<'_> {
+    fn check(&self, graph: &Graph, run: &Run) -> Result<(OrderingInfo, Findings)> {
         let mut findings = Findings::default();
         signals::check_signals(graph, run, &mut findings);
         let ordering = races::check_races(graph, run, self.options, &mut findings);
@@ -78,15 +78,16 @@ impl<'a> Analysis<'a> {
         collective: Option<&Collective>,
         options: &Options,
     ) -> Result<Self> {
-        let judge = Judge {
+        let checker = RunChecker {
             options,
             collective,
         };
-        let (mut by_queue, mut repairings) = (HashSet::new(), 0);
+        let mut by_queue = HashSet::new();
+        let mut retries = 0;
         let mut analysis = loop {
             let graph = Graph::new(schedule, &by_queue);
-            let run = Run::new(&graph, Turns::Fair);
-            let (ordering, findings) = judge.verdict(&graph, &run)?;
+            let run = Run::new(&graph, Policy::RoundRobin);
+            let (ordering, findings) = checker.check(&graph, &run)?;
             let ambiguous = ordering
                 .two_sided
                 .iter()
@@ -95,67 +96,71 @@ impl<'a> Analysis<'a> {
                 ambiguous.filter(|it| may_hide_links(&graph, it) && pairs_by_queue(&graph, it));
             let before = by_queue.len();
             by_queue.extend(parallel.map(|channel| channel.key));
-            if by_queue.len() == before || repairings == MAX_REPAIRINGS {
-                let unsettled = ordering.ambiguous.clone();
+            if by_queue.len() == before || retries == MAX_PAIRING_RETRIES {
+                let unexplored = ordering.ambiguous.clone();
                 break Self {
                     graph,
                     run,
                     ordering,
                     findings,
                     by_queue: before,
-                    unsettled,
+                    unexplored,
                 };
             }
-            repairings += 1;
+            retries += 1;
         };
-        analysis.try_other_orders(&judge)?;
+        analysis.try_other_orders(&checker)?;
         Ok(analysis)
     }
 
-    /// The unsettled channels for which queues really compete.
+    /// The unexplored channels for which queues really compete, without those that may stand for
+    /// parallel links.
     fn shared(&self) -> BTreeSet<u32> {
         let hides_links = |it: &u32| {
             self.ordering.two_sided.contains(it)
                 && may_hide_links(&self.graph, &self.graph.channels[*it as usize])
         };
-        self.unsettled
+        self.unexplored
             .iter()
             .copied()
             .filter(|it| !hides_links(it))
             .collect()
     }
 
-    fn try_other_orders(&mut self, judge: &Judge) -> Result<()> {
+    fn try_other_orders(&mut self, checker: &RunChecker) -> Result<()> {
         let mut shared = self.shared();
         if shared.is_empty() {
             return Ok(());
         }
-        let (mut most, mut merged) = (self.findings.count(), HashSet::new());
+        let mut most_findings = self.findings.count();
+        let mut merged = HashSet::new();
         let first = std::mem::take(&mut self.findings);
         self.findings.merge(first, &mut merged);
         let mut tried = HashSet::from([self.run.partners.clone()]);
         let mut consider = |this: &mut Self, run: Run| -> Result<()> {
             if tried.insert(run.partners.clone()) {
-                let (ordering, findings) = judge.verdict(&this.graph, &run)?;
-                this.unsettled.extend(&ordering.ambiguous);
-                if findings.count() > most {
-                    (most, this.run) = (findings.count(), run);
-                    this.ordering.straggler = ordering.straggler;
+                let (ordering, findings) = checker.check(&this.graph, &run)?;
+                this.unexplored.extend(&ordering.ambiguous);
+                if findings.count() > most_findings {
+                    most_findings = findings.count();
+                    this.run = run;
+                    this.ordering.late_access = ordering.late_access;
                 }
                 this.findings.merge(findings, &mut merged);
             }
             Ok(())
         };
-        // These few orders differ widely, which counts where the search cannot finish.
+        // First let each competing chain run last. These orders are far apart, so they find faults
+        // even where the exhaustive search below runs out of budget.
         let channels = shared.iter().map(|&it| &self.graph.channels[it as usize]);
         let steps = channels.flat_map(|channel| channel.posts.iter().chain(&channel.waits));
-        let rivals: BTreeSet<u32> = steps.map(|&step| self.graph.step(step).lane).collect();
-        for slow in rivals.into_iter().take(MAX_SLOW_QUEUES) {
-            let run = Run::new(&self.graph, Turns::Slow(slow));
+        let contending: BTreeSet<u32> = steps.map(|&step| self.graph.step(step).chain).collect();
+        for slow in contending.into_iter().take(MAX_SLOW_QUEUES) {
+            let run = Run::new(&self.graph, Policy::RunLast(slow));
             consider(self, run)?;
         }
         let mut search = Search::new(&self.graph, &shared);
-        let cost = self.graph.steps.len() * self.graph.lanes.len().div_ceil(8);
+        let cost = self.graph.steps.len() * self.graph.chains.len().div_ceil(8);
         for _ in 0..SEARCH_BUDGET / cost {
             if let Some(run) = search.run(&self.graph) {
                 consider(self, run)?;
@@ -164,7 +169,7 @@ impl<'a> Analysis<'a> {
                 shared = self.shared();
                 search = Search::new(&self.graph, &shared);
             } else if !search.advance() {
-                self.unsettled.retain(|channel| !shared.contains(channel));
+                self.unexplored.retain(|channel| !shared.contains(channel));
                 break;
             }
         }
@@ -179,21 +184,23 @@ impl<'a> Analysis<'a> {
                 counted(self.by_queue, "signal"),
             ));
         }
-        if let Some(&first) = self.unsettled.first() {
+        if let Some(&first) = self.unexplored.first() {
             let channel = &self.graph.channels[first as usize];
-            let example = channel.posts.iter().chain(&channel.waits).take(1);
-            notes.extend(example.map(|&step| format!(
-                "unordered queues share {}, and not every pairing was tried; give each its own topic (first: {})",
-                counted(self.unsettled.len(), "signal"),
-                self.graph.site(step),
-            )));
+            if let Some(&example) = channel.posts.first().or(channel.waits.first()) {
+                notes.push(format!(
+                    "unordered queues share {}, and not every pairing was tried; give each its \
+                     own topic (first: {})",
+                    counted(self.unexplored.len(), "signal"),
+                    self.graph.site(example),
+                ));
+            }
         }
         if !self.run.finished() {
             let stuck = counted(self.graph.steps.len() - self.run.order.len(), "step");
             notes.push(format!(
                 "the deadlock holds up {stuck}; their races and the result were not checked"
             ));
-        } else if let Some((step, rank, buffer)) = self.ordering.straggler {
+        } else if let Some((step, rank, buffer)) = self.ordering.late_access {
             let site = self.graph.site(step);
             notes.push(format!(
                 "the main queue of rank {rank} can end while its {buffer} is still in use by {site}"

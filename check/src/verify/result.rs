@@ -6,7 +6,7 @@ use std::ops::Range;
 use rangemap::{RangeMap, RangeSet};
 
 use super::bytes;
-use super::contents::{Contents, Flaw, Value};
+use super::contents::{Contents, Corruption, Value};
 use super::graph::Graph;
 use super::run::Run;
 use crate::error::Result;
@@ -35,33 +35,40 @@ fn rank_list(ranks: impl IntoIterator<Item = Range<u32>>) -> String {
     )
 }
 
-fn cause(flaw: Flaw, collective: &Collective) -> String {
-    match (flaw, collective.reduction()) {
-        (Flaw::ReadsUnwritten, _) => "reads bytes that were never written".to_owned(),
-        (Flaw::ReducesIntoUnwritten, _) => "reduces into bytes that were never written".to_owned(),
-        (Flaw::Twice(rank), _) => format!("adds the input of rank {rank} a second time"),
-        (Flaw::Misplaced, _) => "combines different positions of the inputs".to_owned(),
-        (Flaw::SplitsElement, _) => format!("cuts through an element of {}", collective.dtype),
-        (Flaw::WrongReduction, Some(due)) => format!("does not reduce by {} {}", due.dtype, due.op),
-        (Flaw::WrongReduction, None) => format!("reduces, which {} must not", collective.op),
+fn cause(corruption: Corruption, collective: &Collective) -> String {
+    match (corruption, collective.reduction()) {
+        (Corruption::ReadsUnwritten, _) => "reads bytes that were never written".to_owned(),
+        (Corruption::ReducesIntoUnwritten, _) => {
+            "reduces into bytes that were never written".to_owned()
+        }
+        (Corruption::Twice(rank), _) => format!("adds the input of rank {rank} a second time"),
+        (Corruption::Misplaced, _) => "combines different positions of the inputs".to_owned(),
+        (Corruption::SplitsElement, _) => {
+            format!("cuts through an element of {}", collective.dtype)
+        }
+        (Corruption::WrongReduction, Some(expected)) => {
+            format!("does not reduce by {} {}", expected.dtype, expected.op)
+        }
+        (Corruption::WrongReduction, None) => format!("reduces, which {} must not", collective.op),
     }
 }
 
 /// A range of a rank's buffer.
 type Extent = (u32, Buffer, Range<u64>);
 
-struct Judge<'a> {
+struct ResultChecker<'a> {
     graph: &'a Graph<'a>,
     findings: &'a mut Findings,
-    /// The first range that each flaw spoils, and how many it spoils.
-    spoiled: BTreeMap<(u32, Flaw), (Extent, usize)>,
+    /// For each step and kind of corruption: the first range of the result that it reaches, and the
+    /// number of such ranges.
+    corrupt: BTreeMap<(u32, Corruption), (Extent, usize)>,
     /// The step that last changed each byte of a rank's input and output.
     writers: BTreeMap<(u32, Buffer), RangeMap<u64, u32>>,
 }
 
-impl Judge<'_> {
+impl ResultChecker<'_> {
     /// Reports a range, with the task that last changed it.
-    fn wrong(
+    fn report_wrong(
         &mut self,
         rank: u32,
         buffer: Buffer,
@@ -79,41 +86,44 @@ impl Judge<'_> {
         });
     }
 
-    fn piece(&mut self, rank: u32, block: &Block, range: Range<u64>, value: Option<Value>) {
+    fn check_piece(&mut self, rank: u32, block: &Block, range: Range<u64>, value: Option<Value>) {
         let sources = block
             .source
             .map_or(0..self.graph.schedule.ranks(), |rank| rank..rank + 1);
-        let due_shift = block.source_offset as i64 - block.offset as i64;
-        let (start, end) = (range.start as i64, range.end as i64);
+        let expected_shift = block.source_offset as i64 - block.offset as i64;
+        let start = range.start as i64;
+        let end = range.end as i64;
         let input = |shift: i64, ranks: String| {
             format!("INPUT[{}..{}] of {ranks}", start + shift, end + shift)
         };
-        let due = || input(due_shift, rank_list([sources.clone()]));
+        let expected = || input(expected_shift, rank_list([sources.clone()]));
         match value {
-            None => self.wrong(rank, block.buffer, range, || {
-                format!("is never written; it lacks {}", due())
+            None => self.report_wrong(rank, block.buffer, range, || {
+                format!("is never written; it lacks {}", expected())
             }),
-            Some(Value::Spoiled(step, flaw)) => {
-                self.spoiled
-                    .entry((step, flaw))
+            Some(Value::Corrupt(step, corruption)) => {
+                self.corrupt
+                    .entry((step, corruption))
                     .or_insert(((rank, block.buffer, range), 0))
                     .1 += 1;
             }
             Some(Value::Inputs { shift, ranks }) => {
                 let among = |at: Option<&u32>| at.is_some_and(|rank| sources.contains(rank));
-                let in_place = shift == due_shift && among(ranks.first()) && among(ranks.last());
+                let in_place =
+                    shift == expected_shift && among(ranks.first()) && among(ranks.last());
                 if in_place && ranks.len() == sources.len() {
                     return;
                 }
-                self.wrong(rank, block.buffer, range, || {
+                self.report_wrong(rank, block.buffer, range, || {
                     let held: RangeSet<u32> = ranks.iter().map(|&rank| rank..rank + 1).collect();
-                    match in_place {
-                        true => format!("lacks {}", input(shift, rank_list(held.gaps(&sources)))),
-                        false => format!(
+                    if in_place {
+                        format!("lacks {}", input(shift, rank_list(held.gaps(&sources))))
+                    } else {
+                        format!(
                             "holds {} in place of {}",
                             input(shift, rank_list(held)),
-                            due()
-                        ),
+                            expected()
+                        )
                     }
                 });
             }
@@ -131,14 +141,14 @@ pub(super) fn check_result(
     let schedule = graph.schedule;
     let layout = collective.layout(schedule.ranks())?;
     let mut contents = Contents::new(collective, schedule.ranks(), schedule.task_count());
-    let mut judge = Judge {
+    let mut checker = ResultChecker {
         graph,
         findings,
-        spoiled: BTreeMap::new(),
+        corrupt: BTreeMap::new(),
         writers: BTreeMap::new(),
     };
     for &step in &run.order {
-        let rank = graph.step(step).place.rank;
+        let rank = graph.step(step).id.rank;
         let Some(movement) = graph.task(step).and_then(|task| task.movement(rank)) else {
             continue;
         };
@@ -147,7 +157,7 @@ pub(super) fn check_result(
             .pairs()
             .filter(|(_, dst)| matches!(dst.buffer, Buffer::Input | Buffer::Output));
         for (_, dst) in visible {
-            let writers = judge
+            let writers = checker
                 .writers
                 .entry((movement.dst_rank, dst.buffer))
                 .or_default();
@@ -162,18 +172,18 @@ pub(super) fn check_result(
             for (range, value) in
                 contents.pieces(rank, block.buffer, block.offset..block.offset + block.size)?
             {
-                judge.piece(rank, block, range, value);
+                checker.check_piece(rank, block, range, value);
             }
         }
         // What lies between displaced blocks is the caller's.
         if !collective.recv_displs.is_empty() {
-            let due: RangeSet<u64> = filled()
+            let expected: RangeSet<u64> = filled()
                 .map(|block| block.offset..block.offset + block.size)
                 .collect();
-            for gap in due.gaps(&(0..u64::MAX)) {
+            for gap in expected.gaps(&(0..u64::MAX)) {
                 for (range, value) in contents.pieces(rank, Buffer::Output, gap)? {
                     if value.is_some() {
-                        judge.wrong(rank, Buffer::Output, range, || {
+                        checker.report_wrong(rank, Buffer::Output, range, || {
                             "is written, but lies outside every block".to_owned()
                         });
                     }
@@ -181,10 +191,13 @@ pub(super) fn check_result(
             }
         }
     }
-    for ((step, flaw), ((rank, buffer, range), count)) in judge.spoiled {
-        judge.findings.add(FindingKind::Semantics, || {
+    for ((step, corruption), ((rank, buffer, range), count)) in checker.corrupt {
+        checker.findings.add(FindingKind::Semantics, || {
             let (name, bytes) = bytes(rank, buffer, range);
-            let mut message = format!("a task {}, which spoils {name}", cause(flaw, collective));
+            let mut message = format!(
+                "a task {}, which spoils {name}",
+                cause(corruption, collective)
+            );
             if count > 1 {
                 message += &format!(" and {}", counted(count - 1, "more range"));
             }

@@ -9,35 +9,35 @@ pub(super) struct Run {
     pub order: Vec<u32>,
     /// For each post and wait, the step that it was paired with.
     pub partners: Vec<Option<u32>>,
-    /// For each lane, its first step that did not run.
+    /// For each chain, its first step that did not run.
     next: Vec<u32>,
 }
 
-/// Who goes first where lanes compete for a signal.
-pub(super) enum Turns<'a> {
-    /// Whoever comes first.
-    Fair,
-    /// This lane moves only when no other can.
-    Slow(u32),
-    /// These steps are held until nothing else can move. Then the function chooses among those that
-    /// could go, or ends the run.
-    Chosen(&'a HashSet<u32>, &'a mut dyn FnMut(&[u32]) -> Option<u32>),
+/// The scheduling policy, which decides the pairing where chains compete for a signal.
+pub(super) enum Policy<'a> {
+    /// The chains take one step each, in turn.
+    RoundRobin,
+    /// This chain moves only when no other can.
+    RunLast(u32),
+    /// These steps are held back until nothing else can run. Then the function chooses one of those
+    /// that are enabled, or returns `None` to end the run.
+    Controlled(&'a HashSet<u32>, &'a mut dyn FnMut(&[u32]) -> Option<u32>),
 }
 
 impl Run {
-    /// Advances the lanes in turn, a step at a time, until none can move.
-    pub fn new(graph: &Graph, mut turns: Turns) -> Self {
+    /// Advances the chains in turn, a step at a time, until none can move.
+    pub fn new(graph: &Graph, mut policy: Policy) -> Self {
         let mut order = Vec::with_capacity(graph.steps.len());
         let mut partners = vec![None; graph.steps.len()];
-        let mut next: Vec<u32> = graph.lanes.iter().map(|lane| lane.start).collect();
+        let mut next: Vec<u32> = graph.chains.iter().map(|chain| chain.start).collect();
         // For each channel, either posts that no wait has taken or waits that no post has met.
         let mut unpaired = vec![VecDeque::<u32>::new(); graph.channels.len()];
-        let mut ready: VecDeque<u32> = (0..graph.lanes.len() as u32).collect();
+        let mut ready: VecDeque<u32> = (0..graph.chains.len() as u32).collect();
         let mut held: Vec<u32> = Vec::new();
         loop {
-            let (lane, released) = match (ready.pop_front(), &mut turns) {
-                (Some(lane), _) => (lane, false),
-                (None, Turns::Chosen(_, choose)) => {
+            let (chain, released) = match (ready.pop_front(), &mut policy) {
+                (Some(chain), _) => (chain, false),
+                (None, Policy::Controlled(_, choose)) => {
                     let can_go = |step: &u32| match graph.step(*step).role {
                         Role::Wait(channel) => unpaired[channel as usize]
                             .front()
@@ -50,23 +50,24 @@ impl Run {
                         break;
                     };
                     held.retain(|&other| other != step);
-                    (graph.step(step).lane, true)
+                    (graph.step(step).chain, true)
                 }
                 (None, _) => break,
             };
-            if matches!(turns, Turns::Slow(slow) if slow == lane) && !ready.is_empty() {
-                ready.push_back(lane);
+            if matches!(policy, Policy::RunLast(slow) if slow == chain) && !ready.is_empty() {
+                ready.push_back(chain);
                 continue;
             }
-            let step = next[lane as usize];
-            if step == graph.lanes[lane as usize].end {
+            let step = next[chain as usize];
+            if step == graph.chains[chain as usize].end {
                 continue;
             }
             let role = graph.step(step).role;
             if let (Role::Post(channel) | Role::Wait(channel), None) =
                 (role, partners[step as usize])
             {
-                if !released && matches!(turns, Turns::Chosen(shared, _) if shared.contains(&step))
+                if !released
+                    && matches!(policy, Policy::Controlled(shared, _) if shared.contains(&step))
                 {
                     held.push(step);
                     continue;
@@ -77,7 +78,7 @@ impl Run {
                     Some(other) => {
                         partners[step as usize] = Some(other);
                         partners[other as usize] = Some(step);
-                        ready.extend(posts.then(|| graph.step(other).lane));
+                        ready.extend(posts.then(|| graph.step(other).chain));
                     }
                     None => {
                         queue.push_back(step);
@@ -88,8 +89,8 @@ impl Run {
                 }
             }
             order.push(step);
-            next[lane as usize] += 1;
-            ready.push_back(lane);
+            next[chain as usize] += 1;
+            ready.push_back(chain);
         }
         Self {
             order,
@@ -107,12 +108,12 @@ impl Run {
     }
 
     pub fn ran(&self, graph: &Graph, step: u32) -> bool {
-        step < self.next[graph.step(step).lane as usize]
+        step < self.next[graph.step(step).chain as usize]
     }
 
-    /// The wait at which `lane` is stuck, if it is.
-    pub fn stuck_at(&self, graph: &Graph, lane: u32) -> Option<u32> {
-        let next = self.next[lane as usize];
-        (next < graph.lanes[lane as usize].end).then_some(next)
+    /// The wait at which `chain` is stuck, if it is.
+    pub fn stuck_at(&self, graph: &Graph, chain: u32) -> Option<u32> {
+        let next = self.next[chain as usize];
+        (next < graph.chains[chain as usize].end).then_some(next)
     }
 }

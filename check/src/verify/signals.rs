@@ -1,16 +1,16 @@
 //! Signals that do not pair up, and cycles of waits.
 
-use super::graph::{Graph, Key, Role};
+use super::graph::{Graph, Role, SignalKey};
 use super::run::Run;
 use crate::report::{FindingKind, Findings, counted};
 
-/// The most waits of a cycle that its message spells out. The witness has them all.
+/// The most waits of a cycle that its message lists. The witness has them all.
 const MAX_SPELLED: usize = 4;
 
-fn describe(key: Key) -> String {
+fn describe(key: SignalKey) -> String {
     match key {
-        Key::Local { rank, topic } => format!("local topic {topic} of rank {rank}"),
-        Key::Remote {
+        SignalKey::Local { rank, topic } => format!("local topic {topic} of rank {rank}"),
+        SignalKey::Remote {
             from,
             to,
             link,
@@ -21,13 +21,14 @@ fn describe(key: Key) -> String {
             0 => format!("{link} {notify} from rank {from} to rank {to}"),
             _ => format!("{link} {notify} (topic {topic}) from rank {from} to rank {to}"),
         },
-        Key::Loop(..) => "a loop's signal".to_owned(),
+        SignalKey::Loop(..) => "a loop's signal".to_owned(),
     }
 }
 
 pub(super) fn check_signals(graph: &Graph, run: &Run, findings: &mut Findings) {
     for channel in &graph.channels {
-        let (posts, waits) = (channel.posts.len(), channel.waits.len());
+        let posts = channel.posts.len();
+        let waits = channel.waits.len();
         let (kind, surplus, outcome) = match posts.cmp(&waits) {
             std::cmp::Ordering::Equal => continue,
             std::cmp::Ordering::Less => {
@@ -40,7 +41,8 @@ pub(super) fn check_signals(graph: &Graph, run: &Run, findings: &mut Findings) {
             ),
         };
         findings.add(kind, || {
-            let (posts, waits) = (counted(posts, "post"), counted(waits, "wait"));
+            let posts = counted(posts, "post");
+            let waits = counted(waits, "wait");
             let message = format!(
                 "{} has {posts} and {waits}, so {outcome}",
                 describe(channel.key)
@@ -58,8 +60,8 @@ pub(super) fn check_signals(graph: &Graph, run: &Run, findings: &mut Findings) {
     }
 }
 
-/// Each stuck lane waits for a post that lies ahead in another stuck lane, or in none if the posts
-/// have run out. Following those links from every lane finds each cycle once.
+/// Each stuck chain waits for a post that lies ahead in another stuck chain, or in none if the posts
+/// have run out. Following those links from every chain finds each cycle once.
 fn check_cycles(graph: &Graph, run: &Run, findings: &mut Findings) {
     let outstanding: Vec<Option<u32>> = graph
         .channels
@@ -72,26 +74,27 @@ fn check_cycles(graph: &Graph, run: &Run, findings: &mut Findings) {
                 .find(|&post| !run.ran(graph, post))
         })
         .collect();
-    let blocked = |lane: u32| {
-        let wait = run.stuck_at(graph, lane)?;
+    let blocked = |chain: u32| {
+        let wait = run.stuck_at(graph, chain)?;
         let Role::Wait(channel) = graph.step(wait).role else {
             return None;
         };
         Some((wait, outstanding[channel as usize]?))
     };
-    let mut visited = vec![false; graph.lanes.len()];
-    for start in 0..graph.lanes.len() as u32 {
-        let (mut lane, mut path) = (start, Vec::new());
-        while !std::mem::replace(&mut visited[lane as usize], true) {
-            let Some((wait, post)) = blocked(lane) else {
+    let mut visited = vec![false; graph.chains.len()];
+    for start in 0..graph.chains.len() as u32 {
+        let mut chain = start;
+        let mut path = Vec::new();
+        while !std::mem::replace(&mut visited[chain as usize], true) {
+            let Some((wait, post)) = blocked(chain) else {
                 break;
             };
             path.push((wait, post));
-            lane = graph.step(post).lane;
+            chain = graph.step(post).chain;
         }
         let Some(entry) = path
             .iter()
-            .position(|&(wait, _)| graph.step(wait).lane == lane)
+            .position(|&(wait, _)| graph.step(wait).chain == chain)
         else {
             continue;
         };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::bytes;
 use crate::history::overlap;
 use crate::report::{FindingKind, Findings};
-use crate::schedule::{Buffer, Place, Schedule, Task};
+use crate::schedule::{Buffer, Schedule, Task, TaskId};
 
 pub(super) fn check_shapes(schedule: &Schedule, findings: &mut Findings) {
     for (rank, queue) in schedule.all_queues() {
@@ -15,7 +15,7 @@ pub(super) fn check_shapes(schedule: &Schedule, findings: &mut Findings) {
                 let message = format!("rank {rank} queue {queue} {message}");
                 (
                     message,
-                    vec![schedule.site(Place { rank, queue, index })],
+                    vec![schedule.site(TaskId { rank, queue, index })],
                     None,
                 )
             });
@@ -63,16 +63,19 @@ pub(super) fn check_shapes(schedule: &Schedule, findings: &mut Findings) {
 /// Returns the buffers in use whose size is not known.
 pub(super) fn check_slices(schedule: &Schedule, findings: &mut Findings) -> BTreeSet<Buffer> {
     let mut without_size = BTreeSet::new();
-    for (place, task) in schedule.all_places() {
-        let Some(movement) = task.movement(place.rank) else {
+    for (id, task) in schedule.all_tasks() {
+        let Some(movement) = task.movement(id.rank) else {
             continue;
         };
-        let witness = || vec![schedule.site(place)];
-        let (dst, dst_rank) = (movement.dst, movement.dst_rank);
+        let witness = || vec![schedule.site(id)];
+        let dst = movement.dst;
+        let dst_rank = movement.dst_rank;
         let srcs = movement.srcs.iter().map(|src| (*src, movement.src_rank));
         for (slice, rank) in srcs.chain([(dst, dst_rank)]) {
             match schedule.buffer_size(rank, slice.buffer) {
-                None => drop(without_size.insert(slice.buffer)),
+                None => {
+                    without_size.insert(slice.buffer);
+                }
                 Some(size) if slice.range().end <= size => {}
                 Some(size) => findings.add(FindingKind::OutOfBounds, || {
                     let (name, bytes) = bytes(rank, slice.buffer, slice.range());
@@ -84,7 +87,7 @@ pub(super) fn check_slices(schedule: &Schedule, findings: &mut Findings) -> BTre
                 }),
             }
         }
-        for (src, landing) in movement.pairs() {
+        for (src, target) in movement.pairs() {
             if src.size > dst.size {
                 findings.add(FindingKind::SizeMismatch, || {
                     let (name, bytes) = bytes(dst_rank, dst.buffer, dst.range());
@@ -95,7 +98,7 @@ pub(super) fn check_slices(schedule: &Schedule, findings: &mut Findings) -> BTre
                     (message, witness(), bytes)
                 });
             }
-            let shared = overlap(&src.range(), &landing.range());
+            let shared = overlap(&src.range(), &target.range());
             if (movement.src_rank, src.buffer) == (dst_rank, dst.buffer) && !shared.is_empty() {
                 findings.add(FindingKind::MemoryConflict, || {
                     let (name, bytes) = bytes(dst_rank, dst.buffer, shared);

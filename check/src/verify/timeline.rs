@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::graph::{Graph, Role};
 use super::run::Run;
-use crate::report::{Arrow, Lane, Mark, Shape, Timeline};
+use crate::report::{Arrow, Mark, Row, Shape, Timeline};
 use crate::schedule::Task;
 
 fn shape(task: &Task) -> Shape {
@@ -25,33 +25,34 @@ pub(super) fn timeline(graph: &Graph, run: &Run) -> Timeline {
     for (row, (rank, queue)) in (0..).zip(schedule.all_queues()) {
         rows.insert((rank, queue), row);
         let marks = schedule.tasks(rank, queue).iter();
-        timeline.lanes.push(Lane {
+        timeline.lanes.push(Row {
             name: format!("rank {rank} queue {queue}"),
             marks: marks
-                .map(|task| Mark(0, shape(task), task.brief(), false))
+                .map(|task| Mark::new(shape(task), task.summary()))
                 .collect(),
         });
     }
     let position = |step| {
-        let place = graph.step(step).place;
-        (rows[&(place.rank, place.queue)], place.index)
+        let id = graph.step(step).id;
+        (rows[&(id.rank, id.queue)], id.index)
     };
-    // The first column after each step, and after each lane's steps so far.
+    // The first column after each step, and after each chain's steps so far.
     let mut after = vec![0; graph.steps.len()];
-    let mut free = vec![0; graph.lanes.len()];
+    let mut free = vec![0; graph.chains.len()];
     let stuck = (0..graph.steps.len() as u32).filter(|&step| !run.ran(graph, step));
     for number in run.order.iter().copied().chain(stuck) {
         let step = graph.step(number);
         let post = run
             .partner(number)
             .filter(|_| matches!(step.role, Role::Wait(_)));
-        let column = free[step.lane as usize].max(post.map_or(0, |post| after[post as usize]));
+        let column = free[step.chain as usize].max(post.map_or(0, |post| after[post as usize]));
         after[number as usize] = column + u32::from(step.is_task);
-        free[step.lane as usize] = after[number as usize];
+        free[step.chain as usize] = after[number as usize];
         if step.is_task {
             let (row, index) = position(number);
             let mark = &mut timeline.lanes[row as usize].marks[index as usize];
-            (mark.0, mark.3) = (column, run.ran(graph, number));
+            mark.column = column;
+            mark.ran = run.ran(graph, number);
             timeline
                 .arrows
                 .extend(post.map(|post| Arrow(position(post), (row, index))));

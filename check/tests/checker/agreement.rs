@@ -1,6 +1,7 @@
 //! The checker against the brute-force reference: no miss and no false alarm.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use hccl_check::FindingKind::{Deadlock, MemoryConflict, Semantics, UnmatchedPost};
 use hccl_check::{
@@ -45,7 +46,7 @@ fn races(report: &Report) -> BTreeSet<(Id, Id)> {
 }
 
 /// How many schedules had each verdict.
-type Tally = BTreeMap<&'static str, usize>;
+type VerdictCounts = BTreeMap<&'static str, usize>;
 
 /// Whether unordered queues may compete for a signal.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,50 +66,54 @@ fn compare(
     let mut options = Options::default();
     options.strict_reduce = strict_reduce;
     let report = schedule.check(&options).unwrap();
-    let truth = reference::explore(queues, strict_reduce);
-    let context = || format!("{truth:?}\n{report}\n{}", schedule.to_json());
+    let reference_result = reference::explore(queues, strict_reduce);
+    let context = || format!("{reference_result:?}\n{report}\n{}", schedule.to_json());
     let has = |kind| kinds(&report).contains(&kind);
 
-    assert_eq!(has(Deadlock), truth.deadlock, "{}", context());
+    assert_eq!(has(Deadlock), reference_result.deadlock, "{}", context());
     assert_eq!(
         has(UnmatchedPost),
-        reference::has_spare_post(queues),
+        reference::has_unmatched_post(queues),
         "{}",
         context()
     );
     let found = races(&report);
-    assert!(found.is_subset(&truth.races), "false alarm: {}", context());
-    // A later task of the same queue may stand in for one of the two.
+    assert!(
+        found.is_subset(&reference_result.races),
+        "false alarm: {}",
+        context()
+    );
+    // The checker may name a later task of the same queue instead of one of the two.
     let stands_for =
         |later: Id, task: Id| (later.0, later.1) == (task.0, task.1) && later.2 >= task.2;
-    let due = match signals {
-        Signals::Private => &truth.races,
-        Signals::Shared => &truth.together,
+    let expected = match signals {
+        Signals::Private => &reference_result.races,
+        Signals::Shared => &reference_result.together,
     };
-    for &(a, b) in due {
+    for &(a, b) in expected {
         let mut both_ways = found.iter().flat_map(|&(x, y)| [(x, y), (y, x)]);
         let shown =
             both_ways.any(|(x, y)| x == a && stands_for(y, b) || x == b && stands_for(y, a));
         assert!(shown, "missed {a:?} and {b:?}: {}", context());
     }
-    let tangled = tasks(queues)
+    let self_overlapping = tasks(queues)
         .filter_map(|(id, task)| reference::effect(id.0, task))
         .any(|it| it.overlaps_itself());
     assert_eq!(
         has(MemoryConflict),
-        tangled || !found.is_empty(),
+        self_overlapping || !found.is_empty(),
         "{}",
         context()
     );
-    if truth.deadlock {
+    if reference_result.deadlock {
         return "deadlock";
     }
     if has(MemoryConflict) {
         return "race";
     }
-    let right = collective.is_none_or(|collective| reference::computes(queues, collective));
-    assert_eq!(has(Semantics), !right, "{}", context());
-    if right { "sound" } else { "wrong result" }
+    let correct = collective.is_none_or(|collective| reference::computes(queues, collective));
+    assert_eq!(has(Semantics), !correct, "{}", context());
+    if correct { "sound" } else { "wrong result" }
 }
 
 /// The schedule without its `k`th post and `k`th wait of a key, for each key and `k`.
@@ -133,14 +138,14 @@ fn without_a_pair(queues: &Queues) -> Vec<Queues> {
 }
 
 /// The task with one of its fields wrong.
-fn miswritten(task: &Task) -> Vec<Task> {
+fn mutations(task: &Task) -> Vec<Task> {
     let moved = |slice: Slice| {
         [
             Slice::new(slice.buffer, slice.offset + 2, slice.size),
             Slice::new(slice.buffer, slice.offset, slice.size - 1),
         ]
     };
-    let bent = |t: Transfer| {
+    let mutated = |t: Transfer| {
         let locals = moved(t.local).map(|local| Transfer::new(t.peer, t.link, local, t.remote));
         let remotes = moved(t.remote).map(|remote| Transfer::new(t.peer, t.link, t.local, remote));
         let other = if t.link == Link::Sdma {
@@ -159,16 +164,16 @@ fn miswritten(task: &Task) -> Vec<Task> {
     ];
     match *task {
         Task::LocalCopy { src, dst } => moved(src).map(|src| Task::LocalCopy { src, dst }).into(),
-        Task::Read(t) => bent(t)
+        Task::Read(t) => mutated(t)
             .map(Task::Read)
             .chain([Task::ReadReduce(t, SUM)])
             .collect(),
-        Task::Write(t) => bent(t).map(Task::Write).chain([Task::Read(t)]).collect(),
-        Task::ReadReduce(t, _) => bent(t)
+        Task::Write(t) => mutated(t).map(Task::Write).chain([Task::Read(t)]).collect(),
+        Task::ReadReduce(t, _) => mutated(t)
             .map(|t| Task::ReadReduce(t, SUM))
             .chain(wrong.map(|how| Task::ReadReduce(t, how)))
             .collect(),
-        Task::WriteReduce(t, _) => bent(t)
+        Task::WriteReduce(t, _) => mutated(t)
             .map(|t| Task::WriteReduce(t, SUM))
             .chain(wrong.map(|how| Task::WriteReduce(t, how)))
             .collect(),
@@ -176,8 +181,9 @@ fn miswritten(task: &Task) -> Vec<Task> {
     }
 }
 
-/// Plants each fault in turn: a signal pair or a task lost, and a task doubled, late or miswritten.
-fn plant_every_fault((queues, collective): (Queues, Collective)) {
+/// Injects each fault in turn: a signal pair or a task removed, and a task repeated, swapped with
+/// the one before, or mutated.
+fn inject_every_fault((queues, collective): (Queues, Collective)) {
     assert_eq!(
         compare(&queues, Some(&collective), false, Signals::Private),
         "sound"
@@ -193,54 +199,55 @@ fn plant_every_fault((queues, collective): (Queues, Collective)) {
         edit(&|tasks| drop(tasks.remove(index)));
         edit(&|tasks| tasks.insert(index, task.clone()));
         edit(&|tasks| tasks.swap(index, index.saturating_sub(1)));
-        for wrong in miswritten(task) {
+        for wrong in mutations(task) {
             edit(&|tasks| tasks[index] = wrong.clone());
         }
     }
-    let mut tally = Tally::new();
+    let mut counts = VerdictCounts::new();
     for variant in &variants {
-        *tally
+        *counts
             .entry(compare(variant, Some(&collective), false, Signals::Private))
             .or_default() += 1;
     }
-    println!("{tally:?}");
-    assert_eq!(tally.len(), 4, "some verdict never came up: {tally:?}");
+    println!("{counts:?}");
+    assert_eq!(counts.len(), 4, "some verdict never came up: {counts:?}");
 }
 
 #[test]
 fn ring_with_one_fault() {
-    plant_every_fault(ring(3, 2, Link::Sdma));
+    inject_every_fault(ring(3, 2, Link::Sdma));
 }
 
 #[test]
 fn rdma_ring_with_one_fault() {
-    plant_every_fault(ring(3, 2, Link::Rdma));
+    inject_every_fault(ring(3, 2, Link::Rdma));
 }
 
 #[test]
 fn mesh_with_one_fault() {
-    plant_every_fault(mesh(3, 1));
-    plant_every_fault(mesh(2, 3));
+    inject_every_fault(mesh(3, 1));
+    inject_every_fault(mesh(2, 3));
 }
 
 #[test]
 fn halving_doubling_with_one_fault() {
-    plant_every_fault(halving_doubling(4, 1));
+    inject_every_fault(halving_doubling(4, 1));
 }
 
-/// A kind, two lanes, a link, two slices, and how far back a wait is moved.
-type Dice = (u8, [(u32, u32); 2], bool, [(bool, u64, u64); 2], usize);
+/// A kind, two queues, a link, two slices, and how far back a wait is moved.
+type RandomOp = (u8, [(u32, u32); 2], bool, [(bool, u64, u64); 2], usize);
 
-fn dice() -> impl Strategy<Value = Vec<Dice>> {
-    let lanes = prop::array::uniform2((0..3u32, 0..2u32));
+fn random_ops() -> impl Strategy<Value = Vec<RandomOp>> {
+    let queues = prop::array::uniform2((0..3u32, 0..2u32));
     let slices = prop::array::uniform2((any::<bool>(), 0..5u64, 0..4u64));
-    prop::collection::vec((0..22u8, lanes, any::<bool>(), slices, 0..40usize), 4..26)
+    prop::collection::vec((0..22u8, queues, any::<bool>(), slices, 0..40usize), 4..26)
 }
 
-fn random_schedule(ranks: u32, rolls: &[Dice], signals: Signals) -> Queues {
+fn random_schedule(ranks: u32, ops: &[RandomOp], signals: Signals) -> Queues {
     let mut queues = vec![vec![Vec::new(); 2]; ranks as usize];
-    for &(kind, [(rank, queue), (peer, other)], rdma, slices, back) in rolls {
-        let (rank, peer) = (rank % ranks, peer % ranks);
+    for &(kind, [(rank, queue), (peer, other)], rdma, slices, back) in ops {
+        let rank = rank % ranks;
+        let peer = peer % ranks;
         let link = if rdma { Link::Rdma } else { Link::Sdma };
         let [src, dst] = slices.map(|(out, offset, size)| {
             Slice::new(
@@ -294,24 +301,24 @@ fn runner(cases: u32) -> TestRunner {
     })
 }
 
-fn random_schedules(signals: Signals, cases: u32, most_rolls: usize) {
-    let tally = std::cell::RefCell::new(Tally::new());
-    let agree = |(ranks, mut rolls, strict): (u32, Vec<Dice>, bool)| {
-        rolls.truncate(most_rolls);
+fn random_schedules(signals: Signals, cases: u32, max_ops: usize) {
+    let counts = std::cell::RefCell::new(VerdictCounts::new());
+    let agree = |(ranks, mut ops, strict): (u32, Vec<RandomOp>, bool)| {
+        ops.truncate(max_ops);
         let verdict = compare(
-            &random_schedule(ranks, &rolls, signals),
+            &random_schedule(ranks, &ops, signals),
             None,
             strict,
             signals,
         );
-        *tally.borrow_mut().entry(verdict).or_default() += 1;
+        *counts.borrow_mut().entry(verdict).or_default() += 1;
         Ok(())
     };
     runner(cases)
-        .run(&(1..4u32, dice(), any::<bool>()), agree)
+        .run(&(1..4u32, random_ops(), any::<bool>()), agree)
         .unwrap();
-    println!("{tally:?}");
-    let often = |verdict| tally.borrow()[verdict] > cases as usize / 30;
+    println!("{counts:?}");
+    let often = |verdict| counts.borrow()[verdict] > cases as usize / 30;
     assert!(["deadlock", "race", "sound"].into_iter().all(often));
 }
 
@@ -328,9 +335,20 @@ fn random_schedules_whose_queues_compete_for_signals() {
 #[test]
 #[ignore = "needs the vendor's dumps; .ci/steps/dumps runs it"]
 fn vendor_schedules_with_a_signal_pair_removed() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../shared/cann/dumps");
-    let mut tally = Tally::new();
-    for entry in std::fs::read_dir(folder).unwrap() {
+    // As in `.ci/lib.sh`, a relative path starts at the root of the repository.
+    let shared = std::env::var_os("SHARED_DIR").filter(|path| !path.is_empty());
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("..")
+        .join(shared.unwrap_or("../shared".into()))
+        .join("cann/dumps");
+    let entries = std::fs::read_dir(&folder).unwrap_or_else(|error| {
+        panic!(
+            "{}: {error}; set SHARED_DIR to the outside data",
+            folder.display()
+        )
+    });
+    let mut counts = VerdictCounts::new();
+    for entry in entries {
         let path = entry.unwrap().path();
         let name = path.file_name().unwrap().to_str().unwrap();
         if !name.ends_with(".txt") || name.starts_with("edited") {
@@ -346,11 +364,11 @@ fn vendor_schedules_with_a_signal_pair_removed() {
                 .collect()
         };
         for variant in without_a_pair(&(0..schedule.ranks()).map(of_rank).collect()) {
-            *tally
+            *counts
                 .entry(compare(&variant, None, false, Signals::Shared))
                 .or_default() += 1;
         }
     }
-    println!("{tally:?}");
-    assert!(tally["race"] > 100 && tally["sound"] > 100);
+    println!("{counts:?}");
+    assert!(counts["race"] > 100 && counts["sound"] > 100);
 }

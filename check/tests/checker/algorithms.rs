@@ -43,7 +43,8 @@ pub fn wait(peer: u32, link: Link, notify: Notify) -> Task {
 /// An all-reduce of `ranks * rounds` elements, pushed around a ring in `rounds` batches.
 pub fn ring(ranks: u32, rounds: u32, link: Link) -> (Queues, Collective) {
     let main = |rank: u32| {
-        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+        let next = (rank + 1) % ranks;
+        let previous = (rank + ranks - 1) % ranks;
         let mut tasks = Vec::new();
         for round in 0..rounds {
             tasks.push(copy(at(Input, round * ranks, ranks), at(Scratch, 0, ranks)));
@@ -53,9 +54,10 @@ pub fn ring(ranks: u32, rounds: u32, link: Link) -> (Queues, Collective) {
                 tasks.extend([
                     post(previous, link, Notify::Ready),
                     wait(next, link, Notify::Ready),
-                    match step < ranks - 1 {
-                        true => Task::WriteReduce(ends, SUM),
-                        false => Task::Write(ends),
+                    if step < ranks - 1 {
+                        Task::WriteReduce(ends, SUM)
+                    } else {
+                        Task::Write(ends)
                     },
                     post(next, link, Notify::Fin),
                     wait(previous, link, Notify::Fin),
@@ -80,11 +82,13 @@ pub fn mesh(ranks: u32, rounds: u32) -> (Queues, Collective) {
     let queues = |rank: u32| {
         let mut queues = vec![Vec::new(); ranks as usize];
         for round in 0..rounds {
-            let (own, staged) = (at(Input, round, 1), at(Scratch, 0, 1));
+            let own = at(Input, round, 1);
+            let staged = at(Scratch, 0, 1);
             let slot = |owner: u32| at(Output, owner * rounds + round, 1);
             queues[0].push(copy(own, staged));
             for queue in 1..ranks {
-                let (peer, topic) = ((rank + queue) % ranks, 2 * u64::from(queue));
+                let peer = (rank + queue) % ranks;
+                let topic = 2 * u64::from(queue);
                 queues[0].push(Task::LocalPostTo { topic });
                 queues[queue as usize].extend([
                     Task::LocalWaitFrom { topic },
@@ -124,9 +128,10 @@ pub fn halving_doubling(ranks: u32, rounds: u32) -> (Queues, Collective) {
                 tasks.extend([
                     post(peer, link, Notify::Ready),
                     wait(peer, link, Notify::Ready),
-                    match reduces {
-                        true => Task::ReadReduce(ends, SUM),
-                        false => Task::Read(ends),
+                    if reduces {
+                        Task::ReadReduce(ends, SUM)
+                    } else {
+                        Task::Read(ends)
                     },
                     post(peer, link, Notify::Fin),
                     wait(peer, link, Notify::Fin),

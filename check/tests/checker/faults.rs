@@ -82,7 +82,7 @@ fn every_fault_of_a_schedule_is_reported() {
 }
 
 #[test]
-fn what_was_not_checked_is_said() {
+fn skipped_checks_are_noted() {
     let mut schedule = assemble(&vec![vec![vec![fill(0, 4)]], vec![vec![fill(0, 4)]]]);
     schedule
         .set_rank_buffers(1, &"OUTPUT=7".parse().unwrap())
@@ -105,7 +105,7 @@ fn order_through_a_third_rank_counts() {
 }
 
 #[test]
-fn an_rdma_source_is_busy_until_the_peer_answers() {
+fn an_rdma_source_is_in_use_until_the_peer_acknowledges() {
     let exchange = |link, answer_first: bool| {
         let write = Task::Write(Transfer::new(1, link, at(Output, 0, 1), at(Scratch, 0, 1)));
         let mut receiver = vec![wait(0, link, Fin), post(0, link, FinAck)];
@@ -166,10 +166,8 @@ fn loops_of_one_group_run_in_parallel() {
 
 #[test]
 fn a_wait_that_either_queue_can_satisfy_orders_neither() {
-    let (up, down) = (
-        |topic| Task::LocalPostTo { topic },
-        |topic| Task::LocalWaitFrom { topic },
-    );
+    let up = |topic| Task::LocalPostTo { topic };
+    let down = |topic| Task::LocalWaitFrom { topic };
     let main = vec![up(1), up(2), down(0), fill(0, 1), down(0)];
     let quick = vec![down(1), fill(0, 1), up(0)];
     let slow = vec![down(2), fill(1, 1), fill(2, 1), fill(3, 1), up(0)];
@@ -234,13 +232,13 @@ fn the_bilateral_view_shows_a_transfer_on_both_ranks() {
     .unwrap();
     let queues =
         [(0, 0), (0, 1), (1, 0), (1, 1)].map(|(rank, queue)| kinds_of_tasks(&view, rank, queue));
-    let due = [
+    let expected = [
         "PostToShadow Wait PostToShadow PostToShadow WaitFromShadow Wait",
         "WaitFromShadow WaitFromShadow Write WaitFromShadow Post PostToShadow",
         "PostToShadow Post PostToShadow WaitFromShadow Wait Post",
         "WaitFromShadow WaitFromShadow BeingWritten PostToShadow",
     ];
-    assert_eq!(queues, due);
+    assert_eq!(queues, expected);
     let seen = Transfer::new(0, Rdma, at(Output, 1, 1), at(Input, 0, 1));
     assert_eq!(view.tasks(1, 1)[2], Task::BeingWritten(seen));
 

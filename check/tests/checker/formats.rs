@@ -71,7 +71,8 @@ fn every_kind_prints_and_parses_in_every_form() {
 
 #[test]
 fn the_newer_format_has_hexadecimal_slices_and_notify_ids() {
-    let (heavy, light) = ("=".repeat(55), "-".repeat(55));
+    let heavy = "=".repeat(55);
+    let light = "-".repeat(55);
     let dump = format!(
         "{heavy}\nrankId is : 0 \nthreadIdx : 0, taskNum : 2 \n{light}\n\
          rankIdx:0, threadIdx:0, [LocalCopy]:[srcSlice=DataSlice[BufferType::INPUT, offset=0x0, size=0x1000], dstSlice=DataSlice[BufferType::OUTPUT_CCL, offset=0xAB, size=0x1000]]\n\
@@ -90,7 +91,8 @@ fn the_newer_format_has_hexadecimal_slices_and_notify_ids() {
 
 #[test]
 fn a_log_holds_several_dumps_amid_noise() {
-    let (first, second) = (assemble(&ring(2, 1, Link::Rdma).0), assemble(&mesh(3, 1).0));
+    let first = assemble(&ring(2, 1, Link::Rdma).0);
+    let second = assemble(&mesh(3, 1).0);
     let noise = "[2026-01-02 03:04:05.6][pid:7][ERROR][a.cc:8] [7]stuck at [rankId:0, queueId:0, index:2]\n\n    \
                  [rankId:1, queueId:0, index:0] LocalPostTo[topicId=9]\n    rankId is 1, bufType is X\n\
                  [rankId:1]Missing buffer\nCost time: checkSem= 1e-05\n";
@@ -116,7 +118,7 @@ fn a_log_holds_several_dumps_amid_noise() {
 }
 
 #[test]
-fn files_read_alike_however_they_were_saved() {
+fn encoding_line_ends_indentation_and_gzip_do_not_matter() {
     let schedule = assemble(&mesh(2, 1).0);
     for text in [schedule.to_dump(DumpFormat::Classic), schedule.to_json()] {
         let windows = format!("\u{feff}{}", text.replace('\n', " \r\n"));
@@ -259,7 +261,7 @@ fn json_keeps_the_collective_and_the_buffers_and_names_its_faults() {
 }
 
 #[test]
-fn users_text_stays_text_in_every_report() {
+fn user_text_is_escaped_in_every_report() {
     let hostile = "</script><img src=x onerror=alert(1)><!--\"&";
     let mut schedule = Schedule::new(1).unwrap();
     let post = format!("Post[remoteRank=0, {SDMA}, originated tag={hostile}]");

@@ -124,8 +124,11 @@ fn number<T: PartialEq>(known: &mut Vec<T>, item: T) -> usize {
 
 impl Machine {
     fn new(queues: &Queues) -> (Self, State) {
-        let (mut ops, mut starts, mut ends) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut keys, mut adapters) = (Vec::new(), Vec::new());
+        let mut ops = Vec::new();
+        let mut starts = Vec::new();
+        let mut ends = Vec::new();
+        let mut keys = Vec::new();
+        let mut adapters = Vec::new();
         for (rank, queues) in (0..).zip(queues) {
             for (queue, tasks) in (0..).zip(queues) {
                 starts.push(ops.len());
@@ -140,13 +143,13 @@ impl Machine {
             }
         }
         for a in 0..ops.len() {
-            let rival = |b: &Op| {
+            let competes = |b: &Op| {
                 let waits =
                     matches!(b.semaphore, Some((_, false))) && b.semaphore == ops[a].semaphore;
                 b.id.1 != ops[a].id.1
                     && (waits || b.adapter.is_some() && b.adapter == ops[a].adapter)
             };
-            ops[a].contested = ops.iter().any(rival);
+            ops[a].contested = ops.iter().any(competes);
         }
         let state = State {
             next: starts,
@@ -157,8 +160,8 @@ impl Machine {
         (Self { ops, ends }, state)
     }
 
-    /// The possible moves, each with whether it is a real choice. A move that touches no memory
-    /// and has no rival can disable nothing, so it is safe to take it first.
+    /// The possible moves, each with whether it is a real choice. A move that touches no memory and
+    /// is not contested can disable nothing, so it is safe to take it first.
     fn moves(&self, state: &State) -> impl Iterator<Item = (Move, bool)> {
         let queues = (0..self.ends.len())
             .filter(|&q| state.next[q] < self.ends[q])
@@ -215,7 +218,7 @@ pub struct Verdict {
 pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
     let (machine, start) = Machine::new(queues);
     let ops = &machine.ops;
-    let rivals = |a: usize| {
+    let conflicting = |a: usize| {
         let conflict = |b: &usize| {
             ops[a]
                 .effect
@@ -227,9 +230,12 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
             .filter(conflict)
             .collect()
     };
-    let rivals: Vec<Vec<usize>> = (0..ops.len()).map(rivals).collect();
-    let (mut seen, mut stack) = (HashSet::new(), vec![start]);
-    let (mut deadlock, mut precedes, mut together) = (false, BTreeSet::new(), BTreeSet::new());
+    let conflicting: Vec<Vec<usize>> = (0..ops.len()).map(conflicting).collect();
+    let mut seen = HashSet::new();
+    let mut stack = vec![start];
+    let mut deadlock = false;
+    let mut precedes = BTreeSet::new();
+    let mut together = BTreeSet::new();
     while let Some(mut state) = stack.pop() {
         let free = |state: &State| machine.moves(state).find(|(_, choice)| !choice);
         while let Some((step, _)) = free(&state) {
@@ -243,12 +249,14 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
         for (step, _) in machine.moves(&state) {
             let mut after = state.clone();
             if let Some(task) = machine.make(&mut after, step) {
-                let beside = rivals[task].iter().filter(|other| enabled.contains(*other));
+                let concurrent = conflicting[task]
+                    .iter()
+                    .filter(|other| enabled.contains(*other));
                 together.extend(
-                    beside.map(|&other| (ops[other.min(task)].id, ops[other.max(task)].id)),
+                    concurrent.map(|&other| (ops[other.min(task)].id, ops[other.max(task)].id)),
                 );
                 enabled.push(task);
-                let earlier = rivals[task].iter().filter(|&&other| state.done[other]);
+                let earlier = conflicting[task].iter().filter(|&&other| state.done[other]);
                 precedes.extend(earlier.map(|&other| (ops[other].id, ops[task].id)));
             }
             stack.push(after);
@@ -265,7 +273,7 @@ pub fn explore(queues: &Queues, strict_reduce: bool) -> Verdict {
 }
 
 /// Whether some semaphore is raised more often than it is lowered.
-pub fn has_spare_post(queues: &Queues) -> bool {
+pub fn has_unmatched_post(queues: &Queues) -> bool {
     let mut balance = BTreeMap::new();
     for (rank, queues) in (0..).zip(queues) {
         for (key, up) in queues
@@ -281,7 +289,7 @@ pub fn has_spare_post(queues: &Queues) -> bool {
 
 /// Whether one run computes `collective`, which is an all-reduce or an all-gather.
 pub fn computes(queues: &Queues, collective: &Collective) -> bool {
-    // The input bytes that a byte was made of, or `None` for rubbish.
+    // The input bytes that a byte was made of, or `None` if it is undefined.
     type Byte = Option<Vec<(u32, u64)>>;
     type Memory = HashMap<(u32, Buffer, u64), Byte>;
     let load = |memory: &Memory, (rank, slice): (u32, Slice), x: u64| {
@@ -308,19 +316,20 @@ pub fn computes(queues: &Queues, collective: &Collective) -> bool {
         for x in 0..src.1.size {
             let mut byte = load(&memory, src, x);
             if let Some(how) = reduction {
-                let right = (how.dtype, how.op) == (collective.dtype, collective.reduce)
+                let correct = (how.dtype, how.op) == (collective.dtype, collective.reduce)
                     && src.1.size % width == 0;
                 byte = byte
                     .zip(load(&memory, dst, x))
                     .map(|(a, b)| [a, b].concat());
                 byte = byte.filter(|parts| {
-                    right && parts.iter().all(|(_, from)| from % width == x % width)
+                    correct && parts.iter().all(|(_, from)| from % width == x % width)
                 });
             }
             memory.insert((dst.0, dst.1.buffer, dst.1.offset + x), byte);
         }
     }
-    let (ranks, block) = (queues.len() as u32, collective.count[0] * width);
+    let ranks = queues.len() as u32;
+    let block = collective.count[0] * width;
     let gathers = collective.op == CollectiveOp::AllGather;
     (0..ranks).all(|rank| {
         (0..if gathers {
@@ -329,14 +338,15 @@ pub fn computes(queues: &Queues, collective: &Collective) -> bool {
             block
         })
             .all(|x| {
-                let due: Vec<_> = match gathers {
-                    true => vec![((x / block) as u32, x % block)],
-                    false => (0..ranks).map(|source| (source, x)).collect(),
+                let expected: Vec<_> = if gathers {
+                    vec![((x / block) as u32, x % block)]
+                } else {
+                    (0..ranks).map(|source| (source, x)).collect()
                 };
                 load(&memory, (rank, Slice::new(Buffer::Output, 0, 0)), x).is_some_and(
                     |mut parts| {
                         parts.sort();
-                        parts == due
+                        parts == expected
                     },
                 )
             })

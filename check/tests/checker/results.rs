@@ -9,8 +9,8 @@ use hccl_check::{
 use crate::algorithms::{SUM, assemble, at, copy};
 use crate::{check, kinds};
 
-/// On a rank, at an element of the result, so many elements come from these ranks' inputs at this
-/// element.
+/// A part of the result: the rank that holds it, its offset, its length, the ranks whose inputs it
+/// comes from, and its offset in those inputs. Offsets and lengths are in elements.
 type Part = (u32, u32, u32, &'static [u32], u32);
 
 fn pulling(parts: &[Part], collective: &Collective) -> Schedule {
@@ -42,13 +42,16 @@ fn pulling(parts: &[Part], collective: &Collective) -> Schedule {
 
 fn collective(op: CollectiveOp, count: &[u64], send: &[u64], recv: &[u64]) -> Collective {
     let mut it = Collective::new(op, 0, SUM.dtype);
-    (it.count, it.send_displs, it.recv_displs) = (count.into(), send.into(), recv.into());
-    (it.root, it.peer) = (1, 0);
+    it.count = count.into();
+    it.send_displs = send.into();
+    it.recv_displs = recv.into();
+    it.root = 1;
+    it.peer = 0;
     it
 }
 
 #[test]
-fn each_collective_takes_its_layout_and_no_other() {
+fn each_collective_accepts_only_its_own_layout() {
     let even = |op| collective(op, &[3], &[], &[]);
     let exchange: &[Part] = &[
         (0, 0, 3, &[0], 0),
@@ -165,13 +168,13 @@ fn the_witness_names_the_range_and_what_it_lacks() {
         (1, 1, 1, &[0, 1, 0], 1),
         (1, 2, 1, &[0, 1], 0),
     ];
-    let due = [
+    let expected = [
         "OUTPUT[0..2] of rank 1 lacks INPUT[0..2] of rank 0",
         "OUTPUT[4..6] of rank 1 holds INPUT[0..2] of ranks 0-1 in place of INPUT[4..6] of ranks 0-1",
         "OUTPUT[6..8] of rank 1 is never written; it lacks INPUT[6..8] of ranks 0-1",
         "a task adds the input of rank 0 a second time, which spoils OUTPUT[2..4] of rank 1",
     ];
-    assert_eq!(messages(&pulling(parts, &reduce)), due);
+    assert_eq!(messages(&pulling(parts, &reduce)), expected);
 }
 
 #[test]
@@ -185,7 +188,7 @@ fn bytes_between_displaced_blocks_are_left_alone() {
 }
 
 #[test]
-fn a_batch_folds_in_every_source_and_unused_rubbish_is_harmless() {
+fn a_batch_reduces_every_source_and_unused_garbage_is_harmless() {
     let fetch = Transfer::new(0, Link::Sdma, at(Scratch, 0, 1), at(Input, 0, 1));
     let batch = |srcs: Vec<Slice>| {
         let dst = at(Output, 0, 1);

@@ -68,7 +68,7 @@ impl Cache {
     }
 
     /// Stores the keys and values of the last tokens, and gives those of the whole sequence.
-    pub fn exchange(&self, layer: usize, new: [ArrayView2<f32>; 2]) -> Result<[Array2<f32>; 2]> {
+    pub fn append(&self, layer: usize, new: [ArrayView2<f32>; 2]) -> Result<[Array2<f32>; 2]> {
         let [keys, values] = &self.layers[layer];
         Ok([self.extend(keys, new[0])?, self.extend(values, new[1])?])
     }
@@ -79,13 +79,15 @@ impl Cache {
                 * self.width
         };
         for (row, position) in new.rows().into_iter().zip(self.len - new.nrows()..) {
-            let place = start(position)..start(position) + self.width;
-            (self.stream).upload_into(&row.to_vec(), &mut tensor.slice_mut(place)?)?;
+            let range = start(position)..start(position) + self.width;
+            self.stream
+                .upload_into(&row.to_vec(), &mut tensor.slice_mut(range)?)?;
         }
         let mut all = vec![0.0; self.len * self.width];
         for (index, block) in all.chunks_mut(BLOCK_TOKENS * self.width).enumerate() {
             let start = start(index * BLOCK_TOKENS);
-            (self.stream).download_into(&tensor.slice(start..start + block.len())?, block)?;
+            self.stream
+                .download_into(&tensor.slice(start..start + block.len())?, block)?;
         }
         Ok(Array2::from_shape_vec((self.len, self.width), all)?)
     }

@@ -12,7 +12,7 @@ use hccl::{
 };
 
 use crate::{
-    protocol::{Assignment, CacheAddress, Library, Line, Reply, Request, Role, Root},
+    protocol::{Assignment, CacheAddress, Connection, Library, Reply, Request, Role, Root},
     weights::Files,
 };
 
@@ -33,25 +33,30 @@ pub fn generate(
     disaggregate: bool,
     request: &Request,
 ) -> Result<Vec<u32>> {
-    let roles: &[Role] = match disaggregate {
-        true => &[Role::Prefill, Role::Decode],
-        false => &[Role::Both],
+    let roles: &[Role] = if disaggregate {
+        &[Role::Prefill, Role::Decode]
+    } else {
+        &[Role::Both]
     };
     let count = roles.len() * size;
     Device::new(count - 1).with_context(|| format!("this needs {count} devices"))?;
 
     let secret = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
     let mut listener = Listener::bind("127.0.0.1:0", &Secret::new(&secret)?)?;
-    let (mut lines, mut processes) = (Vec::new(), Vec::new());
+    let mut connections = Vec::new();
+    let mut processes = Vec::new();
     for device in 0..count {
         let process = Command::new(env::current_exe()?)
             .args(["--work-for", &listener.local_addr().to_string()])
             .env("HCCL_RS_SECRET", &secret)
             .spawn()?;
         processes.push(Process(process));
-        let line = Line(listener.accept(&Config::new(), hccl::Runtime::get()?.timeout())?);
-        let (files, role, rank) = (files.clone(), roles[device / size], device % size);
-        line.tell(&Assignment {
+        let connection =
+            Connection(listener.accept(&Config::new(), hccl::Runtime::get()?.timeout())?);
+        let files = files.clone();
+        let role = roles[device / size];
+        let rank = device % size;
+        connection.send(&Assignment {
             files,
             library,
             role,
@@ -59,10 +64,10 @@ pub fn generate(
             size,
             device,
         })?;
-        lines.push(line);
+        connections.push(connection);
     }
 
-    let tokens = serve(&lines, size, request).context("a worker failed")?;
+    let tokens = serve(&connections, size, request).context("a worker failed")?;
     for process in &mut processes {
         let status = process.0.wait()?;
         ensure!(status.success(), "a worker ended with {status}");
@@ -70,17 +75,21 @@ pub fn generate(
     Ok(tokens)
 }
 
-/// `lines` holds one group of `size`, or the prefill group and then the decode group.
-fn serve(lines: &[Line], size: usize, request: &Request) -> Result<Vec<u32>> {
-    for group in lines.chunks(size) {
-        let root: Root = group[0].hear()?;
-        group.iter().try_for_each(|line| line.tell(&root))?;
+/// `connections` holds one group of `size`, or the prefill group and then the decode group.
+fn serve(connections: &[Connection], size: usize, request: &Request) -> Result<Vec<u32>> {
+    for group in connections.chunks(size) {
+        let root: Root = group[0].recv()?;
+        group
+            .iter()
+            .try_for_each(|connection| connection.send(&root))?;
     }
-    for (prefill, decode) in lines.iter().zip(&lines[size..]) {
-        decode.tell(&prefill.hear::<CacheAddress>()?)?;
+    for (prefill, decode) in connections.iter().zip(&connections[size..]) {
+        decode.send(&prefill.recv::<CacheAddress>()?)?;
     }
-    lines.iter().try_for_each(|line| line.tell(request))?;
-    lines
+    connections
         .iter()
-        .try_fold(Vec::new(), |_, line| Ok(line.hear::<Reply>()?.0))
+        .try_for_each(|connection| connection.send(request))?;
+    connections.iter().try_fold(Vec::new(), |_, connection| {
+        Ok(connection.recv::<Reply>()?.0)
+    })
 }

@@ -37,8 +37,8 @@ struct Arguments {
     /// Prefill and decode in two groups, on twice the devices
     #[arg(long)]
     disaggregate: bool,
-    /// A folder with config.json, tokenizer.json and model.safetensors [default: distilbert/distilgpt2
-    /// from the Hugging Face hub, 350 MB]
+    /// A folder with config.json, tokenizer.json and model.safetensors [default:
+    /// distilbert/distilgpt2 from the Hugging Face hub, 350 MB]
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
     /// Print `prompt_ids`, `new_ids`, `text` and `backend` as JSON

@@ -41,10 +41,12 @@ pub struct Model {
 
 impl Model {
     pub fn load(files: &Files, group: Box<dyn Collectives>) -> Result<Self> {
-        let (shape, tensors) = (files.shape()?, files.open()?);
+        let shape = files.shape()?;
+        let tensors = files.open()?;
         let share =
             |len: usize| group.rank() * len / group.size()..(group.rank() + 1) * len / group.size();
-        let (width, vocabulary) = (shape.n_embd, share(shape.vocab_size));
+        let width = shape.n_embd;
+        let vocabulary = share(shape.vocab_size);
         let layer = |index: usize| {
             let name = |part: &str| format!("h.{index}.{part}");
             let qkv = Linear::read(&tensors, &name("attn.c_attn"), width, 3 * width)?;
@@ -83,7 +85,8 @@ impl Model {
 
     /// Up to `tokens` tokens from `first` on, where `cache` holds all before it.
     pub fn decode(&self, first: u32, tokens: usize, cache: &mut Cache) -> Result<Vec<u32>> {
-        let (mut ids, mut last) = (vec![first], first);
+        let mut ids = vec![first];
+        let mut last = first;
         while ids.len() < tokens && last != self.shape.eos_token_id {
             last = self.next_token(&[last], cache)?;
             ids.push(last);
@@ -93,7 +96,8 @@ impl Model {
 
     /// Adds `ids` to the sequence in `cache`, and gives the likeliest token after them.
     pub fn next_token(&self, ids: &[u32], cache: &mut Cache) -> Result<u32> {
-        let (start, epsilon) = (cache.grow(ids.len())?, self.shape.layer_norm_epsilon);
+        let start = cache.grow(ids.len())?;
+        let epsilon = self.shape.layer_norm_epsilon;
         let mut own = Array2::zeros((ids.len(), self.shape.n_embd));
         for (mut row, &id) in own.rows_mut().into_iter().zip(ids) {
             if self.vocabulary.contains(&(id as usize)) {
@@ -104,7 +108,7 @@ impl Model {
         for (index, layer) in self.layers.iter().enumerate() {
             let normed = layer.norms[0].apply(&x, epsilon);
             let [queries, keys, values] = layer.qkv.each_ref().map(|part| part.apply(&normed));
-            let past = cache.exchange(index, [keys.view(), values.view()])?;
+            let past = cache.append(index, [keys.view(), values.view()])?;
             let attended = attend(queries, &past, self.shape.n_embd / self.shape.n_head);
             x = x + self.sum(attended.dot(&layer.attention_out.0))? + &layer.attention_out.1;
             let hidden = layer
@@ -114,13 +118,14 @@ impl Model {
             x = x + self.sum(hidden.dot(&layer.down.0))? + &layer.down.1;
         }
         let last = self.last_norm.apply(&x, epsilon);
-        self.likeliest(self.embeddings.dot(&last.row(ids.len() - 1)))
+        self.argmax(self.embeddings.dot(&last.row(ids.len() - 1)))
     }
 
     fn sum(&self, part: Array2<f32>) -> Result<Array2<f32>> {
         let x = self.stream.upload(&part.flatten().to_vec())?;
         let mut y = self.group.device().alloc::<f32>(x.len())?;
-        (self.group).all_reduce(&self.stream, &x, &mut y, ReduceOp::Sum)?;
+        self.group
+            .all_reduce(&self.stream, &x, &mut y, ReduceOp::Sum)?;
         Ok(Array2::from_shape_vec(
             part.dim(),
             self.stream.download(&y)?,
@@ -128,15 +133,15 @@ impl Model {
     }
 
     /// Each rank offers its best logit and that token's id, which an `f32` holds exactly.
-    fn likeliest(&self, logits: Array1<f32>) -> Result<u32> {
+    fn argmax(&self, logits: Array1<f32>) -> Result<u32> {
         let better = |best: [f32; 2], next: [f32; 2]| if next[0] > best[0] { next } else { best };
-        let offers = logits
+        let candidates = logits
             .iter()
             .zip(self.vocabulary.clone())
             .map(|(&logit, id)| [logit, id as f32]);
         let own = self
             .stream
-            .upload(&offers.fold([f32::NEG_INFINITY, 0.0], better))?;
+            .upload(&candidates.fold([f32::NEG_INFINITY, 0.0], better))?;
         let mut all = self.group.device().alloc::<f32>(2 * self.group.size())?;
         self.group.all_gather(&self.stream, &own, &mut all)?;
         let all = self.stream.download(&all)?;

@@ -26,7 +26,7 @@ pub trait Message: Serialize + DeserializeOwned {
     const TAG: u32;
 }
 
-/// A worker's place.
+/// What a worker is to do.
 #[derive(Serialize, Deserialize)]
 pub struct Assignment {
     pub files: Files,
@@ -71,16 +71,19 @@ tags!(
 );
 
 /// An endpoint of two ranks: the front end and one worker.
-pub struct Line(pub Endpoint);
+pub struct Connection(pub Endpoint);
 
-impl Line {
-    pub fn tell<M: Message>(&self, message: &M) -> Result<()> {
-        // The request goes on after it is dropped.
-        drop((self.0).isend(serde_json::to_vec(message)?, 1 - self.0.rank(), M::TAG)?);
+impl Connection {
+    pub fn send<M: Message>(&self, message: &M) -> Result<()> {
+        // The send completes even though its request is dropped.
+        drop(
+            self.0
+                .isend(serde_json::to_vec(message)?, 1 - self.0.rank(), M::TAG)?,
+        );
         Ok(())
     }
 
-    pub fn hear<M: Message>(&self) -> Result<M> {
+    pub fn recv<M: Message>(&self) -> Result<M> {
         let timeout = hccl::Runtime::get()?.timeout();
         let bytes = self.0.recv::<u8>(1 - self.0.rank(), M::TAG, timeout)?;
         Ok(serde_json::from_slice(&bytes)?)

@@ -93,7 +93,8 @@ pub struct Tensors {
 
 impl Tensors {
     fn open(path: &Path) -> Result<Self> {
-        let (mut file, mut len) = (File::open(path)?, [0; 8]);
+        let mut file = File::open(path)?;
+        let mut len = [0; 8];
         file.read_exact(&mut len)?;
         let len = u64::from_le_bytes(len);
         let header: Metadata = serde_json::from_reader(io::BufReader::new((&file).take(len)))
@@ -113,7 +114,9 @@ impl Tensors {
         name: &str,
         shape: impl IntoDimension<Dim = D>,
     ) -> Result<Array<f32, D>> {
-        let info = (self.header.info(&format!("transformer.{name}")))
+        let info = self
+            .header
+            .info(&format!("transformer.{name}"))
             .or(self.header.info(name))
             .with_context(|| format!("the weights lack {name}; use a GPT-2 model"))?;
         let shape = shape.into_dimension();
@@ -125,7 +128,8 @@ impl Tensors {
         );
         let mut elements = vec![0f32; shape.size()];
         let start = self.data_start + info.data_offsets.0 as u64;
-        (self.file).read_exact_at(bytemuck::cast_slice_mut(&mut elements), start)?;
+        self.file
+            .read_exact_at(bytemuck::cast_slice_mut(&mut elements), start)?;
         Ok(Array::from_shape_vec(shape, elements)?)
     }
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     cache::Cache,
     model::Model,
-    protocol::{Assignment, CacheAddress, Library, Line, Reply, Request, Role, Root},
+    protocol::{Assignment, CacheAddress, Connection, Library, Reply, Request, Role, Root},
 };
 
 /// What a prefill rank notifies its decode rank of, once the prompt is in its cache.
@@ -25,39 +25,45 @@ struct Prefilled {
 }
 
 pub fn serve(front_end: SocketAddr) -> Result<()> {
-    let (secret, timeout) = (Secret::from_env()?, Runtime::get()?.timeout());
-    let line = Line(Endpoint::connect(front_end, &secret, &Config::new())?);
-    match work(&line, &secret, timeout) {
-        Ok(tokens) => line.tell(&Reply(tokens))?,
-        // Reported while the line is open: once that closes, the front end ends every worker.
+    let secret = Secret::from_env()?;
+    let timeout = Runtime::get()?.timeout();
+    let connection = Connection(Endpoint::connect(front_end, &secret, &Config::new())?);
+    match work(&connection, &secret, timeout) {
+        Ok(tokens) => connection.send(&Reply(tokens))?,
+        // Print it while the connection is open: once that closes, the front end kills every
+        // worker.
         Err(error) => {
             eprintln!("Error in a worker: {error:#}");
             process::exit(1)
         }
     }
-    Ok(line.0.close()?)
+    Ok(connection.0.close()?)
 }
 
-fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
-    let place: Assignment = line.hear()?;
-    let device = Device::new(place.device)?;
-    let model = Model::load(&place.files, join(line, &place, device)?)?;
+fn work(connection: &Connection, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
+    let assignment: Assignment = connection.recv()?;
+    let device = Device::new(assignment.device)?;
+    let model = Model::load(&assignment.files, join(connection, &assignment, device)?)?;
     // A decode server holds many sequences, so its cache is the larger.
-    let sequences = if place.role == Role::Decode { 2 } else { 1 };
-    let mut cache = Cache::new(device, model.shape(), place.size, sequences)?;
+    let sequences = if assignment.role == Role::Decode {
+        2
+    } else {
+        1
+    };
+    let mut cache = Cache::new(device, model.shape(), assignment.size, sequences)?;
     let links = Link::builder(device).with_cache(cache.paged());
 
-    Ok(match place.role {
+    Ok(match assignment.role {
         Role::Both => {
-            let request: Request = line.hear()?;
+            let request: Request = connection.recv()?;
             let first = model.next_token(&request.prompt_ids, &mut cache)?;
             model.decode(first, request.tokens, &mut cache)?
         }
         Role::Prefill => {
             let listener = links.listen("127.0.0.1:0", secret)?;
-            line.tell(&CacheAddress(listener.local_addr()))?;
+            connection.send(&CacheAddress(listener.local_addr()))?;
             let link = listener.accept(timeout)?;
-            let request: Request = line.hear()?;
+            let request: Request = connection.recv()?;
             let first_token = model.next_token(&request.prompt_ids, &mut cache)?;
             let blocks = cache.blocks().to_vec();
             link.notify(&serde_json::to_vec(&Prefilled {
@@ -69,8 +75,8 @@ fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
             vec![first_token]
         }
         Role::Decode => {
-            let link = links.connect(line.hear::<CacheAddress>()?.0, secret)?;
-            let request: Request = line.hear()?;
+            let link = links.connect(connection.recv::<CacheAddress>()?.0, secret)?;
+            let request: Request = connection.recv()?;
             cache.grow(request.prompt_ids.len())?;
             let prefilled: Prefilled = serde_json::from_slice(&link.notification(timeout)?)?;
             let remote = link.remote_cache(cache.paged().name())?;
@@ -82,13 +88,23 @@ fn work(line: &Line, secret: &Secret, timeout: Duration) -> Result<Vec<u32>> {
     })
 }
 
-fn join(line: &Line, place: &Assignment, device: Device) -> Result<Box<dyn Collectives>> {
-    if place.rank == 0 {
-        line.tell(&Root(RootInfo::new(device)?.as_bytes().to_vec()))?;
+fn join(
+    connection: &Connection,
+    assignment: &Assignment,
+    device: Device,
+) -> Result<Box<dyn Collectives>> {
+    if assignment.rank == 0 {
+        connection.send(&Root(RootInfo::new(device)?.as_bytes().to_vec()))?;
     }
-    let root = RootInfo::from_bytes(&line.hear::<Root>()?.0)?;
-    let comm = Comm::from_root_info(&root, place.rank, place.size, device, &hccl::Config::new())?;
-    Ok(match place.library {
+    let root = RootInfo::from_bytes(&connection.recv::<Root>()?.0)?;
+    let comm = Comm::from_root_info(
+        &root,
+        assignment.rank,
+        assignment.size,
+        device,
+        &hccl::Config::new(),
+    )?;
+    Ok(match assignment.library {
         Library::Hccl => Box::new(comm),
         Library::Lccl => Box::new(Lccl::from_comm(&comm, &lccl::Config::new())?),
     })

@@ -32,10 +32,8 @@ fn poll(comm: &Comm, stream: &Stream) -> Result<()> {
 
 /// Rank 0 comes late, so the others do have to wait.
 fn queue_sum(comm: &Comm, stream: &Stream) -> Result<DeviceBuffer<f32>> {
-    let (x, mut y) = (
-        stream.upload(&data(comm.rank(), PART))?,
-        stream.zeros(PART)?,
-    );
+    let x = stream.upload(&data(comm.rank(), PART))?;
+    let mut y = stream.zeros(PART)?;
     if comm.rank() == 0 {
         thread::sleep(Duration::from_millis(20));
     }

@@ -13,21 +13,21 @@ pub struct Case {
 }
 
 pub enum Body {
-    Alone(fn(usize) -> Result<()>),
+    Once(fn(usize) -> Result<()>),
     OnRanks(fn(&Comm, &Stream) -> Result<()>),
 }
 
 impl Case {
     /// A case that runs once, with no communicator open. It is told how many devices it may use.
-    pub const fn alone(name: &'static str, body: fn(usize) -> Result<()>) -> Self {
+    pub const fn once(name: &'static str, body: fn(usize) -> Result<()>) -> Self {
         Self {
             name,
-            body: Body::Alone(body),
+            body: Body::Once(body),
         }
     }
 
-    /// A case that runs on every rank, of which there may be just one. If it is unsupported, it must
-    /// be on all of them.
+    /// A case that runs on every rank, of which there may be just one. If it is unsupported, it
+    /// must be so on all of them.
     pub const fn on_ranks(name: &'static str, body: fn(&Comm, &Stream) -> Result<()>) -> Self {
         Self {
             name,
@@ -72,18 +72,18 @@ pub fn need_peer(ranks: usize) -> Result<()> {
 pub const PART: usize = 1031;
 
 /// Element `index` of a rank's input. Sums of these are exact in f32.
-pub fn datum(rank: usize, index: usize) -> f32 {
+pub fn input_at(rank: usize, index: usize) -> f32 {
     (index % 509 + 512 * rank) as f32
 }
 
 /// The first `len` elements of a rank's input.
 pub fn data(rank: usize, len: usize) -> Vec<f32> {
-    (0..len).map(|index| datum(rank, index)).collect()
+    (0..len).map(|index| input_at(rank, index)).collect()
 }
 
 /// The sum of all ranks' inputs at `index`.
 pub fn total(ranks: usize, index: usize) -> f32 {
-    (0..ranks).map(|rank| datum(rank, index)).sum()
+    (0..ranks).map(|rank| input_at(rank, index)).sum()
 }
 
 #[cfg(test)]

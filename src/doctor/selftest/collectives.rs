@@ -4,7 +4,7 @@ use hccl::{Comm, CountMatrix, Element, ReduceOp, Result, Splits, Stream, bf16, f
 
 use super::{
     Case,
-    case::{PART, data, datum, total},
+    case::{PART, data, input_at, total},
     expect,
 };
 
@@ -39,10 +39,8 @@ pub const CASES: &[Case] = &[
 
 /// On views that start one element into their buffers.
 fn all_reduce(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (x, mut y) = (
-        stream.upload(&data(comm.rank(), PART))?,
-        stream.zeros::<f32>(PART + 1)?,
-    );
+    let x = stream.upload(&data(comm.rank(), PART))?;
+    let mut y = stream.zeros::<f32>(PART + 1)?;
     comm.all_reduce(
         stream,
         &x.slice(1..)?,
@@ -97,10 +95,8 @@ fn reduction<T: Element + PartialEq>(
 
 fn reduce(comm: &Comm, stream: &Stream) -> Result<()> {
     let root = comm.size() - 1;
-    let (x, mut y) = (
-        stream.upload(&data(comm.rank(), PART))?,
-        stream.zeros(PART)?,
-    );
+    let x = stream.upload(&data(comm.rank(), PART))?;
+    let mut y = stream.zeros(PART)?;
     comm.reduce(stream, &x, &mut y, ReduceOp::Sum, root)?;
     if comm.rank() != root {
         return Ok(());
@@ -120,26 +116,23 @@ fn broadcast(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn scatter(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (rank, root) = (comm.rank(), comm.size() - 1);
-    let (x, mut y) = (
-        stream.upload(&data(rank, comm.size() * PART))?,
-        stream.zeros(PART)?,
-    );
+    let rank = comm.rank();
+    let root = comm.size() - 1;
+    let x = stream.upload(&data(rank, comm.size() * PART))?;
+    let mut y = stream.zeros(PART)?;
     comm.scatter(stream, &x, &mut y, root)?;
     expect(
         "this rank's part",
         &stream.download(&y)?,
-        (0..PART).map(|index| datum(root, rank * PART + index)),
+        (0..PART).map(|index| input_at(root, rank * PART + index)),
     )
 }
 
 fn gather(comm: &Comm, stream: &Stream) -> Result<()> {
     let root = comm.size() - 1;
     let senders = if comm.rank() == root { comm.size() } else { 0 };
-    let (x, mut y) = (
-        stream.upload(&data(comm.rank(), PART))?,
-        stream.zeros(senders * PART)?,
-    );
+    let x = stream.upload(&data(comm.rank(), PART))?;
+    let mut y = stream.zeros(senders * PART)?;
     comm.gather(stream, &x, &mut y, root)?;
     expect(
         "all parts",
@@ -149,10 +142,8 @@ fn gather(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn all_gather(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (x, mut y) = (
-        stream.upload(&data(comm.rank(), PART))?,
-        stream.zeros(comm.size() * PART)?,
-    );
+    let x = stream.upload(&data(comm.rank(), PART))?;
+    let mut y = stream.zeros(comm.size() * PART)?;
     comm.all_gather(stream, &x, &mut y)?;
     expect(
         "all parts",
@@ -174,10 +165,8 @@ fn start(from: usize, to: usize) -> usize {
 fn all_gather_v(comm: &Comm, stream: &Stream) -> Result<()> {
     let splits = Splits::new((0..comm.size()).map(|rank| uneven(0, rank)))?;
     let part = |rank| data(rank, uneven(0, rank));
-    let (x, mut y) = (
-        stream.upload(&part(comm.rank()))?,
-        stream.zeros(splits.extent())?,
-    );
+    let x = stream.upload(&part(comm.rank()))?;
+    let mut y = stream.zeros(splits.extent())?;
     comm.all_gather_v(stream, &x, &mut y, &splits)?;
     expect(
         "all parts",
@@ -187,11 +176,10 @@ fn all_gather_v(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn reduce_scatter(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.size());
-    let (x, mut y) = (
-        stream.upload(&data(rank, ranks * PART))?,
-        stream.zeros(PART)?,
-    );
+    let rank = comm.rank();
+    let ranks = comm.size();
+    let x = stream.upload(&data(rank, ranks * PART))?;
+    let mut y = stream.zeros(PART)?;
     comm.reduce_scatter(stream, &x, &mut y, ReduceOp::Sum)?;
     expect(
         "this rank's sums",
@@ -201,12 +189,11 @@ fn reduce_scatter(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn reduce_scatter_v(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let ranks = comm.size();
     let splits = Splits::new((0..ranks).map(|rank| uneven(0, rank)))?;
-    let (x, mut y) = (
-        stream.upload(&data(rank, splits.extent()))?,
-        stream.zeros(uneven(0, rank))?,
-    );
+    let x = stream.upload(&data(rank, splits.extent()))?;
+    let mut y = stream.zeros(uneven(0, rank))?;
     comm.reduce_scatter_v(stream, &x, &splits, &mut y, ReduceOp::Sum)?;
     let own = start(0, rank)..start(0, rank + 1);
     expect(
@@ -217,13 +204,12 @@ fn reduce_scatter_v(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn all_to_all(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.size());
-    let (x, mut y) = (
-        stream.upload(&data(rank, ranks * PART))?,
-        stream.zeros(ranks * PART)?,
-    );
+    let rank = comm.rank();
+    let ranks = comm.size();
+    let x = stream.upload(&data(rank, ranks * PART))?;
+    let mut y = stream.zeros(ranks * PART)?;
     comm.all_to_all(stream, &x, &mut y)?;
-    let part = |from| (0..PART).map(move |index| datum(from, rank * PART + index));
+    let part = |from| (0..PART).map(move |index| input_at(from, rank * PART + index));
     expect(
         "the parts",
         &stream.download(&y)?,
@@ -232,14 +218,13 @@ fn all_to_all(comm: &Comm, stream: &Stream) -> Result<()> {
 }
 
 fn uneven_all_to_all(comm: &Comm, stream: &Stream, by_matrix: bool) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.size());
+    let rank = comm.rank();
+    let ranks = comm.size();
     let row = |from| (0..ranks).map(move |to| uneven(from, to));
     let sent = Splits::new(row(rank))?;
     let received = Splits::new((0..ranks).map(|from| uneven(from, rank)))?;
-    let (x, mut y) = (
-        stream.upload(&data(rank, sent.extent()))?,
-        stream.zeros(received.extent())?,
-    );
+    let x = stream.upload(&data(rank, sent.extent()))?;
+    let mut y = stream.zeros(received.extent())?;
     if by_matrix {
         comm.all_to_all_vc(
             stream,
@@ -251,7 +236,7 @@ fn uneven_all_to_all(comm: &Comm, stream: &Stream, by_matrix: bool) -> Result<()
         comm.all_to_all_v(stream, &x, &sent, &mut y, &received)?;
     }
     let part =
-        |from| (start(from, rank)..start(from, rank + 1)).map(move |index| datum(from, index));
+        |from| (start(from, rank)..start(from, rank + 1)).map(move |index| input_at(from, index));
     expect(
         "the parts",
         &stream.download(&y)?,

@@ -7,17 +7,19 @@ use hccl::{Device, Error, Result};
 use super::{Case, expect};
 
 pub const CASES: &[Case] = &[
-    Case::alone("events/order", order),
-    Case::alone("events/timing", timing),
+    Case::once("events/order", order),
+    Case::once("events/timing", timing),
 ];
 
 const BYTES: usize = 8 << 20;
 
-/// Each round moves the same event behind new work.
+/// Each round records the same event again, after new work.
 fn order(_: usize) -> Result<()> {
     let device = Device::new(0)?;
-    let (producer, consumer) = (device.new_stream()?, device.new_stream()?);
-    let (mut large, mut tail) = (producer.zeros::<u8>(BYTES)?, consumer.zeros::<u8>(64)?);
+    let producer = device.new_stream()?;
+    let consumer = device.new_stream()?;
+    let mut large = producer.zeros::<u8>(BYTES)?;
+    let mut tail = consumer.zeros::<u8>(64)?;
     let mut event = producer.record()?;
     for round in 1..=3 {
         producer.fill(&mut large, round)?;
@@ -42,7 +44,7 @@ fn timing(_: usize) -> Result<()> {
     stream.fill(&mut buffer, 1)?;
     let device = stream.record_timed()?.elapsed_since(&start)?;
     let host = began.elapsed();
-    // Loose, since the two clocks differ. It is a wrong unit that this catches.
+    // The bound is loose, since the two clocks differ. It is meant to catch a wrong unit.
     if device.is_zero() || device > 2 * host + Duration::from_millis(1) {
         return Err(Error::other(format!(
             "the device measured {device:?} of the host's {host:?}"

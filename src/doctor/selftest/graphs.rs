@@ -14,7 +14,8 @@ pub const CASES: &[Case] = &[
 ];
 
 fn copy(_: &Comm, stream: &Stream) -> Result<()> {
-    let (mut x, mut y) = (stream.upload(&[1, 2])?, stream.zeros::<i32>(2)?);
+    let mut x = stream.upload(&[1, 2])?;
+    let mut y = stream.zeros::<i32>(2)?;
     let graph = stream.capture(|stream| stream.copy(&x, &mut y))?;
     expect(
         "the output before any replay",
@@ -28,7 +29,8 @@ fn copy(_: &Comm, stream: &Stream) -> Result<()> {
 
 /// Each replay has new input.
 fn all_reduce(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (mut x, mut y) = (stream.zeros::<f32>(PART)?, stream.zeros::<f32>(PART)?);
+    let mut x = stream.zeros::<f32>(PART)?;
+    let mut y = stream.zeros::<f32>(PART)?;
     // Links form at first use, which is best done outside a capture.
     comm.all_reduce(stream, &x, &mut y, ReduceOp::Sum)?;
     stream.synchronize()?;

@@ -22,10 +22,8 @@ fn sub_group(world: &Comm, stream: &Stream) -> Result<()> {
     let pair = world.sub_group(&members, &config)?;
     let pair = pair.ok_or_else(|| Error::other("a member got no communicator"))?;
     expect("the name", &[pair.name()?], [name])?;
-    let (x, mut y) = (
-        stream.upload(&data(world.rank(), PART))?,
-        stream.zeros(members.len() * PART)?,
-    );
+    let x = stream.upload(&data(world.rank(), PART))?;
+    let mut y = stream.zeros(members.len() * PART)?;
     pair.all_gather(stream, &x, &mut y)?;
     expect(
         "the members' data",
@@ -39,7 +37,8 @@ fn sub_group(world: &Comm, stream: &Stream) -> Result<()> {
 fn two_streams(comm: &Comm, first: &Stream) -> Result<()> {
     let second = comm.device().new_stream()?;
     let x = first.upload(&data(comm.rank(), PART))?;
-    let (mut y, mut z) = (first.zeros(PART)?, second.zeros(PART)?);
+    let mut y = first.zeros(PART)?;
+    let mut z = second.zeros(PART)?;
     comm.all_reduce(first, &x, &mut y, ReduceOp::Sum)?;
     comm.all_reduce(&second, &y, &mut z, ReduceOp::Max)?;
     expect(

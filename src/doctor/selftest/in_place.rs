@@ -4,7 +4,7 @@ use hccl::{Comm, ReduceOp, Result, Stream};
 
 use super::{
     Case,
-    case::{PART, data, datum, total},
+    case::{PART, data, input_at, total},
     expect,
 };
 
@@ -57,7 +57,7 @@ fn all_gather(comm: &Comm, stream: &Stream, part: usize) -> Result<()> {
     expect(
         "all parts",
         &stream.download(&x)?,
-        (0..len).map(|index| datum(index / part, index)),
+        (0..len).map(|index| input_at(index / part, index)),
     )
 }
 

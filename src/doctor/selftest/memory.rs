@@ -11,10 +11,10 @@ use super::{
 };
 
 pub const CASES: &[Case] = &[
-    Case::alone("memory/round-trip", round_trip),
-    Case::alone("memory/views-and-fills", views_and_fills),
-    Case::alone("memory/pinned", pinned),
-    Case::alone("memory/early-drop", early_drop),
+    Case::once("memory/round-trip", round_trip),
+    Case::once("memory/views-and-fills", views_and_fills),
+    Case::once("memory/pinned", pinned),
+    Case::once("memory/early-drop", early_drop),
 ];
 
 /// One thread serves all devices at once.
@@ -50,10 +50,8 @@ fn views_and_fills(_: usize) -> Result<()> {
 fn pinned(_: usize) -> Result<()> {
     let device = Device::new(0)?;
     let stream = device.new_stream()?;
-    let (mut there, mut back) = (
-        device.alloc_pinned(PART)?,
-        device.alloc_pinned::<f32>(PART)?,
-    );
+    let mut there = device.alloc_pinned(PART)?;
+    let mut back = device.alloc_pinned::<f32>(PART)?;
     there.as_mut_slice()?.copy_from_slice(&data(1, PART));
     let mut buffer = device.alloc(PART)?;
     stream.copy(&there, &mut buffer)?;

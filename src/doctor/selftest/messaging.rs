@@ -21,9 +21,9 @@ use super::{
 };
 
 pub const CASES: &[Case] = &[
-    Case::alone("messaging/tcp", tcp),
-    Case::alone("messaging/device", device),
-    Case::alone("messaging/hccd", hccd),
+    Case::once("messaging/tcp", tcp),
+    Case::once("messaging/device", device),
+    Case::once("messaging/hccd", hccd),
 ];
 
 const WAIT: Duration = Duration::from_secs(15);
@@ -77,13 +77,15 @@ fn device(devices: usize) -> Result<()> {
     need_peer(devices)?;
     let pool = |index| -> Result<_> {
         let device = Device::new(index)?;
-        let (stream, pool) = (device.new_stream()?, device.alloc_aligned::<f32>(PART)?);
+        let stream = device.new_stream()?;
+        let pool = device.alloc_aligned::<f32>(PART)?;
         stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
         stream.synchronize()?;
         let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
         Ok((stream, pool, config().with_device_pools(link)))
     };
-    let ((_, source, first), (stream, target, second)) = (pool(0)?, pool(1)?);
+    let (_, source, first) = pool(0)?;
+    let (stream, target, second) = pool(1)?;
     let [from, to] = over_tcp([first, second])?;
     let mut send = from.isend(source, 1, 0)?;
     let target = to.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;

@@ -9,7 +9,7 @@ mod events;
 mod graphs;
 mod groups;
 mod in_place;
-mod low_latency;
+mod lccl_ops;
 mod memory;
 mod messaging;
 mod one_sided;
@@ -37,7 +37,7 @@ const FEATURES: &[&[Case]] = &[
     graphs::CASES,
     messaging::CASES,
     pipelines::CASES,
-    low_latency::CASES,
+    lccl_ops::CASES,
 ];
 
 const DEFAULT_RANKS: usize = 4;
@@ -49,7 +49,8 @@ pub struct Args {
     #[arg(long)]
     pub selftest: bool,
 
-    /// Run only the cases whose names start with one of these, such as memory,collectives/all-reduce
+    /// Run only the cases whose names start with one of these, such as
+    /// memory,collectives/all-reduce
     #[arg(
         long,
         value_name = "NAME,...",

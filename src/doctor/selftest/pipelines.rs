@@ -8,15 +8,15 @@ use hccl::{
 
 use super::{
     Case,
-    case::{PART, data, datum, total},
+    case::{PART, data, input_at, total},
     expect,
 };
 
 /// A pipeline takes a communicator for itself, so each case forms its own.
 pub const CASES: &[Case] = &[
-    Case::alone("pipelines/tiles", tiles),
-    Case::alone("pipelines/steps", steps),
-    Case::alone("pipelines/windows", windows),
+    Case::once("pipelines/tiles", tiles),
+    Case::once("pipelines/steps", steps),
+    Case::once("pipelines/windows", windows),
 ];
 
 const TURNS: usize = 3;
@@ -27,9 +27,12 @@ fn tiles(ranks: usize) -> Result<()> {
     hccl::spawn(ranks, |comm| {
         let stream = comm.device().new_stream()?;
         let zeros = |len| stream.zeros::<f32>(len).map(|buffer| buffer.into_shared());
-        let (x, y, z) = (zeros(BLOCK)?, zeros(BLOCK)?, zeros(ranks * BLOCK)?);
+        let x = zeros(BLOCK)?;
+        let y = zeros(BLOCK)?;
+        let z = zeros(ranks * BLOCK)?;
         let input = stream.upload(&data(comm.rank(), BLOCK + 2))?;
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(PART).with_repeat(TURNS));
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(PART).with_repeat(TURNS);
         let sum = pipeline.all_reduce(&x, &y, tiles, Sum)?;
         let gather = pipeline.all_gather(&y, &z, tiles)?;
         for shift in 0..3 {
@@ -57,7 +60,8 @@ fn tiles(ranks: usize) -> Result<()> {
 
 fn steps(ranks: usize) -> Result<()> {
     hccl::spawn(ranks, |comm| {
-        let (rank, stream) = (comm.rank(), comm.device().new_stream()?);
+        let rank = comm.rank();
+        let stream = comm.device().new_stream()?;
         let send = stream.upload(&data(rank, ranks * PART))?.into_shared();
         let recv = stream.zeros::<f32>(ranks * PART)?.into_shared();
         let splits = Splits::new(vec![PART; ranks])?;
@@ -67,7 +71,7 @@ fn steps(ranks: usize) -> Result<()> {
         for step in pipeline.sources(&stream, &task)? {
             for source in step?.ranks() {
                 let block = stream.download(&task.output_from(0, source)?)?;
-                let sent = (0..PART).map(|index| datum(source, rank * PART + index));
+                let sent = (0..PART).map(|index| input_at(source, rank * PART + index));
                 expect("a source's block", &block, sent)?;
             }
         }
@@ -79,8 +83,10 @@ fn steps(ranks: usize) -> Result<()> {
 /// Each rank writes two runs to the next, which swaps its window's halves.
 fn windows(ranks: usize) -> Result<()> {
     hccl::spawn(ranks, |comm| {
-        let (rank, stream) = (comm.rank(), comm.device().new_stream()?);
-        let (next, half) = ((rank + 1) % ranks, PART * size_of::<f32>());
+        let rank = comm.rank();
+        let stream = comm.device().new_stream()?;
+        let next = (rank + 1) % ranks;
+        let half = PART * size_of::<f32>();
         let windows = Windows::new(&stream, 2 * half)?;
         let mut outbound = windows.outbound().view_mut().cast()?;
         stream.upload_into(&data(rank, 2 * PART), &mut outbound)?;
@@ -94,7 +100,11 @@ fn windows(ranks: usize) -> Result<()> {
         let got = stream.download(&windows.inbound().view().cast()?)?;
         let sent = (PART..2 * PART).chain(0..PART);
         let previous = (rank + ranks - 1) % ranks;
-        expect("the window", &got, sent.map(|index| datum(previous, index)))?;
+        expect(
+            "the window",
+            &got,
+            sent.map(|index| input_at(previous, index)),
+        )?;
         pipeline.finalize().map(drop)
     })
     .map(drop)

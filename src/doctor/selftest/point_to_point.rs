@@ -29,12 +29,12 @@ fn chain(comm: &Comm, stream: &Stream) -> Result<()> {
 
 /// A ring in which every rank sends first.
 fn batch(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (rank, ranks) = (comm.rank(), comm.size());
-    let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-    let (x, mut y) = (
-        stream.upload(&data(rank, PART))?,
-        stream.zeros::<f32>(PART)?,
-    );
+    let rank = comm.rank();
+    let ranks = comm.size();
+    let next = (rank + 1) % ranks;
+    let previous = (rank + ranks - 1) % ranks;
+    let x = stream.upload(&data(rank, PART))?;
+    let mut y = stream.zeros::<f32>(PART)?;
     comm.send_recv(
         stream,
         &[SendRecv::send(&x, next), SendRecv::recv(&mut y, previous)],

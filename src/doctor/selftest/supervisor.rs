@@ -1,5 +1,5 @@
-//! Holds each case to its deadline. The cases run in another process, so that a crash or a hang in
-//! the vendor's code costs one case, not the report.
+//! Enforces each case's deadline. The cases run in another process, so that a crash or a hang in
+//! the vendor's code fails one case, and the report is still printed.
 
 use std::{
     env, fmt,
@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use super::{
     Args, Case,
-    worker::{MARK, Outcome},
+    worker::{LINE_PREFIX, Outcome},
 };
 use crate::doctor::scrub;
 
@@ -45,7 +45,8 @@ pub fn run(
     mut each: impl FnMut(&CaseResult) -> Result<()>,
 ) -> Result<Summary> {
     let limit = Duration::from_secs(args.time_limit.into());
-    let (began, per_case) = (Instant::now(), limit / 3);
+    let began = Instant::now();
+    let per_case = limit / 3;
     let mut summary = Summary {
         ranks,
         ..Summary::default()
@@ -99,7 +100,7 @@ impl Worker {
             &format!("--worker-from={first}"),
         ]);
         command.args(args.only.iter().map(|start| format!("--only={start}")));
-        // A wait that gives up by itself says more than a kill does.
+        // Let the library time out before we kill it, since its error explains more.
         command.env(
             "HCCL_RS_TIMEOUT_MS",
             (per_case * 3 / 4).as_millis().to_string(),
@@ -114,8 +115,9 @@ impl Worker {
         let stdout = BufReader::new(child.stdout.take().expect("it is piped"));
         let (sender, outcomes) = mpsc::channel();
         thread::spawn(move || {
-            let parse =
-                |line: Vec<u8>| serde_json::from_slice(line.strip_prefix(MARK.as_bytes())?).ok();
+            let parse = |line: Vec<u8>| {
+                serde_json::from_slice(line.strip_prefix(LINE_PREFIX.as_bytes())?).ok()
+            };
             let lines = stdout.split(b'\n').map_while(Result::ok);
             lines
                 .filter_map(parse)

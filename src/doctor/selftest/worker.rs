@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::{Args, case::Body};
 use crate::json;
 
-/// Tells our lines from what the vendor's libraries print.
-pub const MARK: &str = "hccl-rs-selftest ";
+/// Marks our lines, since the vendor's libraries also print to standard output.
+pub const LINE_PREFIX: &str = "hccl-rs-selftest ";
 
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(tag = "status", content = "detail", rename_all = "snake_case")]
@@ -40,7 +40,7 @@ impl From<Result<()>> for Outcome {
 
 fn report(outcome: Outcome) {
     let mut stdout = io::stdout().lock();
-    let printed = writeln!(stdout, "\n{MARK}{}", json::to_line(&outcome));
+    let printed = writeln!(stdout, "\n{LINE_PREFIX}{}", json::to_line(&outcome));
     if printed.is_err() || matches!(outcome, Outcome::Failed(_)) {
         process::exit(1);
     }
@@ -48,7 +48,7 @@ fn report(outcome: Outcome) {
 
 pub fn work(args: &Args, first: usize) -> Result<()> {
     panic::set_hook(Box::new(|panic| report(Outcome::Failed(panic.to_string()))));
-    // The supervisor holds the other end, so a stuck worker does not outlive it.
+    // Standard input closes when the supervisor ends, so a stuck worker does not outlive it.
     thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(1);
@@ -57,7 +57,7 @@ pub fn work(args: &Args, first: usize) -> Result<()> {
     let mut cases = args.cases()?.into_iter().skip(first).peekable();
     while let Some(case) = cases.next() {
         match case.body {
-            Body::Alone(body) => report(body(ranks).into()),
+            Body::Once(body) => report(body(ranks).into()),
             Body::OnRanks(body) => {
                 let mut bodies = vec![body];
                 while let Some(Body::OnRanks(body)) = cases.peek().map(|case| &case.body) {

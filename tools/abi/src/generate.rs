@@ -171,7 +171,8 @@ fn entry(function: &ForeignItemFn) -> String {
         ReturnType::Default => "()".into(),
         ReturnType::Type(_, ty) => spell(ty),
     };
-    let (name, symbol) = (&function.sig.ident, symbol(function));
+    let name = &function.sig.ident;
+    let symbol = symbol(function);
     format!(
         "{name} = {symbol:?} ({}) -> {result}",
         parameters.join(", ")

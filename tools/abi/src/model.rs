@@ -107,7 +107,8 @@ impl Comparison {
 }
 
 fn differ(ours: impl ToString, theirs: impl ToString) -> Option<String> {
-    let (ours, theirs) = (ours.to_string(), theirs.to_string());
+    let ours = ours.to_string();
+    let theirs = theirs.to_string();
     (ours != theirs).then(|| format!("ours is {ours}, the vendor's is {theirs}"))
 }
 

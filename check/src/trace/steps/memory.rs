@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Builder, Line, Seat};
+use super::{Builder, DeviceKey, TraceLine};
 use crate::clock::Epoch;
 use crate::error::Result;
 use crate::history::overlap;
-use crate::trace::dag::{Node, Tie};
+use crate::trace::dag::{Edge, Node};
 use crate::trace::record::{Memory, Ranges, Span};
 
 pub(in crate::trace) struct Allocation {
-    pub seat: Seat,
+    pub device_key: DeviceKey,
     pub memory: Memory,
     pub addresses: Range<u64>,
     freed: bool,
@@ -25,7 +25,7 @@ pub(in crate::trace) enum Effect {
 
 /// Bytes of an allocation that a call names.
 #[derive(Clone)]
-pub(in crate::trace) struct Touch {
+pub(in crate::trace) struct Region {
     pub allocation: u32,
     /// Offsets in the allocation.
     pub range: Range<u64>,
@@ -34,23 +34,24 @@ pub(in crate::trace) struct Touch {
     pub remote: bool,
 }
 
-pub(in crate::trace) struct Use {
-    pub touch: Touch,
+pub(in crate::trace) struct MemoryUse {
+    pub region: Region,
     pub call: u32,
-    /// When it is over.
+    /// When the access has finished.
     pub epoch: Epoch,
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn allocate(&mut self, line: Line, span: Span, memory: Memory) {
-        let (addresses, number) = (span.range(), self.out.allocations.len() as u32);
+    pub(super) fn allocate(&mut self, line: TraceLine, span: Span, memory: Memory) {
+        let addresses = span.range();
+        let number = self.out.allocations.len() as u32;
         if !addresses.is_empty() {
-            self.world(line.process)
+            self.process(line.process)
                 .addresses
                 .insert(addresses.clone(), number);
-            let seat = line.seat();
+            let device_key = line.device_key();
             self.out.allocations.push(Allocation {
-                seat,
+                device_key,
                 memory,
                 addresses,
                 freed: false,
@@ -59,29 +60,32 @@ impl<'a> Builder<'a> {
     }
 
     /// The allocations in `ranges`. Other addresses are pageable memory, which is not followed.
-    pub(super) fn touches(
+    pub(super) fn regions(
         &self,
         process: u32,
         ranges: &Ranges,
         remote: bool,
-    ) -> Result<Vec<Touch>> {
+    ) -> Result<Vec<Region>> {
         let reads = ranges.reads.iter().map(|span| (span.range(), Effect::Read));
         let writes = ranges
             .writes
             .iter()
             .map(|span| (span.range(), Effect::Write));
-        let mut touches = Vec::new();
+        let mut regions = Vec::new();
         for (range, effect) in reads.chain(writes).filter(|(range, _)| !range.is_empty()) {
-            for (piece, &allocation) in self.worlds[process as usize].addresses.overlapping(&range)
+            for (piece, &allocation) in self.processes[process as usize]
+                .addresses
+                .overlapping(&range)
             {
                 let Allocation {
                     addresses, freed, ..
                 } = &self.out.allocations[allocation as usize];
-                // The mock refuses freed memory of a caller's own, so that is pageable by now.
+                // The mock rejects a call on the caller's own freed memory. So if one was recorded,
+                // the address has been reused for pageable memory.
                 if remote || !freed {
                     let Range { start, end } = overlap(piece, &range);
                     let range = start - addresses.start..end - addresses.start;
-                    touches.push(Touch {
+                    regions.push(Region {
                         allocation,
                         range,
                         effect,
@@ -89,87 +93,91 @@ impl<'a> Builder<'a> {
                     });
                 }
             }
-            self.check_limit(touches.len())?;
+            self.check_limit(regions.len())?;
         }
-        Ok(touches)
+        Ok(regions)
     }
 
-    fn is_host(&self, touch: &Touch) -> bool {
-        self.out.allocations[touch.allocation as usize].memory == Memory::Host
+    fn is_host(&self, region: &Region) -> bool {
+        self.out.allocations[region.allocation as usize].memory == Memory::Host
     }
 
-    /// Has `call` use memory from `node` until `epoch`.
+    /// Records that `call` uses `regions` from `node` until `epoch`.
     pub(super) fn add_uses(
         &mut self,
         process: u32,
         node: Node,
         call: u32,
         epoch: Epoch,
-        touches: &[Touch],
+        regions: &[Region],
     ) {
-        // Threads hand host memory to each other whichever devices they serve.
-        if touches.iter().any(|touch| self.is_host(touch))
-            && let Some(known) = self.world(process).knowledge
+        // Threads pass host memory to each other under locks that the trace does not show, so it is
+        // ordered across devices.
+        if regions.iter().any(|region| self.is_host(region))
+            && let Some(known) = self.process(process).after_host_calls
         {
-            self.out.dag.tie(known, node, Tie::Aside);
+            self.out.dag.add_edge(known, node, Edge::HostOnly);
         }
         let start = self.out.uses.len() as u32;
-        let uses = touches
-            .iter()
-            .cloned()
-            .map(|touch| Use { touch, call, epoch });
+        let uses = regions.iter().cloned().map(|region| MemoryUse {
+            region,
+            call,
+            epoch,
+        });
         self.out.uses.extend(uses);
         self.step(node).uses = start..self.out.uses.len() as u32;
     }
 
-    fn host_use(&mut self, line: Line<'a>, touches: &[Touch]) {
-        let on_device = touches.iter().filter(|touch| !self.is_host(touch));
-        let mut seats: Vec<_> = on_device
-            .map(|it| self.out.allocations[it.allocation as usize].seat)
+    fn host_use(&mut self, line: TraceLine<'a>, regions: &[Region]) {
+        let on_device = regions.iter().filter(|region| !self.is_host(region));
+        let mut device_keys: Vec<_> = on_device
+            .map(|it| self.out.allocations[it.allocation as usize].device_key)
             .collect();
-        if seats.is_empty() {
-            seats.push(line.seat());
+        if device_keys.is_empty() {
+            device_keys.push(line.device_key());
         }
-        let node = self.host_node(line, &seats, &[]);
-        let lane = self
-            .device(seats[0])
-            .clock_lane
-            .unwrap_or_else(|| self.new_clock_lane());
-        self.device(seats[0]).clock_lane = Some(lane);
+        let node = self.host_node(line, &device_keys, &[]);
+        let chain = self
+            .device(device_keys[0])
+            .chain
+            .unwrap_or_else(|| self.new_chain());
+        self.device(device_keys[0]).chain = Some(chain);
         let epoch = Epoch {
-            lane,
+            chain,
             tick: node + 1,
         };
         self.step(node).epoch = Some(epoch);
-        // The uses come first, since the call itself becomes part of the process's knowledge.
+        // The uses must come first: `host_call` moves `after_host_calls` behind this node, and an
+        // edge from there would form a cycle.
         self.add_uses(
             line.process,
             node,
             self.out.calls.len() as u32,
             epoch,
-            touches,
+            regions,
         );
-        self.host_call(line, seats[0], node);
+        self.host_call(line, device_keys[0], node);
     }
 
-    pub(super) fn copy(&mut self, line: Line<'a>, ranges: &Ranges) -> Result<()> {
-        let touches = self.touches(line.process, ranges, false)?;
-        self.host_use(line, &touches);
+    pub(super) fn copy(&mut self, line: TraceLine<'a>, ranges: &Ranges) -> Result<()> {
+        let regions = self.regions(line.process, ranges, false)?;
+        self.host_use(line, &regions);
         Ok(())
     }
 
-    pub(super) fn free(&mut self, line: Line<'a>, address: u64) {
-        let Some(&allocation) = self.world(line.process).addresses.get(&address) else {
+    pub(super) fn free(&mut self, line: TraceLine<'a>, address: u64) {
+        let Some(&allocation) = self.process(line.process).addresses.get(&address) else {
             return;
         };
         let Allocation {
             addresses, freed, ..
         } = &mut self.out.allocations[allocation as usize];
         if addresses.start == address && !std::mem::replace(freed, true) {
-            let (range, effect) = (0..addresses.end - address, Effect::Free);
+            let range = 0..addresses.end - address;
+            let effect = Effect::Free;
             self.host_use(
                 line,
-                &[Touch {
+                &[Region {
                     allocation,
                     range,
                     effect,

@@ -15,22 +15,23 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-pub(super) use memory::{Allocation, Effect, Use};
+pub(super) use memory::{Allocation, Effect, MemoryUse};
 pub(super) use names::{Call, Lane};
-pub(super) use peers::Absence;
+pub(super) use peers::UnmatchedCall;
 
 use super::dag::{Dag, Node};
 use super::record::{Action, Record};
 use super::{Process, Trace};
 use crate::clock::Epoch;
-use crate::error::{Result, refuse};
+use crate::error::{Result, bail};
 use crate::report::Findings;
 
-/// Nodes, pairs of edges and uses of memory each stay below this. Replays of a graph multiply its steps.
+/// The limit on nodes, on pairs of edges, and on uses of memory. It is needed because each replay
+/// of a captured graph adds all of its steps again.
 const MAX_STEPS: usize = 1 << 25;
 
 /// A process, and one of its devices.
-pub(super) type Seat = (u32, Option<u32>);
+pub(super) type DeviceKey = (u32, Option<u32>);
 
 /// What happens at a node.
 #[derive(Clone, Default)]
@@ -39,7 +40,7 @@ pub(super) struct Step {
     pub starts: Option<u32>,
     /// The call, if it ends here.
     pub ends: Option<u32>,
-    /// The point on a clock's lane that later nodes have seen.
+    /// The point on a chain that later nodes have seen.
     pub epoch: Option<Epoch>,
     /// Positions in [`Steps::uses`]. They may begin as soon as the node is reached.
     pub uses: Range<u32>,
@@ -54,60 +55,61 @@ pub(super) struct Steps<'a> {
     pub calls: Vec<Call<'a>>,
     pub lanes: Vec<Lane>,
     pub allocations: Vec<Allocation>,
-    pub uses: Vec<Use>,
-    pub clock_lanes: u32,
+    pub uses: Vec<MemoryUse>,
+    pub chain_count: u32,
     /// The rank that each device has in its first communicator.
-    pub ranks: HashMap<Seat, u32>,
+    pub ranks: HashMap<DeviceKey, u32>,
     /// For each operation with peers, the nodes at which it starts and ends.
-    pub meetings: Vec<(Node, Node)>,
-    pub absences: Vec<Absence>,
+    pub peer_ops: Vec<(Node, Node)>,
+    pub unmatched_calls: Vec<UnmatchedCall>,
 }
 
 /// A record and its process.
 #[derive(Clone, Copy)]
-struct Line<'a> {
+struct TraceLine<'a> {
     process: u32,
     record: &'a Record,
 }
 
-impl Line<'_> {
-    fn seat(self) -> Seat {
+impl TraceLine<'_> {
+    fn device_key(self) -> DeviceKey {
         (self.process, self.record.device)
     }
 }
 
-/// What a process has made so far.
+/// The objects of one process, as of the record that is being added.
 #[derive(Default)]
-struct World<'a> {
+struct ProcessState<'a> {
     /// Freed device memory stays until its addresses are used again.
     addresses: RangeMap<u64, u32>,
     threads: HashMap<u32, host::Thread>,
     devices: HashMap<Option<u32>, host::Device>,
-    /// After all that any of its threads has waited for.
-    knowledge: Option<Node>,
+    /// A node after every host call of the process so far.
+    after_host_calls: Option<Node>,
     streams: HashMap<u32, usize>,
     events: HashMap<u64, streams::Event>,
     graphs: HashMap<u64, std::rc::Rc<[streams::Captured<'a>]>>,
-    /// By line, the waits that have begun: the device, the node awaited, and the stream, if it is one.
-    waits: HashMap<usize, (Seat, Node, Option<usize>)>,
+    /// The waits that have begun and not ended, by line number. Each has its device, the node that
+    /// it awaits, and its stream, if it waits for one.
+    waits: HashMap<usize, (DeviceKey, Node, Option<usize>)>,
 }
 
 #[derive(Default)]
 struct Builder<'a> {
     out: Steps<'a>,
-    worlds: Vec<World<'a>>,
+    processes: Vec<ProcessState<'a>>,
     streams: Vec<streams::Stream>,
     captures: Vec<streams::Capture<'a>>,
     /// Each lane's number, and how many calls it has.
     lane_numbers: HashMap<Lane, (u32, u32)>,
-    /// After every signal of the token so far.
+    /// For each token, a node after all of its signals so far.
     tokens: HashMap<&'a str, Node>,
-    peers: peers::Peers<'a>,
+    peers: peers::PeerOps<'a>,
 }
 
 impl<'a> Builder<'a> {
-    fn world(&mut self, process: u32) -> &mut World<'a> {
-        &mut self.worlds[process as usize]
+    fn process(&mut self, process: u32) -> &mut ProcessState<'a> {
+        &mut self.processes[process as usize]
     }
 
     fn node(&mut self, earlier: impl IntoIterator<Item = Node>) -> Node {
@@ -119,25 +121,22 @@ impl<'a> Builder<'a> {
         &mut self.out.steps[node as usize]
     }
 
-    fn new_clock_lane(&mut self) -> u32 {
-        self.out.clock_lanes += 1;
-        self.out.clock_lanes - 1
+    fn new_chain(&mut self) -> u32 {
+        self.out.chain_count += 1;
+        self.out.chain_count - 1
     }
 
     fn check_limit(&self, more: usize) -> Result<()> {
         let Steps { dag, uses, .. } = &self.out;
-        if dag
-            .len()
-            .max((dag.edge_count() + self.peers.edges_due) / 2)
-            .max(uses.len() + more)
-            > MAX_STEPS
-        {
-            refuse!("the trace is past the limit of {MAX_STEPS} steps; record a shorter run");
+        let nodes = dag.len();
+        let edge_pairs = (dag.edge_count() + self.peers.pending_edges) / 2;
+        if nodes.max(edge_pairs).max(uses.len() + more) > MAX_STEPS {
+            bail!("the trace is past the limit of {MAX_STEPS} steps; record a shorter run");
         }
         Ok(())
     }
 
-    fn take(&mut self, line: Line<'a>) -> Result<()> {
+    fn add_record(&mut self, line: TraceLine<'a>) -> Result<()> {
         match &line.record.action {
             &Action::Alloc { span, memory } => self.allocate(line, span, memory),
             &Action::Free { address } => self.free(line, address),
@@ -166,31 +165,33 @@ impl<'a> Steps<'a> {
         let mut builder = Builder::default();
         builder.out.processes = &trace.processes;
         builder
-            .worlds
-            .resize_with(trace.processes.len(), World::default);
-        // A wait has two moments: what it covers is fixed when it begins.
-        let mut moments = Vec::with_capacity(trace.record_count);
+            .processes
+            .resize_with(trace.processes.len(), ProcessState::default);
+        // A wait is handled twice: its beginning fixes the work that it covers, and its end orders
+        // the host after that work.
+        let mut events = Vec::with_capacity(trace.record_count);
         for (process, file) in (0..).zip(&trace.processes) {
             for record in &file.records {
-                let line = Line { process, record };
+                let line = TraceLine { process, record };
                 if matches!(
                     record.action,
                     Action::Sync { .. } | Action::EndStream { .. }
                 ) {
-                    moments.push((record.began(), true, line));
+                    events.push((record.began(), true, line));
                 }
-                moments.push((record.t, false, line));
+                events.push((record.t, false, line));
             }
         }
-        moments.sort_by_key(|&(time, ..)| time);
-        for (_, begins, line) in moments {
-            match begins {
-                true => builder.begin_wait(line),
-                false => builder.take(line)?,
+        events.sort_by_key(|&(time, ..)| time);
+        for (_, begins, line) in events {
+            if begins {
+                builder.begin_wait(line);
+            } else {
+                builder.add_record(line)?;
             }
             builder.check_limit(0)?;
         }
-        builder.close_meetings(findings);
+        builder.match_peer_ops(findings);
         Ok(builder.out)
     }
 }

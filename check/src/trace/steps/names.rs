@@ -1,13 +1,13 @@
 //! Calls and lanes, as reports name them.
 
-use super::{Builder, Line, Seat, Steps};
+use super::{Builder, DeviceKey, Steps, TraceLine};
 use crate::report::Site;
 use crate::trace::record::Record;
 
 /// A row of the timeline: a stream, or a thread's calls for one device.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::trace) struct Lane {
-    pub seat: Seat,
+    pub device_key: DeviceKey,
     /// The stream's id, and 0 or the number of a branch of a graph that it replays.
     pub stream: Option<(u32, u32)>,
     pub thread: Option<u32>,
@@ -24,13 +24,20 @@ pub(in crate::trace) struct Call<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub(super) fn call(&mut self, lane: Lane, line: Line<'a>, replay: Option<&'a Record>) -> u32 {
+    pub(super) fn call(
+        &mut self,
+        lane: Lane,
+        line: TraceLine<'a>,
+        replay: Option<&'a Record>,
+    ) -> u32 {
         let out = &mut self.out;
         let (lane, count) = self.lane_numbers.entry(lane).or_insert_with(|| {
             out.lanes.push(lane);
             (out.lanes.len() as u32 - 1, 0)
         });
-        let (record, lane, index) = (line.record, *lane, *count);
+        let record = line.record;
+        let lane = *lane;
+        let index = *count;
         *count += 1;
         out.calls.push(Call {
             record,
@@ -48,8 +55,8 @@ impl Steps<'_> {
     }
 
     /// `rank 1`, or the device where there is no communicator.
-    pub fn owner(&self, seat: Seat) -> String {
-        match (self.ranks.get(&seat), seat.1) {
+    pub fn owner(&self, device_key: DeviceKey) -> String {
+        match (self.ranks.get(&device_key), device_key.1) {
             (Some(rank), _) => format!("rank {rank}"),
             (None, Some(device)) => format!("device {device}"),
             (None, None) => "the host".to_owned(),
@@ -63,24 +70,25 @@ impl Steps<'_> {
             Some((id, branch)) => format!("stream {id} branch {branch}"),
             None => format!("thread {}", lane.thread.unwrap_or(0)),
         };
-        let mut place = Vec::new();
+        let mut details = Vec::new();
         if self.processes.len() > 1 {
-            place.push(self.processes[lane.seat.0 as usize].name.clone());
+            details.push(self.processes[lane.device_key.0 as usize].name.clone());
         }
-        if let (Some(&rank), Some(device)) = (self.ranks.get(&lane.seat), lane.seat.1) {
-            place.extend((rank != device).then(|| format!("device {device}")));
+        if let (Some(&rank), Some(device)) = (self.ranks.get(&lane.device_key), lane.device_key.1) {
+            details.extend((rank != device).then(|| format!("device {device}")));
         }
-        match place.join(", ").as_str() {
-            "" => format!("{} {what}", self.owner(lane.seat)),
-            place => format!("{} {what} ({place})", self.owner(lane.seat)),
+        match details.join(", ").as_str() {
+            "" => format!("{} {what}", self.owner(lane.device_key)),
+            details => format!("{} {what} ({details})", self.owner(lane.device_key)),
         }
     }
 
     pub fn site(&self, call: u32) -> Site {
-        let (lane, call) = (self.lane_of(call), self.calls[call as usize]);
+        let lane = self.lane_of(call);
+        let call = self.calls[call as usize];
         Site {
             lane: self.lane_name(lane),
-            rank: self.ranks.get(&lane.seat).copied(),
+            rank: self.ranks.get(&lane.device_key).copied(),
             queue: lane.stream.map(|(id, _)| id),
             index: call.index,
             line: Some(call.record.line),

@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::memory::Touch;
-use super::{Builder, Lane, Line, Seat};
+use super::memory::Region;
+use super::{Builder, DeviceKey, Lane, TraceLine};
 use crate::clock::Epoch;
 use crate::error::Result;
 use crate::trace::dag::Node;
 use crate::trace::record::{Action, Member, Peers, Record};
 
 pub(super) struct Stream {
-    pub seat: Seat,
-    pub clock_lane: u32,
+    pub device_key: DeviceKey,
+    pub chain: u32,
     pub last: Option<Node>,
     /// Whether it has been given a put or get.
     pub is_one_sided: bool,
@@ -27,54 +27,53 @@ pub(super) struct Stream {
 
 #[derive(Clone, Copy)]
 pub(super) enum Event {
-    Recorded(Seat, Node),
+    Recorded(DeviceKey, Node),
     /// Recorded in this capture. A stream that waits for it joins the capture.
     Captured(usize),
 }
 
 pub(super) struct Captured<'a> {
-    line: Line<'a>,
+    line: TraceLine<'a>,
     branch: usize,
-    touches: Vec<Touch>,
+    regions: Vec<Region>,
 }
 
 #[derive(Default)]
 pub(super) struct Capture<'a> {
-    /// By branch. None is left once the capture has ended.
+    /// The stream of each branch. It is empty once the capture has ended.
     streams: Vec<usize>,
     calls: Vec<Captured<'a>>,
 }
 
 impl<'a> Builder<'a> {
-    fn add_stream(&mut self, seat: Seat, name: (u32, u32), clock_lane: u32) -> usize {
-        let (last, tasks, capture, branches) = Default::default();
+    fn add_stream(&mut self, device_key: DeviceKey, name: (u32, u32), chain: u32) -> usize {
         self.streams.push(Stream {
-            seat,
-            clock_lane,
-            last,
+            device_key,
+            chain,
+            last: None,
             is_one_sided: false,
-            tasks,
+            tasks: HashMap::new(),
             name,
-            capture,
-            branches,
+            capture: None,
+            branches: Vec::new(),
         });
         self.streams.len() - 1
     }
 
-    /// A stream comes into being when it is first named.
-    pub(super) fn stream(&mut self, line: Line, id: u32) -> usize {
-        if let Some(&stream) = self.world(line.process).streams.get(&id) {
+    /// The index of the stream `id`, which is created at its first use.
+    pub(super) fn stream(&mut self, line: TraceLine, id: u32) -> usize {
+        if let Some(&stream) = self.process(line.process).streams.get(&id) {
             return stream;
         }
-        let spare = self.device(line.seat()).spare_clock_lanes.pop();
-        let clock_lane = spare.unwrap_or_else(|| self.new_clock_lane());
-        let stream = self.add_stream(line.seat(), (id, 0), clock_lane);
-        self.device(line.seat()).streams.insert(stream);
-        self.world(line.process).streams.insert(id, stream);
+        let spare = self.device(line.device_key()).spare_chains.pop();
+        let chain = spare.unwrap_or_else(|| self.new_chain());
+        let stream = self.add_stream(line.device_key(), (id, 0), chain);
+        self.device(line.device_key()).streams.insert(stream);
+        self.process(line.process).streams.insert(id, stream);
         stream
     }
 
-    fn work_touches(&self, line: Line) -> Result<Vec<Touch>> {
+    fn work_regions(&self, line: TraceLine) -> Result<Vec<Region>> {
         let Action::Work {
             ranges,
             member,
@@ -84,24 +83,25 @@ impl<'a> Builder<'a> {
         else {
             return Ok(Vec::new());
         };
-        let mut touches = self.touches(line.process, ranges, false)?;
+        let mut regions = self.regions(line.process, ranges, false)?;
         if let (Some(member), Some(Peers::Remote { peer, ranges })) = (member, peers)
-            && let Some((process, _)) = self.peers.seat_of(Member {
+            && let Some((process, _)) = self.peers.device_of(Member {
                 rank: *peer,
                 ..*member
             })
         {
-            touches.extend(self.touches(process, ranges, true)?);
+            regions.extend(self.regions(process, ranges, true)?);
         }
-        Ok(touches)
+        Ok(regions)
     }
 
-    pub(super) fn enqueue(&mut self, line: Line<'a>, id: u32) -> Result<()> {
-        let (stream, touches) = (self.stream(line, id), self.work_touches(line)?);
-        let seat = self.streams[stream].seat;
-        let mut earlier = vec![self.host_node(line, &[seat], &[])];
+    pub(super) fn enqueue(&mut self, line: TraceLine<'a>, id: u32) -> Result<()> {
+        let stream = self.stream(line, id);
+        let regions = self.work_regions(line)?;
+        let device_key = self.streams[stream].device_key;
+        let mut earlier = vec![self.host_node(line, &[device_key], &[])];
         if let Action::Wait { event, .. } = line.record.action {
-            match self.world(line.process).events.get(&event).copied() {
+            match self.process(line.process).events.get(&event).copied() {
                 Some(Event::Recorded(_, node)) => earlier.push(node),
                 Some(Event::Captured(capture)) if !self.captures[capture].streams.is_empty() => {
                     self.enter_capture(stream, capture);
@@ -114,37 +114,40 @@ impl<'a> Builder<'a> {
                 self.captures[capture].calls.push(Captured {
                     line,
                     branch,
-                    touches,
+                    regions,
                 });
                 Event::Captured(capture)
             }
-            None => Event::Recorded(seat, self.run(stream, line, None, &earlier, &touches)),
+            None => Event::Recorded(
+                device_key,
+                self.add_stream_call(stream, line, None, &earlier, &regions),
+            ),
         };
         if let Action::Record { event, .. } = line.record.action {
-            self.world(line.process).events.insert(event, state);
+            self.process(line.process).events.insert(event, state);
         }
         Ok(())
     }
 
     /// Puts a call on a stream, after `earlier`. Returns the node at which it ends.
-    fn run(
+    fn add_stream_call(
         &mut self,
         stream: usize,
-        line: Line<'a>,
+        line: TraceLine<'a>,
         replay: Option<&'a Record>,
         earlier: &[Node],
-        touches: &[Touch],
+        regions: &[Region],
     ) -> Node {
         let Stream {
-            seat,
-            clock_lane: lane,
+            device_key,
+            chain,
             last,
             name,
             ..
         } = self.streams[stream];
         let call = self.call(
             Lane {
-                seat,
+                device_key,
                 stream: Some(name),
                 thread: None,
             },
@@ -157,24 +160,24 @@ impl<'a> Builder<'a> {
                 member: Some(member),
                 peers: Some(peers),
                 ..
-            } => self.meet(*member, peers, call, start),
+            } => self.add_peer_op(*member, peers, call, start),
             _ => (start, start),
         };
         self.step(start).starts = Some(call);
         self.step(end).ends = Some(call);
         let epoch = |node: Node| Epoch {
-            lane,
+            chain,
             tick: node + 1,
         };
         self.step(start).epoch = Some(epoch(start));
         self.step(end).epoch = Some(epoch(end));
-        self.add_uses(line.process, start, call, epoch(over), touches);
+        self.add_uses(line.process, start, call, epoch(over), regions);
         if let (Action::Work { peers: None, .. }, Some(task)) =
             (&line.record.action, line.record.task)
         {
             self.streams[stream].tasks.insert(task, end);
         }
-        self.streams[stream].is_one_sided |= touches.iter().any(|touch| touch.remote);
+        self.streams[stream].is_one_sided |= regions.iter().any(|region| region.remote);
         self.streams[stream].last = Some(end);
         end
     }
@@ -187,20 +190,22 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub(super) fn begin_capture(&mut self, line: Line, id: u32) {
+    pub(super) fn begin_capture(&mut self, line: TraceLine, id: u32) {
         let stream = self.stream(line, id);
         self.captures.push(Capture::default());
         self.enter_capture(stream, self.captures.len() - 1);
     }
 
-    pub(super) fn end_capture(&mut self, line: Line, id: u32, graph: u64) {
+    pub(super) fn end_capture(&mut self, line: TraceLine, id: u32, graph: u64) {
         let stream = self.stream(line, id);
         if let Some((capture, _)) = self.streams[stream].capture {
             let Capture { streams, calls } = std::mem::take(&mut self.captures[capture]);
             streams
                 .iter()
                 .for_each(|&it| self.streams[it].capture = None);
-            self.world(line.process).graphs.insert(graph, calls.into());
+            self.process(line.process)
+                .graphs
+                .insert(graph, calls.into());
         }
     }
 
@@ -208,14 +213,14 @@ impl<'a> Builder<'a> {
     fn branch(&mut self, stream: usize, branch: usize) -> usize {
         while self.streams[stream].branches.len() < branch {
             let Stream {
-                seat,
+                device_key,
                 name,
                 ref branches,
                 ..
             } = self.streams[stream];
             let name = (name.0, branches.len() as u32 + 1);
-            let clock_lane = self.new_clock_lane();
-            let side = self.add_stream(seat, name, clock_lane);
+            let chain = self.new_chain();
+            let side = self.add_stream(device_key, name, chain);
             self.streams[stream].branches.push(side);
         }
         branch
@@ -223,28 +228,29 @@ impl<'a> Builder<'a> {
             .map_or(stream, |it| self.streams[stream].branches[it])
     }
 
-    pub(super) fn replay(&mut self, line: Line<'a>, id: u32, graph: u64) -> Result<()> {
+    pub(super) fn replay(&mut self, line: TraceLine<'a>, id: u32, graph: u64) -> Result<()> {
         let stream = self.stream(line, id);
-        let issued = self.host_node(line, &[self.streams[stream].seat], &[]);
-        let start = self.run(stream, line, None, &[issued], &[]);
-        let calls = self.world(line.process).graphs.get(&graph).cloned();
-        let (mut events, mut ends) = (HashMap::new(), vec![start]);
+        let issued = self.host_node(line, &[self.streams[stream].device_key], &[]);
+        let start = self.add_stream_call(stream, line, None, &[issued], &[]);
+        let calls = self.process(line.process).graphs.get(&graph).cloned();
+        let mut events = HashMap::new();
+        let mut ends = vec![start];
         for captured in calls.iter().flat_map(|calls| calls.iter()) {
             let mut earlier = vec![start];
             if let Action::Wait { event, .. } = captured.line.record.action {
-                let outside = match self.world(line.process).events.get(&event) {
+                let outside = match self.process(line.process).events.get(&event) {
                     Some(&Event::Recorded(_, node)) => Some(node),
                     _ => None,
                 };
                 earlier.extend(events.get(&event).copied().or(outside));
             }
             let branch = self.branch(stream, captured.branch);
-            let end = self.run(
+            let end = self.add_stream_call(
                 branch,
                 captured.line,
                 Some(line.record),
                 &earlier,
-                &captured.touches,
+                &captured.regions,
             );
             if let Action::Record { event, .. } = captured.line.record.action {
                 events.insert(event, end);

@@ -8,7 +8,7 @@ use super::{Script, X, Y};
 fn sound_job() -> Script {
     let mut script = Script::new(2);
     for rank in [0, 1, 1, 0] {
-        script.put(
+        script.add(
             rank,
             "work",
             json!({"stream": 1, "detail": "größe", "writes": [[Y, 64]]}),
@@ -18,7 +18,7 @@ fn sound_job() -> Script {
         script.work(rank, 2, "reads", Y);
         script.sync(rank, 2);
     }
-    script.put(0, "leave", json!({"member": [7, 0, 2]}));
+    script.add(0, "leave", json!({"member": [7, 0, 2]}));
     script
 }
 
@@ -67,7 +67,7 @@ fn a_malformed_line_is_named_with_its_file() {
         ),
     ] {
         let mut script = Script::new(2);
-        let line = script.put(1, kind, fields);
+        let line = script.add(1, kind, fields);
         let error = script.trace().unwrap_err().to_string();
         assert!(
             error.starts_with(&format!("1.jsonl: line {line}: ")) && error.contains(cause),
@@ -98,17 +98,17 @@ fn other_files_versions_and_copies_are_refused() {
 fn the_chrome_export_has_each_call_where_and_when_it_ran() {
     let name = "</script>\"\u{1b}[2J";
     let mut script = Script::new(1);
-    script.put(
+    script.add(
         0,
         "work",
         json!({"t": 1070, "stream": 2, "task": 5, "call": name, "writes": [[X, 8]]}),
     );
-    script.put(
+    script.add(
         0,
         "ran",
         json!({"since": 2070, "t": 4570, "stream": 2, "task": 5}),
     );
-    script.put(
+    script.add(
         0,
         "work",
         json!({"t": 5070, "stream": 1, "reads": [[X, 8]]}),

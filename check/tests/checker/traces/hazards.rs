@@ -9,12 +9,12 @@ use super::{Script, X, Y};
 fn a_race_in_a_loop_is_one_finding_that_names_calls_streams_and_bytes() {
     let mut script = Script::new(1);
     for _ in 0..50 {
-        script.put(
+        script.add(
             0,
             "work",
             json!({"stream": 1, "call": "fill", "writes": [[X, 32]]}),
         );
-        script.put(
+        script.add(
             0,
             "work",
             json!({"stream": 2, "call": "sum", "detail": "8 fp32", "reads": [[X + 16, 32]]}),
@@ -35,13 +35,13 @@ fn a_race_in_a_loop_is_one_finding_that_names_calls_streams_and_bytes() {
 fn the_host_waits_before_it_copies_or_frees() {
     let mut script = Script::new(1);
     script.work(0, 1, "writes", Y);
-    let download = |it: &mut Script| _ = it.put(0, "copy", json!({"reads": [[Y, 8]]}));
-    let free = |it: &mut Script| _ = it.put(0, "free", json!({"address": Y}));
+    let download = |it: &mut Script| _ = it.add(0, "copy", json!({"reads": [[Y, 8]]}));
+    let free = |it: &mut Script| _ = it.add(0, "free", json!({"address": Y}));
     assert_eq!(script.then(download), [EarlyCopy]);
     assert_eq!(script.then(free), [EarlyFree]);
     script.sync(0, 2);
     assert_eq!(script.then(free), [EarlyFree]);
-    script.put(0, "record", json!({"stream": 1, "event": 5}));
+    script.add(0, "record", json!({"stream": 1, "event": 5}));
     for (kind, wait) in [
         ("sync", json!({"stream": 1})),
         ("sync", json!({"event": 5})),
@@ -49,7 +49,7 @@ fn the_host_waits_before_it_copies_or_frees() {
         ("end_stream", json!({"stream": 1})),
     ] {
         let mut script = script.clone();
-        script.put(0, kind, wait);
+        script.add(0, kind, wait);
         download(&mut script);
         assert_eq!(script.then(free), []);
     }
@@ -59,12 +59,12 @@ fn the_host_waits_before_it_copies_or_frees() {
 fn a_wait_covers_only_what_was_queued_when_it_began() {
     let mut script = Script::new(1);
     let since = script.time + 1;
-    script.put(
+    script.add(
         0,
         "work",
         json!({"thread": 2, "stream": 1, "writes": [[X, 8]]}),
     );
-    script.put(0, "sync", json!({"stream": 1, "since": since}));
+    script.add(0, "sync", json!({"stream": 1, "since": since}));
     assert_eq!(
         script.then(|it| _ = it.work(0, 2, "reads", X)),
         [MemoryConflict]
@@ -74,7 +74,7 @@ fn a_wait_covers_only_what_was_queued_when_it_began() {
 #[test]
 fn only_the_bytes_never_written_are_reported() {
     let mut script = Script::new(1);
-    script.put(
+    script.add(
         0,
         "work",
         json!({"stream": 1, "writes": [[Y, 24], [Y + 40, 24]]}),
@@ -86,7 +86,7 @@ fn only_the_bytes_never_written_are_reported() {
 }
 
 #[test]
-fn a_read_that_overtakes_its_write_is_a_race_and_no_more() {
+fn a_read_racing_with_its_write_is_not_also_an_unwritten_read() {
     let mut script = Script::new(1);
     script.work(0, 1, "reads", Y);
     assert_eq!(
@@ -98,8 +98,8 @@ fn a_read_that_overtakes_its_write_is_a_race_and_no_more() {
 #[test]
 fn an_address_that_is_used_again_is_a_new_buffer() {
     let mut script = Script::new(1);
-    script.put(0, "free", json!({"address": X}));
-    script.put(0, "alloc", json!({"span": [X, 64], "memory": "device"}));
+    script.add(0, "free", json!({"address": X}));
+    script.add(0, "alloc", json!({"span": [X, 64], "memory": "device"}));
     assert_eq!(
         script.then(|it| _ = it.work(0, 1, "reads", X)),
         [UnwrittenRead]
@@ -110,7 +110,7 @@ fn an_address_that_is_used_again_is_a_new_buffer() {
 fn a_stream_made_after_another_was_destroyed_still_races_with_a_third() {
     let mut script = Script::new(1);
     script.work(0, 1, "writes", X);
-    script.put(0, "end_stream", json!({"stream": 1}));
+    script.add(0, "end_stream", json!({"stream": 1}));
     assert_eq!(script.then(|it| _ = it.work(0, 2, "reads", X)), []);
     script.work(0, 4, "writes", X);
     assert_eq!(
@@ -122,13 +122,13 @@ fn a_stream_made_after_another_was_destroyed_still_races_with_a_third() {
 #[test]
 fn threads_are_ordered_on_one_device_and_through_pinned_memory() {
     let mut script = Script::new(1);
-    script.put(0, "alloc", json!({"span": [0x9000, 64], "memory": "host"}));
-    script.put(0, "sync", json!({"thread": 3, "device": 1, "stream": 8}));
+    script.add(0, "alloc", json!({"span": [0x9000, 64], "memory": "host"}));
+    script.add(0, "sync", json!({"thread": 3, "device": 1, "stream": 8}));
     script.work(0, 1, "writes", Y);
     script.work(0, 1, "writes", 0x9000);
     let read = |thread: u32, stream: u32, address: u64| {
         move |it: &mut Script| {
-            _ = it.put(
+            _ = it.add(
                 0,
                 "work",
                 json!({"thread": thread, "stream": stream, "reads": [[address, 8]]}),
@@ -143,10 +143,10 @@ fn threads_are_ordered_on_one_device_and_through_pinned_memory() {
 }
 
 #[test]
-fn a_graph_is_judged_at_each_replay_with_its_branches() {
+fn a_graph_is_checked_at_each_replay_with_its_branches() {
     let captured = |early_read: bool| {
         let mut script = Script::new(1);
-        script.put(0, "capture", json!({"stream": 1}));
+        script.add(0, "capture", json!({"stream": 1}));
         script.order(0, 1, 2);
         script.work(0, 2, "writes", Y);
         if early_read {
@@ -154,11 +154,11 @@ fn a_graph_is_judged_at_each_replay_with_its_branches() {
         }
         script.order(0, 2, 1);
         script.work(0, 1, "reads", Y);
-        script.put(0, "graph", json!({"stream": 1, "graph": 6}));
+        script.add(0, "graph", json!({"stream": 1, "graph": 6}));
         script
     };
     let replay = |it: &mut Script, stream: u32| {
-        _ = it.put(0, "replay", json!({"stream": stream, "graph": 6}))
+        _ = it.add(0, "replay", json!({"stream": stream, "graph": 6}))
     };
     assert_eq!(captured(true).then(|_| {}), []);
     assert_eq!(captured(true).then(|it| replay(it, 3)), [MemoryConflict]);
@@ -171,7 +171,7 @@ fn a_graph_is_judged_at_each_replay_with_its_branches() {
     assert_eq!(script.then(|it| replay(it, 3)), []);
     assert!(script.then(|it| replay(it, 1)).contains(&MemoryConflict));
     script.sync(0, 3);
-    script.put(0, "free", json!({"address": Y}));
+    script.add(0, "free", json!({"address": Y}));
     assert_eq!(script.then(|_| {}), []);
     assert_eq!(script.then(|it| replay(it, 3)), [EarlyFree, EarlyFree]);
 }
@@ -180,16 +180,16 @@ fn a_graph_is_judged_at_each_replay_with_its_branches() {
 fn a_signal_from_a_host_function_follows_its_stream() {
     let mut script = Script::new(1);
     script.work(0, 1, "writes", Y);
-    script.put(0, "work", json!({"stream": 1, "task": 2}));
+    script.add(0, "work", json!({"stream": 1, "task": 2}));
     script.work(0, 1, "writes", X);
-    script.put(
+    script.add(
         0,
         "signal",
         json!({"thread": 5, "token": "y", "stream": 1, "task": 2}),
     );
-    script.put(0, "await", json!({"token": "y"}));
+    script.add(0, "await", json!({"token": "y"}));
     let download = |address: u64| {
-        move |it: &mut Script| _ = it.put(0, "copy", json!({"reads": [[address, 8]]}))
+        move |it: &mut Script| _ = it.add(0, "copy", json!({"reads": [[address, 8]]}))
     };
     assert_eq!(script.then(download(Y)), []);
     assert_eq!(script.then(download(X)), [EarlyCopy]);

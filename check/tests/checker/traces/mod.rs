@@ -23,7 +23,11 @@ struct Script {
 impl Script {
     /// A process for each rank.
     fn new(ranks: u32) -> Self {
-        let header = |pid| json!({"format": "hccl-mock-trace", "version": 1, "pid": pid, "program": "job", "t": 0});
+        let header = |pid| {
+            json!({
+                "format": "hccl-mock-trace", "version": 1, "pid": pid, "program": "job", "t": 0,
+            })
+        };
         let files = (0..ranks).map(|pid| format!("{}\n", header(pid))).collect();
         let mut script = Self {
             files,
@@ -31,21 +35,21 @@ impl Script {
             time: 0,
         };
         for rank in 0..ranks {
-            script.put(rank, "join", json!({"member": [7, rank, ranks]}));
+            script.add(rank, "join", json!({"member": [7, rank, ranks]}));
             for address in [X, Y] {
-                script.put(
+                script.add(
                     rank,
                     "alloc",
                     json!({"span": [address, 64], "memory": "device"}),
                 );
             }
-            script.put(rank, "copy", json!({"writes": [[X, 64]]}));
+            script.add(rank, "copy", json!({"writes": [[X, 64]]}));
         }
         script
     }
 
     /// Adds a record, and returns its line.
-    fn put(&mut self, rank: u32, kind: &str, fields: Value) -> usize {
+    fn add(&mut self, rank: u32, kind: &str, fields: Value) -> usize {
         self.time += 10;
         let mut record =
             json!({"t": self.time, "thread": 1, "device": rank, "kind": kind, "call": kind});
@@ -57,9 +61,9 @@ impl Script {
         file.lines().count()
     }
 
-    /// Puts work on a stream that `reads` or `writes` all of a buffer.
+    /// Queues work on a stream that `reads` or `writes` all of a buffer.
     fn work(&mut self, rank: u32, stream: u32, how: &str, address: u64) -> usize {
-        self.put(
+        self.add(
             rank,
             "work",
             json!({"stream": stream, how: [[address, 64]]}),
@@ -67,17 +71,17 @@ impl Script {
     }
 
     fn sync(&mut self, rank: u32, stream: u32) {
-        self.put(rank, "sync", json!({"stream": stream}));
+        self.add(rank, "sync", json!({"stream": stream}));
     }
 
     fn order(&mut self, rank: u32, first: u32, then: u32) {
-        self.put(rank, "record", json!({"stream": first, "event": 9}));
-        self.put(rank, "wait", json!({"stream": then, "event": 9}));
+        self.add(rank, "record", json!({"stream": first, "event": 9}));
+        self.add(rank, "wait", json!({"stream": then, "event": 9}));
     }
 
     fn with_peers(&mut self, rank: u32, stream: u32, peers: Value) -> usize {
         let member = [7, rank, self.ranks];
-        self.put(
+        self.add(
             rank,
             "work",
             json!({"stream": stream, "member": member, "peers": peers}),

@@ -11,8 +11,8 @@ fn two_puts_to_one_range_need_a_declared_order() {
     script.put_to(0, 2, json!([[Y, 32]]));
     let second = |it: &mut Script| _ = it.put_to(1, 2, json!([[Y + 24, 32]]));
     let declare = |it: &mut Script, awaited: &str| {
-        it.put(0, "signal", json!({"token": "done"}));
-        it.put(1, "await", json!({"token": awaited}));
+        it.add(0, "signal", json!({"token": "done"}));
+        it.add(1, "await", json!({"token": awaited}));
         second(it);
     };
     assert_eq!(
@@ -24,7 +24,7 @@ fn two_puts_to_one_range_need_a_declared_order() {
     assert_eq!(script.then(|it| declare(it, "other")), [MemoryConflict]);
     assert_eq!(script.then(|it| declare(it, "done")), []);
     assert_eq!(
-        script.then(|it| _ = it.put(2, "free", json!({"address": Y}))),
+        script.then(|it| _ = it.add(2, "free", json!({"address": Y}))),
         [EarlyFree]
     );
     second(&mut script);
@@ -39,8 +39,8 @@ fn two_puts_to_one_range_need_a_declared_order() {
 
 #[test]
 fn the_items_of_one_put_may_not_overlap() {
-    let put = |it: &mut Script| _ = it.put_to(0, 1, json!([[Y, 16], [Y + 8, 16]]));
-    assert_eq!(Script::new(2).then(put), [MemoryConflict]);
+    let add = |it: &mut Script| _ = it.put_to(0, 1, json!([[Y, 16], [Y + 8, 16]]));
+    assert_eq!(Script::new(2).then(add), [MemoryConflict]);
 }
 
 #[test]
@@ -69,17 +69,19 @@ fn a_collective_may_read_its_input_before_its_peers_arrive() {
     let peers = json!({"collective": {"terms": "barrier"}});
     let call = json!({"stream": 1, "member": [7, 1, 2], "peers": peers, "reads": [[X, 64]]});
     assert_eq!(
-        script.then(|it| _ = it.put(1, "work", call)),
+        script.then(|it| _ = it.add(1, "work", call)),
         [MemoryConflict]
     );
 }
 
 #[test]
 fn a_ring_that_sends_first_deadlocks_and_a_batch_does_not() {
-    let (mut apart, mut batched) = (Script::new(3), Script::new(3));
+    let mut apart = Script::new(3);
+    let mut batched = Script::new(3);
     let mut sends = Vec::new();
     for rank in 0..3 {
-        let (next, previous) = ([(rank + 1) % 3], [(rank + 2) % 3]);
+        let next = [(rank + 1) % 3];
+        let previous = [(rank + 2) % 3];
         sends.push((Some(rank), Some(apart.messages(rank, &next, &[]))));
         apart.messages(rank, &[], &previous);
         batched.messages(rank, &next, &previous);
@@ -119,11 +121,11 @@ fn a_missing_call_is_a_deadlock_only_if_it_could_not_have_come() {
         "{report}"
     );
     assert_eq!(
-        script.then(|it| _ = it.put(0, "failure", json!({}))),
+        script.then(|it| _ = it.add(0, "failure", json!({}))),
         [Deadlock]
     );
     assert_eq!(
-        script.then(|it| _ = it.put(1, "leave", json!({"member": [7, 1, 3]}))),
+        script.then(|it| _ = it.add(1, "leave", json!({"member": [7, 1, 3]}))),
         [Deadlock]
     );
 }
@@ -155,7 +157,7 @@ fn ranks_agree_on_each_call() {
 }
 
 #[test]
-fn a_late_signal_of_a_background_thread_need_not_speak_for_its_device() {
+fn an_own_signal_does_not_carry_the_waits_of_other_threads() {
     for (token, expected) in [("landed", vec![]), ("own:landed", vec![MemoryConflict])] {
         let mut script = Script::new(2);
         (0..2).for_each(|rank| _ = script.barrier(rank, 1));
@@ -163,8 +165,8 @@ fn a_late_signal_of_a_background_thread_need_not_speak_for_its_device() {
         script.work(0, 2, "reads", X);
         script.sync(0, 2);
         script.sync(0, 1);
-        script.put(0, "signal", json!({"thread": 2, "token": token}));
-        script.put(1, "await", json!({"token": token}));
+        script.add(0, "signal", json!({"thread": 2, "token": token}));
+        script.add(1, "await", json!({"token": token}));
         script.work(1, 1, "reads", Y);
         assert_eq!(
             script.then(|it| _ = it.put_to(1, 0, json!([[X, 64]]))),

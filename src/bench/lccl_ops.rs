@@ -1,4 +1,4 @@
-//! LCCL's collectives, as a [`Subject`].
+//! LCCL's collectives, as a [`Workload`].
 
 use hccl::{Comm, CountMatrix, Error, ErrorKind, Result};
 use lccl::Lccl;
@@ -7,8 +7,8 @@ use super::{
     names::Named,
     op::Op,
     plan::Plan,
-    shape::{Place, Shape, Split},
-    subject::{Buffers, Call, Subject, Trial},
+    shape::{Participant, Shape, UnevenSplit},
+    workload::{Buffers, Call, PreparedCall, Workload},
 };
 
 const OPS: [Op; 7] = [
@@ -22,13 +22,14 @@ const OPS: [Op; 7] = [
 ];
 
 pub fn require_op(op: Op) -> Result<()> {
-    match OPS.contains(&op) {
-        true => Ok(()),
-        false => Err(lacks(op)),
+    if OPS.contains(&op) {
+        Ok(())
+    } else {
+        Err(unsupported(op))
     }
 }
 
-fn lacks(op: Op) -> Error {
+fn unsupported(op: Op) -> Error {
     let message = format!(
         "LCCL has no {}; use --lib hccl, or one of {}",
         op.name(),
@@ -37,18 +38,23 @@ fn lacks(op: Op) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-pub struct LowLatency<'a> {
+pub struct LcclOps<'a> {
     pub plan: &'a Plan<'a>,
     pub comm: &'a Comm,
     pub lccl: &'a Lccl,
 }
 
-impl Subject for LowLatency<'_> {
-    fn trial(&mut self, count: usize) -> Result<Trial<'_>> {
+impl Workload for LcclOps<'_> {
+    fn prepare(&mut self, count: usize) -> Result<PreparedCall<'_>> {
         let Self { plan, comm, lccl } = *self;
-        let place @ Place { rank, ranks, root } = plan.place(lccl.rank());
-        let buffers = Buffers::new(plan, lccl.device(), Shape::new(plan.args.op, place, count))?;
-        let (mut x, mut y) = (buffers.input.clone(), buffers.output.clone());
+        let participant @ Participant { rank, ranks, root } = plan.participant(lccl.rank());
+        let buffers = Buffers::new(
+            plan,
+            lccl.device(),
+            Shape::new(plan.args.op, participant, count),
+        )?;
+        let mut x = buffers.input.clone();
+        let mut y = buffers.output.clone();
         let op = plan.args.reduction.into();
         let call: Call<'_> = match plan.args.op {
             Op::AllReduce => Box::new(move |s| lccl.all_reduce(s, &x, &mut y, op)),
@@ -59,13 +65,13 @@ impl Subject for LowLatency<'_> {
             Op::AllToAll => Box::new(move |s| lccl.all_to_all(s, &x, &mut y)),
             Op::AllToAllVc => {
                 let part = count / ranks;
-                let split = Split { part, ranks };
+                let split = UnevenSplit { part, ranks };
                 let matrix = CountMatrix::new(ranks, (0..ranks).flat_map(|from| split.row(from)))?;
                 Box::new(move |s| lccl.all_to_all_vc(s, &x, &mut y, &matrix, comm))
             }
             Op::Barrier => Box::new(move |s| lccl.barrier(s)),
-            other => return Err(lacks(other)),
+            other => return Err(unsupported(other)),
         };
-        Ok(Trial { buffers, call })
+        Ok(PreparedCall { buffers, call })
     }
 }

@@ -1,11 +1,11 @@
-//! LCCL, whose kernels answer what they cannot do with success.
+//! LCCL. Its kernels report success for calls that they do not support, so results must be checked.
 
 use hccl::{Comm, Error, ErrorKind, Feature, ReduceOp, Result, Runtime, Stream, f16};
 use lccl::{Config, Lccl};
 
 use super::{
     Case,
-    case::{PART, data, datum, total},
+    case::{PART, data, input_at, total},
     expect,
 };
 
@@ -25,9 +25,12 @@ fn open(comm: &Comm) -> Result<Lccl> {
 }
 
 fn collectives(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (lccl, rank, size) = (open(comm)?, comm.rank(), comm.size());
+    let lccl = open(comm)?;
+    let rank = comm.rank();
+    let size = comm.size();
     let mut x = stream.upload(&data(rank, size * PART))?;
-    let (mut whole, mut part) = (stream.zeros(size * PART)?, stream.zeros(PART)?);
+    let mut whole = stream.zeros(size * PART)?;
+    let mut part = stream.zeros(PART)?;
     let sums = |range: std::ops::Range<usize>| range.map(|index| total(size, index));
     lccl.all_reduce(stream, &x, &mut whole, ReduceOp::Sum)?;
     expect("all-reduce", &stream.download(&whole)?, sums(0..x.len()))?;
@@ -52,13 +55,15 @@ fn in_place(comm: &Comm, stream: &Stream) -> Result<()> {
 
 /// The plain form, then the same buffer as three rows.
 fn all_to_all(comm: &Comm, stream: &Stream) -> Result<()> {
-    let (lccl, rank, size) = (open(comm)?, comm.rank(), comm.size());
+    let lccl = open(comm)?;
+    let rank = comm.rank();
+    let size = comm.size();
     let x = stream.upload(&data(rank, 3 * size * PART))?;
     let mut y = stream.zeros(x.len())?;
     let bands = |rows: usize| {
         let width = 3 * PART / rows;
         let index = move |at: usize| (at / width * size + rank) * width + at % width;
-        (0..size).flat_map(move |from| (0..3 * PART).map(move |at| datum(from, index(at))))
+        (0..size).flat_map(move |from| (0..3 * PART).map(move |at| input_at(from, index(at))))
     };
     lccl.all_to_all(stream, &x, &mut y)?;
     expect("the plain form", &stream.download(&y)?, bands(1))?;

@@ -1,27 +1,32 @@
-//! HCCL's collectives, sends and receives, as a [`Subject`].
+//! HCCL's collectives, sends and receives, as a [`Workload`].
 
 use hccl::{Comm, CountMatrix, Result, SendRecv, Splits};
 
 use super::{
     op::Op,
     plan::Plan,
-    shape::{Place, Shape, Split},
-    subject::{Buffers, Call, Subject, Trial},
+    shape::{Participant, Shape, UnevenSplit},
+    workload::{Buffers, Call, PreparedCall, Workload},
 };
 
-pub struct Collectives<'a> {
+pub struct HcclOps<'a> {
     pub plan: &'a Plan<'a>,
     pub comm: &'a Comm,
 }
 
-impl Subject for Collectives<'_> {
-    fn trial(&mut self, count: usize) -> Result<Trial<'_>> {
+impl Workload for HcclOps<'_> {
+    fn prepare(&mut self, count: usize) -> Result<PreparedCall<'_>> {
         let Self { plan, comm } = *self;
-        let place @ Place { rank, ranks, root } = plan.place(comm.rank());
-        let buffers = Buffers::new(plan, comm.device(), Shape::new(plan.args.op, place, count))?;
-        let (mut x, mut y) = (buffers.input.clone(), buffers.output.clone());
+        let participant @ Participant { rank, ranks, root } = plan.participant(comm.rank());
+        let buffers = Buffers::new(
+            plan,
+            comm.device(),
+            Shape::new(plan.args.op, participant, count),
+        )?;
+        let mut x = buffers.input.clone();
+        let mut y = buffers.output.clone();
         let op = plan.args.reduction.into();
-        let split = Split {
+        let split = UnevenSplit {
             part: count / ranks,
             ranks,
         };
@@ -58,7 +63,8 @@ impl Subject for Collectives<'_> {
                 Box::new(move |s| comm.all_to_all_vc(s, &x, &mut y, &matrix))
             }
             Op::BatchSendRecv => {
-                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                let next = (rank + 1) % ranks;
+                let previous = (rank + ranks - 1) % ranks;
                 Box::new(move |s| {
                     comm.send_recv(
                         s,
@@ -74,6 +80,6 @@ impl Subject for Collectives<'_> {
             Op::Barrier => Box::new(move |s| comm.barrier(s)),
             Op::Put | Op::Get => unreachable!("they are a subject of their own"),
         };
-        Ok(Trial { buffers, call })
+        Ok(PreparedCall { buffers, call })
     }
 }

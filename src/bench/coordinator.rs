@@ -1,34 +1,34 @@
-//! How the ranks keep in step and agree on figures: by an f32 all-reduce, which every chip has.
+//! Barriers and maxima across the ranks. Both use an f32 all-reduce, which every chip supports.
 
 use std::time::Instant;
 
 use hccl::{Comm, DeviceBuffer, Error, ReduceOp, Result, Stream};
 use lccl::Lccl;
 
-pub struct Team<'a> {
+pub struct Coordinator<'a> {
     comm: &'a Comm,
     /// The group under test, if that is LCCL's.
     lccl: Option<&'a Lccl>,
     stream: &'a Stream,
-    mine: DeviceBuffer<f32>,
+    local: DeviceBuffer<f32>,
     largest: DeviceBuffer<f32>,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Coordinator<'a> {
     pub fn new(comm: &'a Comm, lccl: Option<&'a Lccl>, stream: &'a Stream) -> Result<Self> {
         Ok(Self {
             comm,
             lccl,
             stream,
-            mine: stream.zeros(1)?,
+            local: stream.zeros(1)?,
             largest: stream.zeros(1)?,
         })
     }
 
     /// Returns once every rank has come here, with its stream empty.
-    pub fn meet(&mut self) -> Result<()> {
+    pub fn barrier(&mut self) -> Result<()> {
         self.comm
-            .all_reduce(self.stream, &self.mine, &mut self.largest, ReduceOp::Max)?;
+            .all_reduce(self.stream, &self.local, &mut self.largest, ReduceOp::Max)?;
         self.stream.synchronize()
     }
 
@@ -41,7 +41,7 @@ impl<'a> Team<'a> {
         if let Some(lccl) = self.lccl {
             return Ok(lccl.bandwidth_test(self.stream, calls, call)?.as_secs_f64());
         }
-        self.meet()?;
+        self.barrier()?;
         let start = Instant::now();
         for _ in 0..calls {
             call(self.stream)?;
@@ -52,8 +52,8 @@ impl<'a> Team<'a> {
 
     /// The largest of all ranks' values.
     pub fn max(&mut self, value: f64) -> Result<f64> {
-        self.stream.upload_into(&[value as f32], &mut self.mine)?;
-        self.meet()?;
+        self.stream.upload_into(&[value as f32], &mut self.local)?;
+        self.barrier()?;
         match self.stream.download(&self.largest)?[0] {
             largest if largest >= value as f32 => Ok(largest.into()),
             wrong => Err(Error::other(format!(

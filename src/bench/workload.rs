@@ -1,20 +1,20 @@
-//! What a sweep times. Each library, and each family of operations, is one [`Subject`].
+//! What a sweep times. Each library, and each family of operations, is one [`Workload`].
 
 use hccl::{Comm, Device, Dyn, Result, SharedBuffer, Stream};
 use lccl::Lccl;
 
 use super::{
-    collectives::Collectives,
-    low_latency::LowLatency,
+    hccl_ops::HcclOps,
+    lccl_ops::LcclOps,
     one_sided::OneSided,
     plan::Plan,
     shape::{Piece, Shape},
 };
 
-/// One rank's means of running the operation, set up once for the whole sweep.
-pub trait Subject {
+/// Runs the operation on one rank. It is set up once for the whole sweep.
+pub trait Workload {
     /// Gets ready for calls whose larger buffer holds `count` elements.
-    fn trial(&mut self, count: usize) -> Result<Trial<'_>>;
+    fn prepare(&mut self, count: usize) -> Result<PreparedCall<'_>>;
 }
 
 /// Every rank calls this at the same point, so it may communicate.
@@ -22,21 +22,21 @@ pub fn open<'a>(
     plan: &'a Plan<'a>,
     comm: &'a Comm,
     lccl: Option<&'a Lccl>,
-) -> Result<Box<dyn Subject + 'a>> {
+) -> Result<Box<dyn Workload + 'a>> {
     match lccl {
-        Some(lccl) => Ok(Box::new(LowLatency { plan, comm, lccl })),
+        Some(lccl) => Ok(Box::new(LcclOps { plan, comm, lccl })),
         None if plan.args.op.is_one_sided() => Ok(Box::new(OneSided::open(plan, comm)?)),
-        None => Ok(Box::new(Collectives { plan, comm })),
+        None => Ok(Box::new(HcclOps { plan, comm })),
     }
 }
 
-/// One size on one rank.
-pub struct Trial<'a> {
+/// The buffers and the call for one size on one rank.
+pub struct PreparedCall<'a> {
     pub buffers: Buffers,
     pub call: Call<'a>,
 }
 
-/// Queues the operation once. The ranks meet before the first call, and before a check.
+/// Queues the operation once. There is a barrier before the first call, and before a check.
 pub type Call<'a> = Box<dyn FnMut(&Stream) -> Result<()> + 'a>;
 
 /// The sweep fills the input with this rank's pattern, and checks the output.
@@ -44,7 +44,7 @@ pub struct Buffers {
     pub input: SharedBuffer<Dyn>,
     pub output: SharedBuffer<Dyn>,
     /// What the output must start with.
-    pub answer: Vec<Piece>,
+    pub expected: Vec<Piece>,
 }
 
 impl Buffers {
@@ -57,7 +57,7 @@ impl Buffers {
         Ok(Self {
             input: alloc(shape.input)?,
             output: alloc(shape.output_len())?,
-            answer: shape.output,
+            expected: shape.output,
         })
     }
 }
