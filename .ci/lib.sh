@@ -4,6 +4,19 @@ set -euo pipefail
 export CI_CACHE="${CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/hccl-rs-ci}"
 mkdir -p "$CI_CACHE"
 
+# The outside data: facts about CANN that are not in this repository. See CONTRIBUTING.md.
+shared=${SHARED_DIR:-../shared}
+NO_DATA="there is no $shared/cann. Set SHARED_DIR to the folder that holds cann/"
+has_data() { [ -d "$shared/cann" ]; }
+
+target_dir=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+hccl_rs=$target_dir/debug/hccl-rs
+
+die() {
+    echo "$*" >&2
+    exit 1
+}
+
 # need_apt PACKAGE...: installs Debian packages unless all are present.
 need_apt() {
     [ "$(dpkg-query -W -f '${db:Status-Status}\n' "$@" 2>/dev/null | grep -cx installed)" = $# ] && return
@@ -19,6 +32,7 @@ need_conda() {
     local prefix="$CI_CACHE/$1"
     shift
     [ "$(cat "$prefix/.packages" 2>/dev/null)" = "$*" ] && return
+    command -v micromamba >/dev/null || die "this step needs micromamba on PATH"
     rm -rf "$prefix"
     micromamba create -q -y -p "$prefix" -c conda-forge "$@"
     echo "$*" >"$prefix/.packages"
@@ -33,6 +47,27 @@ need_pip() {
     "$CI_CACHE/venv/bin/pip" install -q "$@"
 }
 
-# A step says this once it has compiled into a folder of its own. `.ci/run` does that much of it
-# early, with the CPU time that the other steps leave.
-end_of_build() { [ -z "${CI_BUILD_ONLY:-}" ] || exit 0; }
+# `.ci/run` runs a step up to one of these lines ahead of time, in the background. Before
+# `end_of_build`, a step may compile only into a folder of its own, or it would block the others.
+end_of_install() { [ "${CI_STOP_AFTER:-}" != install ] || exit 0; }
+end_of_build() { [ "${CI_STOP_AFTER:-}" != build ] || exit 0; }
+
+# Builds $hccl_rs and the examples. This selection gives the dependencies the same features as
+# `cargo test --workspace` does, so nothing is compiled twice.
+build_command() { cargo build -q --locked --workspace --bins --examples; }
+
+# test_program SOURCE CARGO_COMMAND ARGUMENT...: builds, and prints the path of the test program
+# whose main file is SOURCE. It needs jq.
+test_program() {
+    cargo "$2" -q --locked --message-format json-render-diagnostics "${@:3}" |
+        jq -er --arg source "/$1" 'select(.executable and (.target.src_path | endswith($source))).executable'
+}
+
+# expect_output STATUS PATTERN COMMAND...: it exits with STATUS, and its output matches.
+expect_output() {
+    local wanted=$1 pattern=$2 status=0 output
+    shift 2
+    output=$(timeout 120 "$@" 2>&1) || status=$?
+    [[ $status = "$wanted" && $output =~ $pattern ]] ||
+        die "$*: expected exit $wanted and /$pattern/, got exit $status: $output"
+}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from samples import OURS, Case
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 CPUS = len(os.sched_getaffinity(0))
 TIMEOUT_S = 300
 # MPI is much faster at large sizes if malloc keeps its scratch memory.
@@ -133,7 +133,7 @@ def build_mpi(mpirun: Path, folder: Path) -> list[Mpi]:
     name = f"{'Open MPI' if is_open_mpi else 'MPICH'} {number[0]}"
     program = folder / name.replace(" ", "-")
     mpicc = mpirun.with_name(re.sub("mpirun|mpiexec", "mpicc", mpirun.name))
-    source = ROOT / "bench/mpi_peer.c"
+    source = ROOT / "tools/bench/mpi_peer.c"
     command = [str(mpicc), "-O2", "-o", str(program), str(source)]
     # conda's mpicc names a compiler that it does not install, and sets no run path.
     command.append(f"-Wl,-rpath,{mpirun.parent.parent}/lib")
