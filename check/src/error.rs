@@ -3,7 +3,7 @@
 /// The result of reading or checking.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An input that cannot be read or judged. Faults in a readable input are
+/// An input that cannot be read or checked. Faults in a readable input are
 /// [findings](crate::Finding) instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file}{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]

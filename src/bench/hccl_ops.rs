@@ -78,7 +78,7 @@ impl Workload for HcclOps<'_> {
                 _ => Ok(()),
             }),
             Op::Barrier => Box::new(move |s| comm.barrier(s)),
-            Op::Put | Op::Get => unreachable!("they are a subject of their own"),
+            Op::Put | Op::Get => unreachable!("they are a workload of their own"),
         };
         Ok(PreparedCall { buffers, call })
     }

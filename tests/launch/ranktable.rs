@@ -47,3 +47,19 @@ fn normalising_quotes_bare_numbers() {
     let (_, table, _) = ranktable(&["normalise"], TABLE);
     assert_eq!(table["server_list"][0]["device"][1]["device_id"], "7");
 }
+
+#[test]
+fn keys_are_printed_in_the_documented_order() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, TABLE).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hccl-rs"));
+    command
+        .args(["ranktable", "check", "--json"])
+        .arg(file.path());
+    assert_eq!(
+        String::from_utf8(command.output().unwrap().stdout)
+            .unwrap()
+            .trim_end(),
+        r#"{"status":"valid","format":"1.0","servers":1,"ranks":2,"error":null}"#
+    );
+}

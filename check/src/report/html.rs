@@ -53,7 +53,7 @@ pub(crate) struct Row {
     pub marks: Vec<Mark>,
 }
 
-/// A signal, from one lane and index to another.
+/// A signal, from one row and index to another.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Arrow(pub (u32, u32), pub (u32, u32));
 

@@ -60,8 +60,9 @@ pub(super) fn check_signals(graph: &Graph, run: &Run, findings: &mut Findings) {
     }
 }
 
-/// Each stuck chain waits for a post that lies ahead in another stuck chain, or in none if the posts
-/// have run out. Following those links from every chain finds each cycle once.
+/// Finds the cycles of the wait-for graph. Each stuck chain waits for a post that lies ahead in
+/// another stuck chain, or in none if the posts have run out. Following those edges from every
+/// chain finds each cycle once.
 fn check_cycles(graph: &Graph, run: &Run, findings: &mut Findings) {
     let outstanding: Vec<Option<u32>> = graph
         .channels

@@ -169,7 +169,7 @@ impl<'a> Steps<'a> {
             .resize_with(trace.processes.len(), ProcessState::default);
         // A wait is handled twice: its beginning fixes the work that it covers, and its end orders
         // the host after that work.
-        let mut events = Vec::with_capacity(trace.record_count);
+        let mut by_time = Vec::with_capacity(trace.record_count);
         for (process, file) in (0..).zip(&trace.processes) {
             for record in &file.records {
                 let line = TraceLine { process, record };
@@ -177,13 +177,13 @@ impl<'a> Steps<'a> {
                     record.action,
                     Action::Sync { .. } | Action::EndStream { .. }
                 ) {
-                    events.push((record.began(), true, line));
+                    by_time.push((record.began(), true, line));
                 }
-                events.push((record.t, false, line));
+                by_time.push((record.t, false, line));
             }
         }
-        events.sort_by_key(|&(time, ..)| time);
-        for (_, begins, line) in events {
+        by_time.sort_by_key(|&(time, ..)| time);
+        for (_, begins, line) in by_time {
             if begins {
                 builder.begin_wait(line);
             } else {
