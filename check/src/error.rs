@@ -3,7 +3,7 @@
 /// The result of reading or checking.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An input that cannot be read or judged. Faults in a readable input are
+/// An input that cannot be read or checked. Faults in a readable input are
 /// [findings](crate::Finding) instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file}{}{message}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
@@ -56,10 +56,10 @@ impl From<serde_json::Error> for Error {
 }
 
 /// Returns an [`Error`] made as by `format!`.
-macro_rules! refuse {
+macro_rules! bail {
     ($($format:tt)*) => { return Err($crate::Error::new(format_args!($($format)*))) };
 }
-pub(crate) use refuse;
+pub(crate) use bail;
 
 /// The start of `text`, short enough to quote in a message.
 pub(crate) fn excerpt(text: &str) -> &str {

@@ -4,9 +4,10 @@ use std::io::{self, Write};
 
 use hccl::{Backend, Error, Result, Runtime};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
+use serde::Serialize;
 
 use super::{names::Named, plan::Plan};
+use crate::json;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
@@ -25,12 +26,29 @@ impl Check {
     }
 }
 
+#[derive(Serialize)]
+struct JsonRow {
+    op: String,
+    bytes: usize,
+    ranks: usize,
+    time_us: f64,
+    alg_gbps: f64,
+    bus_gbps: f64,
+    check: &'static str,
+    backend: String,
+    lib: String,
+    dtype: String,
+    pipelined: bool,
+    refill: bool,
+    version: u32,
+}
+
 pub struct Report<'a> {
     plan: &'a Plan<'a>,
     runtime: &'static Runtime,
     /// Drawn only on a terminal.
     bar: ProgressBar,
-    /// Held back until there is a row, so that a refusal is all that is printed.
+    /// Printed with the first row, so that a run that fails at once prints only its error.
     heading: Option<String>,
 }
 
@@ -62,22 +80,21 @@ impl<'a> Report<'a> {
         let bus_gbps = alg_gbps * args.op.bus_factor(ranks);
         let check = check.name();
         let text = if args.json {
-            json!({
-                "op": args.op.name(),
-                "bytes": bytes,
-                "ranks": ranks,
-                "time_us": time_us,
-                "alg_gbps": alg_gbps,
-                "bus_gbps": bus_gbps,
-                "check": check,
-                "backend": self.runtime.backend().to_string(),
-                "lib": args.lib.name(),
-                "dtype": args.datatype.to_string(),
-                "pipelined": args.timing.pipelined,
-                "refill": args.timing.refill,
-                "version": 1,
+            json::to_line(&JsonRow {
+                op: args.op.name(),
+                bytes,
+                ranks,
+                time_us,
+                alg_gbps,
+                bus_gbps,
+                check,
+                backend: self.runtime.backend().to_string(),
+                lib: args.lib.name(),
+                dtype: args.datatype.to_string(),
+                pipelined: args.timing.pipelined,
+                refill: args.timing.refill,
+                version: 1,
             })
-            .to_string()
         } else {
             let heading = self.heading.take().unwrap_or_default();
             format!(
@@ -85,7 +102,8 @@ impl<'a> Report<'a> {
             )
         };
         self.bar.inc(1);
-        (self.bar.suspend(|| writeln!(io::stdout(), "{text}")))
+        self.bar
+            .suspend(|| writeln!(io::stdout(), "{text}"))
             .map_err(|error| Error::io("printing the results", error))
     }
 }
@@ -109,11 +127,12 @@ fn heading(plan: &Plan<'_>, runtime: &Runtime) -> String {
         Backend::Mock => format!("mock, playing {soc}; these times are the CPU's, not an NPU's"),
         other => format!("{other}, {soc}, CANN {release}"),
     };
-    let method = match args.timing.pipelined {
-        true => "mean of calls queued back to back",
-        false => "median of enqueue plus synchronize",
+    let method = if args.timing.pipelined {
+        "mean of calls queued back to back"
+    } else {
+        "median of enqueue plus synchronize"
     };
-    let way = if args.op.legs() > 1.0 {
+    let way = if args.op.transfers_per_call() > 1.0 {
         ", one way"
     } else {
         ""

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
+use serde::Serialize;
+
+use crate::json;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -45,7 +48,8 @@ pub struct Args {
     dump: Option<std::num::NonZeroUsize>,
 
     /// Print the schedule in this form instead of checking it
-    #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"], help_heading = "Schedules")]
+    #[arg(long, value_name = "FORM", conflicts_with_all = ["json", "html"])]
+    #[arg(help_heading = "Schedules")]
     print: Option<Form>,
 
     /// Also write the trace in the Chrome trace format, for Perfetto
@@ -62,6 +66,12 @@ enum Form {
     Bilateral,
 }
 
+#[derive(Serialize)]
+struct JsonError {
+    version: u32,
+    error: String,
+}
+
 pub fn main(args: Args) -> ExitCode {
     match run(&args) {
         Ok(sound) => ExitCode::from(u8::from(!sound)),
@@ -69,11 +79,12 @@ pub fn main(args: Args) -> ExitCode {
             let message = format!("{}: {error}", args.path.display());
             eprintln!("error: {message}");
             if args.json {
-                // The exit code already says that this run failed.
-                let _ = print(&format!(
-                    "{}\n",
-                    serde_json::json!({"version": 1, "error": message})
-                ));
+                let line = json::to_line(&JsonError {
+                    version: 1,
+                    error: message,
+                });
+                // A failure to print is ignored: the exit code already reports an error.
+                let _ = print(&(line + "\n"));
             }
             ExitCode::from(2)
         }
@@ -103,15 +114,16 @@ fn run(args: &Args) -> Outcome<bool> {
         let reports = schedules.iter().map(|schedule| schedule.check(&options));
         reports.collect::<Result<Vec<_>, _>>()?
     };
-    match args.json {
-        true => print(&(Report::to_json(&reports) + "\n"))?,
-        false => print(
+    if args.json {
+        print(&(Report::to_json(&reports) + "\n"))?;
+    } else {
+        print(
             &reports
                 .iter()
                 .map(|it| format!("{it}\n"))
                 .collect::<Vec<_>>()
                 .join("\n"),
-        )?,
+        )?;
     }
     if let Some(file) = &args.html {
         save(file, &Report::to_html(&reports), &args.path)?;

@@ -11,8 +11,9 @@ use std::{
 };
 
 use hccl::{Error, Result};
-use serde_json::json;
+use serde::Serialize;
 
+use crate::json;
 use install::Install;
 
 /// Say what this program runs on, and whether it works
@@ -28,6 +29,14 @@ pub struct Args {
 
     #[command(flatten)]
     selftest: selftest::Args,
+}
+
+#[derive(Serialize)]
+struct JsonReport {
+    #[serde(flatten)]
+    install: Install,
+    selftest: Option<selftest::Summary>,
+    ok: bool,
 }
 
 pub fn main(args: Args) -> ExitCode {
@@ -46,23 +55,24 @@ fn run(args: &Args) -> Result<bool> {
         return selftest::work(&args.selftest, first).map(|()| true);
     }
     let cases = args.selftest.cases()?;
-    let say = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
+    let print_text = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
     let install = Install::inspect();
-    say(&install)?;
+    print_text(&install)?;
     let mut tested = None;
     if args.selftest.selftest && install.error.is_none() {
         let ranks = args.selftest.ranks(install.devices.len())?;
-        say(&format_args!("\nselftest on {ranks} rank(s)"))?;
-        let summary = selftest::run(&args.selftest, &cases, ranks, |result| say(result))?;
-        say(&summary)?;
+        print_text(&format_args!("\nselftest on {ranks} rank(s)"))?;
+        let summary = selftest::run(&args.selftest, &cases, ranks, |result| print_text(result))?;
+        print_text(&summary)?;
         tested = Some(summary);
     }
     let ok = install.is_sound() && tested.as_ref().is_none_or(selftest::Summary::is_sound);
     if args.json {
-        let mut report = json!(install);
-        report["selftest"] = json!(tested);
-        report["ok"] = ok.into();
-        print(&report)?;
+        print(&json::to_line(&JsonReport {
+            install,
+            selftest: tested,
+            ok,
+        }))?;
     }
     Ok(ok)
 }

@@ -1,6 +1,6 @@
 //! Reports as a page that needs no other file.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::Report;
 
@@ -17,26 +17,50 @@ pub(crate) enum Shape {
     Other,
 }
 
-/// A step: its column, shape and text, and whether it ever runs.
-#[derive(Clone, Debug, Serialize)]
-pub(crate) struct Mark(pub u32, pub Shape, pub String, pub bool);
+/// One step in the timeline.
+#[derive(Clone, Debug)]
+pub(crate) struct Mark {
+    pub column: u32,
+    pub shape: Shape,
+    pub text: String,
+    pub ran: bool,
+}
+
+impl Mark {
+    /// A step whose column is not known yet.
+    pub fn new(shape: Shape, text: String) -> Self {
+        Self {
+            column: 0,
+            shape,
+            text,
+            ran: false,
+        }
+    }
+}
+
+/// As a list, which keeps the page of a large schedule small.
+impl Serialize for Mark {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (self.column, self.shape, &self.text, self.ran).serialize(serializer)
+    }
+}
 
 #[derive(Clone, Debug, Serialize)]
-pub(crate) struct Lane {
+pub(crate) struct Row {
     /// As in [`Site::lane`](super::Site::lane).
     pub name: String,
     /// By [`Site::index`](super::Site::index).
     pub marks: Vec<Mark>,
 }
 
-/// A signal, from one lane and index to another.
+/// A signal, from one row and index to another.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Arrow(pub (u32, u32), pub (u32, u32));
 
 /// Every step, in a column to the right of all that it waits for.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Timeline {
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<Row>,
     pub arrows: Vec<Arrow>,
 }
 
@@ -46,7 +70,7 @@ impl Report {
     pub fn to_html(reports: &[Report]) -> String {
         let timelines: Vec<_> = reports.iter().map(|report| &report.timeline).collect();
         let timelines = serde_json::to_string(&timelines).expect("a timeline has only string keys");
-        let data = format!("[{},{timelines}]", Self::to_value(reports));
+        let data = format!("[{},{timelines}]", Self::to_json(reports));
         // Without a `<`, nothing in the data can end its script element or open a comment. The
         // script puts it on the page only as text.
         let data = data.replace('<', "\\u003c");
