@@ -56,8 +56,8 @@ impl Core {
     unsafe fn discard(&self) -> Result<()> {
         let (api, raw) = (self.device.api(), self.handle.raw());
         // SAFETY: the caller vouches for the handle.
-        self.context
-            .enter(|| unsafe { call!(api, aclrtStreamAbort(raw)) })?;
+        let abort = || unsafe { call!(api, aclrtStreamAbort(raw)) };
+        self.context.enter(abort)?;
         *self.aborted.lock() = Some(Instant::now());
         Ok(())
     }
