@@ -8,6 +8,7 @@
 mod bench;
 mod check;
 mod doctor;
+mod errors;
 mod json;
 mod pair_link;
 mod ranktable;

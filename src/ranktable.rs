@@ -5,7 +5,7 @@ use std::{io::Write, path::PathBuf, process::ExitCode};
 use hccl::{ErrorKind, ranktable::RankTable};
 use serde::Serialize;
 
-use crate::json;
+use crate::{errors, json};
 
 /// Check and normalise rank tables
 #[derive(clap::Args)]
@@ -44,7 +44,7 @@ pub fn main(Args { action }: Args) -> ExitCode {
         (_, Err(_)) => String::new(),
     };
     let printed = std::io::stdout().write_all(output.as_bytes());
-    match table.and(printed.map_err(|error| hccl::Error::io("printing", error))) {
+    match table.and(printed.map_err(|error| errors::io("printing", error))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("hccl-rs: {error}");

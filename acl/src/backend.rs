@@ -4,7 +4,10 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use cann_sys::{Api, Loaded};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{env::variable, prelude::*},
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -127,12 +130,6 @@ impl RuntimeConfig {
 
 pub(crate) fn unavailable(error: cann_sys::LoadError) -> Error {
     Error::new(ErrorKind::Unavailable, error.to_string())
-}
-
-/// A variable's value, unless it is unset or blank.
-fn variable(name: &str) -> Option<String> {
-    let text = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!text.is_empty()).then_some(text)
 }
 
 #[cfg(feature = "mock")]

@@ -8,15 +8,20 @@ use std::{
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
-use crate::{Event, Result, Stream, group::Group, poller, stream::Release};
+use crate::{
+    Event, Result, Stream,
+    internal::{CancelToken, Deadline, prelude::*, wake},
+    poller,
+    stream::Release,
+};
 
-/// Something that counts on a [`Completion`] being waited for.
-pub trait Cancel: Send + Sync {
+/// Something that must be told if a [`Completion`] is never waited for.
+pub trait OnCancel: Send + Sync {
     /// The completion that was given `token` has been dropped with no outcome taken.
     fn cancel(&self, token: u64);
 }
@@ -28,10 +33,9 @@ pub trait Cancel: Send + Sync {
 #[must_use = "only a completion tells whether the work succeeded"]
 pub struct Completion {
     event: Event,
-    start: Instant,
-    timeout: Duration,
+    deadline: Deadline,
     waiter: Option<Arc<Waiter>>,
-    on_cancel: Option<(Arc<dyn Cancel>, u64)>,
+    on_cancel: Option<(Arc<dyn OnCancel>, u64)>,
     /// Whether the program has taken its outcome or its event.
     is_taken: AtomicBool,
 }
@@ -40,9 +44,8 @@ pub struct Completion {
 #[derive(Debug)]
 pub(crate) struct Waiter {
     event: Event,
-    start: Instant,
-    timeout: Duration,
-    group: Option<Group>,
+    deadline: Deadline,
+    cancel: Option<CancelToken>,
     state: Mutex<State>,
 }
 
@@ -62,23 +65,23 @@ impl Stream {
 impl Completion {
     /// Sets the deadline, in place of the stream's.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.deadline = self.deadline.with_timeout(timeout);
         self.waiter = None;
         self
     }
 
     /// Whether the work has finished. It fails once the deadline has passed, and does not block.
     pub fn query(&self) -> Result<bool> {
-        let is_complete = poll_until(&self.event, self.start, self.timeout, Release::Now)?;
+        let is_complete = poll_until(&self.event, self.deadline, Release::Now)?;
         self.is_taken.fetch_or(is_complete, Relaxed);
         Ok(is_complete)
     }
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<()> {
-        match self.timeout.checked_sub(self.start.elapsed()) {
-            Some(remaining) => self.event().synchronize_timeout(remaining),
-            None => self.event().expire(self.timeout, Release::Now),
+        match self.deadline.remaining() {
+            Duration::ZERO => self.event().expire(self.deadline.timeout(), Release::Now),
+            remaining => self.event().synchronize_timeout(remaining),
         }
     }
 
@@ -86,13 +89,6 @@ impl Completion {
     pub fn event(&self) -> &Event {
         self.is_taken.store(true, Relaxed);
         &self.event
-    }
-
-    /// Tells `owner` if this is dropped before its outcome or its event was taken.
-    #[doc(hidden)]
-    pub fn on_cancel(mut self, owner: Arc<dyn Cancel>, token: u64) -> Self {
-        self.on_cancel = Some((owner, token));
-        self
     }
 
     fn poll_outcome(&mut self, context: &Context<'_>) -> Poll<Result<()>> {
@@ -110,14 +106,26 @@ impl Completion {
         }
         let waiter = Arc::new(Waiter {
             event: self.event.clone(),
-            start: self.start,
-            timeout: self.timeout,
-            group: Group::current(),
+            deadline: self.deadline,
+            cancel: CancelToken::current(),
             state: Mutex::new(State::Pending(context.waker().clone())),
         });
         poller::watch_future(self.event.device(), Arc::downgrade(&waiter))?;
         self.waiter = Some(waiter);
         Poll::Pending
+    }
+}
+
+/// What `hccl` needs of a completion.
+pub trait CompletionExt {
+    /// Tells `owner` if this is dropped before its outcome or its event was taken.
+    fn on_cancel(self, owner: Arc<dyn OnCancel>, token: u64) -> Self;
+}
+
+impl CompletionExt for Completion {
+    fn on_cancel(mut self, owner: Arc<dyn OnCancel>, token: u64) -> Self {
+        self.on_cancel = Some((owner, token));
+        self
     }
 }
 
@@ -135,17 +143,18 @@ impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Completion")
             .field("event", &self.event)
-            .field("timeout", &self.timeout)
+            .field("timeout", &self.deadline.timeout())
             .finish_non_exhaustive()
     }
 }
 
-/// Whether `event` is complete. It fails once `timeout` has passed since `start`.
-fn poll_until(event: &Event, start: Instant, timeout: Duration, release: Release) -> Result<bool> {
-    match event.poll(release)? {
-        false if start.elapsed() >= timeout => event.expire(timeout, release).map(|()| true),
-        is_complete => Ok(is_complete),
+/// Whether `event` is complete. It fails once `deadline` has passed.
+fn poll_until(event: &Event, deadline: Deadline, release: Release) -> Result<bool> {
+    let is_complete = event.poll(release)?;
+    if !is_complete && deadline.passed() {
+        return event.expire(deadline.timeout(), release).map(|()| true);
     }
+    Ok(is_complete)
 }
 
 impl IntoFuture for Event {
@@ -154,9 +163,8 @@ impl IntoFuture for Event {
 
     fn into_future(self) -> Completion {
         Completion {
-            timeout: self.timeout(),
+            deadline: Deadline::after(self.timeout()),
             event: self,
-            start: Instant::now(),
             waiter: None,
             on_cancel: None,
             is_taken: AtomicBool::new(false),
@@ -186,8 +194,8 @@ impl Future for Completion {
 impl Waiter {
     /// Wakes the future if its wait is over, and says whether it is.
     pub(crate) fn poll(&self) -> bool {
-        let outcome = match poll_until(&self.event, self.start, self.timeout, Release::Background) {
-            Ok(false) => match self.group.as_ref().map(Group::check) {
+        let outcome = match poll_until(&self.event, self.deadline, Release::Background) {
+            Ok(false) => match self.cancel.as_ref().map(CancelToken::check) {
                 Some(failed @ Err(_)) => failed,
                 _ => return false,
             },
@@ -195,8 +203,7 @@ impl Waiter {
         };
         let state = std::mem::replace(&mut *self.state.lock(), State::Ready(outcome));
         if let State::Pending(waker) = state {
-            // Other futures depend on this thread, whatever one executor's waker does.
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
+            wake(waker);
         }
         true
     }

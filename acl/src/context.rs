@@ -1,14 +1,9 @@
-//! Contexts: what one failed task takes down, and so what recovery replaces.
+//! Contexts. One failed task fails its whole context, so recovery replaces the context.
 //!
 //! Work runs in the device's default context, which other libraries share, until that fails. Later
-//! streams and communicators go to a new one. Memory belongs to the device, and outlasts them all.
+//! streams and communicators go to a new one. Memory belongs to the device, and outlives them all.
 
-use std::{
-    fmt,
-    marker::PhantomData,
-    ptr,
-    sync::{Arc, OnceLock},
-};
+use std::{fmt, marker::PhantomData, ptr, sync::Arc, time::Duration};
 
 use cann_sys::Api;
 use once_cell::sync::OnceCell;
@@ -16,19 +11,19 @@ use parking_lot::Mutex;
 
 use crate::{
     Chip, Device, Error, ErrorKind, Result,
-    device::{Handle, log_failure},
     event::RawEvent,
+    internal::{Deadline, FirstError, RawHandle, log_failure, prelude::*, run_detached},
     status::vendor_message,
-    stream::Signal,
+    stream::Waitable,
     unseen::{self, quietly},
 };
 
 /// An `aclrtContext`. Whatever was made in it holds a share, so it is destroyed last.
 pub struct Context {
     device: Device,
-    handle: Handle,
+    handle: RawHandle,
     is_default: bool,
-    failure: OnceLock<Error>,
+    failure: FirstError,
 }
 
 /// A device's long-lived contexts.
@@ -43,10 +38,9 @@ pub(crate) struct Contexts {
 }
 
 impl Device {
-    /// The context that `aclrtSetDevice` selects. Memory calls work in it even after it has failed.
-    #[doc(hidden)]
+    /// See [`Context::default_of`].
     #[inline]
-    pub fn default_context(self) -> Result<&'static Arc<Context>> {
+    pub(crate) fn default_context(self) -> Result<&'static Arc<Context>> {
         let open = || {
             let id = self.c_id();
             // SAFETY: the index is below the device count.
@@ -89,39 +83,41 @@ impl Device {
         }
         let default = self.default_context()?;
         // After one fault, a 310P's waits may give up with success in every context.
-        let is_spoiled = self.chip() == Some(Chip::Ascend310P) && default.failure.get().is_some();
-        if is_spoiled {
+        let needs_reset = self.chip() == Some(Chip::Ascend310P) && default.failure.get().is_some();
+        if needs_reset {
             context = default.clone();
         }
         context.probe().map_err(|cause| {
             let error = cause
                 .poisons_with("the device has failed, and only a reset helps: restart the process");
-            self.blame(error.with_kind(ErrorKind::Unavailable))
+            self.tag_error(error.with_kind(ErrorKind::Unavailable))
         })?;
         Ok(context)
     }
 
     /// Whether the calling thread has no context, or this device's default one.
-    pub(crate) fn has_thread_to_itself(self) -> bool {
+    pub(crate) fn is_current_or_none(self) -> bool {
         let default = self.0.contexts.default.get();
         current(self.api()).is_none_or(|found| default.is_some_and(|ours| ours.handle == found))
     }
 }
 
-#[doc(hidden)]
-impl Device {
+impl Context {
+    /// The one that `aclrtSetDevice` selects. Memory calls work in it even after it has failed.
+    pub fn default_of(device: Device) -> Result<&'static Arc<Self>> {
+        device.default_context()
+    }
+
     /// A working context for a new stream or communicator.
-    pub fn working_context(self) -> Result<Arc<Context>> {
-        self.working(|| self.compute_context())
+    pub fn for_compute(device: Device) -> Result<Arc<Self>> {
+        device.working(|| device.compute_context())
     }
 
     /// A working context for the communicator of a new link.
-    pub fn link_context(self) -> Result<Arc<Context>> {
-        self.working(|| self.renew(&mut self.0.contexts.links.lock()))
+    pub fn for_links(device: Device) -> Result<Arc<Self>> {
+        device.working(|| device.renew(&mut device.0.contexts.links.lock()))
     }
-}
 
-impl Context {
     /// Takes the context that `select` makes current.
     fn open(
         device: Device,
@@ -134,12 +130,12 @@ impl Context {
         // SAFETY: `raw` is valid for a write.
         let opened =
             select(api).and_then(|()| unsafe { call!(api, aclrtGetCurrentContext(&mut raw)) });
-        opened.map_err(|error| device.blame(error))?;
+        opened.map_err(|error| device.tag_error(error))?;
         Ok(Arc::new(Self {
             device,
-            handle: Handle::new(raw),
+            handle: RawHandle::new(raw),
             is_default,
-            failure: OnceLock::new(),
+            failure: FirstError::default(),
         }))
     }
 
@@ -165,12 +161,27 @@ impl Context {
             };
             f()
         };
-        run().map_err(|error| self.device.blame(error))
+        run().map_err(|error| self.device.tag_error(error))
     }
 
-    fn select(&self, found: Option<Handle>) -> Result<Restore> {
+    /// Makes a call that may block, such as an init, with this context current. The caller waits
+    /// for `timeout` at most: see [`run_detached`].
+    pub fn detached<R: Send + 'static>(
+        self: &Arc<Self>,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let context = self.clone();
+        let call = move || context.enter(call);
+        run_detached(what, Deadline::after(timeout), || Ok(()), call)
+            .map_err(|error| self.device.tag_error(error))
+    }
+
+    fn select(&self, found: Option<RawHandle>) -> Result<Restore> {
         let restore = Restore::new(self.device, found);
-        // SAFETY: the context lives as long as `self`. Our count on a default one is never given up.
+        // SAFETY: the context lives as long as `self`. Our count on a default one is never given
+        // up.
         unsafe { call!(self.device.api(), aclrtSetCurrentContext(self.handle.raw())) }?;
         Ok(restore)
     }
@@ -190,18 +201,18 @@ impl Context {
     /// since the vendor gives its message only once.
     pub(crate) fn probe_after(self: &Arc<Self>, error: Option<&Error>) -> Result<()> {
         if self.failure.get().is_none()
-            && let Some(found) = unseen::probing(self.device, || self.ask())
+            && let Some(found) = unseen::probing(self.device, || self.ask_vendor())
         {
             let error = error.filter(|error| error.code() == found.code());
-            let cause = self.failure.get_or_init(|| error.cloned().unwrap_or(found));
+            let cause = self.failure.set(error.unwrap_or(&found));
             quietly(|| self.fail_streams(cause));
         }
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        self.failure.check()
     }
 
-    /// An event that was never recorded can only fail for its context's sake. Two different calls
-    /// must agree, because a wrong verdict would end all work in the context.
-    fn ask(self: &Arc<Self>) -> Option<Error> {
+    /// The context's failure, by the vendor. An event that was never recorded fails only if its
+    /// context has. Two different calls must agree, because a wrong verdict would end all its work.
+    fn ask_vendor(self: &Arc<Self>) -> Option<Error> {
         let ask = || {
             let event = RawEvent::new(self, false)?;
             Ok(event
@@ -210,7 +221,7 @@ impl Context {
                 .filter(|_| event.synchronize(1).is_err()))
         };
         let found = self.enter(ask).ok()??;
-        Some(self.device.blame(found))
+        Some(self.device.tag_error(found))
     }
 }
 
@@ -238,26 +249,26 @@ impl fmt::Debug for Context {
 }
 
 #[inline]
-fn current(api: &Api) -> Option<Handle> {
+fn current(api: &Api) -> Option<RawHandle> {
     let mut context = ptr::null_mut();
     // SAFETY: `context` is valid for a write.
     if unsafe { api.aclrtGetCurrentContext?(&mut context) } != 0 {
         vendor_message(api);
         return None;
     }
-    (!context.is_null()).then(|| Handle::new(context))
+    (!context.is_null()).then(|| RawHandle::new(context))
 }
 
 /// Puts back the context that a thread had. One that had none is left with the device's default
 /// context, since any other may be destroyed.
 struct Restore {
     api: &'static Api,
-    context: Option<Handle>,
+    context: Option<RawHandle>,
     _thread: PhantomData<*const ()>,
 }
 
 impl Restore {
-    fn new(device: Device, found: Option<Handle>) -> Self {
+    fn new(device: Device, found: Option<RawHandle>) -> Self {
         let default = || Some(device.0.contexts.default.get()?.handle);
         Self {
             api: device.api(),

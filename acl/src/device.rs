@@ -1,7 +1,6 @@
 //! Devices, and selecting one on the calling thread.
 
 use std::{
-    ffi::c_void,
     fmt,
     hash::{Hash, Hasher},
     ptr,
@@ -12,27 +11,13 @@ use cann_sys::{Api, aclrtMemAttr};
 
 use crate::{
     Chip, Error, ErrorKind, LogicalId, PhysicalId, Result, Runtime,
+    capture::Captures,
     context::Contexts,
-    graph::Captures,
+    hccl_threads::Threads,
+    internal::prelude::*,
     poller::Poller,
     stream::{Releaser, Streams},
-    threads::Threads,
 };
-
-/// A vendor handle, which any thread may pass to the vendor's calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Handle(usize);
-
-impl Handle {
-    pub(crate) fn new(raw: *mut c_void) -> Self {
-        Self(raw.expose_provenance())
-    }
-
-    #[inline]
-    pub(crate) fn raw(self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-}
 
 pub(crate) struct DeviceState {
     api: &'static Api,
@@ -131,7 +116,7 @@ impl Device {
                 aclrtGetPhyDevIdByLogicDevId(self.c_id(), &mut id)
             )
         }
-        .map_err(|error| self.blame(error))?;
+        .map_err(|error| self.tag_error(error))?;
         Ok(PhysicalId(id.cast_unsigned()))
     }
 
@@ -143,7 +128,8 @@ impl Device {
     /// How much memory is free.
     #[doc(alias = "aclrtGetMemInfo")]
     pub fn memory_info(self) -> Result<MemoryInfo> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         let kind = aclrtMemAttr::ACL_HBM_MEM;
         // SAFETY: both outputs are valid for writes.
         self.with_default_context(|| unsafe {
@@ -167,30 +153,66 @@ impl Device {
 
     /// Adds the device to an error that is on its way to the program.
     #[cold]
-    pub(crate) fn blame(self, error: Error) -> Error {
+    pub(crate) fn tag_error(self, error: Error) -> Error {
         error.on_device(self.logical_id()).seen()
     }
 
     pub(crate) fn c_id(self) -> i32 {
         self.0.index as i32
     }
+}
 
-    #[doc(hidden)]
+/// What `hccl` and `lccl` need of a device.
+pub trait DeviceExt: Copy {
+    /// The table of C functions.
+    fn api(self) -> &'static Api;
+
+    /// The deadline of a wait for which no other has been set.
+    fn default_timeout(self) -> Duration;
+
+    /// Makes a short HCCL call that enqueues nothing, as HCCL's rules for threads require.
+    fn hccl_call<R: Send>(
+        self,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send,
+    ) -> Result<R>;
+
+    /// [`Context::detached`], in the context of new work.
+    fn detached<R: Send + 'static>(
+        self,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send + 'static,
+    ) -> Result<R>;
+}
+
+impl DeviceExt for Device {
     #[inline]
-    pub fn api(self) -> &'static Api {
+    fn api(self) -> &'static Api {
         self.0.api
     }
 
-    #[doc(hidden)]
-    pub fn default_timeout(self) -> Duration {
+    fn default_timeout(self) -> Duration {
         self.0.timeout
     }
-}
 
-/// For failures in a destructor, which has nobody to return them to.
-pub(crate) fn log_failure(what: &str, outcome: Result<()>) {
-    if let Err(error) = outcome {
-        tracing::warn!("{what}: {error}");
+    fn hccl_call<R: Send>(
+        self,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send,
+    ) -> Result<R> {
+        let here = self.claim_thread();
+        let context = self.default_context()?;
+        context.enter(|| self.exclusively(context, here, timeout, call))
+    }
+
+    fn detached<R: Send + 'static>(
+        self,
+        what: &'static str,
+        timeout: Duration,
+        call: impl FnOnce() -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        self.compute_context()?.detached(what, timeout, call)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use cann_sys::HcclDataType;
 use half::{bf16, f16};
 
-use crate::Error;
+use crate::{Error, internal::prelude::*};
 
 mod sealed {
     pub trait Sealed {}
@@ -52,6 +52,12 @@ byte_floats! {
     HiF8;
 }
 
+/// What `hccl` and `lccl` need of an element type.
+pub trait DataTypeExt {
+    /// HCCL's number for it.
+    fn to_c(self) -> HcclDataType;
+}
+
 macro_rules! data_types {
     ($($variant:ident: $rust:ty = $c:ident, $name:literal $(| $alias:literal)*;)*) => {
         /// An element type, as a value. It parses from its Rust name, or from hccl_test's or
@@ -73,10 +79,11 @@ macro_rules! data_types {
                     $(Self::$variant => size_of::<$rust>(),)*
                 }
             }
+        }
 
-            #[doc(hidden)]
+        impl DataTypeExt for DataType {
             #[inline]
-            pub const fn to_c(self) -> HcclDataType {
+            fn to_c(self) -> HcclDataType {
                 match self {
                     $(Self::$variant => HcclDataType::$c,)*
                 }

@@ -130,63 +130,125 @@ impl Error {
     }
 }
 
-/// Builders for the crates of this workspace. The innermost context wins, as it is the most exact.
-#[doc(hidden)]
-impl Error {
+/// Builders for our own crates. A detail that is already set stays, since the first is the most
+/// exact.
+pub trait ErrorExt: Sized {
+    /// A wrong argument, file or variable.
+    fn invalid(message: impl Into<String>) -> Self;
+
+    /// An operating-system failure while doing `what`, such as "reading ranks.json".
+    fn io(what: impl fmt::Display, error: std::io::Error) -> Self;
+
+    /// A caught panic.
+    fn panicked(payload: &(dyn Any + Send)) -> Self;
+
+    /// A failure that the program has asked for, and so knows of.
+    fn intended(message: impl Into<String>) -> Self;
+
+    /// Names the C function or the method.
+    fn in_call(self, call: &'static str) -> Self;
+
+    /// Names the rank.
+    fn on_rank(self, rank: usize) -> Self;
+
+    /// Names the device.
+    fn on_device(self, device: LogicalId) -> Self;
+
+    /// Replaces the vendor's code and message.
+    fn with_code(self, code: i32, vendor_message: Option<String>) -> Self;
+
+    /// Replaces the kind.
+    fn with_kind(self, kind: ErrorKind) -> Self;
+
+    /// Appends a remedy to the message.
+    fn with_hint(self, hint: impl fmt::Display) -> Self;
+
+    /// The error of a later call on `what`, which this failure has made unusable.
+    fn poisons(&self, what: &str) -> Self;
+
+    /// Notes that the program is about to be given it, unless the caller runs quietly.
+    fn seen(self) -> Self;
+
+    /// Whether the program has been given it, or an error that quotes it.
+    fn is_seen(&self) -> bool;
+}
+
+impl ErrorExt for Error {
     #[cold]
-    pub fn invalid(message: impl Into<String>) -> Self {
+    fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// An operating-system failure while doing `what`, such as "reading ranks.json".
     #[cold]
-    pub fn io(what: impl fmt::Display, error: std::io::Error) -> Self {
+    fn io(what: impl fmt::Display, error: std::io::Error) -> Self {
         let mut this = Self::new(ErrorKind::Io, format!("{what}: {error}"));
         this.0.other = Some(Arc::new(error));
         this
     }
 
-    /// A caught panic.
     #[cold]
-    pub fn panicked(payload: &(dyn Any + Send)) -> Self {
+    fn panicked(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied());
         let message = format!("panicked: {}", text.unwrap_or("with no message"));
         Self::new(ErrorKind::Panic, message)
     }
 
-    pub fn in_call(mut self, call: &'static str) -> Self {
+    fn intended(message: impl Into<String>) -> Self {
+        let error = Self::new(ErrorKind::Poisoned, message);
+        error.0.seen.store(true, SeqCst);
+        error
+    }
+
+    fn in_call(mut self, call: &'static str) -> Self {
         self.0.call.get_or_insert(call);
         self
     }
 
-    pub fn on_rank(mut self, rank: usize) -> Self {
+    fn on_rank(mut self, rank: usize) -> Self {
         self.0.rank.get_or_insert(rank);
         self
     }
 
-    pub fn on_device(mut self, device: LogicalId) -> Self {
+    fn on_device(mut self, device: LogicalId) -> Self {
         self.0.device.get_or_insert(device);
         self
     }
 
-    pub fn with_code(mut self, code: i32, vendor_message: Option<String>) -> Self {
+    fn with_code(mut self, code: i32, vendor_message: Option<String>) -> Self {
         self.0.code = Some(code);
         self.0.vendor_message = vendor_message;
         self
     }
 
-    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+    fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self
     }
 
-    /// The error of a later call on `what`, which this failure has made unusable.
+    fn with_hint(mut self, hint: impl fmt::Display) -> Self {
+        self.0.message = format!("{}; {hint}", self.0.message);
+        self
+    }
+
     #[cold]
-    pub fn poisons(&self, what: &str) -> Self {
+    fn poisons(&self, what: &str) -> Self {
         self.poisons_with(&format!("{what} has failed, so drop it and make a new one"))
     }
 
+    fn seen(self) -> Self {
+        if !crate::unseen::is_quiet() {
+            self.0.seen.store(true, SeqCst);
+        }
+        self
+    }
+
+    fn is_seen(&self) -> bool {
+        self.0.seen.load(SeqCst)
+    }
+}
+
+impl Error {
     /// An error that says `message`, and quotes this one as its cause.
     pub(crate) fn poisons_with(&self, message: &str) -> Self {
         let mut quoted = self.clone();
@@ -200,7 +262,7 @@ impl Error {
     }
 
     /// The error of a call on `what`, which this failure has ended: the failure itself if the
-    /// program has not heard of it, and else one that quotes it.
+    /// program has not been given it yet, and else one that quotes it.
     #[cold]
     pub(crate) fn report(&self, what: &str) -> Self {
         if self.is_seen() {
@@ -210,57 +272,39 @@ impl Error {
         }
     }
 
-    /// A failure that the program has asked for, and so knows of.
-    pub fn intended(message: impl Into<String>) -> Self {
-        let error = Self::new(ErrorKind::Poisoned, message);
-        error.0.seen.store(true, SeqCst);
-        error
-    }
-
-    /// Notes that the program is about to be given it, unless the caller runs quietly.
-    pub fn seen(self) -> Self {
-        if !crate::unseen::is_quiet() {
-            self.0.seen.store(true, SeqCst);
-        }
-        self
-    }
-
-    pub fn is_seen(&self) -> bool {
-        self.0.seen.load(SeqCst)
-    }
-
     pub(crate) fn has_same_cause(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.seen, &other.0.seen)
     }
 
-    /// Whether a call was turned down before it queued anything.
+    /// Whether a call was refused before it queued anything.
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(
             self.0.kind,
             ErrorKind::InvalidInput | ErrorKind::Unsupported
         )
     }
+}
 
-    /// Appends a remedy to the message.
-    pub fn with_hint(mut self, hint: impl fmt::Display) -> Self {
-        self.0.message = format!("{}; {hint}", self.0.message);
-        self
+/// Logs a failure that nobody can be given, as in a destructor.
+pub fn log_failure(what: &str, outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!("{what}: {error}");
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let inner = &*self.0;
-        let place = match (inner.rank, inner.device) {
+        let location = match (inner.rank, inner.device) {
             (Some(rank), Some(device)) => Some(format!("rank {rank} (device {device})")),
             (Some(rank), None) => Some(format!("rank {rank}")),
             (None, Some(device)) => Some(format!("device {device}")),
             (None, None) => None,
         };
-        match (inner.call, place) {
-            (Some(call), Some(place)) => write!(f, "{call} on {place}: ")?,
+        match (inner.call, location) {
+            (Some(call), Some(location)) => write!(f, "{call} on {location}: ")?,
             (Some(call), None) => write!(f, "{call}: ")?,
-            (None, Some(place)) => write!(f, "{place}: ")?,
+            (None, Some(location)) => write!(f, "{location}: ")?,
             (None, None) => {}
         }
         f.write_str(&inner.message)?;

@@ -1,22 +1,15 @@
 //! Events: points in a stream that the host or another stream can wait for.
 
-use std::{
-    ffi::c_void,
-    fmt, ptr,
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
 
 use cann_sys::{ACL_EVENT_SYNC, ACL_EVENT_TIME_LINE, aclrtEventRecordedStatus};
-
 use parking_lot::Mutex;
 
 use crate::{
     Device, Error, Result, Stream,
     context::Context,
-    device::{Handle, log_failure},
-    stream::{Core, Release, Signal, Slot},
+    internal::{Deadline, RawHandle, log_failure, prelude::*},
+    stream::{Core, LockedQueue, Release, Waitable},
     unseen::quietly,
 };
 
@@ -37,11 +30,11 @@ struct Inner {
 /// An `aclrtEvent`.
 pub(crate) struct RawEvent {
     context: Arc<Context>,
-    handle: Handle,
+    handle: RawHandle,
     timed: bool,
     /// The address of the stream of its last recording, and the epoch there. It is held during a
     /// recording.
-    place: Mutex<Option<(usize, u64)>>,
+    position: Mutex<Option<(usize, u64)>>,
 }
 
 impl RawEvent {
@@ -59,39 +52,43 @@ impl RawEvent {
         }?;
         Ok(Arc::new(Self {
             context: context.clone(),
-            handle: Handle::new(raw),
+            handle: RawHandle::new(raw),
             timed,
-            place: Mutex::new(None),
+            position: Mutex::new(None),
         }))
     }
 
     /// The epoch that it now closes, if that is one of `stream`.
     pub(crate) fn epoch_on(&self, stream: &Core) -> Option<u64> {
-        let (address, epoch) = (*self.place.try_lock()?)?;
+        let (address, epoch) = (*self.position.try_lock()?)?;
         (address == ptr::from_ref(stream).addr()).then_some(epoch)
     }
 }
 
 impl Drop for RawEvent {
     fn drop(&mut self) {
-        let (api, raw) = (self.context.device().api(), self.handle.raw());
-        // SAFETY: the event is ours. The vendor defers this until queued records and waits have run.
+        let api = self.context.device().api();
+        let raw = self.handle.raw();
+        // SAFETY: the event is ours. The vendor defers this until queued records and waits have
+        // run.
         let destroy = || unsafe { call!(api, aclrtDestroyEvent(raw)) };
         log_failure("destroying an event", self.context.enter(destroy));
     }
 }
 
-impl Signal for RawEvent {
+impl Waitable for RawEvent {
     const CHECKS_AFTER_WAITING: bool = false;
 
     fn synchronize(&self, milliseconds: i32) -> Result<()> {
-        let (api, raw) = (self.context.device().api(), self.handle.raw());
+        let api = self.context.device().api();
+        let raw = self.handle.raw();
         // SAFETY: the event lives as long as `self`.
         unsafe { call!(api, aclrtSynchronizeEventWithTimeout(raw, milliseconds)) }
     }
 
     fn query(&self) -> Result<bool> {
-        let (api, raw) = (self.context.device().api(), self.handle.raw());
+        let api = self.context.device().api();
+        let raw = self.handle.raw();
         let mut status = aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY;
         // SAFETY: the event lives as long as `self`, and `status` is valid for a write.
         unsafe { call!(api, aclrtQueryEventStatus(raw, &mut status)) }?;
@@ -99,7 +96,7 @@ impl Signal for RawEvent {
     }
 }
 
-impl Slot<'_> {
+impl LockedQueue<'_> {
     pub(crate) fn record(&mut self, timed: bool) -> Result<Event> {
         let raw = RawEvent::new(&self.core().context, timed)?;
         let epoch = self.record_raw(&raw)?;
@@ -126,7 +123,7 @@ impl Slot<'_> {
     }
 
     fn record_raw(&mut self, raw: &Arc<RawEvent>) -> Result<Option<u64>> {
-        let mut place = raw.place.lock();
+        let mut position = raw.position.lock();
         let api = raw.context.device().api();
         // SAFETY: both handles are alive, and belong to the current context.
         unsafe { call!(api, aclrtRecordEvent(raw.handle.raw(), self.raw())) }?;
@@ -136,7 +133,7 @@ impl Slot<'_> {
         } else {
             Some(self.close_epoch())
         };
-        *place = epoch.map(|epoch| (Arc::as_ptr(self.core()).addr(), epoch));
+        *position = epoch.map(|epoch| (Arc::as_ptr(self.core()).addr(), epoch));
         Ok(epoch)
     }
 
@@ -149,14 +146,14 @@ impl Slot<'_> {
             )));
         }
         if !Arc::ptr_eq(&core.context, &self.core().context) {
-            // A failed context takes no relay's work, and a complete event needs none.
-            let is_needless = || event.is_known_complete() && core.context.failure().is_some();
+            // A relay cannot run in a failed context, but a complete event needs no wait.
+            let can_skip = || event.is_known_complete() && core.context.failure().is_some();
             event.pending()?;
-            if is_needless() {
+            if can_skip() {
                 return Ok(());
             }
             return match quietly(|| self.wait_through_relay(event, &core.context)) {
-                Err(_) if is_needless() => Ok(()),
+                Err(_) if can_skip() => Ok(()),
                 outcome => outcome,
             };
         }
@@ -178,18 +175,18 @@ impl Stream {
     /// Records an event behind the work so far.
     #[doc(alias = "aclrtRecordEvent")]
     pub fn record(&self) -> Result<Event> {
-        self.core.slot(|slot| slot.record(false))
+        self.core.with_queue(|queue| queue.record(false))
     }
 
     /// Like [`record`](Self::record), with the time that [`Event::elapsed_since`] needs.
     pub fn record_timed(&self) -> Result<Event> {
-        self.core.slot(|slot| slot.record(true))
+        self.core.with_queue(|queue| queue.record(true))
     }
 
     /// Moves `event` behind the work so far. It allocates nothing unless `event` has clones, which
     /// keep their old meaning, as do waits that are already queued.
     pub fn record_into(&self, event: &mut Event) -> Result<()> {
-        self.core.slot(|slot| slot.record_into(event))
+        self.core.with_queue(|queue| queue.record_into(event))
     }
 
     /// Makes later work on this stream wait for `event`, of the same device. It does not block.
@@ -197,7 +194,7 @@ impl Stream {
     /// If the work before the event fails, this stream's later work never runs, and fails too.
     #[doc(alias = "aclrtStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        self.core.slot(|slot| slot.wait_event(event))
+        self.core.with_queue(|queue| queue.wait_event(event))
     }
 }
 
@@ -219,10 +216,10 @@ impl Event {
     /// Like [`synchronize`](Self::synchronize), with a deadline of its own.
     #[doc(alias = "aclrtSynchronizeEventWithTimeout")]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
-        let left = self.ask(None, |core, epoch, raw| {
+        let unfinished = self.ask(None, |core, epoch, raw| {
             core.wait_by_blocking(epoch, raw, timeout)
         })?;
-        left.map_or(Ok(()), |left| self.wait_by_polling(left, timeout))
+        unfinished.map_or(Ok(()), |deadline| self.wait_by_polling(deadline))
     }
 
     /// Waits for both events, and gives the device's time from `start` to this one.
@@ -236,7 +233,8 @@ impl Event {
         }
         start.synchronize()?;
         self.synchronize()?;
-        let (api, mut elapsed) = (self.device().api(), 0.0);
+        let api = self.device().api();
+        let mut elapsed = 0.0;
         // SAFETY: both events are alive, and `elapsed` is valid for a write.
         self.0.core.context.enter(|| unsafe {
             call!(
@@ -259,20 +257,6 @@ impl Event {
         self.0.raw.handle.raw()
     }
 
-    /// Whether the work before it is known to have succeeded. It asks the vendor nothing.
-    #[doc(hidden)]
-    pub fn is_known_complete(&self) -> bool {
-        self.0
-            .epoch
-            .is_some_and(|epoch| self.0.core.has_confirmed(epoch))
-    }
-
-    /// Whether a clone of it exists.
-    #[doc(hidden)]
-    pub fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
-    }
-
     /// Its epoch, unless that is known to have succeeded.
     fn pending(&self) -> Result<Option<u64>> {
         match self.0.epoch {
@@ -285,14 +269,17 @@ impl Event {
         }
     }
 
-    /// Runs `f` in the event's context, unless the answer is known to be `complete`.
+    /// Runs `f` in the event's context. If the event is known to be complete, gives `complete`.
     fn ask<R>(
         &self,
         complete: R,
         f: impl FnOnce(&Arc<Core>, u64, &RawEvent) -> Result<R>,
     ) -> Result<R> {
         let Inner { raw, core, .. } = &*self.0;
-        match self.pending().map_err(|error| core.device.blame(error))? {
+        match self
+            .pending()
+            .map_err(|error| core.device.tag_error(error))?
+        {
             None => Ok(complete),
             Some(epoch) => core.context.enter(|| f(core, epoch, raw)),
         }
@@ -302,9 +289,9 @@ impl Event {
         self.ask(true, |core, epoch, raw| core.poll(epoch, raw, release))
     }
 
-    pub(crate) fn wait_by_polling(&self, left: Duration, timeout: Duration) -> Result<()> {
+    pub(crate) fn wait_by_polling(&self, deadline: Deadline) -> Result<()> {
         self.ask((), |core, epoch, raw| {
-            core.wait_by_polling(epoch, raw, left, timeout)
+            core.wait_by_polling(epoch, raw, deadline)
         })
     }
 
@@ -327,15 +314,35 @@ impl Event {
         Arc::ptr_eq(&self.0.core, core)
     }
 
-    /// Waits for a while, and takes no offence if the event stays incomplete.
-    pub(crate) fn completes_within(&self, patience: Duration) -> bool {
-        let start = Instant::now();
+    /// Waits until `deadline`. Unlike other waits, it poisons nothing if the event stays
+    /// incomplete.
+    pub(crate) fn completes_by(&self, deadline: Deadline) -> bool {
         loop {
             match quietly(|| self.query()) {
-                Ok(false) if start.elapsed() < patience => thread::sleep(Duration::from_millis(1)),
+                Ok(false) if deadline.pause(Duration::from_millis(1)) => {}
                 outcome => return matches!(outcome, Ok(true)),
             }
         }
+    }
+}
+
+/// What `hccl` needs of an event.
+pub trait EventExt {
+    /// Whether the work before it is known to have succeeded. It asks the vendor nothing.
+    fn is_known_complete(&self) -> bool;
+
+    /// Whether a clone of it exists.
+    fn is_shared(&self) -> bool;
+}
+
+impl EventExt for Event {
+    fn is_known_complete(&self) -> bool {
+        let Inner { core, epoch, .. } = &*self.0;
+        epoch.is_some_and(|epoch| core.has_confirmed(epoch))
+    }
+
+    fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 

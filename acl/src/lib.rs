@@ -19,35 +19,37 @@
 mod status;
 
 mod backend;
+mod capture;
 mod chip;
+mod comm_health;
+mod comm_state;
 mod completion;
 mod context;
 mod device;
 mod element;
-mod endpoint;
 mod error;
 mod event;
 mod graph;
-mod group;
-mod health;
+mod hccl_threads;
 mod ids;
+#[doc(hidden)]
+pub mod internal;
 mod memory;
 mod poller;
-mod ranks;
 mod runtime;
 mod stream;
 pub mod testing;
-mod threads;
 mod unseen;
 
 pub use backend::{Backend, RuntimeConfig};
+pub use capture::CaptureId;
 pub use chip::Chip;
 pub use completion::Completion;
 pub use device::{Device, MemoryInfo};
 pub use element::{DataType, Dyn, Element, ElementOrDyn, F8E4M3, F8E5M2, F8E8M0, HiF8};
 pub use error::{Error, ErrorKind, Result};
 pub use event::Event;
-pub use graph::{CaptureId, Graph};
+pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use ids::{LogicalId, PhysicalId};
 pub use memory::{
@@ -56,17 +58,3 @@ pub use memory::{
 };
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};
-
-/// What `hccl` and `lccl` build on. No part of the public API: it changes without notice.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::completion::Cancel;
-    pub use crate::context::Context;
-    pub use crate::endpoint::{Endpoint, Resource};
-    pub use crate::group::{Ambient, Group};
-    pub use crate::memory::Span;
-    pub use crate::ranks::run_ranks;
-    pub use crate::status::{Status, missing};
-    pub use crate::threads::InitGuard;
-    pub use crate::unseen::quietly;
-}

@@ -7,6 +7,7 @@ use once_cell::sync::OnceCell;
 
 use crate::{
     Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable, device::DeviceState,
+    internal::prelude::*,
 };
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -191,23 +192,35 @@ impl Runtime {
             Feature::Lccl => self.lcal_api().is_ok_and(|api| api.LcclAllReduce.is_some()),
         }
     }
+
+    /// The table of C functions that is in use, for vendor calls of your own. A function that the
+    /// install lacks is `None`. The calls go to the mock when the library's do.
+    pub fn api(&self) -> &'static Api {
+        self.api
+    }
 }
 
-#[doc(hidden)]
-impl Runtime {
-    /// What [`timeout`](Self::timeout) gives or would give, without loading anything.
-    pub fn expected_timeout() -> Result<Duration> {
+/// What `hccl` and `lccl` need of the runtime.
+pub trait RuntimeExt {
+    /// What [`Runtime::timeout`] gives or would give, without loading anything.
+    fn expected_timeout() -> Result<Duration>;
+
+    /// The table with libhccd's functions, which the first call loads.
+    fn hccd_api(&self) -> Result<&Api>;
+
+    /// The table with LCCL's functions, which the first call loads.
+    fn lcal_api(&self) -> Result<&Api>;
+}
+
+impl RuntimeExt for Runtime {
+    fn expected_timeout() -> Result<Duration> {
         Self::loaded().map_or_else(
             || RuntimeConfig::new().timeout(),
             |runtime| Ok(runtime.timeout),
         )
     }
 
-    pub fn api(&self) -> &'static Api {
-        self.api
-    }
-
-    pub fn hccd_api(&self) -> Result<&Api> {
+    fn hccd_api(&self) -> Result<&Api> {
         let Some(cann) = &self.cann else {
             return Ok(self.api);
         };
@@ -215,7 +228,7 @@ impl Runtime {
         Ok(&loaded.map_err(unavailable)?.api)
     }
 
-    pub fn lcal_api(&self) -> Result<&Api> {
+    fn lcal_api(&self) -> Result<&Api> {
         if self.cann.is_none() {
             return Ok(self.api);
         }

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use cann_sys::{Api, HcclResult};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, internal::prelude::*};
 
 /// `call!(api, name(args))` gives a `Result<()>`. Like the call itself, it needs an `unsafe` block.
 #[doc(hidden)]

@@ -3,7 +3,7 @@
 //! They work on the built-in mock and on its `.so` files alike.
 
 use std::{
-    ffi::{CStr, CString, c_char, c_void},
+    ffi::{CString, c_void},
     fmt::Display,
     marker::PhantomData,
     panic::{self, AssertUnwindSafe},
@@ -14,8 +14,8 @@ use cann_sys::{Api, hcclMockAccess};
 use parking_lot::Mutex;
 
 use crate::{
-    DataType, Element, Error, ErrorKind, Operand, Result, Runtime, Stream, device::log_failure,
-    group::Ambient,
+    DataType, Element, Error, ErrorKind, Operand, Result, Runtime, Stream,
+    internal::{ThreadState, log_failure, prelude::*, trace_hooks},
 };
 
 fn mock_api(what: &str) -> Result<&'static Api> {
@@ -84,8 +84,10 @@ pub fn kernel(
         body: Mutex::new(Box::new(body)),
     });
     stream.enqueue(operands, |raw| {
-        let (name, count) = (c_name.as_ptr(), accesses.len() as u32);
-        let (accesses, user) = (accesses.as_ptr(), Box::into_raw(kernel).cast());
+        let name = c_name.as_ptr();
+        let count = accesses.len() as u32;
+        let accesses = accesses.as_ptr();
+        let user = Box::into_raw(kernel).cast();
         // SAFETY: the stream keeps the ranges, and the mock passes `user` only to `run`, and last
         // and once to `release`.
         unsafe {
@@ -108,7 +110,7 @@ struct Kernel {
 
 #[derive(Debug)]
 struct Shape {
-    /// Its place among the addresses that the mock passes, unless it is empty.
+    /// Its index among the addresses that the mock passes, unless it is empty.
     access: Option<usize>,
     data_type: DataType,
     len: usize,
@@ -195,26 +197,14 @@ impl KernelMemory<'_> {
 
 /// Injects faults until the result is dropped. `spec` is written as `HCCL_MOCK_FAULT` is.
 ///
-/// They strike the calling thread, the ranks that it spawns, and what those make, so tests that
+/// They apply to the calling thread, the ranks that it spawns, and what those make, so tests that
 /// run in parallel do not disturb each other.
 pub fn inject_faults(spec: &str) -> Result<Faults> {
-    let spec = c_string(spec)?;
-    set_faults(Some(&spec))?;
+    mock_api("injected faults")?;
     Ok(Faults {
-        outer: Ambient::replace_faults(Some(spec)),
+        outer: ThreadState::replace_faults(Some(c_string(spec)?))?,
         _thread: PhantomData,
     })
-}
-
-pub(crate) fn set_faults(spec: Option<&CStr>) -> Result<()> {
-    let api = mock_api("injected faults")?;
-    // SAFETY: the call takes a C string or null, and copies it.
-    unsafe {
-        call!(
-            api,
-            hcclMockSetFaults(spec.map_or(ptr::null(), CStr::as_ptr))
-        )
-    }
 }
 
 /// Ends the faults from [`inject_faults`] when it is dropped.
@@ -227,8 +217,8 @@ pub struct Faults {
 
 impl Drop for Faults {
     fn drop(&mut self) {
-        log_failure("ending injected faults", set_faults(self.outer.as_deref()));
-        Ambient::replace_faults(self.outer.take());
+        let restored = ThreadState::replace_faults(self.outer.take());
+        log_failure("ending injected faults", restored.map(drop));
     }
 }
 
@@ -237,19 +227,10 @@ impl Drop for Faults {
 ///
 /// It does nothing on real CANN, or when no trace is recorded.
 pub fn signal(token: impl Display) {
-    declare(token, |api| api.hcclMockTraceSignal);
+    trace_hooks::signal(token);
 }
 
 /// The other half of [`signal`]. Call it after your own channel has delivered.
 pub fn awaited(token: impl Display) {
-    declare(token, |api| api.hcclMockTraceAwait);
-}
-
-fn declare(token: impl Display, call: fn(&Api) -> Option<unsafe extern "C" fn(*const c_char)>) {
-    if let Some(call) = Runtime::loaded().and_then(|runtime| call(runtime.api()))
-        && let Ok(token) = CString::new(token.to_string().replace('\0', "\\0"))
-    {
-        // SAFETY: the call takes a C string, and copies it.
-        unsafe { call(token.as_ptr()) };
-    }
+    trace_hooks::awaited(token);
 }

@@ -1,13 +1,17 @@
 //! Telling the failures that the program has been given from those that only we have met.
 //!
-//! An error counts as seen once [`Device::blame`] has passed it on outside [`quietly`]. The first
-//! call to meet an unseen failure returns it as it is, and `spawn` fails for one that stays unseen.
+//! An error counts as seen once [`Device::tag_error`] has passed it on outside [`quietly`]. The
+//! first call to meet an unseen failure returns it as it is, and `spawn` fails for one that stays
+//! unseen.
 
 use std::{cell::Cell, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{Device, Error};
+use crate::{
+    Device, Error,
+    internal::{prelude::*, trace_hooks},
+};
 
 thread_local! {
     static QUIET: Cell<bool> = const { Cell::new(false) };
@@ -31,19 +35,9 @@ pub(crate) fn is_quiet() -> bool {
     QUIET.get()
 }
 
-/// Runs vendor queries that only look for a failure. The mock's trace leaves them out, or they
-/// would pass for waits of the program, and hide its races.
+/// Runs vendor queries that only look for a failure, and that the program has not asked for.
 pub(crate) fn probing<R>(device: Device, f: impl FnOnce() -> R) -> R {
-    let mute = |muted| {
-        if let Some(mute) = device.api().hcclMockTraceMute {
-            // SAFETY: the call takes a number.
-            unsafe { mute(muted) };
-        }
-    };
-    mute(1);
-    let result = quietly(f);
-    mute(0);
-    result
+    trace_hooks::muted(device, || quietly(f))
 }
 
 /// The failures of one rank's work.

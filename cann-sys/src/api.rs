@@ -1,7 +1,9 @@
 //! The table of C functions.
 
-use core::ffi::{CStr, c_char, c_int, c_void};
-use core::ptr::NonNull;
+use core::{
+    ffi::{CStr, c_char, c_int, c_void},
+    ptr::NonNull,
+};
 
 use crate::bindings::*;
 
@@ -75,7 +77,8 @@ impl Api {
     fn runtime_package_version(&self) -> Option<String> {
         let mut package = *b"runtime\0";
         let mut version = [0u8; ACL_PKG_VERSION_MAX_SIZE as usize];
-        // SAFETY: the name ends in NUL, and the vendor writes at most ACL_PKG_VERSION_MAX_SIZE bytes.
+        // SAFETY: the name ends in NUL, and the vendor writes at most ACL_PKG_VERSION_MAX_SIZE
+        // bytes.
         let code = unsafe {
             self.aclsysGetVersionStr?(package.as_mut_ptr().cast(), version.as_mut_ptr().cast())
         };
@@ -84,7 +87,9 @@ impl Api {
     }
 
     fn release_of_api_level(&self) -> Option<String> {
-        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut patch = 0;
         // SAFETY: the three outputs are valid for writes.
         let code = unsafe { self.aclrtGetVersion?(&mut major, &mut minor, &mut patch) };
         let release = match (code, major, minor) {

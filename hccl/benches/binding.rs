@@ -34,7 +34,8 @@ fn main() -> Result<()> {
     let device = Device::new(0)?;
     let comm = Comm::from_root_info(&RootInfo::new(device)?, 0, 8, device, &Config::new())?;
     let stream = device.new_stream()?;
-    let (x, mut y) = (device.alloc::<f32>(COUNT)?, device.alloc::<f32>(COUNT)?);
+    let x = device.alloc::<f32>(COUNT)?;
+    let mut y = device.alloc::<f32>(COUNT)?;
 
     let handles = (x.as_raw(), y.as_raw(), comm.as_raw(), stream.as_raw());
     let (all_reduce, synchronize) = api
@@ -43,10 +44,8 @@ fn main() -> Result<()> {
         .unwrap();
     let raw = || {
         let (x, y, comm, stream) = black_box(handles);
-        let (fp32, sum) = (
-            HcclDataType::HCCL_DATA_TYPE_FP32,
-            HcclReduceOp::HCCL_REDUCE_SUM,
-        );
+        let fp32 = HcclDataType::HCCL_DATA_TYPE_FP32;
+        let sum = HcclReduceOp::HCCL_REDUCE_SUM;
         // SAFETY: this library's call looks at none of its arguments.
         let result = unsafe { all_reduce(x, y, COUNT as u64, fp32, sum, comm, stream) };
         assert_eq!(result.0, 0);

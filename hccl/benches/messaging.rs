@@ -35,9 +35,10 @@ struct End {
 impl End {
     fn bare_trip(&mut self) -> Result {
         for is_ours in [self.is_first, !self.is_first] {
-            match is_ours {
-                true => self.socket.write_all(&self.small)?,
-                false => self.socket.read_exact(&mut self.small)?,
+            if is_ours {
+                self.socket.write_all(&self.small)?
+            } else {
+                self.socket.read_exact(&mut self.small)?
             }
         }
         Ok(())
@@ -56,17 +57,19 @@ impl End {
     }
 
     fn bare_large(&mut self) -> Result {
-        match self.is_first {
-            true => Ok(self.socket.write_all(&self.large)?),
-            false => Ok(self.socket.read_exact(&mut self.large)?),
+        if self.is_first {
+            Ok(self.socket.write_all(&self.large)?)
+        } else {
+            Ok(self.socket.read_exact(&mut self.large)?)
         }
     }
 
     fn large(&mut self) -> Result {
         let buffer = std::mem::take(&mut self.large);
-        self.large = match self.is_first {
-            true => self.endpoint.send(buffer, 1, 1, WAIT)?,
-            false => self.endpoint.probe(0, 1, WAIT)?.recv(buffer)?.wait(WAIT)?,
+        self.large = if self.is_first {
+            self.endpoint.send(buffer, 1, 1, WAIT)?
+        } else {
+            self.endpoint.probe(0, 1, WAIT)?.recv(buffer)?.wait(WAIT)?
         };
         Ok(())
     }
@@ -151,13 +154,12 @@ fn run(socket: TcpStream, endpoint: Endpoint) -> Result<String> {
 }
 
 fn main() -> Result {
-    let (secret, config) = (Secret::waived(), Config::new());
+    let secret = Secret::waived();
+    let config = Config::new();
     let bare = TcpListener::bind("127.0.0.1:0")?;
     let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
-    let (socket, address) = (
-        TcpStream::connect(bare.local_addr()?)?,
-        listener.local_addr(),
-    );
+    let socket = TcpStream::connect(bare.local_addr()?)?;
+    let address = listener.local_addr();
     thread::scope(|scope| {
         let other = scope.spawn(|| run(socket, Endpoint::connect(address, &secret, &config)?));
         println!(

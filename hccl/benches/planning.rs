@@ -1,4 +1,5 @@
-//! The host's time to check, sort, merge and queue 100,000 blocks, against a library that does nothing.
+//! The host's time to check, sort, merge and queue 100,000 blocks, against a library that does
+//! nothing.
 
 #[path = "../tests/overhead/idle.rs"]
 mod idle;
@@ -36,9 +37,12 @@ fn report(what: &str, mut call: impl FnMut() -> Result<()>) -> Result<()> {
 fn main() -> Result<()> {
     idle::load(&[]);
     let [end, _peer] = linked::ends(1, BLOCKS)?;
-    let (link, cache) = (&end.link, &end.cache);
-    let (region, remote) = (link.remote_region("kv")?, link.remote_cache("kv")?);
-    let (from, to) = (shuffled(1), shuffled(2));
+    let link = &end.link;
+    let cache = &end.cache;
+    let region = link.remote_region("kv")?;
+    let remote = link.remote_cache("kv")?;
+    let from = shuffled(1);
+    let to = shuffled(2);
     report("push, blocks in random order", || {
         link.push(cache, &from, &remote, &to)?.wait()
     })?;
@@ -46,7 +50,10 @@ fn main() -> Result<()> {
         link.push(cache, &from, &remote, &from)?.wait()
     })?;
     report("put, extents in random order", || {
-        let extents = (from.iter().zip(&to)).map(|(&from, &to)| Extent::new(from, to, 1));
+        let extents = from
+            .iter()
+            .zip(&to)
+            .map(|(&from, &to)| Extent::new(from, to, 1));
         link.put(&end.memory, &region, extents)?.wait()
     })?;
     report("for scale: sorting as many integers", || {

@@ -7,8 +7,9 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Error, ErrorKind, Result, Secret,
-    net::{Address, Channel, Deadline, Listener, Protocol, connect},
+    net::{Address, Channel, Listener, Protocol, connect},
 };
+use acl::internal::{Deadline, prelude::*};
 
 const PROTOCOL: Protocol = Protocol {
     name: "host group",
@@ -31,13 +32,18 @@ pub struct HostGroup {
 impl HostGroup {
     /// Waits for the `size` ranks that give the same `name`.
     pub fn meet(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        let (deadline, secret) = (Deadline::after(timeout), Secret::waived());
+        let deadline = Deadline::after(timeout);
+        let secret = Secret::waived();
         let address = |rank| Address::Local(format!("hccl-rs/{name}/{rank}"));
-        let same_size = |peer: usize, theirs: usize| match theirs == size {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
-                "rank {peer} expects {theirs} ranks, and rank {rank} expects {size}; make them agree"
-            ))),
+        let same_size = |peer: usize, theirs: usize| {
+            if theirs == size {
+                Ok(())
+            } else {
+                Err(Error::invalid(format!(
+                    "rank {peer} expects {theirs} ranks, and rank {rank} expects {size}; make \
+                     them agree"
+                )))
+            }
         };
         let released = deadline.min(Deadline::after(RELEASE));
         let mut listener = loop {
@@ -59,7 +65,8 @@ impl HostGroup {
         }
         let mut awaited: Vec<_> = (rank + 1..size).collect();
         while !awaited.is_empty() {
-            let (channel, (peer, theirs)) = (listener.accept(deadline))
+            let (channel, (peer, theirs)) = listener
+                .accept(deadline)
                 .map_err(|error| absent(error, &awaited, "come", timeout))?;
             // A caller that has given up is missed by the first exchange, or comes again.
             let _ = channel.send(&size, deadline);
@@ -81,15 +88,16 @@ impl HostGroup {
         }
     }
 
-    /// Puts the next message of every other rank at its index of `heard`, unless one is there. After
-    /// a failure, `heard` has all that came.
+    /// Puts the next message of every other rank at its index of `heard`, unless one is there.
+    /// After a failure, `heard` has all that came.
     pub fn hear<T: DeserializeOwned>(
         &mut self,
         heard: &mut [Option<T>],
         timeout: Duration,
     ) -> Result<()> {
         let mut deadline = Deadline::after(timeout);
-        let (mut silent, mut lost) = (Vec::new(), None);
+        let mut silent = Vec::new();
+        let mut lost = None;
         for (peer, channel) in &mut self.peers {
             if heard[*peer].is_some() {
                 continue;
@@ -119,9 +127,10 @@ impl HostGroup {
     pub fn wait_for_all(&mut self, timeout: Duration) -> Result<()> {
         self.see_off(Deadline::after(timeout));
         let staying: Vec<_> = self.peers.iter().map(|&(peer, _)| peer).collect();
-        match staying.is_empty() {
-            true => Ok(()),
-            false => Err(late(&staying, "finish", timeout)),
+        if staying.is_empty() {
+            Ok(())
+        } else {
+            Err(late(&staying, "finish", timeout))
         }
     }
 

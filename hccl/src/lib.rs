@@ -20,6 +20,8 @@
 
 mod comm;
 mod host_group;
+#[doc(hidden)]
+pub mod internal;
 mod launch;
 pub mod link;
 pub mod messaging;
@@ -36,14 +38,10 @@ pub use acl::{
     Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
 };
 pub use acl::{bf16, f16};
-#[doc(hidden)]
-pub use comm::SealedCollectives;
 pub use comm::{
     Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, SendRecv,
     Splits,
 };
-#[doc(hidden)]
-pub use host_group::HostGroup;
 pub use launch::Launch;
 pub use net::Secret;
 pub use spawn::{spawn, spawn_with};

@@ -1,8 +1,10 @@
 //! Ranks as threads.
 
-use acl::internal::run_ranks;
-
-use crate::{Comm, Config, Device, Result, RootInfo, comm::names};
+use crate::{
+    Comm, Config, Device, Result, RootInfo,
+    comm::names,
+    internal::{ThreadRanks, first_devices},
+};
 
 /// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
 /// rank order.
@@ -15,8 +17,7 @@ use crate::{Comm, Config, Device, Result, RootInfo, comm::names};
 /// # Ok::<(), hccl::Error>(())
 /// ```
 pub fn spawn<R: Send>(size: usize, body: impl Fn(Comm) -> Result<R> + Sync) -> Result<Vec<R>> {
-    let devices = (0..size).map(Device::new).collect::<Result<Vec<_>>>()?;
-    spawn_with(&devices, &Config::new(), body)
+    spawn_with(&first_devices(size)?, &Config::new(), body)
 }
 
 /// Like [`spawn`], with rank `i` on `devices[i]`, and with options.
@@ -29,15 +30,17 @@ pub fn spawn_with<R: Send>(
     let _span = tracing::info_span!("spawn", size).entered();
     config.to_c()?;
     let timeout = config.timeout()?;
-    // If one rank were refused, the others' inits would go on waiting for it, and block their devices.
+    // If one rank were refused, the others' inits would go on waiting for it, and block their
+    // devices.
     if let Some(name) = &config.name {
         names::require_released(name, devices, timeout)?;
     }
-    let guards = Device::lock_inits(devices, timeout)?;
+    let ranks = ThreadRanks::lock(devices, timeout)?;
     let root = RootInfo::within(devices[0], timeout)?;
-    run_ranks(guards, |rank, guard, kept| {
-        let comm = Comm::rooted(&root, rank, size, devices[rank], config, Some(guard))?;
-        *kept = Some(comm.endpoint().clone());
-        body(comm)
-    })
+    let init = |info, guard| {
+        let comm = Comm::init_by_root_info(&root, info, config, Some(guard))?;
+        let state = comm.state().clone();
+        Ok((comm, state))
+    };
+    ranks.run(init, body)
 }

@@ -271,11 +271,11 @@ fn a_bad_outline_is_named_by_its_field() {
 #[test]
 fn every_format_can_be_built() {
     let entry = |rank: usize, server: &str, card: u32| {
-        (Entry::new(rank, PhysicalId(card))
+        Entry::new(rank, PhysicalId(card))
             .with_server_id(server)
-            .with_device_ip(ip(rank as u8)))
-        .with_super_pod(server, card)
-        .with_level(Level::new(0, "rack").with_ip(ip(rank as u8), &["0/1"]))
+            .with_device_ip(ip(rank as u8))
+            .with_super_pod(server, card)
+            .with_level(Level::new(0, "rack").with_ip(ip(rank as u8), &["0/1"]))
     };
     let entries = [entry(1, "b\"", 3), entry(0, "a", 2)];
     for format in [Format::V1_0, Format::V1_2, Format::GroupList] {

@@ -7,8 +7,8 @@ use hccl::{ReduceOp, Result, Stream};
 use crate::Lccl;
 
 impl Lccl {
-    /// The time that `calls` rounds of `call` and a synchronize of `stream` take on the slowest rank.
-    /// Every rank calls it, they start together, and all get the same figure.
+    /// The time that `calls` rounds of `call` and a synchronize of `stream` take on the slowest
+    /// rank. Every rank calls it, they start together, and all get the same figure.
     ///
     /// LCCL declares a `BandwidthTest`, but has no code for it. This stands in, for any operation.
     ///
@@ -37,8 +37,9 @@ impl Lccl {
             stream.synchronize()?;
         }
         let seconds = start.elapsed().as_secs_f32();
-        let (own, all) = self.spare.split_at_mut(1)?;
-        let (mut own, mut slowest) = (own.cast::<f32>()?, all.into_slice(..1)?.cast::<f32>()?);
+        let (own, all) = self.scratch.split_at_mut(1)?;
+        let mut own = own.cast::<f32>()?;
+        let mut slowest = all.into_slice(..1)?.cast::<f32>()?;
         stream.upload_into(&[seconds], &mut own)?;
         self.all_reduce(stream, &own, &mut slowest, ReduceOp::Max)?;
         Duration::try_from_secs_f32(stream.download(&slowest)?[0]).map_err(hccl::Error::other)

@@ -1,6 +1,8 @@
 //! The calls that `Lccl` shares with `Comm`.
 
-use hccl::{AnyView, AnyViewMut, Collectives, Device, ReduceOp, Result, SealedCollectives, Stream};
+use hccl::{
+    AnyView, AnyViewMut, Collectives, Device, ReduceOp, Result, Stream, internal::SealedCollectives,
+};
 
 use crate::{Lccl, issue::Pair};
 

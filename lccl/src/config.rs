@@ -1,6 +1,12 @@
 //! The options of a group, and LCCL's own environment variables.
 
-use std::{env, net::Ipv4Addr, net::SocketAddrV4, sync::LazyLock, time::Duration};
+use acl::internal::prelude::*;
+use std::{
+    env,
+    net::{Ipv4Addr, SocketAddrV4},
+    sync::LazyLock,
+    time::Duration,
+};
 
 use hccl::{Error, ErrorKind, Result, Runtime};
 
@@ -28,16 +34,16 @@ impl Config {
     /// What tells the group from others that start on this host at the same time.
     ///
     /// Processes use TCP port 10067 + `domain` of 127.0.0.1 while they start; `LCAL_COMM_ID` moves
-    /// that base. If it is unset, [`from_rank`](crate::Lccl::from_rank) takes domain 0, and the other
-    /// constructors take a free one.
+    /// that base. If it is unset, [`from_rank`](crate::Lccl::from_rank) takes domain 0, and the
+    /// other constructors take a free one.
     #[must_use]
     pub fn with_domain(mut self, domain: u16) -> Self {
         self.domain = Some(domain);
         self
     }
 
-    /// Each rank's staging buffer, from 200 (the default) to 2043 MiB. Another size than the default
-    /// needs a process for each rank, and ATB 8.2 or later.
+    /// Each rank's staging buffer, from 200 (the default) to 2043 MiB. Another size than the
+    /// default needs a process for each rank, and ATB 8.2 or later.
     #[must_use]
     pub fn with_buffer_mb(mut self, megabytes: u32) -> Self {
         self.buffer_mb = Some(megabytes);
@@ -78,7 +84,8 @@ impl Config {
     }
 
     pub(crate) fn check(&self, size: usize) -> Result<()> {
-        let ([least, most], megabytes) = (BUFFER_MB, self.buffer_mb());
+        let [least, most] = BUFFER_MB;
+        let megabytes = self.buffer_mb();
         if !(least..=most).contains(&megabytes) {
             return Err(Error::invalid(format!(
                 "the config's buffer size is {megabytes} MiB, but must be from {least} to {most}"
@@ -86,8 +93,8 @@ impl Config {
         }
         if self.graphs && size > 1 && !size.is_multiple_of(2) {
             let message = format!(
-                "with graphs, LCCL launches its cores in pairs, which {size} ranks do not fill; use \
-                 an even number of ranks, or HCCL"
+                "with graphs, LCCL launches its cores in pairs, which {size} ranks do not fill; \
+                 use an even number of ranks, or HCCL"
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }

@@ -8,8 +8,8 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::Endpoint;
-use hccl::{Device, Error, Result, Runtime, SharedBuffer};
+use acl::internal::{CommState, prelude::*};
+use hccl::{Device, Error, Result, Runtime, SharedBuffer, internal::RankInfo};
 
 use crate::{
     Kernel, Topology, config,
@@ -31,46 +31,36 @@ use crate::{
 /// once every rank has done so, or died, since peers read each other's buffers.
 #[doc(alias = "LcalComm", alias = "LcalCommPtr")]
 pub struct Lccl {
-    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) state: Arc<CommState>,
     pub(crate) raw: Raw,
     pub(crate) rules: Rules,
     /// One element for each rank and one more, which a barrier gathers.
-    pub(crate) spare: SharedBuffer<i32>,
+    pub(crate) scratch: SharedBuffer<i32>,
     /// The other ranks, if they are processes.
     peers: Option<Peers>,
     parting: Arc<OnceLock<Parting>>,
 }
 
-/// Where a rank stands in its group.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    pub(crate) device: Device,
-    pub(crate) rank: usize,
-    pub(crate) size: usize,
-    pub(crate) timeout: Duration,
-}
-
-impl Place {
-    /// The memory of [`Lccl::spare`].
-    pub(crate) fn spare(&self) -> Result<SharedBuffer<i32>> {
-        let spare = self.device.alloc(self.size + 1)?.into_shared();
-        let (api, bytes) = (self.device.api(), spare.byte_len());
-        // SAFETY: the buffer is new, and holds `bytes`.
-        let clear = || unsafe { acl::call!(api, aclrtMemset(spare.as_raw(), bytes, 0, bytes)) };
-        self.device.with_context(clear)?;
-        Ok(spare)
-    }
+/// The memory of [`Lccl::scratch`].
+pub(crate) fn new_scratch(info: RankInfo) -> Result<SharedBuffer<i32>> {
+    let scratch = info.device.alloc(info.size + 1)?.into_shared();
+    let api = info.device.api();
+    let bytes = scratch.byte_len();
+    // SAFETY: the buffer is new, and holds `bytes`.
+    let clear = || unsafe { acl::call!(api, aclrtMemset(scratch.as_raw(), bytes, 0, bytes)) };
+    info.device.with_context(clear)?;
+    Ok(scratch)
 }
 
 impl Lccl {
     /// Takes charge of `raw`. It cannot fail, since the ranks have agreed that the group started.
     pub(crate) fn assemble(
-        place: Place,
+        info: RankInfo,
         raw: Raw,
         tenure: Tenure,
         topology: Topology,
         graphs: bool,
-        spare: SharedBuffer<i32>,
+        scratch: SharedBuffer<i32>,
     ) -> Self {
         let peers = match &tenure {
             Tenure::Process(_, peers) => Some(peers.clone()),
@@ -78,11 +68,11 @@ impl Lccl {
         };
         let handle = Handle::new(tenure);
         let parting = handle.parting.clone();
-        let endpoint = Endpoint::new(place.device, place.rank, place.timeout, handle);
+        let state = CommState::new(info.device, info.rank, info.timeout, handle);
         Self {
-            spare,
+            scratch,
             peers,
-            endpoint,
+            state,
             raw,
             rules: Rules {
                 topology,
@@ -107,7 +97,8 @@ impl Lccl {
         let raw = Raw::new(Library::get()?, raw);
         // SAFETY: the caller vouches for the communicator.
         let (rank, topology) = unsafe { Topology::of(raw) }?;
-        let (size, timeout) = (topology.size(), device.default_timeout());
+        let size = topology.size();
+        let timeout = device.default_timeout();
         if rank >= size {
             let message = "the communicator is not initialised, as `LcalCommInit` leaves it";
             return Err(Error::invalid(message));
@@ -117,16 +108,16 @@ impl Lccl {
         // SAFETY: as above.
         let pair = || unsafe { Topology::new(2).blocks(raw, Kernel::Broadcast, 0) };
         let graphs = matches!(device.with_context(pair), Ok(1));
-        let place = Place {
+        let info = RankInfo {
             device,
             rank,
             size,
             timeout,
         };
-        let spare = place.spare()?;
+        let scratch = new_scratch(info)?;
         let _owner = Box::new(owner);
         let tenure = Tenure::Foreign { _owner };
-        Ok(Self::assemble(place, raw, tenure, topology, graphs, spare))
+        Ok(Self::assemble(info, raw, tenure, topology, graphs, scratch))
     }
 
     /// The `LcalComm`, which is valid while `self` lives.
@@ -137,7 +128,7 @@ impl Lccl {
     /// This end's number, from 0. It need not be that of its device.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.endpoint.rank()
+        self.state.rank()
     }
 
     /// The number of ranks.
@@ -149,12 +140,12 @@ impl Lccl {
     /// The device that this end runs on.
     #[inline]
     pub fn device(&self) -> Device {
-        self.endpoint.device()
+        self.state.device()
     }
 
     /// The deadline of its set-up and teardown. A wait for its work has the stream's deadline.
     pub fn timeout(&self) -> Duration {
-        self.endpoint.timeout()
+        self.state.timeout()
     }
 
     /// Fails if this end is poisoned, or if another rank's process has died, which poisons it. It
@@ -162,16 +153,20 @@ impl Lccl {
     ///
     /// `Ok` does not show that the peers are making their calls: only a deadline does.
     pub fn check(&self) -> Result<()> {
-        self.endpoint.check()?;
-        let alive = (self.peers.as_ref()).map_or(Ok(()), |peers| peers.lock().check());
-        (alive.map_err(|error| self.endpoint.blame(error)))
-            .inspect_err(|error| self.endpoint.poison(error))
+        self.state.check()?;
+        let alive = self
+            .peers
+            .as_ref()
+            .map_or(Ok(()), |peers| peers.lock().check());
+        alive
+            .map_err(|error| self.state.tag_error(error))
+            .inspect_err(|error| self.state.poison(error))
     }
 
     /// Poisons this end from any thread, and [aborts](hccl::Stream::abort) the stream of its
     /// unfinished work unless that is foreign. The peers are not told.
     pub fn abort(&self) -> Result<()> {
-        self.endpoint.abort(&Error::intended("it was aborted"))
+        self.state.abort(&Error::intended("it was aborted"))
     }
 
     /// Does what dropping does, and returns what went wrong.
@@ -180,13 +175,14 @@ impl Lccl {
     /// closed or dropped theirs. A drop waits a second for that, and leaves the rest to a thread.
     #[doc(alias = "LcclCommDestroy")]
     pub fn close(self) -> Result<()> {
-        let (drained, endpoint) = (self.endpoint.drain(), self.endpoint.clone());
+        let drained = self.state.drain();
+        let state = self.state.clone();
         self.parting.get_or_init(|| match drained {
             Ok(()) => Parting::Closed,
             Err(_) => Parting::Failed,
         });
         drop(self);
-        drained.and(endpoint.release())
+        drained.and(state.release())
     }
 }
 
@@ -195,7 +191,7 @@ impl Drop for Lccl {
         if self.parting.get().is_some() {
             return;
         }
-        if !self.endpoint.drain_on_drop() || thread::panicking() {
+        if !self.state.drain_on_drop() || thread::panicking() {
             self.parting.get_or_init(|| Parting::Failed);
         }
     }

@@ -4,15 +4,14 @@
 use std::{
     ffi::c_void,
     mem::{self, MaybeUninit},
-    ptr,
     sync::{Arc, OnceLock, Weak},
     thread,
     time::Duration,
 };
 
-use acl::internal::{Ambient, Group, Resource};
+use acl::internal::{CancelToken, RawHandle, ThreadState, VendorComm, prelude::*};
 use cann_sys::Api;
-use hccl::{Device, Error, HostGroup, Result, Runtime};
+use hccl::{Device, Error, Result, Runtime, internal::HostGroup};
 use parking_lot::Mutex;
 
 /// How long a process that drops its end waits for the others, before it leaves that to a thread.
@@ -39,18 +38,18 @@ impl Library {
 #[derive(Clone, Copy)]
 pub(crate) struct Raw {
     pub(crate) library: Library,
-    address: usize,
+    handle: RawHandle,
 }
 
 impl Raw {
     pub(crate) fn new(library: Library, comm: *mut c_void) -> Self {
-        let address = comm.expose_provenance();
-        Self { library, address }
+        let handle = RawHandle::new(comm);
+        Self { library, handle }
     }
 
     #[inline]
     pub(crate) fn get(self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.address)
+        self.handle.raw()
     }
 
     /// Lends `method` an `Lcal::Lccl`, which lives for one call, as in the vendor's own C API.
@@ -86,12 +85,14 @@ pub(crate) struct Owned {
 impl Owned {
     fn destroy(&mut self) -> Result<()> {
         let raw = self.raw;
-        if mem::take(&mut self.raw.address) == 0 {
+        self.raw.handle = RawHandle::new(std::ptr::null_mut());
+        if raw.get().is_null() {
             return Ok(());
         }
         // SAFETY: no rank uses it any more, and its address has just been given up.
         let destroy = move || unsafe { lcal!(raw.library, LcclCommDestroy(raw.get())) };
-        (self.device).detached("LcclCommDestroy", self.timeout, destroy)
+        self.device
+            .detached("LcclCommDestroy", self.timeout, destroy)
     }
 }
 
@@ -108,7 +109,7 @@ pub(crate) struct Team {
     id: i64,
     members: Mutex<Vec<Owned>>,
     /// The first init that failed, and the group that it interrupts.
-    failure: (OnceLock<Error>, Group),
+    failure: (OnceLock<Error>, CancelToken),
 }
 
 impl Team {
@@ -141,10 +142,12 @@ impl Team {
     /// minutes for it. The calling thread must be new.
     pub(crate) fn fail_together<R>(&self, init: impl FnOnce() -> Result<R>) -> Result<R> {
         let (first, group) = &self.failure;
-        Ambient::current().with_group(group.clone()).adopt()?;
+        ThreadState::current()
+            .with_cancel_token(group.clone())
+            .adopt()?;
         init().map_err(|error| {
             let first = first.get_or_init(|| error);
-            group.poison(first);
+            group.cancel(first);
             first.clone()
         })
     }
@@ -203,7 +206,8 @@ impl Handle {
                 drop(mem::ManuallyDrop::into_inner(owned));
             }
         };
-        (thread::Builder::new().name("lccl-destroy".into()))
+        thread::Builder::new()
+            .name("lccl-destroy".into())
             .spawn(outlast)
             .map_err(|error| Error::io("starting a thread", error))?;
         match parting {
@@ -213,7 +217,7 @@ impl Handle {
     }
 }
 
-impl Resource for Handle {
+impl VendorComm for Handle {
     /// LCCL has no such query. Its kernels do not fail: they wait.
     fn async_error(&self) -> Result<()> {
         Ok(())
@@ -223,7 +227,10 @@ impl Resource for Handle {
         let _span = tracing::info_span!("destroy").entered();
         match self.tenure.take() {
             Some(Tenure::Thread(team)) => Arc::into_inner(team).map_or(Ok(()), |team| {
-                (team.members.into_inner().iter_mut()).try_for_each(Owned::destroy)
+                team.members
+                    .into_inner()
+                    .iter_mut()
+                    .try_for_each(Owned::destroy)
             }),
             Some(Tenure::Process(owned, peers)) => self.part(owned, peers),
             Some(Tenure::Foreign { .. }) | None => Ok(()),

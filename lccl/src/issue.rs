@@ -2,16 +2,13 @@
 
 use std::{ffi::c_void, fmt};
 
-use acl::internal::Span;
-use hccl::{AnyView, AnyViewMut, Error, ErrorKind, Operand, Result, Stream};
+use acl::internal::{Span, prelude::*};
+use hccl::{
+    AnyView, AnyViewMut, Error, ErrorKind, Operand, Result, Stream,
+    internal::arguments::{require_same_type, span_of},
+};
 
 use crate::{Lccl, handle::Library};
-
-/// The memory of an operand that was made of a view.
-#[inline]
-pub(crate) fn span<'a>(operand: &Operand<'a>) -> Span<'a> {
-    operand.access().expect("the operand was made of a view").0
-}
 
 /// The two buffers of a call.
 pub(crate) struct Pair<'a> {
@@ -27,7 +24,7 @@ impl<'a> Pair<'a> {
         recv: &'a mut (impl AnyViewMut + ?Sized),
     ) -> Self {
         let operands = [Operand::input(send), Operand::output(recv)];
-        let [send, recv] = operands.each_ref().map(span);
+        let [send, recv] = operands.each_ref().map(span_of);
         Self {
             operands,
             send,
@@ -40,7 +37,8 @@ impl<'a> Pair<'a> {
     pub(crate) fn fit(&self, parts: (usize, usize), rule: fmt::Arguments<'_>) -> Result<()> {
         self.send.require_device("send")?;
         self.recv.require_device("recv")?;
-        let (sent, received) = (self.send.len(), self.recv.len());
+        let sent = self.send.len();
+        let received = self.recv.len();
         if sent.checked_mul(parts.1) != received.checked_mul(parts.0) {
             return Err(Error::invalid(format!(
                 "send holds {sent} elements and recv holds {received}, but {rule}"
@@ -58,12 +56,7 @@ impl<'a> Pair<'a> {
 
     #[inline]
     pub(crate) fn of_one_type(&self) -> Result<()> {
-        match (self.send.data_type(), self.recv.data_type()) {
-            (sent, received) if sent == received => Ok(()),
-            (sent, received) => Err(Error::invalid(format!(
-                "send holds {sent}, but recv holds {received}; they must be of one type"
-            ))),
-        }
+        require_same_type(self.send, self.recv)
     }
 }
 
@@ -77,18 +70,6 @@ pub(crate) struct Target {
 }
 
 impl Lccl {
-    /// Runs the body of the method `name`, and adds the place to its errors.
-    #[inline]
-    pub(crate) fn method<R>(
-        &self,
-        name: &'static str,
-        count: usize,
-        body: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        tracing::trace!(call = name, rank = self.rank(), count);
-        body().map_err(|error| self.endpoint.blame(error.in_call(name)))
-    }
-
     /// Queues a call whose count is the length of `counted`, unless that is empty. The stream keeps
     /// `operands` and the communicator until it has run, and no other call runs meanwhile.
     #[inline]
@@ -103,9 +84,11 @@ impl Lccl {
         if !self.rules.graphs && self.size() > 1 {
             require_uncaptured(stream)?;
         }
-        let (raw, count) = (self.raw, counted.len() as i64);
-        self.endpoint.enqueue(stream, operands, move |stream| {
-            let (library, comm) = (raw.library, raw.get());
+        let raw = self.raw;
+        let count = counted.len() as i64;
+        self.state.enqueue(stream, operands, move |stream| {
+            let library = raw.library;
+            let comm = raw.get();
             match count {
                 0 => Ok(()),
                 _ => call(Target {

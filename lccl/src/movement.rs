@@ -2,13 +2,15 @@
 
 use hccl::{
     AnyViewMut, AsView, AsViewMut, Comm, CountMatrix, ElementOrDyn, Error, Operand, Result, Stream,
+    internal::arguments::{even_share, require_member, span_of},
 };
 
 use crate::{
     Lccl,
-    issue::{Pair, span},
+    issue::Pair,
     rules::{Exchange, moved_as},
 };
+use acl::internal::prelude::*;
 
 impl Lccl {
     /// Copies `root`'s `buffer` over every other rank's. It takes at most 8 ranks.
@@ -20,17 +22,13 @@ impl Lccl {
         root: usize,
     ) -> Result<()> {
         let operand = Operand::in_place(buffer);
-        let buffer = span(&operand);
-        self.method("broadcast", buffer.len(), || {
+        let buffer = span_of(&operand);
+        self.state.method("broadcast", buffer.len(), || {
             buffer.require_device("the buffer")?;
-            if root >= self.size() {
-                return Err(Error::invalid(format!(
-                    "the root is rank {root}, but the group has ranks 0 to {}",
-                    self.size() - 1
-                )));
-            }
+            require_member("the root", root, self.size())?;
             self.rules.broadcast()?;
-            let (t, root) = (moved_as(buffer.data_type()), root as i32);
+            let t = moved_as(buffer.data_type());
+            let root = root as i32;
             // SAFETY: the buffer holds `count` elements as wide as `t`.
             self.issue(stream, &[operand], buffer, |to| unsafe {
                 lcal!(
@@ -54,15 +52,17 @@ impl Lccl {
     }
 
     pub(crate) fn all_gather_of(&self, stream: &Stream, pair: &Pair) -> Result<()> {
-        self.method("all_gather", pair.send.len(), || {
+        self.state.method("all_gather", pair.send.len(), || {
             let size = self.size();
             pair.of_one_type()?;
             pair.fit((1, size), format_args!("recv needs {size} ranks x send"))?;
             self.rules.all_gather(pair.recv.byte_len())?;
             let t = moved_as(pair.send.data_type());
-            // SAFETY: `send` holds `count` elements as wide as `t`, and `recv` as many for each rank.
+            // SAFETY: `send` holds `count` elements as wide as `t`, and `recv` as many for each
+            // rank.
             self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-                let (send, recv) = (pair.send.as_ptr(), pair.recv.as_ptr());
+                let send = pair.send.as_ptr();
+                let recv = pair.recv.as_ptr();
                 lcal!(
                     to.library,
                     LcclAllGather(send, recv, to.count, t, to.comm, to.stream)
@@ -74,7 +74,7 @@ impl Lccl {
     /// Holds up the stream until every rank's stream has come this far. It is an all-gather of one
     /// element. For the host to wait too, synchronize the stream.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        let (send, mut recv) = self.spare.split_at_mut(1)?;
+        let (send, mut recv) = self.scratch.split_at_mut(1)?;
         self.all_gather(stream, &send, &mut recv)
     }
 
@@ -95,16 +95,21 @@ impl Lccl {
     }
 
     pub(crate) fn all_to_all_of(&self, stream: &Stream, pair: &Pair) -> Result<()> {
-        let (count, data_type, raw) = (pair.send.len(), pair.send.data_type(), self.raw);
-        self.method("all_to_all", count, || {
+        let count = pair.send.len();
+        let data_type = pair.send.data_type();
+        let raw = self.raw;
+        self.state.method("all_to_all", count, || {
             pair.alike()?;
             self.shares_evenly("send", count)?;
             if let Exchange::OneRow = self.rules.all_to_all(count, data_type.size())? {
                 return self.issue_strided(stream, pair, count);
             }
-            // SAFETY: both buffers hold `count` elements as wide as `t`, which the ranks share evenly.
+            // SAFETY: both buffers hold `count` elements as wide as `t`, which the ranks share
+            // evenly.
             self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-                let (send, recv, t) = (pair.send.as_ptr(), pair.recv.as_ptr(), moved_as(data_type));
+                let send = pair.send.as_ptr();
+                let recv = pair.recv.as_ptr();
+                let t = moved_as(data_type);
                 raw.with_object(|this| {
                     lcal!(
                         to.library,
@@ -119,9 +124,9 @@ impl Lccl {
     /// into [`size`](Self::size) equal bands of columns. Rank `j`'s `recv` gets the `j`th band of
     /// every rank, one below the other.
     ///
-    /// It takes 1, 2, 4, 6 or 8 ranks, up to 100 MiB, and bands of fewer than 23040 elements, or 11520
-    /// of 8 bytes. Above 1 MiB, Atlas A3 takes only some shapes, among them any multiple of 16 rows
-    /// on 2, 4 or 8 ranks.
+    /// It takes 1, 2, 4, 6 or 8 ranks, up to 100 MiB, and bands of fewer than 23040 elements, or
+    /// 11520 of 8 bytes. Above 1 MiB, Atlas A3 takes only some shapes, among them any multiple of
+    /// 16 rows on 2, 4 or 8 ranks.
     ///
     /// ```
     /// let bands = lccl::spawn(2, |lccl| {
@@ -144,8 +149,9 @@ impl Lccl {
         stride: usize,
     ) -> Result<()> {
         let pair = Pair::new(send, recv);
-        let (count, width) = (pair.send.len(), pair.send.data_type().size());
-        self.method("all_to_all_strided", count, || {
+        let count = pair.send.len();
+        let width = pair.send.data_type().size();
+        self.state.method("all_to_all_strided", count, || {
             pair.alike()?;
             if stride == 0 || !count.is_multiple_of(stride) {
                 return Err(Error::invalid(format!(
@@ -164,10 +170,13 @@ impl Lccl {
         // Only with one rank can a row be longer than this, and LCCL then copies without looking.
         let [burst, stride] =
             [stride / self.size(), stride].map(|n| n.try_into().unwrap_or(i32::MAX));
-        let (t, raw) = (moved_as(pair.send.data_type()), self.raw);
-        // SAFETY: both buffers hold `count` elements as wide as `t`, in rows that the kernel can take.
+        let t = moved_as(pair.send.data_type());
+        let raw = self.raw;
+        // SAFETY: both buffers hold `count` elements as wide as `t`, in rows that the kernel can
+        // take.
         self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-            let (send, recv) = (pair.send.as_ptr(), pair.recv.as_ptr());
+            let send = pair.send.as_ptr();
+            let recv = pair.recv.as_ptr();
             raw.with_object(|this| {
                 lcal!(
                     to.library,
@@ -180,13 +189,7 @@ impl Lccl {
     /// LCCL would drop the remainder.
     #[inline]
     fn shares_evenly(&self, name: &str, len: usize) -> Result<()> {
-        match self.size() {
-            size if len.is_multiple_of(size) => Ok(()),
-            size => Err(Error::invalid(format!(
-                "{name} holds {len} elements, which {size} ranks cannot share evenly; pad it, or \
-                 use `all_to_all_vc`"
-            ))),
-        }
+        even_share(name, len, self.size(), "`all_to_all_vc`").map(drop)
     }
 
     /// An all-to-all of uneven parts. LCCL declares it, but has no code for it, so this is
@@ -202,8 +205,8 @@ impl Lccl {
         counts: &CountMatrix,
         via: &Comm,
     ) -> Result<()> {
-        self.method("all_to_all_vc", counts.sent_by(self.rank()), || {
-            self.endpoint.check()?;
+        self.state.method("all_to_all_vc", counts.sent_by(self.rank()), || {
+            self.state.check()?;
             if (via.rank(), via.size(), via.device()) != (self.rank(), self.size(), self.device()) {
                 return Err(Error::invalid(format!(
                     "{via:?} does not stand where {self:?} does; pass a communicator of the same \

@@ -5,9 +5,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use acl::internal::Endpoint;
+use acl::internal::CommState;
 use hccl::{
     AsView, AsViewMut, DataType, DeviceBuffer, Error, Operand, ReduceOp, Result, Stream, f16,
+    internal::prelude::*,
 };
 use sha2::{Digest, Sha256};
 
@@ -25,7 +26,7 @@ const SCALE_STEP: usize = 16;
 pub struct Quantization {
     scales: DeviceBuffer<f16>,
     offset: DeviceBuffer<f16>,
-    group: Weak<Endpoint>,
+    group: Weak<CommState>,
 }
 
 impl fmt::Debug for Quantization {
@@ -37,8 +38,8 @@ impl fmt::Debug for Quantization {
 }
 
 impl Lccl {
-    /// Prepares `scales` and `offset` for [`all_reduce_quantized`](Self::all_reduce_quantized). Every
-    /// rank calls it, and it blocks.
+    /// Prepares `scales` and `offset` for [`all_reduce_quantized`](Self::all_reduce_quantized).
+    /// Every rank calls it, and it blocks.
     ///
     /// Give one scale, or one for each column of a row, in a multiple of 16 up to 2²². It fails
     /// unless all ranks give the same values, since each rank applies its own to the others' data.
@@ -49,9 +50,10 @@ impl Lccl {
         offset: f16,
     ) -> Result<Quantization> {
         let count = scales.len();
-        self.method("quantization", count, || {
+        self.state.method("quantization", count, || {
             self.rules.quantizes()?;
-            if count != 1 && !((1..=MAX_SCALES).contains(&count) && count.is_multiple_of(SCALE_STEP))
+            if count != 1
+                && !((1..=MAX_SCALES).contains(&count) && count.is_multiple_of(SCALE_STEP))
             {
                 return Err(Error::invalid(format!(
                     "there are {count} scales, but LCCL takes one, or a multiple of {SCALE_STEP} \
@@ -67,14 +69,18 @@ impl Lccl {
             let quantization = Quantization {
                 scales: stream.upload(scales)?,
                 offset: stream.upload(&[offset])?,
-                group: Arc::downgrade(&self.endpoint),
+                group: Arc::downgrade(&self.state),
             };
             // The download comes last, so that the values are ready for any stream.
             let digests = stream.download(&digests)?;
-            match (digests.chunks(digest.len())).position(|theirs| *theirs != *digest) {
+            match digests
+                .chunks(digest.len())
+                .position(|theirs| *theirs != *digest)
+            {
                 None => Ok(quantization),
                 Some(peer) => Err(Error::invalid(format!(
-                    "rank {peer} has other scales or another offset; LCCL needs the same on all ranks"
+                    "rank {peer} has other scales or another offset; LCCL needs the same on all \
+                     ranks"
                 ))),
             }
         })
@@ -108,23 +114,25 @@ impl Lccl {
         recv: &mut (impl AsViewMut<f16> + ?Sized),
         quantization: &Quantization,
     ) -> Result<()> {
-        let (pair, raw) = (Pair::new(send, recv), self.raw);
+        let pair = Pair::new(send, recv);
+        let raw = self.raw;
         let Quantization {
             scales,
             offset,
             group,
         } = quantization;
-        let (count, columns) = (pair.send.len(), scales.len());
-        self.method("all_reduce_quantized", count, || {
-            if group.as_ptr() != Arc::as_ptr(&self.endpoint) {
+        let count = pair.send.len();
+        let columns = scales.len();
+        self.state.method("all_reduce_quantized", count, || {
+            if group.as_ptr() != Arc::as_ptr(&self.state) {
                 let message = "the quantization is of another group or rank; make one with this";
                 return Err(Error::invalid(message));
             }
             pair.fit((1, 1), format_args!("they must be of one length"))?;
             if !count.is_multiple_of(columns) {
                 return Err(Error::invalid(format!(
-                    "send holds {count} elements, which make no whole rows of {columns}, the number \
-                     of scales"
+                    "send holds {count} elements, which make no whole rows of {columns}, the \
+                     number of scales"
                 )));
             }
             self.rules.quantized(count)?;
@@ -132,8 +140,14 @@ impl Lccl {
                 require_uncaptured(stream)?;
             }
             let [input, output] = pair.operands;
-            let operands = [input, output, Operand::input(scales), Operand::input(offset)];
-            let (from, to_type) = (DataType::I8.to_c(), DataType::F16.to_c());
+            let operands = [
+                input,
+                output,
+                Operand::input(scales),
+                Operand::input(offset),
+            ];
+            let from = DataType::I8.to_c();
+            let to_type = DataType::F16.to_c();
             // SAFETY: `send` holds `count` of i8 and `recv` as many of f16, in whole rows of the
             // scales, and the offset is one f16.
             self.issue(stream, &operands, pair.send, |to| unsafe {

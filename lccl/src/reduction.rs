@@ -1,19 +1,18 @@
 //! The collectives that combine the ranks' elements.
 
 use acl::internal::Span;
-use hccl::{AsView, AsViewMut, ElementOrDyn, Operand, ReduceOp, Result, Stream};
-
-use crate::{
-    Lccl,
-    issue::{Pair, span},
-    rules::reduced_as,
+use hccl::{
+    AsView, AsViewMut, ElementOrDyn, Operand, ReduceOp, Result, Stream,
+    internal::{arguments::span_of, prelude::*},
 };
+
+use crate::{Lccl, issue::Pair, rules::reduced_as};
 
 impl Lccl {
     /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
     ///
-    /// It takes the sum, maximum or minimum of `i8`, `i16`, `i32`, `f16`, `bf16` or `f32`. The order
-    /// of a sum varies from run to run, unless `LCCL_DETERMINISTIC` is 1.
+    /// It takes the sum, maximum or minimum of `i8`, `i16`, `i32`, `f16`, `bf16` or `f32`. The
+    /// order of a sum varies from run to run, unless `LCCL_DETERMINISTIC` is 1.
     #[doc(alias = "LcclAllReduce")]
     #[inline]
     pub fn all_reduce<T: ElementOrDyn>(
@@ -27,7 +26,7 @@ impl Lccl {
     }
 
     pub(crate) fn all_reduce_of(&self, stream: &Stream, pair: &Pair, op: ReduceOp) -> Result<()> {
-        self.method("all_reduce", pair.send.len(), || {
+        self.state.method("all_reduce", pair.send.len(), || {
             pair.alike()?;
             self.issue_all_reduce(stream, &pair.operands, pair.send, pair.recv, op)
         })
@@ -42,8 +41,8 @@ impl Lccl {
         op: ReduceOp,
     ) -> Result<()> {
         let operand = Operand::in_place(buffer);
-        let buffer = span(&operand);
-        self.method("all_reduce", buffer.len(), || {
+        let buffer = span_of(&operand);
+        self.state.method("all_reduce", buffer.len(), || {
             buffer.require_device("the buffer")?;
             self.rules.in_place(buffer.byte_len())?;
             self.issue_all_reduce(stream, &[operand], buffer, buffer, op)
@@ -62,7 +61,9 @@ impl Lccl {
         let t = reduced_as(send.data_type(), op)?;
         // SAFETY: both buffers hold `count` elements of type `t`.
         self.issue(stream, operands, send, |to| unsafe {
-            let (send, recv, op) = (send.as_ptr(), recv.as_ptr(), op.to_c());
+            let send = send.as_ptr();
+            let recv = recv.as_ptr();
+            let op = op.to_c();
             lcal!(
                 to.library,
                 LcclAllReduce(send, recv, to.count, t, op, to.comm, to.stream)
@@ -92,7 +93,7 @@ impl Lccl {
         pair: &Pair,
         op: ReduceOp,
     ) -> Result<()> {
-        self.method("reduce_scatter", pair.send.len(), || {
+        self.state.method("reduce_scatter", pair.send.len(), || {
             let size = self.size();
             pair.of_one_type()?;
             pair.fit((size, 1), format_args!("send needs {size} ranks x recv"))?;
@@ -100,7 +101,9 @@ impl Lccl {
             let t = reduced_as(pair.send.data_type(), op)?;
             // SAFETY: `recv` holds `count` elements of type `t`, and `send` as many for each rank.
             self.issue(stream, &pair.operands, pair.recv, |to| unsafe {
-                let (send, recv, op) = (pair.send.as_ptr(), pair.recv.as_ptr(), op.to_c());
+                let send = pair.send.as_ptr();
+                let recv = pair.recv.as_ptr();
+                let op = op.to_c();
                 lcal!(
                     to.library,
                     LcclReduceScatter(send, recv, to.count, t, op, to.comm, to.stream)

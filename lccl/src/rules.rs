@@ -1,9 +1,11 @@
-//! What LCCL's kernels really do, as read from their source. The library itself checks little of it.
+//! What LCCL's kernels really do, as read from their source. The library itself checks little of
+//! it.
 
 use cann_sys::HcclDataType;
 use hccl::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
 
 use crate::{Topology, topology::MAX_RANKS};
+use acl::internal::prelude::*;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -42,9 +44,10 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
         // the rank, even after it has refused the group.
         None => (size <= MAX_RANKS, "1 to 128"),
     };
-    match size <= PEERS || fits {
-        true => Ok(()),
-        false => unsupported(format!("LCCL takes {sizes} ranks on {soc}, not {size}")),
+    if size <= PEERS || fits {
+        Ok(())
+    } else {
+        unsupported(format!("LCCL takes {sizes} ranks on {soc}, not {size}"))
     }
 }
 
@@ -163,13 +166,15 @@ impl Rules {
         // With a second row, the strided form would deal the elements out differently.
         let why =
             "on Atlas A2, LCCL's plain all-to-all writes nothing, so it runs as one strided row";
-        (self.strided(count, count, width)).map_err(|error| error.with_hint(why))?;
+        self.strided(count, count, width)
+            .map_err(|error| error.with_hint(why))?;
         Ok(Exchange::OneRow)
     }
 
     /// For `count` elements in whole rows of `stride`, which the ranks share evenly.
     pub(crate) fn strided(&self, count: usize, stride: usize, width: usize) -> Result<()> {
-        let (size, bytes) = (self.size(), count * width);
+        let size = self.size();
+        let bytes = count * width;
         self.even()?;
         if size == 1 {
             return Ok(());
@@ -179,7 +184,8 @@ impl Rules {
                 "LCCL's strided all-to-all takes at most {PEERS} ranks, not {size}"
             ));
         }
-        let (burst, limit) = (stride / size, BURST_BYTES / width.max(4));
+        let burst = stride / size;
+        let limit = BURST_BYTES / width.max(4);
         if burst >= limit {
             return unsupported(format!(
                 "LCCL's strided all-to-all takes fewer than {limit} elements of a row for each \
@@ -193,7 +199,8 @@ impl Rules {
         }
         // Two cores serve each rank, which suits any number of rows, except where A3 launches 32.
         if self.topology.is_a3() && bytes > MIB && bytes.is_multiple_of(64 * size) {
-            let (rows, cores) = (count / stride, 32 / size);
+            let rows = count / stride;
+            let cores = 32 / size;
             if cores * size != 32 || rows.div_ceil(cores) * (cores - 1) > rows {
                 return unsupported(format!(
                     "above 1 MiB on Atlas A3, LCCL's strided all-to-all overruns unless its 32 \

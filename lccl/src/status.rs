@@ -1,6 +1,6 @@
 //! Calling a function of `liblcal.so`, and what its codes mean.
 
-use acl::internal::Status;
+use acl::internal::{Status, prelude::*};
 use cann_sys::{
     LCAL_ERROR_MKIRT, LCAL_ERROR_NOT_INITIALIZED, LCAL_ERROR_OUT_OF_MEMORY,
     LCAL_ERROR_PARA_CHECK_FAIL, LCAL_ERROR_TIMEOUT,

@@ -6,6 +6,7 @@ use cann_sys::LcalType;
 use hccl::{Error, ErrorKind, Result};
 
 use crate::{Lccl, handle::Raw};
+use acl::internal::prelude::*;
 
 const ASCEND_910B2C: u32 = 1 << 1;
 const A3: u32 = 1 << 2;
@@ -121,8 +122,11 @@ impl Topology {
     /// # Safety
     /// The communicator must be valid.
     pub(crate) unsafe fn blocks(self, raw: Raw, kernel: Kernel, bytes: i64) -> Result<u32> {
-        let flags = (self.with(QUANTIZED, kernel == Kernel::QuantizedAllReduce)).flags;
-        let (size, local_size) = (self.size as u32, self.local_size as i32);
+        let flags = self
+            .with(QUANTIZED, kernel == Kernel::QuantizedAllReduce)
+            .flags;
+        let size = self.size as u32;
+        let local_size = self.local_size as i32;
         let count = symbol!(raw.library, LcclGetBlockNum)?;
         // SAFETY: the caller vouches for the communicator, and the method only reads it.
         unsafe {
@@ -192,8 +196,8 @@ impl Lccl {
     /// so other kernels cannot have them.
     ///
     /// `bytes` is the size of `send`, or of `recv` for a reduce-scatter. A group with
-    /// [graphs](crate::Config::with_graphs) counts pairs of vector cores. It fails if LCCL could not
-    /// launch the kernel from this thread.
+    /// [graphs](crate::Config::with_graphs) counts pairs of vector cores. It fails if LCCL could
+    /// not launch the kernel from this thread.
     ///
     /// ```
     /// use lccl::Kernel;
@@ -204,19 +208,17 @@ impl Lccl {
     /// ```
     #[doc(alias = "GetBlockNum")]
     pub fn block_count(&self, kernel: Kernel, bytes: usize, topology: Topology) -> Result<usize> {
-        self.method("block_count", bytes, || {
+        self.state.method("block_count", bytes, || {
             let Topology {
                 size, local_size, ..
             } = topology;
             // LCCL multiplies the size by 8.
-            let (fits, most) = (
-                size <= MAX_RANKS && (1..=size).contains(&local_size),
-                1 << 56,
-            );
+            let fits = size <= MAX_RANKS && (1..=size).contains(&local_size);
+            let most = 1 << 56;
             if !fits || bytes > most {
                 return Err(Error::invalid(format!(
-                    "{bytes} bytes on {size} ranks, {local_size} to a host, are out of range; LCCL \
-                     counts for 1 to {MAX_RANKS} ranks and up to {most} bytes"
+                    "{bytes} bytes on {size} ranks, {local_size} to a host, are out of range; \
+                     LCCL counts for 1 to {MAX_RANKS} ranks and up to {most} bytes"
                 )));
             }
             // SAFETY: the communicator lives as long as `self`.

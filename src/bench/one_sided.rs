@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use hccl::{
-    Backend, Comm, Error, Result, Runtime, SharedBuffer,
+    Backend, Comm, Result, Runtime, SharedBuffer,
     link::{Extent, Link, LinkBuilder, Region},
     ranktable::RankTable,
 };
@@ -14,7 +14,7 @@ use super::{
     shape::{Piece, Shape, Source},
     workload::{Buffers, Call, PreparedCall, Workload},
 };
-use crate::pair_link;
+use crate::{errors, pair_link};
 
 /// Each block costs about 50 bytes of host memory.
 const MAX_BLOCKS: usize = 1 << 24;
@@ -37,7 +37,7 @@ impl<'a> OneSided<'a> {
         let block = (plan.args.block / element).max(1);
         if plan.largest() / (block * element) > MAX_BLOCKS {
             let message = format!("that is over {MAX_BLOCKS} blocks; raise --block, or lower -e");
-            return Err(Error::invalid(message));
+            return Err(errors::invalid(message));
         }
         let memory = device.alloc_aligned(if rank < 2 { plan.largest().max(1) } else { 1 })?;
         let builder = Link::builder(device).with_region(&Region::register("bench", &memory)?);
@@ -54,7 +54,7 @@ impl<'a> OneSided<'a> {
 fn link(plan: &Plan<'_>, comm: &Comm, mut builder: LinkBuilder) -> Result<Link> {
     let Some(table) = &plan.args.ranks.rank_table else {
         return pair_link::link(comm, &builder)
-            .map_err(|error| error.with_hint("between hosts, give --rank-table"));
+            .map_err(|error| errors::with_hint(&error, "between hosts, give --rank-table"));
     };
     if Runtime::get()?.backend() == Backend::Mock {
         // It plays all of the table's servers on this host.

@@ -6,6 +6,7 @@ use super::{
     Args, args::Lib, element::exact_up_to, lccl_ops, names::Named, op::Op, pattern::Pattern,
     shape::Participant, sizes,
 };
+use crate::errors;
 
 pub struct Plan<'a> {
     pub args: &'a Args,
@@ -22,7 +23,7 @@ impl<'a> Plan<'a> {
         if ranks < op.min_ranks() {
             let name = op.name();
             let least = op.min_ranks();
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "{name} needs at least {least} ranks, and there is {ranks}; raise -p"
             )));
         }
@@ -30,7 +31,7 @@ impl<'a> Plan<'a> {
             lccl_ops::require_op(op)?;
         }
         if root >= ranks {
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "the root (-r {root}) is not one of the ranks, 0 to {}",
                 ranks - 1
             )));

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
 use super::{names::Named, plan::Plan};
-use crate::json;
+use crate::{errors, json};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
@@ -104,7 +104,7 @@ impl<'a> Report<'a> {
         self.bar.inc(1);
         self.bar
             .suspend(|| writeln!(io::stdout(), "{text}"))
-            .map_err(|error| Error::io("printing the results", error))
+            .map_err(|error| errors::io("printing the results", error))
     }
 }
 

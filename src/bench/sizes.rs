@@ -2,7 +2,9 @@
 
 use std::iter::successors;
 
-use hccl::{Error, Result};
+use hccl::Result;
+
+use crate::errors;
 
 const DEFAULT_MIN: usize = 1 << 10;
 const DEFAULT_MAX: usize = 64 << 20;
@@ -50,7 +52,7 @@ impl Sizes {
             .unwrap_or(DEFAULT_MAX.max(self.minbytes.unwrap_or(0)));
         let first = self.minbytes.unwrap_or(DEFAULT_MIN.min(last));
         if first > last {
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "the first size (-b, {first} bytes) is above the last (-e, {last} bytes)"
             )));
         }
@@ -73,7 +75,7 @@ impl Sizes {
             .take(MAX_SIZES + 1)
             .collect();
         if sizes.len() > MAX_SIZES {
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "the sweep has over {MAX_SIZES} sizes; raise -i or -f"
             )));
         }

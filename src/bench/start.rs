@@ -9,12 +9,13 @@ use std::{
     time::Duration,
 };
 
-use hccl::{
-    Backend, Comm, Config, Error, ErrorKind, Launch, Result, Runtime, ranktable::RankTable,
-};
+use hccl::{Backend, Comm, Config, ErrorKind, Launch, Result, Runtime, ranktable::RankTable};
 
 use super::{Args, plan::Plan, sweep};
-use crate::run::{Job, mock_devices_for};
+use crate::{
+    errors,
+    run::{Job, mock_devices_for},
+};
 
 /// Gives the exit code.
 pub fn start(args: &Args) -> Result<u8> {
@@ -42,7 +43,7 @@ fn run_rank(args: &Args, launch: &Launch) -> Result<bool> {
     let launcher = launch.launcher();
     let size = launch.size();
     if args.ranks.threads {
-        return Err(Error::invalid(format!(
+        return Err(errors::invalid(format!(
             "{launcher} has made each rank a process; drop --threads"
         )));
     }
@@ -60,7 +61,7 @@ fn run_rank(args: &Args, launch: &Launch) -> Result<bool> {
             Comm::from_rank_table(table, launch.rank(), &Config::new())?
         }
         Some(table) => {
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "{launcher} started {size} ranks, but the rank table has {}; make them agree",
                 table.len()
             )));
@@ -93,8 +94,9 @@ fn start_ranks(args: &Args) -> Result<u8> {
             } else {
                 "ASCEND_RT_VISIBLE_DEVICES"
             };
-            return Err(Error::invalid(format!(
-                "{ranks} ranks need a device each, and there are {devices}; lower -p, or check {variable}"
+            return Err(errors::invalid(format!(
+                "{ranks} ranks need a device each, and there are {devices}; lower -p, or check \
+                 {variable}"
             )));
         }
         None => {}
@@ -105,7 +107,7 @@ fn start_ranks(args: &Args) -> Result<u8> {
     if args.ranks.threads {
         return as_threads(&plan, table.as_ref()).map(|correct| u8::from(!correct));
     }
-    let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+    let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
     let mut job = Job::new(program, env::args_os().skip(1).collect());
     job.ranks = Some(ranks);
     job.rank_table = args.ranks.rank_table.clone();
@@ -123,12 +125,12 @@ fn start_ranks(args: &Args) -> Result<u8> {
 /// the number must be raised, this process starts again with the variable set.
 fn load(table: Option<&RankTable>, ranks: usize) -> Result<&'static Runtime> {
     if let Some(devices) = mock_devices_for(table, ranks) {
-        let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
         let error = Command::new(program)
             .args(env::args_os().skip(1))
             .env("HCCL_MOCK_DEVICES", devices.to_string())
             .exec();
-        return Err(Error::io(
+        return Err(errors::io(
             "restarting hccl-rs with HCCL_MOCK_DEVICES set",
             error,
         ));
@@ -148,12 +150,12 @@ fn require_one_host(args: &Args, table: &RankTable, is_mock: bool) -> Result<()>
     }
     match (is_mock, args.ranks.threads) {
         (true, false) => Ok(()),
-        (true, true) => Err(Error::invalid(
+        (true, true) => Err(errors::invalid(
             "the rank table has several servers, and a process is on one; drop --threads",
         )),
-        (false, _) => Err(Error::invalid(
-            "the rank table has several servers; on each, run `hccl-rs run --nodes M --node-rank I \
-             --rank-table FILE -- hccl-rs bench ...`, or use mpirun",
+        (false, _) => Err(errors::invalid(
+            "the rank table has several servers; on each, run `hccl-rs run --nodes M --node-rank \
+             I --rank-table FILE -- hccl-rs bench ...`, or use mpirun",
         )),
     }
 }

@@ -10,10 +10,10 @@ use std::{
     process::ExitCode,
 };
 
-use hccl::{Error, Result};
+use hccl::Result;
 use serde::Serialize;
 
-use crate::json;
+use crate::{errors, json};
 use install::Install;
 
 /// Say what this program runs on, and whether it works
@@ -78,5 +78,5 @@ fn run(args: &Args) -> Result<bool> {
 }
 
 fn print(text: &dyn std::fmt::Display) -> Result<()> {
-    writeln!(io::stdout(), "{text}").map_err(|error| Error::io("printing the report", error))
+    writeln!(io::stdout(), "{text}").map_err(|error| errors::io("printing the report", error))
 }

@@ -6,11 +6,11 @@ use std::{
     process::ExitCode,
 };
 
-use hccl::{Error, Result};
+use hccl::Result;
 use hccl_check::Trace;
 
 use super::Job;
-use crate::check::check_trace_folder;
+use crate::{check::check_trace_folder, errors};
 
 const VARIABLE: &str = "HCCL_MOCK_TRACE";
 
@@ -22,15 +22,15 @@ fn holds_a_trace(folder: &Path) -> bool {
 pub(super) fn run(mut job: Job) -> Result<ExitCode> {
     let scratch;
     let folder = match env::var_os(VARIABLE).filter(|folder| !folder.is_empty()) {
-        Some(folder) => path::absolute(folder).map_err(|error| Error::io(VARIABLE, error))?,
+        Some(folder) => path::absolute(folder).map_err(|error| errors::io(VARIABLE, error))?,
         None => {
             scratch = tempfile::tempdir()
-                .map_err(|error| Error::io("making a folder for the trace", error))?;
+                .map_err(|error| errors::io("making a folder for the trace", error))?;
             scratch.path().to_owned()
         }
     };
     if holds_a_trace(&folder) {
-        return Err(Error::invalid(format!(
+        return Err(errors::invalid(format!(
             "{} holds the trace of an earlier run; empty it, or set {VARIABLE} to another folder",
             folder.display()
         )));
@@ -41,7 +41,8 @@ pub(super) fn run(mut job: Job) -> Result<ExitCode> {
         check_trace_folder(&folder)
     } else {
         eprintln!(
-            "hccl-rs: nothing was checked: no rank used the mock. Build the program with the `mock` feature and set HCCL_RS_BACKEND=mock, or load the libraries of `mock/install`"
+            "hccl-rs: nothing was checked: no rank used the mock. Build the program with the \
+             `mock` feature and set HCCL_RS_BACKEND=mock, or load the libraries of `mock/install`"
         );
         ExitCode::from(2)
     };

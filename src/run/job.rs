@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::iterator::Signals;
 
 use super::processes::{self, FORWARDED};
+use crate::errors;
 
 /// Far more than any server has devices.
 pub(super) const MAX_RANKS: usize = 1024;
@@ -70,16 +71,16 @@ impl Job {
                 .chain([Signal::CHILD])
                 .map(Signal::as_raw),
         )
-        .map_err(|error| Error::io("catching signals", error))?;
+        .map_err(|error| errors::io("catching signals", error))?;
         processes::become_subreaper()?;
         let mut keeper = keeper
             .spawn()
-            .map_err(|error| Error::io("starting the job", error))?;
+            .map_err(|error| errors::io("starting the job", error))?;
         let status = loop {
             match keeper.try_wait() {
                 Ok(None) => {}
                 Ok(Some(status)) => break Ok(status),
-                Err(error) => break Err(Error::io("waiting for the job", error)),
+                Err(error) => break Err(errors::io("waiting for the job", error)),
             }
             for signal in signals.wait().filter_map(processes::forwarded) {
                 // If the keeper has just ended, the next `try_wait` reports it.
@@ -94,13 +95,13 @@ impl Job {
     fn keeper_command(&self) -> Result<Command> {
         let Nodes { count, index } = self.nodes;
         if index >= count {
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "--node-rank {index} is not below --nodes {count}"
             )));
         }
         let table = self.read_table()?;
         let ranks = self.ranks_here(table.as_ref())?;
-        let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
         let mut command = Command::new(program);
         // The keeper has its own name and process group, so it survives a kill of the launcher by
         // name or by group, and can then end the ranks.
@@ -123,13 +124,16 @@ impl Job {
                 .env("HCCL_RS_SECRET", random_hex()?);
         } else if table.is_none() {
             hccl::Secret::from_env().map_err(|error| {
-                error.with_hint("the hosts of a job without a rank table must all be given one")
+                errors::with_hint(
+                    &error,
+                    "the hosts of a job without a rank table must all be given one",
+                )
             })?;
         }
         match &self.rank_table {
             Some(path) => command.env(
                 "HCCL_RS_RANK_TABLE",
-                path::absolute(path).map_err(|error| Error::io(path.display(), error))?,
+                path::absolute(path).map_err(|error| errors::io(path.display(), error))?,
             ),
             None => command.env_remove("HCCL_RS_RANK_TABLE"),
         };
@@ -159,11 +163,11 @@ impl Job {
             .or(table.map(|table| table.len() / nodes))
             .unwrap_or(0);
         match table.map(RankTable::len) {
-            Some(size) if size != ranks * nodes => Err(Error::invalid(format!(
+            Some(size) if size != ranks * nodes => Err(errors::invalid(format!(
                 "the rank table has {size} ranks, but the job would have {ranks} on each of \
                  {nodes} host(s); change -n or --nodes"
             ))),
-            _ if !(1..=MAX_RANKS).contains(&ranks) => Err(Error::invalid(format!(
+            _ if !(1..=MAX_RANKS).contains(&ranks) => Err(errors::invalid(format!(
                 "a host runs 1 to {MAX_RANKS} ranks, not {ranks}"
             ))),
             _ => Ok(ranks),

@@ -18,6 +18,7 @@ use super::{
     Job, output,
     processes::{self, FORWARDED},
 };
+use crate::errors;
 
 pub(super) const NAME: &CStr = c"hccl-keeper";
 /// What the kernel sends the keeper when the launcher dies.
@@ -27,7 +28,7 @@ const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 /// Runs the ranks of `job`, whose shared variables this process already has.
 pub(super) fn run(job: &Job, launcher: i32) -> Result<u8> {
-    let signals = catch_signals().map_err(|error| Error::io("catching signals", error))?;
+    let signals = catch_signals().map_err(|error| errors::io("catching signals", error))?;
     if Pid::as_raw(system::getppid()) != launcher {
         return Err(Error::other("the launcher has ended"));
     }

@@ -6,8 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hccl::{Error, Result};
+use hccl::Result;
 use rustix::process::{self as system, Pid, Signal, WaitOptions, WaitStatus};
+
+use crate::errors;
 
 /// The signals that ask a job to end.
 pub(super) const FORWARDED: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
@@ -27,7 +29,7 @@ pub(super) fn exit_code(code: Option<i32>, signal: Option<i32>) -> u8 {
 /// Makes descendants stay descendants, even if their parent dies or they start a new session.
 pub(super) fn become_subreaper() -> Result<()> {
     system::set_child_subreaper(Some(system::getpid()))
-        .map_err(|errno| Error::io("becoming the reaper of the job's processes", errno.into()))
+        .map_err(|errno| errors::io("becoming the reaper of the job's processes", errno.into()))
 }
 
 /// The children that have ended since the last call.

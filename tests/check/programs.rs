@@ -106,7 +106,7 @@ fn a_free_through_the_c_api_does_not_wait() {
         |variant| {
             let device = Device::new(0)?;
             let mut address = ptr::null_mut();
-            let api = device.api();
+            let api = hccl::Runtime::get()?.api();
             // SAFETY: the address is an allocation of 64 bytes, which the mock never unmaps, and a
             // null stream is the context's default one.
             device.with_context(|| unsafe {

@@ -8,10 +8,10 @@ use std::{
 
 use cann_sys::aclrtMemMallocPolicy as Policy;
 
-use super::pinned::Loans;
+use super::pinned::PinnedUses;
 use crate::{
     Device, ErrorKind, Result,
-    device::{Handle, log_failure},
+    internal::{RawHandle, log_failure, prelude::*},
 };
 
 /// Memory that peers reach over HCCS must start on a huge page.
@@ -24,7 +24,7 @@ pub(crate) enum Kind {
     /// Device memory that is freed by whoever owns this.
     Foreign(#[expect(dead_code, reason = "only dropped")] Box<dyn Send + Sync>),
     /// Pinned memory that the host borrows between copies.
-    Pinned(Loans),
+    Pinned(PinnedUses),
     /// Pinned memory that the host only copies from and to.
     SharedHost,
 }
@@ -32,7 +32,7 @@ pub(crate) enum Kind {
 pub struct Allocation {
     pub(crate) device: Device,
     pub(crate) kind: Kind,
-    base: Handle,
+    base: RawHandle,
     /// Its size, until a stream first keeps it.
     fresh_bytes: AtomicUsize,
 }
@@ -84,7 +84,7 @@ impl Allocation {
         Self {
             device,
             kind: Kind::Foreign(owner),
-            base: Handle::new(start),
+            base: RawHandle::new(start),
             fresh_bytes: bytes.max(1).into(),
         }
     }
@@ -112,7 +112,7 @@ impl Allocation {
     }
 }
 
-fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<Handle> {
+fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<RawHandle> {
     let api = device.api();
     let mut base = ptr::null_mut();
     // The vendor refuses 0 bytes, and some calls refuse a null pointer even with no elements.
@@ -131,7 +131,7 @@ fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<Handle> {
             }
         }
     }?;
-    Ok(Handle::new(base))
+    Ok(RawHandle::new(base))
 }
 
 impl Drop for Allocation {
@@ -139,13 +139,15 @@ impl Drop for Allocation {
         if matches!(self.kind, Kind::Foreign(_)) {
             return;
         }
-        let (api, base) = (self.device.api(), self.base.raw());
+        let api = self.device.api();
+        let base = self.base.raw();
         // SAFETY: `base` came from the matching call. Streams and graphs share the allocation for
         // as long as their work may use it, so none does now.
         let freed = self.device.with_default_context(|| unsafe {
-            match self.is_host() {
-                true => call!(api, aclrtFreeHost(base)),
-                false => call!(api, aclrtFree(base)),
+            if self.is_host() {
+                call!(api, aclrtFreeHost(base))
+            } else {
+                call!(api, aclrtFree(base))
             }
         });
         log_failure("freeing a buffer", freed);

@@ -32,7 +32,8 @@ impl<T: Element> SharedHostBuffer<T> {
     /// Fills `destination` with the elements from `offset` on.
     pub fn read(&self, offset: usize, destination: &mut [T]) -> Result<()> {
         let source = self.slice(offset..offset.saturating_add(destination.len()))?;
-        let (to, bytes) = (destination.as_mut_ptr().cast(), source.byte_len());
+        let to = destination.as_mut_ptr().cast();
+        let bytes = source.byte_len();
         let kind = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_HOST;
         // SAFETY: both hold `bytes`, and `destination` is a slice, so it is no part of this buffer.
         unsafe { self.device().copy_now(to, source.as_raw(), bytes, kind) }
@@ -41,7 +42,8 @@ impl<T: Element> SharedHostBuffer<T> {
     /// Overwrites the elements from `offset` on with `source`.
     pub fn write(&self, offset: usize, source: &[T]) -> Result<()> {
         let destination = self.slice_mut(offset..offset.saturating_add(source.len()))?;
-        let (from, bytes) = (source.as_ptr().cast(), destination.byte_len());
+        let from = source.as_ptr().cast();
+        let bytes = destination.byte_len();
         let kind = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_HOST;
         // SAFETY: both hold `bytes`, and no Rust reference points into this buffer.
         unsafe {

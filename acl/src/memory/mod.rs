@@ -15,6 +15,6 @@ pub use buffer::{DeviceBuffer, SharedBuffer};
 pub use host::SharedHostBuffer;
 pub use pinned::PinnedBuffer;
 pub use span::Span;
-pub(crate) use traits::Sealed;
 pub use traits::{AnyView, AnyViewMut, AsView, AsViewMut};
+pub(crate) use traits::{Holds, Sealed};
 pub use view::{View, ViewMut};

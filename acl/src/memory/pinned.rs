@@ -1,4 +1,4 @@
-//! Pinned host memory that the host and streams take turns with.
+//! Pinned host memory that the host borrows while no stream uses it.
 
 use std::{
     marker::PhantomData,
@@ -13,7 +13,9 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Kind, span::OwnedSpan};
-use crate::{Device, Element, Error, ErrorKind, Event, Result, stream::Slot};
+use crate::{
+    Device, Element, Error, ErrorKind, Event, Result, internal::prelude::*, stream::LockedQueue,
+};
 
 /// Page-locked host memory, which makes [`Stream::copy`](crate::Stream::copy) asynchronous.
 ///
@@ -31,7 +33,7 @@ impl Device {
     /// Allocates `len` zeros of pinned host memory.
     #[doc(alias = "aclrtMallocHost")]
     pub fn alloc_pinned<T: Element>(self, len: usize) -> Result<PinnedBuffer<T>> {
-        let kind = Kind::Pinned(Loans::default());
+        let kind = Kind::Pinned(PinnedUses::default());
         OwnedSpan::allocate(self, kind, T::DATA_TYPE, len).map(PinnedBuffer::of)
     }
 }
@@ -57,15 +59,15 @@ impl<T: Element> PinnedBuffer<T> {
 
     fn wait(&self) -> Result<()> {
         match &self.span.allocation.kind {
-            Kind::Pinned(loans) => loans.wait(),
+            Kind::Pinned(uses) => uses.wait(),
             _ => Ok(()),
         }
     }
 }
 
-/// The streams and graphs that a pinned allocation has been lent to.
+/// The streams and graphs that use a pinned allocation.
 #[derive(Default)]
-pub(crate) struct Loans {
+pub(crate) struct PinnedUses {
     /// For each stream, an event behind its last use.
     events: Mutex<SmallVec<[Event; 1]>>,
     /// Uses that have no event behind them yet, or never will because recording it failed.
@@ -74,26 +76,27 @@ pub(crate) struct Loans {
     graphs: Arc<()>,
 }
 
-impl Loans {
-    /// Call before work is queued, and [`lent`](Self::lent) after.
-    pub(crate) fn lending(&self, slot: &mut Slot<'_>) {
-        match slot.is_captured() {
-            true => slot.keep(&self.graphs),
-            false => *self.untracked.lock() += 1,
+impl PinnedUses {
+    /// Call before work is queued, and [`end_use`](Self::end_use) after.
+    pub(crate) fn begin_use(&self, queue: &mut LockedQueue<'_>) {
+        if queue.is_captured() {
+            queue.keep(&self.graphs);
+        } else {
+            *self.untracked.lock() += 1;
         }
     }
 
-    pub(crate) fn lent(&self, slot: &mut Slot<'_>) -> Result<()> {
-        if slot.is_captured() {
+    pub(crate) fn end_use(&self, queue: &mut LockedQueue<'_>) -> Result<()> {
+        if queue.is_captured() {
             return Ok(());
         }
         let mut events = self.events.lock();
-        let same = |event: &Event| event.is_on(slot.core());
+        let same = |event: &Event| event.is_on(queue.core());
         match events.iter().position(same) {
-            Some(index) => slot.record_into(&mut events[index])?,
+            Some(index) => queue.record_into(&mut events[index])?,
             None => {
                 events.retain(|event| !event.is_known_complete());
-                events.push(slot.record(false)?);
+                events.push(queue.record(false)?);
             }
         }
         *self.untracked.lock() -= 1;

@@ -10,11 +10,11 @@ use std::{
 };
 
 use super::{Allocation, Kind};
-use crate::{DataType, Device, Error, Result};
+use crate::{DataType, Device, Error, Result, internal::prelude::*};
 
 /// Elements that lie within the allocation, aligned to their size.
 #[derive(Clone, Copy)]
-pub struct Run<A> {
+pub struct SpanOf<A> {
     pub(crate) allocation: A,
     address: usize,
     len: usize,
@@ -22,9 +22,9 @@ pub struct Run<A> {
 }
 
 /// A borrowed run of elements.
-pub type Span<'a> = Run<&'a Arc<Allocation>>;
+pub type Span<'a> = SpanOf<&'a Arc<Allocation>>;
 
-pub(crate) type OwnedSpan = Run<Arc<Allocation>>;
+pub(crate) type OwnedSpan = SpanOf<Arc<Allocation>>;
 
 fn byte_len(data_type: DataType, len: usize) -> Result<usize> {
     let bytes = len.checked_mul(data_type.size());
@@ -63,7 +63,7 @@ impl OwnedSpan {
 }
 
 #[allow(missing_docs)]
-impl<A: Borrow<Arc<Allocation>>> Run<A> {
+impl<A: Borrow<Arc<Allocation>>> SpanOf<A> {
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -109,13 +109,13 @@ impl<A: Borrow<Arc<Allocation>>> Run<A> {
     /// Refuses host memory for the argument `name`.
     #[inline]
     pub fn require_device(&self, name: &str) -> Result<()> {
-        match self.is_host() {
-            false => Ok(()),
-            true => Err(Error::invalid(format!(
-                "{name} is host memory, where device memory is needed; move the data with \
-                 `Stream::copy`"
-            ))),
+        if !self.is_host() {
+            return Ok(());
         }
+        Err(Error::invalid(format!(
+            "{name} is host memory, where device memory is needed; move the data with \
+             `Stream::copy`"
+        )))
     }
 
     #[inline]
@@ -128,8 +128,8 @@ impl<A: Borrow<Arc<Allocation>>> Run<A> {
     }
 
     #[inline]
-    fn with<B>(&self, allocation: B) -> Run<B> {
-        Run {
+    fn with<B>(&self, allocation: B) -> SpanOf<B> {
+        SpanOf {
             allocation,
             address: self.address,
             len: self.len,
@@ -162,10 +162,12 @@ impl<A: Borrow<Arc<Allocation>>> Run<A> {
 
     /// The same bytes, as elements of another type.
     pub(crate) fn cast(mut self, data_type: DataType) -> Result<Self> {
-        let (bytes, size) = (self.byte_len(), data_type.size());
+        let bytes = self.byte_len();
+        let size = data_type.size();
         if !bytes.is_multiple_of(size) || !self.address.is_multiple_of(size) {
             return Err(Error::invalid(format!(
-                "{bytes} bytes at {:#x} are no run of {data_type}: both must be multiples of {size}",
+                "{bytes} bytes at {:#x} are no run of {data_type}: both must be multiples of \
+                 {size}",
                 self.address
             )));
         }
@@ -184,16 +186,17 @@ impl<A: Borrow<Arc<Allocation>>> Run<A> {
     }
 }
 
-impl<A: Borrow<Arc<Allocation>>> fmt::Debug for Run<A> {
+impl<A: Borrow<Arc<Allocation>>> fmt::Debug for SpanOf<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
             "[{}; {}] at {:#x}",
             self.data_type, self.len, self.address
         )?;
-        match self.is_host() {
-            true => f.write_str(" on the host"),
-            false => write!(f, " on device {}", self.device().logical_id()),
+        if self.is_host() {
+            f.write_str(" on the host")
+        } else {
+            write!(f, " on device {}", self.device().logical_id())
         }
     }
 }

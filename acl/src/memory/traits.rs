@@ -86,13 +86,13 @@ macro_rules! readable {
             }
         }
 
-        impl<$($lt,)? T: $crate::ElementOrDyn> $crate::memory::traits::Sealed for $name<$($lt,)? T> {
+        impl<$($lt,)? T: $crate::ElementOrDyn> $crate::memory::Sealed for $name<$($lt,)? T> {
             #[inline]
             fn span(&self) -> $crate::memory::Span<'_> {
                 self.span.borrowed()
             }
         }
-        impl<$($lt,)? T: $crate::ElementOrDyn> $crate::memory::traits::Holds<T> for $name<$($lt,)? T> {}
+        impl<$($lt,)? T: $crate::ElementOrDyn> $crate::memory::Holds<T> for $name<$($lt,)? T> {}
         impl<$($lt,)? T: $crate::ElementOrDyn> $crate::AnyView for $name<$($lt,)? T> {}
         impl<$($lt,)? T: $crate::ElementOrDyn> $crate::AsView<T> for $name<$($lt,)? T> {}
 

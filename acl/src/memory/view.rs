@@ -3,7 +3,7 @@
 use std::{marker::PhantomData, ops::RangeBounds};
 
 use super::Span;
-use crate::{ElementOrDyn, Error, Result};
+use crate::{ElementOrDyn, Error, Result, internal::prelude::*};
 
 /// Elements of a buffer, borrowed for a call to read.
 pub struct View<'a, T> {
@@ -56,7 +56,8 @@ impl<T: ElementOrDyn> ViewMut<'_, T> {
 
     /// Like [`split_at_mut`](Self::split_at_mut), for as long as this view would have lasted.
     pub fn into_split_at(self, mid: usize) -> Result<(Self, Self)> {
-        let (head, tail) = (self.span.slice(..mid)?, self.span.slice(mid..)?);
+        let head = self.span.slice(..mid)?;
+        let tail = self.span.slice(mid..)?;
         Ok((Self::of(head), Self::of(tail)))
     }
 

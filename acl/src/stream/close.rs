@@ -7,10 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Core, Keep, Signal, Stream, ledger::Ledger};
+use super::{Core, KeepAlive, Stream, Waitable, in_flight::InFlight};
 use crate::{
-    Error, ErrorKind, Result, device::log_failure, endpoint::Endpoint, graph::GraphCore,
-    threads::start_thread, unseen::quietly,
+    Error, ErrorKind, Result,
+    comm_state::CommState,
+    graph::GraphCore,
+    internal::{log_failure, prelude::*, spawn_named},
+    unseen::quietly,
 };
 
 /// An abort does not stop the AI CPU from expanding a collective that it has begun. The vendor's
@@ -22,24 +25,25 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 impl Core {
     /// Fails the unfinished work and has the vendor discard it.
     ///
-    /// The vendor's abort leaves a clean stream. A collective that was being queued meanwhile would
-    /// run on it, and give its peers the inputs that the discarded work should have replaced. So
-    /// the abort waits for the end of the queue. Until then the work merely goes on.
+    /// After the vendor's abort the stream is usable again. A collective that was being queued
+    /// meanwhile would run on it, and send its peers stale inputs. So the abort first takes the
+    /// queue's lock. Until it has that, the work goes on, which does no harm.
     pub(crate) fn abort(self: &Arc<Self>, cause: &Error) -> Result<()> {
         self.fail(cause);
         let discard = |core: &Self, timeout| {
-            core.locked(timeout, |ledger| {
-                // SAFETY: a stream with a ledger is open, and closing it needs this lock.
-                Ok(ledger
+            core.locked(timeout, |in_flight| {
+                // SAFETY: a stream that has its `InFlight` is open, and closing it needs this lock.
+                Ok(in_flight
                     .as_ref()
                     .map_or(Ok(()), |_| unsafe { core.discard() }))
             })
         };
         discard(self, LOCK_TIMEOUT).unwrap_or_else(|_| {
             let core = self.clone();
-            start_thread("hccl-abort".into(), move || {
+            let abort_later = move || {
                 log_failure("aborting a stream", discard(&core, Duration::MAX).flatten());
-            })
+            };
+            spawn_named("hccl-abort", abort_later).map(drop)
         })
     }
 
@@ -54,7 +58,8 @@ impl Core {
     /// # Safety
     /// The stream must be open, and its work marked as failed.
     unsafe fn discard(&self) -> Result<()> {
-        let (api, raw) = (self.device.api(), self.handle.raw());
+        let api = self.device.api();
+        let raw = self.handle.raw();
         // SAFETY: the caller vouches for the handle.
         let abort = || unsafe { call!(api, aclrtStreamAbort(raw)) };
         self.context.enter(abort)?;
@@ -83,15 +88,8 @@ impl Stream {
         self.abort_with(&Error::intended("the stream was aborted"))
     }
 
-    /// Like [`abort`](Self::abort), for a cause of the caller's.
-    #[doc(hidden)]
-    pub fn abort_with(&self, cause: &Error) -> Result<()> {
-        self.core.abort(cause)
-    }
-
     /// Discards the work as [`abort`](Self::abort) does, and returns once it touches no memory.
-    #[doc(hidden)]
-    pub fn stop(&self, cause: &Error) -> Result<()> {
+    pub(super) fn abort_and_pause(&self, cause: &Error) -> Result<()> {
         self.core.fail(cause);
         // SAFETY: the stream is open while `self` lives.
         let discard = |_: &mut _| unsafe { self.core.discard() };
@@ -108,10 +106,11 @@ impl Stream {
     /// is aborted. If it cannot be, as on a foreign stream, the memory that it uses is leaked.
     #[doc(alias = "aclrtDestroyStream")]
     pub fn close(mut self) -> Result<()> {
-        self.shut().map_err(|error| self.device().blame(error))
+        self.close_once()
+            .map_err(|error| self.device().tag_error(error))
     }
 
-    fn shut(&mut self) -> Result<()> {
+    fn close_once(&mut self) -> Result<()> {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
@@ -119,12 +118,12 @@ impl Stream {
         if let Err(cause) = &drained {
             self.core.fail(cause);
         }
-        let ledger = self
+        let in_flight = self
             .core
-            .locked(Duration::MAX, |ledger| Ok(ledger.take()))?;
-        let ended = match (drained, ledger) {
-            (Err(cause), Some(ledger)) => {
-                self.end_failed(ledger, &cause);
+            .locked(Duration::MAX, |in_flight| Ok(in_flight.take()))?;
+        let ended = match (drained, in_flight) {
+            (Err(cause), Some(in_flight)) => {
+                self.end_failed(in_flight, &cause);
                 Err(cause)
             }
             (drained, _) => drained.and_then(|()| self.destroy()),
@@ -137,8 +136,9 @@ impl Stream {
     fn drain(&self) -> Result<()> {
         let core = &self.core;
         // The rest of a foreign stream's work is its owner's concern, and so is a capture.
-        let is_unused =
-            |ledger: &mut Option<Ledger>| Ok(ledger.as_ref().is_some_and(Ledger::is_empty));
+        let is_unused = |in_flight: &mut Option<InFlight>| {
+            Ok(in_flight.as_ref().is_some_and(InFlight::is_empty))
+        };
         if core.is_foreign() && core.locked(core.timeout(), is_unused)? && !core.has_pending_waits()
         {
             return Ok(());
@@ -153,41 +153,43 @@ impl Stream {
         if self.core.is_foreign() {
             return Ok(());
         }
-        let (api, raw) = (self.device().api(), self.as_raw());
+        let api = self.device().api();
+        let raw = self.as_raw();
         // SAFETY: the stream is ours and idle, and nobody can reach it now that it is closed.
         self.core
             .context
             .enter(|| unsafe { call!(api, aclrtDestroyStream(raw)) })
     }
 
-    fn end_failed(&mut self, ledger: Ledger, cause: &Error) {
-        for relay in &ledger.relays {
+    fn end_failed(&mut self, in_flight: InFlight, cause: &Error) {
+        for relay in &in_flight.relays {
             relay.core.fail(cause);
         }
         match quietly(|| {
             self.core
                 .context
-                .enter(|| self.force_destroy(&ledger, cause))
+                .enter(|| self.force_destroy(&in_flight, cause))
         }) {
-            Ok(()) => hand_to_communicators(&ledger),
+            Ok(()) => keep_until_comms_are_destroyed(&in_flight),
             Err(error) => {
                 tracing::error!("leaking a stream and the memory that its work uses: {error}");
-                mem::forget((ledger, self.core.clone(), self.owner.take()));
+                mem::forget((in_flight, self.core.clone(), self.owner.take()));
             }
         }
     }
 
     /// Makes sure that a closed stream runs nothing more, and destroys it if it is ours.
-    fn force_destroy(&self, ledger: &Ledger, cause: &Error) -> Result<()> {
+    fn force_destroy(&self, in_flight: &InFlight, cause: &Error) -> Result<()> {
         let core = &self.core;
         if !self.has_stopped(cause)? {
             if core.is_foreign() {
                 return Err(cause.clone());
             }
-            // SAFETY: the stream is ours and not yet destroyed, and `shut` has marked its work.
+            // SAFETY: the stream is ours and not yet destroyed, and `close_once` has marked its
+            // work.
             unsafe { core.discard() }?;
         }
-        if !ledger.is_empty() {
+        if !in_flight.is_empty() {
             core.pause_after_abort();
         }
         if core.is_foreign() {
@@ -204,40 +206,40 @@ impl Stream {
             return Ok(false);
         }
         // SAFETY: as above.
-        Ok(match unsafe { core.as_signal() }.query() {
+        Ok(match unsafe { core.as_waitable() }.query() {
             Ok(is_idle) => is_idle,
-            // A failed context answers so for all its streams, also for those that run on.
+            // A failed context gives this error for all its streams, even those that still run.
             Err(error) => error.code() == cause.code() && core.context.probe().is_ok(),
         })
     }
 }
 
 /// Peers may still reach the memory of work that failed, until its communicators are destroyed.
-fn hand_to_communicators(ledger: &Ledger) {
-    fn collect<'a>(keeps: impl Iterator<Item = &'a Keep>, memory: &mut Vec<Keep>) {
+fn keep_until_comms_are_destroyed(in_flight: &InFlight) {
+    fn collect<'a>(keeps: impl Iterator<Item = &'a KeepAlive>, memory: &mut Vec<KeepAlive>) {
         for keep in keeps {
             // A communicator must not come to hold itself.
             match keep.downcast_ref::<GraphCore>() {
                 Some(graph) => collect(graph.kept(), memory),
-                None if keep.is::<Endpoint>() => {}
+                None if keep.is::<CommState>() => {}
                 None => memory.push(keep.clone()),
             }
         }
     }
     let mut memory = Vec::new();
-    collect(ledger.kept(), &mut memory);
-    let memory: Keep = Arc::new(memory);
-    for endpoint in ledger
+    collect(in_flight.kept(), &mut memory);
+    let memory: KeepAlive = Arc::new(memory);
+    for comm in in_flight
         .kept()
-        .filter_map(|keep| keep.downcast_ref::<Endpoint>())
+        .filter_map(|keep| keep.downcast_ref::<CommState>())
     {
-        endpoint.keep_until_destroyed(memory.clone());
+        comm.keep_until_destroyed(memory.clone());
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        match quietly(|| self.shut()) {
+        match quietly(|| self.close_once()) {
             Err(error) if error.is_seen() => tracing::debug!("dropping a stream: {error}"),
             outcome => log_failure("dropping a stream", outcome),
         }

@@ -13,11 +13,15 @@ use cann_sys::aclrtStreamStatus;
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::{
-    Signal, failure::Recorded, ledger::Ledger, progress::Progress, release::Releases, wait::Stall,
+    Waitable, failure::Recorded, in_flight::InFlight, progress::Progress, release::Releases,
+    wait::Stall,
 };
 use crate::{
-    Device, DeviceBuffer, Error, Result, context::Context, device::Handle, group::Ambient,
-    threads::held_too_long, unseen::FailureLog,
+    Device, DeviceBuffer, Error, Result,
+    context::Context,
+    hccl_threads::held_too_long,
+    internal::{RawHandle, ThreadState, prelude::*},
+    unseen::FailureLog,
 };
 
 /// Who made a stream, and what for.
@@ -31,12 +35,12 @@ pub(super) enum Origin {
 pub(crate) struct Core {
     pub(crate) device: Device,
     pub(crate) context: Arc<Context>,
-    /// Valid while the `Stream` lives, or `queue` is locked and holds a ledger.
-    pub(super) handle: Handle,
+    /// Valid while the `Stream` lives, or `queue` is locked and not `None`.
+    pub(super) handle: RawHandle,
     pub(super) origin: Origin,
-    /// The end of the queue: `None` once the stream is closed. The lock is held while work is
-    /// queued, so that the ledger and the stream agree on its order.
-    queue: ReentrantMutex<RefCell<Option<Ledger>>>,
+    /// `None` once the stream is closed. The lock is held while work is queued, so that our record
+    /// and the vendor's stream agree on its order.
+    queue: ReentrantMutex<RefCell<Option<InFlight>>>,
     pub(super) progress: Progress<Self>,
     pub(super) recorded: Recorded,
     pub(super) releases: Releases,
@@ -49,20 +53,20 @@ pub(crate) struct Core {
 }
 
 impl Core {
-    pub(super) fn new(context: Arc<Context>, handle: Handle, origin: Origin) -> Arc<Self> {
+    pub(super) fn new(context: Arc<Context>, handle: RawHandle, origin: Origin) -> Arc<Self> {
         let device = context.device();
         let core = Arc::new(Self {
             device,
             context,
             handle,
             origin,
-            queue: ReentrantMutex::new(RefCell::new(Some(Ledger::new()))),
+            queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new()))),
             progress: Progress::new(),
             recorded: Recorded::default(),
             releases: Releases::default(),
             stall: Mutex::new(None),
             aborted: Mutex::new(None),
-            failure_log: Ambient::failure_log(),
+            failure_log: ThreadState::failure_log(),
             timeout_nanos: AtomicU64::new(0),
         });
         core.set_timeout(device.default_timeout());
@@ -109,13 +113,13 @@ impl Core {
     pub(crate) fn locked<R>(
         &self,
         timeout: Duration,
-        f: impl FnOnce(&mut Option<Ledger>) -> Result<R>,
+        f: impl FnOnce(&mut Option<InFlight>) -> Result<R>,
     ) -> Result<R> {
         let Some(guard) = self.queue.try_lock_for(timeout) else {
             return Err(held_too_long("this stream", timeout));
         };
         match guard.try_borrow_mut() {
-            Ok(mut ledger) => f(&mut ledger),
+            Ok(mut in_flight) => f(&mut in_flight),
             Err(_) => Err(Error::invalid(
                 "a stream was used within its own `enqueue`; use the raw handle that it passes",
             )),
@@ -127,7 +131,7 @@ impl Core {
     /// # Safety
     /// The stream must stay open while the result is used.
     #[inline]
-    pub(super) unsafe fn as_signal(&self) -> OpenStream<'_> {
+    pub(super) unsafe fn as_waitable(&self) -> OpenStream<'_> {
         OpenStream(self)
     }
 }
@@ -140,20 +144,22 @@ pub(super) fn report(cause: Error) -> Error {
 /// A stream whose handle is valid.
 pub(super) struct OpenStream<'a>(&'a Core);
 
-impl Signal for OpenStream<'_> {
+impl Waitable for OpenStream<'_> {
     const CHECKS_AFTER_WAITING: bool = true;
 
     #[inline]
     fn synchronize(&self, milliseconds: i32) -> Result<()> {
-        let (api, raw) = (self.0.device.api(), self.0.handle.raw());
-        // SAFETY: `as_signal`'s caller keeps the stream open.
+        let api = self.0.device.api();
+        let raw = self.0.handle.raw();
+        // SAFETY: `as_waitable`'s caller keeps the stream open.
         unsafe { call!(api, aclrtSynchronizeStreamWithTimeout(raw, milliseconds)) }
     }
 
     fn query(&self) -> Result<bool> {
-        let (api, raw) = (self.0.device.api(), self.0.handle.raw());
+        let api = self.0.device.api();
+        let raw = self.0.handle.raw();
         let mut status = aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY;
-        // SAFETY: `as_signal`'s caller keeps the stream open, and `status` is valid for a write.
+        // SAFETY: `as_waitable`'s caller keeps the stream open, and `status` is valid for a write.
         unsafe { call!(api, aclrtStreamQuery(raw, &mut status)) }?;
         Ok(status == aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE)
     }

@@ -9,16 +9,17 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    Core, Signal,
+    Core, Waitable,
     core::Origin,
     progress::{self, Progress, Tracked},
     release::Release,
 };
 use crate::{
     Error, Result,
+    comm_health::CommHealth,
     context::Context,
     event::RawEvent,
-    health::Health,
+    internal::prelude::*,
     unseen::{probing, quietly},
 };
 
@@ -48,20 +49,20 @@ impl Recorded {
 
 impl Tracked for Core {
     type Cause = Error;
-    /// It is kept for `salvage`. A wait for a relay has none.
+    /// It is kept for `confirm_finished`. A wait for a relay has none.
     type Event = Option<Arc<RawEvent>>;
-    type User = Arc<Health>;
+    type User = Arc<CommHealth>;
 
     #[inline]
     fn progress(&self) -> &Progress<Self> {
         &self.progress
     }
 
-    fn neighbours(&self) -> Vec<Arc<Self>> {
+    fn device_streams(&self) -> Vec<Arc<Self>> {
         self.device.0.streams.all()
     }
 
-    fn salvage(self: &Arc<Self>) {
+    fn confirm_finished(self: &Arc<Self>) {
         let finished = quietly(|| match &self.origin {
             // A failed context answers no query, but its memory can still be read.
             Origin::Relay(word) => super::relay::read(word).ok(),
@@ -72,7 +73,7 @@ impl Tracked for Core {
         }
     }
 
-    fn on_failure(&self, cause: &Error, users: &[Arc<Health>]) {
+    fn on_failure(&self, cause: &Error, users: &[Arc<CommHealth>]) {
         for user in users {
             user.lose_work(cause);
         }
@@ -119,8 +120,8 @@ impl Core {
     pub(super) fn fail_by_vendor(self: &Arc<Self>, epoch: u64, error: Error) {
         let error = self.locate(epoch, error);
         if self.context.probe_after(Some(&error)).is_ok() {
-            // The cause may lie in work that this stream waited for. Two streams can each have waited
-            // for the other, so this search starts no further one.
+            // The cause may lie in work that this stream waited for. Two streams can each have
+            // waited for the other, so this search starts no further one.
             for (producer, _) in self.upstream(epoch, true).iter().rev() {
                 if let Some((epoch, error)) = producer.ask_vendor(false) {
                     let error = producer.locate(epoch, error);
@@ -171,19 +172,19 @@ impl Core {
             return None;
         }
         let ask = || {
-            self.slot_here(Duration::ZERO, |slot| {
-                if slot.is_captured() {
+            self.with_queue_here(Duration::ZERO, |queue| {
+                if queue.is_captured() {
                     return Ok(None);
                 }
-                // SAFETY: the slot holds the stream open.
-                let stream = unsafe { self.as_signal() };
+                // SAFETY: the locked queue holds the stream open.
+                let stream = unsafe { self.as_waitable() };
                 let answer = stream.query();
                 match answer {
                     Ok(false) if reads_reports => self.read_reports_if_stalled(&stream),
                     Ok(true) => *self.stall.lock() = None,
                     _ => {}
                 }
-                Ok(answer.err().map(|error| (slot.epoch(), error)))
+                Ok(answer.err().map(|error| (queue.epoch(), error)))
             })
         };
         // A stream that is busy, captured or closed gives no answer this time.
@@ -208,9 +209,13 @@ impl Context {
     pub(crate) fn fail_streams(self: &Arc<Self>, cause: &Error) {
         let mut streams = self.device().0.streams.all();
         streams.retain(|stream| Arc::ptr_eq(&stream.context, self));
-        // Only relays can still tell what has finished, so they are asked before anything is marked.
+        // Only relays can still tell what has finished, so they are asked before anything is
+        // marked.
         let is_relay = |stream: &&Arc<Core>| matches!(stream.origin, Origin::Relay(_));
-        streams.iter().filter(is_relay).for_each(Core::salvage);
+        streams
+            .iter()
+            .filter(is_relay)
+            .for_each(Core::confirm_finished);
         for stream in &streams {
             stream.fail(cause);
         }

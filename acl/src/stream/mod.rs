@@ -3,14 +3,14 @@
 mod close;
 mod core;
 mod failure;
-mod kept;
-mod ledger;
+mod in_flight;
+mod last_uses;
 mod operand;
 mod progress;
+mod queue;
 mod reclaim;
 mod relay;
 mod release;
-mod slot;
 mod transfer;
 mod wait;
 
@@ -20,13 +20,17 @@ use cann_sys::ACL_STOP_ON_FAILURE;
 
 pub(crate) use self::core::Core;
 use self::core::Origin;
-use crate::{Device, Error, Result, context::Context, device::Handle};
-pub(crate) use kept::{Keep, Share};
-pub use operand::Operand;
+use crate::{
+    Device, Error, Result,
+    context::Context,
+    internal::{RawHandle, prelude::*},
+};
+pub(crate) use last_uses::{AsKeepAlive, KeepAlive};
+pub use operand::{Operand, OperandExt};
+pub(crate) use queue::LockedQueue;
 pub(crate) use reclaim::Streams;
 pub(crate) use release::{Release, Releaser};
-pub(crate) use slot::Slot;
-pub(crate) use wait::Signal;
+pub(crate) use wait::Waitable;
 
 /// What [`progress`] is built on. The loom model supplies its own.
 mod sync {
@@ -43,9 +47,9 @@ mod sync {
 ///
 /// Work on two streams is unordered, unless one [waits](Self::wait_event) for the other's event.
 ///
-/// A failed task or an abort ends the stream, and every stream that waits for the lost work: none of
-/// their later work runs, and every call fails. On hardware, a failed task also ends the device's
-/// other streams, but for those of links. A new stream works again, and memory is kept.
+/// A failed task or an abort ends the stream, and every stream that waits for the lost work: none
+/// of their later work runs, and every call fails. On hardware, a failed task also ends the
+/// device's other streams, but for those of links. A new stream works again, and memory is kept.
 pub struct Stream {
     pub(crate) core: Arc<Core>,
     /// Keeps a foreign stream alive.
@@ -60,13 +64,7 @@ impl Device {
     /// every stream of the context, other libraries' too.
     #[doc(alias = "aclrtCreateStream", alias = "aclrtSetStreamFailureMode")]
     pub fn new_stream(self) -> Result<Stream> {
-        Stream::create(self.working_context()?, Origin::Ours)
-    }
-
-    /// Makes a stream in a context of its own, so that it fails alone.
-    #[doc(hidden)]
-    pub fn new_isolated_stream(self) -> Result<Stream> {
-        Stream::create(self.new_context()?, Origin::Ours)
+        Stream::create(Context::for_compute(self)?, Origin::Ours)
     }
 }
 
@@ -76,7 +74,7 @@ impl Stream {
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
         context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) })?;
-        Self::adopt(Core::new(context, Handle::new(raw), origin), None)
+        Self::adopt(Core::new(context, RawHandle::new(raw), origin), None)
     }
 
     fn adopt(core: Arc<Core>, owner: Option<Box<dyn Send + Sync>>) -> Result<Self> {
@@ -85,7 +83,8 @@ impl Stream {
             owner,
             is_closed: false,
         };
-        let (api, raw) = (stream.device().api(), stream.as_raw());
+        let api = stream.device().api();
+        let raw = stream.as_raw();
         let mode = ACL_STOP_ON_FAILURE.into();
         // SAFETY: the stream is open while `stream` lives.
         let set_mode = || unsafe { call!(api, aclrtSetStreamFailureMode(raw, mode)) };
@@ -108,7 +107,8 @@ impl Stream {
     /// # Safety
     /// `raw` must be an `aclrtStream` of `device`'s default context, the one that `aclrtSetDevice`
     /// selects, or of the one that [`Device::with_context`] selects. It must stay valid for as long
-    /// as `owner` lives. Nobody may begin or end a capture on it during a call that uses the result.
+    /// as `owner` lives. Nobody may begin or end a capture on it during a call that uses the
+    /// result.
     pub unsafe fn from_raw(
         device: Device,
         raw: *mut c_void,
@@ -120,9 +120,9 @@ impl Stream {
                  aclrtCtxGetCurrentDefaultStream",
             ));
         }
-        let context = device.working_context()?;
+        let context = Context::for_compute(device)?;
         let is_replacement = !context.is_default();
-        let core = Core::new(context, Handle::new(raw), Origin::Foreign);
+        let core = Core::new(context, RawHandle::new(raw), Origin::Foreign);
         let stream = Self::adopt(core, Some(Box::new(owner)));
         if !is_replacement {
             return stream;
@@ -131,7 +131,7 @@ impl Stream {
         stream.map_err(|error| {
             let default = device.default_context().ok();
             let cause = default.and_then(|context| context.failure());
-            device.blame(cause.unwrap_or(&error).poisons_with(
+            device.tag_error(cause.unwrap_or(&error).poisons_with(
                 "the device's default context has failed, and only a reset revives its streams; \
                  make another within `Device::with_context`, or restart the process",
             ))
@@ -186,7 +186,7 @@ impl Stream {
         launch: impl FnOnce(*mut c_void) -> Result<R>,
     ) -> Result<R> {
         self.core
-            .slot(|slot| slot.launch(operands, |slot| launch(slot.raw())))
+            .with_queue(|queue| queue.launch(operands, |queue| launch(queue.raw())))
     }
 
     /// Blocks until all work so far has run, and reports the failure of any of it, or of anything
@@ -205,10 +205,10 @@ impl Stream {
         core.context.enter(|| {
             let epoch = self.close_epoch("wait for", timeout)?;
             // SAFETY: the stream is open while `self` lives.
-            let stream = unsafe { core.as_signal() };
-            if let Some(left) = core.wait_by_blocking(epoch, &stream, timeout)? {
+            let stream = unsafe { core.as_waitable() };
+            if let Some(deadline) = core.wait_by_blocking(epoch, &stream, timeout)? {
                 // The stream itself might never be found idle, if another thread goes on using it.
-                self.record()?.wait_by_polling(left, timeout)?;
+                self.record()?.wait_by_polling(deadline)?;
             }
             core.finish_releases(timeout);
             Ok(())
@@ -221,35 +221,62 @@ impl Stream {
         self.core.context.enter(|| {
             let epoch = self.close_epoch("query", self.timeout())?;
             // SAFETY: the stream is open while `self` lives.
-            let stream = unsafe { self.core.as_signal() };
+            let stream = unsafe { self.core.as_waitable() };
             self.core.poll(epoch, &stream, Release::Now)
         })
-    }
-
-    /// Fails if any of the work has, of which the vendor is asked too. It confirms nothing.
-    #[doc(hidden)]
-    pub fn probe(&self) -> Result<()> {
-        self.core.probe();
-        self.check()
-    }
-
-    /// Fails if any of the work is known to have.
-    #[doc(hidden)]
-    #[inline]
-    pub fn check(&self) -> Result<()> {
-        self.core
-            .check()
-            .map_err(|error| self.device().blame(error))
     }
 
     /// Ends the epoch of all work so far, for the host to `what`.
     #[inline]
     fn close_epoch(&self, what: &str, timeout: Duration) -> Result<u64> {
         self.core.check()?;
-        self.core.slot_here(timeout, |slot| {
-            slot.require_uncaptured(what)?;
-            Ok(slot.close_epoch())
+        self.core.with_queue_here(timeout, |queue| {
+            queue.require_uncaptured(what)?;
+            Ok(queue.close_epoch())
         })
+    }
+}
+
+/// What `hccl` needs of a stream.
+pub trait StreamExt: Sized {
+    /// Makes a stream in a context of its own, so that it fails alone.
+    fn isolated(device: Device) -> Result<Self>;
+
+    /// Fails if any of the work is known to have.
+    fn check(&self) -> Result<()>;
+
+    /// Like [`check`](Self::check), and asks the vendor too. It confirms nothing.
+    fn probe(&self) -> Result<()>;
+
+    /// Like [`Stream::abort`], with the cause that later calls report.
+    fn abort_with(&self, cause: &Error) -> Result<()>;
+
+    /// Like [`abort_with`](Self::abort_with), and returns only once the work touches no memory.
+    fn stop(&self, cause: &Error) -> Result<()>;
+}
+
+impl StreamExt for Stream {
+    fn isolated(device: Device) -> Result<Self> {
+        Self::create(device.new_context()?, Origin::Ours)
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        let checked = self.core.check();
+        checked.map_err(|error| self.device().tag_error(error))
+    }
+
+    fn probe(&self) -> Result<()> {
+        self.core.probe();
+        self.check()
+    }
+
+    fn abort_with(&self, cause: &Error) -> Result<()> {
+        self.core.abort(cause)
+    }
+
+    fn stop(&self, cause: &Error) -> Result<()> {
+        self.abort_and_pause(cause)
     }
 }
 

@@ -4,9 +4,10 @@ use std::{any::Any, ffi::c_void, fmt, ops::Range, ptr, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Share, Slot};
+use super::{AsKeepAlive, LockedQueue};
 use crate::{
     AnyView, AnyViewMut, Device, Error, Result,
+    internal::prelude::*,
     memory::{Kind, Span},
 };
 
@@ -21,7 +22,7 @@ enum Use<'a> {
         reads: bool,
         writes: bool,
     },
-    Kept(&'a dyn Share),
+    KeepAlive(&'a dyn AsKeepAlive),
 }
 
 impl<'a> Operand<'a> {
@@ -49,7 +50,7 @@ impl<'a> Operand<'a> {
     /// logged, and goes no further.
     #[inline]
     pub fn keep(value: &'a Arc<impl Any + Send + Sync>) -> Self {
-        Self(Use::Kept(value))
+        Self(Use::KeepAlive(value))
     }
 
     #[inline]
@@ -68,30 +69,16 @@ impl<'a> Operand<'a> {
             .map_or(ptr::null_mut(), |(span, ..)| span.as_ptr())
     }
 
-    /// The memory, and whether it is read and written.
-    #[doc(hidden)]
-    #[inline]
-    pub fn access(&self) -> Option<(Span<'a>, bool, bool)> {
-        match self.0 {
-            Use::Memory {
-                span,
-                reads,
-                writes,
-            } => Some((span, reads, writes)),
-            Use::Kept(_) => None,
-        }
-    }
-
     #[inline]
     pub(super) fn kind(&self) -> Option<&'a Kind> {
         self.access().map(|(span, ..)| &span.allocation.kind)
     }
 
     #[inline]
-    pub(super) fn keep_in(&self, slot: &mut Slot<'_>) {
+    pub(super) fn keep_in(&self, queue: &mut LockedQueue<'_>) {
         match self.0 {
-            Use::Memory { span, .. } => slot.keep_memory(span.allocation),
-            Use::Kept(value) => slot.keep(value),
+            Use::Memory { span, .. } => queue.keep_memory(span.allocation),
+            Use::KeepAlive(value) => queue.keep(value),
         }
     }
 
@@ -101,6 +88,26 @@ impl<'a> Operand<'a> {
         let (span, _, writes) = self.access()?;
         let start = span.as_ptr().addr();
         (!span.is_empty()).then(|| (start..start + span.byte_len(), writes))
+    }
+}
+
+/// What `hccl` and `lccl` need of an operand.
+pub trait OperandExt<'a> {
+    /// The memory, and whether it is read and written.
+    fn access(&self) -> Option<(Span<'a>, bool, bool)>;
+}
+
+impl<'a> OperandExt<'a> for Operand<'a> {
+    #[inline]
+    fn access(&self) -> Option<(Span<'a>, bool, bool)> {
+        match self.0 {
+            Use::Memory {
+                span,
+                reads,
+                writes,
+            } => Some((span, reads, writes)),
+            Use::KeepAlive(_) => None,
+        }
     }
 }
 
@@ -122,7 +129,7 @@ pub(super) fn check(operands: &[Operand<'_>], device: Device) -> Result<()> {
             && span.device() != device
             && !span.is_host()
         {
-            return Err(elsewhere(operand, device));
+            return Err(on_other_device(operand, device));
         }
     }
     match operands {
@@ -144,8 +151,8 @@ fn check_pair(a: &Operand<'_>, b: &Operand<'_>) -> Result<()> {
     }
 }
 
-/// In order of address, an operand can only clash if it does with the input or the output that
-/// reaches furthest so far.
+/// Sorts the operands by address. One that overlaps any earlier operand then overlaps the earlier
+/// input or output that ends last, so only those two are compared with it.
 fn check_many(operands: &[Operand<'_>]) -> Result<()> {
     let with_bytes = |operand| Some((Operand::bytes(operand)?, operand));
     let mut sorted: SmallVec<[_; 32]> = operands.iter().filter_map(with_bytes).collect();
@@ -164,7 +171,7 @@ fn check_many(operands: &[Operand<'_>]) -> Result<()> {
 }
 
 #[cold]
-fn elsewhere(operand: &Operand<'_>, device: Device) -> Error {
+fn on_other_device(operand: &Operand<'_>, device: Device) -> Error {
     Error::invalid(format!(
         "{operand:?} is not on the stream's device {}; use a stream of its own device",
         device.logical_id()

@@ -30,10 +30,10 @@ pub(crate) trait Tracked: Sized {
     fn progress(&self) -> &Progress<Self>;
 
     /// The streams that can wait for this one.
-    fn neighbours(&self) -> Vec<Arc<Self>>;
+    fn device_streams(&self) -> Vec<Arc<Self>>;
 
     /// Confirms what has finished, so that a failure that is about to be recorded spares it.
-    fn salvage(self: &Arc<Self>);
+    fn confirm_finished(self: &Arc<Self>);
 
     /// Called when work of this stream has failed, with the users of that work.
     fn on_failure(&self, cause: &Self::Cause, users: &[Self::User]);
@@ -207,18 +207,18 @@ pub(crate) fn confirm<S: Tracked>(
 /// Marks the unconfirmed work of `stream` from `epoch` on as failed, and all that waits for it.
 /// Call it before anything that makes the vendor discard work.
 pub(crate) fn fail<S: Tracked>(stream: &Arc<S>, epoch: u64, cause: &S::Cause) {
-    stream.salvage();
+    stream.confirm_finished();
     mark(&**stream, cause, |_| Some(epoch));
-    let neighbours = stream.neighbours();
+    let device_streams = stream.device_streams();
     let mut failed = vec![stream.clone()];
     while let Some(producer) = failed.pop() {
-        for consumer in &neighbours {
+        for consumer in &device_streams {
             let progress = consumer.progress();
             let first_wait = |pending: &Pending<S>| progress.first_wait_for(pending, &producer);
             if first_wait(&progress.pending.lock()).is_none() {
                 continue;
             }
-            consumer.salvage();
+            consumer.confirm_finished();
             if mark(&**consumer, cause, first_wait) {
                 failed.push(consumer.clone());
             }

@@ -2,17 +2,20 @@
 
 use std::{
     sync::{Arc, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 
-use super::{Core, Keep};
-use crate::{Device, Event, Result, graph::GraphCore, memory::Allocation, unseen::quietly};
+use super::{Core, KeepAlive};
+use crate::{
+    Device, Event, Result, graph::GraphCore, internal::Deadline, memory::Allocation,
+    unseen::quietly,
+};
 
 /// The work may be waiting for the very thread that allocates, so the wait is short.
-const PATIENCE: Duration = Duration::from_secs(5);
-const LOCK_PATIENCE: Duration = Duration::from_millis(10);
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// The streams of one device.
 #[derive(Default)]
@@ -31,22 +34,22 @@ impl Streams {
 }
 
 impl Device {
-    /// Yields each time that a stream has let go of memory: first those that need no wait.
+    /// Yields each time that a stream has released memory: first those that need no wait.
     pub(crate) fn reclaim(self) -> impl Iterator<Item = ()> {
         let streams = self.0.streams.all();
         let events = streams
             .iter()
             .filter_map(|core| quietly(|| end_of(core)).ok()?);
         let (finished, running): (Vec<_>, Vec<_>) =
-            events.partition(|event| event.completes_within(Duration::ZERO));
-        let start = Instant::now();
+            events.partition(|event| event.completes_by(Deadline::after(Duration::ZERO)));
+        let deadline = Deadline::after(RECLAIM_TIMEOUT);
         let mut has_released = !finished.is_empty();
         for core in &streams {
-            has_released |= core.finish_releases(PATIENCE.saturating_sub(start.elapsed()));
+            has_released |= core.finish_releases(deadline.remaining());
         }
         let waited = running
             .into_iter()
-            .filter(move |event| event.completes_within(PATIENCE.saturating_sub(start.elapsed())));
+            .filter(move |event| event.completes_by(deadline));
         has_released
             .then_some(())
             .into_iter()
@@ -56,12 +59,12 @@ impl Device {
 
 /// An event behind a stream's work, if that work holds memory.
 fn end_of(core: &Arc<Core>) -> Result<Option<Event>> {
-    let is_memory = |keep: &Keep| keep.is::<Allocation>() || keep.is::<GraphCore>();
+    let is_memory = |keep: &KeepAlive| keep.is::<Allocation>() || keep.is::<GraphCore>();
     core.check()?;
     core.context.enter(|| {
-        core.slot_here(LOCK_PATIENCE, |slot| {
-            let holds_memory = !slot.is_captured() && slot.ledger().kept().any(is_memory);
-            holds_memory.then(|| slot.record(false)).transpose()
+        core.with_queue_here(LOCK_TIMEOUT, |queue| {
+            let holds_memory = !queue.is_captured() && queue.in_flight().kept().any(is_memory);
+            holds_memory.then(|| queue.record(false)).transpose()
         })
     })
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use cann_sys::{ACL_STREAM_WAIT_VALUE_GEQ, aclrtMemcpyKind};
 
-use super::{Slot, Stream, core::Origin};
-use crate::{DeviceBuffer, Event, Result, context::Context, memory::Sealed};
+use super::{LockedQueue, Stream, core::Origin};
+use crate::{DeviceBuffer, Event, Result, context::Context, internal::prelude::*, memory::Sealed};
 
 /// The last epoch that a relay has passed.
 pub(super) fn read(word: &DeviceBuffer<u64>) -> Result<u64> {
@@ -41,7 +41,7 @@ fn new_relay(context: &Arc<Context>) -> Result<Arc<Stream>> {
     Stream::create(context.clone(), Origin::Relay(word)).map(Arc::new)
 }
 
-impl Slot<'_> {
+impl LockedQueue<'_> {
     /// Makes later work wait for `event`, which is of `context` and not of this stream's.
     pub(crate) fn wait_through_relay(
         &mut self,
@@ -54,17 +54,17 @@ impl Slot<'_> {
             unreachable!("`new_relay` made it");
         };
         let api = context.device().api();
-        let epoch = relay.core.slot(|slot| {
-            slot.wait_event(event)?;
-            let epoch = slot.close_epoch();
-            // SAFETY: the slot holds the relay open, and the relay owns the word.
-            unsafe { call!(api, aclrtValueWrite(word.as_raw(), epoch, 0, slot.raw())) }?;
+        let epoch = relay.core.with_queue(|queue| {
+            queue.wait_event(event)?;
+            let epoch = queue.close_epoch();
+            // SAFETY: the locked queue holds the relay open, and the relay owns the word.
+            unsafe { call!(api, aclrtValueWrite(word.as_raw(), epoch, 0, queue.raw())) }?;
             Ok(epoch)
         })?;
         self.follow(&relay.core, epoch, None)?;
         self.keep_memory(word.span().allocation);
         let at_least = ACL_STREAM_WAIT_VALUE_GEQ;
-        // SAFETY: the slot holds the stream open, and has just kept the word.
+        // SAFETY: the locked queue holds the stream open, and has just kept the word.
         unsafe {
             call!(
                 api,
@@ -76,12 +76,12 @@ impl Slot<'_> {
     /// Each stream has relays of its own, so that it waits for nothing but its own events.
     fn relay_in(&mut self, context: &Arc<Context>) -> Result<Arc<Stream>> {
         let has_failed = |relay: &Arc<Stream>| relay.core.has_failed();
-        while let Some(index) = self.ledger().relays.iter().position(has_failed) {
+        while let Some(index) = self.in_flight().relays.iter().position(has_failed) {
             // Closing a failed stream takes a while, so that is left to the next release.
-            let failed = self.ledger_mut().relays.swap_remove(index);
+            let failed = self.in_flight_mut().relays.swap_remove(index);
             self.keep(&failed);
         }
-        let relays = &mut self.ledger_mut().relays;
+        let relays = &mut self.in_flight_mut().relays;
         let is_there = |relay: &&Arc<Stream>| Arc::ptr_eq(&relay.core.context, context);
         if let Some(relay) = relays.iter().find(is_there) {
             return Ok(relay.clone());

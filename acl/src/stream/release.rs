@@ -16,8 +16,12 @@ use once_cell::sync::OnceCell;
 use parking_lot::ReentrantMutex;
 use smallvec::SmallVec;
 
-use super::{Core, Slot, core::report, ledger::Retired, progress};
-use crate::{Result, device::log_failure, threads::start_thread, unseen::quietly};
+use super::{Core, LockedQueue, core::report, in_flight::Retired, progress};
+use crate::{
+    Result,
+    internal::{log_failure, spawn_named},
+    unseen::quietly,
+};
 
 /// How long a release waits for the stream's lock. After that, it is left to the next.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(10);
@@ -74,9 +78,9 @@ impl Core {
     #[inline]
     fn release(&self) {
         let mut retired = Retired::new();
-        let _ = self.locked(LOCK_TIMEOUT, |ledger| {
-            if let Some(ledger) = ledger {
-                ledger.retire(self.progress.confirmed(), &mut retired);
+        let _ = self.locked(LOCK_TIMEOUT, |in_flight| {
+            if let Some(in_flight) = in_flight {
+                in_flight.retire(self.progress.confirmed(), &mut retired);
             }
             Ok(())
         });
@@ -97,7 +101,7 @@ impl Core {
         let sender = self.device.0.releaser.0.get_or_try_init(|| {
             let (sender, streams) = mpsc::channel::<Arc<Self>>();
             let serve = move || quietly(|| streams.iter().for_each(Self::release_in_background));
-            start_thread(format!("hccl-release-{}", self.device.logical_id()), serve)?;
+            spawn_named(format!("hccl-release-{}", self.device.logical_id()), serve)?;
             Ok::<_, crate::Error>(sender)
         })?;
         self.releases.has_been_queued.store(true, SeqCst);
@@ -114,18 +118,18 @@ impl Core {
         self.release();
         drop(running);
         // This sets the next checkpoint, if enough was queued behind the last.
-        let visit = || self.slot_here(LOCK_TIMEOUT, |_| Ok(()));
+        let visit = || self.with_queue_here(LOCK_TIMEOUT, |_| Ok(()));
         let _ = self.context.enter(visit);
     }
 
-    /// The event from [`Slot::set_checkpoint`] has completed or failed.
+    /// The event from [`LockedQueue::set_checkpoint`] has completed or failed.
     pub(crate) fn end_checkpoint(self: &Arc<Self>) {
         self.releases.has_checkpoint.store(false, SeqCst);
         log_failure("releasing memory", self.queue_release());
     }
 }
 
-impl Slot<'_> {
+impl LockedQueue<'_> {
     /// Records an event for the device's poller to watch, unless the last is still pending.
     #[cold]
     pub(super) fn set_checkpoint(&mut self) {
@@ -136,7 +140,7 @@ impl Slot<'_> {
         {
             return;
         }
-        self.ledger_mut().forget_backlog();
+        self.in_flight_mut().forget_backlog();
         let watched = quietly(|| self.record(false).and_then(crate::poller::watch_checkpoint));
         if let Err(error) = watched {
             // A failed stream is reported by its next call.

@@ -7,6 +7,7 @@ use cann_sys::aclrtMemcpyKind as Direction;
 use crate::{
     AnyViewMut, AsView, AsViewMut, DataType, Device, DeviceBuffer, Dyn, Element, ElementOrDyn,
     Error, Operand, Result, Stream,
+    internal::prelude::*,
     memory::{Sealed, Span},
 };
 
@@ -43,7 +44,8 @@ impl Stream {
         source: &(impl AsView<T> + ?Sized),
         destination: &mut (impl AsViewMut<T> + ?Sized),
     ) -> Result<()> {
-        let (from, to) = (source.span(), destination.span());
+        let from = source.span();
+        let to = destination.span();
         if from.len() != to.len() || from.data_type() != to.data_type() {
             let message = format!("the source is {from:?}, but the destination is {to:?}");
             let error = Error::invalid(message).with_hint("their types and lengths must be equal");
@@ -58,7 +60,9 @@ impl Stream {
                 return Err(Error::invalid(message).in_call("copy"));
             }
         };
-        let (from, bytes, to) = (from.as_ptr(), from.byte_len(), to.as_ptr());
+        let bytes = from.byte_len();
+        let from = from.as_ptr();
+        let to = to.as_ptr();
         let operands = [Operand::input(source), Operand::output(destination)];
         // SAFETY: both hold `bytes`, and the stream keeps them.
         self.enqueue(&operands, |_| unsafe {
@@ -79,7 +83,8 @@ impl Stream {
         if bytes == 0 {
             return Ok(());
         }
-        let (api, raw) = (self.device().api(), self.as_raw());
+        let api = self.device().api();
+        let raw = self.as_raw();
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             call!(
@@ -121,7 +126,9 @@ impl Stream {
     pub fn fill_bytes(&self, destination: &mut (impl AnyViewMut + ?Sized), byte: u8) -> Result<()> {
         let span = destination.span();
         span.require_device("the destination")?;
-        let (api, to, bytes) = (self.device().api(), span.as_ptr(), span.byte_len());
+        let api = self.device().api();
+        let to = span.as_ptr();
+        let bytes = span.byte_len();
         self.enqueue(&[Operand::output(destination)], |raw| match bytes {
             0 => Ok(()),
             // SAFETY: `to` holds `bytes` on this device, and the stream keeps it.
@@ -145,7 +152,7 @@ impl Stream {
     #[doc(alias = "aclrtMemcpy")]
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<DeviceBuffer<T>> {
         self.core
-            .slot(|slot| slot.require_uncaptured("upload on"))?;
+            .with_queue(|queue| queue.require_uncaptured("upload on"))?;
         let buffer = self.device().alloc(data.len())?;
         self.write_now(data, buffer.span())?;
         Ok(buffer)
@@ -181,10 +188,8 @@ impl Stream {
     ) -> Result<()> {
         let from = source.span();
         self.await_host_copy("download", from, data.len())?;
-        let (to, direction) = (
-            data.as_mut_ptr().cast(),
-            Direction::ACL_MEMCPY_DEVICE_TO_HOST,
-        );
+        let to = data.as_mut_ptr().cast();
+        let direction = Direction::ACL_MEMCPY_DEVICE_TO_HOST;
         // SAFETY: the lengths were just found equal, and any bits are a `T`.
         unsafe {
             self.device()
@@ -207,12 +212,15 @@ impl Stream {
         } else {
             return self.synchronize();
         };
-        Err(self.device().blame(Error::invalid(problem).in_call(call)))
+        Err(self
+            .device()
+            .tag_error(Error::invalid(problem).in_call(call)))
     }
 
     /// `to` is device memory as long as `data`.
     fn write_now<T: Element>(&self, data: &[T], to: Span<'_>) -> Result<()> {
-        let (from, direction) = (data.as_ptr().cast(), Direction::ACL_MEMCPY_HOST_TO_DEVICE);
+        let from = data.as_ptr().cast();
+        let direction = Direction::ACL_MEMCPY_HOST_TO_DEVICE;
         // SAFETY: both callers have made or found the lengths equal.
         unsafe {
             self.device()

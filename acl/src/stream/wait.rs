@@ -2,7 +2,6 @@
 
 use std::{
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
@@ -10,21 +9,26 @@ use cann_sys::{ACL_ERROR_RT_EVENT_SYNC_TIMEOUT, ACL_ERROR_RT_STREAM_SYNC_TIMEOUT
 use smallvec::SmallVec;
 
 use super::{Core, release::Release};
-use crate::{Chip, Error, Result, group::Group, health::Health, unseen::probing};
+use crate::{
+    Chip, Error, Result,
+    comm_health::CommHealth,
+    internal::{CancelToken, Deadline, prelude::*},
+    unseen::probing,
+};
 
 /// How long a wait that something else may end blocks in the vendor's call, before it turns to
 /// polling. CANN logs an error at every timeout, so the call is not repeated in short slices.
 const FIRST_SLICE: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_micros(200);
-/// How long a stream that is only polled may stand still before the device's reports are read.
+/// How long a stream that is only polled may make no progress before the device's reports are read.
 /// The interval doubles, since each reading logs an error too.
 const FIRST_REPORT_INTERVAL: Duration = Duration::from_millis(250);
 const LONGEST_REPORT_INTERVAL: Duration = Duration::from_secs(8);
 
 /// A stream or an event: the vendor's calls that tell whether it is complete. Both need its context
 /// to be current.
-pub(crate) trait Signal {
+pub(crate) trait Waitable {
     /// Whether `synchronize` looks for a failure once more when its wait is over.
     const CHECKS_AFTER_WAITING: bool;
 
@@ -63,33 +67,36 @@ fn is_sync_timeout(error: &Error) -> bool {
 }
 
 impl Core {
-    /// The fast path of a wait: it blocks in the vendor's call until `signal`, which stands behind
-    /// `epoch`, is complete. Gives the time that is left if [`wait_by_polling`] must take over.
+    /// The fast path of a wait: it blocks in the vendor's call until `target`, which follows
+    /// `epoch`, is complete. Gives the deadline if [`wait_by_polling`] must take over.
     ///
     /// [`wait_by_polling`]: Self::wait_by_polling
     #[inline]
-    pub(crate) fn wait_by_blocking<S: Signal>(
+    pub(crate) fn wait_by_blocking<S: Waitable>(
         self: &Arc<Self>,
         epoch: u64,
-        signal: &S,
+        target: &S,
         timeout: Duration,
-    ) -> Result<Option<Duration>> {
+    ) -> Result<Option<Deadline>> {
         let Some(slice) = self.blocking_time(epoch, timeout) else {
-            let is_complete = self.poll(epoch, signal, Release::Now)?;
-            return Ok((!is_complete).then_some(timeout));
+            let is_complete = self.poll(epoch, target, Release::Now)?;
+            return Ok((!is_complete).then(|| Deadline::after(timeout)));
         };
         // A 310P that has had a fault may end any wait early, with success.
         let is_final = S::CHECKS_AFTER_WAITING && self.device.chip() != Some(Chip::Ascend310P);
-        let answer = signal.synchronize(milliseconds(slice));
-        match answer.and_then(|()| Ok(is_final || signal.query()?)) {
+        let answer = target.synchronize(milliseconds(slice));
+        match answer.and_then(|()| Ok(is_final || target.query()?)) {
             Ok(true) => self.confirm(epoch, Release::Now).map(|()| None),
-            Ok(false) => Ok(Some(timeout)),
-            Err(error) if is_sync_timeout(&error) && slice < timeout => Ok(Some(timeout - slice)),
+            Ok(false) => Ok(Some(Deadline::after(timeout))),
+            Err(error) if is_sync_timeout(&error) && slice < timeout => {
+                Ok(Some(Deadline::resumed(timeout, slice)))
+            }
             Err(error) => self.end_wait(epoch, error, timeout).map(|()| None),
         }
     }
 
-    /// How long a wait for `epoch` may block. `None` if it must look around first.
+    /// How long a wait for `epoch` may block. `None` if something may already have failed that the
+    /// vendor's wait would not notice.
     #[inline]
     fn blocking_time(&self, epoch: u64, timeout: Duration) -> Option<Duration> {
         let mut is_poisoned = false;
@@ -99,10 +106,13 @@ impl Core {
             |user| is_poisoned |= user.is_poisoned(),
             |_, _| has_waits = true,
         );
-        if is_poisoned || Group::has_failed() || (has_waits && self.needs_watching(epoch)) {
+        if is_poisoned
+            || CancelToken::is_current_cancelled()
+            || (has_waits && self.needs_polling(epoch))
+        {
             return None;
         }
-        if has_waits || Group::has_current() {
+        if has_waits || CancelToken::has_current() {
             return Some(timeout.min(FIRST_SLICE));
         }
         Some(timeout)
@@ -111,55 +121,53 @@ impl Core {
     /// Whether the work waits for another context or a poisoned communicator, which the vendor's
     /// wait would not notice.
     #[inline(never)]
-    fn needs_watching(&self, epoch: u64) -> bool {
-        let is_suspect = |(producer, epoch): &(Arc<Self>, u64)| {
+    fn needs_polling(&self, epoch: u64) -> bool {
+        let is_unnoticed = |(producer, epoch): &(Arc<Self>, u64)| {
             let mut is_poisoned = false;
-            let note = |user: &Arc<Health>| is_poisoned |= user.is_poisoned();
+            let note = |user: &Arc<CommHealth>| is_poisoned |= user.is_poisoned();
             producer.progress.inspect(*epoch, note, |_, _| {});
             is_poisoned || !Arc::ptr_eq(&producer.context, &self.context)
         };
-        self.upstream(epoch, true).iter().any(is_suspect)
+        self.upstream(epoch, true).iter().any(is_unnoticed)
     }
 
-    /// The slow path of a wait, which has `left` of its `timeout`. It also ends if the work turns
-    /// out to wait for something that has failed.
+    /// The slow path of a wait. It also ends if the work turns out to wait for something that has
+    /// failed.
     #[inline(never)]
     pub(crate) fn wait_by_polling(
         self: &Arc<Self>,
         epoch: u64,
-        signal: &impl Signal,
-        left: Duration,
-        timeout: Duration,
+        target: &impl Waitable,
+        deadline: Deadline,
     ) -> Result<()> {
-        let start = Instant::now();
         let mut pause = SHORTEST_PAUSE;
-        while !self.poll(epoch, signal, Release::Now)? {
-            if start.elapsed() >= left {
-                return self.expire(epoch, signal, timeout, Release::Now);
+        while !self.poll(epoch, target, Release::Now)? {
+            if !deadline.pause(pause) {
+                return self.expire(epoch, target, deadline.timeout(), Release::Now);
             }
-            thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause * 2);
         }
         Ok(())
     }
 
-    /// Whether the work up to `epoch` has succeeded. It fails if that is not worth waiting for.
+    /// Whether the work up to `epoch` has succeeded. It fails if the work has, or if one of its
+    /// communicators is poisoned, since the work might then never finish.
     pub(crate) fn poll(
         self: &Arc<Self>,
         epoch: u64,
-        signal: &impl Signal,
+        target: &impl Waitable,
         release: Release,
     ) -> Result<bool> {
         self.check_epoch(epoch)?;
-        match signal.is_complete() {
+        match target.is_complete() {
             Ok(true) => return self.confirm(epoch, release).map(|()| true),
             Ok(false) => {}
             Err(error) => return self.end_wait(epoch, error, Duration::ZERO).map(|()| true),
         }
-        probing(self.device, || self.read_reports_if_stalled(signal));
+        probing(self.device, || self.read_reports_if_stalled(target));
         self.probe_upstream(epoch);
         self.check_epoch(epoch)?;
-        Group::check_current()?;
+        CancelToken::check_current()?;
         self.users(epoch).iter().try_for_each(|user| user.check())?;
         Ok(false)
     }
@@ -168,13 +176,13 @@ impl Core {
     pub(crate) fn expire(
         self: &Arc<Self>,
         epoch: u64,
-        signal: &impl Signal,
+        target: &impl Waitable,
         timeout: Duration,
         release: Release,
     ) -> Result<()> {
-        let answer = signal.synchronize(1);
+        let answer = target.synchronize(1);
         // The vendor counts whole milliseconds, so 1 can run out even on finished work.
-        if self.poll(epoch, signal, release)? {
+        if self.poll(epoch, target, release)? {
             return Ok(());
         }
         let error = answer.err().unwrap_or_else(|| {
@@ -208,8 +216,9 @@ impl Core {
 
     /// Only a synchronize makes the runtime read the report of a failed task. Without one, a query
     /// could say "not ready" for ever.
-    pub(super) fn read_reports_if_stalled(&self, signal: &impl Signal) {
-        let (now, confirmed) = (Instant::now(), self.progress.confirmed());
+    pub(super) fn read_reports_if_stalled(&self, target: &impl Waitable) {
+        let now = Instant::now();
+        let confirmed = self.progress.confirmed();
         let mut stall = self.stall.lock();
         let (interval, is_due) = match &*stall {
             Some(stall) if stall.confirmed != confirmed => (FIRST_REPORT_INTERVAL, false),
@@ -224,8 +233,8 @@ impl Core {
         });
         drop(stall);
         if is_due {
-            // The next query finds what this has brought to light.
-            let _ = signal.synchronize(1);
+            // If this reads a failure, the next query returns it.
+            let _ = target.synchronize(1);
         }
     }
 
@@ -238,8 +247,8 @@ impl Core {
                 let counts = !std::ptr::eq(&**producer, self)
                     && !producer.has_confirmed(epoch)
                     && (across_contexts || Arc::ptr_eq(&producer.context, &self.context));
-                if counts && raise(&mut found, producer, epoch) {
-                    raise(unvisited, producer, epoch);
+                if counts && insert_or_extend(&mut found, producer, epoch) {
+                    insert_or_extend(unvisited, producer, epoch);
                 }
             };
             stream.progress.inspect(epoch, |_| {}, note);
@@ -253,9 +262,9 @@ impl Core {
 
     /// The communicators with unconfirmed work before `epoch`. Those of other contexts do not
     /// count, so that a link's timeout poisons no group, nor a group's a link.
-    pub(super) fn users(&self, epoch: u64) -> SmallVec<[Arc<Health>; 4]> {
-        let mut users = SmallVec::<[Arc<Health>; 4]>::new();
-        let mut note = |user: &Arc<Health>| {
+    pub(super) fn users(&self, epoch: u64) -> SmallVec<[Arc<CommHealth>; 4]> {
+        let mut users = SmallVec::<[Arc<CommHealth>; 4]>::new();
+        let mut note = |user: &Arc<CommHealth>| {
             if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
                 users.push(user.clone());
             }
@@ -269,7 +278,7 @@ impl Core {
 }
 
 /// Lists `stream` with at least `epoch`. Returns whether that changed anything.
-fn raise(list: &mut Upstream, stream: &Arc<Core>, epoch: u64) -> bool {
+fn insert_or_extend(list: &mut Upstream, stream: &Arc<Core>, epoch: u64) -> bool {
     match list
         .iter_mut()
         .find(|(known, _)| Arc::ptr_eq(known, stream))

@@ -1,8 +1,9 @@
 //! Views, casts, copies and fills.
 
 use acl::{DataType, Device, ErrorKind::*, Result, f16};
+use test_support::assert_fails;
 
-use crate::{fails, stream};
+use crate::stream;
 
 #[test]
 fn fills_reach_every_element_and_no_other() -> Result<()> {
@@ -32,10 +33,10 @@ fn views_split_and_chunk() -> Result<()> {
         chunks.collect::<Result<Vec<_>>>()?,
         [vec![1, 2], vec![3, 1], vec![2]]
     );
-    fails(x.slice(3..6), InvalidInput, "3..6 does not lie within 5");
-    fails(x.slice(..=usize::MAX), InvalidInput, "within 5");
-    fails(x.split_at_mut(6), InvalidInput, "within 5");
-    fails(x.view().chunks(0).map(drop), InvalidInput, "at least one");
+    assert_fails(x.slice(3..6), InvalidInput, "3..6 does not lie within 5");
+    assert_fails(x.slice(..=usize::MAX), InvalidInput, "within 5");
+    assert_fails(x.split_at_mut(6), InvalidInput, "within 5");
+    assert_fails(x.view().chunks(0).map(drop), InvalidInput, "at least one");
     Ok(())
 }
 
@@ -53,33 +54,34 @@ fn types_change_only_where_the_bytes_allow() -> Result<()> {
         stream.download(&x.view().cast::<u16>()?)?,
         [0x3c00, 0xbc00, 0]
     );
-    fails(
+    assert_fails(
         x.view().into_typed::<u16>(),
         InvalidInput,
         "holds f16, not u16",
     );
-    fails(x.view().cast::<u32>(), InvalidInput, "6 bytes");
-    fails(x.slice(1..)?.cast::<u32>(), InvalidInput, "multiples of 4");
+    assert_fails(x.view().cast::<u32>(), InvalidInput, "6 bytes");
+    assert_fails(x.slice(1..)?.cast::<u32>(), InvalidInput, "multiples of 4");
     assert_eq!(" BFloat16 ".parse::<DataType>()?, DataType::Bf16);
-    fails("half".parse::<DataType>(), InvalidInput, "use one of i8");
+    assert_fails("half".parse::<DataType>(), InvalidInput, "use one of i8");
     Ok(())
 }
 
 #[test]
 fn copies_check_lengths_devices_and_overlap() -> Result<()> {
     let stream = stream()?;
-    let (x, mut y) = (stream.zeros::<i32>(3)?, stream.zeros::<i32>(4)?);
-    fails(stream.copy(&x, &mut y), InvalidInput, "must be equal");
-    fails(
+    let x = stream.zeros::<i32>(3)?;
+    let mut y = stream.zeros::<i32>(4)?;
+    assert_fails(stream.copy(&x, &mut y), InvalidInput, "must be equal");
+    assert_fails(
         stream.upload_into(&[1], &mut y),
         InvalidInput,
         "holds 4 elements, but the slice 1",
     );
     let far = Device::new(1)?.alloc::<i32>(4)?;
-    fails(stream.copy(&far, &mut y), InvalidInput, "on device 1");
-    fails(stream.download(&far), InvalidInput, "its own device");
+    assert_fails(stream.copy(&far, &mut y), InvalidInput, "on device 1");
+    assert_fails(stream.download(&far), InvalidInput, "its own device");
     let y = y.into_shared();
-    fails(
+    assert_fails(
         stream.copy(&y.slice(..2)?, &mut y.slice_mut(1..3)?),
         InvalidInput,
         "overlaps",
@@ -90,18 +92,18 @@ fn copies_check_lengths_devices_and_overlap() -> Result<()> {
 #[test]
 fn absurd_sizes_are_errors() -> Result<()> {
     let device = Device::new(0)?;
-    fails(
+    assert_fails(
         device.alloc::<f64>(usize::MAX / 4),
         InvalidInput,
         "exceed any memory",
     );
     let total = device.memory_info()?.total;
-    fails(
+    assert_fails(
         device.alloc::<u8>(total + 1),
         OutOfMemory,
         "bytes were asked for",
     );
-    fails(
+    assert_fails(
         Device::new(1 << 40),
         InvalidInput,
         "no device 1099511627776",
@@ -121,6 +123,6 @@ fn shared_memory_has_many_owners() -> Result<()> {
     drop(whole);
     assert_eq!(stream.download(&middle)?, [7, 8]);
     assert_eq!(host.to_vec()?, [0, 7, 8, 0]);
-    fails(host.write(3, &[1, 2]), InvalidInput, "within 4");
+    assert_fails(host.write(3, &[1, 2]), InvalidInput, "within 4");
     Ok(())
 }

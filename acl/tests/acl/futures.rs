@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use acl::{ErrorKind::Timeout, Result};
+use test_support::assert_fails;
 
 use crate::{
-    fails, hold,
+    hold,
     lifetimes::{is_kept, watched},
     stream,
 };
@@ -14,7 +15,8 @@ use crate::{
 async fn a_pending_future_leaves_a_single_threaded_executor_free() -> Result<()> {
     let stream = stream()?;
     let gate = hold(&stream)?;
-    let (event, completion) = (stream.record()?, stream.completion()?);
+    let event = stream.record()?;
+    let completion = stream.completion()?;
     let open = async {
         tokio::time::sleep(Duration::from_millis(10)).await;
         assert!(!event.query().unwrap());
@@ -27,7 +29,8 @@ async fn a_pending_future_leaves_a_single_threaded_executor_free() -> Result<()>
 #[tokio::test]
 async fn cancelling_a_future_keeps_the_work_and_its_memory() -> Result<()> {
     let stream = stream()?;
-    let ((x, count), mut y) = (watched(&stream, &[6])?, stream.zeros::<i32>(1)?);
+    let (x, count) = watched(&stream, &[6])?;
+    let mut y = stream.zeros::<i32>(1)?;
     let gate = hold(&stream)?;
     stream.copy(&x, &mut y)?;
     drop(x);
@@ -44,7 +47,7 @@ fn a_bare_executor_sees_the_deadline_and_then_the_result() -> Result<()> {
     let stream = stream()?;
     let gate = hold(&stream)?;
     let hasty = stream.completion()?.with_timeout(Duration::from_millis(5));
-    fails(pollster::block_on(hasty), Timeout, "5ms");
+    assert_fails(pollster::block_on(hasty), Timeout, "5ms");
     let patient = stream.completion()?;
     assert!(!patient.query()?);
     drop(gate);

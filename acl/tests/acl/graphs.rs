@@ -3,9 +3,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use acl::{Device, Error, ErrorKind::*, Operand, Result, testing};
+use test_support::assert_fails;
 
 use crate::{
-    fails, hold,
+    hold,
     lifetimes::{is_kept, watched},
     stream,
 };
@@ -13,7 +14,8 @@ use crate::{
 #[test]
 fn a_graph_keeps_its_buffers_and_a_replay_keeps_the_graph() -> Result<()> {
     let stream = stream()?;
-    let ((step, count), mut total) = (watched(&stream, &[5])?, stream.zeros::<i32>(1)?);
+    let (step, count) = watched(&stream, &[5])?;
+    let mut total = stream.zeros::<i32>(1)?;
     let graph = stream.capture(|stream| {
         let operands = [Operand::input(&step), Operand::in_place(&mut total)];
         testing::kernel(stream, "add", &operands, |memory| {
@@ -24,7 +26,7 @@ fn a_graph_keeps_its_buffers_and_a_replay_keeps_the_graph() -> Result<()> {
     assert_eq!(stream.download(&total)?, [0]);
     let gate = hold(&stream)?;
     (0..3).try_for_each(|_| graph.replay(&stream))?;
-    fails(
+    assert_fails(
         graph.replay(&Device::new(1)?.new_stream()?),
         InvalidInput,
         "of device 0",
@@ -39,8 +41,10 @@ fn a_graph_keeps_its_buffers_and_a_replay_keeps_the_graph() -> Result<()> {
 
 #[test]
 fn a_second_stream_joins_a_capture_by_events() -> Result<()> {
-    let (main, side) = (stream()?, stream()?);
-    let (mut x, mut y) = (main.zeros::<u8>(1)?, main.zeros::<u8>(1)?);
+    let main = stream()?;
+    let side = stream()?;
+    let mut x = main.zeros::<u8>(1)?;
+    let mut y = main.zeros::<u8>(1)?;
     let graph = main.capture(|main| {
         side.wait_event(&main.record()?)?;
         side.fill(&mut x, 8)?;
@@ -53,7 +57,7 @@ fn a_second_stream_joins_a_capture_by_events() -> Result<()> {
         side.wait_event(&main.record()?)?;
         side.fill(&mut x, 9)
     });
-    fails(never_joined, InvalidInput, "joined back");
+    assert_fails(never_joined, InvalidInput, "joined back");
     Ok(())
 }
 
@@ -62,12 +66,12 @@ fn waits_are_refused_during_a_capture_and_do_not_spoil_it() -> Result<()> {
     let stream = stream()?;
     let mut x = stream.zeros::<u8>(1)?;
     let graph = stream.capture(|stream| {
-        fails(stream.synchronize(), InvalidInput, "being captured");
-        fails(stream.query(), InvalidInput, "being captured");
-        fails(stream.upload(&[1]), InvalidInput, "being captured");
-        fails(stream.download(&x), InvalidInput, "being captured");
-        fails(stream.capture(|_| Ok(())), InvalidInput, "being captured");
-        fails(stream.record()?.synchronize(), InvalidInput, "into a graph");
+        assert_fails(stream.synchronize(), InvalidInput, "being captured");
+        assert_fails(stream.query(), InvalidInput, "being captured");
+        assert_fails(stream.upload(&[1]), InvalidInput, "being captured");
+        assert_fails(stream.download(&x), InvalidInput, "being captured");
+        assert_fails(stream.capture(|_| Ok(())), InvalidInput, "being captured");
+        assert_fails(stream.record()?.synchronize(), InvalidInput, "into a graph");
         stream.fill(&mut x, 3)
     })?;
     graph.replay(&stream)?;
@@ -78,7 +82,7 @@ fn waits_are_refused_during_a_capture_and_do_not_spoil_it() -> Result<()> {
 #[test]
 fn an_error_or_a_panic_ends_the_capture() -> Result<()> {
     let stream = stream()?;
-    fails(
+    assert_fails(
         stream.capture(|_| Err(Error::other("no shape"))),
         Other,
         "no shape",
@@ -91,11 +95,12 @@ fn an_error_or_a_panic_ends_the_capture() -> Result<()> {
 #[test]
 fn the_host_cannot_borrow_pinned_memory_that_a_graph_uses() -> Result<()> {
     let stream = stream()?;
-    let (x, mut host) = (stream.upload(&[4u8])?, stream.device().alloc_pinned(1)?);
+    let x = stream.upload(&[4u8])?;
+    let mut host = stream.device().alloc_pinned(1)?;
     let graph = stream.capture(|stream| stream.copy(&x, &mut host))?;
     graph.replay(&stream)?;
     drop(graph);
-    fails(host.as_slice(), InvalidInput, "a graph uses");
+    assert_fails(host.as_slice(), InvalidInput, "a graph uses");
     stream.synchronize()?;
     assert_eq!(host.as_slice()?, [4]);
     Ok(())

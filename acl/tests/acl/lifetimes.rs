@@ -3,13 +3,16 @@
 use std::{mem, sync::Arc, thread, time::Duration};
 
 use acl::{Device, DeviceBuffer, ErrorKind::*, Result, Stream};
+use test_support::assert_fails;
 
-use crate::{fails, hold, stream};
+use crate::{hold, stream};
 
 /// A buffer, and a count that is above 1 for as long as anything keeps its memory.
 pub fn watched(stream: &Stream, values: &[i32]) -> Result<(DeviceBuffer<i32>, Arc<()>)> {
-    let (memory, count) = (stream.upload(values)?, Arc::new(()));
-    let (device, address) = (stream.device(), memory.as_raw());
+    let memory = stream.upload(values)?;
+    let count = Arc::new(());
+    let device = stream.device();
+    let address = memory.as_raw();
     // SAFETY: the owner holds the allocation.
     let buffer =
         unsafe { DeviceBuffer::from_raw(device, address, values.len(), (memory, count.clone())) }?;
@@ -23,8 +26,8 @@ pub fn is_kept(count: &Arc<()>) -> bool {
 #[test]
 fn a_dropped_buffer_is_kept_until_its_work_is_seen_to_finish() -> Result<()> {
     let stream = stream()?;
-    let ((early, early_count), (late, late_count)) =
-        (watched(&stream, &[1])?, watched(&stream, &[2])?);
+    let (early, early_count) = watched(&stream, &[1])?;
+    let (late, late_count) = watched(&stream, &[2])?;
     let mut y = stream.zeros::<i32>(2)?;
     let gate = hold(&stream)?;
     stream.copy(&early, &mut y.slice_mut(..1)?)?;
@@ -32,7 +35,7 @@ fn a_dropped_buffer_is_kept_until_its_work_is_seen_to_finish() -> Result<()> {
     stream.copy(&late, &mut y.slice_mut(1..)?)?;
     drop((early, late));
 
-    fails(
+    assert_fails(
         stream.synchronize_timeout(Duration::from_millis(5)),
         Timeout,
         "5ms",
@@ -48,8 +51,10 @@ fn a_dropped_buffer_is_kept_until_its_work_is_seen_to_finish() -> Result<()> {
 
 #[test]
 fn waiting_for_a_later_stream_frees_the_earlier_one_too() -> Result<()> {
-    let (first, second) = (stream()?, stream()?);
-    let ((x, count), mut y) = (watched(&first, &[9])?, first.zeros::<i32>(1)?);
+    let first = stream()?;
+    let second = stream()?;
+    let (x, count) = watched(&first, &[9])?;
+    let mut y = first.zeros::<i32>(1)?;
     first.copy(&x, &mut y)?;
     drop(x);
     second.wait_event(&first.record()?)?;
@@ -74,7 +79,8 @@ fn allocation_reclaims_what_only_finished_work_holds() -> Result<()> {
     // No other test uses this device.
     let stream = Device::new(6)?.new_stream()?;
     let most = stream.device().memory_info()?.free / 5 * 3;
-    let (mut one, mut seen) = (stream.zeros::<u8>(1)?, Vec::new());
+    let mut one = stream.zeros::<u8>(1)?;
+    let mut seen = Vec::new();
     for round in 0..3 {
         let mut large = stream.device().alloc::<u8>(most)?;
         stream.fill(&mut large.slice_mut(..1)?, round)?;
@@ -89,13 +95,14 @@ fn allocation_reclaims_what_only_finished_work_holds() -> Result<()> {
 #[test]
 fn a_write_to_pinned_memory_waits_for_its_copy() -> Result<()> {
     let stream = stream()?;
-    let (mut source, mut x) = (stream.device().alloc_pinned(3)?, stream.zeros::<i32>(3)?);
+    let mut source = stream.device().alloc_pinned(3)?;
+    let mut x = stream.zeros::<i32>(3)?;
     source.as_mut_slice()?.fill(1);
     let gate = hold(&stream)?;
     stream.copy(&source, &mut x)?;
 
     stream.set_timeout(Duration::from_millis(5));
-    fails(source.as_mut_slice(), Timeout, "5ms");
+    assert_fails(source.as_mut_slice(), Timeout, "5ms");
     stream.set_timeout(Duration::from_secs(60));
     thread::spawn(move || {
         thread::sleep(Duration::from_millis(20));

@@ -7,9 +7,9 @@ mod lifetimes;
 mod order;
 mod upsets;
 
-use std::{fmt::Debug, sync::mpsc, time::Duration};
+use std::{sync::mpsc, time::Duration};
 
-use acl::{Device, Error, ErrorKind, Result, Stream, testing};
+use acl::{Device, Error, Result, Stream, testing};
 
 fn stream() -> Result<Stream> {
     Device::new(0)?.new_stream()
@@ -31,14 +31,6 @@ fn hold(stream: &Stream) -> Result<mpsc::Sender<()>> {
         .recv_timeout(Duration::from_secs(60))
         .map_err(Error::other)?;
     Ok(gate)
-}
-
-/// Requires a failure of `kind` whose text has `part`.
-#[track_caller]
-fn fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, part: &str) {
-    let error = outcome.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert!(error.to_string().contains(part), "no {part:?} in: {error}");
 }
 
 #[test]

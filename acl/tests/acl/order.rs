@@ -3,13 +3,16 @@
 use std::{thread, time::Duration};
 
 use acl::{Device, Error, ErrorKind::*, Operand, Result, testing};
+use test_support::assert_fails;
 
-use crate::{fails, hold, stream};
+use crate::{hold, stream};
 
 #[test]
 fn an_event_orders_two_streams() -> Result<()> {
-    let (first, second) = (stream()?, stream()?);
-    let (mut x, mut y) = (first.upload(&[0u8])?, first.upload(&[0u8])?);
+    let first = stream()?;
+    let second = stream()?;
+    let mut x = first.upload(&[0u8])?;
+    let mut y = first.upload(&[0u8])?;
     let gate = hold(&first)?;
     first.fill(&mut x, 4)?;
     let mut event = first.record()?;
@@ -21,7 +24,7 @@ fn an_event_orders_two_streams() -> Result<()> {
     assert!(!second.query()?);
     drop(gate);
     assert_eq!(second.download(&y)?, [4]);
-    fails(
+    assert_fails(
         Device::new(1)?.new_stream()?.wait_event(&event),
         InvalidInput,
         "of device 0",
@@ -31,7 +34,8 @@ fn an_event_orders_two_streams() -> Result<()> {
 
 #[test]
 fn timed_events_span_the_work_between_them() -> Result<()> {
-    let (stream, nap) = (stream()?, Duration::from_millis(10));
+    let stream = stream()?;
+    let nap = Duration::from_millis(10);
     let start = stream.record_timed()?;
     testing::kernel(&stream, "nap", &[], move |_| {
         thread::sleep(nap);
@@ -39,8 +43,8 @@ fn timed_events_span_the_work_between_them() -> Result<()> {
     })?;
     let end = stream.record_timed()?;
     assert!(end.elapsed_since(&start)? >= nap);
-    fails(start.elapsed_since(&end), InvalidInput, "later");
-    fails(
+    assert_fails(start.elapsed_since(&end), InvalidInput, "later");
+    assert_fails(
         stream.record()?.elapsed_since(&start),
         InvalidInput,
         "record_timed",
@@ -72,9 +76,9 @@ fn a_kernel_is_held_to_what_it_declared() -> Result<()> {
     let stream = stream()?;
     let x = stream.zeros::<f32>(2)?;
     testing::kernel(&stream, "probe", &[Operand::input(&x)], |memory| {
-        fails(memory.write(0, &[1f32; 2]), InvalidInput, "not declared");
-        fails(memory.read::<i32>(0), InvalidInput, "holds f32");
-        fails(memory.read::<f32>(1), InvalidInput, "no buffer");
+        assert_fails(memory.write(0, &[1f32; 2]), InvalidInput, "not declared");
+        assert_fails(memory.read::<i32>(0), InvalidInput, "holds f32");
+        assert_fails(memory.read::<f32>(1), InvalidInput, "no buffer");
         Ok(())
     })?;
     stream.synchronize()
@@ -83,7 +87,7 @@ fn a_kernel_is_held_to_what_it_declared() -> Result<()> {
 #[test]
 fn a_stream_cannot_be_used_within_its_own_enqueue() -> Result<()> {
     let stream = stream()?;
-    fails(
+    assert_fails(
         stream.enqueue(&[], |_| stream.record()),
         InvalidInput,
         "its own `enqueue`",
@@ -93,7 +97,8 @@ fn a_stream_cannot_be_used_within_its_own_enqueue() -> Result<()> {
 
 #[test]
 fn an_abort_ends_a_wait_on_another_thread() -> Result<()> {
-    let (held, stuck) = (stream()?, stream()?);
+    let held = stream()?;
+    let stuck = stream()?;
     let mut x = stuck.upload(&[1u8])?;
     let gate = hold(&held)?;
     stuck.wait_event(&held.record()?)?;
@@ -102,7 +107,7 @@ fn an_abort_ends_a_wait_on_another_thread() -> Result<()> {
         let waiter = scope.spawn(|| stuck.synchronize());
         thread::sleep(Duration::from_millis(20));
         stuck.abort().unwrap();
-        fails(waiter.join().unwrap(), Poisoned, "aborted");
+        assert_fails(waiter.join().unwrap(), Poisoned, "aborted");
     });
     drop((gate, stuck));
     assert_eq!(held.download(&x)?, [1]);

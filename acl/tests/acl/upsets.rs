@@ -7,10 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use acl::{Device, ErrorKind::*, Operand, Result, testing};
+use acl::{Device, ErrorKind::*, Operand, Result, internal::prelude::*, testing};
+use test_support::assert_fails;
 
 use crate::{
-    fails, hold,
+    hold,
     lifetimes::{is_kept, watched},
     stream,
 };
@@ -28,8 +29,10 @@ impl Drop for Fragile {
 
 #[test]
 fn a_follower_does_not_vouch_for_work_that_was_aborted() -> Result<()> {
-    let (aborted, follower) = (stream()?, stream()?);
-    let ((x, count), mut host) = (watched(&aborted, &[7])?, aborted.device().alloc_pinned(1)?);
+    let aborted = stream()?;
+    let follower = stream()?;
+    let (x, count) = watched(&aborted, &[7])?;
+    let mut host = aborted.device().alloc_pinned(1)?;
     let gate = hold(&aborted)?;
     aborted.copy(&x, &mut host)?;
     drop(x);
@@ -37,9 +40,9 @@ fn a_follower_does_not_vouch_for_work_that_was_aborted() -> Result<()> {
     follower.wait_event(&event)?;
     aborted.abort()?;
     drop(gate);
-    fails(follower.synchronize(), Poisoned, "aborted");
-    fails(host.as_slice(), Poisoned, "aborted");
-    fails(event.synchronize(), Poisoned, "aborted");
+    assert_fails(follower.synchronize(), Poisoned, "aborted");
+    assert_fails(host.as_slice(), Poisoned, "aborted");
+    assert_fails(event.synchronize(), Poisoned, "aborted");
     assert!(is_kept(&count));
     Ok(())
 }
@@ -64,7 +67,8 @@ fn a_kept_value_that_panics_when_dropped_harms_no_wait() -> Result<()> {
     let keep = || stream.enqueue(&[Operand::keep(&Arc::new(Fragile))], |_| Ok(()));
     let gate = hold(&stream)?;
     keep()?;
-    let (completion, (done, outcome)) = (stream.completion()?, mpsc::channel());
+    let completion = stream.completion()?;
+    let (done, outcome) = mpsc::channel();
     thread::spawn(move || done.send(pollster::block_on(completion)));
     thread::sleep(Duration::from_millis(20));
     drop(gate);
@@ -89,7 +93,8 @@ fn a_kept_value_may_wait_for_its_stream_when_dropped() -> Result<()> {
     let careful = Arc::new(Careful(stream.clone()));
     stream.enqueue(&[Operand::keep(&careful)], |_| Ok(()))?;
     drop(careful);
-    let ((done, outcome), waiter) = (mpsc::channel(), stream.clone());
+    let (done, outcome) = mpsc::channel();
+    let waiter = stream.clone();
     thread::spawn(move || done.send(waiter.synchronize()));
     outcome.recv_timeout(LONG).expect("the wait has ended")
 }
@@ -97,7 +102,8 @@ fn a_kept_value_may_wait_for_its_stream_when_dropped() -> Result<()> {
 /// Otherwise the call's work would run on the stream, and only the graph would keep its memory.
 #[test]
 fn a_capture_does_not_end_within_another_threads_call() -> Result<()> {
-    let (main, side) = (stream()?, stream()?);
+    let main = stream()?;
+    let side = stream()?;
     let mut x = side.upload(&[1])?;
     let (enter, entered) = mpsc::channel();
     let (graph, queued) = thread::scope(|scope| {
@@ -120,7 +126,7 @@ fn a_capture_does_not_end_within_another_threads_call() -> Result<()> {
         (graph, caller.unwrap().join().unwrap())
     });
     assert_eq!(queued?, 0);
-    fails(graph, InvalidInput, "joined back");
+    assert_fails(graph, InvalidInput, "joined back");
     assert_eq!(side.download(&x)?, [1]);
     Ok(())
 }
@@ -132,7 +138,7 @@ fn a_capture_that_cannot_be_identified_records_nothing() -> Result<()> {
     let mut x = stream.zeros::<u8>(1)?;
     let _faults = testing::inject_faults("fail call=aclmdlRICaptureGetInfo code=207000")?;
     let graph = stream.capture(|stream| stream.fill(&mut x, 1));
-    fails(graph, Unsupported, "aclmdlRICaptureGetInfo");
+    assert_fails(graph, Unsupported, "aclmdlRICaptureGetInfo");
     assert_eq!(stream.download(&x)?, [0]);
     Ok(())
 }

@@ -37,7 +37,7 @@ use crate::progress::{Progress, Tracked, confirm, fail, follow};
 /// A stream whose work all lies in epoch 1.
 struct Stream {
     progress: Progress<Self>,
-    neighbours: OnceLock<Vec<Weak<Self>>>,
+    device_streams: OnceLock<Vec<Weak<Self>>>,
     /// The vendor's word, and the truth.
     reads_complete: AtomicBool,
     has_run: AtomicBool,
@@ -53,12 +53,12 @@ impl Tracked for Stream {
         &self.progress
     }
 
-    fn neighbours(&self) -> Vec<Arc<Self>> {
-        let neighbours = self.neighbours.get().unwrap();
-        neighbours.iter().filter_map(Weak::upgrade).collect()
+    fn device_streams(&self) -> Vec<Arc<Self>> {
+        let device_streams = self.device_streams.get().unwrap();
+        device_streams.iter().filter_map(Weak::upgrade).collect()
     }
 
-    fn salvage(self: &Arc<Self>) {
+    fn confirm_finished(self: &Arc<Self>) {
         self.query();
     }
 
@@ -106,14 +106,14 @@ fn model<const N: usize>(test: impl Fn([Arc<Stream>; N]) + Send + Sync + 'static
         let streams = std::array::from_fn(|_| {
             Arc::new(Stream {
                 progress: Progress::new(),
-                neighbours: OnceLock::new(),
+                device_streams: OnceLock::new(),
                 reads_complete: AtomicBool::new(false),
                 has_run: AtomicBool::new(false),
             })
         });
         for stream in &streams {
             stream
-                .neighbours
+                .device_streams
                 .get_or_init(|| streams.iter().map(Arc::downgrade).collect());
         }
         test(streams.clone());

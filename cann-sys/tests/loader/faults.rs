@@ -1,7 +1,6 @@
 //! Broken installs: each is an error that names the fault and the remedy.
 
-use std::env::consts::ARCH;
-use std::fs;
+use std::{env::consts::ARCH, fs};
 
 use cann_sys::{LoadError, Loaded, load};
 
@@ -45,10 +44,8 @@ fn a_missing_required_symbol() {
             );
         },
         |disk| {
-            let (hccl, hcomm) = (
-                disk.show("cann/lib64/libhccl.so"),
-                disk.show("cann/lib64/libhcomm.so"),
-            );
+            let hccl = disk.show("cann/lib64/libhccl.so");
+            let hcomm = disk.show("cann/lib64/libhcomm.so");
             assert_refused(
                 load::cann(None),
                 &[": HcclGetRootInfo not found", &hccl, &hcomm, "reinstall"],

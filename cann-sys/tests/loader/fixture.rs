@@ -1,8 +1,10 @@
 //! Tiny stand-ins for CANN installs, and a fresh process to load each in.
 
-use std::env::{self, consts::ARCH};
-use std::fs;
-use std::path::PathBuf;
+use std::{
+    env::{self, consts::ARCH},
+    fs,
+    path::PathBuf,
+};
 
 pub const ACL: &str = "int aclInit(void) { return 0; } int aclrtSetDevice(void) { return 0; }
     int aclrtGetDeviceCount(unsigned *count) { *count = 8; return 0; }";
@@ -87,7 +89,7 @@ pub fn isolated(
     let disk = Disk(root.path().into());
     prepare(&disk);
 
-    let mut child = crate::relaunch::this_program();
+    let mut child = test_support::this_program();
     child
         .args(["--exact", test])
         .env(DISK, root.path())

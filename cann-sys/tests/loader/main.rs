@@ -2,11 +2,8 @@
 
 mod faults;
 mod fixture;
-#[path = "../relaunch/mod.rs"]
-mod relaunch;
 
-use std::os::unix::fs::symlink;
-use std::ptr::null_mut;
+use std::{os::unix::fs::symlink, ptr::null_mut};
 
 use cann_sys::{HcclCommConfig, Loaded, load};
 use fixture::{ACL, HCCL, HCOMM, isolated};

@@ -39,7 +39,7 @@ impl Comm {
     pub(crate) fn run_batch(&self, stream: &Stream, batch: &mut Batch) -> Result<()> {
         let Batch { send, recv, rounds } = batch;
         let operands = [Operand::input(send), Operand::output(recv)];
-        self.method("send_recv", rounds.len(), || {
+        self.state.method("send_recv", rounds.len(), || {
             // SAFETY: each item was made of a part of one of the operands.
             self.issue(stream, &operands, |to| unsafe { rounds.enqueue(to) })
         })

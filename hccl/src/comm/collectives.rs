@@ -6,7 +6,6 @@ use super::{Comm, ReduceOp, issue::Buffer};
 use crate::{AnyView, AnyViewMut, Device, Result, Stream};
 
 /// Seals [`Collectives`]. Only the `lccl` crate may implement it too.
-#[doc(hidden)]
 pub trait SealedCollectives {}
 
 /// The collectives of both [`Comm`] and `lccl::Lccl`, so that a program can choose its library at

@@ -6,6 +6,7 @@ use cann_sys::{COMM_NAME_MAX_LENGTH, HcclCommConfig, HcclCommConfigCapability as
 
 use super::Rules;
 use crate::{Chip, Error, ErrorKind, Result, Runtime};
+use acl::internal::prelude::*;
 
 /// Whether reductions give the same bits in every run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,8 +65,8 @@ impl Config {
 
     /// A name of 1 to 127 bytes, which no other communicator on the device has.
     ///
-    /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group uses
-    /// it. Groups on other devices may have the same name.
+    /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group
+    /// uses it. Groups on other devices may have the same name.
     #[must_use]
     pub fn with_name(mut self, name: impl Into<String>) -> Self {
         self.name = Some(name.into());
@@ -132,7 +133,10 @@ impl Config {
     pub(crate) fn to_c(&self) -> Result<HcclCommConfig> {
         let runtime = Runtime::get()?;
         // SAFETY: the call takes no arguments.
-        let capability = (runtime.api().HcclGetCommConfigCapability).map_or(0, |f| unsafe { f() });
+        let capability = runtime
+            .api()
+            .HcclGetCommConfigCapability
+            .map_or(0, |f| unsafe { f() });
         let need = |option: Capability, what: &str| {
             if capability > option.0 {
                 return Ok(());
@@ -206,10 +210,11 @@ impl Config {
 const NAME_RULE: &str = "1 to 127 bytes long, with no NUL";
 
 fn require(valid: bool, option: &str, value: impl std::fmt::Debug, rule: &str) -> Result<()> {
-    match valid {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
+    if valid {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "the config's {option} is {value:?}, but must be {rule}"
-        ))),
+        )))
     }
 }

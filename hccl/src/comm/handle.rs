@@ -1,119 +1,105 @@
 //! The life of an `HcclComm`.
 
 use std::{
-    ffi::{CStr, CString, c_void},
-    ptr,
+    ffi::{CStr, CString},
     sync::Arc,
     time::Duration,
 };
 
 use acl::{
     call,
-    internal::{Context, Endpoint, Resource, Status},
+    internal::{CommState, Context, Deadline, RawHandle, Status, VendorComm, prelude::*},
 };
 use cann_sys::{COMM_NAME_MAX_LENGTH, HcclResult};
 
-use super::{Comm, Family, Place, Rules, names::Name};
-use crate::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer, net::Deadline};
+use super::{Comm, Rules, SubGroups, names::Name};
+use crate::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer, internal::RankInfo};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 
-/// An address that any thread may pass to HCCL.
-#[derive(Clone, Copy)]
-pub(super) struct Raw(usize);
-
-impl Raw {
-    pub(super) fn new(raw: *mut c_void) -> Self {
-        Self(raw.expose_provenance())
-    }
-
-    #[inline]
-    pub(super) fn get(self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-
-    /// # Safety
-    /// This must be a valid communicator of `device`.
-    pub(super) unsafe fn name(self, device: Device) -> Result<CString> {
-        let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize + 1];
-        let (api, out) = (device.api(), name.as_mut_ptr().cast());
-        // SAFETY: the caller vouches for the handle, and HCCL writes at most COMM_NAME_MAX_LENGTH.
-        unsafe { call!(api, HcclGetCommName(self.get(), out)) }?;
-        let name = CStr::from_bytes_until_nul(&name).map_err(Error::other)?;
-        Ok(name.into())
-    }
+/// HCCL's name for a communicator.
+///
+/// # Safety
+/// `comm` must be a valid communicator of `device`.
+pub(super) unsafe fn name_of(comm: RawHandle, device: Device) -> Result<CString> {
+    let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize + 1];
+    let out = name.as_mut_ptr().cast();
+    // SAFETY: the caller vouches for the handle, and HCCL writes at most COMM_NAME_MAX_LENGTH.
+    unsafe { call!(device.api(), HcclGetCommName(comm.raw(), out)) }?;
+    let name = CStr::from_bytes_until_nul(&name).map_err(Error::other)?;
+    Ok(name.into())
 }
 
 /// Who made a communicator, and what must outlive it.
 pub(super) enum Origin {
     Ours,
-    SubGroup { parent: Arc<Endpoint> },
+    SubGroup { parent: Arc<CommState> },
     Foreign { _owner: Box<dyn Send + Sync> },
 }
 
 /// What belongs to a communicator that we have made.
-pub(super) struct Made {
+pub(super) struct Owned {
     pub(super) name: Name,
     /// HCCL keeps streams of its own there.
     pub(super) context: Arc<Context>,
 }
 
-struct Handle {
+struct HcclComm {
     device: Device,
-    raw: Raw,
+    raw: RawHandle,
     timeout: Duration,
     /// `None` if the communicator is not ours to destroy.
-    made: Option<Made>,
+    owned: Option<Owned>,
     _origin: Origin,
     /// The memory of the communicator's placeholders.
-    _spare: Option<SharedBuffer<u8>>,
+    _scratch: Option<SharedBuffer<u8>>,
 }
 
 impl Comm {
-    /// Takes charge of `raw`, which is destroyed even if this fails, if it was `made` here.
+    /// Takes charge of `raw`, which is destroyed even if this fails, if it was made here.
     pub(super) fn assemble(
-        place: Place,
-        raw: Raw,
+        info: RankInfo,
+        raw: RawHandle,
         origin: Origin,
-        made: Option<Made>,
-        spare: Result<SharedBuffer<u8>>,
+        owned: Option<Owned>,
+        scratch: Result<SharedBuffer<u8>>,
     ) -> Result<Self> {
         let is_sub_group = matches!(origin, Origin::SubGroup { .. });
-        let name = made.as_ref().map(|made| &made.name);
-        let family = Family::new(is_sub_group, name.map(Name::text));
+        let name = owned.as_ref().map(|owned| &owned.name);
+        let sub_groups = SubGroups::new(is_sub_group, name.map(Name::text));
         let register = name.map(Name::registration);
-        let handle = Handle {
-            device: place.device,
+        let handle = HcclComm {
+            device: info.device,
             raw,
-            timeout: place.timeout,
-            made,
+            timeout: info.timeout,
+            owned,
             _origin: origin,
-            _spare: spare.as_ref().ok().cloned(),
+            _scratch: scratch.as_ref().ok().cloned(),
         };
-        let endpoint = Endpoint::new(place.device, place.rank, place.timeout, handle);
+        let state = CommState::new(info.device, info.rank, info.timeout, handle);
         let alive = Arc::default();
         if let Some(register) = register {
-            register(&alive, &endpoint);
+            register(&alive, &state);
         }
-        let spare = spare?;
-        let placeholder = |offset| Raw::new(spare.as_raw().wrapping_byte_add(offset));
+        let scratch = scratch?;
+        let placeholder = |offset| RawHandle::new(scratch.as_raw().wrapping_byte_add(offset));
         Ok(Self {
             placeholders: [0, size_of::<u64>()].map(placeholder),
-            endpoint,
+            state,
             raw,
-            size: place.size,
+            size: info.size,
             rules: Rules::of(Runtime::get()?),
-            spare,
-            family,
+            scratch,
+            sub_groups,
             _alive: alive,
             closed: false,
         })
     }
 }
 
-impl Resource for Handle {
+impl VendorComm for HcclComm {
     fn context(&self) -> Option<Arc<Context>> {
-        self.made.as_ref().map(|made| made.context.clone())
+        self.owned.as_ref().map(|owned| owned.context.clone())
     }
 
     fn async_error(&self) -> Result<()> {
@@ -124,7 +110,7 @@ impl Resource for Handle {
         // Ascend 950 leaves the output unwritten.
         let mut status = HcclResult::HCCL_SUCCESS;
         // SAFETY: the handle is valid until `destroy`, and `status` is valid for a write.
-        unsafe { call!(api, HcclGetCommAsyncError(self.raw.get(), &mut status)) }?;
+        unsafe { call!(api, HcclGetCommAsyncError(self.raw.raw(), &mut status)) }?;
         // SAFETY: a device's table is the runtime's.
         let failure = unsafe { status.check(api, "HcclGetCommAsyncError") };
         failure.map_err(|error| match error.kind() {
@@ -135,21 +121,23 @@ impl Resource for Handle {
     }
 
     fn destroy(&mut self) -> Result<()> {
-        let Some(Made { name, context }) = self.made.take() else {
+        let Some(Owned { name, context }) = self.owned.take() else {
             return Ok(());
         };
         let _span = tracing::info_span!("destroy").entered();
-        let (device, api, raw) = (self.device, self.device.api(), self.raw);
+        let device = self.device;
+        let api = self.device.api();
+        let raw = self.raw;
         let deadline = Deadline::after(self.timeout);
         let destroy = move || loop {
             // SAFETY: nothing uses the handle any more, and a busy one is left whole.
-            match unsafe { call!(api, HcclCommDestroy(raw.get())) } {
+            match unsafe { call!(api, HcclCommDestroy(raw.raw())) } {
                 Err(busy) if busy.kind() == ErrorKind::NotReady && deadline.pause(RETRY_PAUSE) => {}
                 outcome => return outcome,
             }
         };
         // SAFETY: the handle is valid until `destroy` has run.
-        let hccl_name = move |_: &str| unsafe { raw.name(device) };
+        let hccl_name = move |_: &str| unsafe { name_of(raw, device) };
         context.detached("HcclCommDestroy", self.timeout, move || {
             name.destroy(hccl_name, destroy)
         })

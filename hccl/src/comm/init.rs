@@ -2,26 +2,29 @@
 
 use std::{
     ffi::CString,
-    hash::{DefaultHasher, Hasher},
     io::{self, Write},
     os::unix::ffi::OsStrExt,
     path::Path,
     ptr,
 };
 
-use acl::{call, internal::InitGuard};
+use acl::{
+    call,
+    internal::{Context, InitGuard, RawHandle, prelude::*},
+};
 use cann_sys::{HcclComm, HcclCommConfig};
 use tempfile::NamedTempFile;
 
 use super::{
-    Comm, Config, Origin, Place, Raw, RootInfo,
-    handle::Made,
+    Comm, Config, Origin, RootInfo,
+    handle::Owned,
     names::{Name, Request, Source},
     words,
 };
 use crate::{
     Device, Error, ErrorKind, Launch, Result,
-    ranktable::{Entry, RankTable},
+    internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
+    ranktable::RankTable,
 };
 
 /// What HCCL calls a communicator from a rank table, unless the config names it.
@@ -38,35 +41,26 @@ impl Comm {
 
     /// Like [`from_env`](Self::from_env), with options.
     pub fn from_env_with(config: &Config) -> Result<Self> {
-        Self::launched(&Launch::from_env()?, None, config)
+        Self::init_by_launch(&Launch::from_env()?, None, config)
     }
 
     /// Like [`from_env_with`](Self::from_env_with), on a device of your choice.
     pub fn from_launch(launch: &Launch, device: Device, config: &Config) -> Result<Self> {
-        Self::launched(launch, Some(device), config)
+        Self::init_by_launch(launch, Some(device), config)
     }
 
-    fn launched(launch: &Launch, device: Option<Device>, config: &Config) -> Result<Self> {
-        let (rank, size, timeout) = (launch.rank(), launch.size(), config.timeout()?);
+    fn init_by_launch(launch: &Launch, device: Option<Device>, config: &Config) -> Result<Self> {
+        let rank = launch.rank();
+        let size = launch.size();
+        let timeout = config.timeout()?;
         let _span = tracing::info_span!("launch", launcher = launch.launcher(), rank).entered();
         let join = || {
             config.to_c()?;
-            if let Some(path) = launch.rank_table() {
-                let table = RankTable::wait_for(path, timeout)?;
-                if table.len() != size {
-                    return Err(Error::invalid(format!(
-                        "{} started {size} ranks, but the rank table {} has {}; make them agree",
-                        launch.launcher(),
-                        path.display(),
-                        table.len()
-                    )));
-                }
-                return Self::tabled(&table, rank, device, config);
+            let table = table_of_launch(launch, timeout)?;
+            let device = device.map_or_else(|| device_of_launch(launch, table.as_ref()), Ok)?;
+            if let Some(table) = table {
+                return Self::init_by_table(&table, rank, Some(device), config);
             }
-            let device = match (device, &Device::all()?[..]) {
-                (Some(device), _) | (None, &[device]) => device,
-                (None, _) => Device::new(launch.local_rank())?,
-            };
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
             let meeting = launch.share(timeout, make)?;
             let joined = RootInfo::from_bytes(&meeting.bytes)
@@ -102,28 +96,32 @@ impl Comm {
         device: Device,
         config: &Config,
     ) -> Result<Self> {
-        Self::rooted(root, rank, size, device, config, None)
+        let info = RankInfo::new(device, rank, size, config.timeout()?)?;
+        Self::init_by_root_info(root, info, config, None)
     }
 
     /// `guard` is the device's, if the caller already holds it.
-    pub(crate) fn rooted(
+    pub(crate) fn init_by_root_info(
         root: &RootInfo,
-        rank: usize,
-        size: usize,
-        device: Device,
+        info: RankInfo,
         config: &Config,
         guard: Option<InitGuard>,
     ) -> Result<Self> {
-        let place = Place::new(device, rank, size, config.timeout()?)?;
-        let (api, root) = (device.api(), root.clone());
-        let (rank, size) = (rank as u32, size as u32);
+        let api = info.device.api();
+        let root = root.clone();
+        let rank = info.rank as u32;
+        let size = info.size as u32;
         let digest = digest(root.as_bytes());
         // HCCL takes its own name from the root info.
-        let name = (config.name.clone()).unwrap_or_else(|| format!("root info {digest:016x}"));
+        let name = config
+            .name
+            .clone()
+            .unwrap_or_else(|| format!("root info {digest:016x}"));
         let request = Request::new(name, Source::RootInfo { digest });
         let what = "HcclCommInitRootInfoConfig";
         // SAFETY: the root info and the config are whole, and `comm` is valid for a write.
-        place.init(
+        Comm::init(
+            info,
             what,
             config,
             request,
@@ -138,18 +136,19 @@ impl Comm {
         )
     }
 
-    /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks until
-    /// all ranks have come.
+    /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks
+    /// until all ranks have come.
     ///
     /// A device can have one such communicator at a time; make more with
     /// [`sub_group`](Self::sub_group). To form the group again, every rank first drops its old
-    /// communicator, with the graphs and sub-groups that hold it. HCCL reads the table from a temporary file.
+    /// communicator, with the graphs and sub-groups that hold it. HCCL reads the table from a
+    /// temporary file.
     #[doc(
         alias = "HcclCommInitClusterInfo",
         alias = "HcclCommInitClusterInfoConfig"
     )]
     pub fn from_rank_table(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
-        Self::tabled(table, rank, None, config)
+        Self::init_by_table(table, rank, None, config)
     }
 
     /// Like [`from_rank_table`](Self::from_rank_table), once the file
@@ -162,7 +161,7 @@ impl Comm {
         Self::from_rank_table(&RankTable::wait_for(path, config.timeout()?)?, rank, config)
     }
 
-    fn tabled(
+    fn init_by_table(
         table: &RankTable,
         rank: usize,
         device: Option<Device>,
@@ -173,34 +172,47 @@ impl Comm {
             let message = format!("there is no rank {rank} in the table, which has 0 to {last}");
             return Err(Error::invalid(message));
         };
-        let device = (device.map_or_else(|| device_of(table, entry), Ok))
+        let device = device
+            .map_or_else(|| device_of_entry(table, entry), Ok)
             .map_err(|error| error.on_rank(rank))?;
-        let place = Place::new(device, rank, table.len(), config.timeout()?)?;
+        let info = RankInfo::new(device, rank, table.len(), config.timeout()?)?;
         let text = table.for_hccl();
         let request = Request {
             name: config.name.as_deref().unwrap_or(WORLD_NAME).into(),
             source: Source::RankTable {
                 digest: digest(text.as_bytes()),
             },
-            neighbours: (table.ranks().iter())
+            neighbours: table
+                .ranks()
+                .iter()
                 .filter(|other| other.server_id() == entry.server_id())
-                .filter_map(|other| device_of(table, other).ok())
+                .filter_map(|other| device_of_entry(table, other).ok())
                 .collect(),
         };
         let (file, path) = temporary(&text)
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
-        let (api, rank) = (device.api(), rank as u32);
+        let api = device.api();
+        let rank = rank as u32;
         let what = "HcclCommInitClusterInfoConfig";
-        let joined = place.init(what, config, request, None, Origin::Ours, move |c, comm| {
-            let _file = file;
-            // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a write.
-            unsafe {
-                call!(
-                    api,
-                    HcclCommInitClusterInfoConfig(path.as_ptr(), rank, c, comm)
-                )
-            }
-        });
+        let joined = Comm::init(
+            info,
+            what,
+            config,
+            request,
+            None,
+            Origin::Ours,
+            move |c, comm| {
+                let _file = file;
+                // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a
+                // write.
+                unsafe {
+                    call!(
+                        api,
+                        HcclCommInitClusterInfoConfig(path.as_ptr(), rank, c, comm)
+                    )
+                }
+            },
+        );
         let mut comm = joined.map_err(|error| {
             error.with_hint(format!(
                 "the table gives this rank card {} (a physical id), taken to be device {}",
@@ -227,11 +239,11 @@ impl Comm {
     }
 }
 
-impl Place {
+impl Comm {
     /// Runs the init call `what` on a thread of its own. A communicator that comes too late for the
     /// deadline is destroyed there.
     pub(super) fn init(
-        self,
+        info: RankInfo,
         what: &'static str,
         config: &Config,
         request: Request,
@@ -239,14 +251,17 @@ impl Place {
         origin: Origin,
         call: impl FnOnce(&mut HcclCommConfig, &mut HcclComm) -> Result<()> + Send + 'static,
     ) -> Result<Comm> {
-        let Self {
-            device, rank, size, ..
-        } = self;
+        let RankInfo {
+            device,
+            rank,
+            size,
+            timeout,
+        } = info;
         let _span = tracing::info_span!("init", call = what, rank, size, ?device).entered();
         let init = || {
             let mut config = config.to_c()?;
-            let guard = guard.map_or_else(|| device.lock_init(self.timeout), Ok)?;
-            let context = device.working_context()?;
+            let guard = guard.map_or_else(|| InitGuard::acquire(device, timeout), Ok)?;
+            let context = Context::for_compute(device)?;
             if let Origin::SubGroup { parent } = &origin {
                 // Looking for a context may just have shown that the parent's has failed.
                 parent.check()?;
@@ -254,33 +269,35 @@ impl Place {
             // The other members take a sub-group for made once the call succeeds, so nothing may
             // fail after it. A first group allocates last, as the 310P requires.
             let is_sub_group = matches!(origin, Origin::SubGroup { .. });
-            let spare = is_sub_group
-                .then(|| words::spare(device, size))
+            let scratch = is_sub_group
+                .then(|| words::scratch(device, size))
                 .transpose()?;
-            let name = Name::claim(device, request, self.timeout)?;
-            let made = context.clone().detached(what, self.timeout, move || {
+            let name = Name::claim(device, request, timeout)?;
+            let made = context.clone().detached(what, timeout, move || {
                 let mut raw = ptr::null_mut();
                 call(&mut config, &mut raw)?;
                 drop(guard);
-                let spare = spare.map_or_else(|| words::spare(device, size), Ok);
+                let scratch = scratch.map_or_else(|| words::scratch(device, size), Ok);
                 Comm::assemble(
-                    self,
-                    Raw::new(raw),
+                    info,
+                    RawHandle::new(raw),
                     origin,
-                    Some(Made { name, context }),
-                    spare,
+                    Some(Owned { name, context }),
+                    scratch,
                 )
             });
             made.map_err(with_remedy)
         };
-        init().map_err(|error| error.on_rank(rank).on_device(device.logical_id()))
+        init().map_err(|error| info.tag_error(error))
     }
 }
 
 /// Adds what to do about the common failures of set-up.
 pub(super) fn with_remedy(error: Error) -> Error {
-    let mut words =
-        (error.vendor_message().unwrap_or_default()).split(|c: char| !c.is_alphabetic());
+    let mut words = error
+        .vendor_message()
+        .unwrap_or_default()
+        .split(|c: char| !c.is_alphabetic());
     if words.any(|word| word.eq_ignore_ascii_case("port")) {
         error.with_hint(
             "if another instance has taken the port, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
@@ -291,32 +308,6 @@ pub(super) fn with_remedy(error: Error) -> Error {
     } else {
         error
     }
-}
-
-fn device_of(table: &RankTable, entry: &Entry) -> Result<Device> {
-    let card = entry.physical_id();
-    match Device::from_physical_id(card) {
-        // CANN 8.1 cannot convert. Visible cards are numbered in ascending order, so the table tells
-        // if the process sees just its server's. HCCL checks the choice against the table.
-        Err(error) if error.kind() == ErrorKind::Unsupported => {
-            let neighbour = |other: &&Entry| other.server_id() == entry.server_id();
-            let cards = table.ranks().iter().filter(neighbour);
-            Device::new(match Device::all()?.len() {
-                1 => 0,
-                seen if seen == cards.clone().count() => {
-                    cards.filter(|other| other.physical_id() < card).count()
-                }
-                _ => card.0 as usize,
-            })
-        }
-        found => found,
-    }
-}
-
-fn digest(bytes: &[u8]) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    hasher.write(bytes);
-    hasher.finish()
 }
 
 fn temporary(text: &str) -> io::Result<(NamedTempFile, CString)> {

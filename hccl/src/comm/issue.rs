@@ -2,11 +2,14 @@
 
 use std::{ffi::c_void, fmt, ops::Deref};
 
-use acl::internal::Span;
+use acl::internal::{Span, prelude::*};
 use cann_sys::{Api, HcclDataType};
 
 use super::{Comm, rules::Kind};
-use crate::{DataType, Error, Operand, Result, Stream};
+use crate::{
+    Error, Operand, Result, Stream,
+    internal::arguments::{even_share, require_member, require_same_type, span_of},
+};
 
 /// The most elements that one call takes.
 pub(super) const MAX_COUNT: usize = 0x7_FFFF_FFFF;
@@ -36,7 +39,7 @@ impl<'a> Buffer<'a> {
 
     #[inline]
     fn of(operand: Operand<'a>) -> Self {
-        let (span, ..) = operand.access().expect("the operand was made of a view");
+        let span = span_of(&operand);
         Self { operand, span }
     }
 
@@ -52,7 +55,12 @@ impl<'a> Buffer<'a> {
 
     /// Requires `needed` elements in the argument `name`, for the reason `why`.
     #[inline]
-    pub(super) fn holds(&self, name: &str, needed: usize, why: fmt::Arguments<'_>) -> Result<()> {
+    pub(super) fn require_len(
+        &self,
+        name: &str,
+        needed: usize,
+        why: fmt::Arguments<'_>,
+    ) -> Result<()> {
         match self.len() {
             len if len == needed => Ok(()),
             len => Err(wrong_length(name, len, needed, why)),
@@ -71,8 +79,8 @@ pub(super) fn wrong_length(name: &str, len: usize, needed: usize, why: fmt::Argu
 pub(super) struct Operands<'a>([Operand<'a>; 2], usize);
 
 impl<'a> Operands<'a> {
-    /// Best called while the buffers are still in registers: a copy from the stack stalls, which
-    /// shows in the binding's benchmark.
+    /// Call it early, while the buffers are still in registers. Copying them from the stack is
+    /// measurably slower in the binding's benchmark.
     #[inline]
     pub(super) fn new(sometimes: Option<Buffer<'a>>, always: Buffer<'a>) -> Self {
         let second = sometimes.unwrap_or(always);
@@ -101,21 +109,9 @@ pub(super) struct Target {
 }
 
 impl Comm {
-    /// Runs the body of the method `name`, and adds the place to its errors.
-    #[inline]
-    pub(super) fn method(
-        &self,
-        name: &'static str,
-        count: usize,
-        body: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        tracing::trace!(call = name, rank = self.rank(), count);
-        body().map_err(|error| self.endpoint.blame(error.in_call(name)))
-    }
-
     /// Checks what holds for every buffer, and gives its type.
     #[inline]
-    pub(super) fn admit(
+    pub(super) fn check_buffer(
         &self,
         kind: Kind,
         name: &str,
@@ -126,51 +122,42 @@ impl Comm {
         Ok(buffer.span.data_type().to_c())
     }
 
-    /// Like [`admit`](Self::admit), for two buffers that must be of one type.
+    /// Like [`check_buffer`](Self::check_buffer), for two buffers that must be of one type.
     #[inline]
-    pub(super) fn admit_pair(
+    pub(super) fn check_buffers(
         &self,
         kind: Kind,
         send: &Buffer<'_>,
         recv: &Buffer<'_>,
     ) -> Result<HcclDataType> {
         recv.span.require_device("recv")?;
-        match (send.span.data_type(), recv.span.data_type()) {
-            (sent, received) if sent == received => self.admit(kind, "send", send),
-            (sent, received) => Err(mixed_types(sent, received)),
-        }
+        require_same_type(send.span, recv.span)?;
+        self.check_buffer(kind, "send", send)
     }
 
     /// `rank`, if the group has it.
     #[inline]
     pub(super) fn peer(&self, name: &str, rank: usize) -> Result<u32> {
-        match rank < self.size {
-            true => Ok(rank as u32),
-            false => Err(Error::invalid(format!(
-                "{name} is rank {rank}, but the group has ranks 0 to {}",
-                self.size - 1
-            ))),
-        }
+        require_member(name, rank, self.size)?;
+        Ok(rank as u32)
     }
 
     /// Requires `count` elements for each rank in the argument `name`.
     #[inline]
-    pub(super) fn holds_all(&self, name: &str, buffer: &Buffer<'_>, count: usize) -> Result<()> {
+    pub(super) fn require_len_for_all(
+        &self,
+        name: &str,
+        buffer: &Buffer<'_>,
+        count: usize,
+    ) -> Result<()> {
         let why = format_args!("{} ranks x {count}", self.size);
-        buffer.holds(name, count.saturating_mul(self.size), why)
+        buffer.require_len(name, count.saturating_mul(self.size), why)
     }
 
     /// The length of each rank's part of the argument `name`.
     #[inline]
     pub(super) fn part(&self, name: &str, buffer: &Buffer<'_>) -> Result<usize> {
-        let (len, size) = (buffer.len(), self.size);
-        match len.is_multiple_of(size) {
-            true => Ok(len / size),
-            false => Err(Error::invalid(format!(
-                "{name} holds {len} elements, which {size} ranks cannot share evenly; pad it, or \
-                 use the V form"
-            ))),
-        }
+        even_share(name, buffer.len(), self.size, "the V form")
     }
 
     /// The buffer, start and length of this rank's part: all of `own`, or else its part of `whole`,
@@ -183,7 +170,7 @@ impl Comm {
         own: &'b Option<Buffer<'a>>,
     ) -> Result<(&'b Buffer<'a>, usize, usize)> {
         if let Some(own) = own {
-            self.holds_all(name, whole, own.len())?;
+            self.require_len_for_all(name, whole, own.len())?;
             return Ok((own, 0, own.len()));
         }
         let count = self.part("the buffer", whole)?;
@@ -215,8 +202,9 @@ impl Comm {
         operands: &[Operand<'_>],
         call: impl FnOnce(Target) -> Result<()> + Send,
     ) -> Result<()> {
-        self.endpoint.enqueue(stream, operands, move |stream| {
-            let (api, comm) = (self.device().api(), self.raw.get());
+        self.state.enqueue(stream, operands, move |stream| {
+            let api = self.device().api();
+            let comm = self.raw.raw();
             call(Target { api, comm, stream })
         })
     }
@@ -224,17 +212,11 @@ impl Comm {
 
 #[inline]
 pub(super) fn checked_count(count: usize) -> Result<u64> {
-    match count <= MAX_COUNT {
-        true => Ok(count as u64),
-        false => Err(Error::invalid(format!(
+    if count <= MAX_COUNT {
+        Ok(count as u64)
+    } else {
+        Err(Error::invalid(format!(
             "{count} elements are above HCCL's limit of {MAX_COUNT}; use several calls"
-        ))),
+        )))
     }
-}
-
-#[cold]
-fn mixed_types(sent: DataType, received: DataType) -> Error {
-    Error::invalid(format!(
-        "send holds {sent}, but recv holds {received}; they must be of one type"
-    ))
 }

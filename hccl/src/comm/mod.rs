@@ -21,20 +21,24 @@ mod words;
 
 use std::{ffi::c_void, fmt, sync::Arc, time::Duration};
 
-use acl::{call, internal::Endpoint};
+use acl::{
+    call,
+    internal::{CommState, RawHandle, prelude::*},
+};
 
-use crate::{Device, Error, Result, SharedBuffer};
+use crate::{Device, Error, Result, SharedBuffer, internal::RankInfo};
 pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
-use handle::{Origin, Raw};
+use handle::Origin;
 pub use point_to_point::SendRecv;
-pub use reduce_op::ReduceOp;
+pub use reduce_op::{ReduceOp, ReduceOpExt};
 pub use root_info::RootInfo;
 pub(crate) use rules::Kind;
 use rules::Rules;
 pub use splits::{CountMatrix, Splits};
-use sub_group::Family;
+use sub_group::SubGroups;
+pub use words::CommExt;
 
 /// One rank's end of a group of devices.
 ///
@@ -49,14 +53,14 @@ use sub_group::Family;
 /// Dropping it lets queued work finish, up to its [timeout](Self::timeout).
 #[doc(alias = "HcclComm")]
 pub struct Comm {
-    endpoint: Arc<Endpoint>,
-    raw: Raw,
+    state: Arc<CommState>,
+    raw: RawHandle,
     size: usize,
     rules: Rules,
     /// Device addresses that stand in for an empty send and receive buffer.
-    placeholders: [Raw; 2],
-    spare: SharedBuffer<u8>,
-    family: Family,
+    placeholders: [RawHandle; 2],
+    scratch: SharedBuffer<u8>,
+    sub_groups: SubGroups,
     /// Tells the record of names whether this has been dropped.
     _alive: Arc<()>,
     closed: bool,
@@ -74,29 +78,32 @@ impl Comm {
         raw: *mut c_void,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let (api, raw, timeout) = (device.api(), Raw::new(raw), device.default_timeout());
-        let (mut rank, mut size) = (0, 0);
+        let api = device.api();
+        let raw = RawHandle::new(raw);
+        let timeout = device.default_timeout();
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
         device.hccl_call(timeout, || unsafe {
-            call!(api, HcclGetRankId(raw.get(), &mut rank))?;
-            call!(api, HcclGetRankSize(raw.get(), &mut size))
+            call!(api, HcclGetRankId(raw.raw(), &mut rank))?;
+            call!(api, HcclGetRankSize(raw.raw(), &mut size))
         })?;
-        let place = Place::new(device, rank as usize, size as usize, timeout)?;
+        let info = RankInfo::new(device, rank as usize, size as usize, timeout)?;
         let _owner = Box::new(owner);
-        let spare = words::spare(device, place.size);
-        Self::assemble(place, raw, Origin::Foreign { _owner }, None, spare)
+        let scratch = words::scratch(device, info.size);
+        Self::assemble(info, raw, Origin::Foreign { _owner }, None, scratch)
     }
 
     /// The `HcclComm`, which is valid while `self` lives.
     pub fn as_raw(&self) -> *mut c_void {
-        self.raw.get()
+        self.raw.raw()
     }
 
     /// This end's number, from 0. It need not be that of its device.
     #[doc(alias = "HcclGetRankId")]
     #[inline]
     pub fn rank(&self) -> usize {
-        self.endpoint.rank()
+        self.state.rank()
     }
 
     /// The number of ranks.
@@ -109,42 +116,45 @@ impl Comm {
     /// The device that this end runs on.
     #[inline]
     pub fn device(&self) -> Device {
-        self.endpoint.device()
+        self.state.device()
     }
 
     /// The deadline of its set-up and teardown. A wait for its work has the stream's deadline.
     pub fn timeout(&self) -> Duration {
-        self.endpoint.timeout()
+        self.state.timeout()
     }
 
-    /// The name by which fused kernels find the communicator: that of its [`Config`], or HCCL's own.
+    /// The name by which fused kernels find the communicator: that of its [`Config`], or HCCL's
+    /// own.
     #[doc(alias = "HcclGetCommName")]
     pub fn name(&self) -> Result<String> {
-        let (device, raw) = (self.device(), self.raw);
+        let device = self.device();
+        let raw = self.raw;
         // SAFETY: the handle lives as long as `self`.
-        let name = (device.hccl_call(self.timeout(), || unsafe { raw.name(device) }))
-            .map_err(|error| self.endpoint.blame(error))?;
+        let name = device
+            .hccl_call(self.timeout(), || unsafe { handle::name_of(raw, device) })
+            .map_err(|error| self.state.tag_error(error))?;
         Ok(name.to_string_lossy().into())
     }
 
     /// Fails if the communicator is poisoned, or if HCCL knows of a failure of its queued work. It
     /// does not block.
     ///
-    /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950. So
-    /// `Ok` does not show that the peers are alive: only a deadline does.
+    /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950.
+    /// So `Ok` does not show that the peers are alive: only a deadline does.
     #[doc(alias = "HcclGetCommAsyncError", alias = "async_error")]
     pub fn check(&self) -> Result<()> {
-        self.endpoint.async_error()?;
-        self.endpoint.check()
+        self.state.async_error()?;
+        self.state.check()
     }
 
     /// Poisons the communicator from any thread, and [aborts](crate::Stream::abort) the stream of
     /// its unfinished work unless that is foreign.
     ///
-    /// HCCL has no abort of its own: a call that is blocked on the host stays so until HCCL's connect
-    /// timeout, and the peers are not told.
+    /// HCCL has no abort of its own: a call that is blocked on the host stays so until HCCL's
+    /// connect timeout, and the peers are not told.
     pub fn abort(&self) -> Result<()> {
-        self.endpoint.abort(&Error::intended("it was aborted"))
+        self.state.abort(&Error::intended("it was aborted"))
     }
 
     /// Does what dropping does, and returns what went wrong.
@@ -152,18 +162,19 @@ impl Comm {
     /// HCCL's object goes when the last graph and sub-group that use it have gone.
     #[doc(alias = "HcclCommDestroy")]
     pub fn close(mut self) -> Result<()> {
-        let (drained, endpoint) = (self.endpoint.drain(), self.endpoint.clone());
+        let drained = self.state.drain();
+        let state = self.state.clone();
         self.closed = true;
         drop(self);
-        drained.and(endpoint.release())
+        drained.and(state.release())
     }
 
     /// A second owner of the same end, whose drop waits for nothing.
     pub(crate) fn alias(&self) -> Self {
         Self {
-            endpoint: self.endpoint.clone(),
-            spare: self.spare.clone(),
-            family: Family::new(true, None),
+            state: self.state.clone(),
+            scratch: self.scratch.clone(),
+            sub_groups: SubGroups::new(true, None),
             _alive: Arc::default(),
             closed: true,
             ..*self
@@ -175,15 +186,15 @@ impl Comm {
         self.rules.check(kind, data_type)
     }
 
-    pub(crate) fn endpoint(&self) -> &Arc<Endpoint> {
-        &self.endpoint
+    pub(crate) fn state(&self) -> &Arc<CommState> {
+        &self.state
     }
 }
 
 impl Drop for Comm {
     fn drop(&mut self) {
         if !self.closed {
-            self.endpoint.drain_on_drop();
+            self.state.drain_on_drop();
         }
     }
 }
@@ -195,31 +206,5 @@ impl fmt::Debug for Comm {
             .field("size", &self.size)
             .field("device", &self.device())
             .finish_non_exhaustive()
-    }
-}
-
-/// Where a communicator that is being made will stand in its group.
-#[derive(Clone, Copy)]
-struct Place {
-    device: Device,
-    rank: usize,
-    /// Above `rank`, and within `u32`.
-    size: usize,
-    timeout: Duration,
-}
-
-impl Place {
-    fn new(device: Device, rank: usize, size: usize, timeout: Duration) -> Result<Self> {
-        if rank >= size || u32::try_from(size).is_err() {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank} in a group of {size}; ranks are numbered from 0"
-            )));
-        }
-        Ok(Self {
-            device,
-            rank,
-            size,
-            timeout,
-        })
     }
 }

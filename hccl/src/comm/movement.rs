@@ -25,8 +25,8 @@ impl Comm {
     }
 
     fn broadcast_of(&self, stream: &Stream, buffer: Buffer<'_>, root: usize) -> Result<()> {
-        self.method("broadcast", buffer.len(), || {
-            let t = self.admit(Kind::Directed, "the buffer", &buffer)?;
+        self.state.method("broadcast", buffer.len(), || {
+            let t = self.check_buffer(Kind::Directed, "the buffer", &buffer)?;
             let root = self.peer("the root", root)?;
             // SAFETY: the buffer holds `count` elements of type `t`.
             self.issue_counted(
@@ -66,14 +66,14 @@ impl Comm {
         recv: Buffer<'_>,
         root: usize,
     ) -> Result<()> {
-        self.method("scatter", recv.len(), || {
-            let t = self.admit_pair(Kind::Directed, send.as_ref().unwrap_or(&recv), &recv)?;
+        self.state.method("scatter", recv.len(), || {
+            let t = self.check_buffers(Kind::Directed, send.as_ref().unwrap_or(&recv), &recv)?;
             let root = self.peer("the root", root)?;
             if let Some(send) = &send {
-                self.holds_all("send", send, recv.len())?;
+                self.require_len_for_all("send", send, recv.len())?;
             }
-            // SAFETY: `recv` holds `count` of type `t`, and the root's `send` as many for each rank.
-            // Off the root, HCCL takes null.
+            // SAFETY: `recv` holds `count` of type `t`, and the root's `send` as many for each
+            // rank. Off the root, HCCL takes null.
             self.issue_counted(
                 stream,
                 &Operands::new(send, recv),
@@ -89,7 +89,8 @@ impl Comm {
         })
     }
 
-    /// Puts rank `i`'s `send` into the `i`th of [`size`](Self::size) equal parts of `root`'s `recv`.
+    /// Puts rank `i`'s `send` into the `i`th of [`size`](Self::size) equal parts of `root`'s
+    /// `recv`.
     ///
     /// Off the root, `recv` is ignored and may be empty. HCCL has no gather, so this is a
     /// [`send_recv`](Self::send_recv) and, on the root, a copy.
@@ -112,11 +113,11 @@ impl Comm {
         recv: Option<Buffer<'_>>,
         root: usize,
     ) -> Result<()> {
-        self.method("gather", send.len(), || {
-            let t = self.admit_pair(Kind::Directed, &send, recv.as_ref().unwrap_or(&send))?;
+        self.state.method("gather", send.len(), || {
+            let t = self.check_buffers(Kind::Directed, &send, recv.as_ref().unwrap_or(&send))?;
             self.peer("the root", root)?;
             if let Some(recv) = &recv {
-                self.holds_all("recv", recv, send.len())?;
+                self.require_len_for_all("recv", recv, send.len())?;
             }
             self.issue_counted(
                 stream,
@@ -140,7 +141,8 @@ impl Comm {
                         .filter(|&rank| rank != root)
                         .map(|rank| item(HcclSendRecvType::HCCL_RECV, part(rank), rank))
                         .collect();
-                    let (own, bytes) = (part(root), send.span.byte_len());
+                    let own = part(root);
+                    let bytes = send.span.byte_len();
                     let direction = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
                     // SAFETY: `recv` holds a part as long as `send` for each rank.
                     unsafe {
@@ -186,10 +188,11 @@ impl Comm {
         recv: Buffer<'_>,
     ) -> Result<()> {
         let operands = Operands::new(send, recv);
-        self.method("all_gather", recv.len(), || {
+        self.state.method("all_gather", recv.len(), || {
             let (send, start, count) = self.own_part("recv", &recv, &send)?;
-            let t = self.admit_pair(Kind::Exchange, send, &recv)?;
-            // SAFETY: `recv` holds `count` of type `t` for each rank, and `send` `count` from `start`.
+            let t = self.check_buffers(Kind::Exchange, send, &recv)?;
+            // SAFETY: `recv` holds `count` of type `t` for each rank, and `send` `count` from
+            // `start`.
             self.issue_counted(stream, &operands, count, |to, count| unsafe {
                 let send = send.span.ptr_at(start);
                 call!(
@@ -219,17 +222,18 @@ impl Comm {
         send: Buffer<'_>,
         recv: Buffer<'_>,
     ) -> Result<()> {
-        self.method("all_to_all", send.len(), || {
-            let t = self.admit_pair(Kind::Exchange, &send, &recv)?;
+        self.state.method("all_to_all", send.len(), || {
+            let t = self.check_buffers(Kind::Exchange, &send, &recv)?;
             let count = self.part("send", &send)?;
-            recv.holds("recv", send.len(), format_args!("as many as send"))?;
+            recv.require_len("recv", send.len(), format_args!("as many as send"))?;
             // SAFETY: both buffers hold `count` elements of type `t` for each rank.
             self.issue_counted(
                 stream,
                 &[send.operand, recv.operand],
                 count,
                 |to, count| unsafe {
-                    let (send, recv) = (send.ptr(), recv.ptr());
+                    let send = send.ptr();
+                    let recv = recv.ptr();
                     call!(
                         to.api,
                         HcclAlltoAll(send, count, t, recv, count, t, to.comm, to.stream)
@@ -243,7 +247,7 @@ impl Comm {
     /// synchronize the stream.
     #[doc(alias = "HcclBarrier")]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        self.method("barrier", 0, || {
+        self.state.method("barrier", 0, || {
             // SAFETY: the call takes only the two handles.
             self.issue(stream, &[], |to| unsafe {
                 call!(to.api, HcclBarrier(to.comm, to.stream))

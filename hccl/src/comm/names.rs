@@ -5,11 +5,12 @@
 //! and uses it. A destroy frees the communicator's own if the name has any. Hence two rules:
 //!
 //! 1. No destroy runs beside an init of the same name. A destroy waits for inits that end soon. An
-//!    init that may wait long for its ranks instead keeps the others of its name alive until it ends.
+//!    init that may wait long for its ranks instead keeps the others of its name alive until it
+//!    ends.
 //! 2. If a communicator's context was freed and the name has a newer one, that one is freed first,
 //!    so that the destroy finds none. Its users lose no more than when any of them is destroyed.
 //!
-//! The lock on the records is never held during a call of HCCL, or while an endpoint is dropped.
+//! The lock on the records is never held during a call of HCCL, or while a communicator is dropped.
 
 use std::{
     ffi::{CStr, CString},
@@ -24,13 +25,13 @@ use std::{
 
 use acl::{
     call,
-    internal::{Endpoint, Group},
+    internal::{CancelToken, CommState, Deadline, prelude::*},
 };
 use parking_lot::Mutex;
 
-use crate::{Device, Error, ErrorKind, Result, net::Deadline};
+use crate::{Device, Error, ErrorKind, Result};
 
-/// Nothing signals that an endpoint has lost an owner, so waits poll.
+/// Nothing signals that a communicator has lost an owner, so waits poll.
 const PAUSE: Duration = Duration::from_millis(2);
 /// How long another thread may take to drop the stream or graph of a dropped `Comm`.
 const GRACE: Duration = Duration::from_secs(1);
@@ -90,7 +91,8 @@ struct Record {
     request: Request,
     stage: Stage,
     context: Context,
-    /// Whether a rank of its group was destroyed, so that it is not of the next group from its table.
+    /// Whether a rank of its group was destroyed, so that it is not of the next group from its
+    /// table.
     is_superseded: bool,
     /// A link has none.
     owners: Option<Owners>,
@@ -99,9 +101,9 @@ struct Record {
 struct Owners {
     /// Dangling once the `Comm` is dropped.
     comm: Weak<()>,
-    endpoint: Weak<Endpoint>,
+    state: Weak<CommState>,
     /// The share that puts the destroy off until another group's init has ended.
-    kept: Option<Arc<Endpoint>>,
+    kept: Option<Arc<CommState>>,
 }
 
 impl Record {
@@ -124,7 +126,7 @@ impl Record {
     }
 
     fn is_ending(&self) -> bool {
-        let has_no_owner = |owners: &Owners| owners.endpoint.strong_count() == 0;
+        let has_no_owner = |owners: &Owners| owners.state.strong_count() == 0;
         self.stage == Stage::Ending || self.owners.as_ref().is_some_and(has_no_owner)
     }
 
@@ -137,13 +139,14 @@ impl Record {
     /// Whether its `Comm` is dropped, and something else of the user's keeps it alive.
     fn is_held(&self) -> bool {
         let has_other =
-            |owners: &Owners| owners.endpoint.strong_count() > usize::from(owners.kept.is_some());
+            |owners: &Owners| owners.state.strong_count() > usize::from(owners.kept.is_some());
         !self.is_in_use() && self.owners.as_ref().is_some_and(has_other)
     }
 
     /// Why an init cannot start while this record exists.
     fn obstacle(&self) -> Error {
-        let (name, device) = (&self.request.name, self.device.logical_id());
+        let name = &self.request.name;
+        let device = self.device.logical_id();
         let from = if self.is_table() {
             " from a rank table"
         } else {
@@ -156,7 +159,7 @@ impl Record {
                  name; drop its graphs, streams and sub-groups first"
             );
             let error = Error::new(ErrorKind::Unavailable, message);
-            return match Group::current() {
+            return match CancelToken::current() {
                 Some(_) => error.with_hint("one that `spawn` made lasts until the body returns"),
                 None => error,
             };
@@ -205,22 +208,24 @@ impl Records {
         })
     }
 
-    /// Takes a share of each endpoint that must outlast another group's init, and returns the shares
-    /// that are no longer needed.
+    /// Takes a share of each communicator that must outlast another group's init, and returns the
+    /// shares that are no longer needed.
     #[must_use]
-    fn keep_alive(&mut self) -> Vec<Arc<Endpoint>> {
+    fn keep_alive(&mut self) -> Vec<Arc<CommState>> {
         let slow = |init: &&Record| init.request.source != Source::Local;
         let mut inits = Vec::from_iter(self.running().filter(slow));
         inits.dedup_by(|a, b| a.is_peer_of(b));
         let must_last = |record: &Record| {
-            (inits.iter()).any(|init| init.has_name_of(record) && !init.is_peer_of(record))
+            inits
+                .iter()
+                .any(|init| init.has_name_of(record) && !init.is_peer_of(record))
         };
         let needed = Vec::from_iter(self.0.iter().map(must_last));
         let mut released = Vec::new();
         for (record, is_needed) in self.0.iter_mut().zip(needed) {
             match &mut record.owners {
                 Some(owners) if !is_needed => released.extend(owners.kept.take()),
-                Some(owners) if owners.kept.is_none() => owners.kept = owners.endpoint.upgrade(),
+                Some(owners) if owners.kept.is_none() => owners.kept = owners.state.upgrade(),
                 _ => {}
             }
         }
@@ -238,16 +243,19 @@ impl Records {
             Some(own) => Some(own),
             // Once started, this init would keep alive what its own ranks have to destroy.
             None if next.is_table() => ending().or_else(|| {
-                rivals().find(|record| match record.is_peer_of(next) {
-                    true => record.is_superseded,
-                    false => next.request.neighbours.contains(&record.device),
+                rivals().find(|record| {
+                    if record.is_peer_of(next) {
+                        record.is_superseded
+                    } else {
+                        next.request.neighbours.contains(&record.device)
+                    }
                 })
             }),
             None => ending(),
         }
     }
 
-    fn try_start(&mut self, id: u64, released: &mut Vec<Arc<Endpoint>>) -> Result<()> {
+    fn try_start(&mut self, id: u64, released: &mut Vec<Arc<CommState>>) -> Result<()> {
         let index = self.index(id);
         let device = self.0[index].device;
         let check = |records: &Self| match records.blocker(index) {
@@ -259,7 +267,7 @@ impl Records {
         check(self)?;
         self.0[index].stage = Stage::Starting;
         released.extend(self.keep_alive());
-        // An endpoint may have lost its last owner since the first check.
+        // A communicator may have lost its last owner since the first check.
         check(self).inspect_err(|_| self.0[index].stage = Stage::Waiting)
     }
 }
@@ -270,7 +278,7 @@ fn retry(timeout: Duration, mut attempt: impl FnMut() -> Result<()>) -> Result<(
     let deadline = Deadline::after(timeout);
     let mut grace = None;
     while let Err(error) = attempt() {
-        Group::check_current()?;
+        CancelToken::check_current()?;
         let is_held = error.kind() == ErrorKind::Unavailable;
         grace = is_held.then(|| grace.unwrap_or(Deadline::after(GRACE)));
         if !grace.unwrap_or(deadline).min(deadline).pause(PAUSE) {
@@ -327,12 +335,12 @@ impl Name {
     }
 
     /// What tells the record of its communicator's owners.
-    pub(super) fn registration(&self) -> impl FnOnce(&Arc<()>, &Arc<Endpoint>) + use<> {
+    pub(super) fn registration(&self) -> impl FnOnce(&Arc<()>, &Arc<CommState>) + use<> {
         let id = self.id;
-        move |comm, endpoint| {
+        move |comm, state| {
             let owners = Owners {
                 comm: Arc::downgrade(comm),
-                endpoint: Arc::downgrade(endpoint),
+                state: Arc::downgrade(state),
                 kept: None,
             };
             set_live(id, Some(owners));
@@ -354,7 +362,10 @@ impl Name {
     ) -> Result<()> {
         let try_end = |records: &mut Records| {
             let index = records.index(self.id);
-            if (records.running()).any(|init| init.has_name_of(&records.0[index])) {
+            if records
+                .running()
+                .any(|init| init.has_name_of(&records.0[index]))
+            {
                 return None;
             }
             let own = &mut records.0[index];
@@ -378,7 +389,7 @@ fn set_live(id: u64, owners: Option<Owners>) {
     Records::update(|records| {
         let index = records.index(id);
         let mut own = records.0.swap_remove(index);
-        for other in (records.0.iter_mut()).filter(|other| other.has_name_of(&own)) {
+        for other in records.0.iter_mut().filter(|other| other.has_name_of(&own)) {
             if other.context == Context::Freed {
                 other.context = Context::Replaced;
             }
@@ -416,7 +427,8 @@ impl Drop for Name {
 
 /// Frees the dispatcher context of `name`, if it has one.
 fn free_context(device: Device, name: &CStr) -> Result<()> {
-    let (api, mut context) = (device.api(), ptr::null_mut());
+    let api = device.api();
+    let mut context = ptr::null_mut();
     let Some(find) = api.FindDispatcherByCommId else {
         return Ok(());
     };
@@ -425,6 +437,7 @@ fn free_context(device: Device, name: &CStr) -> Result<()> {
         return Ok(());
     }
     // SAFETY: no init of the name is using the context. HCCL makes this call with the same
-    // arguments when any of the context's users is destroyed, and ignores one that is already freed.
+    // arguments when any of the context's users is destroyed, and ignores one that is already
+    // freed.
     unsafe { call!(api, DestroyDispatcherCtx(context, name.as_ptr())) }
 }

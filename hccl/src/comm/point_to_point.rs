@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use acl::call;
+use acl::{call, internal::prelude::*};
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
 use smallvec::SmallVec;
 
@@ -43,9 +43,10 @@ impl<'a> SendRecv<'a> {
 
     pub(super) fn to_c(&self) -> HcclSendRecvItem {
         HcclSendRecvItem {
-            sendRecvType: match self.sends {
-                true => HcclSendRecvType::HCCL_SEND,
-                false => HcclSendRecvType::HCCL_RECV,
+            sendRecvType: if self.sends {
+                HcclSendRecvType::HCCL_SEND
+            } else {
+                HcclSendRecvType::HCCL_RECV
             },
             buf: self.buffer.ptr(),
             count: self.buffer.len() as u64,
@@ -67,8 +68,8 @@ impl fmt::Debug for SendRecv<'_> {
 impl Comm {
     /// Sends `buffer` to `peer`, which must [`recv`](Self::recv) as many elements of the same type.
     ///
-    /// The stream waits for that receive, so two ranks that both send first deadlock: swap data with
-    /// [`send_recv`](Self::send_recv).
+    /// The stream waits for that receive, so two ranks that both send first deadlock: swap data
+    /// with [`send_recv`](Self::send_recv).
     #[doc(alias = "HcclSend")]
     #[inline]
     pub fn send(
@@ -94,8 +95,8 @@ impl Comm {
 
     fn transfer(&self, name: &'static str, stream: &Stream, transfer: SendRecv<'_>) -> Result<()> {
         let buffer = &transfer.buffer;
-        self.method(name, buffer.len(), || {
-            let t = self.admit(Kind::Directed, "the buffer", buffer)?;
+        self.state.method(name, buffer.len(), || {
+            let t = self.check_buffer(Kind::Directed, "the buffer", buffer)?;
             let peer = self.peer("the peer", transfer.peer)?;
             if transfer.peer == self.rank() {
                 return Err(Error::invalid(
@@ -108,15 +109,16 @@ impl Comm {
                 &[buffer.operand],
                 buffer.len(),
                 |to, count| unsafe {
-                    match transfer.sends {
-                        true => call!(
+                    if transfer.sends {
+                        call!(
                             to.api,
                             HcclSend(buffer.ptr(), count, t, peer, to.comm, to.stream)
-                        ),
-                        false => call!(
+                        )
+                    } else {
+                        call!(
                             to.api,
                             HcclRecv(buffer.ptr(), count, t, peer, to.comm, to.stream)
-                        ),
+                        )
                     }
                 },
             )
@@ -125,8 +127,8 @@ impl Comm {
 
     /// Sends and receives at once: the sends do not wait for the receives.
     ///
-    /// Each peer must have all the counterparts in one `send_recv` of its own. Transfers with one peer
-    /// pair up in order, and a rank may pair them with itself. Empty ones are left out.
+    /// Each peer must have all the counterparts in one `send_recv` of its own. Transfers with one
+    /// peer pair up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
     /// ```
     /// use hccl::SendRecv;
@@ -143,9 +145,9 @@ impl Comm {
     /// ```
     #[doc(alias = "HcclBatchSendRecv")]
     pub fn send_recv(&self, stream: &Stream, transfers: &[SendRecv<'_>]) -> Result<()> {
-        self.method("send_recv", transfers.len(), || {
+        self.state.method("send_recv", transfers.len(), || {
             for transfer in transfers {
-                self.admit(Kind::Directed, "a buffer", &transfer.buffer)?;
+                self.check_buffer(Kind::Directed, "a buffer", &transfer.buffer)?;
                 self.peer("a peer", transfer.peer)?;
                 checked_count(transfer.buffer.len())?;
             }

@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 use cann_sys::HcclReduceOp;
 
 use crate::Error;
+use acl::internal::prelude::*;
 
 /// How a reduction combines the ranks' elements. HCCL has no average: divide the sum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,23 +26,30 @@ impl ReduceOp {
     /// Every operator that this version knows.
     pub const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Max, Self::Min];
 
-    #[doc(hidden)]
-    #[inline]
-    pub const fn to_c(self) -> HcclReduceOp {
-        match self {
-            Self::Sum => HcclReduceOp::HCCL_REDUCE_SUM,
-            Self::Prod => HcclReduceOp::HCCL_REDUCE_PROD,
-            Self::Max => HcclReduceOp::HCCL_REDUCE_MAX,
-            Self::Min => HcclReduceOp::HCCL_REDUCE_MIN,
-        }
-    }
-
     fn name(self) -> &'static str {
         match self {
             Self::Sum => "sum",
             Self::Prod => "prod",
             Self::Max => "max",
             Self::Min => "min",
+        }
+    }
+}
+
+/// What `lccl` needs of an operator.
+pub trait ReduceOpExt {
+    /// HCCL's number for it.
+    fn to_c(self) -> HcclReduceOp;
+}
+
+impl ReduceOpExt for ReduceOp {
+    #[inline]
+    fn to_c(self) -> HcclReduceOp {
+        match self {
+            Self::Sum => HcclReduceOp::HCCL_REDUCE_SUM,
+            Self::Prod => HcclReduceOp::HCCL_REDUCE_PROD,
+            Self::Max => HcclReduceOp::HCCL_REDUCE_MAX,
+            Self::Min => HcclReduceOp::HCCL_REDUCE_MIN,
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{
     issue::{Buffer, Operands},
     rules::Kind,
 };
-use crate::{AsView, AsViewMut, ElementOrDyn, Result, Stream};
+use crate::{AsView, AsViewMut, ElementOrDyn, Result, Stream, internal::prelude::*};
 
 impl Comm {
     /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
@@ -44,13 +44,16 @@ impl Comm {
         recv: Buffer<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        let (operands, send) = (Operands::new(send, recv), send.unwrap_or(recv));
-        self.method("all_reduce", recv.len(), || {
-            let t = self.admit_pair(Kind::AllReduce(op), &send, &recv)?;
-            recv.holds("recv", send.len(), format_args!("as many as send"))?;
+        let operands = Operands::new(send, recv);
+        let send = send.unwrap_or(recv);
+        self.state.method("all_reduce", recv.len(), || {
+            let t = self.check_buffers(Kind::AllReduce(op), &send, &recv)?;
+            recv.require_len("recv", send.len(), format_args!("as many as send"))?;
             // SAFETY: both buffers hold `count` elements of type `t`.
             self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
-                let (send, recv, op) = (send.ptr(), recv.ptr(), op.to_c());
+                let send = send.ptr();
+                let recv = recv.ptr();
+                let op = op.to_c();
                 call!(
                     to.api,
                     HcclAllReduce(send, recv, count, t, op, to.comm, to.stream)
@@ -82,8 +85,8 @@ impl Comm {
         )
     }
 
-    /// [`reduce`](Self::reduce) within one buffer, whose contents are unspecified afterwards off the
-    /// root. That HCCL allows it is assumed.
+    /// [`reduce`](Self::reduce) within one buffer, whose contents are unspecified afterwards off
+    /// the root. That HCCL allows it is assumed.
     #[inline]
     pub fn reduce_in_place<T: ElementOrDyn>(
         &self,
@@ -103,15 +106,18 @@ impl Comm {
         op: ReduceOp,
         root: usize,
     ) -> Result<()> {
-        let (operands, send) = (Operands::new(send, recv), &send.unwrap_or(recv));
-        self.method("reduce", recv.len(), || {
-            let t = self.admit_pair(Kind::Reduce(op), send, &recv)?;
+        let operands = Operands::new(send, recv);
+        let send = &send.unwrap_or(recv);
+        self.state.method("reduce", recv.len(), || {
+            let t = self.check_buffers(Kind::Reduce(op), send, &recv)?;
             let root = self.peer("the root", root)?;
             let why = format_args!("as many as send, on every rank");
-            recv.holds("recv", send.len(), why)?;
+            recv.require_len("recv", send.len(), why)?;
             // SAFETY: both buffers hold `count` elements of type `t`.
             self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
-                let (send, recv, op) = (send.ptr(), recv.ptr(), op.to_c());
+                let send = send.ptr();
+                let recv = recv.ptr();
+                let op = op.to_c();
                 call!(
                     to.api,
                     HcclReduce(send, recv, count, t, op, root, to.comm, to.stream)
@@ -155,12 +161,15 @@ impl Comm {
         op: ReduceOp,
     ) -> Result<()> {
         let operands = Operands::new(recv, send);
-        self.method("reduce_scatter", send.len(), || {
+        self.state.method("reduce_scatter", send.len(), || {
             let (recv, start, count) = self.own_part("send", &send, &recv)?;
-            let t = self.admit_pair(Kind::AllReduce(op), &send, recv)?;
-            // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from `start`.
+            let t = self.check_buffers(Kind::AllReduce(op), &send, recv)?;
+            // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from
+            // `start`.
             self.issue_counted(stream, &operands, count, |to, count| unsafe {
-                let (send, recv, op) = (send.ptr(), recv.span.ptr_at(start), op.to_c());
+                let send = send.ptr();
+                let recv = recv.span.ptr_at(start);
+                let op = op.to_c();
                 call!(
                     to.api,
                     HcclReduceScatter(send, recv, count, t, op, to.comm, to.stream)

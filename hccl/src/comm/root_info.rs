@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use acl::call;
+use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
 
 use super::init::with_remedy;
@@ -10,8 +10,8 @@ use crate::{Device, Error, Result};
 
 /// What the ranks of one new group need to find each other.
 ///
-/// One rank makes it, and sends its [bytes](Self::as_bytes) to the others over any channel. Then all
-/// call [`Comm::from_root_info`](crate::Comm::from_root_info). It serves one group, once.
+/// One rank makes it, and sends its [bytes](Self::as_bytes) to the others over any channel. Then
+/// all call [`Comm::from_root_info`](crate::Comm::from_root_info). It serves one group, once.
 #[derive(Clone, PartialEq, Eq)]
 #[doc(alias = "HcclRootInfo", alias = "ncclUniqueId")]
 pub struct RootInfo(Box<[u8; Self::LEN]>);
@@ -34,7 +34,9 @@ impl RootInfo {
             unsafe { call!(device.api(), HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
             Ok(Self(bytes))
         };
-        (device.detached("HcclGetRootInfo", timeout, make)).map_err(with_remedy)
+        device
+            .detached("HcclGetRootInfo", timeout, make)
+            .map_err(with_remedy)
     }
 
     /// Takes the bytes that another rank sent. They are HCCL's own, so that rank need not use Rust.

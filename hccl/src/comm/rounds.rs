@@ -48,7 +48,8 @@ impl Rounds {
     /// Each item must describe device memory that the stream keeps, and name a rank of the group.
     pub(super) unsafe fn enqueue(&mut self, to: Target) -> Result<()> {
         for round in self.0.chunk_by_mut(|a, b| lane(a) < lane(b)) {
-            let (items, count) = (round.as_mut_ptr(), round.len() as u32);
+            let items = round.as_mut_ptr();
+            let count = round.len() as u32;
             // SAFETY: the caller vouches for the items, which HCCL reads before it returns.
             unsafe { call!(to.api, HcclBatchSendRecv(items, count, to.comm, to.stream)) }?;
         }

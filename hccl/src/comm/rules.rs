@@ -29,7 +29,10 @@ pub(super) struct Rules {
 
 impl Rules {
     pub(super) fn of(runtime: &Runtime) -> Self {
-        let known = (runtime.release().and_then(major_minor)).is_some_and(|v| v <= NEWEST_KNOWN);
+        let known = runtime
+            .release()
+            .and_then(major_minor)
+            .is_some_and(|v| v <= NEWEST_KNOWN);
         Self {
             chip: runtime.chip().filter(|_| known),
             several_servers: false,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::issue::checked_count;
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// Each rank's part of a buffer, as a count and an offset in elements. A part may be empty.
 ///
@@ -41,7 +42,9 @@ impl Splits {
     /// Parts at these places, in rank order. They may leave gaps, and overlap in a buffer that is
     /// only read.
     pub fn from_ranges(parts: impl IntoIterator<Item = std::ops::Range<usize>>) -> Result<Self> {
-        let (mut counts, mut offsets, mut filled) = (Vec::new(), Vec::new(), Vec::new());
+        let mut counts = Vec::new();
+        let mut offsets = Vec::new();
+        let mut filled = Vec::new();
         for (rank, part) in parts.into_iter().enumerate() {
             let Some(count) = part.end.checked_sub(part.start) else {
                 let message = format!("rank {rank}'s part {part:?} ends before it starts");
@@ -68,7 +71,8 @@ impl Splits {
 
     /// The place of one rank's part, if there is such a rank.
     pub fn part(&self, rank: usize) -> Option<std::ops::Range<usize>> {
-        let (offset, count) = (self.0.offsets.get(rank)?, self.0.counts[rank]);
+        let offset = self.0.offsets.get(rank)?;
+        let count = self.0.counts[rank];
         Some(*offset as usize..(offset + count) as usize)
     }
 
@@ -95,7 +99,10 @@ pub struct CountMatrix {
 impl CountMatrix {
     /// A matrix for `size` ranks, row by row: a row for each sender, a column for each receiver.
     pub fn new(size: usize, counts: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let counts = (counts.into_iter().map(checked_count)).collect::<Result<Vec<_>>>()?;
+        let counts = counts
+            .into_iter()
+            .map(checked_count)
+            .collect::<Result<Vec<_>>>()?;
         if size.checked_mul(size) != Some(counts.len()) {
             return Err(Error::invalid(format!(
                 "a matrix for {size} ranks needs {size} x {size} counts, not {}",

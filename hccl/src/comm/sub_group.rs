@@ -2,18 +2,20 @@
 
 use std::collections::{HashMap, HashSet};
 
-use acl::call;
+use acl::{call, internal::prelude::*};
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 
 use super::{
-    Comm, Config, Origin, Place,
+    Comm, Config, Origin,
     names::{Request, Source},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    internal::{RankInfo, digest},
+};
 
-/// A communicator's standing as a parent.
-pub(super) struct Family {
+/// What a communicator needs in order to make sub-groups.
+pub(super) struct SubGroups {
     is_sub_group: bool,
     /// Its name in the record of names, unless it is foreign.
     name: Option<String>,
@@ -22,7 +24,7 @@ pub(super) struct Family {
     made: Mutex<HashMap<u64, u64>>,
 }
 
-impl Family {
+impl SubGroups {
     pub(super) fn new(is_sub_group: bool, name: Option<String>) -> Self {
         Self {
             is_sub_group,
@@ -32,18 +34,12 @@ impl Family {
     }
 }
 
-fn fingerprint(ranks: &[u32], name: Option<&str>) -> u64 {
-    let digest = Sha256::new()
-        .chain_update(format!("{ranks:?} {name:?}"))
-        .finalize();
-    u64::from_le(bytemuck::pod_read_unaligned(&digest[..8]))
-}
-
 impl Comm {
     /// Makes a communicator of some of the ranks, in which `ranks[i]` is rank `i`.
     ///
     /// Every member must call it with the same list and name. Other ranks need not, and get `None`.
-    /// It takes device memory of its own (see [`Config::with_buffer_mb`]), and cannot be split again.
+    /// It takes device memory of its own (see [`Config::with_buffer_mb`]), and cannot be split
+    /// again.
     ///
     /// It does not wait for the other members, and may fail on one alone. A member's nth successful
     /// call with a list and name joins the nth of the others, so a failed call can be repeated.
@@ -62,23 +58,27 @@ impl Comm {
     pub fn sub_group(&self, ranks: &[usize], config: &Config) -> Result<Option<Self>> {
         let mut members = self
             .members(ranks)
-            .map_err(|error| self.endpoint.blame(error.in_call("sub_group")))?;
+            .map_err(|error| self.state.tag_error(error.in_call("sub_group")))?;
         let Some(rank) = ranks.iter().position(|&rank| rank == self.rank()) else {
             return Ok(None);
         };
         config.to_c()?;
-        let place = Place::new(self.device(), rank, ranks.len(), config.timeout()?)?;
-        let mut counts = (self.family.made.try_lock_for(place.timeout)).ok_or_else(|| {
-            let message = "another thread is still making a sub-group of this communicator";
-            let error = Error::new(ErrorKind::Timeout, message).in_call("sub_group");
-            self.endpoint.blame(error)
-        })?;
-        let fingerprint = fingerprint(&members, config.name.as_deref());
+        let info = RankInfo::new(self.device(), rank, ranks.len(), config.timeout()?)?;
+        let mut counts = self
+            .sub_groups
+            .made
+            .try_lock_for(info.timeout)
+            .ok_or_else(|| {
+                let message = "another thread is still making a sub-group of this communicator";
+                let error = Error::new(ErrorKind::Timeout, message).in_call("sub_group");
+                self.state.tag_error(error)
+            })?;
+        let fingerprint = digest(format!("{members:?} {:?}", config.name));
         let count = counts.entry(fingerprint).or_default();
         // All members agree on it without talking, whatever other groups each has made. The high
         // bit keeps it from 0xffffffff, which stands for no group.
         let id = fingerprint.wrapping_add(*count + 1) | 1 << 63;
-        let name = match (&config.name, &self.family.name) {
+        let name = match (&config.name, &self.sub_groups.name) {
             (Some(name), _) => name.clone(),
             (None, Some(parent)) => format!("{parent}_sub_{id}"),
             (None, None) => format!("{}_sub_{id}", self.name()?),
@@ -88,11 +88,13 @@ impl Comm {
         let parent = self.raw;
         let what = "HcclCreateSubCommConfig";
         let origin = Origin::SubGroup {
-            parent: self.endpoint.clone(),
+            parent: self.state.clone(),
         };
-        let made = place.init(what, config, request, None, origin, move |c, comm| {
-            let (count, members) = (members.len() as u32, members.as_mut_ptr());
-            let (parent, rank) = (&mut parent.get(), rank as u32);
+        let made = Comm::init(info, what, config, request, None, origin, move |c, comm| {
+            let count = members.len() as u32;
+            let members = members.as_mut_ptr();
+            let parent = &mut parent.raw();
+            let rank = rank as u32;
             // SAFETY: `origin` keeps the parent, `members` holds `count`, and the rest is valid.
             unsafe {
                 call!(
@@ -106,8 +108,8 @@ impl Comm {
     }
 
     fn members(&self, ranks: &[usize]) -> Result<Vec<u32>> {
-        self.endpoint.check()?;
-        if self.family.is_sub_group {
+        self.state.check()?;
+        if self.sub_groups.is_sub_group {
             let message = "HCCL cannot split a sub-group again; split the first group instead";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
@@ -115,11 +117,14 @@ impl Comm {
             return Err(Error::invalid("a group needs at least one rank"));
         }
         let mut seen = HashSet::new();
-        let member = |&rank: &usize| match seen.insert(rank) {
-            true => self.peer("the member", rank),
-            false => Err(Error::invalid(format!(
-                "rank {rank} is listed twice; list each member once"
-            ))),
+        let member = |&rank: &usize| {
+            if seen.insert(rank) {
+                self.peer("the member", rank)
+            } else {
+                Err(Error::invalid(format!(
+                    "rank {rank} is listed twice; list each member once"
+                )))
+            }
         };
         ranks.iter().map(member).collect()
     }

@@ -11,7 +11,9 @@ use super::{
     issue::{Buffer, wrong_length},
     rules::Kind,
 };
-use crate::{AsView, AsViewMut, ElementOrDyn, Error, Operand, Result, Stream};
+use crate::{
+    AsView, AsViewMut, ElementOrDyn, Error, Operand, Result, Stream, internal::prelude::*,
+};
 
 impl Comm {
     /// Puts rank `i`'s `send` into part `i` of every `recv`, and leaves the rest of `recv` alone.
@@ -36,10 +38,10 @@ impl Comm {
         recv: Buffer<'_>,
         splits: &Splits,
     ) -> Result<()> {
-        self.method("all_gather_v", send.len(), || {
-            let t = self.admit_pair(Kind::AllGatherV, &send, &recv)?;
+        self.state.method("all_gather_v", send.len(), || {
+            let t = self.check_buffers(Kind::AllGatherV, &send, &recv)?;
             let own = self.divides_output(splits, &recv)?;
-            send.holds("send", own, format_args!("this rank's part"))?;
+            send.require_len("send", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             // SAFETY: `send` holds `own` of type `t`, and `recv` each part of the kept arrays.
             self.issue(stream, &operands, |to| unsafe {
@@ -85,15 +87,17 @@ impl Comm {
         recv: Buffer<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.method("reduce_scatter_v", send.len(), || {
-            let t = self.admit_pair(Kind::ReduceScatterV(op), &send, &recv)?;
+        self.state.method("reduce_scatter_v", send.len(), || {
+            let t = self.check_buffers(Kind::ReduceScatterV(op), &send, &recv)?;
             let own = self.divides(splits, "send", &send)?;
-            recv.holds("recv", own, format_args!("this rank's part"))?;
+            recv.require_len("recv", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             // SAFETY: `recv` holds `own` of type `t`, and `send` each part of the kept arrays.
             self.issue(stream, &operands, |to| unsafe {
                 let (send, recv) = self.addresses(&send, splits.extent(), &recv, own);
-                let ((counts, offsets), own, op) = (arrays(splits), own as u64, op.to_c());
+                let (counts, offsets) = arrays(splits);
+                let own = own as u64;
+                let op = op.to_c();
                 call!(
                     to.api,
                     HcclReduceScatterV(send, counts, offsets, recv, own, t, op, to.comm, to.stream)
@@ -102,7 +106,8 @@ impl Comm {
         })
     }
 
-    /// Puts part `j` of rank `i`'s `send` into part `i` of rank `j`'s `recv`, which must be as long.
+    /// Puts part `j` of rank `i`'s `send` into part `i` of rank `j`'s `recv`, which must be as
+    /// long.
     ///
     /// The rest of `recv` is left alone. A rank with nothing to send must still make the call.
     ///
@@ -133,7 +138,8 @@ impl Comm {
         recv: &mut (impl AsViewMut<T> + ?Sized),
         recv_splits: &Splits,
     ) -> Result<()> {
-        let (send, recv) = (Buffer::input(send), Buffer::output(recv));
+        let send = Buffer::input(send);
+        let recv = Buffer::output(recv);
         self.all_to_all_v_of(stream, send, send_splits, recv, recv_splits)
     }
 
@@ -145,8 +151,8 @@ impl Comm {
         recv: Buffer<'_>,
         received: &Splits,
     ) -> Result<()> {
-        self.method("all_to_all_v", send.len(), || {
-            let t = self.admit_pair(Kind::Exchange, &send, &recv)?;
+        self.state.method("all_to_all_v", send.len(), || {
+            let t = self.check_buffers(Kind::Exchange, &send, &recv)?;
             let to_self = self.divides(sent, "send", &send)?;
             let from_self = self.divides_output(received, &recv)?;
             if to_self != from_self {
@@ -163,7 +169,8 @@ impl Comm {
                 |to| unsafe {
                     let (send, recv) =
                         self.addresses(&send, sent.extent(), &recv, received.extent());
-                    let (s, r) = (arrays(sent), arrays(received));
+                    let s = arrays(sent);
+                    let r = arrays(received);
                     call!(
                         to.api,
                         HcclAlltoAllV(send, s.0, s.1, t, recv, r.0, r.1, t, to.comm, to.stream)
@@ -194,10 +201,11 @@ impl Comm {
         recv: Buffer<'_>,
         matrix: &CountMatrix,
     ) -> Result<()> {
-        self.method("all_to_all_vc", send.len(), || {
-            let t = self.admit_pair(Kind::Directed, &send, &recv)?;
+        self.state.method("all_to_all_vc", send.len(), || {
+            let t = self.check_buffers(Kind::Directed, &send, &recv)?;
             self.is_for_group("the matrix is", matrix.size())?;
-            let (sent, received) = (matrix.sent_by(self.rank()), matrix.received_by(self.rank()));
+            let sent = matrix.sent_by(self.rank());
+            let received = matrix.received_by(self.rank());
             reaches("send", &send, sent)?;
             reaches("recv", &recv, received)?;
             let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
@@ -221,7 +229,7 @@ impl Comm {
         recv: &Buffer<'_>,
         received: usize,
     ) -> (*mut c_void, *mut c_void) {
-        let [no_send, no_recv] = self.placeholders.map(|raw| raw.get());
+        let [no_send, no_recv] = self.placeholders.map(|raw| raw.raw());
         let send = if sent == 0 { no_send } else { send.ptr() };
         (send, if received == 0 { no_recv } else { recv.ptr() })
     }
@@ -243,12 +251,13 @@ impl Comm {
     }
 
     fn is_for_group(&self, what: &str, size: usize) -> Result<()> {
-        match size == self.size {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
+        if size == self.size {
+            Ok(())
+        } else {
+            Err(Error::invalid(format!(
                 "{what} for {size} ranks, but the group has {}; give a count for each, even 0",
                 self.size
-            ))),
+            )))
         }
     }
 }

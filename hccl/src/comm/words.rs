@@ -7,26 +7,30 @@ use crate::{Device, Result, SharedBuffer};
 
 type Words = [i64; 2];
 
-/// The bytes of the two placeholders, which come first in the spare memory.
+/// The bytes of the two placeholders, which come first in the scratch memory.
 const PLACEHOLDERS: usize = 2 * size_of::<u64>();
 
 /// Device memory for the placeholders and the exchange of a group of `size`.
-pub(super) fn spare(device: Device, size: usize) -> Result<SharedBuffer<u8>> {
+pub(super) fn scratch(device: Device, size: usize) -> Result<SharedBuffer<u8>> {
     let bytes = PLACEHOLDERS + (1 + size) * size_of::<Words>();
     Ok(device.alloc(bytes)?.into_shared())
 }
 
-impl Comm {
+/// What `lccl` needs of a communicator.
+pub trait CommExt {
     /// Gives every rank the words of all, in rank order. It allocates no device memory, so a rank
     /// that has run out still takes part.
     ///
     /// A failure poisons the communicator, or this rank's next call would be taken for this one.
-    #[doc(hidden)]
-    pub fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>> {
+    fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>>;
+}
+
+impl CommExt for Comm {
+    fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>> {
         let exchange = || {
             let stream = self.device().new_stream()?;
             stream.set_timeout(timeout);
-            let memory = self.spare.slice_mut(PLACEHOLDERS..)?;
+            let memory = self.scratch.slice_mut(PLACEHOLDERS..)?;
             let (mut own, mut all) = memory.into_split_at(size_of::<Words>())?;
             stream.upload_into(bytemuck::bytes_of(&words), &mut own)?;
             self.all_gather(&stream, &own, &mut all)?;
@@ -34,6 +38,6 @@ impl Comm {
             stream.download_into(&all, bytemuck::cast_slice_mut(&mut gathered))?;
             Ok(gathered)
         };
-        exchange().inspect_err(|error| self.endpoint.poison(error))
+        exchange().inspect_err(|error| self.state.poison(error))
     }
 }

@@ -7,6 +7,7 @@ use super::{
     variables::{Number, Variables},
 };
 use crate::{Error, Result, net::Secret};
+use acl::internal::prelude::*;
 
 /// Sixteen times the largest rank table.
 const MAX_RANKS: usize = 1 << 20;
@@ -36,9 +37,10 @@ pub(super) fn detect(variables: Variables<'_>) -> Result<Option<Launch>> {
             .local_size
             .is_some_and(|local| local.value == claim.size.value);
     let job = variables.text("HCCL_RS_JOB").unwrap_or(claim.job);
-    let venue = match on_one_host {
-        true => Venue::on_this_host(&job),
-        false => Venue::across_hosts(variables, &job)?,
+    let venue = if on_one_host {
+        Venue::on_this_host(&job)
+    } else {
+        Venue::across_hosts(variables, &job)?
     };
     // `hccl-rs run` starts a job of its own, which a table from around it does not describe.
     let table = match claim.launcher {
@@ -107,7 +109,8 @@ impl Claim {
 
     fn contradiction(&self, other: &Self) -> Error {
         Error::invalid(format!(
-            "{} and {} contradict {} and {} ({}); unset the pair that is left over from another job",
+            "{} and {} contradict {} and {} ({}); unset the pair that is left over from another \
+             job",
             self.rank, self.size, other.rank, other.size, other.launcher
         ))
     }

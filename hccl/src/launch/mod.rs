@@ -18,8 +18,9 @@ use serde_json::{Value, json};
 
 use crate::{
     Error, Result,
-    net::{Address, Deadline, Listener, Protocol, Secret, lock},
+    net::{Address, Listener, Protocol, Secret, lock},
 };
+use acl::internal::{Deadline, prelude::*};
 use rendezvous::Meeting;
 use variables::Variables;
 use venue::Venue;
@@ -93,13 +94,6 @@ impl Launch {
         self.meet("HCCL", timeout, Value::Null, |_| make())
     }
 
-    /// Gives every rank the words of all, in rank order.
-    #[doc(hidden)]
-    pub fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>> {
-        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
-        decode(&self.meet("LCCL", timeout, json!(words), encode)?)
-    }
-
     /// Has every rank listen, and gives each the addresses of all, in rank order.
     pub(crate) fn listen(
         &self,
@@ -138,6 +132,19 @@ impl Launch {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = lock(&TURN);
         rendezvous::meet(self, purpose, timeout, offer, make)
+    }
+}
+
+/// What `lccl` needs of a launch.
+pub trait LaunchExt {
+    /// Gives every rank the words of all, in rank order.
+    fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>>;
+}
+
+impl LaunchExt for Launch {
+    fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>> {
+        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
+        decode(&self.meet("LCCL", timeout, json!(words), encode)?)
     }
 }
 

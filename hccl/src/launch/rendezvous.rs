@@ -11,8 +11,9 @@ use serde_json::Value;
 use super::{Launch, Venue};
 use crate::{
     Error, ErrorKind, Result,
-    net::{self, Channel, Deadline, Listener, Protocol},
+    net::{self, Channel, Listener, Protocol},
 };
+use acl::internal::{Deadline, prelude::*};
 
 const PROTOCOL: Protocol = Protocol {
     name: "rendezvous",
@@ -179,7 +180,8 @@ fn gather(
     };
     let mut listener = Listener::bind(&launch.venue.to_bind(deadline)?, PROTOCOL, &launch.secret)
         .map_err(|error| error.with_hint(remedy))?;
-    let (mut seats, mut offers) = (BTreeMap::new(), BTreeMap::new());
+    let mut seats = BTreeMap::new();
+    let mut offers = BTreeMap::new();
     let mut stray = None;
     while seats.len() + 1 < launch.size {
         let (guest, arrival) = match listener.accept::<Arrival>(deadline) {
@@ -189,7 +191,8 @@ fn gather(
             accepted => accepted?,
         };
         if arrival.job != launch.job {
-            let (theirs, ours) = (&arrival.job, &launch.job);
+            let theirs = &arrival.job;
+            let ours = &launch.job;
             let why = format!("its address is held by the job {ours:?}, not by {theirs:?}");
             Reply::NotYet(why).send(&guest);
             continue;

@@ -4,7 +4,8 @@ use std::{
 };
 
 use super::*;
-use crate::{ErrorKind, net::Deadline};
+use crate::ErrorKind;
+use acl::internal::Deadline;
 
 const LONG: Duration = Duration::from_secs(30);
 

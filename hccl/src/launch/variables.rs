@@ -3,6 +3,7 @@
 use std::{ffi::OsString, fmt, path::PathBuf};
 
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// A way to look up variables. One that is empty counts as unset.
 #[derive(Clone, Copy)]

@@ -9,10 +9,8 @@ use std::{
 use sha2::{Digest, Sha256};
 
 use super::Variables;
-use crate::{
-    Error, ErrorKind, Result,
-    net::{Address, Deadline},
-};
+use crate::{Error, ErrorKind, Result, net::Address};
+use acl::internal::{Deadline, prelude::*};
 
 /// Below torchrun's usual ports, and below those that Linux gives to outgoing connections.
 const DEFAULT_PORTS: Range<u16> = 20000..29000;
@@ -41,18 +39,22 @@ impl Venue {
 
     pub(super) fn across_hosts(variables: Variables<'_>, job: &str) -> Result<Self> {
         let port = match variables.number(&["HCCL_RS_PORT"])? {
-            Some(port) => (u16::try_from(port.value).ok().filter(|&port| port != 0))
+            Some(port) => u16::try_from(port.value)
+                .ok()
+                .filter(|&port| port != 0)
                 .ok_or_else(|| Error::invalid(format!("{port} is not a port from 1 to 65535")))?,
             None => DEFAULT_PORTS.start + (digest(job) % DEFAULT_PORTS.len() as u128) as u16,
         };
         // Under mpirun the step is that of its helpers, which leave out mpirun's own host.
         let under_mpirun =
             variables.has("OMPI_COMM_WORLD_RANK") || variables.has("MPI_LOCALRANKID");
-        let nodes = match under_mpirun {
-            true => "SLURM_JOB_NODELIST",
-            false => "SLURM_STEP_NODELIST",
+        let nodes = if under_mpirun {
+            "SLURM_JOB_NODELIST"
+        } else {
+            "SLURM_STEP_NODELIST"
         };
-        let host = (variables.text("HCCL_RS_HOST"))
+        let host = variables
+            .text("HCCL_RS_HOST")
             .or_else(|| variables.text("MASTER_ADDR"))
             .or_else(|| variables.text(nodes).map(|list| first_host(&list)));
         Ok(host.map_or(Self::Unknown, |host| {
@@ -136,7 +138,8 @@ impl Venue {
     /// Where to call a rank that has advertised `address`.
     pub(super) fn locate(address: Address, first_host: &[Address]) -> Vec<Address> {
         match address {
-            Address::Tcp(at) if at.ip().is_loopback() => (first_host.iter())
+            Address::Tcp(at) if at.ip().is_loopback() => first_host
+                .iter()
                 .filter_map(|host| Some(SocketAddr::new(host.as_tcp()?.ip(), at.port()).into()))
                 .collect(),
             address => vec![address],

@@ -3,13 +3,17 @@
 //! The link's own events are of its own context, and CANN does not support waiting for those. So a
 //! bridge, a stream in the ordinary context, follows the transfer and records the event.
 
-use acl::{Event, Stream, internal::quietly};
+use acl::{
+    Event, Stream,
+    internal::{prelude::*, quietly},
+};
 use parking_lot::Mutex;
 
 use super::queue::Ticket;
 use crate::Result;
 
-/// Beyond this many transfers that are recorded in reverse order, an event also waits for a later one.
+/// Beyond this many transfers that are recorded in reverse order, an event also waits for a later
+/// one.
 const MAX_BRIDGES: usize = 64;
 
 struct Bridge {

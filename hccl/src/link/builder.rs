@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 
-use acl::Device;
+use acl::{Device, internal::prelude::*};
 
 use super::{Link, PagedCache, Region, catalog::Catalog, raw};
 use crate::{Error, Result};

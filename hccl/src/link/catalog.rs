@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{PagedCache, Region, paged::Layout};
 use crate::{Error, ErrorKind, Result};
+use acl::internal::prelude::*;
 
 /// An end's named regions and caches, at its own addresses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -68,8 +69,12 @@ impl Catalog {
     /// Checks what the arithmetic on a peer's addresses relies on.
     pub(super) fn check(&self) -> Result<()> {
         let areas = Areas::new(self.regions.values().cloned());
-        let empty = (self.regions.iter()).find(|(_, area)| area.bytes.is_empty());
-        let astray = || (self.caches.iter()).find(|(_, layout)| !layout.lies_in(&areas));
+        let empty = self.regions.iter().find(|(_, area)| area.bytes.is_empty());
+        let astray = || {
+            self.caches
+                .iter()
+                .find(|(_, layout)| !layout.lies_in(&areas))
+        };
         let why = match (empty, astray()) {
             (Some((name, _)), _) => format!("its region {name:?} is empty"),
             (_, Some((name, _))) => format!("its cache {name:?} does not lie in its regions"),
@@ -93,8 +98,12 @@ impl Areas {
 
     /// The area that holds all of `bytes`.
     pub(super) fn holding(&self, bytes: &Range<usize>) -> Option<&Area> {
-        let after = (self.0).partition_point(|area| area.bytes.start <= bytes.start);
-        (self.0[..after].last()).filter(|area| bytes.end <= area.bytes.end)
+        let after = self
+            .0
+            .partition_point(|area| area.bytes.start <= bytes.start);
+        self.0[..after]
+            .last()
+            .filter(|area| bytes.end <= area.bytes.end)
     }
 }
 
@@ -146,7 +155,8 @@ impl RemoteRegion {
 
     /// Some of the bytes. Fails if `bytes` is out of bounds.
     pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<Self> {
-        let (part, mut slice) = (within(bytes, self.byte_len(), "bytes")?, self.clone());
+        let part = within(bytes, self.byte_len(), "bytes")?;
+        let mut slice = self.clone();
         slice.area.bytes = self.area.bytes.start + part.start..self.area.bytes.start + part.end;
         Ok(slice)
     }
@@ -168,10 +178,11 @@ pub(super) fn within(
         Bound::Excluded(&end) => end,
         Bound::Unbounded => len,
     };
-    match start <= end && end <= len {
-        true => Ok(start..end),
-        false => Err(Error::invalid(format!(
+    if start <= end && end <= len {
+        Ok(start..end)
+    } else {
+        Err(Error::invalid(format!(
             "the range {start}..{end} does not lie within {len} {what}"
-        ))),
+        )))
     }
 }

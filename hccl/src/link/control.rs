@@ -2,7 +2,8 @@
 //!
 //! Unbinding a region revokes nothing, and deregistering one under a peer's transfer spoils it. So
 //! each end says goodbye once its own transfers are done, and the end that closes waits to hear it.
-//! An end that fails hangs up only once its transfers have stopped, so a closed socket says as much.
+//! An end that fails hangs up only once its transfers have stopped, so a closed socket says as
+//! much.
 
 use std::{
     mem,
@@ -16,9 +17,11 @@ use std::{
     time::Duration,
 };
 
-use acl::{
-    internal::quietly,
-    testing::{awaited, signal},
+use acl::internal::{
+    Deadline,
+    prelude::*,
+    quietly,
+    trace_hooks::{awaited, signal},
 };
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +33,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    net::{Address, Channel, Connection, Deadline},
+    net::{Address, Channel, Connection},
 };
 
 /// How much of one end's notifications the other may leave unread.
@@ -107,13 +110,17 @@ impl Totals {
     fn reserve(&self, size: u64) -> Result<()> {
         let limit = self.read_by_peer.load(SeqCst).saturating_add(MAX_UNREAD);
         let add = |sent| Some(sent + size).filter(|&sent| sent <= limit);
-        self.sent.fetch_update(SeqCst, SeqCst, add).map(drop).map_err(|_| {
-            let message = format!(
-                "the peer has yet to read {} MiB of notifications; call again once it has read some",
-                MAX_UNREAD >> 20
-            );
-            Error::new(ErrorKind::NotReady, message)
-        })
+        self.sent
+            .fetch_update(SeqCst, SeqCst, add)
+            .map(drop)
+            .map_err(|_| {
+                let message = format!(
+                    "the peer has yet to read {} MiB of notifications; call again once it has \
+                     read some",
+                    MAX_UNREAD >> 20
+                );
+                Error::new(ErrorKind::NotReady, message)
+            })
     }
 
     /// Counts a notification that has arrived.
@@ -256,8 +263,9 @@ impl Worker {
         if !self.has_heard_goodbye && !self.connection.is_closed_by_peer() {
             outcome = outcome.map_err(|error| {
                 error.with_hint(
-                    "the peer may still write into the link's regions, so call `Region::deregister` \
-                     before you reuse their memory; that ends their other links too",
+                    "the peer may still write into the link's regions, so call \
+                     `Region::deregister` before you reuse their memory; that ends their other \
+                     links too",
                 )
             });
         }

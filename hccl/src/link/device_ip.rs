@@ -3,6 +3,7 @@
 use std::{fs, io, net::IpAddr, process::Command};
 
 use crate::{Error, PhysicalId, Result};
+use acl::internal::prelude::*;
 
 const CONF: &str = "/etc/hccn.conf";
 const TOOLS: [&str; 2] = ["/usr/local/Ascend/driver/tools/hccn_tool", "hccn_tool"];
@@ -18,7 +19,9 @@ pub(super) fn find(card: PhysicalId) -> Result<Option<IpAddr>> {
 }
 
 fn in_conf(conf: &str, card: PhysicalId) -> Result<Option<IpAddr>> {
-    let settings = (conf.trim_start_matches('\u{feff}').lines())
+    let settings = conf
+        .trim_start_matches('\u{feff}')
+        .lines()
         .filter_map(|line| line.split_once('='))
         .map(|(key, value)| (key.trim(), value.trim()))
         .filter(|(_, value)| !value.is_empty());

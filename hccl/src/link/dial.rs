@@ -12,7 +12,11 @@ use std::{
     time::Duration,
 };
 
-use acl::testing::{awaited, signal};
+use acl::internal::{
+    Deadline,
+    prelude::*,
+    trace_hooks::{awaited, signal},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -25,7 +29,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
-    net::{self, Address, Channel, Deadline, Protocol},
+    net::{self, Address, Channel, Protocol},
 };
 
 /// The largest message is a catalog, and this holds one of 100,000 tensors.
@@ -63,7 +67,8 @@ impl LinkBuilder {
     #[doc(alias = "HcclCommInitClusterInfoMemConfig", alias = "HcclCommPrepare")]
     pub fn connect(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Link> {
         let connect = || {
-            let (end, deadline) = (End::new(self)?, Deadline::after(self.timeout));
+            let end = End::new(self)?;
+            let deadline = Deadline::after(self.timeout);
             let addresses: Vec<_> = resolve(address)?.into_iter().map(Address::Tcp).collect();
             let channel = net::connect(&addresses, PROTOCOL, secret, &end.hello(), deadline)?;
             end.follow(channel, deadline)
@@ -73,7 +78,8 @@ impl LinkBuilder {
 
     /// Makes a link over a channel of [`PROTOCOL`] whose greeting has passed. One end `leads`.
     pub(crate) fn over(&self, mut channel: Channel, leads: bool) -> Result<Link> {
-        let (end, deadline) = (End::new(self)?, Deadline::after(self.timeout));
+        let end = End::new(self)?;
+        let deadline = Deadline::after(self.timeout);
         if leads {
             let hello = channel.recv(deadline)?;
             return end.lead(channel, hello, deadline);
@@ -90,9 +96,10 @@ pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
         ))
     };
     let addresses = Vec::from_iter(address.to_socket_addrs().map_err(|error| wrong(&error))?);
-    match addresses.is_empty() {
-        true => Err(wrong(&"it names no host")),
-        false => Ok(addresses),
+    if addresses.is_empty() {
+        Err(wrong(&"it names no host"))
+    } else {
+        Ok(addresses)
     }
 }
 
@@ -100,7 +107,9 @@ pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
 fn server_at(address: Option<SocketAddr>) -> String {
     let ip = address.map(|address| address.ip().to_canonical());
     let here = IpAddr::V4(Ipv4Addr::LOCALHOST);
-    (ip.filter(|ip| !ip.is_loopback()).unwrap_or(here)).to_string()
+    ip.filter(|ip| !ip.is_loopback())
+        .unwrap_or(here)
+        .to_string()
 }
 
 impl End {
@@ -125,9 +134,15 @@ impl End {
     }
 
     fn lead(&self, channel: Channel, mut peer: Hello, deadline: Deadline) -> Result<Link> {
-        let (socket, mut hello) = (channel.socket(), self.hello());
-        (hello.place.server).get_or_insert_with(|| server_at(socket.local_addr()));
-        (peer.place.server).get_or_insert_with(|| server_at(socket.peer().as_tcp()));
+        let socket = channel.socket();
+        let mut hello = self.hello();
+        hello
+            .place
+            .server
+            .get_or_insert_with(|| server_at(socket.local_addr()));
+        peer.place
+            .server
+            .get_or_insert_with(|| server_at(socket.peer().as_tcp()));
         let welcome = Welcome {
             id: LinkId::new()?,
             hello,
@@ -163,9 +178,12 @@ impl End {
         let (comm, rank, path) = agree(&mut channel, build(), deadline)?;
         awaited(format!("{id}-{}", 1 - rank));
         let socket = channel.socket();
-        let watch = || match socket.is_closed() {
-            true => Err(socket.lost("it left, or failed, while the devices were connecting")),
-            false => Ok(()),
+        let watch = || {
+            if socket.is_closed() {
+                Err(socket.lost("it left, or failed, while the devices were connecting"))
+            } else {
+                Ok(())
+            }
         };
         let prepared = comm.prepare(deadline, watch);
         let parts = Parts {
@@ -184,7 +202,7 @@ impl End {
 /// Tells the peer how a step went, and fails unless it went well at both ends.
 pub(super) fn agree<T>(channel: &mut Channel, outcome: Result<T>, deadline: Deadline) -> Result<T> {
     let ours = outcome.as_ref().err().map(Error::to_string);
-    let theirs = (channel.send(&ours, deadline)).and_then(|()| match &outcome {
+    let theirs = channel.send(&ours, deadline).and_then(|()| match &outcome {
         // Reading the peer's report first keeps the kernel from discarding ours on close.
         Err(_) => channel.recv(deadline.min(Deadline::after(Duration::from_millis(200)))),
         Ok(_) => channel.recv::<Option<String>>(deadline),

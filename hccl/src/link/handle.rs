@@ -2,7 +2,10 @@
 
 use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time::Duration};
 
-use acl::{AnyView, AnyViewMut, Chip, Device, Event, call, internal::quietly};
+use acl::{
+    AnyView, AnyViewMut, Chip, Device, Event, call,
+    internal::{Deadline, prelude::*, quietly},
+};
 use parking_lot::Mutex;
 
 use super::{
@@ -15,18 +18,16 @@ use super::{
     raw::RawComm,
     registry::hccl_mem,
 };
-use crate::{
-    Error, ErrorKind, Result,
-    net::{Channel, Deadline},
-};
+use crate::{Error, ErrorKind, Result, net::Channel};
 
 /// A connection to one peer, over which either end reads and writes the other's regions.
 ///
 /// Its work runs in the order of the calls, on a stream and in a context of its own, so that a dead
-/// peer stops nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it against kernels.
+/// peer stops nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it
+/// against kernels.
 ///
-/// A link fails for good when a transfer does, or work that one waits for, or when the peer dies, falls silent or closes it.
-/// Every call then gives the cause. Drop it, and connect anew.
+/// A link fails for good when a transfer does, or work that one waits for, or when the peer dies,
+/// falls silent or closes it. Every call then gives the cause. Drop it, and connect anew.
 pub struct Link {
     /// Both are `None` only while it closes.
     queue: Option<Arc<Queue>>,
@@ -75,7 +76,7 @@ impl Link {
 
     /// The device at this end.
     pub fn device(&self) -> Device {
-        self.queue().endpoint().device()
+        self.queue().state().device()
     }
 
     /// The way that the data takes.
@@ -107,7 +108,10 @@ impl Link {
 
     /// All of the peer's regions, in order of their names.
     pub fn remote_regions(&self) -> impl Iterator<Item = RemoteRegion> {
-        (self.peer.regions.iter()).map(|(name, area)| self.remote(name, area))
+        self.peer
+            .regions
+            .iter()
+            .map(|(name, area)| self.remote(name, area))
     }
 
     /// The peer's cache of this name.
@@ -117,7 +121,8 @@ impl Link {
         Ok(RemoteCache::new(self.id, name, layout.clone()))
     }
 
-    /// Copies any number of `extents` from `local`, which lies in a region of this link, to `remote`.
+    /// Copies any number of `extents` from `local`, which lies in a region of this link, to
+    /// `remote`.
     ///
     /// It does not block, and queues nothing unless every extent lies within both and no byte is
     /// written twice. The peer is not told: see [`notify`](Self::notify).
@@ -128,7 +133,7 @@ impl Link {
         remote: &RemoteRegion,
         extents: impl IntoIterator<Item = Extent>,
     ) -> Result<Transfer> {
-        (self.move_bytes(Direction::Put, bytes_of(local), remote, extents.into_iter()))
+        self.move_bytes(Direction::Put, bytes_of(local), remote, extents.into_iter())
             .map_err(|error| error.in_call("put"))
     }
 
@@ -140,7 +145,7 @@ impl Link {
         remote: &RemoteRegion,
         extents: impl IntoIterator<Item = Extent>,
     ) -> Result<Transfer> {
-        (self.move_bytes(Direction::Get, bytes_of(local), remote, extents.into_iter()))
+        self.move_bytes(Direction::Get, bytes_of(local), remote, extents.into_iter())
             .map_err(|error| error.in_call("get"))
     }
 
@@ -149,7 +154,9 @@ impl Link {
     ///
     /// If the work before the event fails, the link does, and sends nothing that came later.
     pub fn wait_event(&self, event: &Event) -> Result<()> {
-        (self.queue().wait_event(event)).map_err(|error| error.in_call("wait_event"))
+        self.queue()
+            .wait_event(event)
+            .map_err(|error| error.in_call("wait_event"))
     }
 
     /// Sends the peer `bytes` once all transfers so far have landed, and never if one fails.
@@ -158,13 +165,17 @@ impl Link {
     /// each counted as 64 bytes more than it holds. Beyond that this fails with `NotReady`, which
     /// does the link no harm.
     pub fn notify(&self, bytes: &[u8]) -> Result<()> {
-        (self.control().notify(self.queue(), bytes)).map_err(|error| error.in_call("notify"))
+        self.control()
+            .notify(self.queue(), bytes)
+            .map_err(|error| error.in_call("notify"))
     }
 
     /// The peer's next notification, if one has come. Those that came before the link failed are
     /// handed out before the failure.
     pub fn try_notification(&self) -> Result<Option<Vec<u8>>> {
-        (self.control().recv(Deadline::after(Duration::ZERO))).map_err(|lost| self.cause(lost))
+        self.control()
+            .recv(Deadline::after(Duration::ZERO))
+            .map_err(|lost| self.cause(lost))
     }
 
     /// Blocks for the peer's next notification. A timeout does the link no harm.
@@ -183,14 +194,17 @@ impl Link {
     /// repaired. It works on a failed link too, for the sake of the device's other and later links.
     #[doc(alias = "HcclRemapRegistedMemory")]
     pub fn remap(&self, memory: &(impl AnyView + ?Sized)) -> Result<()> {
-        let (bytes, endpoint) = (bytes_of(memory), self.queue().endpoint());
+        let bytes = bytes_of(memory);
+        let state = self.queue().state();
         let host = (self
             .local_area(&bytes)
             .map_err(|error| error.in_call("remap")))?
         .host;
-        let (device, comm) = (endpoint.device(), self.queue().comm());
-        device.hccl_call(endpoint.timeout(), || {
-            let (mut comm, mut mem) = (comm.raw(), hccl_mem(&bytes, host));
+        let device = state.device();
+        let comm = self.queue().comm();
+        device.hccl_call(state.timeout(), || {
+            let mut comm = comm.raw();
+            let mut mem = hccl_mem(&bytes, host);
             // SAFETY: each array holds one element, and the queue keeps the communicator.
             unsafe {
                 call!(
@@ -206,8 +220,8 @@ impl Link {
     /// It lets queued transfers and notifications finish, and waits up to the peer timeout for
     /// the peer's. There is no wait for the peer on a failed link, or during a panic.
     ///
-    /// It succeeds only if the peer has said goodbye or has died, and so writes nothing more. A peer
-    /// that is frozen or cut off still may: the error then says to call
+    /// It succeeds only if the peer has said goodbye or has died, and so writes nothing more. A
+    /// peer that is frozen or cut off still may: the error then says to call
     /// [`Region::deregister`](super::Region::deregister) before the memory is reused.
     #[doc(alias = "HcclCommUnbindMem", alias = "HcclCommDestroy")]
     pub fn close(mut self) -> Result<()> {
@@ -279,7 +293,8 @@ impl Link {
                     extent.len,
                 )
             };
-            // SAFETY: each extent lies within `ours` and `theirs`, which lie in regions of this link.
+            // SAFETY: each extent lies within `ours` and `theirs`, which lie in regions of this
+            // link.
             unsafe { self.start(direction, plan.iter().map(placed)) }
         })
     }
@@ -306,20 +321,21 @@ impl Link {
     }
 
     pub(super) fn require_own(&self, link: LinkId, name: &str) -> Result<()> {
-        match link == self.id {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
-                "the remote {name:?} came from another link, and a peer's addresses change when it \
-                 restarts; ask this link for it"
-            ))),
+        if link == self.id {
+            Ok(())
+        } else {
+            Err(Error::invalid(format!(
+                "the remote {name:?} came from another link, and a peer's addresses change when \
+                 it restarts; ask this link for it"
+            )))
         }
     }
 
     fn local_area(&self, bytes: &Range<usize>) -> Result<&Area> {
         self.local_areas.holding(bytes).ok_or_else(|| {
             Error::invalid(format!(
-                "the local memory {:#x}..{:#x} lies in no region of this link; register its buffer, \
-                 and give the region to the builder before connecting",
+                "the local memory {:#x}..{:#x} lies in no region of this link; register its \
+                 buffer, and give the region to the builder before connecting",
                 bytes.start, bytes.end
             ))
         })
@@ -333,7 +349,10 @@ impl Link {
         name: &str,
     ) -> Result<()> {
         let local_host = self.local_area(ours)?.host;
-        let remote_host = (self.remote_areas.holding(theirs)).is_some_and(|area| area.host);
+        let remote_host = self
+            .remote_areas
+            .holding(theirs)
+            .is_some_and(|area| area.host);
         let what = match self.path {
             Path::Hccs if remote_host => format!("the peer's host memory {name:?}"),
             Path::Hccs if local_host && self.device().chip() != Some(Chip::A3) => {
@@ -374,7 +393,7 @@ impl Drop for Link {
 
 impl fmt::Debug for Link {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Link"))
+        f.debug_struct("Link")
             .field("device", &self.device())
             .field("peer", self.control().peer())
             .field("path", &self.path)

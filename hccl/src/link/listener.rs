@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::Ambient;
+use acl::internal::{Deadline, ThreadState, prelude::*};
 use parking_lot::Mutex;
 
 use super::{
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
-    net::{self, Deadline},
+    net::{self},
 };
 
 /// The most links that are being set up, or wait to be accepted.
@@ -81,8 +81,9 @@ impl Listener {
     /// Waits up to `timeout` for a link. One that is still being set up by then goes on, within the
     /// builder's timeout, and a later call gives it.
     ///
-    /// Callers with a wrong secret or message, and those that leave halfway, are turned away and the
-    /// wait goes on. No error harms the listener or its links. Several threads may accept at once.
+    /// Callers with a wrong secret or message, and those that leave halfway, are turned away and
+    /// the wait goes on. No error harms the listener or its links. Several threads may accept at
+    /// once.
     pub fn accept(&self, timeout: Duration) -> Result<Link> {
         self.accept_by(Deadline::after(timeout))
             .map_err(|error| error.in_call("accept"))
@@ -131,9 +132,11 @@ impl Listener {
         };
         let end = self.end.clone();
         let report = self.report.clone();
-        let ambient = Ambient::current();
+        let thread_state = ThreadState::current();
         let set_up = move || {
-            let link = ambient.adopt().and_then(|()| end.answer(channel, hello));
+            let link = thread_state
+                .adopt()
+                .and_then(|()| end.answer(channel, hello));
             // The regions must not outlast the link by this thread's share.
             drop(end);
             let _ = report.send(link);

@@ -1,4 +1,5 @@
-//! One-sided transfer between servers that come and go: put and get, with no part for the peer's CPU.
+//! One-sided transfer between servers that come and go: put and get, with no part for the peer's
+//! CPU.
 //!
 //! 1. Register memory once, as a [`Region`]. Kernels and collectives go on using it.
 //! 2. Give a [`LinkBuilder`] the regions, and any [`PagedCache`] that lies in them.

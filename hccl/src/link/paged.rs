@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use acl::{AnyView, DataType, Device};
+use acl::{AnyView, DataType, Device, internal::prelude::*};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -92,8 +92,8 @@ impl Layers {
         let block = id.try_into().ok().filter(|&block| block < blocks);
         block.ok_or_else(|| {
             Error::invalid(format!(
-                "entry {index} of the {end} list is block {id}, but that cache has {blocks} blocks, \
-                 numbered from 0"
+                "entry {index} of the {end} list is block {id}, but that cache has {blocks} \
+                 blocks, numbered from 0"
             ))
         })
     }
@@ -232,7 +232,10 @@ impl PagedCache {
 }
 
 fn layout_of(layers: &[Vec<Tensor>], block_len: usize) -> Result<Layout, String> {
-    let first = (layers.first().and_then(|layer| layer.first())).ok_or("it has no tensor")?;
+    let first = layers
+        .first()
+        .and_then(|layer| layer.first())
+        .ok_or("it has no tensor")?;
     let tensors_per_layer = layers[0].len();
     let len = |tensor: &Tensor| tensor.bytes.len() / tensor.data_type.size();
     if len(first) == 0 || !len(first).is_multiple_of(block_len) {
@@ -251,7 +254,8 @@ fn layout_of(layers: &[Vec<Tensor>], block_len: usize) -> Result<Layout, String>
         }
         if let Some(odd) = layer.iter().map(kind).find(|odd| *odd != kind(first)) {
             return Err(format!(
-                "a tensor of layer {index} holds {odd}, and the first {}; make a cache for each kind",
+                "a tensor of layer {index} holds {odd}, and the first {}; make a cache for each \
+                 kind",
                 kind(first)
             ));
         }
@@ -278,7 +282,10 @@ fn regions_of(layers: &[Vec<Tensor>]) -> Result<Vec<Region>, String> {
     }
     let mut regions = Vec::<Region>::new();
     for (layer, tensor) in tensors {
-        if (regions.last()).is_none_or(|region| region.bytes().end < tensor.bytes.end) {
+        if regions
+            .last()
+            .is_none_or(|region| region.bytes().end < tensor.bytes.end)
+        {
             regions.push(Region::holding(tensor.device, &tensor.bytes).ok_or(format!(
                 "a tensor of layer {layer} lies in no region; call `Region::register` on its \
                  buffer first, and keep the result"
@@ -307,7 +314,7 @@ impl Link {
         remote: &RemoteCache,
         remote_blocks: &[B],
     ) -> Result<Transfer> {
-        (self.move_blocks(Direction::Put, local, local_blocks, remote, remote_blocks))
+        self.move_blocks(Direction::Put, local, local_blocks, remote, remote_blocks)
             .map_err(|error| error.in_call("push"))
     }
 
@@ -319,7 +326,7 @@ impl Link {
         remote: &RemoteCache,
         remote_blocks: &[B],
     ) -> Result<Transfer> {
-        (self.move_blocks(Direction::Get, local, local_blocks, remote, remote_blocks))
+        self.move_blocks(Direction::Get, local, local_blocks, remote, remote_blocks)
             .map_err(|error| error.in_call("pull"))
     }
 
@@ -332,7 +339,8 @@ impl Link {
         remote_blocks: &[B],
     ) -> Result<Transfer> {
         self.require_own(remote.link, remote.name())?;
-        let (local, remote) = (&local.layers, &remote.layers);
+        let local = &local.layers;
+        let remote = &remote.layers;
         if local.shape() != remote.shape() {
             return Err(Error::invalid(format!(
                 "the caches may differ only in their number of blocks, but the local one is \
@@ -358,7 +366,8 @@ impl Link {
                 let end = direction.written_end();
                 Error::invalid(format!("{end} block {block} would be written twice"))
             })?;
-            let (runs, size) = (&*runs, local.layout.block_bytes);
+            let runs = &*runs;
+            let size = local.layout.block_bytes;
             let in_tensor = |(&ours, &theirs): (&usize, &usize)| {
                 runs.iter().map(move |run| {
                     Extent::new(

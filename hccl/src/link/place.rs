@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr};
 
-use acl::{Chip, Device, call};
+use acl::{Chip, Device, call, internal::prelude::*};
 use cann_sys::aclrtDevAttr;
 use serde::{Deserialize, Serialize};
 
@@ -129,7 +129,8 @@ impl Place {
 
 fn super_pod(device: Device) -> Result<(i64, u32)> {
     let ask = |attribute| -> Result<i64> {
-        let (index, mut value) = (device.logical_id().0 as u32, 0);
+        let index = device.logical_id().0 as u32;
+        let mut value = 0;
         // SAFETY: `value` is valid for a write.
         unsafe {
             call!(

@@ -1,6 +1,7 @@
 //! From the user's ranges to the fewest descriptors.
 
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// Bytes to move: where they start at each end, and how many they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -115,9 +116,12 @@ fn sort(plan: &mut Vec<Extent>, key: impl Fn(&Extent) -> usize + Copy) {
     if len < BUCKETS || plan.is_sorted_by_key(key) {
         return plan.sort_unstable_by_key(key);
     }
-    let (low, high) = (plan.iter().map(key)).fold((usize::MAX, 0), |(low, high), at| {
-        (low.min(at), high.max(at))
-    });
+    let (low, high) = plan
+        .iter()
+        .map(key)
+        .fold((usize::MAX, 0), |(low, high), at| {
+            (low.min(at), high.max(at))
+        });
     let shift = (high - low).ilog2().saturating_sub(BUCKETS.ilog2() - 1);
     let bucket = |extent: &Extent| (key(extent) - low) >> shift;
 

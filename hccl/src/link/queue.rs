@@ -12,18 +12,13 @@ use std::{
 
 use acl::{
     Event, Stream, call,
-    internal::{Context, Endpoint, quietly},
+    internal::{CommState, Context, Deadline, RawHandle, prelude::*, quietly},
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{
-    Extent,
-    bridge::Bridges,
-    plan::Direction,
-    raw::{Handle, RawComm},
-};
-use crate::{Error, ErrorKind, Result, net::Deadline};
+use super::{Extent, bridge::Bridges, plan::Direction, raw::RawComm};
+use crate::{Error, ErrorKind, Result};
 
 /// The most descriptors that one call takes.
 const BATCH: usize = 256;
@@ -89,8 +84,8 @@ pub(super) struct Queue {
     stream: Stream,
     bridges: Bridges,
     tail: Mutex<Tail>,
-    endpoint: Arc<Endpoint>,
-    comm: Handle,
+    state: Arc<CommState>,
+    comm: RawHandle,
     /// That of the communicator, in which no transfer runs.
     comm_context: Arc<Context>,
     /// Why no more work is taken.
@@ -108,7 +103,7 @@ impl Queue {
     ) -> Result<Arc<Self>> {
         let comm_context = comm.comm_context().clone();
         let device = comm_context.device();
-        let stream = device.new_isolated_stream()?;
+        let stream = Stream::isolated(device)?;
         stream.set_timeout(timeout);
         let regions = comm.regions().to_vec();
         let queue = Arc::new(Self {
@@ -122,7 +117,7 @@ impl Queue {
             }),
             comm: comm.handle(),
             comm_context,
-            endpoint: Endpoint::new(device, rank, timeout, comm),
+            state: CommState::new(device, rank, timeout, comm),
             ended: OnceLock::new(),
             on_failure: Box::new(on_failure),
         });
@@ -132,12 +127,12 @@ impl Queue {
         Ok(queue)
     }
 
-    pub(super) fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    pub(super) fn state(&self) -> &CommState {
+        &self.state
     }
 
     /// The communicator, which is live as long as `self`.
-    pub(super) fn comm(&self) -> Handle {
+    pub(super) fn comm(&self) -> RawHandle {
         self.comm
     }
 
@@ -174,9 +169,9 @@ impl Queue {
         direction: Direction,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Ticket> {
-        let api = self.endpoint.device().api();
+        let api = self.state.device().api();
         let comm = self.comm;
-        let peer = 1 - self.endpoint.rank() as u32;
+        let peer = 1 - self.state.rank() as u32;
         let mut descriptors = extents.map(|extent| HcclOneSideOpDesc {
             localAddr: ptr::with_exposed_provenance_mut(extent.local),
             remoteAddr: ptr::without_provenance_mut(extent.remote),
@@ -184,9 +179,11 @@ impl Queue {
             dataType: HcclDataType::HCCL_DATA_TYPE_UINT8,
         });
         let launch = |batch: &mut Batch, stream| {
-            let (comm, first, len) = (comm.raw(), batch.0.as_mut_ptr(), batch.0.len() as u32);
-            // SAFETY: the caller vouches for the ranges. The stream keeps the endpoint, and so the
-            // communicator and its regions. The vendor is done with the batch when it returns.
+            let comm = comm.raw();
+            let first = batch.0.as_mut_ptr();
+            let len = batch.0.len() as u32;
+            // SAFETY: the caller vouches for the ranges. The stream keeps the `CommState`, and so
+            // the communicator and its regions. The vendor is done with the batch when it returns.
             unsafe {
                 match direction {
                     Direction::Put => call!(api, HcclBatchPut(comm, peer, first, len, stream)),
@@ -207,7 +204,7 @@ impl Queue {
             }
             *has_more = true;
             if let Err(error) = self
-                .endpoint
+                .state
                 .enqueue(&self.stream, &[], |raw| launch(batch, raw))
             {
                 break Err(error);
@@ -235,7 +232,7 @@ impl Queue {
     }
 
     fn tail(&self) -> Result<MutexGuard<'_, Tail>> {
-        let timeout = self.endpoint.timeout();
+        let timeout = self.state.timeout();
         self.tail.try_lock_for(timeout).ok_or_else(|| {
             let message = format!("another thread's call on this link took over {timeout:?}");
             self.abort(Error::new(ErrorKind::Timeout, message))
@@ -278,7 +275,7 @@ impl Queue {
     /// announces them, before it ends the link. Returns the first cause.
     #[cold]
     fn end_failed(&self, cause: Error) -> Error {
-        let device = self.endpoint.device().logical_id();
+        let device = self.state.device().logical_id();
         let cause = cause.on_device(device).seen();
         let first = self.ended.get_or_init(|| cause.clone());
         (self.on_failure)(&cause);
@@ -307,7 +304,7 @@ impl Queue {
 
     /// Waits for the transfers that come before the link's failure.
     pub(super) fn finish_sound_work(&self) {
-        let deadline = Deadline::after(self.endpoint.timeout());
+        let deadline = Deadline::after(self.state.timeout());
         let tickets = self.tail().map(|tail| tail.tickets.clone());
         for ticket in tickets.unwrap_or_default() {
             if ticket
@@ -332,6 +329,6 @@ impl Queue {
     /// Destroys the streams and then the communicator.
     pub(super) fn release(self) -> Result<()> {
         drop((self.stream, self.bridges, self.tail));
-        self.endpoint.release()
+        self.state.release()
     }
 }

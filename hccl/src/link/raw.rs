@@ -1,19 +1,10 @@
 //! The two-rank communicator under a link, with its regions bound.
 
-use std::{
-    ffi::{CString, c_void},
-    mem, ptr,
-    sync::{
-        Arc,
-        mpsc::{self, RecvTimeoutError},
-    },
-    thread,
-    time::Duration,
-};
+use std::{ffi::CString, mem, ptr, sync::Arc, time::Duration};
 
 use acl::{
     Chip, Device, Feature, Runtime, call,
-    internal::{Ambient, Context, Group, Resource},
+    internal::{Context, Deadline, InitGuard, RawHandle, VendorComm, prelude::*, run_detached},
 };
 use cann_sys::{HcclCommConfig, HcclPrepareConfig};
 use parking_lot::Mutex;
@@ -22,28 +13,11 @@ use super::{LinkBuilder, Region};
 use crate::{
     Error, ErrorKind, Result,
     comm::names::{Name, Request, Source},
-    net::Deadline,
     ranktable::RankTable,
 };
 
-/// How often a blocking call's caller looks whether to go on waiting.
-const LOOK_UP: Duration = Duration::from_millis(10);
 /// How long after its own timeout a blocking call may take to say why it gave up.
 const GRACE: Duration = Duration::from_secs(2);
-
-/// A vendor handle, which any thread may pass to the vendor's calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Handle(usize);
-
-impl Handle {
-    pub(super) fn new(raw: *mut c_void) -> Self {
-        Self(raw.expose_provenance())
-    }
-
-    pub(super) fn raw(self) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-}
 
 pub(super) fn require_support(device: Device) -> Result<()> {
     let runtime = Runtime::get()?;
@@ -65,7 +39,7 @@ pub(super) fn exclusively<R: Send + 'static>(
     what: &'static str,
     calls: impl FnOnce() -> Result<R> + Send + 'static,
 ) -> Result<R> {
-    exclusively_in(device.default_context()?, what, calls)
+    exclusively_in(Context::default_of(device)?, what, calls)
 }
 
 /// Like [`exclusively`], with `context` current.
@@ -86,14 +60,15 @@ pub(super) struct RawComm {
     device: Device,
     /// That in which it is made, prepared and destroyed.
     context: Arc<Context>,
-    handle: Handle,
+    handle: RawHandle,
     /// `None` once it is destroyed.
     bound: Option<Vec<Region>>,
     name: Option<Name>,
 }
 
 impl RawComm {
-    /// Binds `regions`, which are distinct. It does not contact the peer, who must use the same name.
+    /// Binds `regions`, which are distinct. It does not contact the peer, who must use the same
+    /// name.
     pub(super) fn new(
         options: &LinkBuilder,
         table: &RankTable,
@@ -101,10 +76,13 @@ impl RawComm {
         name: &str,
         regions: &[Region],
     ) -> Result<Self> {
-        let (device, api) = (options.device, options.device.api());
+        let device = options.device;
+        let api = options.device.api();
         let table = CString::new(table.for_hccl()).map_err(Error::other)?;
         // SAFETY: the call takes no arguments.
-        let capability = (api.HcclGetCommConfigCapability).map_or(0, |ask| unsafe { ask() });
+        let capability = api
+            .HcclGetCommConfigCapability
+            .map_or(0, |ask| unsafe { ask() });
         let mut config = HcclCommConfig::portable(capability);
         let room = config.hcclCommName.len() - 1;
         for (to, from) in config.hcclCommName[..room].iter_mut().zip(name.bytes()) {
@@ -116,15 +94,17 @@ impl RawComm {
         if let Some(level) = options.service_level {
             config.hcclRdmaServiceLevel = level.into();
         }
-        let turn = device.lock_init(options.timeout)?;
-        let (request, timeout) = (Request::new(name.into(), Source::Local), options.timeout);
-        let context = device.link_context()?;
+        let turn = InitGuard::acquire(device, options.timeout)?;
+        let request = Request::new(name.into(), Source::Local);
+        let timeout = options.timeout;
+        let context = Context::for_links(device)?;
         let comm = exclusively_in(
             &context.clone(),
             "HcclCommInitClusterInfoMemConfig",
             move || {
                 let name = Name::claim(device, request, timeout)?;
-                let (_turn, mut comm) = (turn, ptr::null_mut());
+                let _turn = turn;
+                let mut comm = ptr::null_mut();
                 // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
                 unsafe {
                     call!(
@@ -140,7 +120,7 @@ impl RawComm {
                 Ok(Self {
                     device,
                     context,
-                    handle: Handle::new(comm),
+                    handle: RawHandle::new(comm),
                     bound: Some(Vec::new()),
                     name: Some(name.made()),
                 })
@@ -164,7 +144,7 @@ impl RawComm {
         outcome.map(|()| comm)
     }
 
-    pub(super) fn handle(&self) -> Handle {
+    pub(super) fn handle(&self) -> RawHandle {
         self.handle
     }
 
@@ -183,7 +163,7 @@ impl RawComm {
         watch: impl Fn() -> Result<()>,
     ) -> Result<Self> {
         let api = self.device.api();
-        let prepare = move |comm: Handle, seconds| {
+        let prepare = move |comm: RawHandle, seconds| {
             let full_mesh = HcclPrepareConfig::default();
             // SAFETY: the communicator is live, and the config is read only during the call.
             unsafe { call!(api, HcclCommPrepare(comm.raw(), &full_mesh, seconds)) }
@@ -193,41 +173,29 @@ impl RawComm {
     }
 
     /// Makes a call that waits for the peer, and takes a timeout in seconds. CANN cannot interrupt
-    /// it, so when `watch` fails its thread is left behind, and destroys the communicator afterwards.
+    /// it, so when `watch` fails its thread is left behind, and destroys the communicator
+    /// afterwards.
     pub(super) fn blocking<R: Send + 'static>(
         self,
         what: &'static str,
         deadline: Deadline,
         watch: impl Fn() -> Result<()>,
-        call: impl FnOnce(Handle, i32) -> Result<R> + Send + 'static,
+        call: impl FnOnce(RawHandle, i32) -> Result<R> + Send + 'static,
     ) -> Result<(Self, R)> {
         let seconds = (deadline.remaining().as_secs_f64().ceil() as i32).max(1);
         let deadline = Deadline::after(Duration::from_secs(seconds as u64) + GRACE);
-        let (sender, receiver) = mpsc::sync_channel(1);
-        let ambient = Ambient::current();
+        // The communicator comes back even after a failure, so that the caller's thread destroys
+        // it.
         let run = move || {
-            let call = || self.context.enter(|| call(self.handle, seconds));
-            let outcome = ambient.adopt().and_then(|()| call());
-            let _ = sender.send((self, outcome));
+            let outcome = self.context.enter(|| call(self.handle, seconds));
+            Ok((self, outcome))
         };
-        (thread::Builder::new().name("hccl-call".into()).spawn(run))
-            .map_err(|error| Error::io("starting a thread", error))?;
-        loop {
-            match receiver.recv_timeout(LOOK_UP) {
-                Ok((comm, outcome)) => return outcome.map(|result| (comm, result)),
-                Err(RecvTimeoutError::Timeout) if !deadline.passed() => {
-                    Group::check_current().and_then(|()| watch())?;
-                }
-                Err(_) => {
-                    let message = format!("did not return within {seconds} s");
-                    return Err(Error::new(ErrorKind::Timeout, message).in_call(what));
-                }
-            }
-        }
+        let (comm, outcome) = run_detached(what, deadline, watch, run)?;
+        outcome.map(|result| (comm, result))
     }
 }
 
-impl Resource for RawComm {
+impl VendorComm for RawComm {
     fn is_one_sided(&self) -> bool {
         true
     }
@@ -241,7 +209,8 @@ impl Resource for RawComm {
         let Some((bound, name)) = self.bound.take().zip(self.name.take()) else {
             return Ok(());
         };
-        let (api, comm) = (self.device.api(), self.handle);
+        let api = self.device.api();
+        let comm = self.handle;
         // The peer can reach the regions until the end, so they are leaked unless that is reached.
         let kept = mem::ManuallyDrop::new(bound);
         let destroyed = exclusively_in(&self.context, "HcclCommDestroy", move || {

@@ -2,10 +2,13 @@
 
 use std::{fmt, ops::Range, sync::Arc};
 
-use acl::{Device, ElementOrDyn, SharedBuffer, SharedHostBuffer};
+use acl::{
+    Device, ElementOrDyn, SharedBuffer, SharedHostBuffer,
+    internal::{RawHandle, prelude::*},
+};
 
 use super::{
-    raw::{self, Handle},
+    raw::{self},
     registry::{self, Memory, Registration},
 };
 use crate::{Error, ErrorKind, Result};
@@ -30,8 +33,8 @@ impl Region {
     /// Registers device memory that starts on a 2 MiB boundary, as that of
     /// [`Device::alloc_aligned`] does.
     ///
-    /// Registering the same range again, under any name, shares the first registration. A range that
-    /// overlaps another in any other way is refused.
+    /// Registering the same range again, under any name, shares the first registration. A range
+    /// that overlaps another in any other way is refused.
     #[doc(alias = "HcclRegisterGlobalMem")]
     pub fn register<T: ElementOrDyn>(name: &str, buffer: &SharedBuffer<T>) -> Result<Self> {
         let start = buffer.as_raw().expose_provenance();
@@ -75,12 +78,12 @@ impl Region {
         })
     }
 
-    /// Ends the registration now, whoever else holds it. After success no peer can reach the memory,
-    /// not even one that was frozen in the middle of a transfer, so this is the fence to call before
-    /// reusing memory of a link whose [`close`](super::Link::close) has failed.
+    /// Ends the registration now, whoever else holds it. After success no peer can reach the
+    /// memory, not even one that was frozen in the middle of a transfer, so this is the fence to
+    /// call before reusing memory of a link whose [`close`](super::Link::close) has failed.
     ///
-    /// **It ends every link that has the region.** The buffer stays as it is: register it again, and
-    /// connect anew. It fails with `NotReady` while such a link is still connecting.
+    /// **It ends every link that has the region.** The buffer stays as it is: register it again,
+    /// and connect anew. It fails with `NotReady` while such a link is still connecting.
     #[doc(alias = "HcclDeregisterGlobalMem", alias = "fence")]
     pub fn deregister(&self) -> Result<()> {
         let fenced = self.0.registration.fence();
@@ -121,7 +124,7 @@ impl Region {
         &self.0.memory.bytes
     }
 
-    pub(super) fn handle(&self) -> Handle {
+    pub(super) fn handle(&self) -> RawHandle {
         self.0.registration.handle
     }
 

@@ -10,13 +10,16 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use acl::{Device, call, internal::quietly};
+use acl::{
+    Device, call,
+    internal::{RawHandle, prelude::*, quietly},
+};
 use cann_sys::{HcclMem, HcclMemType};
 use parking_lot::Mutex;
 
 use super::{
     queue::Queue,
-    raw::{self, Handle},
+    raw::{self},
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -57,7 +60,7 @@ impl fmt::Display for Memory {
 pub(super) struct Registration {
     /// As it was first registered.
     pub(super) memory: Memory,
-    pub(super) handle: Handle,
+    pub(super) handle: RawHandle,
     links: Mutex<Links>,
     _buffer: Box<dyn Send + Sync>,
 }
@@ -65,7 +68,7 @@ pub(super) struct Registration {
 #[derive(Default)]
 struct Links {
     /// Each communicator that has it bound, with its link once that has connected.
-    bound: Vec<(Handle, Option<Weak<Queue>>)>,
+    bound: Vec<(RawHandle, Option<Weak<Queue>>)>,
     /// Whether the program has asked to deregister it.
     is_fenced: bool,
 }
@@ -135,7 +138,7 @@ pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<
     })?;
     let registration = Arc::new(Registration {
         memory: memory.clone(),
-        handle: Handle::new(handle),
+        handle: RawHandle::new(handle),
         links: Mutex::default(),
         _buffer: buffer,
     });
@@ -241,7 +244,7 @@ impl Registration {
     ///
     /// # Safety
     /// `comm` must be live, and stay so until [`unbind`](Self::unbind) has succeeded.
-    pub(super) unsafe fn bind(&self, comm: Handle) -> Result<()> {
+    pub(super) unsafe fn bind(&self, comm: RawHandle) -> Result<()> {
         let mut links = self.links.lock();
         self.require_unfenced(&links)?;
         let api = self.memory.device.api();
@@ -253,7 +256,7 @@ impl Registration {
 
     /// Unbinds it from `comm`, unless that has been done. Call it within [`raw::exclusively`], when
     /// `comm` runs no more work.
-    pub(super) fn unbind(&self, comm: Handle) -> Result<()> {
+    pub(super) fn unbind(&self, comm: RawHandle) -> Result<()> {
         let mut links = self.links.lock();
         if let Some(index) = links.bound.iter().position(|(bound, _)| *bound == comm) {
             let api = self.memory.device.api();
@@ -265,7 +268,7 @@ impl Registration {
     }
 
     /// Notes that `comm` has connected, and has become `link`.
-    pub(super) fn attach(&self, comm: Handle, link: &Arc<Queue>) {
+    pub(super) fn attach(&self, comm: RawHandle, link: &Arc<Queue>) {
         for (_, known) in self.links.lock().bound.iter_mut().filter(|it| it.0 == comm) {
             *known = Some(Arc::downgrade(link));
         }

@@ -8,7 +8,11 @@ use std::net::SocketAddr;
 
 use acl::{
     Device, call,
-    testing::{awaited, signal},
+    internal::{
+        Deadline, RawHandle,
+        prelude::*,
+        trace_hooks::{awaited, signal},
+    },
 };
 use cann_sys::{HcclMemDesc, HcclMemDescs};
 use serde::{Deserialize, Serialize};
@@ -18,11 +22,11 @@ use super::{
     catalog::{Catalog, LinkId, random},
     dial::{PROTOCOL, agree},
     handle::Parts,
-    raw::{Handle, RawComm},
+    raw::RawComm,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
-    net::{self, Address, Deadline},
+    net::{self, Address},
     ranktable::RankTable,
 };
 
@@ -41,7 +45,8 @@ struct Invitation {
 }
 
 impl LinkBuilder {
-    /// Makes a link to every other rank of `table`, in rank order. All ranks call it, and it blocks.
+    /// Makes a link to every other rank of `table`, in rank order. All ranks call it, and it
+    /// blocks.
     ///
     /// The builder's device must be the card that the table gives `rank`. The control channels
     /// listen on the table's address for this host, each under a fresh secret that HCCL carries.
@@ -71,11 +76,15 @@ impl LinkBuilder {
     }
 
     fn link_ranks(&self, whole: &RankTable, rank: usize, peer: usize) -> Result<Link> {
-        let (offer, deadline) = (self.offer()?, Deadline::after(self.timeout));
+        let offer = self.offer()?;
+        let deadline = Deadline::after(self.timeout);
         self.check_ranks(whole, rank, peer)?;
-        let (table, side) = (whole.pair(rank, peer)?, usize::from(rank > peer));
+        let table = whole.pair(rank, peer)?;
+        let side = usize::from(rank > peer);
         let host = (side == 0).then(|| self.invite(&table)).transpose()?;
-        let (low, high, version) = (rank.min(peer), rank.max(peer), PROTOCOL.version);
+        let low = rank.min(peer);
+        let high = rank.max(peer);
+        let version = PROTOCOL.version;
         let name = format!("hccl-rs-link{version}-{}-{low}-{high}", self.name);
         let comm =
             RawComm::new(self, &table, side, &name, &offer.regions).map_err(|error| match error
@@ -89,7 +98,8 @@ impl LinkBuilder {
             })?;
         let comm = comm.prepare(deadline, || Ok(()))?;
         let ours = serde_json::to_vec(&host.as_ref().map(|(_, invitation)| invitation));
-        let (ours, device) = (ours.map_err(Error::other)?, self.device);
+        let ours = ours.map_err(Error::other)?;
+        let device = self.device;
         // SAFETY: `blocking` keeps the communicator live, and selects its device.
         let swap = move |comm, seconds| unsafe { swap(device, comm, side, &ours, seconds) };
         let (comm, theirs) = comm.blocking("HcclExchangeMemDesc", deadline, || Ok(()), swap)?;
@@ -136,7 +146,10 @@ impl LinkBuilder {
                 self.name
             )));
         }
-        let Some(entry) = (table.rank(rank)).filter(|_| peer < table.len() && peer != rank) else {
+        let Some(entry) = table
+            .rank(rank)
+            .filter(|_| peer < table.len() && peer != rank)
+        else {
             return Err(Error::invalid(format!(
                 "a link needs two different ranks below the table's {}, not {rank} and {peer}",
                 table.len()
@@ -156,7 +169,7 @@ impl LinkBuilder {
     /// Listens as rank 0 of a table of two.
     fn invite(&self, table: &RankTable) -> Result<(net::Listener, Invitation)> {
         let entry = &table.ranks()[0];
-        let in_table = (entry.host_ip()).or_else(|| entry.server_id()?.parse().ok());
+        let in_table = entry.host_ip().or_else(|| entry.server_id()?.parse().ok());
         let remedy = "name this host's address by `with_host_ip`";
         let address = match (self.host_ip, in_table) {
             (None, _) if table.server_count() == Some(1) => {
@@ -192,7 +205,7 @@ fn stranger() -> Error {
 /// `comm` must be live and prepared, with `device` selected.
 unsafe fn swap(
     device: Device,
-    comm: Handle,
+    comm: RawHandle,
     rank: usize,
     ours: &[u8],
     seconds: i32,
@@ -205,7 +218,9 @@ unsafe fn swap(
         arrayLength: (bytes.len() / DESCRIPTOR) as u32,
         array: bytes.as_mut_ptr().cast(),
     };
-    let (mut local, mut remote, mut count) = (list(&mut bytes), list(&mut inbox), 0);
+    let mut local = list(&mut bytes);
+    let mut remote = list(&mut inbox);
+    let mut count = 0;
     // SAFETY: a descriptor's alignment is 1. The peer, which HCCL admitted under this protocol's
     // name, sends no more than `inbox` holds.
     unsafe {

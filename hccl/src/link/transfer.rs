@@ -8,15 +8,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use acl::{Completion, Event};
+use acl::{Completion, Event, internal::prelude::*};
 
 use super::queue::{Queue, Ticket};
 use crate::Result;
 
 /// A transfer that is queued. Wait for it, poll it, or `.await` it on any executor.
 ///
-/// Success means that its data, and that of every earlier transfer on its link, has landed, and that
-/// the work which they waited for has succeeded.
+/// Success means that its data, and that of every earlier transfer on its link, has landed, and
+/// that the work which they waited for has succeeded.
 ///
 /// After an error **all of its destination is undefined**, and its link has failed. A deadline that
 /// passes is such an error: it runs from when the transfer was queued. Drop the link before you use
@@ -40,7 +40,7 @@ impl Transfer {
             ticket,
             queue: queue.clone(),
             start: Instant::now(),
-            timeout: queue.endpoint().timeout(),
+            timeout: queue.state().timeout(),
         }
     }
 
@@ -100,7 +100,7 @@ impl Future for Transfer {
 
 impl fmt::Debug for Transfer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Transfer"))
+        f.debug_struct("Transfer")
             .field("landed", &self.event().is_known_complete())
             .finish_non_exhaustive()
     }

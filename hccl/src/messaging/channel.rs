@@ -11,6 +11,7 @@ use super::{
     transport::{Id, Route, Tag},
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::prelude::*;
 
 /// A named, ordered, two-way stream of messages to one peer, from [`Endpoint::channel`].
 ///

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use crate::{Error, Result, link::LinkBuilder};
+use acl::internal::prelude::*;
 
 /// libhccd counts bytes in an `int`.
 const LARGEST_MESSAGE: usize = i32::MAX as usize;
 
-/// An [`Endpoint`](super::Endpoint)'s limits, deadlines and pools. The ranks need not agree on them.
+/// An [`Endpoint`](super::Endpoint)'s limits, deadlines and pools. The ranks need not agree on
+/// them.
 #[derive(Clone, Debug)]
 pub struct Config {
     timeout: Option<Duration>,

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use acl::Element;
+use acl::{Element, internal::prelude::*};
 
 use super::{
     Channel, ChannelEvent, Config, Failed, Message, Payload, Pool, Rejected, Request,
@@ -123,7 +123,8 @@ impl Endpoint {
     pub fn try_probe(&self, peer: usize, tag: u32) -> Result<Option<Message>> {
         let route = Route::new(peer, tag);
         let found = self.engine().block(Duration::ZERO, take_probed(route));
-        (found.map(|found| self.probed("try_probe", route, Some(found), Duration::ZERO)))
+        found
+            .map(|found| self.probed("try_probe", route, Some(found), Duration::ZERO))
             .transpose()
     }
 
@@ -137,7 +138,9 @@ impl Endpoint {
     /// [`probe`](Self::probe) on any executor. Cancelling it loses nothing.
     pub async fn probe_async(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Message> {
         let route = Route::new(peer, tag);
-        let found = (self.engine()).suspend(Topic::Arrival(route), timeout, take_probed(route));
+        let found = self
+            .engine()
+            .suspend(Topic::Arrival(route), timeout, take_probed(route));
         self.probed("probe", route, found.await, timeout)
     }
 
@@ -207,7 +210,9 @@ impl Endpoint {
     /// The oldest event of any of this endpoint's channels, if there is one. It does not block.
     pub fn try_next_event(&self) -> Result<Option<ChannelEvent>> {
         let event = self.engine().block(Duration::ZERO, next_event);
-        (event.transpose()).map_err(|error| self.context("next_event", error))
+        event
+            .transpose()
+            .map_err(|error| self.context("next_event", error))
     }
 
     /// Blocks until one of this endpoint's channels has an event.
@@ -228,7 +233,10 @@ impl Endpoint {
     /// [`recv`](Self::recv) began a message that no call took.
     #[doc(alias = "HcclFinalizeComm")]
     pub fn close(self) -> Result<()> {
-        (self.0.engine.linger_and_close()).map_err(|error| self.context("close", error))
+        self.0
+            .engine
+            .linger_and_close()
+            .map_err(|error| self.context("close", error))
     }
 
     fn start_send<B: Payload>(

@@ -20,8 +20,9 @@ use super::{
 };
 use crate::{
     Error, Result,
-    net::{Deadline, Pulse, lock, wake},
+    net::{Pulse, lock},
 };
+use acl::internal::{Deadline, prelude::*, wake};
 
 /// How often the endpoint's thread looks whether the others have stopped leading.
 const TICK: Duration = Duration::from_millis(2);
@@ -84,9 +85,10 @@ impl Engine {
             }
             let left = deadline.get_or_insert(Deadline::after(timeout)).remaining();
             inner.turns += 1;
-            inner = match inner.has_leader {
-                false => self.lead(inner, left),
-                true => self.follow(inner, left),
+            inner = if !inner.has_leader {
+                self.lead(inner, left)
+            } else {
+                self.follow(inner, left)
             };
         };
         self.release(inner);
@@ -220,9 +222,10 @@ impl Engine {
                 continue;
             }
             let timeout;
-            (inner.rest, timeout) = match others_lead {
-                true => (Rest::ForATick, TICK),
-                false => (Rest::UntilTheLeaderLeaves, Duration::MAX),
+            (inner.rest, timeout) = if others_lead {
+                (Rest::ForATick, TICK)
+            } else {
+                (Rest::UntilTheLeaderLeaves, Duration::MAX)
             };
             wait(&self.needed, inner, timeout).rest = Rest::Awake;
         }
@@ -332,9 +335,10 @@ impl Drop for Running {
         // A waker may drop the last handle, on the endpoint's own thread and while that leads.
         let is_other = |own: &mut JoinHandle<()>| own.thread().id() != thread::current().id();
         let thread = self.thread.take_if(is_other);
-        let linger = match thread.is_some() && !thread::panicking() {
-            true => self.linger,
-            false => Duration::ZERO,
+        let linger = if thread.is_some() && !thread::panicking() {
+            self.linger
+        } else {
+            Duration::ZERO
         };
         if let Err(error) = self.close(linger) {
             tracing::warn!("{error}");

@@ -7,6 +7,7 @@ use super::{
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::prelude::*;
 
 /// What a [`Channel`](super::Channel) has to report.
 #[doc(alias = "HcclEventType")]
@@ -168,7 +169,8 @@ impl State {
             }
             watch.triggers[kind as usize] = Trigger::Spent;
             watch.is_congested &= kind != EventKind::CongestionRelieved;
-            let (channel, peer) = (watch.id, route.peer);
+            let channel = watch.id;
+            let peer = route.peer;
             return Ok(Some(ChannelEvent {
                 channel,
                 peer,

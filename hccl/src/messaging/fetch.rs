@@ -114,7 +114,9 @@ impl State {
     /// Fails if closing would lose a message whose sender has been told, or may yet be told, that
     /// it arrived.
     pub(super) fn check_all_taken(&self) -> Result<()> {
-        let untaken = (self.slots.iter())
+        let untaken = self
+            .slots
+            .iter()
             .filter(|(_, slot)| slot.owner == Owner::Lane && !matches!(slot.outcome, Some(Err(_))));
         let Some((_, oldest)) = untaken.clone().min_by_key(|&(id, _)| id) else {
             return Ok(());

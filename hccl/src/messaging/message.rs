@@ -46,7 +46,8 @@ impl Message {
     #[doc(alias = "HcclImrecv")]
     pub fn recv<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
         let endpoint = self.endpoint.clone();
-        match (endpoint.engine())
+        match endpoint
+            .engine()
             .with(|state| state.recv(self.route, self.incoming, Box::new(buffer)))
         {
             Ok(id) => {
@@ -69,7 +70,9 @@ impl Deref for Message {
 impl Drop for Message {
     fn drop(&mut self) {
         if !self.is_received {
-            (self.endpoint.engine()).with(|state| state.discard(self.route, self.incoming));
+            self.endpoint
+                .engine()
+                .with(|state| state.discard(self.route, self.incoming));
         }
     }
 }

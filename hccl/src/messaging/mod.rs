@@ -28,9 +28,10 @@
 //! - **Events.** A named [`Channel`] has send credits, carries a value of the user's to each
 //!   [`Finished`], and reports through [`next_event`](Endpoint::next_event).
 //!
-//! Matching is exact, and in order for each peer and tag. A send finishes when the peer has received
-//! it, whatever its size and the transport. Every wait has a blocking, a polling and an async form.
-//! Neither a timeout nor dropping a future loses a message, so any future can be in a `select!`.
+//! Matching is exact, and in order for each peer and tag. A send finishes when the peer has
+//! received it, whatever its size and the transport. Every wait has a blocking, a polling and an
+//! async form. Neither a timeout nor dropping a future loses a message, so any future can be in a
+//! `select!`.
 
 mod backlog;
 mod channel;

@@ -2,7 +2,7 @@
 
 use std::{any::Any, fmt, sync::Arc};
 
-use acl::{DataType, Element, ElementOrDyn, SharedBuffer};
+use acl::{DataType, Element, ElementOrDyn, SharedBuffer, internal::prelude::*};
 
 use super::transport::{Id, Route, Tag};
 use crate::{Error, Result};
@@ -145,12 +145,13 @@ impl Envelope {
 
     /// Whether this message can be received into `buffer`.
     pub(super) fn check_fits(&self, buffer: &Self, route: Route) -> Result<()> {
-        match self.is_on_device == buffer.is_on_device
+        if self.is_on_device == buffer.is_on_device
             && self.data_type == buffer.data_type
             && self.byte_len <= buffer.byte_len
         {
-            true => Ok(()),
-            false => Err(self.misfit(route, format_args!("the buffer holds {buffer:?}"))),
+            Ok(())
+        } else {
+            Err(self.misfit(route, format_args!("the buffer holds {buffer:?}")))
         }
     }
 
@@ -217,7 +218,9 @@ impl Label {
                 "announced a message of {byte_len} bytes, above the limit of {max_message}"
             ));
         }
-        let data_type = (DataType::ALL.iter().copied())
+        let data_type = DataType::ALL
+            .iter()
+            .copied()
             .find(|data_type| data_type.to_c().0 == u32::from(self.data_type))
             .filter(|data_type| byte_len.is_multiple_of(data_type.size()))
             .ok_or_else(|| format!("announced {byte_len} bytes of type {}", self.data_type))?;

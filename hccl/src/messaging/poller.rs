@@ -14,6 +14,7 @@ use rustix::event::{
 use smallvec::SmallVec;
 
 use crate::{Error, Result, net};
+use acl::internal::prelude::*;
 
 const BELL: u64 = u64::MAX;
 const BATCH: usize = 32;

@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use acl::Element;
+use acl::{Element, internal::prelude::*};
 
 use super::transport::Registration;
 use crate::{Error, ErrorKind, Result, net::lock};
@@ -87,7 +87,7 @@ impl<T: Element> Pool<T> {
 
 impl<T: Element> fmt::Debug for Pool<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (f.debug_struct("Pool"))
+        f.debug_struct("Pool")
             .field("block_len", &self.0.block_len)
             .field("available", &self.available())
             .finish()

@@ -9,6 +9,7 @@ use super::{
     transport::Id,
 };
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// A send or a receive that has started. It owns its buffer, and hands it back at the end.
 ///
@@ -35,7 +36,10 @@ impl<B: Payload> Request<B> {
 
     /// The outcome, if there is one. It does not block.
     pub fn query(&mut self) -> Option<Result<B, Failed<B>>> {
-        let outcome = (self.endpoint.engine()).block(Duration::ZERO, attempt(self.id))?;
+        let outcome = self
+            .endpoint
+            .engine()
+            .block(Duration::ZERO, attempt(self.id))?;
         Some(self.end(Some(outcome), Duration::ZERO))
     }
 
@@ -48,7 +52,10 @@ impl<B: Payload> Request<B> {
     /// [`wait`](Self::wait) on any executor. Cancelling it loses nothing.
     pub async fn wait_async(&mut self, timeout: Duration) -> Result<B, Failed<B>> {
         let topic = Topic::Finished(self.id.unwrap_or_default());
-        let waiting = (self.endpoint.engine()).suspend(topic, timeout, attempt(self.id));
+        let waiting = self
+            .endpoint
+            .engine()
+            .suspend(topic, timeout, attempt(self.id));
         let outcome = waiting.await;
         self.end(outcome, timeout)
     }
@@ -95,7 +102,9 @@ impl Endpoint {
 impl<B> Drop for Request<B> {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            (self.endpoint.engine()).with(|state| state.hand_over(id, Owner::Nobody));
+            self.endpoint
+                .engine()
+                .with(|state| state.hand_over(id, Owner::Nobody));
         }
     }
 }
@@ -125,7 +134,8 @@ impl<B: Payload, U> Finished<B, U> {
         (envelope, outcome): (Envelope, Outcome),
         user: U,
     ) -> Self {
-        let (len, result) = (envelope.len(), endpoint.typed(outcome));
+        let len = envelope.len();
+        let result = endpoint.typed(outcome);
         Self { user, len, result }
     }
 }
@@ -159,14 +169,17 @@ impl<B: Payload, U> RequestSet<B, U> {
     ) -> Result<(), Rejected<(Request<B>, U)>> {
         let is_ours = Arc::ptr_eq(&request.endpoint.0, &self.endpoint.0);
         let Some(id) = request.id.take_if(|_| is_ours) else {
-            let error = match is_ours {
-                true => spent(),
-                false => Error::invalid("the request is of another endpoint than the set"),
+            let error = if is_ours {
+                spent()
+            } else {
+                Error::invalid("the request is of another endpoint than the set")
             };
             return Err(self.endpoint.rejected("push", error, (request, user)));
         };
         self.members.insert(id, user);
-        (self.endpoint.engine()).with(|state| state.hand_over(id, Owner::Set(self.id)));
+        self.endpoint
+            .engine()
+            .with(|state| state.hand_over(id, Owner::Set(self.id)));
         Ok(())
     }
 
@@ -192,14 +205,20 @@ impl<B: Payload, U> RequestSet<B, U> {
     pub fn wait_some(&mut self, timeout: Duration) -> Result<Vec<Finished<B, U>>> {
         let engine = self.endpoint.engine();
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
-        (engine.block(timeout, attempt)).ok_or_else(|| self.timed_out(timeout))
+        engine
+            .block(timeout, attempt)
+            .ok_or_else(|| self.timed_out(timeout))
     }
 
     /// [`wait_some`](Self::wait_some) on any executor. Cancelling it loses nothing.
     pub async fn wait_some_async(&mut self, timeout: Duration) -> Result<Vec<Finished<B, U>>> {
-        let (engine, topic) = (self.endpoint.engine(), Topic::Finished(self.id));
+        let engine = self.endpoint.engine();
+        let topic = Topic::Finished(self.id);
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
-        (engine.suspend(topic, timeout, attempt).await).ok_or_else(|| self.timed_out(timeout))
+        engine
+            .suspend(topic, timeout, attempt)
+            .await
+            .ok_or_else(|| self.timed_out(timeout))
     }
 
     fn timed_out(&self, timeout: Duration) -> Error {
@@ -234,7 +253,9 @@ impl<B, U> Drop for RequestSet<B, U> {
     fn drop(&mut self) {
         self.endpoint.engine().with(|state| {
             state.sets.remove(&self.id);
-            (self.members.keys()).for_each(|&id| state.hand_over(id, Owner::Nobody));
+            self.members
+                .keys()
+                .for_each(|&id| state.hand_over(id, Owner::Nobody));
         });
     }
 }

@@ -8,6 +8,7 @@ use super::{
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::prelude::*;
 
 /// What a send does while its route has no room.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +37,7 @@ impl State {
         }
         self.peers[route.peer].sends += 1;
         self.open_slot(envelope.id, route, envelope, true, Owner::Handle);
-        acl::testing::signal(envelope.sent());
+        acl::internal::trace_hooks::signal(envelope.sent());
         if self.full_lane(route).is_some() {
             let backlog = &mut self.lanes.entry(route).or_default().backlog;
             backlog.push(envelope.id, buffer, envelope.byte_len());

@@ -14,6 +14,7 @@ use super::{
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::prelude::*;
 
 /// Unfinished sends to one peer, on all tags. It bounds what a receiver has to remember.
 pub(super) const MAX_UNFINISHED: usize = 1 << 20;
@@ -135,9 +136,10 @@ impl State {
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
-        match self.is_closed {
-            true => Err(closed()),
-            false => Ok(()),
+        if self.is_closed {
+            Err(closed())
+        } else {
+            Ok(())
         }
     }
 
@@ -183,7 +185,7 @@ impl State {
             return Ok(None);
         };
         self.check_receivable(route, oldest)?;
-        acl::testing::awaited(oldest.envelope.sent());
+        acl::internal::trace_hooks::awaited(oldest.envelope.sent());
         Ok(Some(oldest))
     }
 
@@ -222,7 +224,8 @@ impl State {
         buffer: Held,
     ) -> Result<Id, (Error, Held)> {
         let Incoming { envelope, fetch } = incoming;
-        let checked = (self.check_receivable(route, incoming))
+        let checked = self
+            .check_receivable(route, incoming)
             .and_then(|()| self.transport.admit(route.peer, &buffer))
             .and_then(|()| envelope.check_fits(&Envelope::of(&*buffer, 0), route));
         if let Err(error) = checked {
@@ -248,10 +251,10 @@ impl State {
     ) {
         self.open_slot(id, route, envelope, false, owner);
         if envelope.is_on_device() {
-            acl::testing::awaited(envelope.sent());
+            acl::internal::trace_hooks::awaited(envelope.sent());
             self.touched.push(Topic::Nap);
         } else {
-            acl::testing::signal(envelope.taken());
+            acl::internal::trace_hooks::signal(envelope.taken());
         }
         self.transport.recv(id, route, envelope, buffer);
         self.absorb();
@@ -263,7 +266,7 @@ impl State {
                 self.take_over(fetch, Owner::Nobody, None);
             }
         } else if self.check_peer(route.peer).is_ok() {
-            acl::testing::signal(envelope.taken());
+            acl::internal::trace_hooks::signal(envelope.taken());
             self.transport.discard(route, envelope);
             self.absorb();
         }
@@ -275,7 +278,9 @@ impl State {
     }
 
     pub(super) fn is_finished(&self, id: Id) -> bool {
-        (self.slots.get(&id)).is_some_and(|slot| slot.outcome.is_some())
+        self.slots
+            .get(&id)
+            .is_some_and(|slot| slot.outcome.is_some())
     }
 
     /// Ends a request that has finished.
@@ -283,7 +288,7 @@ impl State {
         let outcome = self.slots.get_mut(&id)?.outcome.take()?;
         let envelope = self.slots.remove(&id)?.envelope;
         if outcome.is_ok() {
-            acl::testing::awaited(envelope.taken());
+            acl::internal::trace_hooks::awaited(envelope.taken());
         }
         Some((envelope, outcome))
     }
@@ -307,7 +312,8 @@ impl State {
     pub(super) fn set_outcome(&mut self, id: Id, outcome: Outcome) {
         if let Some(slot) = self.slots.get_mut(&id) {
             slot.outcome = Some(copy_to(slot.target.take(), outcome));
-            let (route, owner) = (slot.route, slot.owner);
+            let route = slot.route;
+            let owner = slot.owner;
             self.tell(id, route, owner);
         }
     }
@@ -341,10 +347,12 @@ impl State {
             let ahead = lane.describe_sends(slot.route);
             return format!("{ahead}, so there is no room for another");
         }
-        let (Route { peer, tag }, size) = (slot.route, slot.envelope.byte_len());
-        match slot.is_send {
-            true => format!("rank {peer} has not received the {size} bytes sent on {tag}"),
-            false => format!("the {size} bytes from rank {peer} on {tag} are still on their way"),
+        let Route { peer, tag } = slot.route;
+        let size = slot.envelope.byte_len();
+        if slot.is_send {
+            format!("rank {peer} has not received the {size} bytes sent on {tag}")
+        } else {
+            format!("the {size} bytes from rank {peer} on {tag} are still on their way")
         }
     }
 
@@ -434,9 +442,10 @@ impl State {
     }
 
     pub(super) fn nap(&self) -> Duration {
-        match self.is_closed {
-            true => Duration::from_millis(1),
-            false => self.transport.nap(),
+        if self.is_closed {
+            Duration::from_millis(1)
+        } else {
+            self.transport.nap()
         }
     }
 
@@ -475,15 +484,19 @@ impl State {
     }
 
     fn check_finished(&self) -> Result<()> {
-        let unfinished = (self.slots.iter())
+        let unfinished = self
+            .slots
+            .iter()
             .filter(|(_, slot)| slot.outcome.is_none() && slot.owner != Owner::Lane)
             .map(|(&id, _)| id);
-        let (count, oldest) = (unfinished.clone().count(), unfinished.min());
+        let count = unfinished.clone().count();
+        let oldest = unfinished.min();
         match (oldest, self.unreported.clone()) {
             (Some(id), _) => Err(Error::new(
-                match self.is_drained() {
-                    true => ErrorKind::Disconnected,
-                    false => ErrorKind::Timeout,
+                if self.is_drained() {
+                    ErrorKind::Disconnected
+                } else {
+                    ErrorKind::Timeout
                 },
                 format!(
                     "closed with {count} unfinished request(s): {}",

@@ -33,10 +33,13 @@ impl Notices {
 
 /// Rank 0 of 3, on a transport that does what `script` expects, and otherwise idles.
 fn scripted(script: impl FnOnce(&mut MockTransport, Notices)) -> (Endpoint, Notices) {
-    let (mut transport, notices) = (MockTransport::new(), Notices::default());
+    let mut transport = MockTransport::new();
+    let notices = Notices::default();
     script(&mut transport, notices.clone());
     let queue = notices.clone();
-    (transport.expect_next_notice()).returning(move || lock(&queue.0).pop_front());
+    transport
+        .expect_next_notice()
+        .returning(move || lock(&queue.0).pop_front());
     transport.expect_admit().returning(|_, _| Ok(()));
     transport
         .expect_nap()
@@ -144,7 +147,8 @@ fn the_transport_is_not_asked_about_a_lost_peer() -> Result<()> {
     for (peer, id) in [(1, 1), (1, 2), (1, 3), (2, 4)] {
         notices.arrive(Route::new(peer, 0), id);
     }
-    let (first, second) = (endpoint.probe(1, 0, LONG)?, endpoint.probe(1, 0, LONG)?);
+    let first = endpoint.probe(1, 0, LONG)?;
+    let second = endpoint.probe(1, 0, LONG)?;
     notices.push(Notice::Lost(1, broken()));
     let error = pollster::block_on(endpoint.probe_async(1, 9, LONG)).unwrap_err();
     assert_eq!(error.to_string(), "probe on rank 0: the cable is cut");

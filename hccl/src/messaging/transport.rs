@@ -92,7 +92,8 @@ pub(super) trait Transport: Send {
     /// Lets the send of a message that has arrived finish, without receiving it.
     fn discard(&mut self, route: Route, envelope: Envelope);
 
-    /// Prepares host memory that will hold many messages. It stays valid until the result is dropped.
+    /// Prepares host memory that will hold many messages. It stays valid until the result is
+    /// dropped.
     fn register(&mut self, address: usize, size: usize) -> Result<Registration>;
 
     /// Sends whatever was held back in the hope of company.

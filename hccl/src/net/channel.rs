@@ -6,11 +6,12 @@ use rustix::event::PollFlags;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Address, Deadline, Protocol, Secret, Socket,
+    Address, Protocol, Secret, Socket,
     frame::{self, Frame, Reader},
     handshake,
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::{Deadline, prelude::*};
 
 /// How long one address may hold up the others.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -86,7 +87,8 @@ impl Channel {
 
     /// Sends a message. After a timeout, part of it may be gone, so drop the channel.
     pub(crate) fn send(&self, message: &impl Serialize, deadline: Deadline) -> Result<()> {
-        (self.socket).write_all(&frame::encode(message, self.limit)?, deadline)
+        self.socket
+            .write_all(&frame::encode(message, self.limit)?, deadline)
     }
 
     /// Waits for the next message. A timeout loses nothing.

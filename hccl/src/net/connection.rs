@@ -12,18 +12,19 @@ use rustix::event::{PollFd, PollFlags};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Address, Channel, Deadline, Header, Pulse, Socket,
+    Address, Channel, Header, Pulse, Socket,
     frame::{self, Frame, Reader},
     lock,
     socket::poll,
-    wake,
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::{Deadline, prelude::*, wake};
 
 /// A connection that carries messages of type `M` both ways, and notices a dead or frozen peer.
 ///
 /// Every method takes `&self`. The first failure is final; messages that arrived before it can
-/// still be received. The socket stays open until [`hang_up`](Self::hang_up). Dropping closes the connection and never waits for the peer.
+/// still be received. The socket stays open until [`hang_up`](Self::hang_up). Dropping closes the
+/// connection and never waits for the peer.
 #[derive(Debug)]
 pub(crate) struct Connection<M> {
     shared: Arc<Shared<M>>,
@@ -63,8 +64,8 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// Starts the heartbeat. A peer that is silent for `patience` counts as dead.
     ///
     /// Both closures run on the connection's thread. `screen` says whether to queue a message, or
-    /// refuses it, which is the only bound on the queue. `on_failure` runs once, when the peer is lost or misbehaves, but not for a
-    /// connection that is dropped first.
+    /// refuses it, which is the only bound on the queue. `on_failure` runs once, when the peer is
+    /// lost or misbehaves, but not for a connection that is dropped first.
     pub(crate) fn start(
         channel: Channel,
         patience: Duration,
@@ -98,10 +99,10 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
                 on_failure(&error);
             }
         };
-        let thread = (thread::Builder::new()
+        let thread = thread::Builder::new()
             .name("hccl-heartbeat".into())
-            .spawn(serve))
-        .map_err(|error| Error::io("starting a connection's thread", error))?;
+            .spawn(serve)
+            .map_err(|error| Error::io("starting a connection's thread", error))?;
         let thread = Some(thread);
         Ok(Self { shared, thread })
     }
@@ -150,7 +151,9 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// The next message, or `None` if none has come by the deadline.
     pub(crate) fn recv(&self, deadline: Deadline) -> Result<Option<M>> {
         let idle = |inbox: &mut Inbox<M>| inbox.messages.is_empty() && inbox.failure.is_none();
-        let (mut inbox, _) = (self.shared.changed)
+        let (mut inbox, _) = self
+            .shared
+            .changed
             .wait_timeout_while(lock(&self.shared.inbox), deadline.remaining(), idle)
             .unwrap_or_else(PoisonError::into_inner);
         inbox.take().transpose()
@@ -253,7 +256,7 @@ impl<M> Shared<M> {
 
 impl<M> Drop for Connection<M> {
     fn drop(&mut self) {
-        (self.shared).fail(Error::new(
+        self.shared.fail(Error::new(
             ErrorKind::Poisoned,
             "the connection was dropped",
         ));

@@ -6,6 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::Socket;
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// What precedes each frame's body: its kind and its length, little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

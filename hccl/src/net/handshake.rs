@@ -13,8 +13,9 @@ use hmac::{Hmac, Mac};
 use rustix::event::PollFlags;
 use sha2::Sha256;
 
-use super::{Deadline, Secret, Socket};
+use super::{Secret, Socket};
 use crate::{Error, Result};
+use acl::internal::Deadline;
 
 /// What the two ends talk about. They must agree on the name and the version.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +102,9 @@ struct Proofs {
 impl Proofs {
     fn new(secret: &Secret, caller: &Hello, listener: &Hello) -> Self {
         let proof = |role: &str| {
-            (secret.mac().chain_update(role))
+            secret
+                .mac()
+                .chain_update(role)
                 .chain_update(bytemuck::bytes_of(caller))
                 .chain_update(bytemuck::bytes_of(listener))
         };
@@ -138,7 +141,10 @@ pub(super) fn call(
     while !socket.fill(&mut received, HELLO_LEN + PROOF_LEN)? {
         socket.wait(PollFlags::IN, deadline)?;
     }
-    (proofs.listener.verify_slice(&received[HELLO_LEN..])).map_err(|_| wrong_secret(socket))
+    proofs
+        .listener
+        .verify_slice(&received[HELLO_LEN..])
+        .map_err(|_| wrong_secret(socket))
 }
 
 /// The listener's side, which never blocks.

@@ -16,10 +16,10 @@ use rustix::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Address, Channel, Deadline, Protocol, Secret, Socket, frame::Frame, handshake::Answer,
-    socket::poll,
+    Address, Channel, Protocol, Secret, Socket, frame::Frame, handshake::Answer, socket::poll,
 };
 use crate::{Error, ErrorKind, Result};
+use acl::internal::{Deadline, prelude::*};
 
 /// Unfinished handshakes that are kept. One more evicts the oldest, whose caller tries again.
 const MAX_PENDING: usize = 128;

@@ -2,12 +2,12 @@
 //!
 //! A conversation has three steps.
 //!
-//! 1. **Meeting.** One side binds a [`Listener`] and the other calls [`connect`]. Both name the same
-//!    [`Protocol`] and prove the same [`Secret`] to each other. The caller then sends one message,
-//!    its *greeting*, and only now does [`Listener::accept`] return it. So a stray, silent or
-//!    oversized connection never reaches the code that accepts, and never delays a good one.
+//! 1. **Meeting.** One side binds a [`Listener`] and the other calls [`connect`]. Both name the
+//!    same [`Protocol`] and prove the same [`Secret`] to each other. The caller then sends one
+//!    message, its *greeting*, and only now does [`Listener::accept`] return it. So a stray, silent
+//!    or oversized connection never reaches the code that accepts, and never delays a good one.
 //! 2. **Set-up.** Each side holds a [`Channel`], which sends and receives any serde type, blocks up
-//!    to a [`Deadline`], and has no thread. The caller may wait here for as long as it takes the
+//!    to a deadline, and has no thread. The caller may wait here for as long as it takes the
 //!    other side to accept, so it should receive an answer before it goes on.
 //! 3. **Service.** Both sides turn their channel into a [`Connection`] at the same point of the
 //!    dialogue. Its thread sends heartbeats, queues incoming messages, and fails the connection
@@ -21,7 +21,6 @@
 
 mod channel;
 mod connection;
-mod deadline;
 mod frame;
 mod handshake;
 mod listener;
@@ -32,25 +31,15 @@ mod tests;
 
 pub(crate) use channel::{Channel, connect};
 pub(crate) use connection::Connection;
-pub(crate) use deadline::Deadline;
 pub(crate) use frame::{Header, Pulse};
 pub(crate) use handshake::Protocol;
 pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};
 
-use std::{
-    panic::{self, AssertUnwindSafe},
-    sync::{Mutex, MutexGuard, PoisonError},
-    task::Waker,
-};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Locks a mutex whose data stays consistent if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Wakes a future. Heartbeats and other futures depend on this thread, whatever one waker does.
-pub(crate) fn wake(waker: Waker) {
-    let _ = panic::catch_unwind(AssertUnwindSafe(|| waker.wake()));
 }

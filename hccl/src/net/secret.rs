@@ -6,6 +6,7 @@ use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 /// A secret that both ends of a connection must know, or the explicit decision to do without.
 ///
@@ -18,7 +19,8 @@ pub struct Secret(Option<Arc<[u8]>>);
 impl Secret {
     pub(crate) const VARIABLE: &str = "HCCL_RS_SECRET";
 
-    /// A secret of any length. White space at either end, such as a file's last newline, is ignored.
+    /// A secret of any length. White space at either end, such as a file's last newline, is
+    /// ignored.
     ///
     /// Fails if nothing else is left, which is usually a variable that was never set.
     pub fn new(secret: impl AsRef<[u8]>) -> Result<Self> {

@@ -17,8 +17,8 @@ use rustix::{
     },
 };
 
-use super::Deadline;
 use crate::{Error, ErrorKind, Result};
+use acl::internal::{Deadline, prelude::*};
 
 /// Where a listener is.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -223,6 +223,7 @@ impl AsFd for Socket {
 
 /// Sleeps until one of `fds` is ready, the time is up, or a signal arrives.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) {
-    // Every caller looks again in a loop that has its own deadline, so a failure is an early return.
+    // Every caller looks again in a loop that has its own deadline, so a failure is an early
+    // return.
     let _ = rustix::event::poll(fds, Timespec::try_from(timeout).ok().as_ref());
 }

@@ -9,6 +9,7 @@ use std::{
 
 use super::*;
 use crate::{ErrorKind, Result};
+use acl::internal::Deadline;
 
 const PROTOCOL: Protocol = Protocol {
     name: "test",

@@ -4,6 +4,7 @@ use std::{borrow::BorrowMut, collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{Pipeline, Windows, queue::Owner, require_device, window::Route};
 use crate::{Comm, Error, Result, Stream, link::Link};
+use acl::internal::prelude::*;
 
 /// The options of a [`Pipeline`]. It stands in for the kernel's `Init` and tilings.
 ///
@@ -82,12 +83,14 @@ impl Builder {
     /// Makes the pipeline, on a [`Comm`] or a `&mut Comm`. It contacts no peer.
     pub fn build<C: BorrowMut<Comm>>(self, comm: C) -> Result<Pipeline<C>> {
         let lent: &Comm = comm.borrow();
-        let core = (self.start(lent)).map_err(|e| lent.endpoint().blame(e.in_call("build")))?;
+        let core = self
+            .start(lent)
+            .map_err(|e| lent.state().tag_error(e.in_call("build")))?;
         Ok(Pipeline { core, comm })
     }
 
     fn start(mut self, comm: &Comm) -> Result<Owner> {
-        comm.endpoint().check()?;
+        comm.state().check()?;
         let size = comm.size();
         if let Some(step) = self.settings.step_size
             && !size.is_multiple_of(step)

@@ -9,6 +9,7 @@ use std::{
 
 use super::Pipeline;
 use crate::{Completion, Error, Result};
+use acl::internal::prelude::*;
 
 impl<C> Pipeline<C> {
     /// Blocks until all tasks have run, and gives the communicator back.
@@ -56,7 +57,9 @@ pub struct Finalizing<C>(Option<(Completion, Pipeline<C>)>);
 impl<C> Finalizing<C> {
     /// Whether all tasks have run. It does not block.
     pub fn query(&self) -> Result<bool> {
-        (self.0.as_ref()).map_or(Ok(true), |(completion, _)| completion.query())
+        self.0
+            .as_ref()
+            .map_or(Ok(true), |(completion, _)| completion.query())
     }
 
     /// Blocks until all tasks have run, up to the pipeline's deadline.

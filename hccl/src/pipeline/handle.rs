@@ -9,6 +9,7 @@ use super::{
     task::Task,
 };
 use crate::{ElementOrDyn, Error, Result, View, ViewMut};
+use acl::internal::prelude::*;
 
 /// A prepared task, of one of the [kinds](super::kind).
 ///
@@ -133,9 +134,15 @@ impl Handle<AllToAllVWrite> {
     /// The part of the in window that `source` wrote. Fails until a wait or a query has covered the
     /// task.
     pub fn output_from(&self, source: usize) -> Result<View<'_, u8>> {
-        let received = (self.kind.received.get()).filter(|_| self.task.state().delivered() > 0);
+        let received = self
+            .kind
+            .received
+            .get()
+            .filter(|_| self.task.state().delivered() > 0);
         let received = received.ok_or_else(|| early(&self.task, 0))?;
         require_rank(source, received.size())?;
-        (self.kind.window).slice(received.part(source).unwrap_or_default())
+        self.kind
+            .window
+            .slice(received.part(source).unwrap_or_default())
     }
 }

@@ -9,6 +9,7 @@ use super::{
     progress::Turns,
 };
 use crate::{ElementOrDyn, Error, Result, Stream, comm::Batch};
+use acl::internal::prelude::*;
 
 /// A turn as slices. In slice `k`, a rank sends to the `k`th after it, and receives from the `k`th
 /// before it. A step is `step_size` slices, and steps are counted through all turns.
@@ -41,9 +42,13 @@ impl Ring {
     }
 
     pub(super) fn plan<T: ElementOrDyn>(self, sides: &Sides<T>, index: usize) -> Result<Vec<Op>> {
-        let (to, from) = (self.step(index, true), self.step(index, false));
-        let (Sides { send, recv, .. }, turn) = (sides, to.turn());
-        let (mut ops, mut sends, mut recvs) = (Vec::new(), Vec::new(), Vec::new());
+        let to = self.step(index, true);
+        let from = self.step(index, false);
+        let Sides { send, recv, .. } = sides;
+        let turn = to.turn();
+        let mut ops = Vec::new();
+        let mut sends = Vec::new();
+        let mut recvs = Vec::new();
         for (to, from) in to.ranks().zip(from.ranks()) {
             if to == self.rank {
                 ops.push(Op::Copy(send.tile(turn, to)?, recv.tile(turn, from)?));
@@ -76,9 +81,12 @@ impl Step {
     pub fn ranks(self) -> impl ExactSizeIterator<Item = usize> {
         let Ring { rank, size, .. } = self.ring;
         let first = self.index * self.ring.step_size % size;
-        (first..first + self.ring.step_size).map(move |slice| match self.sends {
-            true => (rank + slice) % size,
-            false => (rank + size - slice) % size,
+        (first..first + self.ring.step_size).map(move |slice| {
+            if self.sends {
+                (rank + slice) % size
+            } else {
+                (rank + size - slice) % size
+            }
         })
     }
 }
@@ -130,7 +138,8 @@ impl<C> Pipeline<C> {
         handle: &Handle<AllToAllV<T>>,
         wait: impl Fn() -> Result<usize>,
     ) -> Result<impl Iterator<Item = Result<Step>>> {
-        let (ring, mut failed) = (self.ring(name, handle)?, false);
+        let ring = self.ring(name, handle)?;
+        let mut failed = false;
         Ok(iter::from_fn(move || {
             if failed || handle.task.state().waited == handle.turns() {
                 return None;

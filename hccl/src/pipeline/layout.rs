@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::{Dyn, ElementOrDyn, Error, Result, SharedBuffer, Splits};
+use acl::internal::prelude::*;
 
 /// Each commit of a task has two events of its own, and an A2 or A3 device has 65,536.
 const MAX_COMMITS: usize = 16_384;
@@ -54,7 +55,8 @@ impl Tiles {
     /// The first turn's tiles in a buffer with a block for each of `size` ranks.
     pub(super) fn blocks(self, size: usize) -> Result<Splits> {
         self.whole()?;
-        let (count, block) = (self.count, self.count.saturating_mul(self.repeat));
+        let count = self.count;
+        let block = self.count.saturating_mul(self.repeat);
         let stride = match self.stride {
             None => block,
             Some(0) => count,
@@ -105,7 +107,8 @@ impl<T: ElementOrDyn> Side<T> {
         // A part that is empty at the very last address is one whose place has overflowed.
         let ends = ends.filter(|part| !part.is_empty() || part.start == usize::MAX);
         let ends = ends.map(|part| part.start.saturating_add(part.len() * repeat));
-        let (len, needed) = (buffer.len(), ends.max().unwrap_or(0));
+        let len = buffer.len();
+        let needed = ends.max().unwrap_or(0);
         if len < needed {
             return Err(Error::invalid(format!(
                 "{name} holds {len} elements, but needs {needed} (to hold {repeat} turn(s) of {} \
@@ -179,11 +182,13 @@ pub(super) fn require_apart<T: ElementOrDyn>(
     b: &SharedBuffer<T>,
 ) -> Result<()> {
     let bytes = |x: &SharedBuffer<T>| (x.as_raw().addr(), x.as_raw().addr() + x.byte_len());
-    let (a, b) = (bytes(a), bytes(b));
-    match a.0.max(b.0) < a.1.min(b.1) {
-        false => Ok(()),
-        true => Err(Error::invalid(format!(
+    let a = bytes(a);
+    let b = bytes(b);
+    if a.0.max(b.0) >= a.1.min(b.1) {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "{names} overlap; use separate memory"
-        ))),
+        )))
     }
 }

@@ -1,9 +1,9 @@
 //! Overlapping compute with communication: prepare, commit and wait.
 //!
 //! This is the contract of Ascend's kernel-side HCCL client, offered to the host. A collective is
-//! *prepared* once, as a task of several *turns*. You *commit* a turn when its tile has been queued,
-//! and it runs on the pipeline's own stream while your stream computes the next. You *wait* for a
-//! turn before you read its result.
+//! *prepared* once, as a task of several *turns*. You *commit* a turn when its tile has been
+//! queued, and it runs on the pipeline's own stream while your stream computes the next. You *wait*
+//! for a turn before you read its result.
 //!
 //! ```
 //! use hccl::ReduceOp;
@@ -45,6 +45,7 @@ mod write;
 use std::{borrow::BorrowMut, fmt};
 
 use crate::{Comm, Device, Error, Result};
+use acl::internal::prelude::*;
 pub use builder::Builder;
 pub use finalize::Finalizing;
 pub use handle::Handle;
@@ -113,11 +114,16 @@ impl<C> Pipeline<C> {
         self.core.comm.device()
     }
 
-    /// Fails if the pipeline or one of its links has, or as [`Comm::check`] does. It does not block.
+    /// Fails if the pipeline or one of its links has, or as [`Comm::check`] does. It does not
+    /// block.
     pub fn check(&self) -> Result<()> {
         self.core.method("check", || {
             self.core.comm.check()?;
-            (self.core.settings.routes.values()).try_for_each(|route| route.check())
+            self.core
+                .settings
+                .routes
+                .values()
+                .try_for_each(|route| route.check())
         })
     }
 
@@ -139,21 +145,23 @@ impl<C> fmt::Debug for Pipeline<C> {
 
 /// Refuses `what`, which is on device `found`, unless that is the pipeline's `own`.
 fn require_device(what: &str, found: Device, own: Device) -> Result<()> {
-    match found == own {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
+    if found == own {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "{what} is of device {}; use one of the pipeline's device",
             found.logical_id()
-        ))),
+        )))
     }
 }
 
 fn require_rank(rank: usize, size: usize) -> Result<()> {
-    match rank < size {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
+    if rank < size {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "there is no rank {rank}; the group has ranks 0 to {}",
             size - 1
-        ))),
+        )))
     }
 }

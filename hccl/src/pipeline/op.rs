@@ -1,4 +1,5 @@
-//! The calls that make up a turn. They are worked out once, so that queueing them allocates nothing.
+//! The calls that make up a turn. They are worked out once, so that queueing them allocates
+//! nothing.
 
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use crate::{
     Comm, Dyn, Error, Event, ReduceOp, Result, SharedBuffer, Splits, Stream, comm::Batch,
     link::Extent,
 };
+use acl::internal::prelude::*;
 
 type Memory = SharedBuffer<Dyn>;
 

@@ -10,6 +10,7 @@ use super::{
     task::State,
 };
 use crate::{Dyn, ElementOrDyn, Error, ReduceOp, Result, SharedBuffer, Splits, comm::Kind};
+use acl::internal::prelude::*;
 
 /// Preparing queues nothing and contacts no peer. A buffer may be longer than the task needs, and
 /// what lies outside the tiles is never touched. In the formulas, `c` is the count, `S` the stride,
@@ -25,10 +26,12 @@ impl<C> Pipeline<C> {
         op: ReduceOp,
     ) -> Result<Handle<AllReduce<T>>> {
         self.prepare("all_reduce", || {
-            let (kind, first) = (Kind::AllReduce(op), unstrided(tiles)?);
+            let kind = Kind::AllReduce(op);
+            let first = unstrided(tiles)?;
             let sides = self.sides(kind, (send, first.clone()), (recv, first), tiles.repeat)?;
             let state = each_turn(tiles.repeat, |t| {
-                let (send, recv) = (sides.send.tile(t, 0)?, sides.recv.tile(t, 0)?);
+                let send = sides.send.tile(t, 0)?;
+                let recv = sides.recv.tile(t, 0)?;
                 Ok(vec![Op::AllReduce(send, recv, op)])
             })?;
             Ok((AllReduce(sides), state))
@@ -43,9 +46,12 @@ impl<C> Pipeline<C> {
         op: ReduceOp,
     ) -> Result<Handle<AllReduce<T>>> {
         self.prepare("all_reduce_in_place", || {
-            let (kind, first) = (Kind::AllReduce(op), unstrided(tiles)?);
+            let kind = Kind::AllReduce(op);
+            let first = unstrided(tiles)?;
             let side = || self.side(kind, "the buffer", (buffer, first.clone()), tiles.repeat);
-            let (send, recv, ring) = (side()?, side()?, None);
+            let send = side()?;
+            let recv = side()?;
+            let ring = None;
             let state = each_turn(tiles.repeat, |t| {
                 Ok(vec![Op::AllReduceInPlace(recv.tile(t, 0)?, op)])
             })?;
@@ -64,9 +70,11 @@ impl<C> Pipeline<C> {
         tiles: Tiles,
     ) -> Result<Handle<AllGather<T>>> {
         self.prepare("all_gather", || {
-            let (send, recv) = ((send, tiles.whole()?), (recv, tiles.blocks(self.size())?));
+            let send = (send, tiles.whole()?);
+            let recv = (recv, tiles.blocks(self.size())?);
             let sides = self.sides(Kind::Exchange, send, recv, tiles.repeat)?;
-            let (Sides { send, recv, .. }, skipped) = (&sides, self.skipped());
+            let Sides { send, recv, .. } = &sides;
+            let skipped = self.skipped();
             let packed = self.packed(recv, tiles, skipped.is_none())?;
             let state = each_turn(tiles.repeat, |t| {
                 let mut ops = vec![Op::AllGather(send.tile(t, 0)?, packed.buffer.clone())];
@@ -93,7 +101,8 @@ impl<C> Pipeline<C> {
         op: ReduceOp,
     ) -> Result<Handle<ReduceScatter<T>>> {
         self.prepare("reduce_scatter", || {
-            let (send, recv) = ((send, tiles.blocks(self.size())?), (recv, tiles.whole()?));
+            let send = (send, tiles.blocks(self.size())?);
+            let recv = (recv, tiles.whole()?);
             let sides = self.sides(Kind::AllReduce(op), send, recv, tiles.repeat)?;
             let Sides { send, recv, .. } = &sides;
             let packed = self.packed(send, tiles, true)?;
@@ -102,7 +111,8 @@ impl<C> Pipeline<C> {
                 for (rank, part) in packed.parts.iter().enumerate() {
                     ops.push(Op::Copy(send.tile(t, rank)?, part.clone()));
                 }
-                let (send, recv) = (packed.buffer.clone(), recv.tile(t, 0)?);
+                let send = packed.buffer.clone();
+                let recv = recv.tile(t, 0)?;
                 ops.push(Op::ReduceScatter(send, recv, op));
                 Ok(ops)
             })?;
@@ -120,7 +130,8 @@ impl<C> Pipeline<C> {
     ) -> Result<Handle<AllToAll<T>>> {
         self.prepare("all_to_all", || {
             let first = tiles.blocks(self.size())?;
-            let (send, recv) = ((send, first.clone()), (recv, first));
+            let send = (send, first.clone());
+            let recv = (recv, first);
             let sides = self.sides(Kind::Exchange, send, recv, tiles.repeat)?;
             let state = each_turn(tiles.repeat, |t| exchange(&sides, t, self.skipped()))?;
             Ok((AllToAll(sides), state))
@@ -144,14 +155,16 @@ impl<C> Pipeline<C> {
         repeat: usize,
     ) -> Result<Handle<AllToAllV<T>>> {
         self.prepare("all_to_all_v", || {
-            let (rank, size) = (self.rank(), self.size());
+            let rank = self.rank();
+            let size = self.size();
             let ring = self.core.settings.step_size.map(|step_size| Ring {
                 rank,
                 size,
                 step_size,
             });
             let commits = commits(repeat, ring.map_or(1, Ring::steps_per_turn))?;
-            let (sent, received) = (self.own_count(send_splits)?, self.own_count(recv_splits)?);
+            let sent = self.own_count(send_splits)?;
+            let received = self.own_count(recv_splits)?;
             if sent != received {
                 return Err(Error::invalid(format!(
                     "this rank sends itself {sent} elements, but receives {received} from itself; \
@@ -159,7 +172,8 @@ impl<C> Pipeline<C> {
                 )));
             }
             let kind = ring.map_or(Kind::Exchange, |_| Kind::Directed);
-            let (send, recv) = ((send, send_splits.clone()), (recv, recv_splits.clone()));
+            let send = (send, send_splits.clone());
+            let recv = (recv, recv_splits.clone());
             let mut sides = self.sides(kind, send, recv, repeat)?;
             sides.recv.require_disjoint()?;
             sides.ring = ring;
@@ -215,7 +229,8 @@ impl<C> Pipeline<C> {
         recv: (&SharedBuffer<T>, Splits),
         repeat: usize,
     ) -> Result<Sides<T>> {
-        let (sent, received) = (send.0.data_type(), recv.0.data_type());
+        let sent = send.0.data_type();
+        let received = recv.0.data_type();
         if sent != received {
             return Err(Error::invalid(format!(
                 "send holds {sent}, but recv holds {received}; they must be of one type"
@@ -240,12 +255,17 @@ impl<C> Pipeline<C> {
         tiles: Tiles,
         usable: bool,
     ) -> Result<Packed> {
-        let (count, len) = (tiles.count, tiles.count * self.size());
+        let count = tiles.count;
+        let len = tiles.count * self.size();
         if usable && side.buffer.len() == len {
-            let (buffer, parts) = (side.erased(), Vec::new());
+            let buffer = side.erased();
+            let parts = Vec::new();
             return Ok(Packed { buffer, parts });
         }
-        let buffer = (self.device().alloc_dyn(side.buffer.data_type(), len)?).into_shared();
+        let buffer = self
+            .device()
+            .alloc_dyn(side.buffer.data_type(), len)?
+            .into_shared();
         let part = |rank| buffer.share(rank * count..(rank + 1) * count);
         let parts = (0..self.size()).map(part).collect::<Result<_>>()?;
         Ok(Packed { buffer, parts })
@@ -277,7 +297,9 @@ fn exchange<T: ElementOrDyn>(
     turn: usize,
     skipped: Option<usize>,
 ) -> Result<Vec<Op>> {
-    let (sent, received) = (send.splits(turn, skipped)?, recv.splits(turn, skipped)?);
-    let (send, recv) = (send.erased(), recv.erased());
+    let sent = send.splits(turn, skipped)?;
+    let received = recv.splits(turn, skipped)?;
+    let send = send.erased();
+    let recv = recv.erased();
     Ok(vec![Op::AllToAllV(send, sent, recv, received)])
 }

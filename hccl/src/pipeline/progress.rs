@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Handle, Pipeline, queue::Owner, require_device, task::Task};
 use crate::{Completion, Error, Event, Result, Stream};
+use acl::internal::prelude::*;
 
 /// How many of a task's turns a call is for.
 #[derive(Clone, Copy)]
@@ -74,8 +75,8 @@ impl<C> Pipeline<C> {
 
     /// The task's next turn, as a future. The turn counts as waited for from this call on.
     ///
-    /// If the future is dropped before it has given its outcome or its event, as in a `select!`, the
-    /// turn no longer counts, and the next wait is for it again.
+    /// If the future is dropped before it has given its outcome or its event, as in a `select!`,
+    /// the turn no longer counts, and the next wait is for it again.
     pub fn wait_async<K>(&self, handle: &Handle<K>) -> Result<Completion> {
         let core = &self.core;
         let task = &handle.task;
@@ -132,11 +133,12 @@ impl<C> Pipeline<C> {
 
 impl Owner {
     pub(super) fn require_own(&self, task: &Task) -> Result<()> {
-        match self.owns(task) {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
+        if self.owns(task) {
+            Ok(())
+        } else {
+            Err(Error::invalid(format!(
                 "{task} is another pipeline's; use the one that prepared it"
-            ))),
+            )))
         }
     }
 

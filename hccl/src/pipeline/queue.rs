@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use acl::internal::quietly;
+use acl::internal::{prelude::*, quietly};
 use smallvec::SmallVec;
 
 use super::{
@@ -59,13 +59,13 @@ impl Core {
         body: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
         let outcome = self.check().and_then(|()| body());
-        outcome.map_err(|error| self.comm.endpoint().blame(error.in_call(name)))
+        outcome.map_err(|error| self.comm.state().tag_error(error.in_call(name)))
     }
 
     fn check(&self) -> Result<()> {
         match self.failure.get() {
             Some(cause) => Err(cause.poisons("the pipeline")),
-            None => self.comm.endpoint().check(),
+            None => self.comm.state().check(),
         }
     }
 
@@ -96,11 +96,15 @@ impl Core {
         let theirs = leader.pipeline.upgrade();
         let mut outcome = Ok(());
         self.advance(|queue| {
-            let (id, mut state) = (queue.gates, leader.state());
+            let id = queue.gates;
+            let mut state = leader.state();
             let end = state.end().cloned();
             if end.is_none() {
                 // A pipeline is marked as failed before it tells its tasks' followers.
-                if (theirs.as_ref()).is_none_or(|core| core.failure.get().is_some()) {
+                if theirs
+                    .as_ref()
+                    .is_none_or(|core| core.failure.get().is_some())
+                {
                     outcome = Err(Error::invalid(format!(
                         "{leader} will never finish, since its pipeline has ended; follow a task \
                          of a live one"
@@ -122,9 +126,12 @@ impl Core {
     }
 
     fn advance(&self, change: impl FnOnce(&mut Queue)) -> Result<()> {
-        let (mut news, mut queue) = (News::new(), lock(&self.queue));
+        let mut news = News::new();
+        let mut queue = lock(&self.queue);
         change(&mut queue);
-        let outcome = (self.check()).and_then(|()| self.drain(&mut queue.entries, &mut news));
+        let outcome = self
+            .check()
+            .and_then(|()| self.drain(&mut queue.entries, &mut news));
         drop(queue);
         for (follower, gate, end) in news {
             quietly(|| tell(&follower, gate, end));
@@ -165,7 +172,7 @@ impl Core {
                 (state.committed > 0, std::mem::take(&mut state.followers))
             };
             if begun && !ranks_agree {
-                self.comm.endpoint().poison(cause);
+                self.comm.state().poison(cause);
             }
             for (follower, gate) in followers {
                 let cause = cause.poisons("a pipeline that this one follows");
@@ -177,7 +184,10 @@ impl Core {
     /// Why the queue stands still, if a task is in it.
     pub(super) fn obstacle(&self) -> Option<Error> {
         let queue = lock(&self.queue);
-        (queue.entries.iter()).find(|entry| matches!(entry, Entry::Task(_)))?;
+        queue
+            .entries
+            .iter()
+            .find(|entry| matches!(entry, Entry::Task(_)))?;
         Some(match queue.entries.front()? {
             Entry::Task(task) => Error::invalid(format!(
                 "only {} of the {} turns of {task} are committed; commit the rest first",

@@ -7,7 +7,7 @@ use std::{
     sync::{Mutex, MutexGuard, Weak},
 };
 
-use acl::internal::Cancel;
+use acl::internal::{OnCancel, prelude::*};
 
 use super::{op::Op, queue::Core};
 use crate::{Comm, Device, Error, ErrorKind, Event, Result, Stream, net::lock};
@@ -60,13 +60,13 @@ impl Task {
         lock(&self.state)
     }
 
-    /// Names `turn` of the current run, for [`Cancel`].
+    /// Names `turn` of the current run, for [`OnCancel`].
     pub(super) fn token(&self, turn: usize) -> u64 {
         self.state().restarts * self.turns as u64 + turn as u64
     }
 }
 
-impl Cancel for Task {
+impl OnCancel for Task {
     /// Takes back the wait, unless one for a later turn covers it.
     fn cancel(&self, token: u64) {
         let turns = self.turns as u64;
@@ -149,7 +149,9 @@ impl State {
             if let Some(ready) = turn.ready.as_ref().filter(|_| turn.gated) {
                 stream.wait_event(ready)?;
             }
-            (turn.ops.iter_mut()).try_for_each(|op| op.queue(comm, stream))?;
+            turn.ops
+                .iter_mut()
+                .try_for_each(|op| op.queue(comm, stream))?;
             record(stream, &mut turn.done)?;
             self.queued += 1;
         }
@@ -169,8 +171,8 @@ impl State {
     pub(super) fn restart(&mut self, task: &Task) -> Result<()> {
         if self.delivered() < self.len() {
             return Err(Error::invalid(format!(
-                "only {} of the {} turns of {task} have been waited for, and the rest may still use \
-                 its buffers; commit them, and call `wait_all` first",
+                "only {} of the {} turns of {task} have been waited for, and the rest may still \
+                 use its buffers; commit them, and call `wait_all` first",
                 self.delivered(),
                 self.len()
             )));

@@ -7,6 +7,7 @@ use crate::{
     Comm, Error, ErrorKind, Event, Result, SharedBuffer, Stream,
     link::{Extent, Link, LinkBuilder, Region, RemoteRegion},
 };
+use acl::internal::prelude::*;
 
 const IN: &str = "pipeline window in";
 const OUT: &str = "pipeline window out";
@@ -32,7 +33,8 @@ impl Windows {
             let mut window = stream.device().alloc_aligned(byte_len)?;
             stream.fill_bytes(&mut window, 0).map(|()| window)
         };
-        let (inbound, outbound) = (window()?, window()?);
+        let inbound = window()?;
+        let outbound = window()?;
         stream.synchronize()?;
         Ok(Self { inbound, outbound })
     }

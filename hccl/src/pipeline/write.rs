@@ -20,6 +20,7 @@ use crate::{
     comm::{Batch, Kind},
     link::Extent,
 };
+use acl::internal::prelude::*;
 
 /// One copy of a [`batch_write`](Pipeline::batch_write).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,12 +78,12 @@ impl<C> Pipeline<C> {
             let windows = self.windows()?.clone();
             require_queue(queue, self.queue_count().max(1))?;
             for (index, write) in writes.iter().enumerate() {
-                (require_rank(write.rank, self.size()))
+                require_rank(write.rank, self.size())
                     .and_then(|()| require_within("out", &write.source, &windows))
                     .and_then(|()| require_within("in", &write.target(), &windows))
                     .map_err(|error| error.with_hint(format!("this is write {index}")))?;
             }
-            require_disjoint((writes.iter()).map(|w| (w.rank, w.target(), self.rank())))?;
+            require_disjoint(writes.iter().map(|w| (w.rank, w.target(), self.rank())))?;
             let state = if self.core.settings.routes.is_empty() {
                 self.core.comm.check_type(Kind::Directed, DataType::U8)?;
                 let writes = writes.to_vec();
@@ -95,7 +96,9 @@ impl<C> Pipeline<C> {
                 }
                 State::new([self.one_sided(&windows, writes)])?
             };
-            (self.core.used_queues).fetch_or(self.queue_count() > 0, Ordering::Relaxed);
+            self.core
+                .used_queues
+                .fetch_or(self.queue_count() > 0, Ordering::Relaxed);
             Ok(state)
         })
     }
@@ -106,7 +109,8 @@ impl<C> Pipeline<C> {
     /// queued for it. It needs [queues](super::Builder::with_queues).
     #[doc(alias = "QueueBarrier")]
     pub fn queue_barrier(&self, queue: usize) -> Result<()> {
-        (self.core).method("queue_barrier", || require_queue(queue, self.queue_count()))
+        self.core
+            .method("queue_barrier", || require_queue(queue, self.queue_count()))
     }
 
     /// Prepares and commits a turn that ends once every rank has come this far: its earlier tasks
@@ -141,8 +145,10 @@ impl<C> Pipeline<C> {
                 require_within("in", &target, &windows)?;
                 row.push(len);
             }
-            let (window, received) = (windows.inbound().clone(), Arc::new(OnceLock::new()));
-            let (sent, agreed) = (send.splits(0, None)?, received.clone());
+            let window = windows.inbound().clone();
+            let received = Arc::new(OnceLock::new());
+            let sent = send.splits(0, None)?;
+            let agreed = received.clone();
             let state = State::agreed(Box::new(move |comm, stream| {
                 let rows = swap_rows(comm, stream, &windows, row)?;
                 let part = |row: &[usize], to: usize| row[0]..row[0] + row[1 + to];
@@ -150,7 +156,8 @@ impl<C> Pipeline<C> {
                     (0..comm.size()).map(move |to| (to, part(row, to), from))
                 }))?;
                 let parts = Splits::from_ranges(rows.iter().map(|row| part(row, comm.rank())))?;
-                let (window, parts) = (windows.inbound().clone(), agreed.get_or_init(|| parts));
+                let window = windows.inbound().clone();
+                let parts = agreed.get_or_init(|| parts);
                 let exchange = Op::AllToAllV(send.erased(), sent, window.into_dyn(), parts.clone());
                 Ok(vec![exchange])
             }));
@@ -175,12 +182,14 @@ impl<C> Pipeline<C> {
     }
 
     fn one_sided(&self, windows: &Windows, writes: &[Write]) -> Result<Vec<Op>> {
-        let (mut ops, mut extents) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut ops = Vec::new();
+        let mut extents = BTreeMap::<_, Vec<_>>::new();
         for write in writes {
             let extent = Extent::new(write.source.start, write.offset, write.source.len());
-            match write.rank == self.rank() {
-                true => ops.push(write.local_copy(windows)?),
-                false => extents.entry(write.rank).or_default().push(extent),
+            if write.rank == self.rank() {
+                ops.push(write.local_copy(windows)?)
+            } else {
+                extents.entry(write.rank).or_default().push(extent)
             }
         }
         let mut puts = Puts::default();
@@ -212,16 +221,19 @@ fn swap_writes(
     row.resize(3 * longest, 0);
     let rows = swap_rows(comm, stream, windows, row)?;
     let all = rows.iter().enumerate().flat_map(|(from, row)| {
-        (row.chunks(3)).map(move |write| (write[0], write[1]..write[1] + write[2], from))
+        row.chunks(3)
+            .map(move |write| (write[0], write[1]..write[1] + write[2], from))
     });
     require_disjoint(all.clone())?;
 
     let [from, to] = [windows.outbound(), windows.inbound()].map(|w| w.clone().into_dyn());
-    let (mut ops, mut sends) = (Vec::new(), Vec::new());
+    let mut ops = Vec::new();
+    let mut sends = Vec::new();
     for write in writes {
-        match write.rank == comm.rank() {
-            true => ops.push(write.local_copy(windows)?),
-            false => sends.push((write.source.clone(), write.rank)),
+        if write.rank == comm.rank() {
+            ops.push(write.local_copy(windows)?)
+        } else {
+            sends.push((write.source.clone(), write.rank))
         }
     }
     let recvs = all
@@ -251,21 +263,23 @@ fn swap_rows(
 }
 
 fn require_queue(queue: usize, count: usize) -> Result<()> {
-    match queue < count {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
+    if queue < count {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "there is no queue {queue}, as the pipeline has {count}; build it `with_queues`"
-        ))),
+        )))
     }
 }
 
 fn require_within(window: &str, bytes: &Range<usize>, windows: &Windows) -> Result<()> {
-    match bytes.start <= bytes.end && bytes.end <= windows.byte_len() {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
+    if bytes.start <= bytes.end && bytes.end <= windows.byte_len() {
+        Ok(())
+    } else {
+        Err(Error::invalid(format!(
             "the bytes {bytes:?} do not lie within the {window} window of {}",
             windows.byte_len()
-        ))),
+        )))
     }
 }
 
@@ -274,7 +288,8 @@ fn require_disjoint(writes: impl Iterator<Item = (usize, Range<usize>, usize)>) 
     let mut writes: Vec<_> = writes.filter(|(_, bytes, _)| !bytes.is_empty()).collect();
     writes.sort_unstable_by_key(|(to, bytes, from)| (*to, bytes.start, *from));
     for pair in writes.windows(2) {
-        let ((to, first, a), (next_to, second, b)) = (&pair[0], &pair[1]);
+        let (to, first, a) = &pair[0];
+        let (next_to, second, b) = &pair[1];
         if to == next_to && second.start < first.end {
             return Err(Error::invalid(format!(
                 "in rank {to}'s window, the bytes {first:?} from rank {a} overlap the bytes \

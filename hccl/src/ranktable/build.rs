@@ -94,7 +94,9 @@ fn rank(entry: &Entry) -> Value {
 }
 
 fn level(level: &Level) -> Value {
-    let addresses = (level.addresses.iter())
+    let addresses = level
+        .addresses
+        .iter()
         .map(|at| json!({ "addr_type": at.kind, "addr": at.address, "ports": at.ports }));
     json!({
         "net_layer": level.layer,

@@ -113,7 +113,8 @@ impl Entry {
         self
     }
 
-    /// Sets the port on which HCCL listens on the card. Ranks that share a card each need their own.
+    /// Sets the port on which HCCL listens on the card. Ranks that share a card each need their
+    /// own.
     pub fn with_device_port(mut self, port: u16) -> Self {
         self.device_port = Some(port);
         self

@@ -34,7 +34,8 @@ use std::{
 
 use serde_json::Value;
 
-use crate::{Error, ErrorKind, Result, net::Deadline};
+use crate::{Error, ErrorKind, Result};
+use acl::internal::{Deadline, prelude::*};
 pub use entry::{Entry, Level};
 use object::Object;
 
@@ -222,9 +223,10 @@ impl RankTable {
         let document = serde_json::from_slice(bytes).map_err(|error| Failure {
             may_pass: error.is_eof(),
             error: Error::invalid(format!("{name} is not JSON: {error}")).with_hint(
-                match error.is_eof() {
-                    true => "it is empty or cut short",
-                    false => "save it as UTF-8, with no comments and no trailing commas",
+                if error.is_eof() {
+                    "it is empty or cut short"
+                } else {
+                    "save it as UTF-8, with no comments and no trailing commas"
                 },
             ),
         })?;

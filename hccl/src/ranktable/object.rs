@@ -5,6 +5,7 @@ use std::{fmt::Display, net::IpAddr, ops::RangeInclusive};
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
+use acl::internal::prelude::*;
 
 pub(super) struct Object<'a> {
     fields: &'a mut Map<String, Value>,
@@ -82,7 +83,8 @@ impl<'a> Object<'a> {
 
     /// A string that must be there.
     pub(super) fn id(&mut self, field: &str, max_len: usize) -> Result<String> {
-        (self.text(field)?.filter(|id| id.len() <= max_len))
+        self.text(field)?
+            .filter(|id| id.len() <= max_len)
             .ok_or_else(|| self.wrong(field, format!("a name of 1 to {max_len} bytes")))
     }
 
@@ -94,9 +96,10 @@ impl<'a> Object<'a> {
             let (low, high) = range.into_inner();
             return Err(self.wrong(field, format!("a whole number from {low} to {high}")));
         };
-        match self.bare_numbers {
-            true => self.set(field, number),
-            false => self.set(field, number.to_string()),
+        if self.bare_numbers {
+            self.set(field, number)
+        } else {
+            self.set(field, number.to_string())
         }
         Ok(number)
     }

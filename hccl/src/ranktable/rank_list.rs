@@ -89,8 +89,9 @@ fn read_address(address: &mut Object<'_>) -> Result<()> {
         port.as_str()
             .is_some_and(|port| (1..=32).contains(&port.len()))
     };
-    match address.list("ports", 1..=16)?.iter().all(is_port) {
-        true => Ok(()),
-        false => Err(address.wrong("ports", "a list of strings such as \"0/1\"")),
+    if address.list("ports", 1..=16)?.iter().all(is_port) {
+        Ok(())
+    } else {
+        Err(address.wrong("ports", "a list of strings such as \"0/1\""))
     }
 }

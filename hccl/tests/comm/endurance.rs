@@ -8,11 +8,9 @@ use proptest::{
     test_runner::{RngAlgorithm, TestRng},
 };
 use rustix::process::{Signal, getpid, kill_process};
+use test_support::{process, process::TestProcess};
 
-use crate::{
-    process::{self, Actor},
-    triangle,
-};
+use crate::triangle;
 
 const RANKS: usize = 3;
 const PHASES: [&str; 3] = ["init", "collectives", "teardown"];
@@ -29,10 +27,12 @@ pub fn entries(folder: impl AsRef<Path>) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
-/// One rank's life. Its role is its rank, the phase in which it dies, and the microseconds until then.
+/// One rank's life. Its role is its rank, the phase in which it dies, and the microseconds until
+/// then.
 fn mortal_rank(role: &str) -> Result<()> {
     let words: Vec<_> = role.split(' ').collect();
-    let (rank, delay) = (words[0].parse().unwrap(), words[2].parse().unwrap());
+    let rank = words[0].parse().unwrap();
+    let delay = words[2].parse().unwrap();
     let enter = |phase: &str| {
         (words[1] == phase).then(|| {
             thread::spawn(move || {
@@ -43,13 +43,13 @@ fn mortal_rank(role: &str) -> Result<()> {
     };
     let stream = Device::new(rank)?.new_stream()?;
     match rank {
-        0 => process::report(process::encode(&RootInfo::new(stream.device())?)),
+        0 => process::report(crate::root_info::encode(&RootInfo::new(stream.device())?)),
         _ => process::report("ready"),
     }
-    let root = process::order().unwrap();
+    let root = process::next_line().unwrap();
     enter("init");
     // Nothing tells a group of a rank that died before it came, so that takes the deadline.
-    let comm = process::join(
+    let comm = crate::root_info::join(
         &root,
         rank,
         RANKS,
@@ -71,13 +71,12 @@ fn a_kill_at_any_moment_harms_no_survivor_and_leaves_nothing() {
     if let Some(role) = process::role() {
         return process::report(format!("{:?}", mortal_rank(&role)));
     }
-    let (mut random, folder) = (
-        TestRng::deterministic_rng(RngAlgorithm::ChaCha),
-        tempfile::tempdir().unwrap(),
-    );
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let folder = tempfile::tempdir().unwrap();
     let mut told = 0;
     for round in 0..length(9, 200) {
-        let (victim, phase) = (random.random_range(0..RANKS), PHASES[round % PHASES.len()]);
+        let victim = random.random_range(0..RANKS);
+        let phase = PHASES[round % PHASES.len()];
         let scale = random.random_range(7..12);
         let delay = random.random_range(0..1u64 << scale);
         let start = |rank| {
@@ -85,18 +84,18 @@ fn a_kill_at_any_moment_harms_no_survivor_and_leaves_nothing() {
                 "{rank} {} {delay}",
                 if rank == victim { phase } else { "never" }
             );
-            Actor::start(&role, &[("TMPDIR", folder.path().to_str().unwrap())])
+            TestProcess::start(&role, &[("TMPDIR", folder.path().to_str().unwrap())])
         };
         let mut ranks: Vec<_> = (0..RANKS).map(start).collect();
         let root = ranks
             .iter_mut()
-            .map(Actor::hear)
+            .map(TestProcess::next_report)
             .collect::<Vec<_>>()
             .remove(0);
-        ranks.iter_mut().for_each(|rank| rank.tell(&root));
+        ranks.iter_mut().for_each(|rank| rank.send_line(&root));
         let _victim = ranks.remove(victim);
         for mut survivor in ranks {
-            let outcome = survivor.hear();
+            let outcome = survivor.next_report();
             let waited_in_vain = outcome.starts_with("Err(Timeout") && outcome.contains("aclrt");
             assert!(
                 !waited_in_vain,
@@ -164,7 +163,8 @@ fn fresh_buffers_that_wait_only_on_events_leave_usage_flat() {
             let stream = comm.device().new_stream()?;
             let run = |operations| {
                 (0..operations).try_for_each(|_| {
-                    let (x, mut y) = (stream.zeros::<f32>(256)?, comm.device().alloc(256)?);
+                    let x = stream.zeros::<f32>(256)?;
+                    let mut y = comm.device().alloc(256)?;
                     comm.all_reduce(&stream, &x, &mut y, Sum)?;
                     stream.record()?.synchronize()
                 })

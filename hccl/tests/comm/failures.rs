@@ -7,12 +7,10 @@ use hccl::{
     Runtime, Stream,
 };
 use rustix::process::Signal;
+use test_support::{assert_fails, assert_mentions, process, process::TestProcess};
 
 use crate::{
-    fails,
     groups::{table_of, threads},
-    mentions,
-    process::{self, Actor},
     triangle,
 };
 
@@ -40,7 +38,8 @@ fn current_device() -> Option<i32> {
 fn a_pool_thread_works_on_the_buffers_device() {
     process::alone(&[], || {
         let stream = Device::new(3)?.new_stream()?;
-        let (x, mut y) = (stream.upload(&[3u8; 9])?, stream.zeros::<u8>(9)?);
+        let x = stream.upload(&[3u8; 9])?;
+        let mut y = stream.zeros::<u8>(9)?;
         let copy = move || {
             assert_eq!(current_device(), None);
             stream.copy(&x, &mut y)?;
@@ -62,18 +61,19 @@ fn a_pool_thread_works_on_the_buffers_device() {
 
 /// Joins as rank 1 of 2, says so, and then does nothing.
 fn idle_peer() {
-    let _comm = process::join(&process::order().unwrap(), 1, 2, &Config::new()).unwrap();
+    let _comm =
+        crate::root_info::join(&process::next_line().unwrap(), 1, 2, &Config::new()).unwrap();
     process::report("joined");
-    process::order();
+    process::next_line();
 }
 
 /// Rank 0 of 2, and its [`idle_peer`].
-fn pair_with_idle_peer() -> Result<(Comm, Actor)> {
-    let mut peer = Actor::start("peer", &[]);
-    let root = process::encode(&RootInfo::new(Device::new(0)?)?);
-    peer.tell(&root);
-    let comm = process::join(&root, 0, 2, &Config::new())?;
-    peer.hear();
+fn pair_with_idle_peer() -> Result<(Comm, TestProcess)> {
+    let mut peer = TestProcess::start("peer", &[]);
+    let root = crate::root_info::encode(&RootInfo::new(Device::new(0)?)?);
+    peer.send_line(&root);
+    let comm = crate::root_info::join(&root, 0, 2, &Config::new())?;
+    peer.next_report();
     Ok((comm, peer))
 }
 
@@ -90,14 +90,14 @@ fn a_survivor_is_told_of_a_dead_rank_and_forms_a_new_group() {
         let (comm, peer) = pair_with_idle_peer()?;
         let stream = comm.device().new_stream()?;
         peer.signal(Signal::KILL);
-        fails(triangle(&comm, &stream), Disconnected, &["rank 1"]);
+        assert_fails(triangle(&comm, &stream), Disconnected, &["rank 1"]);
         let other = comm.device().new_stream()?;
-        fails(
+        assert_fails(
             comm.barrier(&other),
             Poisoned,
             &["make a new one", "rank 1"],
         );
-        fails(comm.check(), Poisoned, &["rank 1"]);
+        assert_fails(comm.check(), Poisoned, &["rank 1"]);
         (0..2).try_for_each(|_| comm.abort())?;
         drop((comm, stream));
 
@@ -116,15 +116,16 @@ fn a_frozen_rank_is_named_at_the_deadline() {
     survives(|| {
         let (comm, peer) = pair_with_idle_peer()?;
         peer.signal(Signal::STOP);
-        let (stream, other) = (comm.device().new_stream()?, comm.device().new_stream()?);
+        let stream = comm.device().new_stream()?;
+        let other = comm.device().new_stream()?;
         stream.set_timeout(Duration::from_millis(200));
-        fails(
+        assert_fails(
             triangle(&comm, &stream),
             Timeout,
             &["rank 1", "AllReduce", "200ms"],
         );
-        fails(comm.barrier(&other), Poisoned, &["200ms"]);
-        fails(comm.close(), Poisoned, &["200ms"]);
+        assert_fails(comm.barrier(&other), Poisoned, &["200ms"]);
+        assert_fails(comm.close(), Poisoned, &["200ms"]);
         Ok(())
     });
 }
@@ -138,7 +139,7 @@ fn an_abort_ends_the_wait_for_a_silent_peer() -> Result<()> {
         0 => stream.synchronize(),
         _ => comms[0].abort(),
     });
-    fails(outcomes[0].clone(), Poisoned, &["aborted"]);
+    assert_fails(outcomes[0].clone(), Poisoned, &["aborted"]);
     outcomes[1].clone()
 }
 
@@ -169,7 +170,7 @@ fn ranks_that_disagree_on_the_count_both_learn_both_counts() {
         comm.all_reduce_in_place(stream, &mut x, Sum)
     });
     for error in errors {
-        mentions(&error, &["rank 0", "rank 1", "1024", "1000"]);
+        assert_mentions(&error, &["rank 0", "rank 1", "1024", "1000"]);
         assert!(error.code().is_some() && error.vendor_message().is_some());
     }
 }
@@ -199,7 +200,9 @@ fn ranks_that_disagree_on_the_type_op_or_root_learn_both_calls() {
             let (data_type, op, root) = [(F32, Sum, 0), second][comm.rank()];
             comm.reduce_in_place(stream, &mut stream.zeros_dyn(data_type, 8)?, op, root)
         });
-        errors.iter().for_each(|error| mentions(error, &parts));
+        errors
+            .iter()
+            .for_each(|error| assert_mentions(error, &parts));
     }
 }
 
@@ -214,19 +217,20 @@ fn a_skipped_step_is_reported_with_its_sequence_number() {
         comm.reduce_scatter_in_place(stream, &mut x, Sum)
     });
     for error in errors {
-        mentions(&error, &["17", "AllReduce", "ReduceScatter"]);
+        assert_mentions(&error, &["17", "AllReduce", "ReduceScatter"]);
     }
 }
 
 #[test]
 fn two_ranks_that_both_send_first_get_the_cycle() {
     let errors = errors(|comm, stream| {
-        let (mut x, peer) = (stream.zeros::<f32>(8)?, 1 - comm.rank());
+        let mut x = stream.zeros::<f32>(8)?;
+        let peer = 1 - comm.rank();
         comm.send(stream, &x, peer)?;
         comm.recv(stream, &mut x, peer)
     });
     for error in errors {
-        mentions(&error, &["deadlock", "rank 0", "rank 1", "Send"]);
+        assert_mentions(&error, &["deadlock", "rank 0", "rank 1", "Send"]);
     }
 }
 
@@ -241,7 +245,7 @@ fn two_communicators_in_opposite_order_get_the_cycle() {
         stream.synchronize()
     });
     for error in errors {
-        mentions(&error, &["deadlock", "experts"]);
+        assert_mentions(&error, &["deadlock", "experts"]);
     }
 }
 
@@ -269,7 +273,7 @@ fn a_table_names_cards_and_the_process_renumbers_them() {
                 ]
             );
             let renumbered = Comm::from_rank_table(&table_of(&[0, 1]), 1, &config);
-            fails(
+            assert_fails(
                 renumbered,
                 Unavailable,
                 &["card 1", "card 4 as device 0", "card 7 as device 1"],
@@ -283,9 +287,10 @@ fn a_table_names_cards_and_the_process_renumbers_them() {
 fn another_librarys_acl_is_accepted_and_left_running() {
     process::alone(&[], || {
         let installed = std::env::var("HCCL_RS_BACKEND").is_ok_and(|backend| backend == "real");
-        let api = match installed {
-            true => cann_sys::load::cann(None).unwrap().api,
-            false => hccl_mock::api().unwrap(),
+        let api = if installed {
+            cann_sys::load::cann(None).unwrap().api
+        } else {
+            hccl_mock::api().unwrap()
         };
         let mut memory: *mut c_void = ptr::null_mut();
         let policy = cann_sys::aclrtMemMallocPolicy::ACL_MEM_MALLOC_HUGE_FIRST;

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use hccl::{Device, ErrorKind::*, Result, testing::inject_faults};
+use test_support::{assert_fails, assert_mentions, process};
 
-use crate::{fails, groups::threads, mentions, process, triangle};
+use crate::{groups::threads, triangle};
 
 fn three_steps() -> Result<Vec<usize>> {
     hccl::spawn(3, |comm| {
@@ -25,7 +26,7 @@ fn a_failed_call_carries_its_name_rank_device_code_and_message() -> Result<()> {
         (error.rank(), error.device()),
         (Some(1), Some(hccl::LogicalId(1)))
     );
-    mentions(&error.vendor_message().unwrap(), &["injected"]);
+    assert_mentions(&error.vendor_message().unwrap(), &["injected"]);
     Ok(())
 }
 
@@ -33,7 +34,7 @@ fn a_failed_call_carries_its_name_rank_device_code_and_message() -> Result<()> {
 fn a_lost_rank_and_a_broken_link_disconnect() -> Result<()> {
     for spec in ["lose rank=2 nth=3", "break-link rank=0 peer=2"] {
         let _faults = inject_faults(spec)?;
-        fails(three_steps(), Disconnected, &["rank"]);
+        assert_fails(three_steps(), Disconnected, &["rank"]);
     }
     Ok(())
 }
@@ -46,7 +47,7 @@ fn a_slow_link_meets_the_deadline() -> Result<()> {
         stream.set_timeout(Duration::from_millis(20));
         triangle(&comm, &stream)
     });
-    fails(outcome, Timeout, &["20ms"]);
+    assert_fails(outcome, Timeout, &["20ms"]);
     Ok(())
 }
 
@@ -58,7 +59,7 @@ fn a_taken_port_is_named_with_the_remedy() -> Result<()> {
         "HCCL_NPU_SOCKET_PORT_RANGE=auto",
         "HCCL_IF_BASE_PORT",
     ];
-    mentions(&three_steps().unwrap_err(), &parts);
+    assert_mentions(&three_steps().unwrap_err(), &parts);
     Ok(())
 }
 
@@ -77,14 +78,14 @@ fn faults_stay_on_their_thread_and_end_with_their_guard() {
             (Ok(vec![18; 3]), vec![18; 3])
         ]
     );
-    fails(inject_faults("explode"), InvalidInput, &["explode"]);
+    assert_fails(inject_faults("explode"), InvalidInput, &["explode"]);
 }
 
 #[test]
 fn the_variable_injects_them_too() {
     process::alone(&[("HCCL_MOCK_FAULT", "oom device=1")], || {
         Device::new(0)?.alloc::<u8>(1)?;
-        fails(Device::new(1)?.alloc::<u8>(1), OutOfMemory, &["device 1"]);
+        assert_fails(Device::new(1)?.alloc::<u8>(1), OutOfMemory, &["device 1"]);
         Ok(())
     });
 }
@@ -93,8 +94,10 @@ fn the_variable_injects_them_too() {
 fn jitter_exposes_a_missing_event() -> Result<()> {
     let run = |seed: u32, with_event: bool| -> Result<bool> {
         let _faults = inject_faults(&format!("jitter seed={seed} ms=5"))?;
-        let (first, second) = (Device::new(0)?.new_stream()?, Device::new(0)?.new_stream()?);
-        let (mut x, mut y) = (first.upload(&[0u8])?, first.upload(&[0u8])?);
+        let first = Device::new(0)?.new_stream()?;
+        let second = Device::new(0)?.new_stream()?;
+        let mut x = first.upload(&[0u8])?;
+        let mut y = first.upload(&[0u8])?;
         first.fill(&mut x, 1)?;
         if with_event {
             second.wait_event(&first.record()?)?;

@@ -3,8 +3,7 @@
 use std::{fs, thread, time::Duration};
 
 use hccl::{ReduceOp::Sum, Result};
-
-use crate::process;
+use test_support::process;
 
 /// The number that follows `key` in a status file of `/proc`.
 fn field(status: &str, key: &str) -> usize {
@@ -21,7 +20,9 @@ fn naps() -> Option<usize> {
         .filter_map(|task| fs::read_to_string(task.unwrap().path().join("status")).ok())
         .filter(|status| field(status, "Pid:") != own)
         .map(|status| {
-            (status.contains("(sleeping)")).then(|| field(&status, "voluntary_ctxt_switches:"))
+            status
+                .contains("(sleeping)")
+                .then(|| field(&status, "voluntary_ctxt_switches:"))
         })
         .sum()
 }

@@ -7,8 +7,9 @@ use hccl::{
     Comm, Config, Device, DeviceBuffer, ErrorKind::InvalidInput, ReduceOp::Sum, Result, Runtime,
     Stream,
 };
+use test_support::assert_fails;
 
-use crate::{fails, triangle};
+use crate::triangle;
 
 /// A second handle of `stream`, as a library that is handed only its pointer would have.
 fn borrow(stream: &Arc<Stream>) -> Result<Stream> {
@@ -19,7 +20,8 @@ fn borrow(stream: &Arc<Stream>) -> Result<Stream> {
 #[test]
 fn foreign_handles_are_used_and_never_destroyed() -> Result<()> {
     let sums = hccl::spawn(3, |theirs| {
-        let (device, theirs) = (theirs.device(), Arc::new(theirs));
+        let device = theirs.device();
+        let theirs = Arc::new(theirs);
         let their_stream = Arc::new(device.new_stream()?);
         // SAFETY: the owner holds the communicator, and is not used meanwhile.
         let ours = unsafe { Comm::from_raw(device, theirs.as_raw(), theirs.clone()) }?;
@@ -45,18 +47,18 @@ fn null_and_misaligned_handles_are_refused() -> Result<()> {
     let memory = device.alloc::<u8>(16)?;
     // SAFETY: each is refused before it is used.
     unsafe {
-        fails(
+        assert_fails(
             Comm::from_raw(device, ptr::null_mut(), ()),
             InvalidInput,
             &["HcclGetRankId"],
         );
-        fails(
+        assert_fails(
             Stream::from_raw(device, ptr::null_mut(), ()),
             InvalidInput,
             &["null stream"],
         );
         let odd = memory.as_raw().wrapping_byte_add(1);
-        fails(
+        assert_fails(
             DeviceBuffer::<f32>::from_raw(device, odd, 2, ()),
             InvalidInput,
             &["multiple"],
@@ -71,10 +73,8 @@ fn a_collective_overtakes_a_host_queue_unless_that_is_drained() -> Result<()> {
     let run = |drain_first: bool| {
         hccl::spawn(2, |comm| {
             let framework = Arc::new(comm.device().new_stream()?);
-            let (x, mut y) = (
-                framework.zeros::<i32>(1)?.into_shared(),
-                framework.zeros::<i32>(1)?,
-            );
+            let x = framework.zeros::<i32>(1)?.into_shared();
+            let mut y = framework.zeros::<i32>(1)?;
             let mut host_queue = vec![|| framework.fill(&mut x.view_mut(), 21)];
             let mut drain = || host_queue.drain(..).try_for_each(|operation| operation());
             let stream = borrow(&framework)?;
@@ -97,12 +97,15 @@ fn a_collective_overtakes_a_host_queue_unless_that_is_drained() -> Result<()> {
 fn what_a_foreign_capture_uses_is_kept_until_it_is_released() -> Result<()> {
     let api = Runtime::get()?.api();
     let results = hccl::spawn_with(&Device::all()?[..2], &Config::new(), |comm| {
-        let (device, stream) = (comm.device(), comm.device().new_stream()?);
-        let (memory, mut y) = (Arc::new(stream.upload(&[4i32])?), stream.zeros::<i32>(1)?);
+        let device = comm.device();
+        let stream = comm.device().new_stream()?;
+        let memory = Arc::new(stream.upload(&[4i32])?);
+        let mut y = stream.zeros::<i32>(1)?;
         // SAFETY: the owner holds the allocation.
         let x =
             unsafe { DeviceBuffer::<i32>::from_raw(device, memory.as_raw(), 1, memory.clone()) }?;
-        let (raw, mut model) = (stream.as_raw(), ptr::null_mut());
+        let raw = stream.as_raw();
+        let mut model = ptr::null_mut();
         let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: this thread has the stream's context, from its first use of the device.
         assert_eq!(unsafe { api.aclmdlRICaptureBegin.unwrap()(raw, mode) }, 0);

@@ -7,8 +7,9 @@ use std::{
 };
 
 use hccl::{Comm, Completion, Config, Device, ErrorKind::*, ReduceOp::Sum, Result};
+use test_support::{assert_fails, assert_mentions, process};
 
-use crate::{endurance::entries, fails, mentions, process};
+use crate::endurance::entries;
 
 fn pair() -> Result<Vec<Comm>> {
     Comm::from_devices(&Device::all()?[..2], &Config::new())
@@ -42,7 +43,7 @@ async fn a_future_reports_the_failure_of_its_collective() -> Result<()> {
         tokio::spawn(sum_of(comm, len, Duration::ZERO))
     };
     for task in pair()?.into_iter().map(start).collect::<Vec<_>>() {
-        mentions(&task.await.unwrap().unwrap_err(), &["1000", "1001"]);
+        assert_mentions(&task.await.unwrap().unwrap_err(), &["1000", "1001"]);
     }
     Ok(())
 }
@@ -55,8 +56,8 @@ fn a_future_that_expires_poisons_the_communicator() -> Result<()> {
     let hasty = stream
         .completion()?
         .with_timeout(Duration::from_millis(300));
-    fails(pollster::block_on(hasty), Timeout, &["rank 1"]);
-    fails(comms[0].barrier(&stream), Poisoned, &["300ms"]);
+    assert_fails(pollster::block_on(hasty), Timeout, &["rank 1"]);
+    assert_fails(comms[0].barrier(&stream), Poisoned, &["300ms"]);
     Ok(())
 }
 

@@ -7,10 +7,13 @@ use crate::triangle;
 #[test]
 fn a_graph_replays_after_its_buffers_splits_and_communicator_are_dropped() -> Result<()> {
     let results = hccl::spawn(2, |comm| {
-        let (stream, rank) = (comm.device().new_stream()?, comm.rank());
-        let (mut input, mut output) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(3)?);
+        let stream = comm.device().new_stream()?;
+        let rank = comm.rank();
+        let mut input = stream.zeros::<i32>(2)?;
+        let mut output = stream.zeros::<i32>(3)?;
         let graph = {
-            let (mut sum, mut swapped) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(rank + 1)?);
+            let mut sum = stream.zeros::<i32>(2)?;
+            let mut swapped = stream.zeros::<i32>(rank + 1)?;
             stream.capture(|stream| {
                 comm.all_reduce(stream, &input, &mut sum, Sum)?;
                 let part = sum.slice(rank..)?;
@@ -40,7 +43,8 @@ fn a_graph_replays_after_its_buffers_splits_and_communicator_are_dropped() -> Re
 #[test]
 fn replays_and_plain_calls_share_a_communicator_across_streams() -> Result<()> {
     let results = hccl::spawn(3, |comm| {
-        let (first, second) = (comm.device().new_stream()?, comm.device().new_stream()?);
+        let first = comm.device().new_stream()?;
+        let second = comm.device().new_stream()?;
         let mut x = first.upload(&[1i64; 2000])?;
         let graph = first.capture(|stream| comm.all_reduce_in_place(stream, &mut x, Sum))?;
         for _ in 0..5 {

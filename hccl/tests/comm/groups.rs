@@ -12,8 +12,9 @@ use hccl::{
     RootInfo,
     ranktable::{Entry, Format, RankTable},
 };
+use test_support::{assert_fails, assert_mentions, process};
 
-use crate::{fails, mentions, process, triangle};
+use crate::triangle;
 
 fn sum(comm: &Comm) -> Result<usize> {
     triangle(comm, &comm.device().new_stream()?)
@@ -65,7 +66,9 @@ fn two_hundred_and_fifty_six_threads_form_a_group() {
 #[test]
 fn ranks_need_not_equal_devices_and_every_option_is_taken() -> Result<()> {
     let devices = [Device::new(5)?, Device::new(2)?, Device::new(7)?];
-    let config = (Config::new().with_name("模型 \"tp\"").with_buffer_mb(8))
+    let config = Config::new()
+        .with_name("模型 \"tp\"")
+        .with_buffer_mb(8)
         .with_determinism(Determinism::On)
         .with_expansion(Expansion::Aiv)
         .with_rdma_traffic_class(96)
@@ -117,7 +120,8 @@ fn a_communicator_that_moves_between_streams_keeps_its_order() -> Result<()> {
 #[test]
 fn sub_groups_have_their_own_ranks_and_outlive_their_parent() -> Result<()> {
     let results = hccl::spawn(4, |world| {
-        let (rank, config) = (world.rank(), Config::new().with_buffer_mb(1));
+        let rank = world.rank();
+        let config = Config::new().with_buffer_mb(1);
         let odd = world.sub_group(&[3, 1], &config.clone().with_name("odd ranks"))?;
         assert_eq!(
             odd.as_ref().map(Comm::rank),
@@ -127,7 +131,7 @@ fn sub_groups_have_their_own_ranks_and_outlive_their_parent() -> Result<()> {
         let first = world.sub_group(&row, &config)?.unwrap();
         let again = world.sub_group(&row, &config)?.unwrap();
         assert_ne!(first.name()?, again.name()?);
-        fails(
+        assert_fails(
             first.sub_group(&[0], &config),
             ErrorKind::Unsupported,
             &["split a sub-group"],
@@ -155,7 +159,7 @@ fn a_table_that_is_still_initializing_is_waited_for() {
         let path = folder.path().join("hccl.json");
         fs::write(&path, r#"{"status": "initializing"}"#).unwrap();
         let hasty = Config::new().with_timeout(Duration::from_millis(20));
-        fails(
+        assert_fails(
             Comm::from_rank_table_file(&path, 0, &hasty),
             ErrorKind::Timeout,
             &["initializing"],
@@ -186,7 +190,7 @@ fn a_rank_that_never_comes_ends_in_a_timeout() {
         let device = Device::new(0)?;
         let config = Config::new().with_timeout(Duration::from_millis(100));
         let alone = Comm::from_root_info(&RootInfo::new(device)?, 0, 2, device, &config);
-        fails(
+        assert_fails(
             alone,
             ErrorKind::Timeout,
             &["rank 0 (device 0)", "every rank has started"],
@@ -215,7 +219,7 @@ fn spawn_returns_the_first_cause_and_ends_the_other_waits() {
     assert!(error.downcast_ref::<std::io::Error>().is_some());
     let error = run(|| panic!("bad shape"));
     assert_eq!(error.kind(), ErrorKind::Panic);
-    mentions(&error, &["rank 2", "bad shape"]);
+    assert_mentions(&error, &["rank 2", "bad shape"]);
 }
 
 #[test]

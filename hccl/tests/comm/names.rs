@@ -5,11 +5,11 @@
 use std::{thread, time::Duration};
 
 use hccl::{Comm, Config, Device, ErrorKind, Graph, Result, RootInfo};
+use test_support::{assert_fails, process};
 
 use crate::{
-    fails,
     groups::{table_of, threads},
-    process, triangle,
+    triangle,
 };
 
 const LATE: Duration = Duration::from_millis(300);
@@ -111,7 +111,8 @@ fn one_member_leaves_a_sub_group_before_another_has_made_it() {
     alone(|| {
         let world = Comm::from_devices(&Device::all()?[..3], &config())?;
         let member = |rank: usize| world[rank].sub_group(&[0, 1, 2], &config());
-        let (first, second) = (member(0)?.unwrap(), member(1)?.unwrap());
+        let first = member(0)?.unwrap();
+        let second = member(1)?.unwrap();
         first.close()?;
         close(vec![second, member(2)?.unwrap()])
     });
@@ -177,7 +178,7 @@ fn a_member_that_keeps_its_old_end_is_named_by_the_deadline() {
         let mut old = by_table(&[0, 5])?;
         let kept = old.pop().unwrap();
         close(old)?;
-        fails(
+        assert_fails(
             Comm::from_rank_table(&table_of(&[0, 5]), 0, &config().with_timeout(LATE)),
             ErrorKind::Timeout,
             &["\"hccl_world_group\"", "device 5", "drop it"],
@@ -201,7 +202,7 @@ fn a_graph_that_holds_the_name_is_named() {
         let forms = [by_devices, by_table];
         for (form, name) in forms.into_iter().zip(["\"tp\"", "\"hccl_world_group\""]) {
             let graphs = all(form(&[0, 1])?.into_iter().map(keep_a_graph).collect())?;
-            fails(form(&[0, 1]), ErrorKind::Unavailable, &["live graph", name]);
+            assert_fails(form(&[0, 1]), ErrorKind::Unavailable, &["live graph", name]);
             assert_all_sum(&form(&[2, 3])?)?;
             drop(graphs);
             assert_all_sum(&form(&[0, 1])?)?;
@@ -215,7 +216,7 @@ fn a_graph_on_one_device_leaves_no_other_rank_waiting() {
     alone(|| {
         let graph = keep_a_graph(by_devices(&[0, 1])?.pop().unwrap())?;
         let parts = ["live graph", "device 1"];
-        fails(by_devices(&[0, 1]), ErrorKind::Unavailable, &parts);
+        assert_fails(by_devices(&[0, 1]), ErrorKind::Unavailable, &parts);
         drop(graph);
         assert_all_sum(&by_devices(&[0, 1])?)
     });
@@ -228,7 +229,7 @@ fn a_table_waits_for_a_rank_that_drops_its_graph_and_tries_again() {
         let ranks = threads(2, |rank| {
             let graph = keep_a_graph(join(rank)?)?;
             if rank == 1 {
-                fails(join(rank), ErrorKind::Unavailable, &["live graph"]);
+                assert_fails(join(rank), ErrorKind::Unavailable, &["live graph"]);
                 thread::sleep(LATE);
             }
             drop(graph);
@@ -243,7 +244,7 @@ fn a_graph_of_a_table_is_named_whatever_the_next_one_is_called() {
     alone(|| {
         let _graph = keep_a_graph(by_table(&[3])?.remove(0))?;
         let next = Comm::from_rank_table(&table_of(&[3]), 0, &named());
-        fails(next, ErrorKind::Unavailable, &["live graph", "rank table"]);
+        assert_fails(next, ErrorKind::Unavailable, &["live graph", "rank table"]);
         Ok(())
     });
 }

@@ -9,11 +9,9 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
 };
+use test_support::process;
 
-use crate::{
-    process,
-    reference::{Call, Call::*, Case, MOVING, REDUCING, Shape, UNTOUCHED, encode},
-};
+use crate::reference::{Call, Call::*, Case, MOVING, REDUCING, Shape, UNTOUCHED, encode};
 
 fn shapes(counts: impl Strategy<Value = usize> + Clone) -> impl Strategy<Value = Shape> {
     (1..=6usize).prop_flat_map(move |ranks| {
@@ -33,7 +31,8 @@ fn shapes(counts: impl Strategy<Value = usize> + Clone) -> impl Strategy<Value =
 
 /// From the API reference of HCCL, for the two chips that these tests run as.
 fn is_supported(case: &Case, chip: Chip) -> bool {
-    let (name, newest) = (case.data_type.to_string(), chip == Chip::Ascend950);
+    let name = case.data_type.to_string();
+    let newest = chip == Chip::Ascend950;
     if MOVING.contains(&case.call) {
         return newest || !name.contains("f8");
     }
@@ -46,12 +45,10 @@ fn is_supported(case: &Case, chip: Chip) -> bool {
 }
 
 fn issue(case: &Case, comm: &Comm, s: &Stream, x: &View<Dyn>, y: &mut ViewMut<Dyn>) -> Result<()> {
-    let (
-        Case {
-            shape, call, op, ..
-        },
-        rank,
-    ) = (*case, comm.rank());
+    let Case {
+        shape, call, op, ..
+    } = *case;
+    let rank = comm.rank();
     let Shape { root, ranks, .. } = *shape;
     let parts = Splits::from_ranges(shape.parts())?;
     match call {
@@ -85,24 +82,28 @@ fn issue(case: &Case, comm: &Comm, s: &Stream, x: &View<Dyn>, y: &mut ViewMut<Dy
             .filter(|&to| to != root)
             .try_for_each(|to| comm.send(s, x, to)),
         Batch => {
-            let (to, from) = ((rank + root) % ranks, (rank + ranks - root) % ranks);
+            let to = (rank + root) % ranks;
+            let from = (rank + ranks - root) % ranks;
             comm.send_recv(s, &[SendRecv::send(x, to), SendRecv::recv(y, from)])
         }
     }
 }
 
 fn check(case: &Case, comm: &Comm, stream: &Stream) -> Result<()> {
-    let (t, gap) = (case.data_type, case.shape.gap);
+    let t = case.data_type;
+    let gap = case.shape.gap;
     let upload = |values: &[i64]| -> Result<DeviceBuffer<Dyn>> {
         let padded = [&vec![UNTOUCHED; gap], values, &[UNTOUCHED]].concat();
         let bytes: Vec<u8> = padded.iter().flat_map(|&value| encode(t, value)).collect();
         stream.upload(&bytes)?.cast_dyn(t)
     };
-    let (input, expected) = (case.input(comm.rank()), case.output(comm.rank()));
+    let input = case.input(comm.rank());
+    let expected = case.output(comm.rank());
     let x = upload(&input)?;
-    let mut y = match case.is_in_place() {
-        true => upload(&input)?,
-        false => upload(&vec![UNTOUCHED; expected.len()])?,
+    let mut y = if case.is_in_place() {
+        upload(&input)?
+    } else {
+        upload(&vec![UNTOUCHED; expected.len()])?
     };
     let send = x.slice(gap..gap + input.len())?;
     let issued = issue(
@@ -150,7 +151,8 @@ fn run(cases: u32, shapes: impl Strategy<Value = Shape>, types: &[DataType], ops
         .collect();
     let outcome = runner.run(&shapes, |shape| {
         hccl::spawn(shape.ranks, |comm| {
-            let (stream, shape) = (comm.device().new_stream()?, &shape);
+            let stream = comm.device().new_stream()?;
+            let shape = &shape;
             for &(call, op) in &calls {
                 for &data_type in types {
                     check(

@@ -3,8 +3,7 @@
 use std::{env, thread, time::Duration};
 
 use hccl::{Comm, Config, ErrorKind, ReduceOp, Result, testing::inject_faults};
-
-use crate::process::{self, Actor};
+use test_support::{assert_fails, assert_mentions, process, process::TestProcess};
 
 /// Each rank adds 1 in the first group and 100 in the second, so that crossed groups give 101.
 fn sums(groups: &[Comm]) -> Result<Vec<i32>> {
@@ -60,23 +59,23 @@ fn launched(body: impl FnOnce(usize) -> Result<()>) {
             ("HCCL_RS_SIZE", "2"),
             ("HCCL_RS_LOCAL_SIZE", "2"),
         ];
-        Actor::start("rank", &variables)
+        TestProcess::start("rank", &variables)
     };
     let mut ranks = ["0", "1"].map(start);
     // A rank that is ready goes on only when both are.
     loop {
-        let reports = ranks.each_mut().map(Actor::hear);
+        let reports = ranks.each_mut().map(TestProcess::next_report);
         assert_eq!(reports[0], reports[1]);
         if reports[0] == "done" {
-            return ranks.into_iter().for_each(Actor::finish);
+            return ranks.into_iter().for_each(TestProcess::finish);
         }
-        ranks.iter_mut().for_each(|rank| rank.tell("go on"));
+        ranks.iter_mut().for_each(|rank| rank.send_line("go on"));
     }
 }
 
 fn wait_for_the_other_rank() {
     process::report("ready");
-    process::order().unwrap();
+    process::next_line().unwrap();
 }
 
 fn assert_two_groups_form() -> Result<()> {
@@ -107,7 +106,7 @@ fn a_launched_group_that_fails_on_one_rank_fails_on_all() {
         for unlucky in [1, 0] {
             let fault = (rank == unlucky).then(|| inject_faults("oom"));
             let error = Comm::from_env().unwrap_err();
-            crate::mentions(&error, &[&format!("rank {unlucky}"), "aclrtMalloc"]);
+            assert_mentions(&error, &[&format!("rank {unlucky}"), "aclrtMalloc"]);
             drop(fault);
             assert_two_groups_form()?;
         }
@@ -122,7 +121,7 @@ fn ranks_that_start_different_things_are_told_so() {
             0 => Comm::from_env().map(drop),
             _ => hccl::messaging::Endpoint::from_env().map(drop),
         };
-        crate::fails(outcome, ErrorKind::InvalidInput, &["same order"]);
+        assert_fails(outcome, ErrorKind::InvalidInput, &["same order"]);
         assert_two_groups_form()
     });
 }

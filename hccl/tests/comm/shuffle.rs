@@ -51,8 +51,10 @@ impl Heap {
     }
 
     fn buffer(&mut self, device: Device) -> Result<(SharedBuffer<i32>, Weak<()>)> {
-        let (memory, life) = (device.alloc::<i32>(2 * LEN)?, Arc::new(()));
-        let (address, witness) = (memory.as_raw(), Arc::downgrade(&life));
+        let memory = device.alloc::<i32>(2 * LEN)?;
+        let life = Arc::new(());
+        let address = memory.as_raw();
+        let witness = Arc::downgrade(&life);
         // SAFETY: the owner holds the allocation.
         let whole = unsafe { DeviceBuffer::from_raw(device, address, 2 * LEN, (life, memory)) }?;
         let whole = whole.into_shared();
@@ -70,18 +72,21 @@ impl Heap {
         value: i32,
         in_graph: bool,
     ) -> Result<()> {
-        let ((x, _), (y, witness)) = (self.buffer(comm.device())?, self.buffer(comm.device())?);
+        let (x, _) = self.buffer(comm.device())?;
+        let (y, witness) = self.buffer(comm.device())?;
         let mut host = comm.device().alloc_pinned(LEN)?;
         host.as_mut_slice()?.fill(value);
         let too_late = self.too_late.clone();
         let work = |stream: &Stream| {
             stream.copy(&host, &mut x.view_mut())?;
             comm.all_reduce(stream, &x.slice(..1)?, &mut y.slice_mut(..1)?, Sum)?;
-            let (sum, mut total) = (y.slice(..1)?, total.view_mut());
+            let sum = y.slice(..1)?;
+            let mut total = total.view_mut();
             let operands = [Operand::input(&sum), Operand::in_place(&mut total)];
             testing::kernel(stream, "add", &operands, move |memory| {
                 too_late.fetch_add(usize::from(witness.strong_count() == 0), SeqCst);
-                let (sum, total) = (memory.read::<i32>(0)?[0], memory.read::<i32>(1)?[0]);
+                let sum = memory.read::<i32>(0)?[0];
+                let total = memory.read::<i32>(1)?[0];
                 memory.write(1, &[total.wrapping_add(sum)])
             })
         };
@@ -115,16 +120,20 @@ fn scatter(mut objects: Vec<Box<dyn Send>>, random: &mut TestRng, ending: Ending
 
 /// Queues a rank's work, which leaves the sum of all steps in the pinned buffer.
 fn rank(world: Comm, seed: u8) -> Result<(Heap, [Stream; 3], PinnedBuffer<i32>)> {
-    let (device, mut heap) = (world.device(), Heap::default());
-    let (mut shared, mut own) = (generator(seed, 0), generator(seed, 1 + world.rank()));
+    let device = world.device();
+    let mut heap = Heap::default();
+    let mut shared = generator(seed, 0);
+    let mut own = generator(seed, 1 + world.rank());
     let swapped = world.sub_group(&[1, 0], &Config::new().with_buffer_mb(1))?;
     let comms = [world, swapped.expect("a member")];
     let streams = [device.new_stream()?, device.new_stream()?];
-    let (observer, mut result) = (device.new_stream()?, device.alloc_pinned(1)?);
+    let observer = device.new_stream()?;
+    let mut result = device.alloc_pinned(1)?;
     let total = observer.upload(&[0])?.into_shared();
     let mut event = observer.record()?;
     for value in 1..=STEPS {
-        let (comm, stream) = (shared.random_range(0..2), own.random_range(0..2));
+        let comm = shared.random_range(0..2);
+        let stream = own.random_range(0..2);
         let (comm, stream): (&Comm, &Stream) = (&comms[comm], &streams[stream]);
         stream.wait_event(&event)?;
         heap.step((comm, stream), &total, value, shared.random())?;
@@ -141,11 +150,13 @@ fn rank(world: Comm, seed: u8) -> Result<(Heap, [Stream; 3], PinnedBuffer<i32>)>
 }
 
 fn shuffle(ending: Ending) -> Result<()> {
-    let (devices, config) = (Device::all()?, Config::new().with_buffer_mb(1));
+    let devices = Device::all()?;
+    let config = Config::new().with_buffer_mb(1);
     for seed in 0..SEEDS {
         let _faults = testing::inject_faults(&format!("link-delay ms=2; jitter seed={seed} ms=1"))?;
         let ranks = hccl::spawn_with(&devices[..2], &config, |comm| rank(comm, seed))?;
-        let (mut objects, mut ends) = (Vec::new(), Vec::new());
+        let mut objects = Vec::new();
+        let mut ends = Vec::new();
         for (mut heap, streams, result) in ranks {
             if ending == Ending::AbortAndDrop {
                 streams.iter().try_for_each(Stream::abort)?;
@@ -161,7 +172,10 @@ fn shuffle(ending: Ending) -> Result<()> {
                 _ => assert_eq!(result.as_slice()?, [STEPS * (STEPS + 1)], "seed {seed}"),
             }
             assert_eq!(heap.too_late.load(SeqCst), 0, "seed {seed}");
-            let leaked = (heap.witnesses.iter()).any(|witness| witness.strong_count() > 0);
+            let leaked = heap
+                .witnesses
+                .iter()
+                .any(|witness| witness.strong_count() > 0);
             assert!(!leaked || ending == Ending::DropOrForget, "seed {seed}");
         }
     }

@@ -1,7 +1,6 @@
 //! Running a test in both modes, and work that fails or waits when it is told to.
 
 use std::{
-    env,
     fmt::Debug,
     fs,
     sync::mpsc::{self, Receiver, Sender},
@@ -9,10 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use acl::internal::prelude::*;
 use cann_sys::Api;
 use hccl::{Device, Error, Operand, Result, SharedBuffer, Stream, testing};
 
-use crate::process::{self, Actor};
+pub use test_support::process::{in_both_modes, in_both_modes_with, is_hardware};
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
 /// The deadline of a wait that is expected never to succeed.
@@ -22,33 +22,6 @@ pub const AI_CORE_FAULT: i32 = 507015;
 /// What the last request left in a buffer, and what [`produce`] writes over it.
 pub const STALE: [i32; 4] = [7; 4];
 pub const FRESH: [i32; 4] = [42; 4];
-
-/// Runs `body` in a fresh process for each of the mock's modes.
-pub fn in_both_modes(body: impl FnOnce() -> Result<()>) {
-    in_both_modes_with(&[], body);
-}
-
-pub fn in_both_modes_with(variables: &[(&str, &str)], body: impl FnOnce() -> Result<()>) {
-    if process::role().is_some() {
-        let mode = env::var("HCCL_MOCK_MODE").unwrap();
-        body().unwrap_or_else(|error| panic!("in {mode} mode: {error:?}"));
-        return process::report("done");
-    }
-    let timeout = PATIENCE.as_millis().to_string();
-    let children = ["default", "hardware"].map(|mode| {
-        let own = [("HCCL_MOCK_MODE", mode), ("HCCL_RS_TIMEOUT_MS", &timeout)];
-        (mode, Actor::start("alone", &[&own, variables].concat()))
-    });
-    for (mode, mut child) in children {
-        println!("waiting for the run in {mode} mode");
-        assert_eq!(child.hear(), "done");
-        child.finish();
-    }
-}
-
-pub fn is_hardware() -> bool {
-    env::var("HCCL_MOCK_MODE").is_ok_and(|mode| mode == "hardware")
-}
 
 pub fn api() -> &'static Api {
     Device::new(0).unwrap().api()

@@ -7,11 +7,11 @@ use std::{
 
 use hccl::{ErrorKind, Result, link::Listener};
 use rustix::process::Signal;
+use test_support::{assert_fails, process, process::TestProcess};
 
 use crate::{
     fixture::{PATIENCE, in_both_modes},
-    link_fixture::{End, assert_fails, assert_works, listen, meet, pattern, secret, whole},
-    process::{self, Actor},
+    link_fixture::{End, assert_works, listen, meet, pattern, secret, whole},
 };
 
 const PEER: &str = "peer";
@@ -24,9 +24,9 @@ fn with_peer(peer: impl FnOnce(&str) -> Result<()>, host: impl FnOnce() -> Resul
     }
 }
 
-fn start_peer(listener: &Listener, faults: &str) -> Actor {
+fn start_peer(listener: &Listener, faults: &str) -> TestProcess {
     let address = listener.local_addr().to_string();
-    Actor::start(PEER, &[("HOST", &address), ("HCCL_MOCK_FAULT", faults)])
+    TestProcess::start(PEER, &[("HOST", &address), ("HCCL_MOCK_FAULT", faults)])
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn put_slowly(address: &str) -> Result<()> {
     let link = end.builder().connect(address, &secret())?;
     let transfer = link.put(&end.memory, &link.remote_region("kv")?, whole(16))?;
     process::report("queued");
-    process::order();
+    process::next_line();
     let _ = transfer.with_timeout(Duration::from_secs(1)).wait();
     Ok(())
 }
@@ -76,7 +76,7 @@ fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
     let listener = listen(&end.builder().with_peer_timeout(Duration::from_secs(2)));
     let mut peer = start_peer(&listener, "link-delay ms=1500");
     let link = listener.accept(PATIENCE)?;
-    assert_eq!(peer.hear(), "queued");
+    assert_eq!(peer.next_report(), "queued");
     // The put has then begun its delay, which runs out while the peer is stopped.
     std::thread::sleep(Duration::from_millis(200));
     peer.signal(Signal::STOP);
@@ -88,7 +88,7 @@ fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
 
     end.region.deregister()?;
     end.write(&pattern(5, 16))?;
-    peer.tell("go on");
+    peer.send_line("go on");
     peer.signal(Signal::CONT);
     peer.finish();
     assert_eq!(end.read(), pattern(5, 16));

@@ -7,10 +7,11 @@ use hccl::{
     link::{Extent, Link, Transfer},
     testing,
 };
+use test_support::assert_fails;
 
 use crate::{
     fixture::{Gate, PATIENCE, *},
-    link_fixture::{End, assert_fails, assert_works, link, pair, pattern, whole},
+    link_fixture::{End, assert_works, link, pair, pattern, whole},
 };
 
 /// On hardware, a transfer to a lost peer fails only at the device's timeout.
@@ -178,7 +179,8 @@ fn layers_before_a_loss_land_and_are_announced() {
     in_both_modes(|| {
         for loss in LOSSES {
             let (ends, near, far) = pair(LAYERS)?;
-            let (stream, remote) = (&ends[0].stream, near.remote_region("kv")?);
+            let stream = &ends[0].stream;
+            let remote = near.remote_region("kv")?;
             let mut doomed = None;
             let mut transfers = Vec::new();
             for layer in 0..LAYERS {

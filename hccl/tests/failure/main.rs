@@ -11,14 +11,9 @@ mod link_fixture;
 mod links;
 mod model;
 mod observers;
-#[allow(dead_code, reason = "the tests of communicators use the rest")]
-#[path = "../comm/process.rs"]
-mod process;
 mod producers;
 mod program;
 mod property;
 mod recovery;
-#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
-mod relaunch;
 mod releases;
 mod server;

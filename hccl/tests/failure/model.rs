@@ -25,7 +25,8 @@ pub struct Past {
     pub required: Set,
     /// That, and what the library may order before it besides.
     pub possible: Set,
-    /// Whether the loss is ordered before it on its own device, so that no deadline need tell of it.
+    /// Whether the loss is ordered before it on its own device, so that no deadline need tell of
+    /// it.
     pub follows_local_loss: bool,
 }
 

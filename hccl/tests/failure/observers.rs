@@ -79,7 +79,8 @@ unsafe extern "C" fn faulty_kernel(_: *mut c_void, _: *const *mut c_void) -> i32
 /// Queues a kernel that fails, by no call of ours but `enqueue`.
 fn launch_raw_fault(stream: &Stream) -> Result<()> {
     let launch = api().hcclMockLaunchKernel.unwrap();
-    let (name, user) = (c"raw".as_ptr(), ptr::null_mut());
+    let name = c"raw".as_ptr();
+    let user = ptr::null_mut();
     // SAFETY: the kernel touches no memory, and needs no release.
     let queue = |raw| unsafe { launch(raw, name, ptr::null(), 0, Some(faulty_kernel), None, user) };
     assert_eq!(stream.enqueue(&[], |raw| Ok(queue(raw)))?, 0);
@@ -90,7 +91,8 @@ fn launch_raw_fault(stream: &Stream) -> Result<()> {
 fn a_raw_kernel_and_a_stand_in_fail_alike_for_every_observer() {
     in_both_modes(|| {
         // The device logs the first fault and not the second, of which a query alone hears nothing.
-        let faults: [(fn(&Stream) -> Result<()>, i32); 2] = [
+        type Launch = fn(&Stream) -> Result<()>;
+        let faults: [(Launch, i32); 2] = [
             (launch_raw_fault, AI_CORE_FAULT),
             (|stream| fault(stream, 507035), 507035),
         ];

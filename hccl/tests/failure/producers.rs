@@ -9,6 +9,7 @@ use hccl::{
     link::{Link, Region},
     pipeline::{Pipeline, Tiles},
 };
+use test_support::assert_fails;
 
 use crate::{
     fixture::*,
@@ -80,7 +81,8 @@ fn a_wait_that_is_queued_after_the_loss_fails_too() {
 fn decode_gets_neither_data_nor_done_from_a_prefill_that_failed() {
     in_both_modes(|| {
         for loss in LOSSES {
-            let (decode, prefill) = (Device::new(0)?, Device::new(1)?);
+            let decode = Device::new(0)?;
+            let prefill = Device::new(1)?;
             let theirs = decode.alloc_aligned::<i32>(4)?;
             let ours = prefill.alloc_aligned::<i32>(4)?;
             let stream = prefill.new_stream()?;
@@ -100,7 +102,7 @@ fn decode_gets_neither_data_nor_done_from_a_prefill_that_failed() {
             // Prefill waits for nothing meanwhile, so its link must find the failure by itself.
             assert_eq!(far.notification(PATIENCE)?, b"starting");
             let heard = far.notification(PATIENCE);
-            link_fixture::assert_fails(heard, ErrorKind::Disconnected, &[]);
+            assert_fails(heard, ErrorKind::Disconnected, &[]);
             assert_lost(transfer.wait(), loss);
             assert_lost(near.close(), loss);
             assert_ne!(decode.new_stream()?.download(&theirs)?, STALE);
@@ -109,14 +111,15 @@ fn decode_gets_neither_data_nor_done_from_a_prefill_that_failed() {
     });
 }
 
-/// Runs `sum` on two ranks, of which the second loses the work that makes its input. `sum` calls its
-/// last argument once it has queued everything.
+/// Runs `sum` on two ranks, of which the second loses the work that makes its input. `sum` calls
+/// its last argument once it has queued everything.
 fn assert_no_rank_gets_a_sum(
     sum: impl Fn(Comm, &Stream, &SharedBuffer<i32>, &mut dyn FnMut()) -> Result<Vec<i32>> + Sync,
 ) -> Result<()> {
     for loss in LOSSES {
         let outcome = hccl::spawn(2, |comm| {
-            let (rank, compute) = (comm.rank(), comm.device().new_stream()?);
+            let rank = comm.rank();
+            let compute = comm.device().new_stream()?;
             let x = compute.upload(&STALE)?.into_shared();
             let mut doomed = (rank == 1).then(|| Doomed::new(&compute, loss).unwrap());
             produce(&compute, &x)?;
@@ -179,7 +182,8 @@ fn an_abort_during_another_threads_call_gives_no_peer_stale_data() {
         let (enter, entered) = mpsc::channel();
         let (resume, resumed) = mpsc::channel::<()>();
         thread::scope(|scope| {
-            let (stream, x) = (&stream, &x);
+            let stream = &stream;
+            let x = &x;
             scope.spawn(move || {
                 stream.enqueue(&[], |raw| {
                     enter.send(()).unwrap();

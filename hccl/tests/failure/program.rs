@@ -214,7 +214,8 @@ impl Program {
         let function = move |x: i32| (3 * x + index as i32).rem_euclid(10_007);
         let value = function(input.value);
         let output = Cell { rank, index, value };
-        let (from, to) = (self.share(input), self.share(output));
+        let from = self.share(input);
+        let to = self.share(output);
         let launch = |stream: &Stream| {
             let mut to = to.view_mut();
             let operands = [Operand::input(&from), Operand::output(&mut to)];
@@ -255,8 +256,9 @@ impl Program {
         }
     }
 
-    /// Numbers a sum over both ranks. Gives its number and its past, and for each rank the input, the
-    /// output and the past of that: one rank's end does not show that the other has its result yet.
+    /// Numbers a sum over both ranks. Gives its number and its past, and for each rank the input,
+    /// the output and the past of that: one rank's end does not show that the other has its result
+    /// yet.
     fn sum(
         &mut self,
         streams: [usize; 2],
@@ -290,7 +292,8 @@ impl Program {
         self.model.use_communicator(COLLECTIVES, index, past);
         self.collective_past = past;
         for (rank, (input, output, past)) in ends.into_iter().enumerate() {
-            let (from, to) = (self.share(input), self.share(output));
+            let from = self.share(input);
+            let to = self.share(output);
             let own = &mut self.ranks[rank];
             own.last_stream = Some(streams[rank]);
             let stream = &own.streams[streams[rank]].0;

@@ -3,10 +3,11 @@
 use std::ptr;
 
 use hccl::{Device, ErrorKind, ReduceOp::Sum, Result, Stream};
+use test_support::assert_fails;
 
 use crate::{
     fixture::*,
-    link_fixture::{End, assert_fails, link, pattern, whole},
+    link_fixture::{End, link, pattern, whole},
 };
 
 /// For a handle that had no part in a failed task. Only hardware fails its whole context.
@@ -90,7 +91,8 @@ fn a_foreign_streams_fault_reaches_what_waits_for_it_and_a_new_one_works() {
     in_both_modes(|| {
         let device = Device::new(0)?;
         let raw = RawStream::new(device)?;
-        let (foreign, ours) = (raw.adopt(device)?, device.new_stream()?);
+        let foreign = raw.adopt(device)?;
+        let ours = device.new_stream()?;
         let x = ours.upload(&STALE)?.into_shared();
         let doomed = Doomed::new(&foreign, Loss::Fault)?;
         produce(&foreign, &x)?;

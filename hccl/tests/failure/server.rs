@@ -92,7 +92,8 @@ impl Shard {
     }
 
     fn forward(&self, stream: &Stream, request: usize, logits: &SharedBuffer<i32>) -> Result<()> {
-        let (history, mut logits) = (self.cache.slice(..=request)?, logits.view_mut());
+        let history = self.cache.slice(..=request)?;
+        let mut logits = logits.view_mut();
         let operands = [
             Operand::input(&self.weights),
             Operand::input(&history),

@@ -6,6 +6,7 @@ use hccl::{
     Device, ErrorKind, Result, SharedBuffer,
     link::{Link, Region},
 };
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -50,7 +51,8 @@ fn closing_waits_for_the_peers_transfer() -> Result<()> {
 
 #[test]
 fn closing_gives_up_on_a_peer_whose_transfer_is_stuck() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
     let impatient = b.builder().with_peer_timeout(Duration::from_secs(1));
     let (near, far) = link(&a.builder(), &impatient)?;
     let _gate = gate(&near)?;
@@ -85,7 +87,8 @@ fn a_stream_that_waited_for_a_good_transfer_is_not_harmed_when_the_peer_leaves()
 
 /// Memory that says when it is freed.
 fn watched(device: Device) -> Result<(SharedBuffer<u8>, mpsc::Receiver<()>)> {
-    let (memory, (alive, freed)) = (device.alloc_aligned::<u8>(64)?, mpsc::channel());
+    let memory = device.alloc_aligned::<u8>(64)?;
+    let (alive, freed) = mpsc::channel();
     device
         .new_stream()?
         .upload_into(&pattern(0, 64), &mut memory.view_mut())?;
@@ -97,7 +100,8 @@ fn watched(device: Device) -> Result<(SharedBuffer<u8>, mpsc::Receiver<()>)> {
 
 #[test]
 fn every_drop_order_moves_the_data_and_frees_the_memory() -> Result<()> {
-    let (device, b) = (Device::new(0)?, End::new(1, 64)?);
+    let device = Device::new(0)?;
+    let b = End::new(1, 64)?;
     for mut order in 0..24 {
         b.write(&[0; 64])?;
         let (memory, freed) = watched(device)?;

@@ -8,8 +8,9 @@ use hccl::{
     link::Extent,
     testing::inject_faults,
 };
+use test_support::{assert_fails, poll_with_panicking_waker};
 
-use crate::{fixture::*, relay::Relay, waker::poll_with_fragile_waker};
+use crate::{fixture::*, relay::Relay};
 
 /// The caller, on device 0, is rank 0 of the link.
 const BREAK_AT_THIRD_BATCH: &str = "break-link rank=0 peer=1 nth=3";
@@ -54,7 +55,8 @@ fn a_failure_that_nobody_waited_for_fails_what_follows_and_is_never_announced() 
     let faults = inject_faults(BREAK_AT_THIRD_BATCH)?;
     let ([a, b], near, far) = pair(4)?;
     drop(faults);
-    let (remote, gate) = (near.remote_region("kv")?, gate(&near)?);
+    let remote = near.remote_region("kv")?;
+    let gate = gate(&near)?;
     let put = |byte| near.put(&a.memory, &remote, [Extent::new(byte, byte, 1)]);
     let first = put(0)?;
     near.notify(b"first")?;
@@ -98,9 +100,10 @@ fn a_missed_deadline_fails_the_link_and_discards_the_work() -> Result<()> {
             whole(64),
         )?;
         let transfer = transfer.with_timeout(Duration::from_millis(30));
-        let outcome = match awaited {
-            true => pollster::block_on(transfer),
-            false => transfer.wait(),
+        let outcome = if awaited {
+            pollster::block_on(transfer)
+        } else {
+            transfer.wait()
         };
         assert_fails(outcome, ErrorKind::Timeout, &["undefined"]);
         assert_fails(near.close(), ErrorKind::Timeout, &[]);
@@ -112,7 +115,8 @@ fn a_missed_deadline_fails_the_link_and_discards_the_work() -> Result<()> {
 
 #[test]
 fn the_heartbeat_finds_a_silent_peer_while_other_links_go_on() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
     let (_near, healthy) = link(&a.builder(), &b.builder())?;
     let listener = listen(&b.builder().with_peer_timeout(Duration::from_secs(2)));
     let relay = Relay::new(listener.local_addr(), usize::MAX);
@@ -134,7 +138,8 @@ fn the_heartbeat_finds_a_silent_peer_while_other_links_go_on() -> Result<()> {
 
 #[test]
 fn a_failure_while_connecting_is_told_to_the_other_end() -> Result<()> {
-    let (a, b) = (End::new(0, 8)?, End::new(1, 8)?);
+    let a = End::new(0, 8)?;
+    let b = End::new(1, 8)?;
     for call in [
         "HcclCommInitClusterInfoMemConfig",
         "HcclCommBindMem",
@@ -157,7 +162,7 @@ fn a_failure_while_connecting_is_told_to_the_other_end() -> Result<()> {
 fn a_waker_that_panics_leaves_the_link_working() -> Result<()> {
     let (_ends, ours, theirs) = pair(8)?;
     let mut notification = pin!(theirs.notification_async(PATIENCE));
-    let woken = poll_with_fragile_waker(notification.as_mut());
+    let woken = poll_with_panicking_waker(notification.as_mut());
     ours.notify(b"first")?;
     woken.recv_timeout(PATIENCE).unwrap();
     ours.notify(b"second")?;

@@ -1,9 +1,9 @@
 //! Ends, links between them, and work that waits to be let go.
 
-use std::{fmt::Debug, sync::mpsc, thread, time::Duration};
+use std::{sync::mpsc, thread, time::Duration};
 
 use hccl::{
-    Device, ErrorKind, Result, Secret, SharedBuffer, Stream,
+    Device, Result, Secret, SharedBuffer, Stream,
     link::{Extent, Link, LinkBuilder, Listener, Region},
     testing,
 };
@@ -51,11 +51,12 @@ impl End {
 
     pub fn builder(&self) -> LinkBuilder {
         let builder = Link::builder(self.stream.device()).with_region(&self.region);
-        (builder.with_timeout(PATIENCE)).with_peer_timeout(PATIENCE)
+        builder.with_timeout(PATIENCE).with_peer_timeout(PATIENCE)
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        (self.stream).upload_into(bytes, &mut self.memory.view_mut())?;
+        self.stream
+            .upload_into(bytes, &mut self.memory.view_mut())?;
         self.stream.synchronize()
     }
 
@@ -97,7 +98,8 @@ pub struct Gate {
 }
 
 pub fn gate(link: &Link) -> Result<Gate> {
-    let (stream, (opener, opened)) = (link.device().new_stream()?, mpsc::channel());
+    let stream = link.device().new_stream()?;
+    let (opener, opened) = mpsc::channel();
     testing::kernel(&stream, "gate", &[], move |_| {
         let _ = opened.recv_timeout(PATIENCE);
         Ok(())
@@ -107,21 +109,6 @@ pub fn gate(link: &Link) -> Result<Gate> {
         _opener: opener,
         _stream: stream,
     })
-}
-
-/// Asserts an error of `kind` that says all of `clues`.
-#[track_caller]
-pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, clues: &[&str]) {
-    let error = outcome.expect_err("it should have failed");
-    assert_eq!(error.kind(), kind, "{error}");
-    for clue in clues {
-        assert!(error.to_string().contains(clue), "no {clue:?} in: {error}");
-    }
-}
-
-#[track_caller]
-pub fn assert_invalid<T: Debug>(outcome: Result<T>, clues: &[&str]) {
-    assert_fails(outcome, ErrorKind::InvalidInput, clues);
 }
 
 /// Asserts that the link still moves `peer`'s bytes to `end`.

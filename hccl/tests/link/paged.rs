@@ -5,6 +5,7 @@ use hccl::{
     link::{Link, PagedCache},
 };
 use proptest::{prelude::*, sample::subsequence};
+use test_support::assert_invalid;
 
 use crate::{fixture::*, transfers::runner};
 
@@ -31,11 +32,13 @@ fn linked(ours: &PagedCache, theirs: &PagedCache) -> Result<(Link, Link)> {
 #[test]
 fn random_block_lists_match_a_plain_copy() -> Result<()> {
     const BLOCKS: [usize; 2] = [150, 97];
-    let ((a, cache), (b, theirs)) = (cached(0, BLOCKS[0])?, cached(1, BLOCKS[1])?);
+    let (a, cache) = cached(0, BLOCKS[0])?;
+    let (b, theirs) = cached(1, BLOCKS[1])?;
     let (link, _far) = linked(&cache, &theirs)?;
     let remote = link.remote_cache("cache")?;
     let cases = any::<bool>().prop_flat_map(|pushes| {
-        let (sources, targets) = (BLOCKS[usize::from(!pushes)], BLOCKS[usize::from(pushes)]);
+        let sources = BLOCKS[usize::from(!pushes)];
+        let targets = BLOCKS[usize::from(pushes)];
         // A shared shift makes runs that merge; a source may be read twice.
         let source = prop_oneof![3 => Just(None), 1 => (0..sources).prop_map(Some)];
         let written = subsequence(Vec::from_iter(0..targets), 0..=targets).prop_shuffle();
@@ -55,23 +58,29 @@ fn random_block_lists_match_a_plain_copy() -> Result<()> {
         a.write(&pattern(0, a.memory.len()))?;
         b.write(&pattern(1, b.memory.len()))?;
         let (source, target) = if pushes { (&a, &b) } else { (&b, &a) };
-        let (data, mut expected) = (source.read(), target.read());
+        let data = source.read();
+        let mut expected = target.read();
         let tensor_lens = (data.len() / LAYERS / 2, expected.len() / LAYERS / 2);
-        let tensors = (data.chunks(tensor_lens.0)).zip(expected.chunks_mut(tensor_lens.1));
+        let tensors = data
+            .chunks(tensor_lens.0)
+            .zip(expected.chunks_mut(tensor_lens.1));
         for (read, written) in tensors.take(2 * layers) {
             for (from, to) in from.iter().zip(&to) {
                 written[to * BLOCK..][..BLOCK].copy_from_slice(&read[from * BLOCK..][..BLOCK]);
             }
         }
-        let parts = match one_by_one {
-            true => Vec::from_iter((0..layers).map(|layer| layer..layer + 1)),
-            false => Vec::from_iter(Some(0..layers)),
+        let parts = if one_by_one {
+            Vec::from_iter((0..layers).map(|layer| layer..layer + 1))
+        } else {
+            Vec::from_iter(Some(0..layers))
         };
         for part in parts {
-            let (ours, theirs) = (cache.layers(part.clone())?, remote.layers(part)?);
-            match pushes {
-                true => link.push(&ours, &from, &theirs, &to)?.wait()?,
-                false => link.pull(&ours, &to, &theirs, &from)?.wait()?,
+            let ours = cache.layers(part.clone())?;
+            let theirs = remote.layers(part)?;
+            if pushes {
+                link.push(&ours, &from, &theirs, &to)?.wait()?
+            } else {
+                link.pull(&ours, &to, &theirs, &from)?.wait()?
             }
         }
         prop_assert!(target.read() == expected && source.read() == data);
@@ -83,7 +92,8 @@ fn random_block_lists_match_a_plain_copy() -> Result<()> {
 
 #[test]
 fn a_pipeline_stage_pushes_its_layers_to_their_place() -> Result<()> {
-    let ((_a, cache), (b, theirs)) = (cached(0, 1)?, cached(1, 1)?);
+    let (_a, cache) = cached(0, 1)?;
+    let (b, theirs) = cached(1, 1)?;
     let (link, _far) = linked(&cache, &theirs.layers(1..)?)?;
     let remote = link.remote_cache("cache")?;
     assert_eq!(
@@ -105,7 +115,8 @@ fn a_pipeline_stage_pushes_its_layers_to_their_place() -> Result<()> {
 
 #[test]
 fn wrong_block_lists_are_named_and_move_nothing() -> Result<()> {
-    let ((a, cache), (b, theirs)) = (cached(0, 4)?, cached(1, 8)?);
+    let (a, cache) = cached(0, 4)?;
+    let (b, theirs) = cached(1, 8)?;
     let (link, _far) = linked(&cache, &theirs)?;
     let remote = link.remote_cache("cache")?;
     let push = |ours: &[i64], theirs: &[i64]| link.push(&cache, ours, &remote, theirs);
@@ -141,7 +152,8 @@ fn wrong_block_lists_are_named_and_move_nothing() -> Result<()> {
 
 #[test]
 fn caches_of_two_types_of_one_size_do_not_mix() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
     let ours = PagedCache::new("cache", [[a.memory.view().cast::<f16>()?]], 8)?;
     let theirs = PagedCache::new("cache", [[b.memory.view().cast::<bf16>()?]], 8)?;
     let (link, _far) = linked(&ours, &theirs)?;

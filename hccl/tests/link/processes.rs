@@ -6,12 +6,9 @@ use hccl::{
     ErrorKind, Result,
     link::{Link, Listener, PagedCache, RemoteCache, Transfer},
 };
+use test_support::{assert_fails, assert_invalid, roles, roles::Process};
 
-use crate::{
-    fixture::*,
-    paged::cache_of,
-    roles::{self, Process},
-};
+use crate::{fixture::*, paged::cache_of};
 
 const PREFILLS: usize = 8;
 const LAYERS: usize = 4;
@@ -40,7 +37,8 @@ fn role_prefill() -> Result<()> {
 }
 
 fn start(listener: &Listener, seed: usize) -> Process {
-    let (address, seed) = (listener.local_addr().to_string(), seed.to_string());
+    let address = listener.local_addr().to_string();
+    let seed = seed.to_string();
     roles::start(
         "processes::role_prefill",
         &[("DECODE", &address), ("SEED", &seed)],
@@ -142,7 +140,9 @@ fn decode_pulls_from_eight_prefills_while_one_is_killed_and_restarted() -> Resul
     seeds[VICTIM] = Some(VICTIM + PREFILLS);
     assert!(end.read() == pulled(seeds));
 
-    (prefills.into_iter()).try_for_each(|prefill| prefill.link.close())?;
+    prefills
+        .into_iter()
+        .try_for_each(|prefill| prefill.link.close())?;
     assert!(processes.into_iter().all(Process::succeeds));
     Ok(())
 }

@@ -4,14 +4,16 @@ use hccl::{
     Device, ErrorKind, Feature, Result, Runtime,
     link::{Extent, Link, PagedCache, Path, Region},
 };
+use test_support::{assert_fails, assert_invalid, roles};
 
-use crate::{fixture::*, roles};
+use crate::fixture::*;
 
 const HUGE_PAGE: usize = 2 << 20;
 
 #[test]
 fn an_identical_range_is_shared_and_counted() -> Result<()> {
-    let (a, b) = (End::new(0, 32)?, End::new(1, 32)?);
+    let a = End::new(0, 32)?;
+    let b = End::new(1, 32)?;
     drop(Region::register("again", &a.memory)?);
     let alias = Region::register("alias", &a.memory)?;
     let builder = a.builder().with_region(&alias).with_region(&a.region);
@@ -52,12 +54,15 @@ fn misaligned_empty_and_nameless_memory_is_refused() -> Result<()> {
 
 #[test]
 fn three_hundred_tensors_travel_as_views_of_one_region() -> Result<()> {
-    let (a, b) = (End::new(0, 300 * 8)?, End::new(1, 300 * 8)?);
+    let a = End::new(0, 300 * 8)?;
+    let b = End::new(1, 300 * 8)?;
     let cache = |end: &End| PagedCache::new("c", end.memory.view().chunks(8)?.map(|t| [t]), 4);
-    let (ours, theirs) = (cache(&a)?, cache(&b)?);
+    let ours = cache(&a)?;
+    let theirs = cache(&b)?;
     let (near, _far) = link(&a.builder(), &b.builder().with_cache(&theirs))?;
     assert_eq!(near.remote_regions().count(), 1);
-    (near.push(&ours, &[0, 1], &near.remote_cache("c")?, &[1, 0])?).wait()?;
+    near.push(&ours, &[0, 1], &near.remote_cache("c")?, &[1, 0])?
+        .wait()?;
     let swapped = |tensor: &[u8]| [&tensor[4..], &tensor[..4]].concat();
     assert_eq!(
         b.read(),
@@ -105,21 +110,20 @@ fn an_old_release_and_ascend_950_report_the_feature_unavailable() {
 #[test]
 #[ignore = "a role that another test starts"]
 fn role_unavailable() -> Result<()> {
-    let (device, clue) = (Device::new(0)?, roles::setting("CLUE"));
+    let device = Device::new(0)?;
+    let clue = roles::setting("CLUE");
     assert!(!Runtime::get()?.supports(Feature::OneSided));
     let region = Region::register("kv", &device.alloc_aligned::<u8>(1)?);
-    assert_fails(region, ErrorKind::Unsupported, &[&clue]);
+    assert_fails(region, ErrorKind::Unsupported, clue.as_str());
     let link = Link::builder(device).connect("127.0.0.1:0", &secret());
-    assert_fails(link, ErrorKind::Unsupported, &[&clue]);
+    assert_fails(link, ErrorKind::Unsupported, clue.as_str());
     Ok(())
 }
 
 #[test]
 fn on_a2_host_memory_needs_roce() {
-    let (role, a2) = (
-        "regions::role_host_memory",
-        ("HCCL_MOCK_SOC", "Ascend910B3"),
-    );
+    let role = "regions::role_host_memory";
+    let a2 = ("HCCL_MOCK_SOC", "Ascend910B3");
     roles::run(role, &[a2, ("HCCL_INTRA_ROCE_ENABLE", "0")]);
     roles::run(role, &[a2, ("HCCL_INTRA_ROCE_ENABLE", "1")]);
 }
@@ -127,7 +131,8 @@ fn on_a2_host_memory_needs_roce() {
 #[test]
 #[ignore = "a role that another test starts"]
 fn role_host_memory() -> Result<()> {
-    let (a, b) = (End::new(0, 4)?, End::new(1, 4)?);
+    let a = End::new(0, 4)?;
+    let b = End::new(1, 4)?;
     let mut host = a.stream.device().alloc_shared_host::<u8>(8)?;
     let builder = a
         .builder()
@@ -140,11 +145,11 @@ fn role_host_memory() -> Result<()> {
         return Ok(());
     }
     got?.wait()?;
-    (far.put(
+    far.put(
         &b.memory,
         &far.remote_region("host")?,
         [Extent::new(0, 4, 4)],
-    )?)
+    )?
     .wait()?;
     assert_eq!(
         (far.path(), host.to_vec()?),
@@ -165,7 +170,9 @@ fn memory_that_was_registered_after_connecting_is_refused() -> Result<()> {
 
 #[test]
 fn a_wrong_builder_is_refused_before_any_peer_is_sought() -> Result<()> {
-    let (a, twin, b) = (End::new(0, 8)?, End::new(0, 8)?, End::new(1, 8)?);
+    let a = End::new(0, 8)?;
+    let twin = End::new(0, 8)?;
+    let b = End::new(1, 8)?;
     for (builder, clue) in [
         (Link::builder(Device::new(0)?), "needs a region"),
         (a.builder().with_region(&b.region), "of device 1"),

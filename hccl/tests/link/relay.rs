@@ -29,13 +29,12 @@ impl Relay {
             used_up,
             to_listener: TcpStream::connect(listener).unwrap(),
         };
-        let (allowance, mut back) = (
-            relay.allowance.clone(),
-            relay.to_listener.try_clone().unwrap(),
-        );
+        let allowance = relay.allowance.clone();
+        let mut back = relay.to_listener.try_clone().unwrap();
         thread::spawn(move || -> io::Result<()> {
             let (mut caller, _) = front.accept()?;
-            let (mut from, mut to) = (back.try_clone()?, caller.try_clone()?);
+            let mut from = back.try_clone()?;
+            let mut to = caller.try_clone()?;
             thread::spawn(move || {
                 let _ = io::copy(&mut from, &mut to);
                 to.shutdown(Shutdown::Both)

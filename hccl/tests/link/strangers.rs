@@ -3,6 +3,7 @@
 use std::{io::Write, net::TcpStream, thread, time::Duration};
 
 use hccl::{ErrorKind, Result, Secret};
+use test_support::{assert_fails, assert_invalid};
 
 use crate::{
     fixture::*,
@@ -31,8 +32,10 @@ fn bad_frames() -> [(Vec<u8>, ErrorKind, &'static str); 5] {
 
 #[test]
 fn strangers_at_the_door_harm_neither_links_nor_later_callers() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
-    let (listener, caller) = (listen(&b.builder()), a.builder());
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
+    let listener = listen(&b.builder());
+    let caller = a.builder();
     let address = listener.local_addr();
     let (near, far) = meet(&listener, || caller.connect(address, &secret()))?;
 
@@ -81,7 +84,8 @@ fn strangers_at_the_door_harm_neither_links_nor_later_callers() -> Result<()> {
 
 #[test]
 fn a_bad_message_ends_its_own_link_only() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
     let listener = listen(&b.builder());
     let (_near, healthy) = meet(&listener, || {
         a.builder().connect(listener.local_addr(), &secret())
@@ -105,21 +109,26 @@ fn a_bad_message_ends_its_own_link_only() -> Result<()> {
 
 #[test]
 fn waiting_for_nobody_ends_by_the_deadline() -> Result<()> {
-    let (end, moment) = (End::new(0, 8)?, Duration::from_millis(50));
+    let end = End::new(0, 8)?;
+    let moment = Duration::from_millis(50);
     let listener = listen(&end.builder());
     assert_fails(
         listener.accept(moment),
         ErrorKind::Timeout,
         &["nobody connected"],
     );
-    let unanswered = (end.builder().with_timeout(moment)).connect(listener.local_addr(), &secret());
+    let unanswered = end
+        .builder()
+        .with_timeout(moment)
+        .connect(listener.local_addr(), &secret());
     assert_fails(unanswered, ErrorKind::Timeout, &[]);
     Ok(())
 }
 
 #[test]
 fn two_ends_on_one_card_are_told_the_remedy() -> Result<()> {
-    let (a, b) = (End::new(2, 8)?, End::new(2, 8)?);
+    let a = End::new(2, 8)?;
+    let b = End::new(2, 8)?;
     let listener = listen(&b.builder());
     thread::scope(|scope| {
         let accepting = scope.spawn(|| listener.accept(PATIENCE));

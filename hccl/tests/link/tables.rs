@@ -8,6 +8,7 @@ use hccl::{
     ranktable::{Entry, Format, RankTable},
     testing::inject_faults,
 };
+use test_support::{assert_fails, assert_invalid};
 
 use crate::fixture::*;
 
@@ -103,7 +104,8 @@ fn roce_reaches_host_memory_at_both_ends() -> Result<()> {
                 .with_rdma_service_level(4),
         ))
     };
-    let ((ours, near), (theirs, far)) = (side(0)?, side(1)?);
+    let (ours, near) = side(0)?;
+    let (theirs, far) = side(1)?;
     let (link, _far) = paired(&two_pods(), [(near, 0), (far, 1)])?;
     ours.write(0, &[7, 9])?;
     link.put(&ours, &link.remote_region("host")?, whole(8))?
@@ -114,7 +116,8 @@ fn roce_reaches_host_memory_at_both_ends() -> Result<()> {
 
 #[test]
 fn a_remap_mends_a_region_after_a_memory_fault() -> Result<()> {
-    let (a, b) = (End::new(0, 64)?, End::new(1, 64)?);
+    let a = End::new(0, 64)?;
+    let b = End::new(1, 64)?;
     let connect = || {
         paired(
             &two_pods(),
@@ -122,11 +125,11 @@ fn a_remap_mends_a_region_after_a_memory_fault() -> Result<()> {
         )
     };
     let get = |link: &Link| {
-        (link.get(
+        link.get(
             &mut a.memory.view_mut(),
             &link.remote_region("kv")?,
             whole(64),
-        )?)
+        )?
         .wait()
     };
     let faults = inject_faults("memory-fault nth=2")?;
@@ -147,7 +150,8 @@ fn a_remap_mends_a_region_after_a_memory_fault() -> Result<()> {
 
 #[test]
 fn wrong_ranks_cards_and_names_are_refused_at_once() -> Result<()> {
-    let (end, table) = (End::new(0, 8)?, one_server(&[0, 1]));
+    let end = End::new(0, 8)?;
+    let table = one_server(&[0, 1]);
     let builder = named(&end, "wrong");
     assert_invalid(builder.join(&one_server(&[0]), 0), &["one rank"]);
     assert_invalid(builder.join(&table, 2), &["below the table's 2"]);

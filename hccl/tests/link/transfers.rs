@@ -11,6 +11,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
 };
+use test_support::{assert_fails, assert_invalid};
 
 use crate::fixture::*;
 
@@ -36,8 +37,11 @@ fn random_extents_match_a_plain_copy_or_change_nothing() -> Result<()> {
         a.write(&pattern(0, LEN))?;
         b.write(&pattern(1, LEN))?;
         let (source, target) = if is_put { (&a, &b) } else { (&b, &a) };
-        let (from, before) = (source.read(), target.read());
-        let (mut expected, mut writes, mut in_bounds) = (before.clone(), [0; LEN], true);
+        let from = source.read();
+        let before = target.read();
+        let mut expected = before.clone();
+        let mut writes = [0; LEN];
+        let mut in_bounds = true;
         for &(read, written, len) in &moves {
             in_bounds &= read + len <= LEN && written + len <= LEN;
             for byte in (0..len).filter(|_| in_bounds) {
@@ -45,16 +49,15 @@ fn random_extents_match_a_plain_copy_or_change_nothing() -> Result<()> {
                 writes[written + byte] += 1;
             }
         }
-        let transfer = match is_put {
-            true => link.put(
+        let transfer = if is_put {
+            link.put(
                 &a.memory,
                 &remote,
                 moves.iter().map(|m| Extent::new(m.0, m.1, m.2)),
-            ),
-            false => {
-                let extents = moves.iter().map(|m| Extent::new(m.1, m.0, m.2));
-                link.get(&mut a.memory.view_mut(), &remote, extents)
-            }
+            )
+        } else {
+            let extents = moves.iter().map(|m| Extent::new(m.1, m.0, m.2));
+            link.get(&mut a.memory.view_mut(), &remote, extents)
         };
         let is_valid = in_bounds && writes.iter().all(|&count| count <= 1);
         prop_assert_eq!(transfer.is_ok(), is_valid, "{:?}", transfer);
@@ -139,7 +142,8 @@ fn a_transfer_completes_while_later_ones_are_held_up() -> Result<()> {
 #[test]
 fn more_transfers_than_streams_keep_their_order() -> Result<()> {
     let ([a, b], link, _far) = pair(100)?;
-    let (remote, gate) = (link.remote_region("kv")?, gate(&link)?);
+    let remote = link.remote_region("kv")?;
+    let gate = gate(&link)?;
     // Each overwrites all but the first byte of what the one before wrote.
     let put = |n| link.put(&a.memory, &remote, [Extent::new(0, n, 100 - n)]);
     let transfers = (0..100).map(put).collect::<Result<Vec<_>>>()?;
@@ -203,7 +207,8 @@ async fn tasks_on_any_thread_share_a_link_in_both_directions() -> Result<()> {
     for (link, end, first) in [(near, &a, 0), (far, &b, 32)] {
         let link = std::sync::Arc::new(link);
         for byte in first..first + 32 {
-            let (link, memory) = (link.clone(), end.memory.clone());
+            let link = link.clone();
+            let memory = end.memory.clone();
             tasks.push(tokio::spawn(async move {
                 let remote = link.remote_region("kv")?;
                 link.put(&memory, &remote, [Extent::new(byte, byte, 1)])?
@@ -233,7 +238,8 @@ fn a_region_serves_collectives_and_transfers_at_once() -> Result<()> {
         comm.all_reduce_in_place(&stream, &mut half, ReduceOp::Sum)?;
         let link = [&near, &far][comm.rank()];
         link.wait_event(&stream.record()?)?;
-        (link.put(&half, &link.remote_region("kv")?, [Extent::new(0, 4, 4)])?).wait()
+        link.put(&half, &link.remote_region("kv")?, [Extent::new(0, 4, 4)])?
+            .wait()
     })?;
     assert_eq!([a.read(), b.read()], [[11, 22, 33, 44, 11, 22, 33, 44]; 2]);
     Ok(())
@@ -241,7 +247,8 @@ fn a_region_serves_collectives_and_transfers_at_once() -> Result<()> {
 
 #[test]
 fn hccs_reaches_local_host_memory_but_not_the_peers() -> Result<()> {
-    let (a, b) = (End::new(0, 16)?, End::new(1, 16)?);
+    let a = End::new(0, 16)?;
+    let b = End::new(1, 16)?;
     let mut host = a.stream.device().alloc_shared_host::<u8>(16)?;
     let builder = a
         .builder()

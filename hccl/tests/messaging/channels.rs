@@ -83,7 +83,8 @@ fn names_are_apart_and_can_be_reopened(transport: &Transport) -> Result<()> {
         ErrorKind::InvalidInput,
         "one credit",
     );
-    let (mut zero, mut one) = (open(&a, "0", 1)?, open(&a, "1", 1)?);
+    let mut zero = open(&a, "0", 1)?;
+    let mut one = open(&a, "1", 1)?;
     assert_error(
         open(&a, "0", 1).unwrap_err(),
         ErrorKind::Unavailable,
@@ -107,9 +108,13 @@ fn stream(transport: &Transport, next: fn(&Endpoint) -> Result<ChannelEvent>) ->
     const COUNT: usize = 100;
     let message = |rank: usize, index: usize| pattern(rank + index, index * index * 9);
     let run = |endpoint: Endpoint| -> Result<()> {
-        let (rank, peer) = (endpoint.rank(), 1 - endpoint.rank());
+        let rank = endpoint.rank();
+        let peer = 1 - endpoint.rank();
         let mut channel: Bytes = endpoint.channel(peer, "stream", 3)?;
-        let (mut started, mut sent, mut posted, mut received) = (0, 0, 0, 0);
+        let mut started = 0;
+        let mut sent = 0;
+        let mut posted = 0;
+        let mut received = 0;
         let mut kind = EventKind::CongestionRelieved;
         loop {
             match kind {

@@ -25,7 +25,8 @@ fn seed(device: usize, pool: usize) -> u32 {
 
 fn card(index: usize) -> Result<Card> {
     let device = Device::new(index)?;
-    let (stream, mut builder) = (device.new_stream()?, Link::builder(device));
+    let stream = device.new_stream()?;
+    let mut builder = Link::builder(device);
     let pools = [device.alloc_aligned(LEN)?, device.alloc_aligned(LEN)?];
     // Not in the order of their names.
     for (pool, name) in ["values", "keys"].into_iter().enumerate() {
@@ -67,7 +68,8 @@ fn device_messages_pass_between_all_ranks_in_order_with_host_ones() -> Result<()
 #[test]
 fn many_device_messages_pass_on_a_channel_with_nobody_waiting() -> Result<()> {
     const COUNT: usize = 300;
-    let (a, b) = (card(3)?, card(4)?);
+    let a = card(3)?;
+    let b = card(4)?;
     let [from, to] = Transport::Tcp.group_of([a.config, b.config]);
     let mut sending: Channel<_> = from.channel(1, "blocks", COUNT)?;
     for index in 0..COUNT {
@@ -85,7 +87,8 @@ fn many_device_messages_pass_on_a_channel_with_nobody_waiting() -> Result<()> {
 
 #[test]
 fn memory_out_of_reach_is_refused_with_the_reason() -> Result<()> {
-    let (a, b) = (card(5)?, card(6)?);
+    let a = card(5)?;
+    let b = card(6)?;
     let [pooled, other, bare] = Transport::Tcp.group_of([a.config, b.config, Config::new()]);
     let refused = |from: &Endpoint, buffer: SharedBuffer<u32>, to, words| {
         assert_error(
@@ -139,7 +142,8 @@ fn memory_out_of_reach_is_refused_with_the_reason() -> Result<()> {
 
 #[test]
 fn libhccd_refuses_device_memory() -> Result<()> {
-    let (transport, card) = (Transport::hccd(), card(7)?);
+    let transport = Transport::hccd();
+    let card = card(7)?;
     let [a, _b] = transport.group(&card.config);
     let refused = a.isend(card.pools[0].clone(), 1, 0).unwrap_err();
     assert_error(refused, ErrorKind::Unsupported, "host memory only");
@@ -148,11 +152,14 @@ fn libhccd_refuses_device_memory() -> Result<()> {
 
 #[test]
 fn a_failed_transfer_loses_the_peer_and_keeps_the_buffers() -> Result<()> {
-    let (a, b, mut listener) = (card(0)?, card(7)?, listen());
+    let a = card(0)?;
+    let b = card(7)?;
+    let mut listener = listen();
     let address = listener.local_addr();
     let client = thread::spawn(move || Endpoint::connect(address, &secret(), &b.config));
     let _faults = hccl::testing::inject_faults("break-link rank=0 peer=1")?;
-    let (to, from) = (listener.accept(&a.config, LONG)?, client.join().unwrap()?);
+    let to = listener.accept(&a.config, LONG)?;
+    let from = client.join().unwrap()?;
     let send = from.isend(b.pools[0].clone(), 0, 0)?;
     let recv = to.probe(1, 0, LONG)?.recv(a.pools[0].clone())?;
     for (mut request, words) in [(recv, "that is rank 1"), (send, "that is rank 0")] {
@@ -168,7 +175,8 @@ fn a_failed_transfer_loses_the_peer_and_keeps_the_buffers() -> Result<()> {
 
 #[test]
 fn clients_with_and_without_pools_call_one_listener_at_once() -> Result<()> {
-    let (server, mut listener) = (card(1)?, listen());
+    let server = card(1)?;
+    let mut listener = listen();
     let address = listener.local_addr();
     let client = |index: usize| -> Result<()> {
         let card = card(index)?;
@@ -185,10 +193,12 @@ fn clients_with_and_without_pools_call_one_listener_at_once() -> Result<()> {
         let mut seen = Vec::new();
         for _ in &clients {
             let message = listener.accept(&server.config, LONG)?.probe(1, 0, LONG)?;
-            seen.extend(match message.is_on_device() {
-                true => (server.stream)
-                    .download(&message.recv(server.pools[0].share(..1)?)?.wait(LONG)?)?,
-                false => message.recv(vec![0])?.wait(LONG)?,
+            seen.extend(if message.is_on_device() {
+                server
+                    .stream
+                    .download(&message.recv(server.pools[0].share(..1)?)?.wait(LONG)?)?
+            } else {
+                message.recv(vec![0])?.wait(LONG)?
             });
         }
         seen.sort_unstable();

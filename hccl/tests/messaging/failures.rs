@@ -8,8 +8,9 @@ use hccl::{
     testing,
 };
 use rustix::process::Signal;
+use test_support::poll_with_panicking_waker;
 
-use crate::{fixture::*, victim::Victim, waker::poll_with_fragile_waker};
+use crate::{fixture::*, victim::Victim};
 
 on_both_transports!(
     a_killed_peer_fails_its_requests,
@@ -130,7 +131,8 @@ fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> 
 }
 
 fn a_receive_that_has_started_survives_both_ends_closing(transport: &Transport) -> Result<()> {
-    let ([a, b], len) = (transport.pair(), 32 << 20);
+    let [a, b] = transport.pair();
+    let len = 32 << 20;
     drop(a.isend(pattern(4, len), 1, 0)?);
     let closing = thread::spawn(move || a.close());
     let mut receive = b.probe(0, 0, LONG)?.recv(vec![0u8; len])?;
@@ -158,7 +160,7 @@ fn libhccd_keeps_the_buffer_of_a_receive_that_failed_to_start() -> Result<()> {
 fn a_waker_that_panics_leaves_the_endpoint_working() -> Result<()> {
     let [a, b] = Transport::Tcp.pair();
     let mut probe = pin!(b.probe_async(0, 0, LONG));
-    let woken = poll_with_fragile_waker(probe.as_mut());
+    let woken = poll_with_panicking_waker(probe.as_mut());
     let _first = a.isend(vec![1u8], 1, 0)?;
     woken.recv_timeout(LONG).unwrap();
     let _second = a.isend(vec![2u8], 1, 1)?;

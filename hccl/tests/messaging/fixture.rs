@@ -62,10 +62,14 @@ impl Transport {
     pub fn group_of<const N: usize>(&self, config: [Config; N]) -> [Endpoint; N] {
         let listeners = [(); N].map(|()| listen());
         let addresses = listeners.each_ref().map(Listener::local_addr);
-        let (is_tcp, table) = (matches!(self, Self::Tcp), table(N));
-        let connect = |rank: usize, listener: Listener| match is_tcp {
-            true => listener.join(&addresses, rank, &config[rank]),
-            false => Endpoint::over_hccd(&table, rank, &config[rank]),
+        let is_tcp = matches!(self, Self::Tcp);
+        let table = table(N);
+        let connect = |rank: usize, listener: Listener| {
+            if is_tcp {
+                listener.join(&addresses, rank, &config[rank])
+            } else {
+                Endpoint::over_hccd(&table, rank, &config[rank])
+            }
         };
         let endpoints = thread::scope(|scope| {
             let start = |(rank, listener)| scope.spawn(move || connect(rank, listener));
@@ -102,11 +106,7 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
 
 #[track_caller]
 pub fn assert_error(error: impl Into<Error>, kind: ErrorKind, words: &str) {
-    let error = error.into();
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "{error:?}"
-    );
+    test_support::assert_fails(Err::<(), _>(error.into()), kind, words);
 }
 
 /// Repeats `attempt` until it gives something, for up to [`LONG`].

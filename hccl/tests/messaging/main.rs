@@ -8,10 +8,6 @@ mod failures;
 mod fixture;
 mod random;
 mod random_cancellation;
-#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
-mod relaunch;
 mod requests;
 mod setup;
 mod victim;
-#[path = "../link/waker.rs"]
-mod waker;

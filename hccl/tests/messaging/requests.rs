@@ -195,8 +195,10 @@ fn the_smaller_message_limit_holds(transport: &Transport) -> Result<()> {
 
 fn pools_lend_blocks_and_outlive_their_endpoint(transport: &Transport) -> Result<()> {
     let [a, b] = transport.pair();
-    let (ours, theirs) = (a.pool::<u16>(2, 4)?, b.pool::<u16>(1, 4)?);
-    let (mut first, mut second) = (ours.take(3)?, ours.take(4)?);
+    let ours = a.pool::<u16>(2, 4)?;
+    let theirs = b.pool::<u16>(1, 4)?;
+    let mut first = ours.take(3)?;
+    let mut second = ours.take(4)?;
     first.copy_from_slice(&[1, 2, 3]);
     second.fill(9);
     assert_error(ours.take(1).unwrap_err(), ErrorKind::NotReady, "in use");
@@ -227,7 +229,8 @@ fn pools_lend_blocks_and_outlive_their_endpoint(transport: &Transport) -> Result
 fn ten_thousand_requests_are_each_reported_once(transport: &Transport) -> Result<()> {
     const COUNT: u32 = 10_000;
     let [a, b] = transport.pair();
-    let (mut sends, mut receives) = (RequestSet::new(&a), RequestSet::new(&b));
+    let mut sends = RequestSet::new(&a);
+    let mut receives = RequestSet::new(&b);
     for index in 0..COUNT {
         sends.push(a.isend(vec![index], 1, 0)?, index)?;
     }
@@ -285,7 +288,9 @@ fn futures_run_on_tokio(transport: &Transport) -> Result<()> {
     runtime.unwrap().block_on(async {
         let mut tasks = tokio::task::JoinSet::<Result<u64>>::new();
         for value in 0..200 {
-            let (a, b, tag) = (a.clone(), b.clone(), value as u32 % 10);
+            let a = a.clone();
+            let b = b.clone();
+            let tag = value as u32 % 10;
             tasks.spawn(async move { Ok(b.recv_async::<u64>(0, tag, LONG).await?[0]) });
             tasks.spawn(async move { Ok(a.send_async(vec![value], 1, tag, LONG).await?[0]) });
         }

@@ -11,7 +11,8 @@ use crate::fixture::*;
 
 #[test]
 fn a_listener_serves_one_client_after_another_and_turns_strangers_away() -> Result<()> {
-    let (mut listener, config) = (listen(), Config::new());
+    let mut listener = listen();
+    let config = Config::new();
     let address = listener.local_addr();
     let hasty = config.clone().with_timeout(SHORT);
     assert_eq!(
@@ -41,7 +42,8 @@ fn a_listener_serves_one_client_after_another_and_turns_strangers_away() -> Resu
 
 #[test]
 fn a_client_that_gave_up_does_not_spoil_the_next_accept() -> Result<()> {
-    let (mut listener, config) = (listen(), Config::new());
+    let mut listener = listen();
+    let config = Config::new();
     let address = listener.local_addr();
     let hasty = config.clone().with_timeout(SHORT);
     thread::scope(|scope| {
@@ -63,7 +65,8 @@ fn a_client_that_gave_up_does_not_spoil_the_next_accept() -> Result<()> {
 
 #[test]
 fn bad_settings_are_named() {
-    let (listener, config) = (listen(), Config::new().with_timeout(SHORT));
+    let listener = listen();
+    let config = Config::new().with_timeout(SHORT);
     let addresses = [listener.local_addr(); 3];
     let taken = Listener::bind(addresses[0], &secret()).unwrap_err();
     assert_eq!(taken.kind(), ErrorKind::Unavailable);
@@ -83,7 +86,8 @@ fn bad_settings_are_named() {
 
 #[test]
 fn ranks_that_disagree_on_the_size_are_both_told() {
-    let (mut first, config) = (listen(), Config::new());
+    let mut first = listen();
+    let config = Config::new();
     let addresses = [first.local_addr(); 3];
     thread::scope(|scope| {
         let other = scope.spawn(|| listen().join(&addresses, 1, &config));
@@ -116,7 +120,7 @@ fn on_release(release: &str) -> bool {
     if env::var("HCCL_MOCK_RELEASE").is_ok_and(|ours| ours == release) {
         return true;
     }
-    let mut command = crate::relaunch::this_program();
+    let mut command = test_support::this_program();
     command.args(["--exact", thread::current().name().unwrap()]);
     command.envs([("HCCL_RS_BACKEND", "mock"), ("HCCL_MOCK_RELEASE", release)]);
     let report = String::from_utf8(command.output().unwrap().stdout).unwrap();

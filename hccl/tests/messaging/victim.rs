@@ -23,7 +23,7 @@ pub struct Victim(Child);
 impl Victim {
     /// Runs the calling test again, in which [`Victim::place`] then gives `place`.
     pub fn start(place: &str) -> Self {
-        let mut command = crate::relaunch::this_program();
+        let mut command = test_support::this_program();
         command.args(["--exact", thread::current().name().unwrap()]);
         command.env(PLACE, place).stdout(Stdio::null());
         Self(command.spawn().unwrap())

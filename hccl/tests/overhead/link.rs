@@ -10,8 +10,10 @@ use super::{ROUNDS, VENDOR_CALLS, cost, linked::ends};
 fn a_warm_put_allocates_nothing() -> Result<()> {
     LazyLock::force(&VENDOR_CALLS);
     let [mut end, _peer] = ends(2, 1024)?;
-    let (link, cache) = (&end.link, &end.cache);
-    let (region, remote) = (link.remote_region("kv")?, link.remote_cache("kv")?);
+    let link = &end.link;
+    let cache = &end.cache;
+    let region = link.remote_region("kv")?;
+    let remote = link.remote_cache("kv")?;
     let reversed = || (0..1024).map(|block| Extent::new(block, 1023 - block, 1));
     let blocks: Vec<u32> = (0..1024).map(|block| block * 389 % 1024).collect();
     let event = link.device().new_stream()?.record()?;
@@ -32,7 +34,8 @@ fn a_warm_put_allocates_nothing() -> Result<()> {
     });
     check("push of a layer, behind an event", &mut || {
         link.wait_event(&event)?;
-        (link.push(&cache.layer(1)?, &blocks, &remote.layer(1)?, &blocks)?).wait()
+        link.push(&cache.layer(1)?, &blocks, &remote.layer(1)?, &blocks)?
+            .wait()
     });
     Ok(())
 }

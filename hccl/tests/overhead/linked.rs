@@ -26,7 +26,8 @@ pub fn ends(layers: usize, blocks: usize) -> Result<[End; 2]> {
             cache,
         }))
     };
-    let ((caller, near), (host, far)) = (side(0)?, side(1)?);
+    let (caller, near) = side(0)?;
+    let (host, far) = side(1)?;
     let listener = host.listen("127.0.0.1:0", &Secret::waived())?;
     let address = listener.local_addr();
     let accepting = thread::spawn(move || listener.accept(Duration::from_secs(60)));

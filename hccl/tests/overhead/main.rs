@@ -57,7 +57,8 @@ const ROUNDS: u64 = 100;
 /// The heap allocations and vendor calls of `ROUNDS` calls, after one to warm up.
 fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
     call().unwrap();
-    let (allocations, calls) = (ALLOCATIONS.get(), VENDOR_CALLS());
+    let allocations = ALLOCATIONS.get();
+    let calls = VENDOR_CALLS();
     (0..ROUNDS).for_each(|_| call().unwrap());
     (ALLOCATIONS.get() - allocations, VENDOR_CALLS() - calls)
 }
@@ -83,8 +84,11 @@ fn the_counters_count() {
 fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> Result<()> {
     let (comm, stream) = rank();
     let (s, alloc) = (&stream, |len| comm.device().alloc::<f32>(len));
-    let (x, mut y, mut part) = (alloc(64)?, alloc(64)?, alloc(8)?);
-    let (splits, matrix) = (Splits::new([8; 8])?, CountMatrix::new(8, [8; 64])?);
+    let x = alloc(64)?;
+    let mut y = alloc(64)?;
+    let mut part = alloc(8)?;
+    let splits = Splits::new([8; 8])?;
+    let matrix = CountMatrix::new(8, [8; 64])?;
     let check = |name: &str, own: u64, call: &mut dyn FnMut() -> Result<()>| {
         assert_eq!(cost(&mut *call), (0, (own + 2) * ROUNDS), "{name}");
         let (allocations, _) = cost(|| call().and_then(|()| s.synchronize()));

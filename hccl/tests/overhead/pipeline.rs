@@ -36,18 +36,16 @@ fn step<K>(pipeline: &Pipeline, stream: &Stream, task: &Handle<K>) -> Result<()>
 fn a_warm_turn_allocates_nothing() -> Result<()> {
     let (comm, s) = rank();
     let alloc = || s.device().alloc::<f32>(16 * TURNS).map(|b| b.into_shared());
-    let (x, y, tiles) = (alloc()?, alloc()?, Tiles::new(2).with_repeat(TURNS));
+    let x = alloc()?;
+    let y = alloc()?;
+    let tiles = Tiles::new(2).with_repeat(TURNS);
     let splits = Splits::from_ranges((0..8).map(|r| 2 * r * TURNS..2 * r * TURNS + r % 3))?;
 
     let p = Pipeline::new(comm)?;
-    let (a, b) = (
-        p.all_reduce(&x, &y, tiles, Sum)?,
-        p.all_gather(&x, &y, tiles)?,
-    );
-    let (c, d) = (
-        p.reduce_scatter(&x, &y, tiles, Sum)?,
-        p.all_to_all(&x, &y, tiles)?,
-    );
+    let a = p.all_reduce(&x, &y, tiles, Sum)?;
+    let b = p.all_gather(&x, &y, tiles)?;
+    let c = p.reduce_scatter(&x, &y, tiles, Sum)?;
+    let d = p.all_to_all(&x, &y, tiles)?;
     let e = p.all_to_all_v(&x, &splits, &y, &splits, TURNS)?;
     let (allocations, calls) = cost(|| {
         a.input(0)?;
@@ -68,9 +66,11 @@ fn nor_does_one_that_is_held_back_or_follows_another_pipeline() -> Result<()> {
     let (first, s) = rank();
     let second = group_of(8, s.device())?;
     let x = s.device().alloc::<f32>(TURNS)?.into_shared();
-    let (p, q) = (Pipeline::new(first)?, Pipeline::new(second)?);
+    let p = Pipeline::new(first)?;
+    let q = Pipeline::new(second)?;
     let sum = |p: &Pipeline| p.all_reduce_in_place(&x, Tiles::new(1).with_repeat(TURNS), Sum);
-    let (early, late) = (sum(&p)?, sum(&p)?);
+    let early = sum(&p)?;
+    let late = sum(&p)?;
     q.order_after(&late)?;
     let follower = sum(&q)?;
     let decode = || {
@@ -94,18 +94,23 @@ fn nor_does_one_that_is_held_back_or_follows_another_pipeline() -> Result<()> {
 #[test]
 fn nor_does_a_step_to_64_peers() -> Result<()> {
     let (_, s) = rank();
-    let (device, splits) = (s.device(), Splits::new([1; 128])?);
+    let device = s.device();
+    let splits = Splits::new([1; 128])?;
     let comm = group_of(128, device)?;
-    let (x, y) = (device.alloc::<f32>(128)?, device.alloc::<f32>(128)?);
+    let x = device.alloc::<f32>(128)?;
+    let y = device.alloc::<f32>(128)?;
     let p = Pipeline::builder().with_step_size(64).build(comm)?;
     let task = p.all_to_all_v(&x.into(), &splits, &y.into(), &splits, 1)?;
     let (allocations, _) = cost(|| {
         for step in p.destinations(&task)? {
-            (step.ranks()).try_for_each(|peer| task.input_for(0, peer).map(drop))?;
+            step.ranks()
+                .try_for_each(|peer| task.input_for(0, peer).map(drop))?;
             p.commit(&s, &task)?;
         }
         for step in p.sources(&s, &task)? {
-            (step?.ranks()).try_for_each(|peer| task.output_from(0, peer).map(drop))?;
+            step?
+                .ranks()
+                .try_for_each(|peer| task.output_from(0, peer).map(drop))?;
         }
         p.restart(&task)?;
         s.synchronize()
@@ -116,8 +121,10 @@ fn nor_does_a_step_to_64_peers() -> Result<()> {
 
 #[test]
 fn nor_does_a_one_sided_batch() -> Result<()> {
-    let ((comm, s), (_, peer)) = (rank(), rank());
-    let (ours, theirs) = (Windows::new(&s, 64)?, Windows::new(&peer, 64)?);
+    let (comm, s) = rank();
+    let (_, peer) = rank();
+    let ours = Windows::new(&s, 64)?;
+    let theirs = Windows::new(&peer, 64)?;
     let host = theirs.expose(Link::builder(peer.device()))?;
     let listener = host.listen("127.0.0.1:0", &Secret::waived())?;
     let address = listener.local_addr();

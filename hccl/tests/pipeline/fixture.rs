@@ -1,8 +1,6 @@
-use std::{fmt::Debug, sync::mpsc, time::Duration};
+use std::{sync::mpsc, time::Duration};
 
-use hccl::{
-    Comm, Config, Element, ErrorKind, Operand, Result, SharedBuffer, Stream, View, ViewMut, testing,
-};
+use hccl::{Comm, Config, Element, Operand, Result, SharedBuffer, Stream, View, ViewMut, testing};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -60,16 +58,4 @@ pub fn hold(stream: &Stream) -> Result<mpsc::Sender<()>> {
         Ok(())
     })?;
     Ok(sender)
-}
-
-#[track_caller]
-pub fn fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert!(error.to_string().contains(words), "{error}");
-}
-
-#[track_caller]
-pub fn refused<T: Debug>(outcome: Result<T>, words: &str) {
-    fails(outcome, ErrorKind::InvalidInput, words);
 }

@@ -6,8 +6,9 @@ use hccl::{
     Result, SharedBuffer, Splits, Stream, bf16,
     pipeline::{Handle, Pipeline, Tiles},
 };
+use test_support::assert_invalid;
 
-use crate::fixture::{GAP as X, gaps, ranks, refused, shared};
+use crate::fixture::{GAP as X, gaps, ranks, shared};
 
 fn after_each_turn<K>(
     pipeline: &Pipeline,
@@ -29,8 +30,10 @@ const SCALED: [[i32; 4]; 2] = [[1, 2, 3, 4], [10, 20, 30, 40]];
 #[test]
 fn all_gather_with_a_stride_leaves_a_gap() {
     let seen = ranks(2, |comm, s| {
-        let (send, recv) = (shared(s, &COUNTING[comm.rank()])?, gaps(s, 9)?);
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(2).with_repeat(2));
+        let send = shared(s, &COUNTING[comm.rank()])?;
+        let recv = gaps(s, 9)?;
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(2).with_repeat(2);
         let task = pipeline.all_gather(&send, &recv, tiles.with_stride(5))?;
         after_each_turn(&pipeline, s, &task, &recv)
     });
@@ -44,10 +47,12 @@ fn all_gather_with_a_stride_leaves_a_gap() {
 #[test]
 fn all_gather_with_stride_0_is_refused_unless_it_has_one_turn() {
     let seen = ranks(2, |comm, s| {
-        let (send, recv) = (shared(s, &COUNTING[comm.rank()])?, gaps(s, 6)?);
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(2).with_stride(0));
+        let send = shared(s, &COUNTING[comm.rank()])?;
+        let recv = gaps(s, 6)?;
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(2).with_stride(0);
         let twice = pipeline.all_gather(&send, &recv, tiles.with_repeat(2));
-        refused(twice, "use a stride of at least 4");
+        assert_invalid(twice, "use a stride of at least 4");
         let task = pipeline.all_gather(&send, &recv, tiles)?;
         after_each_turn(&pipeline, s, &task, &recv)
     });
@@ -57,8 +62,10 @@ fn all_gather_with_stride_0_is_refused_unless_it_has_one_turn() {
 #[test]
 fn reduce_scatter() {
     let seen = ranks(2, |comm, s| {
-        let (send, recv) = (shared(s, &SCALED[comm.rank()])?, gaps(s, 2)?);
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(1).with_repeat(2));
+        let send = shared(s, &SCALED[comm.rank()])?;
+        let recv = gaps(s, 2)?;
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(1).with_repeat(2);
         let task = pipeline.reduce_scatter(&send, &recv, tiles.with_stride(2), Sum)?;
         after_each_turn(&pipeline, s, &task, &recv)
     });
@@ -68,8 +75,10 @@ fn reduce_scatter() {
 #[test]
 fn all_to_all() {
     let seen = ranks(2, |comm, s| {
-        let (send, recv) = (shared(s, &COUNTING[comm.rank()])?, gaps(s, 4)?);
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(1).with_repeat(2));
+        let send = shared(s, &COUNTING[comm.rank()])?;
+        let recv = gaps(s, 4)?;
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(1).with_repeat(2);
         let task = pipeline.all_to_all(&send, &recv, tiles.with_stride(2))?;
         after_each_turn(&pipeline, s, &task, &recv)
     });
@@ -81,7 +90,8 @@ fn all_to_all() {
 fn all_reduce_in_place() {
     let seen = ranks(2, |comm, s| {
         let buffer = shared(s, &SCALED[comm.rank()])?;
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(2).with_repeat(2));
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(2).with_repeat(2);
         let task = pipeline.all_reduce_in_place(&buffer, tiles, Sum)?;
         after_each_turn(&pipeline, s, &task, &buffer)
     });
@@ -96,8 +106,10 @@ fn all_to_all_v_moves_each_part_on_by_its_own_length() {
             0 => ([0..0, 0..2], [0..0, 1..2]),
             _ => ([0..1, 2..3], [0..2, 4..5]),
         };
-        let (to, from) = (Splits::from_ranges(to)?, Splits::from_ranges(from)?);
-        let (send, recv) = (shared(s, &COUNTING[comm.rank()])?, gaps(s, 6)?);
+        let to = Splits::from_ranges(to)?;
+        let from = Splits::from_ranges(from)?;
+        let send = shared(s, &COUNTING[comm.rank()])?;
+        let recv = gaps(s, 6)?;
         let pipeline = Pipeline::new(comm)?;
         let task = pipeline.all_to_all_v(&send, &to, &recv, &from, 2)?;
         after_each_turn(&pipeline, s, &task, &recv)
@@ -110,7 +122,8 @@ fn all_to_all_v_moves_each_part_on_by_its_own_length() {
 fn a_shorter_last_tile_is_a_second_task_with_the_same_stride() {
     let seen = ranks(2, |comm, s| {
         let send = shared(s, &[1, 2, 3, 4, 5].map(|x| x + 10 * comm.rank() as i32))?;
-        let (recv, pipeline) = (gaps(s, 10)?, Pipeline::new(comm)?);
+        let recv = gaps(s, 10)?;
+        let pipeline = Pipeline::new(comm)?;
         let tiles = |count| Tiles::new(count).with_stride(5);
         let body = pipeline.all_gather(&send, &recv, tiles(2).with_repeat(2))?;
         let tail = pipeline.all_gather(&send.share(4..)?, &recv.share(4..)?, tiles(1))?;
@@ -126,7 +139,8 @@ fn a_shorter_last_tile_is_a_second_task_with_the_same_stride() {
 fn the_own_block_can_be_left_alone() {
     let seen = ranks(2, |comm, s| {
         let send = shared(s, &COUNTING[comm.rank()])?;
-        let (gathered, swapped) = (gaps(s, 4)?, gaps(s, 4)?);
+        let gathered = gaps(s, 4)?;
+        let swapped = gaps(s, 4)?;
         let pipeline = Pipeline::builder().with_own_block(false).build(comm)?;
         pipeline.commit(s, &pipeline.all_gather(&send, &gathered, Tiles::new(2))?)?;
         pipeline.commit(s, &pipeline.all_to_all(&send, &swapped, Tiles::new(2))?)?;

@@ -6,9 +6,10 @@ use hccl::{
     Splits, bf16,
     pipeline::{Pipeline, Tiles, Windows, Write},
 };
+use test_support::{assert_fails, assert_invalid};
 
 use crate::{
-    fixture::{fails, gaps, ranks, refused, shared, twin},
+    fixture::{gaps, ranks, shared, twin},
     progress::sum,
 };
 
@@ -16,54 +17,58 @@ use crate::{
 fn a_bad_task_is_refused_and_takes_no_place_in_the_order() {
     ranks(2, |comm, s| {
         let p = Pipeline::new(comm)?;
-        let (x, y, empty) = (gaps(s, 8)?, gaps(s, 8)?, gaps(s, 0)?);
+        let x = gaps(s, 8)?;
+        let y = gaps(s, 8)?;
+        let empty = gaps(s, 0)?;
         let tiles = |count, repeat| Tiles::new(count).with_repeat(repeat);
 
-        refused(p.all_reduce(&empty, &y, tiles(1, 1), Sum), "send holds 0");
-        refused(p.all_reduce(&x, &y, tiles(0, 1), Sum), "one element");
-        refused(p.all_to_all(&x, &y, tiles(0, 1)), "one element");
-        refused(p.all_reduce(&x, &y, tiles(1, 0), Sum), "at least 1");
-        refused(p.all_reduce(&x, &y, tiles(3, 3), Sum), "needs 9");
-        refused(
+        assert_invalid(p.all_reduce(&empty, &y, tiles(1, 1), Sum), "send holds 0");
+        assert_invalid(p.all_reduce(&x, &y, tiles(0, 1), Sum), "one element");
+        assert_invalid(p.all_to_all(&x, &y, tiles(0, 1)), "one element");
+        assert_invalid(p.all_reduce(&x, &y, tiles(1, 0), Sum), "at least 1");
+        assert_invalid(p.all_reduce(&x, &y, tiles(3, 3), Sum), "needs 9");
+        assert_invalid(
             p.all_gather(&x, &y, tiles(2, 2).with_stride(5)),
             "recv holds 8 elements, but needs 9",
         );
-        refused(
+        assert_invalid(
             p.reduce_scatter(&x, &y, tiles(2, 2).with_stride(3), Sum),
             "overlap",
         );
-        refused(
+        assert_invalid(
             p.all_reduce(&x, &y, tiles(2, 2).with_stride(4), Sum),
             "no stride",
         );
-        refused(p.all_to_all(&x, &x, tiles(1, 1)), "send and recv overlap");
-        refused(p.all_gather(&x.share(3..)?, &x, tiles(2, 1)), "overlap");
+        assert_invalid(p.all_to_all(&x, &x, tiles(1, 1)), "send and recv overlap");
+        assert_invalid(p.all_gather(&x.share(3..)?, &x, tiles(2, 1)), "overlap");
 
-        refused(p.all_gather(&x, &y, tiles(usize::MAX, 2)), "limit");
-        refused(p.all_gather(&x, &y, tiles(2, usize::MAX)), "limit");
-        refused(
+        assert_invalid(p.all_gather(&x, &y, tiles(usize::MAX, 2)), "limit");
+        assert_invalid(p.all_gather(&x, &y, tiles(2, usize::MAX)), "limit");
+        assert_invalid(
             p.all_gather(&x, &y, tiles(2, 1).with_stride(usize::MAX)),
             "recv holds 8",
         );
         let nothing = Splits::new([0, 0])?;
-        refused(
+        assert_invalid(
             p.all_to_all_v(&x, &nothing, &y, &nothing, usize::MAX),
             "limit",
         );
 
-        let (halves, more) = (shared(s, &[bf16::ONE])?, shared(s, &[bf16::ONE])?);
+        let halves = shared(s, &[bf16::ONE])?;
+        let more = shared(s, &[bf16::ONE])?;
         let product = p.all_reduce(&halves, &more, tiles(1, 1), Prod);
-        fails(product, ErrorKind::Unsupported, "prod of bf16");
+        assert_fails(product, ErrorKind::Unsupported, "prod of bf16");
 
-        let (even, floats) = (Splits::new([2, 2])?, s.zeros_dyn(DataType::F32, 8)?);
+        let even = Splits::new([2, 2])?;
+        let floats = s.zeros_dyn(DataType::F32, 8)?;
         let mixed = p.all_to_all_v(&x.clone().into_dyn(), &even, &floats.into(), &even, 1);
-        refused(mixed, "send holds i32, but recv holds f32");
-        refused(
+        assert_invalid(mixed, "send holds i32, but recv holds f32");
+        assert_invalid(
             p.all_to_all_v(&x, &even, &y, &even, 2),
             "ranks 0 and 1 overlap",
         );
-        refused(p.all_to_all_v(&x, &even, &y, &nothing, 1), "sends itself 2");
-        refused(
+        assert_invalid(p.all_to_all_v(&x, &even, &y, &nothing, 1), "sends itself 2");
+        assert_invalid(
             p.all_to_all_v(&x, &Splits::new([2])?, &y, &even, 1),
             "for 1 ranks",
         );
@@ -72,7 +77,7 @@ fn a_bad_task_is_refused_and_takes_no_place_in_the_order() {
         p.commit(s, &task)?;
         p.wait(s, &task)?;
         assert_eq!(s.download(&task.output(0)?)?, [2]);
-        refused(task.output(1), "no turn 1");
+        assert_invalid(task.output(1), "no turn 1");
         Ok(())
     });
 }
@@ -83,17 +88,17 @@ fn what_belongs_to_another_device_is_refused() {
         let away = Device::new(1)?.new_stream()?;
         let windows = Windows::new(&away, 8)?;
         let builder = Pipeline::builder;
-        refused(builder().with_windows(windows).build(&mut comm), "device 1");
+        assert_invalid(builder().with_windows(windows).build(&mut comm), "device 1");
         let stream = away.device().new_stream()?;
-        refused(builder().with_stream(stream).build(&mut comm), "device 1");
+        assert_invalid(builder().with_stream(stream).build(&mut comm), "device 1");
 
         let p = Pipeline::new(comm)?;
         let foreign = p.all_reduce_in_place(&gaps(&away, 1)?, Tiles::new(1), Sum);
-        refused(foreign, "the buffer is of device 1");
+        assert_invalid(foreign, "the buffer is of device 1");
         let task = sum(&p, s, 1)?;
-        refused(p.commit(&away, &task), "the stream is of device 1");
+        assert_invalid(p.commit(&away, &task), "the stream is of device 1");
         p.commit(s, &task)?;
-        refused(p.wait(&away, &task), "the stream is of device 1");
+        assert_invalid(p.wait(&away, &task), "the stream is of device 1");
         p.wait(s, &task)
     });
 }
@@ -101,12 +106,13 @@ fn what_belongs_to_another_device_is_refused() {
 #[test]
 fn a_handle_of_another_pipeline_is_refused() {
     ranks(1, |comm, s| {
-        let (b, a) = (Pipeline::new(twin(&comm)?)?, Pipeline::new(comm)?);
+        let b = Pipeline::new(twin(&comm)?)?;
+        let a = Pipeline::new(comm)?;
         let task = sum(&a, s, 1)?;
-        refused(b.query(&task), "another pipeline's");
-        refused(b.commit(s, &task), "another pipeline's");
-        refused(b.wait(s, &task), "another pipeline's");
-        refused(b.restart(&task), "another pipeline's");
+        assert_invalid(b.query(&task), "another pipeline's");
+        assert_invalid(b.commit(s, &task), "another pipeline's");
+        assert_invalid(b.wait(s, &task), "another pipeline's");
+        assert_invalid(b.restart(&task), "another pipeline's");
         Ok(())
     });
 }
@@ -116,13 +122,14 @@ fn iterating_needs_a_step_size_that_divides_the_group() {
     ranks(3, |mut comm, s| {
         for step in [0, 2, 6] {
             let built = Pipeline::builder().with_step_size(step).build(&mut comm);
-            refused(built, "does not divide 3 ranks");
+            assert_invalid(built, "does not divide 3 ranks");
         }
-        let (p, splits) = (Pipeline::new(comm)?, Splits::new([1; 3])?);
+        let p = Pipeline::new(comm)?;
+        let splits = Splits::new([1; 3])?;
         let task = p.all_to_all_v(&gaps(s, 3)?, &splits, &gaps(s, 3)?, &splits, 1)?;
-        refused(p.destinations(&task).map(drop), "no step size");
-        refused(p.sources(s, &task).map(drop), "no step size");
-        refused(task.input_for(0, 3), "no rank 3");
+        assert_invalid(p.destinations(&task).map(drop), "no step size");
+        assert_invalid(p.sources(s, &task).map(drop), "no step size");
+        assert_invalid(task.input_for(0, 3), "no rank 3");
         Ok(())
     });
 }
@@ -132,19 +139,19 @@ fn an_extra_commit_and_an_early_or_extra_wait_are_refused() {
     ranks(2, |comm, s| {
         let p = Pipeline::new(comm)?;
         let task = sum(&p, s, 2)?;
-        refused(
+        assert_invalid(
             p.wait(s, &task),
             "turn 0 of task 0 (all_reduce) is not committed",
         );
-        refused(p.wait_blocking(&task), "not committed");
-        refused(p.wait_async(&task), "not committed");
+        assert_invalid(p.wait_blocking(&task), "not committed");
+        assert_invalid(p.wait_async(&task), "not committed");
         p.commit(s, &task)?;
-        refused(p.wait_all(s, &task), "turn 1");
+        assert_invalid(p.wait_all(s, &task), "turn 1");
         p.commit(s, &task)?;
-        refused(p.commit(s, &task), "have been committed");
+        assert_invalid(p.commit(s, &task), "have been committed");
         p.wait(s, &task)?;
         p.wait(s, &task)?;
-        refused(p.wait(s, &task), "have been waited for");
+        assert_invalid(p.wait(s, &task), "have been waited for");
         assert_eq!(s.download(&task.output(1)?)?, [4]);
         Ok(())
     });
@@ -154,12 +161,13 @@ fn an_extra_commit_and_an_early_or_extra_wait_are_refused() {
 fn a_wait_behind_an_uncommitted_task_names_it() {
     ranks(2, |comm, s| {
         let p = Pipeline::new(comm)?;
-        let (first, second) = (sum(&p, s, 2)?, sum(&p, s, 1)?);
+        let first = sum(&p, s, 2)?;
+        let second = sum(&p, s, 1)?;
         p.commit(s, &second)?;
         p.commit(s, &first)?;
         let words = "of task 1 (all_reduce) is held back: only 1 of the 2 turns of task 0";
-        refused(p.wait(s, &second), words);
-        refused(p.wait_blocking(&second), words);
+        assert_invalid(p.wait(s, &second), words);
+        assert_invalid(p.wait_blocking(&second), words);
         assert_eq!(p.query(&second)?, 0);
         p.commit(s, &first)?;
         p.wait_blocking(&second)
@@ -171,13 +179,13 @@ fn finalizing_with_uncommitted_turns_fails_and_a_half_done_task_poisons() {
     ranks(1, |mut comm, s| {
         let p = Pipeline::new(&mut comm)?;
         let _untouched = sum(&p, s, 2)?;
-        refused(p.finalize_async(), "only 0 of the 2 turns");
+        assert_invalid(p.finalize_async(), "only 0 of the 2 turns");
         comm.check()?;
 
         let p = Pipeline::new(&mut comm)?;
         p.commit(s, &sum(&p, s, 2)?)?;
-        refused(p.finalize(), "only 1 of the 2 turns");
-        fails(
+        assert_invalid(p.finalize(), "only 1 of the 2 turns");
+        assert_fails(
             comm.barrier(s),
             ErrorKind::Poisoned,
             "a pipeline ended early",
@@ -194,7 +202,7 @@ fn a_blocking_finalize_after_a_queued_batch_is_refused() {
         let builder = Pipeline::builder().with_windows(windows.clone());
         let p = builder.with_queues(2).build(&mut comm)?;
         let _batch = p.batch_write(s, 1, &[Write::new(0..2, 0, 1)])?;
-        refused(p.finalize(), "use `finalize_async`");
+        assert_invalid(p.finalize(), "use `finalize_async`");
         assert_eq!(s.download(windows.inbound())?, [0, 7, 7, 0]);
         comm.check()
     });
@@ -203,34 +211,35 @@ fn a_blocking_finalize_after_a_queued_batch_is_refused() {
 #[test]
 fn a_write_outside_the_windows_or_the_group_is_refused() {
     ranks(2, |mut comm, s| {
-        let (send, splits) = (shared(s, &[0u8; 8])?, Splits::new([4, 4])?);
+        let send = shared(s, &[0u8; 8])?;
+        let splits = Splits::new([4, 4])?;
         let bare = Pipeline::new(&mut comm)?;
-        refused(bare.batch_write(s, 0, &[]), "no windows");
-        refused(bare.all_to_all_v_write(&send, &splits, 0), "no windows");
-        refused(Windows::new(s, 0), "one byte");
+        assert_invalid(bare.batch_write(s, 0, &[]), "no windows");
+        assert_invalid(bare.all_to_all_v_write(&send, &splits, 0), "no windows");
+        assert_invalid(Windows::new(s, 0), "one byte");
         drop(bare);
 
         let builder = Pipeline::builder().with_windows(Windows::new(s, 8)?);
         let p = builder.build(comm)?;
         let write = |writes: &[Write]| p.batch_write(s, 0, writes);
-        refused(write(&[Write::new(0..1, 2, 0)]), "no rank 2");
-        refused(
+        assert_invalid(write(&[Write::new(0..1, 2, 0)]), "no rank 2");
+        assert_invalid(
             write(&[Write::new(4..9, 1, 0)]),
             "4..9 do not lie within the out window",
         );
-        refused(
+        assert_invalid(
             write(&[Write::new(0..4, 1, 5)]),
             "5..9 do not lie within the in window",
         );
-        refused(write(&[Write::new(0..4, 1, usize::MAX)]), "the in window");
-        refused(
+        assert_invalid(write(&[Write::new(0..4, 1, usize::MAX)]), "the in window");
+        assert_invalid(
             write(&[Write::new(0..4, 1, 0), Write::new(0..4, 1, 3)]),
             "overlap",
         );
-        refused(p.batch_write(s, 1, &[]), "no queue 1");
-        refused(p.queue_barrier(0), "`with_queues`");
-        refused(p.all_to_all_v_write(&send, &splits, 5), "the in window");
-        refused(
+        assert_invalid(p.batch_write(s, 1, &[]), "no queue 1");
+        assert_invalid(p.queue_barrier(0), "`with_queues`");
+        assert_invalid(p.all_to_all_v_write(&send, &splits, 5), "the in window");
+        assert_invalid(
             p.all_to_all_v_write(p.windows()?.inbound(), &splits, 0),
             "overlap",
         );

@@ -8,23 +8,28 @@ use hccl::{
     pipeline::{Pipeline, Tiles},
     testing,
 };
+use test_support::{assert_fails, assert_invalid};
 
 use crate::{
-    fixture::{fails, gaps, hold, ranks, refused, shared, twin},
+    fixture::{gaps, hold, ranks, shared, twin},
     progress::sum,
 };
 
 #[test]
 fn a_task_reads_what_an_earlier_one_wrote_whatever_the_order_of_commits() {
     let seen = ranks(2, |comm, s| {
-        let (x, y, z) = (shared(s, &[1, 2])?, gaps(s, 2)?, gaps(s, 4)?);
-        let (pipeline, tiles) = (Pipeline::new(comm)?, Tiles::new(1).with_repeat(2));
+        let x = shared(s, &[1, 2])?;
+        let y = gaps(s, 2)?;
+        let z = gaps(s, 4)?;
+        let pipeline = Pipeline::new(comm)?;
+        let tiles = Tiles::new(1).with_repeat(2);
         let first = pipeline.all_reduce(&x, &y, tiles, Sum)?;
         let second = pipeline.all_gather(&y, &z, tiles)?;
         for is_first in [[true, true, false, false], [false, true, false, true]][pipeline.rank()] {
-            match is_first {
-                true => pipeline.commit(s, &first)?,
-                false => pipeline.commit(s, &second)?,
+            if is_first {
+                pipeline.commit(s, &first)?
+            } else {
+                pipeline.commit(s, &second)?
             }
         }
         pipeline.wait_all(s, &second)?;
@@ -37,8 +42,11 @@ fn a_task_reads_what_an_earlier_one_wrote_whatever_the_order_of_commits() {
 fn a_pipeline_follows_all_turns_of_another_groups_task() {
     let _delay = testing::inject_faults("link-delay ms=5").unwrap();
     let seen = ranks(2, |comm, s| {
-        let (x, y, z) = (shared(s, &[1, 2])?, gaps(s, 2)?, gaps(s, 2)?);
-        let (b, a) = (Pipeline::new(twin(&comm)?)?, Pipeline::new(comm)?);
+        let x = shared(s, &[1, 2])?;
+        let y = gaps(s, 2)?;
+        let z = gaps(s, 2)?;
+        let b = Pipeline::new(twin(&comm)?)?;
+        let a = Pipeline::new(comm)?;
         let leader = a.all_reduce(&x, &y, Tiles::new(1).with_repeat(2), Sum)?;
         let before = sum(&b, s, 1)?;
         // Rank 0 asks before the leader is committed, and rank 1 after.
@@ -52,7 +60,7 @@ fn a_pipeline_follows_all_turns_of_another_groups_task() {
         b.wait_blocking(&before)?;
         if a.rank() == 0 {
             a.commit(s, &leader)?;
-            fails(b.wait(s, &after), ErrorKind::NotReady, "follows task 0");
+            assert_fails(b.wait(s, &after), ErrorKind::NotReady, "follows task 0");
             a.commit(s, &leader)?;
             // Nothing but the leader's commit has queued it, since a query queues nothing.
             while b.query(&after)? == 0 {
@@ -68,9 +76,13 @@ fn a_pipeline_follows_all_turns_of_another_groups_task() {
 #[test]
 fn the_leader_may_be_committed_on_another_thread_and_restarted() {
     ranks(2, |comm, s| {
-        let (x, y, z) = (shared(s, &[1])?, gaps(s, 1)?, gaps(s, 1)?);
-        let (b, a) = (Pipeline::new(twin(&comm)?)?, Pipeline::new(comm)?);
-        let (leader, before) = (a.all_reduce(&x, &y, Tiles::new(1), Sum)?, sum(&b, s, 1)?);
+        let x = shared(s, &[1])?;
+        let y = gaps(s, 1)?;
+        let z = gaps(s, 1)?;
+        let b = Pipeline::new(twin(&comm)?)?;
+        let a = Pipeline::new(comm)?;
+        let leader = a.all_reduce(&x, &y, Tiles::new(1), Sum)?;
+        let before = sum(&b, s, 1)?;
         b.order_after(&leader)?;
         let after = b.all_reduce(&y, &z, Tiles::new(1), Sum)?;
         b.commit(s, &after)?;
@@ -92,9 +104,11 @@ fn the_leader_may_be_committed_on_another_thread_and_restarted() {
 #[test]
 fn two_pipelines_can_follow_each_other_in_turn() {
     ranks(1, |comm, s| {
-        let (b, a) = (Pipeline::new(twin(&comm)?)?, Pipeline::new(comm)?);
-        let (first, second) = (sum(&a, s, 1)?, sum(&b, s, 1)?);
-        refused(a.order_after(&first), "this pipeline's own");
+        let b = Pipeline::new(twin(&comm)?)?;
+        let a = Pipeline::new(comm)?;
+        let first = sum(&a, s, 1)?;
+        let second = sum(&b, s, 1)?;
+        assert_invalid(a.order_after(&first), "this pipeline's own");
         b.order_after(&first)?;
         let third = sum(&b, s, 1)?;
         a.order_after(&third)?;
@@ -102,7 +116,7 @@ fn two_pipelines_can_follow_each_other_in_turn() {
         a.commit(s, &fourth)?;
         b.commit(s, &third)?;
         b.commit(s, &second)?;
-        fails(b.wait(s, &third), ErrorKind::NotReady, "follows task 0");
+        assert_fails(b.wait(s, &third), ErrorKind::NotReady, "follows task 0");
         a.commit(s, &first)?;
         a.wait(s, &fourth)?;
         assert_eq!(s.download(&fourth.output(0)?)?, [1]);
@@ -113,14 +127,15 @@ fn two_pipelines_can_follow_each_other_in_turn() {
 #[test]
 fn a_leader_that_ends_early_fails_its_followers() {
     ranks(1, |comm, s| {
-        let (b, c) = (Pipeline::new(twin(&comm)?)?, Pipeline::new(twin(&comm)?)?);
+        let b = Pipeline::new(twin(&comm)?)?;
+        let c = Pipeline::new(twin(&comm)?)?;
         let a = Pipeline::new(comm)?;
         let leader = sum(&a, s, 1)?;
         b.order_after(&leader)?;
         let after = sum(&b, s, 1)?;
         drop(a);
-        fails(b.commit(s, &after), ErrorKind::Poisoned, "this one follows");
-        refused(c.order_after(&leader), "will never finish");
+        assert_fails(b.commit(s, &after), ErrorKind::Poisoned, "this one follows");
+        assert_invalid(c.order_after(&leader), "will never finish");
         c.finalize().map(drop)
     });
 }

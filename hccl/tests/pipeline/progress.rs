@@ -12,8 +12,9 @@ use hccl::{
     pipeline::{Handle, Pipeline, Tiles, kind::AllReduce},
     testing,
 };
+use test_support::{assert_fails, assert_invalid};
 
-use crate::fixture::{consume, fails, gaps, hold, produce, ranks, refused, shared};
+use crate::fixture::{consume, gaps, hold, produce, ranks, shared};
 
 /// A sum of `turns` tiles of one element. Tile `t` holds `t + 1` on every rank.
 pub fn sum<C>(pipeline: &Pipeline<C>, s: &Stream, turns: usize) -> Result<Handle<AllReduce<i32>>> {
@@ -37,8 +38,8 @@ fn kernels_use_the_neighbouring_tiles_while_a_turn_is_in_flight() {
             let first = consume(s, task.output(0)?)?;
             s.synchronize()?;
             assert_eq!((first(), pipeline.query(&task)?), (vec![2], 1));
-            refused(task.input(1), "may be in flight");
-            refused(task.output(1), "may not have arrived");
+            assert_invalid(task.input(1), "may be in flight");
+            assert_invalid(task.output(1), "may not have arrived");
         }
         checked.wait();
         pipeline.commit_all(s, &task)?;
@@ -78,7 +79,8 @@ fn a_wait_is_a_future_on_any_executor() {
         let task = sum(&pipeline, s, 2)?;
         let held = hold(s)?;
         pipeline.commit_all(s, &task)?;
-        let (first, second) = (pipeline.wait_async(&task)?, pipeline.wait_async(&task)?);
+        let first = pipeline.wait_async(&task)?;
+        let second = pipeline.wait_async(&task)?;
         assert!(!first.query()?);
         drop(held);
         pollster::block_on(first)?;
@@ -95,13 +97,14 @@ fn a_decode_loop_reuses_one_plan() {
     let _jitter = testing::inject_faults("jitter seed=3").unwrap();
     ranks(3, |comm, s| {
         let pipeline = Pipeline::new(comm)?;
-        let (task, mut seen) = (sum(&pipeline, s, 2)?, Vec::new());
+        let task = sum(&pipeline, s, 2)?;
+        let mut seen = Vec::new();
         for step in 0..40 {
             for turn in 0..2 {
                 produce(s, task.input(turn)?, vec![2 * step + turn as i32])?;
                 pipeline.commit(s, &task)?;
             }
-            refused(pipeline.restart(&task), "only 0 of the 2 turns");
+            assert_invalid(pipeline.restart(&task), "only 0 of the 2 turns");
             for turn in 0..2 {
                 pipeline.wait(s, &task)?;
                 seen.push(consume(s, task.output(turn)?)?);
@@ -118,14 +121,15 @@ fn a_decode_loop_reuses_one_plan() {
 #[test]
 fn a_step_can_be_captured_and_replayed() {
     ranks(2, |comm, s| {
-        let (send, recv) = (shared(s, &[0; 2])?, gaps(s, 4)?);
+        let send = shared(s, &[0; 2])?;
+        let recv = gaps(s, 4)?;
         let pipeline = Pipeline::new(comm)?;
         let task = pipeline.all_gather(&send, &recv, Tiles::new(1).with_repeat(2))?;
         let step = |s: &Stream| {
             pipeline.commit(s, &task)?;
             pipeline.commit(s, &task)?;
             if s.capture_id()?.is_some() {
-                refused(pipeline.wait_blocking(&task), "recorded into a graph");
+                assert_invalid(pipeline.wait_blocking(&task), "recorded into a graph");
             }
             pipeline.wait(s, &task)?;
             pipeline.wait(s, &task)?;
@@ -154,7 +158,9 @@ fn the_limits_of_63_handles_and_255_turns_do_not_bind() {
         let long = sum(&pipeline, s, 300)?;
         let many = (0..100).map(|_| sum(&pipeline, s, 1));
         let many = many.collect::<Result<Vec<_>>>()?;
-        (many.iter().rev()).try_for_each(|task| pipeline.commit(s, task))?;
+        many.iter()
+            .rev()
+            .try_for_each(|task| pipeline.commit(s, task))?;
         pipeline.commit_all(s, &long)?;
         pipeline.wait(s, &many[99])?;
         assert_eq!(s.download(&many[99].output(0)?)?, [2]);
@@ -167,7 +173,8 @@ fn the_limits_of_63_handles_and_255_turns_do_not_bind() {
 #[test]
 fn a_task_keeps_its_memory_until_it_has_run_and_no_longer() {
     ranks(1, |comm, s| {
-        let (memory, pipeline) = (Arc::new(s.zeros::<i32>(1)?), Pipeline::new(comm)?);
+        let memory = Arc::new(s.zeros::<i32>(1)?);
+        let pipeline = Pipeline::new(comm)?;
         // SAFETY: the address holds one element for as long as `memory` lives.
         let lent = unsafe {
             DeviceBuffer::<i32>::from_raw(s.device(), memory.as_raw(), 1, memory.clone())
@@ -196,7 +203,8 @@ fn still_works(comm: &Comm, s: &Stream) -> Result<()> {
 fn every_way_of_ending_lets_the_work_finish_and_frees_the_communicator() {
     ranks(2, |mut comm, s| {
         for way in 0..5 {
-            let (recv, pipeline) = (gaps(s, 1)?, Pipeline::new(&mut comm)?);
+            let recv = gaps(s, 1)?;
+            let pipeline = Pipeline::new(&mut comm)?;
             let task = pipeline.all_reduce(&shared(s, &[21])?, &recv, Tiles::new(1), Sum)?;
             let held = hold(s)?;
             pipeline.commit(s, &task)?;
@@ -232,7 +240,7 @@ fn the_communicator_is_lent_between_tasks() {
         assert_eq!((pipeline.size(), pipeline.queue_count()), (2, 0));
         let task = sum(&pipeline, s, 2)?;
         pipeline.commit(s, &task)?;
-        refused(pipeline.comm(), "only 1 of the 2 turns of task 0");
+        assert_invalid(pipeline.comm(), "only 1 of the 2 turns of task 0");
         pipeline.commit(s, &task)?;
         still_works(pipeline.comm()?, s)?;
         still_works(&pipeline.finalize()?, s)
@@ -249,8 +257,8 @@ fn a_peer_that_never_commits_costs_one_deadline() {
         let task = sum(&pipeline, &s, 2)?;
         if pipeline.rank() == 0 {
             pipeline.commit(&s, &task)?;
-            fails(pipeline.wait_blocking(&task), ErrorKind::Timeout, "100ms");
-            fails(pipeline.commit(&s, &task), ErrorKind::Poisoned, "100ms");
+            assert_fails(pipeline.wait_blocking(&task), ErrorKind::Timeout, "100ms");
+            assert_fails(pipeline.commit(&s, &task), ErrorKind::Poisoned, "100ms");
         }
         done.wait();
         Ok(())
@@ -267,14 +275,14 @@ fn a_call_that_fails_ends_the_pipeline() {
         pipeline.commit(s, &task)?;
         pipeline.check()?;
         let error = pipeline.commit(s, &task).unwrap_err();
-        fails(pipeline.check(), ErrorKind::Poisoned, "HcclAllReduce");
+        assert_fails(pipeline.check(), ErrorKind::Poisoned, "HcclAllReduce");
         assert_eq!(error.call(), Some("HcclAllReduce"));
-        fails(
+        assert_fails(
             pipeline.wait(s, &task),
             ErrorKind::Poisoned,
             "HcclAllReduce",
         );
-        fails(pipeline.finalize(), ErrorKind::Poisoned, "HcclAllReduce");
+        assert_fails(pipeline.finalize(), ErrorKind::Poisoned, "HcclAllReduce");
         Ok(())
     });
 }
@@ -288,7 +296,9 @@ fn a_turn_that_fails_on_the_device_fails_its_wait() {
         let s = comm.device().new_stream()?;
         let pipeline = Pipeline::new(comm)?;
         let task = sum(&pipeline, &s, 1)?;
-        let waited = (pipeline.commit(&s, &task)).and_then(|()| pipeline.wait_blocking(&task));
+        let waited = pipeline
+            .commit(&s, &task)
+            .and_then(|()| pipeline.wait_blocking(&task));
         Ok([waited.is_err(), pipeline.finalize().is_err()])
     });
     assert_eq!(outcome.unwrap(), [[true; 2]; 2]);

@@ -101,7 +101,8 @@ impl Task {
 
     fn expected(&self, number: usize, size: usize, r: usize) -> Vec<i32> {
         let mut recv = vec![GAP; self.len(size)];
-        let (c, stride) = (self.count, self.stride());
+        let c = self.count;
+        let stride = self.stride();
         let send = |s, index| datum(number, s, index);
         let reduce = |index| {
             let all = (0..size).map(|s| send(s, index));
@@ -145,7 +146,9 @@ impl Task {
             0 => tiles,
             _ => tiles.with_stride(self.stride()),
         };
-        let (p, rank, size) = (pipeline, pipeline.rank(), pipeline.size());
+        let p = pipeline;
+        let rank = pipeline.rank();
+        let size = pipeline.size();
         let splits = |count: &dyn Fn(usize) -> usize| {
             let start = |peer| self.displacement(size, peer);
             Splits::from_ranges((0..size).map(|peer| start(peer)..start(peer) + count(peer)))
@@ -171,12 +174,13 @@ fn commits<'a, K: 'a>(
     (pipeline, stream, at_once): (&'a Pipeline, &'a Stream, bool),
     handle: Handle<K>,
 ) -> (usize, Commit<'a>) {
-    match at_once {
-        true => (1, Box::new(move || pipeline.commit_all(stream, &handle))),
-        false => (
+    if at_once {
+        (1, Box::new(move || pipeline.commit_all(stream, &handle)))
+    } else {
+        (
             handle.turns(),
             Box::new(move || pipeline.commit(stream, &handle)),
-        ),
+        )
     }
 }
 
@@ -207,10 +211,12 @@ proptest! {
                 None => Pipeline::builder(),
             };
             let pipeline = pipeline.build(comm)?;
-            let (mut open, mut outputs) = (Vec::new(), Vec::new());
+            let mut open = Vec::new();
+            let mut outputs = Vec::new();
             for (number, task) in tasks.iter().enumerate() {
                 let len = task.len(size);
-                let (send, recv) = (shared(stream, &vec![0; len])?, gaps(stream, len)?);
+                let send = shared(stream, &vec![0; len])?;
+                let recv = gaps(stream, len)?;
                 let (left, commit) = task.prepare((&pipeline, stream), &send, &recv)?;
                 let input = Vec::from_iter((0..len).map(|index| datum(number, rank, index)));
                 open.push((left, commit, Some((send, input))));

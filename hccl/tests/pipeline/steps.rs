@@ -5,8 +5,9 @@ use hccl::{
     pipeline::{Handle, Pipeline, Step, kind::AllToAllV},
     testing,
 };
+use test_support::assert_invalid;
 
-use crate::fixture::{consume, gaps, produce, ranks, refused};
+use crate::fixture::{consume, gaps, produce, ranks};
 
 /// One element for each pair of ranks and each turn.
 fn exchange(
@@ -91,14 +92,14 @@ fn a_source_whose_step_is_uncommitted_is_an_error() {
         let [own, next, previous] = [0, 1, 2].map(|k| (pipeline.rank() + k) % 3);
         pipeline.commit(s, &task)?;
         pipeline.commit(s, &task)?;
-        refused(task.input_for(0, next), "is committed");
+        assert_invalid(task.input_for(0, next), "is committed");
         assert_eq!(task.input_for(0, previous)?.len(), 1);
 
         let mut sources = pipeline.sources(s, &task)?;
         assert_eq!(peers(sources.next().unwrap()?), [own]);
-        refused(task.output_from(0, previous), "wait for it first");
+        assert_invalid(task.output_from(0, previous), "wait for it first");
         assert_eq!(peers(sources.next().unwrap()?), [previous]);
-        refused(sources.next().unwrap(), "turn 2 of task 0");
+        assert_invalid(sources.next().unwrap(), "turn 2 of task 0");
         assert!(sources.next().is_none());
 
         pipeline.commit(s, &task)?;

@@ -8,9 +8,10 @@ use hccl::{
     pipeline::{Builder, Pipeline, Windows, Write},
     testing,
 };
+use test_support::{assert_fails, assert_invalid};
 
 use crate::{
-    fixture::{PATIENCE, fails, produce, ranks, refused, shared},
+    fixture::{PATIENCE, produce, ranks, shared},
     progress::sum,
 };
 
@@ -42,7 +43,8 @@ fn batches_land_at_every_step(linked: bool) {
     let _jitter = testing::inject_faults("jitter seed=1").unwrap();
     ranks(3, |comm, s| {
         let pipeline = windowed(&comm, s, 8, linked)?.build(comm)?;
-        let (rank, windows) = (pipeline.rank(), pipeline.windows()?);
+        let rank = pipeline.rank();
+        let windows = pipeline.windows()?;
         let fill = |step: u8| {
             let first = 100 * step + 10 * rank as u8;
             produce(
@@ -63,7 +65,8 @@ fn batches_land_at_every_step(linked: bool) {
             _ => vec![],
         };
         fill(0)?;
-        let (batch, landed) = (pipeline.batch_write(s, 0, &writes)?, pipeline.barrier(s)?);
+        let batch = pipeline.batch_write(s, 0, &writes)?;
+        let landed = pipeline.barrier(s)?;
         let read = pipeline.barrier(s)?;
         for step in 0..3 {
             pipeline.wait(s, &batch)?;
@@ -120,7 +123,8 @@ fn a_one_sided_batch_needs_no_call_by_its_target() {
 
 #[test]
 fn a_put_that_fails_is_reported() {
-    let (done, outcome) = (Barrier::new(2), OnceLock::new());
+    let done = Barrier::new(2);
+    let outcome = OnceLock::new();
     ranks(2, |comm, s| {
         let windows = Windows::new(s, 4)?;
         let peer = 1 - comm.rank();
@@ -145,7 +149,8 @@ fn a_put_that_fails_is_reported() {
 #[test]
 fn a_link_must_suit_the_windows_and_the_write() {
     ranks(3, |mut comm, s| {
-        let (windows, peer) = (Windows::new(s, 4)?, comm.rank() ^ 1);
+        let windows = Windows::new(s, 4)?;
+        let peer = comm.rank() ^ 1;
         if comm.rank() == 2 {
             return Ok(());
         }
@@ -154,24 +159,24 @@ fn a_link_must_suit_the_windows_and_the_write() {
             let builder = Pipeline::builder().with_link(peer, link.clone());
             builder.with_windows(windows)
         };
-        refused(linked(3, windows.clone()).build(&mut comm), "no rank 3");
-        refused(
+        assert_invalid(linked(3, windows.clone()).build(&mut comm), "no rank 3");
+        assert_invalid(
             linked(peer ^ 1, windows.clone()).build(&mut comm),
             "its own window",
         );
-        refused(
+        assert_invalid(
             linked(peer, Windows::new(s, 5)?).build(&mut comm),
             "the same size",
         );
-        refused(
+        assert_invalid(
             linked(peer, Windows::new(s, 4)?).build(&mut comm),
             "`Windows::expose`",
         );
         let pipeline = linked(peer, windows).build(&mut comm)?;
         let astray = pipeline.batch_write(s, 0, &[Write::new(0..1, 2, 0)]);
-        refused(astray, "none to rank 2");
+        assert_invalid(astray, "none to rank 2");
         let captured = s.capture(|s| pipeline.batch_write(s, 0, &[]).map(drop));
-        refused(captured, "cannot be captured");
+        assert_invalid(captured, "cannot be captured");
         drop(pipeline);
         // Neither end closes the link while the other still builds on it.
         link.notify(b"done")?;
@@ -184,12 +189,13 @@ fn a_batch_after_a_queue_barrier_overwrites_those_of_all_queues() {
     for linked in [false, true] {
         ranks(2, |comm, s| {
             let pipeline = windowed(&comm, s, 3, linked)?.with_queues(2).build(comm)?;
-            let (peer, windows) = (1 - pipeline.rank(), pipeline.windows()?.clone());
+            let peer = 1 - pipeline.rank();
+            let windows = pipeline.windows()?.clone();
             produce(s, windows.outbound().view_mut(), vec![1, 2, 3])?;
             let _ = pipeline.batch_write(s, 0, &[Write::new(0..1, peer, 0)])?;
             let _ = pipeline.batch_write(s, 1, &[Write::new(0..2, peer, 1)])?;
             (0..pipeline.queue_count()).try_for_each(|queue| pipeline.queue_barrier(queue))?;
-            refused(pipeline.queue_barrier(2), "no queue 2");
+            assert_invalid(pipeline.queue_barrier(2), "no queue 2");
             let _ = pipeline.batch_write(s, 0, &[Write::new(2..3, peer, 2)])?;
             let _ = pipeline.barrier(s)?;
             pipeline.finalize_async()?.wait()?;
@@ -217,7 +223,7 @@ fn all_to_all_v_write_tells_each_rank_what_it_got() {
         if rank > 0 {
             pipeline.commit(s, &earlier)?;
         }
-        refused(task.output_from(0), "wait for it first");
+        assert_invalid(task.output_from(0), "wait for it first");
         pipeline.wait(s, &task)?;
         let from_1 = s.download(&task.output_from(1)?)?;
         assert_eq!(from_1, [&[13, 14][..], &[], &[11, 12]][rank]);
@@ -233,21 +239,22 @@ fn ranks_that_clash_all_learn_of_it_and_keep_their_communicator() {
     ranks(3, |mut comm, s| {
         let rank = comm.rank();
         let p = windowed(&comm, s, 8, false)?.build(&mut comm)?;
-        let (send, splits) = (shared(s, &[0u8; 2])?, Splits::new([0, 0, 2])?);
+        let send = shared(s, &[0u8; 2])?;
+        let splits = Splits::new([0, 0, 2])?;
         let words =
             "in rank 2's window, the bytes 2..4 from rank 1 overlap the bytes 3..5 from rank 2";
-        refused(p.all_to_all_v_write(&send, &splits, [0, 2, 3][rank]), words);
-        fails(p.finalize(), ErrorKind::Poisoned, words);
+        assert_invalid(p.all_to_all_v_write(&send, &splits, [0, 2, 3][rank]), words);
+        assert_fails(p.finalize(), ErrorKind::Poisoned, words);
 
         let p = windowed(&comm, s, 8, false)?.build(&mut comm)?;
-        refused(
+        assert_invalid(
             p.batch_write(s, 0, &[Write::new(0..2, 2, [0, 2, 3][rank])]),
             words,
         );
         drop(p);
 
         let p = windowed(&comm, s, 8 + rank / 2, false)?.build(&mut comm)?;
-        refused(p.batch_write(s, 0, &[]), "give all ranks the same size");
+        assert_invalid(p.batch_write(s, 0, &[]), "give all ranks the same size");
         drop(p);
         comm.barrier(s)?;
         s.synchronize()

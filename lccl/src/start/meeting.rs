@@ -3,15 +3,19 @@
 
 use std::{process, sync::OnceLock, time::Duration};
 
-use hccl::{Device, Error, ErrorKind, HostGroup, Result, SharedBuffer};
+use hccl::{
+    Device, Error, ErrorKind, Result, SharedBuffer,
+    internal::{HostGroup, RankInfo},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{init::Plan, port::Claim, random, verdict::Ranks};
 use crate::{
     Config, Lccl, config,
-    group::Place,
+    group::new_scratch,
     handle::{Peers, Team, Tenure},
 };
+use acl::internal::prelude::*;
 
 /// Lets the meeting's own deadline, whose error names who is missing, pass first.
 const MARGIN: Duration = Duration::from_secs(5);
@@ -30,9 +34,10 @@ struct Hello {
 }
 
 impl Hello {
-    fn new(plan: &Plan, place: Place) -> Result<Self> {
+    fn new(plan: &Plan, info: RankInfo) -> Result<Self> {
         static PROCESS: OnceLock<i64> = OnceLock::new();
-        let (team, config) = (random()?, &plan.config);
+        let team = random()?;
+        let config = &plan.config;
         let settings = [
             ("the domain", format!("{:?}", config.domain)),
             ("the buffer size", format!("{} MiB", config.buffer_mb())),
@@ -43,8 +48,8 @@ impl Hello {
         ];
         Ok(Self {
             process: (process::id(), *PROCESS.get_or_init(|| team)),
-            device: place.device.logical_id().to_string(),
-            card: place.device.physical_id().ok().map(|card| card.0),
+            device: info.device.logical_id().to_string(),
+            card: info.device.physical_id().ok().map(|card| card.0),
             settings: settings.map(|(name, value)| (name.into(), value)).into(),
             team,
         })
@@ -73,8 +78,8 @@ fn are_threads(ranks: &[Hello]) -> Result<bool> {
             }
             if together && !threads {
                 let message = format!(
-                    "ranks {a} and {b} share a process, but LCCL needs one for each rank or one for \
-                     all; use HCCL"
+                    "ranks {a} and {b} share a process, but LCCL needs one for each rank or one \
+                     for all; use HCCL"
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
@@ -86,21 +91,21 @@ fn are_threads(ranks: &[Hello]) -> Result<bool> {
 /// A rank that has done all that it can alone.
 pub(super) struct Ready {
     plan: Plan,
-    place: Place,
+    info: RankInfo,
     hello: Hello,
-    spare: SharedBuffer<i32>,
+    scratch: SharedBuffer<i32>,
 }
 
 impl Ready {
     pub(super) fn new(rank: usize, size: usize, device: Device, config: &Config) -> Result<Self> {
         let prepare = || {
             let plan = Plan::new(size, config)?;
-            let place = plan.place(rank, device);
+            let info = plan.rank_info(rank, device);
             Ok(Self {
-                hello: Hello::new(&plan, place)?,
-                spare: place.spare()?,
+                hello: Hello::new(&plan, info)?,
+                scratch: new_scratch(info)?,
                 plan,
-                place,
+                info,
             })
         };
         prepare().map_err(|error: Error| error.on_device(device.logical_id()))
@@ -109,33 +114,33 @@ impl Ready {
     fn start(self, name: String) -> Result<Lccl> {
         let Self {
             plan,
-            place,
+            info,
             hello,
-            spare,
+            scratch,
         } = self;
         let greet = move || {
-            let mut ranks = meet(&name, place.rank, place.size, place.timeout)?;
+            let mut ranks = meet(&name, info.rank, info.size, info.timeout)?;
             Ok((ranks.agree(Ok(hello))?, ranks))
         };
-        let patience = place.timeout.saturating_mul(2).saturating_add(MARGIN);
-        let (hellos, mut ranks) = (place.device).detached("meeting", patience, greet)?;
+        let patience = info.timeout.saturating_mul(2).saturating_add(MARGIN);
+        let (hellos, mut ranks) = info.device.detached("meeting", patience, greet)?;
         if are_threads(&hellos)? {
-            plan.config.check_for_threads(place.size)?;
+            plan.config.check_for_threads(info.size)?;
             let team = Team::of(hellos[0].team);
-            let raw = ranks.agree_on_init(|| plan.init_thread(place, &team))?;
-            return Ok(plan.finish(place, raw, Tenure::Thread(team), spare));
+            let raw = ranks.agree_on_init(|| plan.init_thread(info, &team))?;
+            return Ok(plan.finish(info, raw, Tenure::Thread(team), scratch));
         }
         let claim = plan.choose_kernels().and_then(|()| {
-            (place.rank == 0)
+            (info.rank == 0)
                 .then(|| Claim::new(plan.config.domain))
                 .transpose()
         });
         let domain = |claim: &Option<Claim>| claim.as_ref().map_or(0, |claim| claim.domain);
         let domain = ranks.agree(claim.as_ref().map(domain).map_err(Error::clone))?[0];
-        let owned = ranks.agree_on_init(|| plan.init_process(place, domain))?;
+        let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
         let tenure = Tenure::Process(owned, Peers::new(ranks.peers.into()));
-        Ok(plan.finish(place, raw, tenure, spare))
+        Ok(plan.finish(info, raw, tenure, scratch))
     }
 }
 
@@ -150,8 +155,8 @@ pub(super) fn join(
 ) -> Result<Lccl> {
     match ready {
         Ok(ready) => {
-            let place = ready.place;
-            ready.start(name).map_err(|error| place.blame(error))
+            let info = ready.info;
+            ready.start(name).map_err(|error| info.tag_error(error))
         }
         Err(error) => {
             let error = error.on_rank(rank);
@@ -175,8 +180,8 @@ fn meet(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Ranks
 fn with_remedy(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Timeout => error.with_hint(
-            "check that every rank has started on this host, with the same domain, user and network \
-             namespace",
+            "check that every rank has started on this host, with the same domain, user and \
+             network namespace",
         ),
         ErrorKind::Unavailable => {
             error.with_hint("groups that start at once need their own `Config::with_domain`")

@@ -7,11 +7,17 @@ mod verdict;
 
 use std::time::Duration;
 
-use acl::internal::run_ranks;
-use hccl::{Comm, Device, Error, ErrorKind, Launch, Result, ranktable::RankTable};
+use hccl::{
+    Comm, Device, Error, ErrorKind, Launch, Result,
+    internal::{
+        ThreadRanks, device_of_launch, first_devices, prelude::*, random, require_rank,
+        table_of_launch,
+    },
+};
 
 use crate::{
     Config, Lccl,
+    group::new_scratch,
     handle::{Team, Tenure},
     topology::MAX_RANKS,
 };
@@ -31,8 +37,7 @@ const UNKNOWN_HOST: i64 = 0;
 /// The first error or panic poisons the group, so that the other ranks' waits end, and is returned.
 pub fn spawn<R: Send>(size: usize, body: impl Fn(Lccl) -> Result<R> + Sync) -> Result<Vec<R>> {
     Plan::new(size, &Config::new())?;
-    let devices = (0..size).map(Device::new).collect::<Result<Vec<_>>>()?;
-    spawn_with(&devices, &Config::new(), body)
+    spawn_with(&first_devices(size)?, &Config::new(), body)
 }
 
 /// Like [`spawn`], with rank `i` on `devices[i]`, and with options.
@@ -46,16 +51,16 @@ pub fn spawn_with<R: Send>(
     let _span = tracing::info_span!("spawn", size).entered();
     let plan = Plan::new(size, config)?;
     config.check_for_threads(size)?;
-    let guards = Device::lock_inits(devices, plan.timeout)?;
+    let ranks = ThreadRanks::lock(devices, plan.timeout)?;
     let id = random()?;
-    run_ranks(guards, |rank, guard, kept| {
-        let (place, team) = (plan.place(rank, devices[rank]), Team::of(id));
-        let raw = plan.init_thread(place, &team)?;
-        let lccl = plan.finish(place, raw, Tenure::Thread(team), place.spare()?);
-        drop(guard);
-        *kept = Some(lccl.endpoint.clone());
-        body(lccl)
-    })
+    let init = |info, _guard| {
+        let team = Team::of(id);
+        let raw = plan.init_thread(info, &team)?;
+        let lccl = plan.finish(info, raw, Tenure::Thread(team), new_scratch(info)?);
+        let state = lccl.state.clone();
+        Ok((lccl, state))
+    };
+    ranks.run(init, body)
 }
 
 impl Lccl {
@@ -83,7 +88,8 @@ impl Lccl {
         join_through(launch.rank(), launch.size(), device, config, all_gather)
     }
 
-    /// Makes a group of the ranks of `comm`, with the same numbers and devices. Every rank calls it.
+    /// Makes a group of the ranks of `comm`, with the same numbers and devices. Every rank calls
+    /// it.
     ///
     /// In a job of several hosts, pass a [sub-group](Comm::sub_group) that lies within one.
     ///
@@ -142,11 +148,7 @@ impl Lccl {
         let domain = config.domain.unwrap_or(0);
         let config = config.clone().with_domain(domain);
         // LCCL's destructor indexes by the rank, even after it has refused it.
-        if rank >= size {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank} in a group of {size}; ranks are numbered from 0"
-            )));
-        }
+        require_rank(rank, size)?;
         check_size(size, &config)?;
         let port = port::of(domain);
         let name = format!(
@@ -175,15 +177,8 @@ impl Lccl {
 }
 
 fn device_of(launch: &Launch, config: &Config) -> Result<Device> {
-    let timeout = config.timeout()?;
-    let table = (launch.rank_table()).map(|path| RankTable::wait_for(path, timeout));
-    let table = table.transpose()?;
-    let entry = table.as_ref().and_then(|table| table.rank(launch.rank()));
-    match (entry, &Device::all()?[..]) {
-        (_, &[only]) => Ok(only),
-        (Some(entry), _) => Device::from_physical_id(entry.physical_id()),
-        (None, _) => Device::new(launch.local_rank()),
-    }
+    let table = table_of_launch(launch, config.timeout()?)?;
+    device_of_launch(launch, table.as_ref())
 }
 
 /// Refuses a size that no chip takes. Every rank sees that by itself, which spares the sockets of a
@@ -210,12 +205,17 @@ fn join_through(
     let own = words.clone().unwrap_or([UNKNOWN_HOST, 0]);
     let name = all_gather(timeout, own).and_then(|ranks| meeting_name(&ranks));
     let name = name.map_err(|error| error.on_rank(rank))?;
-    let ready = (words.and(device)).and_then(|device| Ready::new(rank, size, device, config));
+    let ready = words
+        .and(device)
+        .and_then(|device| Ready::new(rank, size, device, config));
     meeting::join(name, rank, size, timeout, ready)
 }
 
 fn meeting_name(ranks: &[[i64; 2]]) -> Result<String> {
-    let mut known = (ranks.iter().enumerate()).filter(|(_, [host, _])| *host != UNKNOWN_HOST);
+    let mut known = ranks
+        .iter()
+        .enumerate()
+        .filter(|(_, [host, _])| *host != UNKNOWN_HOST);
     let (first, &[host, name]) = known.next().unwrap_or((0, &ranks[0]));
     match known.find(|(_, [theirs, _])| *theirs != host) {
         None => Ok(format!("lccl/{name:016x}")),
@@ -238,8 +238,7 @@ fn host() -> Result<i64> {
 }
 
 fn random() -> Result<i64> {
-    let drawn = getrandom::u64().map(u64::cast_signed);
-    drawn.map_err(|error| Error::other(format!("drawing a name for the group: {error}")))
+    random::u64().map(u64::cast_signed)
 }
 
 #[cfg(test)]

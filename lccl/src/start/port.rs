@@ -14,6 +14,7 @@ use std::{
 use hccl::{Error, ErrorKind, Result};
 
 use crate::config::{DEFAULT_PORT, base_port};
+use acl::internal::prelude::*;
 
 /// Where to look for a free domain: above the few that ATB's users number from 0.
 const SPARE_DOMAINS: Range<u16> = 1000..2000;
@@ -40,8 +41,8 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    /// Claims `wanted`, or else any domain. The search starts at random, because the late ranks of a
-    /// group that has failed still come to its port, and would fail the next group there.
+    /// Claims `wanted`, or else any domain. The search starts at random, because the late ranks of
+    /// a group that has failed still come to its port, and would fail the next group there.
     pub(super) fn new(wanted: Option<u16>) -> Result<Self> {
         let mut refusal = String::new();
         let mut domains = wanted.map_or_else(|| SPARE_DOMAINS.collect(), |domain| vec![domain]);

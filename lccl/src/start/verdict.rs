@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::{Ambient, Group};
-use hccl::{Error, ErrorKind, HostGroup, Result};
+use acl::internal::{CancelToken, ThreadState, prelude::*};
+use hccl::{Error, ErrorKind, Result, internal::HostGroup};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// How often a rank whose init is running looks for a failure of the others.
@@ -47,7 +47,10 @@ impl Failure {
     fn new(rank: usize, error: &Error) -> Self {
         Self {
             rank: error.rank().unwrap_or(rank),
-            kind: (KINDS.iter().position(|&kind| kind == error.kind())).unwrap_or_default(),
+            kind: KINDS
+                .iter()
+                .position(|&kind| kind == error.kind())
+                .unwrap_or_default(),
             cause: error.to_string(),
         }
     }
@@ -98,15 +101,16 @@ impl Ranks {
         init: impl FnOnce() -> Result<R> + Send,
     ) -> Result<R> {
         let mut reports = self.no_reports();
-        let group = Group::default();
-        let ambient = Ambient::current().with_group(group.clone());
+        let group = CancelToken::default();
+        let thread_state = ThreadState::current().with_cancel_token(group.clone());
         let span = tracing::Span::current();
         let (sender, receiver) = mpsc::sync_channel(1);
         let run = move || {
-            let _ = sender.send(ambient.adopt().and_then(|()| span.in_scope(init)));
+            let _ = sender.send(thread_state.adopt().and_then(|()| span.in_scope(init)));
         };
         let made = thread::scope(|scope| {
-            (thread::Builder::new().name("lccl-init".into()))
+            thread::Builder::new()
+                .name("lccl-init".into())
                 .spawn_scoped(scope, run)
                 .map_err(|error| Error::io("starting a thread", error))?;
             loop {
@@ -117,8 +121,10 @@ impl Ranks {
                         return Err(Error::other("the thread of the init panicked"));
                     }
                 }
-                if let Err(cause) = Group::check_current().and_then(|()| self.poll(&mut reports)) {
-                    group.poison(&cause);
+                if let Err(cause) =
+                    CancelToken::check_current().and_then(|()| self.poll(&mut reports))
+                {
+                    group.cancel(&cause);
                 }
             }
         });
@@ -157,11 +163,16 @@ impl Ranks {
             None => return heard.map(|()| reports.into_iter().flatten().flatten().collect()),
         };
         // This rank's own error also has the vendor's code.
-        Err((own_error.filter(|own| own.kind() == error.kind())).unwrap_or(error))
+        Err(own_error
+            .filter(|own| own.kind() == error.kind())
+            .unwrap_or(error))
     }
 }
 
 fn verdict<T>(reports: &Reports<T>) -> Option<&Failure> {
-    let failures = (reports.iter().flatten()).filter_map(|report| report.as_ref().err());
+    let failures = reports
+        .iter()
+        .flatten()
+        .filter_map(|report| report.as_ref().err());
     failures.min_by_key(|failure| failure.precedence())
 }

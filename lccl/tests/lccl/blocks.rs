@@ -5,6 +5,7 @@ use lccl::{
     Kernel::{self, *},
     Topology,
 };
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -38,7 +39,8 @@ const ROWS: [(Kernel, usize, usize, u32, usize, Option<usize>); 22] = [
 ];
 
 fn count(kernel: Kernel, size: usize, bytes: usize, flags: u32) -> usize {
-    let topology = (Topology::new(size).with_local_size(size.min(8)))
+    let topology = Topology::new(size)
+        .with_local_size(size.min(8))
         .with_910b2c(flags & 2 != 0)
         .with_a3(flags & 4 != 0)
         .with_deterministic(flags & 8 != 0)

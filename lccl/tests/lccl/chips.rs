@@ -1,6 +1,8 @@
-//! What differs between chips and releases. Each test runs in a process that the mock is set up for.
+//! What differs between chips and releases. Each test runs in a process that the mock is set up
+//! for.
 
 use hccl::{ErrorKind::Unsupported, ReduceOp::Sum, f16};
+use test_support::assert_fails;
 
 use crate::{
     examples,
@@ -75,7 +77,8 @@ fn a3_takes_an_even_number_up_to_16_but_not_for_every_call() {
     }
     with_variables(&[SIXTEEN], || {
         refusing(10, |lccl, s| {
-            let (mut x, mut y) = (s.upload(&[lccl.rank() as u8; 10])?, s.zeros(10)?);
+            let mut x = s.upload(&[lccl.rank() as u8; 10])?;
+            let mut y = s.zeros(10)?;
             assert_fails(
                 lccl.broadcast(s, &mut x, 0),
                 Unsupported,

@@ -11,10 +11,8 @@ use crate::fixture::*;
 pub fn exchange(stride: Option<usize>) -> Vec<Vec<i32>> {
     ranks(2, |lccl, stream| {
         let first = 10 * lccl.rank() as i32;
-        let (x, mut y) = (
-            stream.upload(&Vec::from_iter(first..first + 8))?,
-            stream.zeros(8)?,
-        );
+        let x = stream.upload(&Vec::from_iter(first..first + 8))?;
+        let mut y = stream.zeros(8)?;
         match stride {
             None => lccl.all_to_all(stream, &x, &mut y)?,
             Some(stride) => lccl.all_to_all_strided(stream, &x, &mut y, stride)?,
@@ -39,10 +37,8 @@ fn assert_quantized(inputs: &[&[i8]], scales: &[f32], offset: f32, sum: &[f32]) 
     let outputs = ranks(inputs.len(), |lccl, stream| {
         let scales = halves(scales.iter().copied());
         let quantization = lccl.quantization(stream, &scales, f16::from_f32(offset))?;
-        let (x, mut y) = (
-            stream.upload(inputs[lccl.rank()])?,
-            stream.zeros(sum.len())?,
-        );
+        let x = stream.upload(inputs[lccl.rank()])?;
+        let mut y = stream.zeros(sum.len())?;
         lccl.all_reduce_quantized(stream, &x, &mut y, &quantization)?;
         stream.download(&y)
     });
@@ -77,7 +73,8 @@ fn every_step_of_a_quantized_sum_rounds_to_f16() {
 
 /// A server's step, which does not know its library.
 fn step(group: &dyn Collectives) -> Result<Vec<Vec<f32>>> {
-    let (stream, rank) = (group.device().new_stream()?, group.rank() as f32);
+    let stream = group.device().new_stream()?;
+    let rank = group.rank() as f32;
     let mut x = stream.upload(&[rank, 10.0 + rank])?;
     let [mut sum, mut moved] = [stream.zeros(2)?, stream.zeros(2)?];
     let [mut part, mut all] = [stream.zeros(1)?, stream.zeros(2 * group.size())?];
@@ -110,7 +107,8 @@ fn one_program_runs_on_both_libraries() {
 fn uneven_all_to_all_goes_through_hccl() {
     let outputs = hccl::spawn(2, |comm| {
         let lccl = Lccl::from_comm(&comm, &config())?;
-        let (stream, counts) = (stream_of(&lccl), CountMatrix::new(2, [1, 2, 0, 3])?);
+        let stream = stream_of(&lccl);
+        let counts = CountMatrix::new(2, [1, 2, 0, 3])?;
         let x = stream.upload(&[[1, 2, 3], [4, 5, 6]][lccl.rank()])?;
         let mut y = stream.zeros::<i32>(counts.received_by(lccl.rank()))?;
         lccl.all_to_all_vc(&stream, &x, &mut y, &counts, &comm)?;
@@ -144,7 +142,8 @@ fn calls_keep_their_order_across_streams() {
     let outputs = ranks(3, |lccl, first| {
         let second = stream_of(lccl);
         let x = first.upload(&[lccl.rank() as i32 + 1])?;
-        let (mut y, mut z) = (first.zeros(1)?, second.zeros(1)?);
+        let mut y = first.zeros(1)?;
+        let mut z = second.zeros(1)?;
         lccl.all_reduce(first, &x, &mut y, ReduceOp::Sum)?;
         lccl.all_reduce(&second, &y, &mut z, ReduceOp::Sum)?;
         drop((x, y));

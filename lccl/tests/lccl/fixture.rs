@@ -2,14 +2,13 @@
 
 use std::{
     env,
-    fmt::Debug,
     process::{self, Output, Stdio},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     thread,
     time::Duration,
 };
 
-use hccl::{Device, ErrorKind, Result, Stream, f16};
+use hccl::{Device, Result, Stream, f16};
 use lccl::{Config, Lccl};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -52,22 +51,11 @@ pub fn threads<R: Send>(size: usize, body: impl Fn(usize) -> R + Sync) -> Vec<R>
     })
 }
 
-#[track_caller]
-pub fn assert_fails<T: Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.expect_err(words);
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "{error:?}"
-    );
-}
-
 /// Asserts that the group sums its ranks' numbers.
 pub fn assert_works(lccl: &Lccl) -> Result<()> {
     let stream = stream_of(lccl);
-    let (x, mut y) = (
-        stream.upload(&[lccl.rank() as i32 + 1; 3])?,
-        stream.zeros(3)?,
-    );
+    let x = stream.upload(&[lccl.rank() as i32 + 1; 3])?;
+    let mut y = stream.zeros(3)?;
     lccl.all_reduce(&stream, &x, &mut y, hccl::ReduceOp::Sum)?;
     let size = lccl.size() as i32;
     assert_eq!(stream.download(&y)?, [size * (size + 1) / 2; 3]);
@@ -96,9 +84,10 @@ pub fn start_processes(
         println!("the rank has finished");
         process::exit(0);
     }
-    let (test, domain) = (thread::current().name().unwrap().to_owned(), fresh_domain());
+    let test = thread::current().name().unwrap().to_owned();
+    let domain = fresh_domain();
     let start = |rank: usize| {
-        let mut command = crate::relaunch::this_program();
+        let mut command = test_support::this_program();
         command.args(["--exact", &test, "--nocapture", "--test-threads=2"]);
         command.envs(
             [("HCCL_RS_RANK", rank), ("HCCL_RS_SIZE", size)].map(|(k, v)| (k, v.to_string())),

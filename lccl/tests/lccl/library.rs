@@ -3,9 +3,11 @@
 
 use std::{ffi::c_void, ptr};
 
+use acl::internal::prelude::*;
 use cann_sys::{Api, HcclDataType as Type, HcclReduceOp as Op};
 use hccl::{Operand, Result, Runtime, Stream, f16, testing};
 use lccl::Lccl;
+use test_support::assert_fails;
 
 use crate::{chips::A2, fixture::*};
 
@@ -91,10 +93,8 @@ fn call_on(
     input: &[i8],
     call: impl Fn(C) -> i32,
 ) -> Result<(i32, Vec<i8>)> {
-    let (mut x, mut y) = (
-        lccl.device().alloc::<i8>(ROOM)?,
-        lccl.device().alloc::<i8>(ROOM)?,
-    );
+    let mut x = lccl.device().alloc::<i8>(ROOM)?;
+    let mut y = lccl.device().alloc::<i8>(ROOM)?;
     stream.upload_into(input, &mut x.slice_mut(..input.len())?)?;
     stream.fill(&mut y.slice_mut(..8)?, -1)?;
     let scales = stream.upload(&halves([0.5, 1.0].repeat(16)))?;
@@ -137,8 +137,10 @@ fn assert_hazard(size: usize, words: &str, call: impl Fn(C) -> i32 + Sync) {
 
 #[test]
 fn refusals_have_the_vendors_codes() {
-    let (u8, f64) = (Type::HCCL_DATA_TYPE_UINT8, Type::HCCL_DATA_TYPE_FP64);
-    let (prod, null) = (Op::HCCL_REDUCE_PROD, ptr::null_mut());
+    let u8 = Type::HCCL_DATA_TYPE_UINT8;
+    let f64 = Type::HCCL_DATA_TYPE_FP64;
+    let prod = Op::HCCL_REDUCE_PROD;
+    let null = ptr::null_mut();
     assert_code(1, -1, |c| {
         c!(LcclAllReduce(c.x, c.y, 8, I8, prod, c.comm, c.stream))
     });

@@ -9,7 +9,5 @@ mod library;
 mod processes;
 mod properties;
 mod refusals;
-#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
-mod relaunch;
 mod start;
 mod verdicts;

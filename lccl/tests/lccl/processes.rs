@@ -9,6 +9,7 @@ use hccl::{
     f16,
 };
 use lccl::{Kernel, Lccl};
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -45,7 +46,8 @@ fn the_cxx_methods_reach_other_processes() {
         let lccl = Lccl::from_env()?;
         let stream = stream_of(&lccl);
         let x = stream.upload(&[[1i8, 2, 3, 4], [5, 6, 7, 8]][rank])?;
-        let (mut bands, mut sum) = (stream.zeros(4)?, stream.zeros(4)?);
+        let mut bands = stream.zeros(4)?;
+        let mut sum = stream.zeros(4)?;
         lccl.all_to_all_strided(&stream, &x, &mut bands, 2)?;
         assert_eq!(stream.download(&bands)?, [[1, 3, 5, 7], [2, 4, 6, 8]][rank]);
         let halve = lccl.quantization(&stream, &halves([0.5]), f16::ONE)?;
@@ -58,10 +60,8 @@ fn the_cxx_methods_reach_other_processes() {
 #[test]
 fn a_prefill_and_a_decode_job_start_at_once_without_naming_a_domain() {
     let job = |process: usize| {
-        let (name, rank) = (
-            ["prefill", "decode"][process / 2],
-            (process % 2).to_string(),
-        );
+        let name = ["prefill", "decode"][process / 2];
+        let rank = (process % 2).to_string();
         vec![
             ("HCCL_RS_JOB", format!("{name} {}", process::id())),
             ("HCCL_RS_RANK", rank.clone()),
@@ -81,7 +81,8 @@ fn a_graph_replays_on_new_data() {
     processes(2, &[], |rank| {
         let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
         let stream = stream_of(&lccl);
-        let (mut x, mut y) = (stream.zeros::<i32>(1)?, stream.zeros(1)?);
+        let mut x = stream.zeros::<i32>(1)?;
+        let mut y = stream.zeros(1)?;
         let graph = stream.capture(|stream| lccl.all_reduce(stream, &x, &mut y, Sum))?;
         for step in 0..3 {
             stream.upload_into(&[10 * step + rank as i32], &mut x)?;
@@ -154,7 +155,7 @@ fn a_port_that_is_taken_is_named_on_every_rank() {
         assert_fails(
             Lccl::from_env_with(&config().with_domain(0)),
             Unavailable,
-            &words,
+            &*words,
         );
         Ok(())
     });
@@ -201,7 +202,8 @@ fn a_check_tells_a_dead_rank_from_one_that_has_left() {
         3,
         |_| Vec::new(),
         |rank| {
-            let (left, died) = (Lccl::from_env()?, Lccl::from_env()?);
+            let left = Lccl::from_env()?;
+            let died = Lccl::from_env()?;
             died.check()?;
             assert_works(&died)?;
             if rank == 1 {
@@ -230,7 +232,8 @@ fn wait_until(done: impl Fn() -> bool) {
 #[test]
 fn no_process_frees_its_buffer_before_all_have_drained() {
     processes(2, &[], |rank| {
-        let (signal, own) = (Lccl::from_env()?, device(2 + rank));
+        let signal = Lccl::from_env()?;
+        let own = device(2 + rank);
         let lccl = Lccl::from_rank(rank, 2, own, &config().with_domain(given_domain()))?;
         if rank == 0 {
             drop(lccl);

@@ -10,6 +10,7 @@ use proptest::{
     sample::select,
     test_runner::{RngSeed, TestRunner},
 };
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -111,17 +112,15 @@ fn all_reduce() {
     let cases = |_| (lengths(), select(REDUCED), select(OPS), any::<bool>());
     for_all_sizes(cases, |size, ((len, seed), t, op, in_place)| {
         let (inputs, result) = reduction(size, len, seed, t, op);
-        let outputs = run(
-            &inputs,
-            t,
-            result.len(),
-            |lccl, stream, x, y| match in_place {
-                true => stream
+        let outputs = run(&inputs, t, result.len(), |lccl, stream, x, y| {
+            if in_place {
+                stream
                     .copy(x, y)
-                    .and_then(|()| lccl.all_reduce_in_place(stream, y, op)),
-                false => lccl.all_reduce(stream, x, y, op),
-            },
-        );
+                    .and_then(|()| lccl.all_reduce_in_place(stream, y, op))
+            } else {
+                lccl.all_reduce(stream, x, y, op)
+            }
+        });
         assert_eq!(outputs.unwrap(), vec![result; size]);
     });
 }
@@ -171,7 +170,8 @@ fn broadcast() {
 
 /// Without `rows`, it is the plain form.
 fn check_all_to_all(size: usize, rows: Option<usize>, band: usize, seed: u64, t: DataType) {
-    let (height, width) = (rows.unwrap_or(1), band * t.size());
+    let height = rows.unwrap_or(1);
+    let width = band * t.size();
     let inputs = noises(size, seed, height * size * width);
     let outputs = run(
         &inputs,
@@ -218,8 +218,10 @@ fn all_to_all_vc() {
     for_all_sizes(cases, |size, (counts, seed)| {
         let part = |from: usize, to: usize| noise(seed, from * size + to, counts[from * size + to]);
         let ran = hccl::spawn(size, |comm| {
-            let (lccl, rank) = (Lccl::from_comm(&comm, &config())?, comm.rank());
-            let (stream, matrix) = (stream_of(&lccl), CountMatrix::new(size, counts.clone())?);
+            let lccl = Lccl::from_comm(&comm, &config())?;
+            let rank = comm.rank();
+            let stream = stream_of(&lccl);
+            let matrix = CountMatrix::new(size, counts.clone())?;
             let x = stream.upload(&Vec::from_iter((0..size).flat_map(|to| part(rank, to))))?;
             let wanted = Vec::from_iter((0..size).flat_map(|from| part(from, rank)));
             let mut y = stream.zeros(wanted.len())?;
@@ -242,7 +244,8 @@ fn all_reduce_quantized() {
     let scales = select(&[1, 16, 48][..]).prop_flat_map(|count| vec(-4.0..4.0f32, count));
     let cases = |_| (scales.clone(), -9.0..9.0f32, 0..20usize, any::<u64>());
     for_all_sizes(cases, |size, (scales, offset, rows, seed)| {
-        let (scales, offset) = (halves(scales), f16::from_f32(offset));
+        let scales = halves(scales);
+        let offset = f16::from_f32(offset);
         let inputs = noises(size, seed, rows * scales.len());
         let outputs = ranks(size, |lccl, stream| {
             let quantization = lccl.quantization(stream, &scales, offset)?;

@@ -7,6 +7,7 @@ use hccl::{
     Result, SharedBuffer, Stream, f16, testing,
 };
 use lccl::Lccl;
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -84,14 +85,15 @@ fn types_and_operators_without_a_kernel() {
                 DataType::F64,
                 DataType::HiF8,
             ] {
-                let (x, mut y) = (s.zeros_dyn(t, size)?, s.zeros_dyn(t, size)?);
+                let x = s.zeros_dyn(t, size)?;
+                let mut y = s.zeros_dyn(t, size)?;
                 let words = format!("and f32, not {t}; use HCCL");
-                assert_fails(lccl.all_reduce(s, &x, &mut y, Sum), Unsupported, &words);
+                assert_fails(lccl.all_reduce(s, &x, &mut y, Sum), Unsupported, &*words);
                 let mut part = y.slice_mut(..1)?;
                 assert_fails(
                     lccl.reduce_scatter(s, &x, &mut part, Sum),
                     Unsupported,
-                    &words,
+                    &*words,
                 );
             }
             let [x, mut y] = buffers::<f32>(lccl, size, 1);
@@ -147,7 +149,8 @@ fn memory_of_the_host_or_of_another_device() {
 fn buffers_that_overlap() {
     refusing(2, |lccl, s| {
         let x = SharedBuffer::from(s.zeros::<f32>(8)?);
-        let (all, half) = (x.view(), x.slice(..4)?);
+        let all = x.view();
+        let half = x.slice(..4)?;
         for outcome in [
             lccl.reduce_scatter(s, &all, &mut x.slice_mut(..4)?, Sum),
             lccl.all_to_all_strided(s, &all, &mut x.view_mut(), 4),
@@ -268,7 +271,8 @@ fn scales_that_lccl_would_skip_or_misapply() {
             assert_fails(outcome, InvalidInput, &format!("there are {count} scales"));
         }
         let columns = lccl.quantization(s, &[f16::ONE; 16], f16::ZERO)?;
-        let (x, mut y) = (s.zeros::<i8>(24)?, s.zeros::<f16>(24)?);
+        let x = s.zeros::<i8>(24)?;
+        let mut y = s.zeros::<f16>(24)?;
         let ragged = lccl.all_reduce_quantized(s, &x, &mut y, &columns);
         assert_fails(ragged, InvalidInput, "no whole rows of 16");
         let long = lccl.all_reduce_quantized(s, &x.slice(..16)?, &mut y, &columns);
@@ -289,8 +293,16 @@ fn scales_or_offsets_that_differ_between_ranks() {
             "rank {} has other scales",
             if lccl.rank() == 2 { 0 } else { 2 }
         );
-        assert_fails(lccl.quantization(s, &[odd], f16::ONE), InvalidInput, &words);
-        assert_fails(lccl.quantization(s, &[f16::ONE], odd), InvalidInput, &words);
+        assert_fails(
+            lccl.quantization(s, &[odd], f16::ONE),
+            InvalidInput,
+            &*words,
+        );
+        assert_fails(
+            lccl.quantization(s, &[f16::ONE], odd),
+            InvalidInput,
+            &*words,
+        );
         Ok(())
     });
 }
@@ -300,7 +312,8 @@ fn a_quantization_or_a_communicator_of_another_group() {
     let foreign = ranks(1, |lccl, s| lccl.quantization(s, &[f16::ONE], f16::ZERO));
     let alone = hccl::Comm::from_devices(&[device(0)], &hccl::Config::new()).unwrap();
     refusing(2, |lccl, s| {
-        let (x, mut y) = (s.zeros::<i8>(2)?, s.zeros::<f16>(2)?);
+        let x = s.zeros::<i8>(2)?;
+        let mut y = s.zeros::<f16>(2)?;
         let outcome = lccl.all_reduce_quantized(s, &x, &mut y, &foreign[0]);
         assert_fails(outcome, InvalidInput, "of another group");
         let counts = CountMatrix::new(2, [1; 4])?;
@@ -314,7 +327,8 @@ fn a_quantization_or_a_communicator_of_another_group() {
 fn one_rank_would_drop_the_scale_above_512_kib() {
     refusing(1, |lccl, s| {
         let quantization = lccl.quantization(s, &halves([3.0]), f16::ONE)?;
-        let (x, mut y) = (s.zeros::<i8>(MIB / 2 + 1)?, s.zeros::<f16>(MIB / 2 + 1)?);
+        let x = s.zeros::<i8>(MIB / 2 + 1)?;
+        let mut y = s.zeros::<f16>(MIB / 2 + 1)?;
         let outcome = lccl.all_reduce_quantized(s, &x, &mut y, &quantization);
         assert_fails(outcome, Unsupported, "drops the scale and offset");
         lccl.all_reduce_quantized(s, &x.slice(1..)?, &mut y.slice_mut(1..)?, &quantization)?;

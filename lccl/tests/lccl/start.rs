@@ -12,6 +12,7 @@ use hccl::{
     Result, testing,
 };
 use lccl::{Config, Lccl};
+use test_support::assert_fails;
 
 use crate::fixture::*;
 
@@ -73,7 +74,8 @@ fn sub_groups_of_an_hccl_job_get_a_group_each() {
 #[test]
 fn a_rank_that_never_comes_is_named_by_the_deadline() {
     for (present, missing) in [(0, 1), (1, 0)] {
-        let (config, start) = (in_domain().with_timeout(SHORT), Instant::now());
+        let config = in_domain().with_timeout(SHORT);
+        let start = Instant::now();
         let outcome = Lccl::from_rank(present, 2, device(present), &config);
         assert_fails(
             outcome,

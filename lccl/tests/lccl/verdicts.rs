@@ -9,6 +9,7 @@ use hccl::{
     testing::inject_faults,
 };
 use lccl::{Config, Lccl};
+use test_support::assert_fails;
 
 use crate::fixture::*;
 

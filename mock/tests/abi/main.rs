@@ -15,8 +15,6 @@ mod names;
 mod onesided;
 mod platforms;
 mod processes;
-#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
-mod relaunch;
 mod reports;
 mod reuse;
 mod runtime;

@@ -62,7 +62,7 @@ pub struct Copy(Child, BufReader<ChildStdout>);
 
 impl Copy {
     fn start(role: &str, variables: &[(&str, &str)]) -> Self {
-        let mut command = crate::relaunch::this_program();
+        let mut command = test_support::this_program();
         command.args([
             "--exact",
             thread::current().name().unwrap(),

@@ -18,9 +18,11 @@ mod point_to_point;
 mod supervisor;
 mod worker;
 
-use hccl::{Error, Result};
+use hccl::Result;
 
 use case::{Case, expect};
+
+use crate::errors;
 pub use supervisor::{Summary, run};
 pub use worker::work;
 
@@ -91,7 +93,7 @@ impl Args {
             .find(|start| !all.clone().any(|case| picks(start, case)))
         {
             let names = Vec::from_iter(all.map(|case| case.name)).join(", ");
-            return Err(Error::invalid(format!(
+            return Err(errors::invalid(format!(
                 "no case starts with {unknown:?}; there are {names}"
             )));
         }
@@ -104,7 +106,7 @@ impl Args {
     pub fn ranks(&self, devices: usize) -> Result<usize> {
         match self.npus.unwrap_or(devices.min(DEFAULT_RANKS)) {
             ranks if (1..=devices).contains(&ranks) => Ok(ranks),
-            ranks => Err(Error::invalid(format!(
+            ranks => Err(errors::invalid(format!(
                 "-p is {ranks}, but this process sees {devices} device(s); give 1 to {devices}"
             ))),
         }

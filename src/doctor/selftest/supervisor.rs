@@ -10,14 +10,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hccl::{Error, Result};
+use hccl::Result;
 use serde::Serialize;
 
 use super::{
     Args, Case,
     worker::{LINE_PREFIX, Outcome},
 };
-use crate::doctor::scrub;
+use crate::{doctor::scrub, errors};
 
 #[derive(Serialize)]
 pub struct CaseResult {
@@ -91,7 +91,7 @@ struct Worker {
 
 impl Worker {
     fn start(args: &Args, first: usize, ranks: usize, per_case: Duration) -> Result<Self> {
-        let program = env::current_exe().map_err(|error| Error::io("finding hccl-rs", error))?;
+        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
         let mut command = Command::new(program);
         command.args([
             "doctor",
@@ -111,7 +111,7 @@ impl Worker {
             .stderr(Stdio::null());
         let mut child = command
             .spawn()
-            .map_err(|error| Error::io("starting the selftest", error))?;
+            .map_err(|error| errors::io("starting the selftest", error))?;
         let stdout = BufReader::new(child.stdout.take().expect("it is piped"));
         let (sender, outcomes) = mpsc::channel();
         thread::spawn(move || {

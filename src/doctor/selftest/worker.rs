@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use hccl::{Comm, ErrorKind, Result, Stream};
+use hccl::{Comm, Error, ErrorKind, Result, Stream};
 use serde::{Deserialize, Serialize};
 
 use super::{Args, case::Body};
@@ -90,7 +90,11 @@ fn on_ranks(ranks: usize, bodies: &[RankBody]) {
             let stream = comm.device().new_stream();
             let run = |stream| body(&comm, stream).and_then(|()| stream.synchronize());
             let result = stream.as_ref().map_err(Clone::clone).and_then(run);
-            match Outcome::from(result.map_err(|error| error.on_rank(comm.rank()))) {
+            let name_rank = |error: Error| match error.rank() {
+                Some(_) => error,
+                None => Error::new(error.kind(), format!("rank {}: {error}", comm.rank())),
+            };
+            match Outcome::from(result.map_err(name_rank)) {
                 Outcome::Passed => {}
                 failed @ Outcome::Failed(_) => report(failed),
                 other => *pending.lock().unwrap() = other,

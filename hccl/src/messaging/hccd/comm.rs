@@ -9,7 +9,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use acl::{Runtime, internal::Status};
+use acl::{
+    Runtime,
+    internal::{Status, prelude::*},
+};
 use cann_sys::{Api, CommAttr, HcclDataType, HcclResult, HcclStatus, WorkMode};
 
 use crate::{
@@ -207,7 +210,8 @@ impl<P> Comm<P> {
         transfer: Transfer<P>,
         tag: c_int,
     ) -> Result<Option<Transfer<P>>> {
-        let (bytes, peer) = (transfer.buffer.bytes(), transfer.peer as c_int);
+        let bytes = transfer.buffer.bytes();
+        let peer = transfer.peer as c_int;
         let mut request = ptr::null_mut();
         let started = self.library.with(|api, comm, _| {
             let len = c_int::try_from(bytes.len()).map_err(Error::other)?;
@@ -228,7 +232,9 @@ impl<P> Comm<P> {
 
     pub(super) fn probe(&self, peer: usize, tag: c_int) -> Result<Option<Probed>> {
         self.library.with(|api, comm, _| {
-            let (mut found, mut message, mut status) = (0, ptr::null_mut(), NO_STATUS);
+            let mut found = 0;
+            let mut message = ptr::null_mut();
+            let mut status = NO_STATUS;
             let source = peer as c_int;
             // SAFETY: the communicator is open, and the outputs are locals.
             unsafe {
@@ -243,7 +249,8 @@ impl<P> Comm<P> {
             let mut count = 0;
             // SAFETY: both pointers are to locals.
             unsafe { hccd!(api, HcclGetCount(&status, BYTE, &mut count)) }?;
-            let (message, len) = (Handle(message), count.cast_unsigned() as usize);
+            let message = Handle(message);
+            let len = count.cast_unsigned() as usize;
             Ok(Some(Probed { message, peer, len }))
         })
     }
@@ -304,10 +311,13 @@ impl<P> Comm<P> {
         if count == 0 {
             return Vec::new();
         }
-        let (mut done, mut indices, mut statuses) = (0, vec![0; count], vec![NO_STATUS; count]);
+        let mut done = 0;
+        let mut indices = vec![0; count];
+        let mut statuses = vec![NO_STATUS; count];
         let tested = self.library.with(|api, _, _| {
             let requests = self.requests.as_mut_ptr().cast();
-            let (indices, statuses) = (indices.as_mut_ptr(), statuses.as_mut_ptr());
+            let indices = indices.as_mut_ptr();
+            let statuses = statuses.as_mut_ptr();
             // SAFETY: every request is unfinished, and all three arrays have `count` entries.
             unsafe {
                 hccd!(
@@ -350,13 +360,15 @@ impl<P> Comm<P> {
     /// Gives up the transfers with `peer`. Their buffers stay until the communicator is finalised.
     pub(super) fn abandon(&mut self, peer: usize) -> Vec<P> {
         let mut transfers = self.transfers.iter();
-        (self.requests).retain(|_| {
+        self.requests.retain(|_| {
             transfers
                 .next()
                 .is_some_and(|transfer| transfer.peer != peer)
         });
         let is_theirs = |transfer: &mut Transfer<P>| transfer.peer == peer;
-        let abandoned = (self.transfers.extract_if(.., is_theirs))
+        let abandoned = self
+            .transfers
+            .extract_if(.., is_theirs)
             .chain(self.misfired.extract_if(.., is_theirs));
         let (buffers, purposes): (Vec<_>, _) = abandoned.map(|it| (it.buffer, it.purpose)).unzip();
         self.stranded.extend(buffers);

@@ -23,14 +23,10 @@ use super::{
     Config, Endpoint, Envelope,
     payload::{Held, Label},
     poller::Poller,
-    transport::Transport as _,
-    transport::{Id, Notice, Route},
+    transport::{Id, Notice, Route, Transport as _},
 };
-use crate::{
-    Error, ErrorKind, Result,
-    net::{Deadline, Pulse},
-    ranktable::RankTable,
-};
+use crate::{Error, ErrorKind, Result, net::Pulse, ranktable::RankTable};
+use acl::internal::{Deadline, prelude::*};
 
 /// That of labels and heartbeats.
 const VERSION: u32 = 1;
@@ -148,7 +144,8 @@ impl Hccd {
             }
             if !deadline.pause(self.nap()) {
                 let message = format!(
-                    "after {timeout:.1?}, the ranks {missing:?} have not answered; see whether they started, with the same rank table"
+                    "after {timeout:.1?}, the ranks {missing:?} have not answered; see whether \
+                     they started, with the same rank table"
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
             }
@@ -180,7 +177,8 @@ impl Hccd {
         }
     }
 
-    /// But for the last, at most one is on its way, so they do not pile up before a peer that is frozen.
+    /// But for the last, at most one is on its way, so they do not pile up before a peer that is
+    /// frozen.
     fn send_beat(&mut self, rank: usize) {
         let is_due =
             |peer: &&mut Peer| peer.beats_sent == peer.beats_taken || self.beat.stage == CLOSED;
@@ -197,7 +195,7 @@ impl Hccd {
 
     /// Whether a live peer has yet to take a heartbeat.
     fn is_unheard(&self) -> bool {
-        (self.peers.iter()).any(|(rank, peer)| {
+        self.peers.iter().any(|(rank, peer)| {
             peer.beats_taken < peer.beats_sent && !self.doomed.contains_key(rank)
         })
     }
@@ -331,7 +329,7 @@ impl Hccd {
 
     fn take_message(&mut self, route: Route, envelope: Envelope) -> Probed {
         let peer = self.peers.get_mut(&route.peer);
-        (peer.and_then(|peer| peer.arrived.remove(&envelope.id)))
+        peer.and_then(|peer| peer.arrived.remove(&envelope.id))
             .expect("a message of a live peer is received once")
     }
 }

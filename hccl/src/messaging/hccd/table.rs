@@ -7,6 +7,7 @@ use crate::{
     Error, Result,
     ranktable::{Entry, RankTable},
 };
+use acl::internal::prelude::*;
 
 /// Peers compare a checksum of the text, so it depends on nothing but the entries.
 pub(super) fn text(table: &RankTable) -> Result<String> {
@@ -21,7 +22,8 @@ pub(super) fn text(table: &RankTable) -> Result<String> {
 
 fn node(server: &[Entry]) -> Result<Value> {
     let first = &server[0];
-    let address = (first.host_ip())
+    let address = first
+        .host_ip()
         .or_else(|| first.server_id()?.parse().ok())
         .or(first.device_ip())
         .ok_or_else(|| {

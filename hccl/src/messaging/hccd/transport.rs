@@ -12,8 +12,9 @@ use crate::{
         payload::{Held, Label},
         transport::{Id, Notice, Registration, Route, Teardown, Transport},
     },
-    net::{Deadline, Pulse},
+    net::Pulse,
 };
+use acl::internal::Deadline;
 
 /// Polling goes on without a pause for this long after anything has happened.
 const SPIN: Duration = Duration::from_micros(100);

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use acl::{Device, Feature, Runtime, SharedBuffer};
+use acl::{Device, Feature, Runtime, SharedBuffer, internal::prelude::*};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -29,16 +29,17 @@ impl Pools {
 
     pub(super) fn find(&self, buffer: &SharedBuffer<u8>) -> Result<Place> {
         let Some((device, pools)) = &self.0 else {
-            return Err(match Runtime::get()?.supports(Feature::OneSided) {
-                true => Error::invalid(
+            return Err(if Runtime::get()?.supports(Feature::OneSided) {
+                Error::invalid(
                     "device memory travels only between pools, and this endpoint has none; \
-                     give them to `Config::with_device_pools` before connecting",
-                ),
-                false => Error::new(
+                 give them to `Config::with_device_pools` before connecting",
+                )
+            } else {
+                Error::new(
                     ErrorKind::Unsupported,
                     "device memory travels by the one-sided calls, which this CANN lacks; \
-                     use 8.5 or later, or download the data and send that",
-                ),
+                 use 8.5 or later, or download the data and send that",
+                )
             });
         };
         let start = buffer.as_raw().addr();
@@ -93,7 +94,7 @@ impl Gets {
         let queued = match (self.pools.get(pool as usize), buffer.on_device()) {
             (Some(pool), Some(bytes)) => {
                 let extent = Extent::new(0, offset as usize, envelope.byte_len());
-                (self.link).get(
+                self.link.get(
                     &mut bytes.view_mut(),
                     pool,
                     (!envelope.is_empty()).then_some(extent),
@@ -105,7 +106,8 @@ impl Gets {
             )),
         };
         let outcome = queued.as_ref().map(drop).map_err(Error::clone);
-        let (transfer, start) = (queued.ok(), Instant::now());
+        let transfer = queued.ok();
+        let start = Instant::now();
         self.pending.push_back(Get {
             id,
             envelope,

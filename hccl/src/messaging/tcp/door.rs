@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::wire::PROTOCOL;
 use crate::{
     Result, Secret,
-    net::{self, Address, Channel, Deadline},
+    net::{self, Address, Channel},
 };
+use acl::internal::Deadline;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Hello {
@@ -72,7 +73,8 @@ impl Door {
         Self { listener, halves }
     }
 
-    /// Waits for a caller, and tells it who we are: even one that disagrees, which can then say why.
+    /// Waits for a caller, and tells it who we are: even one that disagrees, which can then say
+    /// why.
     pub(super) fn answer(&mut self, ours: Hello, deadline: Deadline) -> Result<Contact> {
         loop {
             let (channel, greeting) = self.listener.accept(deadline)?;

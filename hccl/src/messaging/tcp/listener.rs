@@ -17,8 +17,9 @@ use super::{
 use crate::{
     Error, ErrorKind, Result, Secret,
     messaging::{Config, Endpoint},
-    net::{self, Deadline, Pulse},
+    net::{self, Pulse},
 };
+use acl::internal::{Deadline, prelude::*};
 
 const SERVER: usize = 0;
 const CLIENT: usize = 1;

@@ -13,8 +13,9 @@ use super::{
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
     messaging::{Config, Endpoint, poller::Poller},
-    net::{Address, Channel, Deadline},
+    net::{Address, Channel},
 };
+use acl::internal::{Deadline, prelude::*};
 
 impl Endpoint {
     /// Connects the ranks of a job under any [launcher](Launch), and blocks until all have come.
@@ -50,12 +51,14 @@ impl Endpoint {
 
 /// At least one address.
 pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
-    let found =
-        (address.to_socket_addrs()).map_err(|error| Error::io("looking up the address", error));
+    let found = address
+        .to_socket_addrs()
+        .map_err(|error| Error::io("looking up the address", error));
     let addresses = Vec::from_iter(found?.map(Address::Tcp));
-    match addresses.is_empty() {
-        true => Err(Error::invalid("the name has no address")),
-        false => Ok(addresses),
+    if addresses.is_empty() {
+        Err(Error::invalid("the name has no address"))
+    } else {
+        Ok(addresses)
     }
 }
 
@@ -82,7 +85,11 @@ impl Mesh {
                 rank,
                 size,
                 max_message: config.max_message,
-                link: (config.pools.as_ref().map(|_| getrandom::u64()).transpose())
+                link: config
+                    .pools
+                    .as_ref()
+                    .map(|_| getrandom::u64())
+                    .transpose()
                     .map_err(|error| Error::other(error.to_string()))?,
             },
             config: config.clone(),
@@ -107,8 +114,8 @@ impl Mesh {
         let config = self.config.clone();
         let form = || loop {
             for (peer, addresses) in lower.iter().enumerate() {
-                (self.call(peer, addresses, secret, deadline))
-                    .map_err(|error| blame(error, peer))?;
+                self.call(peer, addresses, secret, deadline)
+                    .map_err(|error| tag_error(error, peer))?;
             }
             if let Some(door) = &mut door {
                 (rank + 1..size).try_for_each(|_| self.answer(door, deadline))?;
@@ -144,11 +151,12 @@ impl Mesh {
     }
 
     fn seat(&mut self, contact: Contact, expected: Range<usize>) -> Result<()> {
-        let (ours, Hello { rank, size, .. }) = (self.ours, contact.hello);
+        let ours = self.ours;
+        let Hello { rank, size, .. } = contact.hello;
         if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
             return Err(Error::invalid(format!(
-                "the peer at {} is rank {rank} of {size}, which rank {} of {} does not expect there; \
-                 give all ranks the same addresses, and each a rank of its own",
+                "the peer at {} is rank {rank} of {size}, which rank {} of {} does not expect \
+                 there; give all ranks the same addresses, and each a rank of its own",
                 contact.channel.socket().peer(),
                 ours.rank,
                 ours.size
@@ -169,7 +177,7 @@ impl Mesh {
     fn each_peer(&mut self, mut action: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
         let Hello { rank, size, .. } = self.ours;
         for peer in (0..size).filter(|&peer| peer != rank) {
-            action(self, peer).map_err(|error| blame(error, peer))?;
+            action(self, peer).map_err(|error| tag_error(error, peer))?;
         }
         Ok(())
     }
@@ -235,7 +243,7 @@ impl Mesh {
     }
 }
 
-fn blame(error: Error, peer: usize) -> Error {
+fn tag_error(error: Error, peer: usize) -> Error {
     match error.kind() {
         ErrorKind::InvalidInput => error,
         _ => error.with_hint(format!("that is rank {peer}")),

@@ -28,11 +28,8 @@ use super::{
     poller::Poller,
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
-use crate::{
-    Error, Result,
-    link::Link,
-    net::{Deadline, Pulse},
-};
+use crate::{Error, Result, link::Link, net::Pulse};
+use acl::internal::{Deadline, prelude::*};
 
 /// How long closing waits for peers to close their ends too.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -85,9 +82,10 @@ impl Tcp {
                 while let Ok(true) = peer.read(&mut self.notices) {}
             })?;
             let is_blocked = !peer.sender.is_idle();
-            match mem::replace(&mut peer.is_blocked, is_blocked) == is_blocked {
-                true => Ok(()),
-                false => self.poller.want_room(&peer.socket, rank, is_blocked),
+            if mem::replace(&mut peer.is_blocked, is_blocked) == is_blocked {
+                Ok(())
+            } else {
+                self.poller.want_room(&peer.socket, rank, is_blocked)
             }
         });
         if let Err(error) = tended {
@@ -99,11 +97,12 @@ impl Tcp {
         let Some(peer) = self.peers[rank].take() else {
             return;
         };
-        let error = match peer.is_leaving {
-            true => error.with_hint(format!(
+        let error = if peer.is_leaving {
+            error.with_hint(format!(
                 "that is rank {rank}, which has closed its endpoint"
-            )),
-            false => error.with_hint(format!("that is rank {rank}")),
+            ))
+        } else {
+            error.with_hint(format!("that is rank {rank}"))
         };
         self.poller.remove(&peer.socket);
         peer.socket.shut_down();
@@ -129,7 +128,9 @@ impl Tcp {
     }
 
     fn take_body(&mut self, route: Route, envelope: Envelope) -> Body {
-        let body = (self.peers[route.peer].as_mut()).and_then(|peer| peer.take_body(envelope.id));
+        let body = self.peers[route.peer]
+            .as_mut()
+            .and_then(|peer| peer.take_body(envelope.id));
         body.expect("a message of a live peer is received once")
     }
 }

@@ -148,7 +148,7 @@ impl Peer {
                 notices.push_back(Notice::Failed(get.id, error.clone(), Some(get.buffer)));
                 return Err(error);
             }
-            acl::testing::signal(get.envelope.taken());
+            acl::internal::trace_hooks::signal(get.envelope.taken());
             self.sender.frames.push(wire::TAKEN, &get.envelope.id, &[]);
             notices.push_back(Notice::Finished(get.id, get.buffer));
         }
@@ -197,7 +197,10 @@ impl Peer {
             return Ok(false);
         };
         let len = len as usize;
-        let wanted = (self.pulls.front()).map_or(0, |pull| pull.envelope.byte_len() - pull.filled);
+        let wanted = self
+            .pulls
+            .front()
+            .map_or(0, |pull| pull.envelope.byte_len() - pull.filled);
         let is_valid = match kind {
             wire::INLINE => (0..=wire::MAX_INLINE).contains(&len.wrapping_sub(size_of::<Label>())),
             wire::OFFER => len == size_of::<Offer>(),
@@ -219,7 +222,8 @@ impl Peer {
         match kind {
             wire::INLINE => {
                 let (label, bytes) = body.split_at(size_of::<Label>());
-                let (label, body) = (pod_read_unaligned(label), Body::Inline(bytes.to_vec()));
+                let label = pod_read_unaligned(label);
+                let body = Body::Inline(bytes.to_vec());
                 notices.push_back(self.arrive(label, body)?);
             }
             wire::OFFER => {
@@ -247,8 +251,9 @@ impl Peer {
     }
 
     fn arrive(&mut self, label: Label, body: Body) -> Result<Notice> {
-        let (tag, envelope) =
-            (label.open(self.max_message)).map_err(|why| self.socket.refuse(why))?;
+        let (tag, envelope) = label
+            .open(self.max_message)
+            .map_err(|why| self.socket.refuse(why))?;
         let is_consistent = match &body {
             Body::Inline(bytes) => {
                 self.inline_bytes += bytes.len();

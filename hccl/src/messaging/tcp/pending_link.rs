@@ -11,12 +11,12 @@ use std::{
     thread,
 };
 
-use acl::internal::Ambient;
+use acl::internal::{Deadline, ThreadState, prelude::*};
 
 use crate::{
     Error, Result,
     link::{Link, LinkBuilder},
-    net::{Channel, Deadline, Socket, lock},
+    net::{Channel, Socket, lock},
 };
 
 /// Dropping it ends the link without waiting for the peer.
@@ -35,12 +35,14 @@ impl PendingLink {
         let socket = Arc::new(channel.socket().try_clone()?);
         // With no capacity, a link that nobody takes is dropped by the thread.
         let (sender, outcome) = mpsc::sync_channel(0);
-        let ambient = Ambient::current();
+        let thread_state = ThreadState::current();
         let span = tracing::Span::current();
         let control = Arc::clone(&socket);
         let run = move || {
             let _span = span.entered();
-            let link = ambient.adopt().and_then(|()| pools.over(channel, leads));
+            let link = thread_state
+                .adopt()
+                .and_then(|()| pools.over(channel, leads));
             if link.is_err() {
                 // The second handle would hide the failure from the peer.
                 control.shut_down();

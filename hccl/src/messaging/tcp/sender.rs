@@ -50,7 +50,8 @@ pub(super) struct Sender {
 
 impl Sender {
     pub(super) fn start(&mut self, tag: Tag, envelope: Envelope, buffer: Held, place: Place) {
-        let (label, size) = (Label::new(tag, envelope), envelope.byte_len());
+        let label = Label::new(tag, envelope);
+        let size = envelope.byte_len();
         let fits = size <= wire::MAX_INLINE && self.inline_bytes + size <= wire::INLINE_WINDOW;
         let stage = if fits && !envelope.is_on_device() {
             self.inline_bytes += size;
@@ -58,9 +59,10 @@ impl Sender {
             Stage::Inline
         } else {
             self.frames.push(wire::OFFER, &Offer { label, place }, &[]);
-            match envelope.is_on_device() {
-                true => Stage::Written,
-                false => Stage::Offered,
+            if envelope.is_on_device() {
+                Stage::Written
+            } else {
+                Stage::Offered
             }
         };
         self.unfinished
@@ -96,7 +98,10 @@ impl Sender {
             if self.is_idle() {
                 break;
             }
-            let oldest = (self.pulled.front()).and_then(|id| self.unfinished.get_mut(id));
+            let oldest = self
+                .pulled
+                .front()
+                .and_then(|id| self.unfinished.get_mut(id));
             let bytes = oldest
                 .as_ref()
                 .map_or(&[][..], |oldest| oldest.buffer.bytes());
@@ -126,6 +131,8 @@ impl Sender {
     }
 
     pub(super) fn into_buffers(self) -> impl Iterator<Item = (Id, Held)> {
-        (self.unfinished.into_iter()).map(|(id, outgoing)| (id, outgoing.buffer))
+        self.unfinished
+            .into_iter()
+            .map(|(id, outgoing)| (id, outgoing.buffer))
     }
 }

@@ -11,8 +11,9 @@ use super::{
 use crate::{
     ErrorKind, Result, Secret,
     messaging::{Config, Endpoint, Envelope, Listener, payload::Label, transport::Tag},
-    net::{self, Address, Deadline},
+    net::{self, Address},
 };
+use acl::internal::Deadline;
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(20);
@@ -32,12 +33,14 @@ fn label(id: u64, len: usize) -> Label {
 }
 
 fn offer(frames: &mut Outbox, id: u64, len: usize) {
-    let (label, place) = (label(id, len), [0; 2]);
+    let label = label(id, len);
+    let place = [0; 2];
     frames.push(wire::OFFER, &Offer { label, place }, &[]);
 }
 
 fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
-    let (secret, deadline) = (Secret::new("open sesame")?, Deadline::after(LONG));
+    let secret = Secret::new("open sesame")?;
+    let deadline = Deadline::after(LONG);
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr().into();
     let peer = thread::spawn(move || -> Result<()> {

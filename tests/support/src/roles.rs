@@ -1,4 +1,4 @@
-//! Starting this test program again, as a process that plays one part.
+//! Starting an `#[ignore]`d test of this program as another process: a role.
 
 use std::{
     env,
@@ -6,12 +6,13 @@ use std::{
 };
 
 fn command(role: &str, settings: &[(&str, &str)]) -> Command {
-    let mut command = crate::relaunch::this_program();
+    let mut command = crate::this_program();
     command.args([role, "--exact", "--ignored"]);
     command.envs(settings.iter().copied());
     command
 }
 
+/// A variable that the test gave this role.
 pub fn setting(name: &str) -> String {
     env::var(name).expect("only the test that starts this role knows its settings")
 }
@@ -26,14 +27,17 @@ pub fn run(role: &str, settings: &[(&str, &str)]) {
 }
 
 /// A role that is running. Dropping this kills it.
+#[derive(Debug)]
 pub struct Process(Child);
 
+/// Starts a role in the background.
 pub fn start(role: &str, settings: &[(&str, &str)]) -> Process {
     let mut command = command(role, settings);
     Process(command.stdout(Stdio::null()).spawn().unwrap())
 }
 
 impl Process {
+    /// Waits for it.
     pub fn succeeds(mut self) -> bool {
         self.0.wait().unwrap().success()
     }

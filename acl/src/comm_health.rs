@@ -1,21 +1,25 @@
 //! Whether a communicator can still be used.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use crate::{Device, Error, Result, context::Context, group::Group};
+use crate::{
+    Device, Error, Result,
+    context::Context,
+    internal::{CancelToken, FirstError, prelude::*},
+};
 
 /// The part of a communicator that streams poison. It does not keep the vendor's object alive.
-pub(crate) struct Health {
+pub(crate) struct CommHealth {
     pub(crate) device: Device,
     pub(crate) rank: usize,
     /// The context that the communicator is tied to, if it is.
     pub(crate) context: Option<Arc<Context>>,
     is_one_sided: bool,
-    group: Option<Group>,
-    cause: OnceLock<Error>,
+    cancel: Option<CancelToken>,
+    cause: FirstError,
 }
 
-impl Health {
+impl CommHealth {
     pub(crate) fn new(
         device: Device,
         rank: usize,
@@ -27,14 +31,14 @@ impl Health {
             rank,
             context,
             is_one_sided,
-            group: Group::current(),
-            cause: OnceLock::new(),
+            cancel: CancelToken::current(),
+            cause: FirstError::default(),
         })
     }
 
     /// The first cause counts.
     pub(crate) fn poison(&self, cause: &Error) {
-        self.cause.get_or_init(|| cause.clone());
+        self.cause.set(cause);
     }
 
     /// Notes that work of its own will never run, so that its ranks no longer agree.
@@ -54,21 +58,21 @@ impl Health {
 
     #[inline]
     pub(crate) fn is_poisoned(&self) -> bool {
-        self.cause().is_some() || self.group.as_ref().is_some_and(Group::is_poisoned)
+        self.cause().is_some() || self.cancel.as_ref().is_some_and(CancelToken::is_cancelled)
     }
 
-    /// Fails if it is poisoned, or its group of threads is.
+    /// Fails if it is poisoned, or the `spawn` that made it has failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        match (self.cause(), &self.group) {
-            (Some(cause), _) => Err(self.blame(cause.report("the communicator"))),
-            (None, Some(group)) => group.check(),
+        match (self.cause(), &self.cancel) {
+            (Some(cause), _) => Err(self.tag_error(cause.report("the communicator"))),
+            (None, Some(token)) => token.check(),
             (None, None) => Ok(()),
         }
     }
 
     #[cold]
-    pub(crate) fn blame(&self, error: Error) -> Error {
-        self.device.blame(error.on_rank(self.rank))
+    pub(crate) fn tag_error(&self, error: Error) -> Error {
+        self.device.tag_error(error.on_rank(self.rank))
     }
 }

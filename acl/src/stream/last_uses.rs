@@ -13,76 +13,80 @@ use rustc_hash::FxHashMap;
 const FEW: usize = 8;
 
 /// A share in something that queued work uses.
-pub(crate) type Keep = Arc<dyn Any + Send + Sync>;
+pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 
-/// An `Arc` that can be told from others without being cloned.
-pub(crate) trait Share: Sync {
-    fn key(&self) -> usize;
-    fn share(&self) -> Keep;
+/// An `Arc` of any type. Its address identifies it, so it is cloned only at its first use.
+pub(crate) trait AsKeepAlive: Sync {
+    fn address(&self) -> usize;
+    fn to_keep_alive(&self) -> KeepAlive;
 }
 
-impl<T: Any + Send + Sync> Share for Arc<T> {
+impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
     #[inline]
-    fn key(&self) -> usize {
+    fn address(&self) -> usize {
         Arc::as_ptr(self).addr()
     }
 
     #[inline]
-    fn share(&self) -> Keep {
+    fn to_keep_alive(&self) -> KeepAlive {
         self.clone()
     }
 }
 
 /// Each thing is in `few` or in `rest`, once.
 #[derive(Default)]
-pub(super) struct Kept {
-    few: Vec<(u64, Keep)>,
-    rest: FxHashMap<usize, (u64, Keep)>,
-    /// Each key of `rest` once, at or before its last use, so that a repeated use costs nothing.
+pub(super) struct LastUses {
+    few: Vec<(u64, KeepAlive)>,
+    rest: FxHashMap<usize, (u64, KeepAlive)>,
+    /// Each key of `rest` once, by the epoch in which to look at it again. That may be earlier than
+    /// its last use, so a repeated use need not touch the heap.
     due: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-impl Kept {
+impl LastUses {
     /// Returns whether the thing is new here.
     #[inline]
-    pub(super) fn stamp(&mut self, item: &(impl Share + ?Sized), epoch: u64) -> bool {
-        let key = item.key();
-        let is_it = |(_, keep): &&mut (u64, Keep)| Arc::as_ptr(keep).addr() == key;
+    pub(super) fn note_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
+        let key = item.address();
+        let is_it = |(_, keep): &&mut (u64, KeepAlive)| Arc::as_ptr(keep).addr() == key;
         match self.few.iter_mut().find(is_it) {
             Some((used, _)) => {
                 *used = epoch;
                 false
             }
-            None => self.stamp_other(item, epoch),
+            None => self.note_other_use(item, epoch),
         }
     }
 
     #[inline(never)]
-    fn stamp_other(&mut self, item: &(impl Share + ?Sized), epoch: u64) -> bool {
-        if self.few.len() < FEW && !self.rest.contains_key(&item.key()) {
-            self.few.push((epoch, item.share()));
+    fn note_other_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
+        if self.few.len() < FEW && !self.rest.contains_key(&item.address()) {
+            self.few.push((epoch, item.to_keep_alive()));
             return true;
         }
-        match self.rest.entry(item.key()) {
+        match self.rest.entry(item.address()) {
             Entry::Occupied(entry) => {
                 entry.into_mut().0 = epoch;
                 false
             }
             Entry::Vacant(entry) => {
                 self.due.push(Reverse((epoch, *entry.key())));
-                entry.insert((epoch, item.share()));
+                entry.insert((epoch, item.to_keep_alive()));
                 true
             }
         }
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Keep> {
-        (self.few.iter().chain(self.rest.values())).map(|(_, keep)| keep)
+    pub(super) fn iter(&self) -> impl Iterator<Item = &KeepAlive> {
+        self.few
+            .iter()
+            .chain(self.rest.values())
+            .map(|(_, keep)| keep)
     }
 
     /// Moves to `retired` what no work after `epoch` uses.
     #[inline]
-    pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<Keep>) {
+    pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
         for index in (0..self.few.len()).rev() {
             if self.few[index].0 <= epoch {
                 retired.push(self.few.swap_remove(index).1);
@@ -108,18 +112,24 @@ mod tests {
 
     use super::*;
 
+    /// For each epoch: the things that it uses, and by how many epochs the device lags.
+    fn steps() -> impl Strategy<Value = Vec<(Vec<usize>, u64)>> {
+        let used = prop::collection::vec(0..3 * FEW, 0..12);
+        prop::collection::vec((used, 0..4u64), 1..30)
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn a_thing_has_one_share_until_its_last_use_retires(
-            steps in prop::collection::vec((prop::collection::vec(0..3 * FEW, 0..12), 0..4u64), 1..30),
-        ) {
+        fn a_thing_has_one_share_until_its_last_use_retires(steps in steps()) {
             let things: Vec<_> = (0..3 * FEW).map(Arc::new).collect();
-            let (mut kept, mut last_use, mut reached) = (Kept::default(), [0; 3 * FEW], 0);
+            let mut kept = LastUses::default();
+            let mut last_use = [0; 3 * FEW];
+            let mut reached = 0;
             for (epoch, (used, lag)) in (1u64..).zip(steps) {
                 for thing in used {
-                    kept.stamp(&things[thing], epoch);
+                    kept.note_use(&things[thing], epoch);
                     last_use[thing] = epoch;
                 }
                 reached = epoch.saturating_sub(lag).max(reached);

@@ -1,4 +1,9 @@
-//! What a stream's queued work still needs.
+//! What a stream's queued work keeps alive.
+//!
+//! A call borrows its buffers only while it enqueues, but the device uses them later. So the stream
+//! holds an `Arc` of each allocation, graph and communicator, with the epoch of its last use. When
+//! that epoch is confirmed, the entry is retired, and the last owner frees the thing. A timeout or
+//! a failure retires nothing, since the device may still be using it.
 
 use std::{
     cell::Cell,
@@ -6,8 +11,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{Keep, Share, Stream, kept::Kept};
-use crate::{Error, memory::Allocation};
+use super::{AsKeepAlive, KeepAlive, Stream, last_uses::LastUses};
+use crate::{Error, internal::prelude::*, memory::Allocation};
 
 /// The backlog at which a stream that nobody waits for sets a checkpoint.
 const BACKLOG_LIMIT: usize = 16 << 20;
@@ -17,12 +22,12 @@ const ENTRY_COST: usize = BACKLOG_LIMIT / 4096;
 
 /// What a retirement frees. It is dropped outside the stream's lock.
 pub(crate) struct Retired {
-    keeps: Vec<Keep>,
+    keeps: Vec<KeepAlive>,
 }
 
 thread_local! {
     /// The emptied list of this thread's last retirement, so that the next allocates nothing.
-    static SPARE: Cell<Vec<Keep>> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Vec<KeepAlive>> = const { Cell::new(Vec::new()) };
 }
 
 impl Retired {
@@ -38,7 +43,8 @@ impl Drop for Retired {
     #[inline]
     fn drop(&mut self) {
         while let Some(keep) = self.keeps.pop() {
-            // This may be the thread that releases for a whole device, or a stream that is half closed.
+            // This may be the thread that releases for a whole device, or a stream that is half
+            // closed.
             if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(keep))) {
                 tracing::error!("dropping a kept value: {}", Error::panicked(&*payload));
             }
@@ -48,9 +54,9 @@ impl Drop for Retired {
 }
 
 /// The end of a stream's queue: its current epoch, and what each epoch's work keeps alive.
-pub(crate) struct Ledger {
+pub(crate) struct InFlight {
     epoch: u64,
-    kept: Kept,
+    kept: LastUses,
     /// Roughly the bytes that have been kept since the last wait or checkpoint. A buffer counts
     /// only at its first use, so a warm loop over the same buffers adds nothing.
     backlog: usize,
@@ -58,11 +64,11 @@ pub(crate) struct Ledger {
     pub(super) relays: Vec<Arc<Stream>>,
 }
 
-impl Ledger {
+impl InFlight {
     pub(crate) fn new() -> Self {
         Self {
             epoch: 1,
-            kept: Kept::default(),
+            kept: LastUses::default(),
             backlog: 0,
             relays: Vec::new(),
         }
@@ -81,15 +87,15 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn keep(&mut self, item: &(impl Share + ?Sized)) {
-        if self.kept.stamp(item, self.epoch) {
+    pub(crate) fn keep(&mut self, item: &(impl AsKeepAlive + ?Sized)) {
+        if self.kept.note_use(item, self.epoch) {
             self.count_entry();
         }
     }
 
     #[inline]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
-        if self.kept.stamp(allocation, self.epoch)
+        if self.kept.note_use(allocation, self.epoch)
             && let bytes @ 1.. = allocation.take_fresh_bytes()
         {
             self.backlog = self.backlog.saturating_add(bytes.max(BUFFER_COST));
@@ -111,7 +117,7 @@ impl Ledger {
         self.backlog = 0;
     }
 
-    pub(crate) fn kept(&self) -> impl Iterator<Item = &Keep> {
+    pub(crate) fn kept(&self) -> impl Iterator<Item = &KeepAlive> {
         self.kept.iter()
     }
 

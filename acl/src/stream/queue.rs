@@ -1,74 +1,76 @@
-//! A place at the end of a stream's queue: the one way by which work joins it.
+//! The locked end of a stream's queue: the one way by which work joins a stream.
 
 use std::{ffi::c_void, sync::Arc, time::Duration};
 
-use super::{Core, Operand, Share, core::report, ledger::Ledger, operand, progress};
+use super::{AsKeepAlive, Core, Operand, core::report, in_flight::InFlight, operand, progress};
 use crate::{
     CaptureId, Error, ErrorKind, Result,
+    comm_health::CommHealth,
     event::RawEvent,
-    health::Health,
+    internal::prelude::*,
     memory::{Allocation, Kind},
 };
 
 /// An open stream, locked, with its context current.
-pub(crate) struct Slot<'a> {
+pub(crate) struct LockedQueue<'a> {
     core: &'a Arc<Core>,
-    ledger: &'a mut Ledger,
+    in_flight: &'a mut InFlight,
     capture: Option<CaptureId>,
 }
 
 impl Core {
     /// Runs `f` at the end of the queue. Fails if the stream has.
     #[inline]
-    pub(crate) fn slot<R>(
+    pub(crate) fn with_queue<R>(
         self: &Arc<Self>,
-        f: impl FnOnce(&mut Slot<'_>) -> Result<R>,
+        f: impl FnOnce(&mut LockedQueue<'_>) -> Result<R>,
     ) -> Result<R> {
         // The check is made under the lock: behind a failure, no work may join the queue.
-        let checked = |slot: &mut Slot<'_>| self.check().and_then(|()| f(slot));
+        let checked = |queue: &mut LockedQueue<'_>| self.check().and_then(|()| f(queue));
         self.context.enter(|| {
             self.check()?;
-            self.slot_here(self.timeout(), checked)
+            self.with_queue_here(self.timeout(), checked)
                 .map_err(|error| self.explain_refusal(error))
         })
     }
 
-    /// Like [`slot`](Self::slot), also after a failure, for a caller that has entered the context.
+    /// Like [`with_queue`](Self::with_queue), also after a failure, for a caller that has entered
+    /// the context.
     #[inline]
-    pub(crate) fn slot_here<R>(
+    pub(crate) fn with_queue_here<R>(
         self: &Arc<Self>,
         timeout: Duration,
-        f: impl FnOnce(&mut Slot<'_>) -> Result<R>,
+        f: impl FnOnce(&mut LockedQueue<'_>) -> Result<R>,
     ) -> Result<R> {
-        self.locked(timeout, |ledger| {
-            let Some(ledger) = ledger else {
+        self.locked(timeout, |in_flight| {
+            let Some(in_flight) = in_flight else {
                 return Err(Error::new(ErrorKind::Poisoned, "the stream was dropped"));
             };
             // SAFETY: the stream is open, and closing it needs the lock that is held here.
             let ask = || unsafe { self.device.capture_of(self.handle) };
             // A capture is ended through its first stream, which need not be this one.
-            let (capture, _prolonged) = match ask()? {
+            let (capture, _no_ending) = match ask()? {
                 None => (None, None),
                 Some(_) => {
-                    let prolonged = self.device.0.captures.prolong();
-                    (ask()?, Some(prolonged))
+                    let no_ending = self.device.0.captures.block_ending();
+                    (ask()?, Some(no_ending))
                 }
             };
-            let mut slot = Slot {
+            let mut queue = LockedQueue {
                 core: self,
-                ledger,
+                in_flight,
                 capture,
             };
-            let outcome = f(&mut slot);
-            if slot.ledger.needs_checkpoint() {
-                slot.set_checkpoint();
+            let outcome = f(&mut queue);
+            if queue.in_flight.needs_checkpoint() {
+                queue.set_checkpoint();
             }
             outcome
         })
     }
 }
 
-impl Slot<'_> {
+impl LockedQueue<'_> {
     #[inline]
     pub(crate) fn core(&self) -> &Arc<Core> {
         self.core
@@ -102,22 +104,22 @@ impl Slot<'_> {
 
     #[inline]
     pub(crate) fn epoch(&self) -> u64 {
-        self.ledger.epoch()
+        self.in_flight.epoch()
     }
 
-    pub(super) fn ledger(&self) -> &Ledger {
-        self.ledger
+    pub(super) fn in_flight(&self) -> &InFlight {
+        self.in_flight
     }
 
-    pub(super) fn ledger_mut(&mut self) -> &mut Ledger {
-        self.ledger
+    pub(super) fn in_flight_mut(&mut self) -> &mut InFlight {
+        self.in_flight
     }
 
     /// Keeps `item` until the work queued here has run or, in a capture, as long as the graph.
     #[inline]
-    pub(crate) fn keep(&mut self, item: &(impl Share + ?Sized)) {
+    pub(crate) fn keep(&mut self, item: &(impl AsKeepAlive + ?Sized)) {
         match self.capture {
-            None => self.ledger.keep(item),
+            None => self.in_flight.keep(item),
             Some(capture) => self.core.device.0.captures.keep(capture, item),
         }
     }
@@ -126,15 +128,15 @@ impl Slot<'_> {
     #[inline]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
         match self.capture {
-            None => self.ledger.keep_memory(allocation),
+            None => self.in_flight.keep_memory(allocation),
             Some(_) => self.keep(allocation),
         }
     }
 
     /// Notes that a failure of the work queued here poisons `user`.
     #[inline]
-    pub(crate) fn add_user(&mut self, user: &Arc<Health>) -> Result<()> {
-        self.ledger.count_entry();
+    pub(crate) fn add_user(&mut self, user: &Arc<CommHealth>) -> Result<()> {
+        self.in_flight.count_entry();
         let added = self.core.progress.add_user(self.epoch(), user.clone());
         added.map_err(report)
     }
@@ -149,14 +151,14 @@ impl Slot<'_> {
         if self.is_captured() || Arc::ptr_eq(producer, self.core) || producer.has_confirmed(epoch) {
             return producer.check_epoch(epoch);
         }
-        self.ledger.count_entry();
+        self.in_flight.count_entry();
         progress::follow(&**self.core, self.epoch(), producer, epoch, event).map_err(report)
     }
 
     /// Ends the epoch of all work so far, and returns it.
     #[inline]
     pub(crate) fn close_epoch(&mut self) -> u64 {
-        self.ledger.close_epoch()
+        self.in_flight.close_epoch()
     }
 
     /// Lists an event that has just been recorded here, for the first time if `is_new`.
@@ -168,8 +170,8 @@ impl Slot<'_> {
         }
     }
 
-    /// Checks and keeps `operands`, and lets `launch` queue work on them. They are kept first, since
-    /// a launch that fails or panics may have queued some.
+    /// Checks and keeps `operands`, and lets `launch` queue work on them. They are kept first,
+    /// since a launch that fails or panics may have queued some.
     #[inline]
     pub(crate) fn launch<R>(
         &mut self,
@@ -180,16 +182,16 @@ impl Slot<'_> {
         let mut pinned = false;
         for operand in operands {
             operand.keep_in(self);
-            if let Some(Kind::Pinned(loans)) = operand.kind() {
-                loans.lending(self);
+            if let Some(Kind::Pinned(uses)) = operand.kind() {
+                uses.begin_use(self);
                 pinned = true;
             }
         }
         let outcome = launch(self);
         if pinned {
             for operand in operands {
-                if let Some(Kind::Pinned(loans)) = operand.kind() {
-                    loans.lent(self)?;
+                if let Some(Kind::Pinned(uses)) = operand.kind() {
+                    uses.end_use(self)?;
                 }
             }
         }

@@ -4,12 +4,8 @@
 use std::{
     cell::Cell,
     panic::{self, AssertUnwindSafe},
-    sync::{
-        Arc,
-        mpsc::{self, Receiver, RecvTimeoutError, SyncSender},
-    },
-    thread,
-    time::{Duration, Instant},
+    sync::mpsc::{self, Receiver, SyncSender},
+    time::Duration,
 };
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -17,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::{
     Device, Error, ErrorKind, Result,
     context::Context,
-    group::{Ambient, Group, LOOK_UP},
+    internal::{prelude::*, spawn_named},
     unseen::quietly,
 };
 
@@ -67,7 +63,7 @@ impl Proxy {
     fn start(device: Device) -> Result<Self> {
         let (jobs, inbox) = mpsc::sync_channel::<Job>(1);
         let (outbox, done) = mpsc::sync_channel(1);
-        start_thread(format!("hccl-device-{}", device.logical_id()), move || {
+        spawn_named(format!("hccl-device-{}", device.logical_id()), move || {
             for job in inbox {
                 job();
                 let _ = outbox.send(());
@@ -86,13 +82,6 @@ impl Proxy {
     }
 }
 
-pub(crate) fn start_thread(name: String, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let started = thread::Builder::new().name(name).spawn(body);
-    started
-        .map(drop)
-        .map_err(|error| Error::io("starting a thread", error))
-}
-
 /// The right to initialise a communicator on a device.
 #[derive(Debug)]
 pub struct InitGuard(Device);
@@ -105,13 +94,12 @@ impl Drop for InitGuard {
     }
 }
 
-#[doc(hidden)]
 impl Device {
     /// Whether the calling thread may make this device's HCCL calls itself. Ask before selecting
     /// the device: a thread that has another one's context may have used HCCL without us.
     #[inline]
     pub(crate) fn claim_thread(self) -> bool {
-        if BOUND.get().is_none() && self.has_thread_to_itself() {
+        if BOUND.get().is_none() && self.is_current_or_none() {
             BOUND.set(Some(self));
         }
         BOUND.get() == Some(self)
@@ -135,7 +123,8 @@ impl Device {
             Some(proxy) => proxy,
             none => none.insert(Proxy::start(self)?),
         };
-        let (mut call, mut outcome) = (Some(call), None);
+        let mut call = Some(call);
+        let mut outcome = None;
         proxy.run(&mut || {
             let run =
                 |call| panic::catch_unwind(AssertUnwindSafe(|| quietly(|| context.enter(call))));
@@ -146,53 +135,12 @@ impl Device {
             None => Err(Error::other("the device's thread has ended")),
         }
     }
+}
 
-    /// Makes a short HCCL call that enqueues nothing, as HCCL's rules for threads require.
-    pub fn hccl_call<R: Send>(
-        self,
-        timeout: Duration,
-        call: impl FnOnce() -> Result<R> + Send,
-    ) -> Result<R> {
-        let here = self.claim_thread();
-        let context = self.default_context()?;
-        context.enter(|| self.exclusively(context, here, timeout, call))
-    }
-
-    /// Makes a call that may block, such as an init, on a thread of its own with this device
-    /// selected. CANN cannot interrupt it, so after `timeout`, or when the caller's group fails, the
-    /// thread is left behind, and drops the result if one comes.
-    pub fn detached<R: Send + 'static>(
-        self,
-        what: &'static str,
-        timeout: Duration,
-        call: impl FnOnce() -> Result<R> + Send + 'static,
-    ) -> Result<R> {
-        self.compute_context()?.detached(what, timeout, call)
-    }
-
-    /// [`lock_init`](Self::lock_init) for a rank on each of `devices`. The locks are taken in
-    /// ascending order, so that two groups cannot deadlock, and returned in rank order.
-    pub fn lock_inits(devices: &[Self], timeout: Duration) -> Result<Vec<InitGuard>> {
-        if devices.is_empty() {
-            return Err(Error::invalid("a group needs at least one rank"));
-        }
-        let mut ranks: Vec<_> = (0..devices.len()).collect();
-        ranks.sort_by_key(|&rank| devices[rank].logical_id());
-        if let Some([a, b]) = (ranks.windows(2)).find(|pair| devices[pair[0]] == devices[pair[1]]) {
-            return Err(Error::invalid(format!(
-                "ranks {a} and {b} are both on device {}; give each its own",
-                devices[*a].logical_id()
-            )));
-        }
-        let lock = |rank: usize| Ok((rank, devices[rank].lock_init(timeout)?));
-        let mut guards = ranks.into_iter().map(lock).collect::<Result<Vec<_>>>()?;
-        guards.sort_by_key(|&(rank, _)| rank);
-        Ok(guards.into_iter().map(|(_, guard)| guard).collect())
-    }
-
-    /// Waits for the device's turn to initialise a communicator.
-    pub fn lock_init(self, timeout: Duration) -> Result<InitGuard> {
-        let threads = &self.0.threads;
+impl InitGuard {
+    /// Waits until no other communicator is being initialised on `device`.
+    pub fn acquire(device: Device, timeout: Duration) -> Result<Self> {
+        let threads = &device.0.threads;
         let mut busy = threads.initialising.lock();
         threads
             .initialised
@@ -203,39 +151,29 @@ impl Device {
                  give each rank of a process its own device, and set groups up in the same order \
                  on all of them"
             );
-            return Err(self.blame(Error::new(ErrorKind::Timeout, message)));
+            return Err(device.tag_error(Error::new(ErrorKind::Timeout, message)));
         }
-        Ok(InitGuard(self))
+        Ok(Self(device))
     }
-}
 
-impl Context {
-    /// Like [`Device::detached`], with this context current.
-    pub fn detached<R: Send + 'static>(
-        self: &Arc<Self>,
-        what: &'static str,
-        timeout: Duration,
-        call: impl FnOnce() -> Result<R> + Send + 'static,
-    ) -> Result<R> {
-        let context = self.clone();
-        let (sender, receiver) = mpsc::sync_channel(1);
-        let (ambient, span) = (Ambient::current(), tracing::Span::current());
-        start_thread("hccl-call".into(), move || {
-            let _span = span.entered();
-            let _ = sender.send(ambient.adopt().and_then(|()| context.enter(call)));
-        })?;
-        let start = Instant::now();
-        let error = loop {
-            match receiver.recv_timeout(LOOK_UP) {
-                Ok(outcome) => return outcome,
-                Err(RecvTimeoutError::Disconnected) => break Error::other("its thread panicked"),
-                Err(RecvTimeoutError::Timeout) if start.elapsed() >= timeout => {
-                    let message = format!("did not return within {timeout:?}");
-                    break Error::new(ErrorKind::Timeout, message);
-                }
-                Err(RecvTimeoutError::Timeout) => Group::check_current()?,
-            }
-        };
-        Err(self.device().blame(error.in_call(what)))
+    /// One for a rank on each of `devices`. The locks are taken in ascending order, so that two
+    /// groups cannot deadlock, and returned in rank order.
+    pub fn acquire_all(devices: &[Device], timeout: Duration) -> Result<Vec<Self>> {
+        if devices.is_empty() {
+            return Err(Error::invalid("a group needs at least one rank"));
+        }
+        let mut ranks: Vec<_> = (0..devices.len()).collect();
+        ranks.sort_by_key(|&rank| devices[rank].logical_id());
+        let shares_device = |pair: &&[usize]| devices[pair[0]] == devices[pair[1]];
+        if let Some([a, b]) = ranks.windows(2).find(shares_device) {
+            return Err(Error::invalid(format!(
+                "ranks {a} and {b} are both on device {}; give each its own",
+                devices[*a].logical_id()
+            )));
+        }
+        let lock = |rank: usize| Ok((rank, Self::acquire(devices[rank], timeout)?));
+        let mut guards = ranks.into_iter().map(lock).collect::<Result<Vec<_>>>()?;
+        guards.sort_by_key(|&(rank, _)| rank);
+        Ok(guards.into_iter().map(|(_, guard)| guard).collect())
     }
 }

@@ -1,5 +1,5 @@
-//! One rank's end of a communicator, as streams see it: work on it runs serially, it outlives
-//! that work, and a failure poisons it. `docs/streams.md` has the order of its locks.
+//! A communicator as streams see it: work on it runs serially, it outlives that work, and a
+//! failure poisons it. `docs/streams.md` has the order of its locks.
 
 use std::{
     ffi::c_void,
@@ -16,17 +16,16 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     Device, Error, ErrorKind, Event, Operand, Result, Stream,
+    comm_health::CommHealth,
     context::Context,
-    device::log_failure,
-    group::{Ambient, Group},
-    health::Health,
-    stream::{Core, Keep, Slot},
-    threads::lock,
+    hccl_threads::lock,
+    internal::{CancelToken, ThreadState, log_failure, prelude::*},
+    stream::{Core, KeepAlive, LockedQueue},
     unseen::quietly,
 };
 
-/// The vendor's object behind an [`Endpoint`].
-pub trait Resource: Send + Sync + 'static {
+/// The vendor's object behind a [`CommState`].
+pub trait VendorComm: Send + Sync + 'static {
     /// The context in which all its work must run, if there is one. It fails with that.
     fn context(&self) -> Option<Arc<Context>> {
         None
@@ -41,66 +40,67 @@ pub trait Resource: Send + Sync + 'static {
     /// Reports a failure of queued work, without blocking. The device is selected.
     fn async_error(&self) -> Result<()>;
 
-    /// Called once, when no queued work and no graph uses the object. It must keep its own deadline.
+    /// Called once, when no queued work and no graph uses the object. It must keep its own
+    /// deadline.
     fn destroy(&mut self) -> Result<()>;
 }
 
-/// One rank's end of a communicator.
-pub struct Endpoint {
-    health: Arc<Health>,
+/// What one rank's communicator, LCCL group or link shares with streams and graphs.
+pub struct CommState {
+    health: Arc<CommHealth>,
     timeout: Duration,
     /// Held on the slow path, which moves it to another stream. It has the event for that.
-    moving: Mutex<Option<Event>>,
-    /// The stream of the last work. It is written under `moving`, and has a lock of its own so that
-    /// an abort waits for no stuck call.
+    switching: Mutex<Option<Event>>,
+    /// The stream of the last work. It is written under `switching`, and has a lock of its own so
+    /// that an abort waits for no stuck call.
     last_stream: Mutex<Option<Arc<Core>>>,
     /// The address of that stream while it may take the fast path, or 0. It changes only under that
     /// stream's lock.
     fast_stream: AtomicUsize,
     /// The epoch of the last work, written under its stream's lock.
     last_epoch: AtomicU64,
-    resource: Option<Box<dyn Resource>>,
-    /// The memory of failed work, which peers may reach until the resource is destroyed.
-    failed_memory: Mutex<Vec<Keep>>,
+    vendor: Option<Box<dyn VendorComm>>,
+    /// The memory of failed work, which peers may reach until the vendor's object is destroyed.
+    failed_memory: Mutex<Vec<KeepAlive>>,
 }
 
-/// The right to queue an endpoint's next work on a stream that has been ordered behind its last.
-pub(crate) struct Turn<'a> {
-    endpoint: &'a Arc<Endpoint>,
-    _moving: MutexGuard<'a, Option<Event>>,
+/// The right to queue a communicator's next work on a stream that has been ordered behind its last.
+pub(crate) struct StreamSwitch<'a> {
+    comm: &'a Arc<CommState>,
+    _switching: MutexGuard<'a, Option<Event>>,
 }
 
-impl Turn<'_> {
-    /// Makes the work at `slot` the endpoint's last.
-    pub(crate) fn take(&mut self, slot: &mut Slot<'_>) -> Result<()> {
-        let endpoint = self.endpoint;
-        endpoint.join(slot)?;
-        if !slot.is_captured() {
-            let previous = endpoint.last_stream.lock().replace(slot.core().clone());
+impl StreamSwitch<'_> {
+    /// Makes the work that joins `queue` the communicator's last.
+    pub(crate) fn commit(&mut self, queue: &mut LockedQueue<'_>) -> Result<()> {
+        let comm = self.comm;
+        comm.attach(queue)?;
+        if !queue.is_captured() {
+            let previous = comm.last_stream.lock().replace(queue.core().clone());
             drop(previous);
-            let address = Arc::as_ptr(slot.core()).addr();
-            endpoint.fast_stream.store(address, Relaxed);
+            let address = Arc::as_ptr(queue.core()).addr();
+            comm.fast_stream.store(address, Relaxed);
         }
         Ok(())
     }
 }
 
-impl Endpoint {
+impl CommState {
     /// `timeout` bounds the waits for locks, and the wait in [`drain`](Self::drain).
     pub fn new(
         device: Device,
         rank: usize,
         timeout: Duration,
-        resource: impl Resource,
+        vendor: impl VendorComm,
     ) -> Arc<Self> {
         Arc::new(Self {
-            health: Health::new(device, rank, resource.context(), resource.is_one_sided()),
+            health: CommHealth::new(device, rank, vendor.context(), vendor.is_one_sided()),
             timeout,
-            moving: Mutex::default(),
+            switching: Mutex::default(),
             last_stream: Mutex::default(),
             fast_stream: AtomicUsize::new(0),
             last_epoch: AtomicU64::new(0),
-            resource: Some(Box::new(resource)),
+            vendor: Some(Box::new(vendor)),
             failed_memory: Mutex::default(),
         })
     }
@@ -129,8 +129,21 @@ impl Endpoint {
 
     /// Adds the rank and the device to an error that is on its way to the program.
     #[cold]
-    pub fn blame(&self, error: Error) -> Error {
-        self.health.blame(error)
+    pub fn tag_error(&self, error: Error) -> Error {
+        self.health.tag_error(error)
+    }
+
+    /// Runs the body of the public method `name`, which works on `count` elements. It logs the
+    /// call, and adds the method, the rank and the device to its errors.
+    #[inline]
+    pub fn method<R>(
+        &self,
+        name: &'static str,
+        count: usize,
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        tracing::trace!(call = name, rank = self.rank(), count);
+        body().map_err(|error| self.tag_error(error.in_call(name)))
     }
 
     /// Makes every later call fail. The first cause counts.
@@ -144,8 +157,8 @@ impl Endpoint {
         self.health.check()
     }
 
-    /// Fails if its own work has, of which the vendor is asked too. A failure elsewhere in its
-    /// group of threads does not count.
+    /// Fails if its own work has, of which the vendor is asked too. Another rank's failure in
+    /// the same `spawn` does not count.
     pub fn async_error(&self) -> Result<()> {
         if self.health.cause().is_none() {
             quietly(|| self.probe());
@@ -164,11 +177,11 @@ impl Endpoint {
         if let Some(context) = self.context() {
             let _ = context.probe();
         }
-        let ask = || self.resource.iter().try_for_each(|it| it.async_error());
+        let ask = || self.vendor.iter().try_for_each(|it| it.async_error());
         let Err(error) = self.device().with_default_context(ask) else {
             return;
         };
-        let error = self.blame(error);
+        let error = self.tag_error(error);
         self.poison(&error);
         // Calls that differ between ranks may complete, with wrong numbers.
         if let Some(stream) = unfinished.filter(|_| error.kind() == ErrorKind::Vendor) {
@@ -176,8 +189,8 @@ impl Endpoint {
         }
     }
 
-    /// Lets `launch` queue work behind the endpoint's last, under HCCL's rules for threads. It gets
-    /// the `aclrtStream`. A failure poisons the endpoint, unless it was a refusal.
+    /// Lets `launch` queue work behind the communicator's last, under HCCL's rules for threads. It
+    /// gets the `aclrtStream`. A failure poisons the communicator, unless it was a refusal.
     #[inline]
     pub fn enqueue(
         self: &Arc<Self>,
@@ -197,7 +210,7 @@ impl Endpoint {
             outcome => outcome.map(drop),
         };
         queued.map_err(|error| {
-            let error = self.blame(error);
+            let error = self.tag_error(error);
             if launch.is_none() && !error.is_refusal() {
                 self.poison(&error);
             }
@@ -219,14 +232,14 @@ impl Endpoint {
             return Ok(false);
         }
         self.check()?;
-        stream.core.slot(|slot| {
-            // Another thread may have moved the endpoint meanwhile.
+        stream.core.with_queue(|queue| {
+            // Another thread may have moved the communicator meanwhile.
             if !is_same() {
                 return Ok(false);
             }
-            slot.launch(operands, |slot| {
-                if slot.is_captured() || self.last_epoch.load(Relaxed) != slot.epoch() {
-                    self.join(slot)?;
+            queue.launch(operands, |queue| {
+                if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch() {
+                    self.attach(queue)?;
                 }
                 call().map(|()| true)
             })
@@ -241,24 +254,27 @@ impl Endpoint {
         operands: &[Operand<'_>],
         call: &mut dyn FnMut() -> Result<()>,
     ) -> Result<()> {
-        let mut turn = self.turn(stream)?;
-        let launch = |slot: &mut Slot<'_>| turn.take(slot).and_then(|()| call());
-        stream.core.slot(|slot| slot.launch(operands, launch))
+        let mut switch = self.switch_to(stream)?;
+        let launch = |queue: &mut LockedQueue<'_>| switch.commit(queue).and_then(|()| call());
+        stream
+            .core
+            .with_queue(|queue| queue.launch(operands, launch))
     }
 
-    /// Has the stream keep the endpoint, and poison it if the work at `slot` fails.
+    /// Has the stream keep the communicator, and poison it if the work that joins `queue` fails.
     #[inline]
-    fn join(self: &Arc<Self>, slot: &mut Slot<'_>) -> Result<()> {
-        if !slot.is_captured() {
-            slot.add_user(&self.health)?;
-            self.last_epoch.store(slot.epoch(), Relaxed);
+    fn attach(self: &Arc<Self>, queue: &mut LockedQueue<'_>) -> Result<()> {
+        if !queue.is_captured() {
+            queue.add_user(&self.health)?;
+            self.last_epoch.store(queue.epoch(), Relaxed);
         }
-        slot.keep(self);
+        queue.keep(self);
         Ok(())
     }
 
-    /// Orders `stream` behind the endpoint's last work. Under a capture, that is the caller's duty.
-    pub(crate) fn turn<'a>(self: &'a Arc<Self>, stream: &Stream) -> Result<Turn<'a>> {
+    /// Orders `stream` behind the communicator's last work. Under a capture, that is the caller's
+    /// duty.
+    pub(crate) fn switch_to<'a>(self: &'a Arc<Self>, stream: &Stream) -> Result<StreamSwitch<'a>> {
         self.check()?;
         if stream.device() != self.device() {
             return Err(Error::invalid(format!(
@@ -266,7 +282,7 @@ impl Endpoint {
                 stream.device().logical_id()
             )));
         }
-        let mut moving = lock(&self.moving, self.timeout, "this communicator")?;
+        let mut switching = lock(&self.switching, self.timeout, "this communicator")?;
         let last = self.last_stream.lock().clone();
         if let Some(last) = last.filter(|last| !Arc::ptr_eq(last, &stream.core)) {
             last.locked(self.timeout, |_| {
@@ -275,14 +291,14 @@ impl Endpoint {
             })?;
             if self.unfinished_stream().is_some()
                 && stream.capture_id()?.is_none()
-                && let Some(event) = self.record_last(&mut moving)?
+                && let Some(event) = self.record_last(&mut switching)?
             {
                 stream.wait_event(event)?;
             }
         }
-        Ok(Turn {
-            endpoint: self,
-            _moving: moving,
+        Ok(StreamSwitch {
+            comm: self,
+            _switching: switching,
         })
     }
 
@@ -297,16 +313,16 @@ impl Endpoint {
         let Some(stream) = self.unfinished_stream() else {
             return Ok(None);
         };
-        let record = |slot: &mut Slot<'_>| {
+        let record = |queue: &mut LockedQueue<'_>| {
             match event {
-                _ if slot.is_captured() => return Ok(false),
-                Some(event) => slot.record_into(event)?,
-                None => *event = Some(slot.record(false)?),
+                _ if queue.is_captured() => return Ok(false),
+                Some(event) => queue.record_into(event)?,
+                None => *event = Some(queue.record(false)?),
             }
             Ok(true)
         };
         // The failure of the stream's later work is no error here, so the program has not seen it.
-        match quietly(|| stream.slot(record)) {
+        match quietly(|| stream.with_queue(record)) {
             Ok(is_recorded) => Ok(event.as_ref().filter(|_| is_recorded)),
             // The stream finished, and was dropped, meanwhile.
             Err(_) if self.unfinished_stream().is_none() => Ok(None),
@@ -333,9 +349,9 @@ impl Endpoint {
         if thread::panicking() {
             return Ok(());
         }
-        let mut moving = lock(&self.moving, self.timeout, "this communicator")?;
+        let mut switching = lock(&self.switching, self.timeout, "this communicator")?;
         let wait = |event: &Event| event.synchronize_timeout(self.timeout.min(event.timeout()));
-        self.record_last(&mut moving)?.map_or(Ok(()), wait)
+        self.record_last(&mut switching)?.map_or(Ok(()), wait)
     }
 
     /// Like [`drain`](Self::drain), in a destructor. A failure that the program has not been given
@@ -346,43 +362,44 @@ impl Endpoint {
         };
         if !error.is_seen() {
             tracing::warn!("dropping a communicator: {error}");
-            if let Some(log) = Ambient::failure_log() {
+            if let Some(log) = ThreadState::failure_log() {
                 log.add(&error);
             }
         }
         false
     }
 
-    /// Gives up a share. The last one destroys the resource, and learns how that went.
+    /// Gives up a share. The last one destroys the vendor's object, and learns how that went.
     pub fn release(self: Arc<Self>) -> Result<()> {
-        Arc::into_inner(self).map_or(Ok(()), |mut endpoint| endpoint.destroy())
+        Arc::into_inner(self).map_or(Ok(()), |mut comm| comm.destroy())
     }
 
-    pub(crate) fn keep_until_destroyed(&self, memory: Keep) {
+    pub(crate) fn keep_until_destroyed(&self, memory: KeepAlive) {
         self.failed_memory.lock().push(memory);
     }
 
     fn destroy(&mut self) -> Result<()> {
-        let Some(mut resource) = self.resource.take() else {
+        let Some(mut vendor) = self.vendor.take() else {
             return Ok(());
         };
-        // A failed group must not cut this short, or its ranks would leak what they hold.
-        Group::outside(|| resource.destroy()).map_err(|error| {
-            mem::forget((resource, mem::take(self.failed_memory.get_mut())));
-            self.blame(error).with_hint("the communicator is leaked")
+        // Another rank's failure must not cut this short, or this rank would leak what it holds.
+        CancelToken::ignored(|| vendor.destroy()).map_err(|error| {
+            mem::forget((vendor, mem::take(self.failed_memory.get_mut())));
+            self.tag_error(error)
+                .with_hint("the communicator is leaked")
         })
     }
 }
 
-impl Drop for Endpoint {
+impl Drop for CommState {
     fn drop(&mut self) {
         log_failure("destroying a communicator", self.destroy());
     }
 }
 
-impl fmt::Debug for Endpoint {
+impl fmt::Debug for CommState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Endpoint")
+        f.debug_struct("CommState")
             .field("device", &self.device())
             .field("rank", &self.rank())
             .field("cause", &self.health.cause())

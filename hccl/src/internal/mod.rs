@@ -1,0 +1,27 @@
+//! What `lccl` builds on, and the helpers that this crate's parts share. It is no part of the
+//! public API, and changes without notice. [`acl::internal`] is the layer below.
+
+pub mod arguments;
+mod device_choice;
+mod digest;
+pub mod random;
+mod rank_info;
+mod thread_ranks;
+
+pub(crate) use device_choice::device_of_entry;
+pub use device_choice::{device_of_launch, table_of_launch};
+pub use digest::digest;
+pub use rank_info::{RankInfo, require_rank};
+pub use thread_ranks::{ThreadRanks, first_devices};
+
+pub use crate::{comm::SealedCollectives, host_group::HostGroup};
+
+/// The methods that our crates add to the public types, `acl`'s too.
+pub mod prelude {
+    pub use acl::internal::prelude::*;
+
+    pub use crate::{
+        comm::{CommExt as _, ReduceOpExt as _},
+        launch::LaunchExt as _,
+    };
+}
