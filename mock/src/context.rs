@@ -30,13 +30,13 @@ pub(crate) struct Context {
     pub(crate) device: u32,
 }
 
-struct State {
+struct ContextState {
     device: u32,
     default_stream: AtomicPtr<c_void>,
     health: Arc<ContextHealth>,
 }
 
-static CONTEXTS: Handles<State> = Handles::new(1);
+static CONTEXTS: Handles<ContextState> = Handles::new(1);
 /// Each device's default context, and how many `aclrtSetDevice` calls hold it.
 static DEFAULTS: Mutex<[Option<(Context, u64)>; MAX_DEVICES as usize]> = Mutex::new([None; _]);
 
@@ -114,7 +114,7 @@ impl Context {
 
     pub(crate) fn create(device: u32) -> Result<Self> {
         os::refuse_if_forked()?;
-        let state = State {
+        let state = ContextState {
             device,
             default_stream: AtomicPtr::default(),
             health: ContextHealth::new(device),
@@ -128,11 +128,11 @@ impl Context {
     }
 
     /// A device's default context, with one more hold on it.
-    pub(crate) fn hold_default(device: u32) -> Result<Self> {
+    pub(crate) fn retain_default(device: u32) -> Result<Self> {
         os::refuse_if_forked()?;
         let default = &mut DEFAULTS.lock()[device as usize];
-        let (context, holds) = default.map_or_else(|| Ok((Self::create(device)?, 0)), Ok)?;
-        *default = Some((context, holds + 1));
+        let (context, references) = default.map_or_else(|| Ok((Self::create(device)?, 0)), Ok)?;
+        *default = Some((context, references + 1));
         Ok(context)
     }
 
@@ -140,8 +140,8 @@ impl Context {
     pub(crate) fn release_default(device: u32, released: u64) -> Result {
         let mut defaults = DEFAULTS.lock();
         match defaults[device as usize].take() {
-            Some((context, holds)) if holds > released => {
-                defaults[device as usize] = Some((context, holds - released));
+            Some((context, references)) if references > released => {
+                defaults[device as usize] = Some((context, references - released));
             }
             Some((context, _)) => {
                 drop(defaults);

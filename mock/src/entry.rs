@@ -130,7 +130,7 @@ fn null(library: Library, parameter: &str) -> Fail {
 }
 
 /// The only value of a function item's type.
-pub(crate) fn conjure<F: Copy>() -> F {
+pub(crate) fn zst<F: Copy>() -> F {
     const {
         assert!(
             size_of::<F>() == 0,
@@ -143,7 +143,7 @@ pub(crate) fn conjure<F: Copy>() -> F {
 
 #[inline]
 fn enter<R: Code>(library: Library, call: &'static str, body: impl FnOnce() -> Result) -> R {
-    let outcome = faults::strike(library, call).and_then(|()| body());
+    let outcome = faults::inject(library, call).and_then(|()| body());
     R::from_code(outcome.map_or_else(
         |fail| {
             fail.report(call);
@@ -169,7 +169,7 @@ macro_rules! binders {
                     for<'a> $ret: Code,
                 {
                     enter(Library::$library, stringify!($name), || {
-                        conjure::<F>()($(
+                        zst::<F>()($(
                             Arg::from_c($p).ok_or_else(|| null(Library::$library, stringify!($p)))?
                         ),*)
                     })

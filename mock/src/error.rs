@@ -53,19 +53,20 @@ impl Fail {
     #[cold]
     pub(crate) fn report(&self, call: &str) {
         let text = format!("{call}: {}", self.message()).replace('\0', "\\0");
-        let _ = RECENT.try_with(|recent| recent.set(CString::new(text).ok()));
+        let _ = LAST_MESSAGE.try_with(|recent| recent.set(CString::new(text).ok()));
     }
 }
 
 thread_local! {
-    static RECENT: Cell<Option<CString>> = const { Cell::new(None) };
-    static LENT: Cell<Option<CString>> = const { Cell::new(None) };
+    static LAST_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
+    static RETURNED: Cell<Option<CString>> = const { Cell::new(None) };
 }
 
 /// Clears the thread's message and lends it until the next call of this function.
 pub(crate) fn take_recent() -> *const c_char {
-    let message = RECENT.try_with(Cell::take).ok().flatten();
+    let message = LAST_MESSAGE.try_with(Cell::take).ok().flatten();
     let text = message.as_deref().map_or(ptr::null(), |text| text.as_ptr());
-    LENT.try_with(|lent| lent.set(message))
+    RETURNED
+        .try_with(|lent| lent.set(message))
         .map_or(ptr::null(), |()| text)
 }

@@ -38,9 +38,9 @@ impl<T> Slot<T> {
 pub(crate) type Lent<T> = Rc<Arc<T>>;
 
 /// The objects that a thread has used lately. It may keep a few alive after they are removed.
-pub(crate) struct Recent<T>([RefCell<Option<Entry<T>>>; RECENT]);
+pub(crate) struct Recent<T>([RefCell<Option<CacheEntry<T>>>; RECENT]);
 /// A handle and its object.
-type Entry<T> = (usize, Lent<T>);
+type CacheEntry<T> = (usize, Lent<T>);
 
 impl<T> Recent<T> {
     pub(crate) const fn new() -> Self {

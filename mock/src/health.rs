@@ -30,7 +30,7 @@ static DEVICES: [DeviceHealth; MAX_DEVICES as usize] = [const { DeviceHealth::ne
 
 /// What a call that connects to peers returns for `cause`, which is a peer's doing. Hardware learns
 /// nothing of it, and waits until the deadline.
-pub(crate) fn missed_at(deadline: Instant, cause: Fail) -> Fail {
+pub(crate) fn hide_peer_failure(deadline: Instant, cause: Fail) -> Fail {
     if !settings().as_hardware {
         return cause;
     }

@@ -14,7 +14,7 @@ mod hccd;
 mod hccl;
 mod health;
 #[doc(hidden)]
-pub mod installed;
+pub mod internal;
 mod lccl;
 mod memory;
 mod onesided;

@@ -7,9 +7,9 @@
 use std::{ffi::*, ptr, sync::LazyLock};
 
 use cann_sys::*;
-use hccl_mock::installed::{self, Edition};
+use hccl_mock::internal::{self, InstalledRelease};
 
-static API: LazyLock<Api> = LazyLock::new(installed::api);
+static API: LazyLock<Api> = LazyLock::new(internal::api);
 
 /// What a call returns if the table lacks it.
 trait Refusal {
@@ -46,7 +46,7 @@ macro_rules! exports {
                 match API.$name {
                     // SAFETY: the C caller keeps this function's contract, which is the same.
                     Some(function) => unsafe { function($($p),*) },
-                    None => Refusal::of(installed::refuse(Library::$library, stringify!($name))),
+                    None => Refusal::of(internal::refuse(Library::$library, stringify!($name))),
                 }
             }
         )*
@@ -59,8 +59,8 @@ for_each_function!(exports);
 #[unsafe(no_mangle)]
 unsafe extern "C" fn hccl_mock_installed_as(release: *const c_char) {
     // SAFETY: the installer passes a string literal.
-    let release = unsafe { CStr::from_ptr(release) }.to_string_lossy();
-    if let Ok(edition) = Edition::parse(&release) {
-        edition.assume();
+    let name = unsafe { CStr::from_ptr(release) }.to_string_lossy();
+    if let Ok(release) = InstalledRelease::parse(&name) {
+        release.select();
     }
 }

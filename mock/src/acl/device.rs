@@ -15,7 +15,7 @@ use crate::{
 pub(super) fn install(api: &mut Api) {
     api.aclrtGetDeviceInfo(information);
     api.aclrtGetDeviceCount(count);
-    api.aclrtSetDevice(|id| Context::hold_default(device(id)?).map(Context::select));
+    api.aclrtSetDevice(|id| Context::retain_default(device(id)?).map(Context::select));
     api.aclrtResetDevice(|id| Context::release_default(device(id)?, 1));
     api.aclrtResetDeviceForce(|id| Context::release_default(device(id)?, u64::MAX));
     api.aclrtGetDevice(|id: Out<_>| id.put(Context::current()?.device as i32));
@@ -107,11 +107,9 @@ fn overflow_mode(mode: aclrtFloatOverflowMode) -> Result {
 }
 
 fn synchronize(milliseconds: i32) -> Result {
-    let (timeout, context, start) = (
-        super::timeout(milliseconds)?,
-        Context::current()?,
-        Instant::now(),
-    );
+    let timeout = super::timeout(milliseconds)?;
+    let context = Context::current()?;
+    let start = Instant::now();
     let streams = STREAMS.filter(|stream| stream.context == context);
     let outcomes = streams.iter().map(|(_, stream)| {
         stream.synchronize(timeout.map(|timeout| timeout.saturating_sub(start.elapsed())))

@@ -8,21 +8,23 @@ use crate::{
     error::Result,
     stream::{
         Stream,
-        event::{EVENTS, Event, Style},
+        event::{EVENTS, Event, EventKind},
     },
 };
 
 pub(super) fn install(api: &mut Api) {
-    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE, Style::Plain));
+    api.aclrtCreateEvent(|event| create(event, ACL_EVENT_TIME_LINE, EventKind::Plain));
     api.aclrtCreateEventWithFlag(|event, flags: u32| match flags & ACL_EVENT_SYNC {
-        0 => create(event, flags, Style::Plain),
-        _ => create(event, flags, Style::Gate),
+        0 => create(event, flags, EventKind::Plain),
+        _ => create(event, flags, EventKind::WithSyncFlag),
     });
-    api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, Style::Ex));
+    api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, EventKind::Ex));
     api.aclrtDestroyEvent(|event| Event::get(event).map(|_| drop(EVENTS.remove(event))));
     api.aclrtRecordEvent(|event, stream| Event::get(event)?.record(&Stream::current(stream)?));
     api.aclrtResetEvent(|event, stream| Stream::current(stream).and(Event::get(event))?.reset());
-    api.aclrtStreamWaitEvent(|stream, event| Event::get(event)?.hold(&Stream::current(stream)?));
+    api.aclrtStreamWaitEvent(|stream, event| {
+        Event::get(event)?.enqueue_wait(&Stream::current(stream)?)
+    });
     api.aclrtSynchronizeEvent(|event| Event::get(event)?.synchronize(None));
     api.aclrtSynchronizeEventWithTimeout(|event, timeout| {
         Event::get(event)?.synchronize(super::timeout(timeout)?)
@@ -31,19 +33,21 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtEventElapsedTime(elapsed);
 }
 
-fn create(event: Out<aclrtEvent>, flags: u32, style: Style) -> Result {
-    event.put(Event::create(Context::current()?, flags, style)?)
+fn create(event: Out<aclrtEvent>, flags: u32, kind: EventKind) -> Result {
+    event.put(Event::create(Context::current()?, flags, kind)?)
 }
 
 fn query(event: aclrtEvent, status: Out<aclrtEventRecordedStatus>) -> Result {
-    status.put(match Event::get(event)?.is_complete()? {
-        true => aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE,
-        false => aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY,
+    status.put(if Event::get(event)?.is_complete()? {
+        aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE
+    } else {
+        aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_NOT_READY
     })
 }
 
 fn elapsed(milliseconds: Out<f32>, start: aclrtEvent, end: aclrtEvent) -> Result {
-    let (start, end) = (Event::get(start)?.time()?, Event::get(end)?.time()?);
+    let start = Event::get(start)?.time()?;
+    let end = Event::get(end)?.time()?;
     let seconds = (end - start).as_secs_f64() - (start - end).as_secs_f64();
     milliseconds.put((seconds * 1e3) as f32)
 }

@@ -30,14 +30,14 @@ thread_local! {
 }
 
 /// The user's pointer, and the function that releases it.
-struct User(*mut c_void, aclrtCallback);
+struct UserData(*mut c_void, aclrtCallback);
 
 // SAFETY: the C contract is that callbacks get the pointer on another thread.
-unsafe impl Send for User {}
+unsafe impl Send for UserData {}
 // SAFETY: as above.
-unsafe impl Sync for User {}
+unsafe impl Sync for UserData {}
 
-impl Drop for User {
+impl Drop for UserData {
     fn drop(&mut self) {
         if let Some(release) = self.1 {
             // SAFETY: the user gave the function for this pointer, and this is its one call.
@@ -50,7 +50,7 @@ struct Kernel {
     name: String,
     spans: Vec<Span>,
     function: unsafe extern "C" fn(*mut c_void, *const *mut c_void) -> i32,
-    user: User,
+    user: UserData,
 }
 
 impl Job for Kernel {
@@ -68,8 +68,8 @@ impl Job for Kernel {
 
     fn run(&self) -> Result {
         let addresses: Vec<_> = self.spans.iter().map(|span| span.host.cast()).collect();
-        let pins = self.spans.iter().map(Span::pin);
-        let _pins = pins.collect::<Result<Vec<_>>>()?;
+        let guards = self.spans.iter().map(Span::reuse_guard);
+        let _guards = guards.collect::<Result<Vec<_>>>()?;
         // SAFETY: the user gave the function for this pointer and for one address per access.
         let result = unsafe { (self.function)(self.user.0, addresses.as_ptr()) };
         let description = DESCRIPTION.take();
@@ -95,12 +95,10 @@ fn launch_kernel(
     release: aclrtCallback,
     user: *mut c_void,
 ) -> Result {
-    let user = User(user, release);
+    let user = UserData(user, release);
     let null = |what| Fail::new(ACL_ERROR_INVALID_PARAM, format!("{what} is null"));
-    let (function, stream) = (
-        kernel.ok_or_else(|| null("kernel"))?,
-        Stream::current(stream)?,
-    );
+    let function = kernel.ok_or_else(|| null("kernel"))?;
+    let stream = Stream::current(stream)?;
     let list: Option<In<hcclMockAccess>> = Arg::from_c(accesses);
     let declared = match &list {
         // SAFETY: the array holds `count` accesses.
@@ -121,7 +119,7 @@ fn launch_kernel(
     })))
 }
 
-struct HostFunction(unsafe extern "C" fn(*mut c_void), User);
+struct HostFunction(unsafe extern "C" fn(*mut c_void), UserData);
 
 impl Job for HostFunction {
     fn name(&self) -> String {
@@ -147,6 +145,6 @@ fn launch_host_function(stream: aclrtStream, function: aclrtHostFunc, user: *mut
     let function = function.ok_or_else(|| Fail::new(ACL_ERROR_INVALID_PARAM, "fn is null"))?;
     Stream::current(stream)?.submit(Task::Job(Arc::new(HostFunction(
         function,
-        User(user, None),
+        UserData(user, None),
     ))))
 }

@@ -9,7 +9,7 @@ use crate::{
     entry::{Bind, In, Out},
     error::{Fail, Result},
     faults,
-    memory::{Place, Span, heap},
+    memory::{MemoryLocation, Span, heap},
     settings::settings,
     stream::{Stream, Task, capture},
 };
@@ -17,7 +17,7 @@ use crate::{
 pub(super) fn install(api: &mut Api) {
     api.aclrtMalloc(allocate_on_device);
     api.aclrtMallocAlign32(allocate_on_device);
-    api.aclrtMallocHost(|address, bytes| allocate(address, bytes, |_| Place::Host));
+    api.aclrtMallocHost(|address, bytes| allocate(address, bytes, |_| MemoryLocation::Host));
     api.aclrtFree(|address| free(address, false));
     api.aclrtFreeHost(|address| free(address, true));
     api.aclrtGetMemInfo(memory_info);
@@ -29,23 +29,28 @@ pub(super) fn install(api: &mut Api) {
 }
 
 fn free(address: Out<c_void>, pinned: bool) -> Result {
-    crate::onesided::freeing(address.as_ptr());
+    crate::onesided::revoke_on_free(address.as_ptr());
     heap()?.free(address.as_ptr(), pinned)
 }
 
 fn allocate_on_device(address: Out<*mut c_void>, bytes: usize, _: aclrtMemMallocPolicy) -> Result {
-    allocate(address, bytes, Place::Device)
+    allocate(address, bytes, MemoryLocation::Device)
 }
 
-fn allocate(address: Out<*mut c_void>, bytes: usize, place: fn(u32) -> Place) -> Result {
+fn allocate(
+    address: Out<*mut c_void>,
+    bytes: usize,
+    location: fn(u32) -> MemoryLocation,
+) -> Result {
     if bytes == 0 {
         return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "the size is 0"));
     }
-    let (heap, place) = (heap()?, place(Context::current()?.device));
-    if let Place::Device(device) = place {
-        faults::strike_allocation(device, heap.used(device).saturating_add(bytes))?;
+    let heap = heap()?;
+    let location = location(Context::current()?.device);
+    if let MemoryLocation::Device(device) = location {
+        faults::inject_at_allocation(device, heap.used(device).saturating_add(bytes))?;
     }
-    address.put(heap.allocate(place, bytes)?)
+    address.put(heap.allocate(location, bytes)?)
 }
 
 fn memory_info(_: aclrtMemAttr, free: Out<usize>, total: Out<usize>) -> Result {
@@ -56,9 +61,9 @@ fn memory_info(_: aclrtMemAttr, free: Out<usize>, total: Out<usize>) -> Result {
 
 fn attributes(address: In<c_void>, attributes: Out<aclrtPtrAttributes>) -> Result {
     use aclrtMemLocationType as Location;
-    let (id, type_) = match Span::find(address.as_ptr(), 1)?.map(|span| span.place) {
-        Some(Place::Device(device)) => (device, Location::ACL_MEM_LOCATION_TYPE_DEVICE),
-        Some(Place::Host) => (0, Location::ACL_MEM_LOCATION_TYPE_HOST),
+    let (id, type_) = match Span::find(address.as_ptr(), 1)?.map(|span| span.location) {
+        Some(MemoryLocation::Device(device)) => (device, Location::ACL_MEM_LOCATION_TYPE_DEVICE),
+        Some(MemoryLocation::Host) => (0, Location::ACL_MEM_LOCATION_TYPE_HOST),
         None => (0, Location::ACL_MEM_LOCATION_TYPE_UNREGISTERED),
     };
     attributes.put(aclrtPtrAttributes {
@@ -81,12 +86,12 @@ fn check_count(count: usize, room: usize) -> Result {
 }
 
 /// One end of a copy. Ordinary host memory has no span.
-struct End {
+struct CopyEnd {
     host: *mut u8,
     span: Option<Span>,
 }
 
-impl End {
+impl CopyEnd {
     fn new(address: *const c_void, bytes: usize) -> Result<Self> {
         let span = Span::find(address, bytes)?;
         Ok(Self {
@@ -96,7 +101,8 @@ impl End {
     }
 
     fn is_on_device(&self) -> bool {
-        self.span.is_some_and(|span| span.place != Place::Host)
+        self.span
+            .is_some_and(|span| span.location != MemoryLocation::Host)
     }
 }
 
@@ -107,11 +113,11 @@ fn ends(
     from: In<c_void>,
     count: usize,
     kind: aclrtMemcpyKind,
-) -> Result<[End; 2]> {
+) -> Result<[CopyEnd; 2]> {
     use aclrtMemcpyKind as Kind;
     check_count(count, room)?;
-    let to = End::new(to.as_ptr(), count).map_err(|fail| fail.about("dst"))?;
-    let from = End::new(from.as_ptr(), count).map_err(|fail| fail.about("src"))?;
+    let to = CopyEnd::new(to.as_ptr(), count).map_err(|fail| fail.about("dst"))?;
+    let from = CopyEnd::new(from.as_ptr(), count).map_err(|fail| fail.about("src"))?;
     let actual = [from.is_on_device(), to.is_on_device()];
     let stated = match kind {
         Kind::ACL_MEMCPY_HOST_TO_HOST => [false, false],

@@ -93,8 +93,9 @@ fn write_value(word: Out<c_void>, value: u64, flag: u32, stream: aclrtStream) ->
 }
 
 fn query(stream: aclrtStream, status: Out<aclrtStreamStatus>) -> Result {
-    status.put(match Stream::lend(stream)?.is_idle()? {
-        true => aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE,
-        false => aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY,
+    status.put(if Stream::lend(stream)?.is_idle()? {
+        aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE
+    } else {
+        aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY
     })
 }

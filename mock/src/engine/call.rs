@@ -112,7 +112,8 @@ impl Call {
     /// The bytes that `rank` of `size` sends from and receives into, in an even collective.
     #[inline]
     pub(crate) fn extents(&self, rank: u32, size: u32) -> (usize, usize) {
-        let (one, is_root) = (self.bytes(), usize::from(rank == self.root));
+        let one = self.bytes();
+        let is_root = usize::from(rank == self.root);
         let all = one * size as usize;
         match self.kind {
             Kind::Reduce => (one, one * is_root),

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::{
     Call, Comm, Kind, Part, Route, Scaling,
     call::name_ranks,
-    moves::{self, Stores::Cached},
+    copy::{self, StoreMode::Cached},
     pieces::{self, Pieces},
     region::{MAX_RANKS, SLOT_BYTES},
 };
@@ -24,7 +24,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum CollectivePhase {
     Queued,
     /// The ranks below this one have posted.
     Gathering(u32),
@@ -43,7 +43,7 @@ pub(crate) struct Collective {
     scaling: Option<Arc<Scaling>>,
     /// Its place among the group's collectives, from 1, once it has started.
     pub(super) number: u64,
-    phase: Phase,
+    phase: CollectivePhase,
 }
 
 impl Collective {
@@ -57,7 +57,7 @@ impl Collective {
             routes: None,
             scaling: None,
             number: 0,
-            phase: Phase::Queued,
+            phase: CollectivePhase::Queued,
         }
     }
 
@@ -120,21 +120,21 @@ impl Collective {
     #[inline]
     pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         let region = &comm.region;
-        let is_new = self.phase == Phase::Queued;
+        let is_new = self.phase == CollectivePhase::Queued;
         if is_new {
             self.post(comm)?;
         }
         let number = self.number;
-        if let Phase::Gathering(from) = self.phase {
+        if let CollectivePhase::Gathering(from) = self.phase {
             let absent =
                 || (from..comm.size).find(|&rank| region.slot(rank, number).number() < number);
             // Looking before the bell's fence lets the peers' posts travel while this one does.
             let first_absent = absent();
             if is_new {
-                region.header().bell.ring_if(|| absent().is_none());
+                region.header().notifier.notify_if(|| absent().is_none());
             }
             if let Some(absent) = first_absent {
-                self.phase = Phase::Gathering(absent);
+                self.phase = CollectivePhase::Gathering(absent);
                 return Ok(false);
             }
             self.compare(comm)?;
@@ -142,24 +142,24 @@ impl Collective {
                 // The other slot is free now, and the next call will not have to wait for its lines.
                 let next = region.payload(region.slot(comm.rank, number + 1));
                 self.read_slots(comm)?;
-                moves::claim_lines(next, self.send.bytes);
+                copy::prefetch_for_write(next, self.send.bytes);
                 return Ok(true);
             }
-            self.phase = Phase::Working(None);
+            self.phase = CollectivePhase::Working(None);
         }
-        if let Phase::Working(_) = self.phase {
+        if let CollectivePhase::Working(_) = self.phase {
             self.phase = match comm
                 .working(|| Pieces::work(comm, &self.call, self.scaling.as_deref(), number))?
             {
-                Some(unreachable) => Phase::Working(Some(unreachable)),
-                None => Phase::Finishing(0),
+                Some(unreachable) => CollectivePhase::Working(Some(unreachable)),
+                None => CollectivePhase::Finishing(0),
             };
         }
-        let Phase::Finishing(from) = self.phase else {
+        let CollectivePhase::Finishing(from) = self.phase else {
             return Ok(false);
         };
         let unfinished = (from..comm.size).find(|&piece| !pieces::is_done(comm, piece, number));
-        self.phase = Phase::Finishing(unfinished.unwrap_or(comm.size));
+        self.phase = CollectivePhase::Finishing(unfinished.unwrap_or(comm.size));
         Ok(unfinished.is_none())
     }
 
@@ -172,10 +172,13 @@ impl Collective {
                 .check_live()
                 .and(scaling.offset.check_live())?;
         }
-        let (region, number) = (&comm.region, comm.collectives.load(Relaxed) + 1);
+        let region = &comm.region;
+        let number = comm.collectives.load(Relaxed) + 1;
         comm.collectives.store(number, Relaxed);
-        (self.number, self.phase) = (number, Phase::Gathering(0));
-        let (slot, fits_slot) = (region.slot(comm.rank, number), self.fits_slot(comm));
+        self.number = number;
+        self.phase = CollectivePhase::Gathering(0);
+        let slot = region.slot(comm.rank, number);
+        let fits_slot = self.fits_slot(comm);
         // SAFETY: a slot's payload holds SLOT_BYTES, and a route per rank.
         unsafe {
             match &self.routes {
@@ -200,39 +203,42 @@ impl Collective {
     /// Fails if a rank has posted another call under this number.
     #[inline]
     pub(super) fn compare(&self, comm: &Comm) -> Result {
-        let (own, number) = (self.call.pack(), self.number);
+        let own = self.call.pack();
+        let number = self.number;
         let slots = (0..comm.size).map(|rank| comm.region.slot(rank, number));
-        match slots
+        if slots
             .filter(|slot| slot.number() == number)
             .all(|slot| slot.packed() == own)
         {
-            true => Ok(()),
-            false => Err(self.disagreement(comm)),
+            Ok(())
+        } else {
+            Err(self.disagreement(comm))
         }
     }
 
     #[cold]
     fn disagreement(&self, comm: &Comm) -> Fail {
-        let mut camps: Vec<(Call, Vec<u32>)> = Vec::new();
+        let mut by_call: Vec<(Call, Vec<u32>)> = Vec::new();
         for rank in 0..comm.size {
             let slot = comm.region.slot(rank, self.number);
             if slot.number() == self.number {
-                match camps.iter_mut().find(|(call, _)| *call == slot.call()) {
+                match by_call.iter_mut().find(|(call, _)| *call == slot.call()) {
                     Some((_, ranks)) => ranks.push(rank),
-                    None => camps.push((slot.call(), vec![rank])),
+                    None => by_call.push((slot.call(), vec![rank])),
                 }
             }
         }
-        let camps: Vec<_> = camps
+        let by_call: Vec<_> = by_call
             .iter()
             .map(|(call, ranks)| format!("{} called {call}", name_ranks(ranks)))
             .collect();
-        mismatch(comm, self.number, &camps.join(", but "))
+        mismatch(comm, self.number, &by_call.join(", but "))
     }
 
     #[inline]
     fn read_slots(&self, comm: &Comm) -> Result {
-        let (call, bytes) = (&self.call, self.call.bytes());
+        let call = &self.call;
+        let bytes = self.call.bytes();
         let start = match call.kind {
             _ if self.recv.bytes == 0 => return Ok(()),
             Kind::ReduceScatter | Kind::Scatter | Kind::AlltoAll => comm.rank as usize * bytes,
@@ -271,23 +277,24 @@ impl Collective {
 
     /// The ranks that it waits for, and whether for their call rather than for their copying.
     pub(super) fn awaited(&self, comm: &Comm) -> Vec<(u32, bool)> {
-        let (ranks, number) = (0..comm.size, self.number);
-        let worker = |piece: u32| match comm.region.seat(piece).claimed.0.load(Acquire) {
+        let ranks = 0..comm.size;
+        let number = self.number;
+        let worker = |piece: u32| match comm.region.rank_state(piece).claimed.0.load(Acquire) {
             claim if claim / u64::from(MAX_RANKS) == number => {
                 (claim % u64::from(MAX_RANKS)) as u32
             }
             _ => piece,
         };
         match self.phase {
-            Phase::Queued => Vec::new(),
-            Phase::Gathering(_) => ranks
+            CollectivePhase::Queued => Vec::new(),
+            CollectivePhase::Gathering(_) => ranks
                 .filter(|&rank| comm.region.slot(rank, number).number() < number)
                 .map(|rank| (rank, true))
                 .collect(),
-            Phase::Working(unreachable) => {
+            CollectivePhase::Working(unreachable) => {
                 unreachable.map(|rank| (rank, false)).into_iter().collect()
             }
-            Phase::Finishing(_) => ranks
+            CollectivePhase::Finishing(_) => ranks
                 .filter(|&piece| !pieces::is_done(comm, piece, number))
                 .map(|piece| (worker(piece), false))
                 .collect(),

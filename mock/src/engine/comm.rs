@@ -20,7 +20,7 @@ use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    memory::{Peer, Pin, Span, keep_while},
+    memory::{Peer, ReuseGuard, Span, keep_while},
     os::{self, ProcessId},
     settings::settings,
     stream::{Stream, Task},
@@ -28,10 +28,10 @@ use crate::{
 };
 
 /// How long a failing rank waits for peers to leave its buffers.
-const RETREAT: Duration = Duration::from_secs(1);
+const QUIESCE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a rank brings to a group.
-pub(crate) struct Identity {
+pub(crate) struct CommOptions {
     /// For messages.
     pub(crate) name: String,
     /// The logical id.
@@ -45,7 +45,7 @@ pub(crate) struct Identity {
 }
 
 pub(crate) struct Comm {
-    pub(crate) identity: Identity,
+    pub(crate) options: CommOptions,
     pub(crate) rank: u32,
     pub(crate) size: u32,
     /// The same on every rank, and different for every group.
@@ -58,10 +58,10 @@ pub(crate) struct Comm {
     pub(super) processes: Box<[ProcessId]>,
     peers: Box<[OnceCell<Arc<Peer>>]>,
     /// Ranks per CPU, rounded up. All ranks have the same figure.
-    pub(super) crowding: u32,
+    pub(super) ranks_per_cpu: u32,
     /// Operations run in the order of their tickets, whichever streams they are on.
-    pub(super) tickets: AtomicU64,
-    pub(super) turn: AtomicU64,
+    pub(super) issued_ops: AtomicU64,
+    pub(super) finished_ops: AtomicU64,
     /// How many collectives have started. Like `messages`, only the operation in turn writes it.
     pub(super) collectives: AtomicU64,
     /// By peer, how many sends and how many receives have started.
@@ -77,12 +77,12 @@ impl Comm {
         region: Region,
         rank: u32,
         processes: Box<[ProcessId]>,
-        crowding: u32,
-        identity: Identity,
+        ranks_per_cpu: u32,
+        options: CommOptions,
     ) -> Arc<Self> {
         let inode = rustix::fs::fstat(&region.file).map_or(0, |file| file.st_ino);
         let comm = Arc::new(Self {
-            identity,
+            options,
             rank,
             size: region.size,
             id: super::join::digest(
@@ -97,9 +97,9 @@ impl Comm {
             messages: processes.iter().map(|_| Default::default()).collect(),
             region,
             processes,
-            crowding,
-            tickets: AtomicU64::new(0),
-            turn: AtomicU64::new(0),
+            ranks_per_cpu,
+            issued_ops: AtomicU64::new(0),
+            finished_ops: AtomicU64::new(0),
             collectives: AtomicU64::new(0),
             last_stream: AtomicU32::new(0),
             splits: Mutex::default(),
@@ -113,12 +113,13 @@ impl Comm {
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
         // By default the context is left as it is, since other tests may share it.
-        if self.identity.on_ai_cpu && settings().as_hardware {
+        if self.options.on_ai_cpu && settings().as_hardware {
             stream.health.stops.store(true, SeqCst);
         }
         let mut op = Op::new(self, action);
         if let Some(faults) = op.comm.faults.clone() {
-            op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
+            op.injected_failure =
+                faults.inject_at_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }
         Self::enqueue(op, stream)
     }
@@ -128,7 +129,7 @@ impl Comm {
         let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
         let nothing = Collective::even(call, Span::EMPTY, Span::EMPTY);
         let mut op = Op::new(self, Action::Collective(nothing));
-        op.doom = Some(cause);
+        op.injected_failure = Some(cause);
         Self::enqueue(op, stream)
     }
 
@@ -160,11 +161,12 @@ impl Comm {
 
     /// Fails if `rank` has destroyed its communicator, or its process has ended.
     pub(crate) fn check_present(&self, rank: u32) -> Result {
-        let (seat, process) = (self.region.seat(rank), self.processes[rank as usize]);
-        let what = if seat.left.load(SeqCst) {
+        let rank_state = self.region.rank_state(rank);
+        let process = self.processes[rank as usize];
+        let what = if rank_state.left.load(SeqCst) {
             "destroyed its communicator".into()
         } else if process != self.processes[self.rank as usize] && !process.is_alive() {
-            match seat.pid.load(Relaxed) {
+            match rank_state.pid.load(Relaxed) {
                 0 => "died".into(),
                 pid => format!("died (process {pid})"),
             }
@@ -180,13 +182,13 @@ impl Comm {
     /// Ends this rank's part, without waiting. Ranks that wait for it fail.
     pub(crate) fn leave(&self) {
         trace::left(self);
-        self.region.seat(self.rank).left.store(true, SeqCst);
+        self.region.rank_state(self.rank).left.store(true, SeqCst);
     }
 
     /// Runs `work`, which touches peers' buffers, unless the group has failed.
     #[inline]
     pub(super) fn working<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        let working = &self.region.seat(self.rank).working.0;
+        let working = &self.region.rank_state(self.rank).working.0;
         working.store(true, SeqCst);
         let outcome = self.check().and_then(|()| work());
         working.store(false, Release);
@@ -194,13 +196,13 @@ impl Comm {
     }
 
     /// After the group has failed, waits until no peer can still touch this rank's buffers. If a
-    /// peer is frozen in mid-copy, `pins` keep them from a new owner until it has finished.
-    pub(super) fn retreat(self: &Arc<Self>, pins: Vec<Pin>) {
+    /// peer is frozen in mid-copy, `guards` keep them from a new owner until it has finished.
+    pub(super) fn quiesce(self: &Arc<Self>, guards: Vec<ReuseGuard>) {
         let start = Instant::now();
         while self.has_working_peer() {
-            if start.elapsed() >= RETREAT {
+            if start.elapsed() >= QUIESCE_TIMEOUT {
                 let comm = self.clone();
-                return keep_while(pins, move || comm.has_working_peer());
+                return keep_while(guards, move || comm.has_working_peer());
             }
             thread::sleep(Duration::from_micros(200));
         }
@@ -209,7 +211,7 @@ impl Comm {
     fn has_working_peer(&self) -> bool {
         (0..self.size).any(|rank| {
             rank != self.rank
-                && self.region.seat(rank).working.0.load(SeqCst)
+                && self.region.rank_state(rank).working.0.load(SeqCst)
                 && self.processes[rank as usize].is_alive()
         })
     }
@@ -219,7 +221,7 @@ impl Drop for Comm {
     fn drop(&mut self) {
         self.leave();
         let region = &self.region;
-        if region.header().gone.fetch_add(1, SeqCst) + 1 == self.size && self.is_sub_group() {
+        if region.header().detached.fetch_add(1, SeqCst) + 1 == self.size && self.is_sub_group() {
             os::discard(&region.file, region.offset, Region::bytes(self.size) as u64);
         }
     }
@@ -233,6 +235,6 @@ impl Comm {
 
 impl fmt::Display for Comm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "communicator {:?}", self.identity.name)
+        write!(f, "communicator {:?}", self.options.name)
     }
 }

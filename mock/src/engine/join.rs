@@ -10,29 +10,29 @@ use cann_sys::HcclResult;
 use rustix::thread::sched_getaffinity;
 
 use super::{
-    Comm, Identity,
+    Comm, CommOptions,
     call::name_ranks,
     region::{MAX_RANKS, REGION_ALIGN, Region},
 };
 use crate::{
     error::{Fail, Result},
     faults,
-    health::missed_at,
+    health::hide_peer_failure,
     memory::heap,
-    os::{self, Offer, ProcessId, Reply},
+    os::{self, FileServer, ProcessId, Reply},
     settings::settings,
 };
 
 /// The size of a group's file. It is sparse, and leaves room for sub-groups.
 pub(super) const FILE_BYTES: u64 = 1 << 44;
-const SLICE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a failure waits for the ranks that have yet to come.
-const LINGER: Duration = Duration::from_secs(5);
+const FAILURE_RETENTION: Duration = Duration::from_secs(5);
 /// How long a rank that finds a failure waits for the failed rank to try again.
-const GRACE: Duration = Duration::from_millis(250);
+const RETRY_WAIT: Duration = Duration::from_millis(250);
 
 /// Where and how a rank meets the others.
-pub(crate) struct Meeting<'a> {
+pub(crate) struct Rendezvous<'a> {
     /// The same on all ranks, and on no rank of another group that is forming. Any length.
     pub(crate) name: &'a str,
     /// A process without which the group cannot form.
@@ -50,13 +50,13 @@ pub(crate) fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
 impl Comm {
     /// Waits for all `size` ranks. Failures have HCCL's codes.
     ///
-    /// A rank that has already failed passes its failure as `identity`, and the others fail with it.
+    /// A rank that has already failed passes its failure as `options`, and the others fail with it.
     /// In hardware mode it never meets them, so they go on waiting.
     pub(crate) fn join(
-        meeting: &Meeting<'_>,
+        rendezvous: &Rendezvous<'_>,
         rank: u32,
         size: u32,
-        identity: Result<Identity>,
+        options: Result<CommOptions>,
     ) -> Result<Arc<Self>> {
         if !(1..=MAX_RANKS).contains(&size) {
             let message = format!("a group of {size} ranks; the mock takes 1 to {MAX_RANKS}");
@@ -68,38 +68,39 @@ impl Comm {
                 format!("there is no rank {rank} in a group of {size}"),
             ));
         }
-        let identity = identity.and_then(|identity| faults::strike_init(rank).map(|()| identity));
-        if let Err(own) = &identity
+        let options = options.and_then(|options| faults::inject_at_init(rank).map(|()| options));
+        if let Err(own) = &options
             && settings().as_hardware
         {
             return Err(own.clone());
         }
-        let deadline = Instant::now() + meeting.timeout;
-        let seated = take_seat(meeting, rank, size, identity.as_ref().err(), deadline);
-        let (region, offer) = seated.map_err(|fail| match &identity {
+        let deadline = Instant::now() + rendezvous.timeout;
+        let registered = register_rank(rendezvous, rank, size, options.as_ref().err(), deadline);
+        let (region, file_server) = registered.map_err(|fail| match &options {
             Err(own) => own.clone(),
             // The host refused the mock something, which no device would hide.
             Ok(_) if fail.code() == HcclResult::HCCL_E_SYSCALL.0 as i32 => fail,
-            Ok(_) => missed_at(deadline, fail),
+            Ok(_) => hide_peer_failure(deadline, fail),
         })?;
         let formed =
-            identity.and_then(|identity| wait(&region, meeting, rank, deadline).map(|()| identity));
+            options.and_then(|options| wait(&region, rendezvous, rank, deadline).map(|()| options));
         match formed {
-            Ok(identity) => {
+            Ok(options) => {
                 let cpus = region
                     .header()
                     .cpus
                     .iter()
                     .map(|cpus| cpus.load(Relaxed).count_ones());
                 let processes =
-                    (0..size).map(|rank| ProcessId(region.seat(rank).process.load(Relaxed)));
-                let (crowding, processes) =
-                    (size.div_ceil(cpus.sum::<u32>().max(1)), processes.collect());
-                Ok(Self::new(region, rank, processes, crowding, identity))
+                    (0..size).map(|rank| ProcessId(region.rank_state(rank).process.load(Relaxed)));
+                let ranks_per_cpu = size.div_ceil(cpus.sum::<u32>().max(1));
+                let processes = processes.collect();
+                Ok(Self::new(region, rank, processes, ranks_per_cpu, options))
             }
             Err(fail) => {
-                if let Some(offer) = offer.filter(|_| Instant::now() < deadline) {
-                    let _ = thread::Builder::new().spawn(move || linger(&region, offer));
+                if let Some(file_server) = file_server.filter(|_| Instant::now() < deadline) {
+                    let _ = thread::Builder::new()
+                        .spawn(move || keep_serving_failure(&region, file_server));
                 }
                 Err(fail)
             }
@@ -107,57 +108,67 @@ impl Comm {
     }
 }
 
-fn take_seat(
-    meeting: &Meeting<'_>,
+fn register_rank(
+    rendezvous: &Rendezvous<'_>,
     rank: u32,
     size: u32,
     failure: Option<&Fail>,
     deadline: Instant,
-) -> Result<(Region, Option<Offer>)> {
+) -> Result<(Region, Option<FileServer>)> {
     let system = |fail: Fail| fail.into_hccl(HcclResult::HCCL_E_SYSCALL);
     let heap = heap()
         .and_then(|heap| heap.share().map(|()| heap))
         .map_err(system)?;
-    let name = format!("group/{:016x}", digest(meeting.name.bytes()));
+    let name = format!("group/{:016x}", digest(rendezvous.name.bytes()));
     while Instant::now() < deadline {
-        if let Some((region, offer)) = open(&name, size).map_err(system)?
-            && sit(&region, heap.process, rank, failure)?
+        if let Some((region, file_server)) = open(&name, size).map_err(system)?
+            && claim_rank(&region, heap.process, rank, failure)?
         {
-            return Ok((region, offer));
+            return Ok((region, file_server));
         }
         thread::sleep(Duration::from_millis(1));
     }
     let message = format!(
         "the rank that came first did not answer within {:?}",
-        meeting.timeout
+        rendezvous.timeout
     );
     Err(Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message))
 }
 
-fn open(name: &str, size: u32) -> Result<Option<(Region, Option<Offer>)>> {
-    let (file, offer) = match os::fetch(name, Duration::from_secs(1))? {
+fn open(name: &str, size: u32) -> Result<Option<(Region, Option<FileServer>)>> {
+    let (file, file_server) = match os::fetch(name, Duration::from_secs(1))? {
         Reply::File(file) => (Arc::new(file), None),
-        Reply::Silent => return Ok(None),
+        Reply::NoAnswer => return Ok(None),
         Reply::Absent => {
             let file = Arc::new(os::memory_file("hccl-mock-group", FILE_BYTES)?);
-            let Some(offer) = Offer::new(name, file.clone())? else {
+            let Some(file_server) = FileServer::new(name, file.clone())? else {
                 return Ok(None);
             };
-            (file, Some(offer))
+            (file, Some(file_server))
         }
     };
-    Ok(Some((Region::map(file, REGION_ALIGN as u64, size)?, offer)))
+    Ok(Some((
+        Region::map(file, REGION_ALIGN as u64, size)?,
+        file_server,
+    )))
 }
 
 /// Returns `false` if the region is that of an earlier group, which is about to give up the name.
-fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -> Result<bool> {
-    let (header, seat, size) = (region.header(), region.seat(rank), region.size);
+fn claim_rank(
+    region: &Region,
+    process: ProcessId,
+    rank: u32,
+    failure: Option<&Fail>,
+) -> Result<bool> {
+    let header = region.header();
+    let rank_state = region.rank_state(rank);
+    let size = region.size;
     let agreed = header
         .size
         .compare_exchange(0, size, SeqCst, SeqCst)
         .err()
         .unwrap_or(size);
-    if header.joined.load(SeqCst) >= agreed || header.retired.load(SeqCst) {
+    if header.joined.load(SeqCst) >= agreed || header.abandoned.load(SeqCst) {
         return Ok(false);
     }
     if agreed != size {
@@ -167,13 +178,19 @@ fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -
         return Err(agreed.fail(Fail::hccl(HcclResult::HCCL_E_PARA, message)));
     }
     let start = Instant::now();
-    while region.check().is_err() && seat.process.load(SeqCst) == 0 && start.elapsed() < GRACE {
+    while region.check().is_err()
+        && rank_state.process.load(SeqCst) == 0
+        && start.elapsed() < RETRY_WAIT
+    {
         thread::sleep(Duration::from_millis(5));
-        if header.retired.load(SeqCst) {
+        if header.abandoned.load(SeqCst) {
             return Ok(false);
         }
     }
-    if let Err(holder) = seat.process.compare_exchange(0, process.0, SeqCst, SeqCst) {
+    if let Err(holder) = rank_state
+        .process
+        .compare_exchange(0, process.0, SeqCst, SeqCst)
+    {
         if region.check().is_ok() && ProcessId(holder).is_alive() {
             let message = format!(
                 "two ranks both claim to be rank {rank}; if they are of different jobs that share \
@@ -182,11 +199,11 @@ fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -
             return Err(region.fail(Fail::hccl(HcclResult::HCCL_E_PARA, message)));
         }
         region.fail(died(region, rank));
-        header.retired.store(true, SeqCst);
-        header.bell.ring();
+        header.abandoned.store(true, SeqCst);
+        header.notifier.notify();
         return Ok(false);
     }
-    seat.pid.store(std::process::id(), Relaxed);
+    rank_state.pid.store(std::process::id(), Relaxed);
     if let Ok(allowed) = sched_getaffinity(None) {
         for (index, word) in header.cpus.iter().enumerate() {
             let bits = (0..64).filter(|bit| allowed.is_set(64 * index + bit));
@@ -203,32 +220,33 @@ fn sit(region: &Region, process: ProcessId, rank: u32, failure: Option<&Fail>) -
     if header.joined.fetch_add(1, SeqCst) + 1 == size {
         // A rank that fails says so before it counts itself.
         header.formed.store(region.check().is_ok(), SeqCst);
-        header.bell.ring();
+        header.notifier.notify();
     }
     Ok(true)
 }
 
 fn died(region: &Region, rank: u32) -> Fail {
-    let pid = region.seat(rank).pid.load(Relaxed);
+    let pid = region.rank_state(rank).pid.load(Relaxed);
     let message = format!("rank {rank} (process {pid}) died while the group was forming");
     Fail::hccl(HcclResult::HCCL_E_REMOTE, message)
 }
 
-fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) -> Result {
-    let (header, size) = (region.header(), region.size);
-    let process = |rank| ProcessId(region.seat(rank).process.load(SeqCst));
+fn wait(region: &Region, rendezvous: &Rendezvous<'_>, rank: u32, deadline: Instant) -> Result {
+    let header = region.header();
+    let size = region.size;
+    let process = |rank| ProcessId(region.rank_state(rank).process.load(SeqCst));
     let formed = || header.formed.load(SeqCst);
     loop {
-        let ticket = header.bell.arm();
+        let epoch = header.notifier.prepare_wait();
         // Once the group has formed, a failure is that of a quicker rank's first operation.
         let failure = region.check();
         if formed() {
             return Ok(());
         }
-        failure.map_err(|cause| missed_at(deadline, cause))?;
-        header.bell.sleep(
-            ticket,
-            SLICE.min(deadline.saturating_duration_since(Instant::now())),
+        failure.map_err(|cause| hide_peer_failure(deadline, cause))?;
+        header.notifier.sleep(
+            epoch,
+            POLL_INTERVAL.min(deadline.saturating_duration_since(Instant::now())),
         );
         // Each rank watches the next one that has come.
         let next = (1..size)
@@ -238,7 +256,7 @@ fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) ->
             continue;
         } else if let Some(dead) = next.filter(|&next| !process(next).is_alive()) {
             died(region, dead)
-        } else if meeting.root.is_some_and(|root| !root.is_alive()) {
+        } else if rendezvous.root.is_some_and(|root| !root.is_alive()) {
             Fail::hccl(
                 HcclResult::HCCL_E_REMOTE,
                 "the process that made the root info has ended",
@@ -248,7 +266,7 @@ fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) ->
             let message = format!(
                 "{} of {size} did not join within {:?}",
                 name_ranks(&missing),
-                meeting.timeout
+                rendezvous.timeout
             );
             Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message)
         } else {
@@ -261,16 +279,17 @@ fn wait(region: &Region, meeting: &Meeting<'_>, rank: u32, deadline: Instant) ->
 }
 
 /// Keeps a failed group on offer, so that late ranks fail too and do not wait for their timeout.
-fn linger(region: &Region, offer: Offer) {
-    let (header, start) = (region.header(), Instant::now());
+fn keep_serving_failure(region: &Region, file_server: FileServer) {
+    let header = region.header();
+    let start = Instant::now();
     loop {
-        let ticket = header.bell.arm();
+        let epoch = header.notifier.prepare_wait();
         if header.joined.load(SeqCst) == region.size
-            || header.retired.load(SeqCst)
-            || start.elapsed() > LINGER
+            || header.abandoned.load(SeqCst)
+            || start.elapsed() > FAILURE_RETENTION
         {
-            return drop(offer);
+            return drop(file_server);
         }
-        header.bell.sleep(ticket, SLICE);
+        header.notifier.sleep(epoch, POLL_INTERVAL);
     }
 }

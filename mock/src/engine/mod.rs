@@ -6,21 +6,21 @@
 mod call;
 mod collective;
 mod comm;
+mod copy;
+mod diagnose;
 mod join;
-mod moves;
 mod op;
 mod pieces;
 mod region;
 mod scaling;
 mod split;
 mod transfer;
-mod watch;
 
 pub(crate) use call::{Call, Kind, Part, Route};
 pub(crate) use collective::Collective;
-pub(crate) use comm::{Comm, Identity};
-pub(crate) use join::{Meeting, digest};
-pub(crate) use moves::Stores;
+pub(crate) use comm::{Comm, CommOptions};
+pub(crate) use copy::StoreMode;
+pub(crate) use join::{Rendezvous, digest};
 pub(crate) use op::{Action, Op};
 pub(crate) use scaling::Scaling;
 pub(crate) use transfer::Transfer;

@@ -12,7 +12,7 @@ use std::{
 
 use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, ACL_ERROR_RT_VECTOR_CORE_TIMEOUT};
 
-use super::{Collective, Comm, Transfer, transfer::Fronts};
+use super::{Collective, Comm, Transfer, transfer::ChainHeads};
 use crate::{
     error::{Fail, Result},
     memory::Access,
@@ -25,7 +25,7 @@ const SPINS: u32 = 200;
 /// How long they then yield before they sleep.
 const YIELDING: Duration = Duration::from_micros(500);
 /// With more ranks per CPU than this, yielding is slower than sleeping.
-const MAX_CROWDING_TO_YIELD: u32 = 32;
+const MAX_RANKS_PER_CPU_TO_YIELD: u32 = 32;
 
 #[derive(Clone)]
 pub(crate) enum Action {
@@ -40,12 +40,12 @@ pub(crate) struct Op {
     pub(crate) comm: Arc<Comm>,
     pub(crate) action: Action,
     /// An injected failure, which strikes when the operation's turn comes.
-    pub(super) doom: Option<Fail>,
-    pub(super) ticket: u64,
+    pub(super) injected_failure: Option<Fail>,
+    pub(super) sequence: u64,
     started: bool,
     /// Whether it failed by a cause on its own device, which hardware notices too.
     failed_here: bool,
-    fronts: Fronts,
+    heads: ChainHeads,
     /// When it was first found to be stuck.
     pub(super) stuck_since: Option<Instant>,
 }
@@ -53,18 +53,18 @@ pub(crate) struct Op {
 impl Op {
     #[inline]
     pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Box<Self> {
-        let fronts = match &mut action {
+        let heads = match &mut action {
             Action::Batch(batch) => Transfer::chain(batch, comm.size),
-            _ => Fronts::new(),
+            _ => ChainHeads::new(),
         };
         Box::new(Self {
             comm,
             action,
-            doom: None,
-            ticket: 0,
+            injected_failure: None,
+            sequence: 0,
             started: false,
             failed_here: false,
-            fronts,
+            heads,
             stuck_since: None,
         })
     }
@@ -72,7 +72,7 @@ impl Op {
     /// Gives the operation its place in the communicator's order, as it enters a queue.
     #[inline]
     pub(crate) fn issue(&mut self) {
-        self.ticket = self.comm.tickets.fetch_add(1, Relaxed);
+        self.sequence = self.comm.issued_ops.fetch_add(1, Relaxed);
     }
 
     /// Its sends and receives.
@@ -112,13 +112,13 @@ impl Op {
 
     /// Ranks per CPU.
     #[inline]
-    pub(crate) fn crowding(&self) -> u32 {
-        self.comm.crowding
+    pub(crate) fn ranks_per_cpu(&self) -> u32 {
+        self.comm.ranks_per_cpu
     }
 
     #[inline]
-    pub(super) fn has_turn(&self) -> bool {
-        self.comm.turn.load(Acquire) == self.ticket
+    pub(super) fn is_next(&self) -> bool {
+        self.comm.finished_ops.load(Acquire) == self.sequence
     }
 
     /// Does what can be done now. Returns whether the operation is over.
@@ -132,11 +132,11 @@ impl Op {
         let comm = &*self.comm;
         if !self.started {
             comm.check()?;
-            if !self.has_turn() {
+            if !self.is_next() {
                 return Ok(false);
             }
-            self.failed_here = self.doom.is_some() && !comm.identity.stops_stream;
-            self.doom
+            self.failed_here = self.injected_failure.is_some() && !comm.options.stops_stream;
+            self.injected_failure
                 .take()
                 .map_or_else(|| self.check_not_destroyed(), Err)?;
             self.started = true;
@@ -144,20 +144,26 @@ impl Op {
         let mut advance = || match &mut self.action {
             Action::Collective(collective) => collective.poll(comm),
             Action::Transfer(transfer) => transfer.poll(comm),
-            Action::Batch(batch) => Transfer::poll_batch(batch, &mut self.fronts, comm),
+            Action::Batch(batch) => Transfer::poll_batch(batch, &mut self.heads, comm),
         };
         // What the peers did before the group failed still counts.
         let failed = comm.check();
         if !advance()? {
             return failed.map(|()| false);
         }
-        comm.turn.store(self.ticket + 1, Release);
+        comm.finished_ops.store(self.sequence + 1, Release);
         Ok(true)
     }
 
     #[inline]
     pub(super) fn check_not_destroyed(&self) -> Result {
-        if self.comm.region.seat(self.comm.rank).left.load(Relaxed) {
+        if self
+            .comm
+            .region
+            .rank_state(self.comm.rank)
+            .left
+            .load(Relaxed)
+        {
             let message = format!(
                 "rank {} destroyed its communicator before {self} had run",
                 self.comm.rank
@@ -172,19 +178,19 @@ impl Op {
     pub(crate) fn fail(&self, cause: Fail) -> Fail {
         let first = self.comm.fail(cause);
         if self.started {
-            let mut pins = Vec::new();
-            self.accesses(|access| pins.extend(access.span.pin()));
-            self.comm.retreat(pins);
+            let mut guards = Vec::new();
+            self.accesses(|access| guards.extend(access.span.reuse_guard()));
+            self.comm.quiesce(guards);
         }
         first
     }
 
     /// The task that hangs in place of this failed one, unless hardware would notice the failure.
-    pub(crate) fn unnoticed(&self) -> Option<Task> {
-        let identity = &self.comm.identity;
+    pub(crate) fn hang_on_hardware(&self) -> Option<Task> {
+        let options = &self.comm.options;
         let start = self.stuck_since.unwrap_or_else(Instant::now);
-        let end = identity.timeout.map(|timeout| start + timeout);
-        let code = if identity.stops_stream {
+        let end = options.timeout.map(|timeout| start + timeout);
+        let code = if options.stops_stream {
             ACL_ERROR_RT_VECTOR_CORE_TIMEOUT
         } else {
             settings().chip.peer_timeout_code()
@@ -205,14 +211,18 @@ impl Op {
     /// Polls for as long as that is likely to beat sleeping.
     #[inline]
     pub(crate) fn spin(&mut self) -> Result<bool> {
-        for _ in 0..if self.comm.crowding == 1 { SPINS } else { 0 } {
+        for _ in 0..if self.comm.ranks_per_cpu == 1 {
+            SPINS
+        } else {
+            0
+        } {
             std::hint::spin_loop();
             if self.poll()? {
                 return Ok(true);
             }
         }
         let start = Instant::now();
-        while self.comm.crowding <= MAX_CROWDING_TO_YIELD && start.elapsed() < YIELDING {
+        while self.comm.ranks_per_cpu <= MAX_RANKS_PER_CPU_TO_YIELD && start.elapsed() < YIELDING {
             thread::yield_now();
             if self.poll()? {
                 return Ok(true);
@@ -224,17 +234,17 @@ impl Op {
     /// Sleeps until there may be news, for at most `timeout`. Returns whether the operation is over.
     pub(crate) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         let comm = self.comm.clone();
-        let bell = match self.action {
-            Action::Collective(_) => &comm.region.header().bell,
-            _ => &comm.region.seat(comm.rank).bell,
+        let notifier = match self.action {
+            Action::Collective(_) => &comm.region.header().notifier,
+            _ => &comm.region.rank_state(comm.rank).notifier,
         };
-        let ticket = bell.arm();
+        let epoch = notifier.prepare_wait();
         if self.poll()? {
             return Ok(true);
         }
         // Nobody rings when the turn passes between streams, which is rare.
-        bell.sleep(
-            ticket,
+        notifier.sleep(
+            epoch,
             if self.started {
                 timeout
             } else {

@@ -9,8 +9,8 @@ use cann_sys::ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
 use smallvec::SmallVec;
 
 use super::{
-    Call, Comm, Kind, Part, Route, Scaling, collective::mismatch, moves::Stores, region::MAX_RANKS,
-    scaling,
+    Call, Comm, Kind, Part, Route, Scaling, collective::mismatch, copy::StoreMode,
+    region::MAX_RANKS, scaling,
 };
 use crate::{
     error::{Fail, Result},
@@ -53,9 +53,10 @@ impl<'a> Pieces<'a> {
         scaling: Option<&'a Scaling>,
         number: u64,
     ) -> Result<Option<u32>> {
-        let (region, shares) = (&comm.region, comm.crowding > 1);
+        let region = &comm.region;
+        let shares = comm.ranks_per_cpu > 1;
         let is_claimed = |claim: u64| claim / u64::from(MAX_RANKS) >= number;
-        let claim_of = |piece: u32| &region.seat(piece).claimed.0;
+        let claim_of = |piece: u32| &region.rank_state(piece).claimed.0;
         if shares && (0..comm.size).all(|piece| is_claimed(claim_of(piece).load(Relaxed))) {
             return Ok(None);
         }
@@ -87,8 +88,8 @@ impl<'a> Pieces<'a> {
         }
         region
             .header()
-            .bell
-            .ring_if(|| (0..comm.size).all(|piece| is_done(comm, piece, number)));
+            .notifier
+            .notify_if(|| (0..comm.size).all(|piece| is_done(comm, piece, number)));
         Ok(None)
     }
 
@@ -104,14 +105,16 @@ impl<'a> Pieces<'a> {
     /// Returns whether the rank's heap could be reached.
     #[inline]
     fn map(&mut self, rank: u32) -> Result<bool> {
-        let (comm, slot) = (self.comm, self.comm.region.slot(rank, self.number));
-        let (send, recv) = match self.call.kind.is_uneven() {
+        let comm = self.comm;
+        let slot = self.comm.region.slot(rank, self.number);
+        let (send, recv) = if self.call.kind.is_uneven() {
             // The owner has checked its routes against its buffers, which need not be scanned again.
-            true => (
+            (
                 usize::from(slot.send.load(Relaxed) != 0),
                 usize::from(slot.recv.load(Relaxed) != 0),
-            ),
-            false => self.call.extents(rank, comm.size),
+            )
+        } else {
+            self.call.extents(rank, comm.size)
         };
         for (offset, bytes, addresses) in [
             (&slot.send, send, &mut self.sends),
@@ -154,10 +157,13 @@ impl<'a> Pieces<'a> {
     }
 
     fn run(&self, piece: u32) -> Result {
-        let (call, bytes, index) = (self.call, self.call.bytes(), piece as usize);
+        let call = self.call;
+        let bytes = self.call.bytes();
+        let index = piece as usize;
         let (sent, received) = call.extents(call.root, self.comm.size);
-        let stores = Stores::for_total((sent + received) * self.comm.size as usize);
-        let (root, own) = (call.root as usize, self.recvs[index]);
+        let stores = StoreMode::for_total((sent + received) * self.comm.size as usize);
+        let root = call.root as usize;
+        let own = self.recvs[index];
         let from = |buffers: &[*mut u8], start| {
             buffers
                 .iter()
@@ -197,7 +203,9 @@ impl<'a> Pieces<'a> {
                 let mut outputs = from(&self.recvs, start);
                 outputs.swap_remove(root);
                 // SAFETY: the slice lies within every rank's buffer.
-                unsafe { stores.spread(self.sends[root].wrapping_add(start), &outputs, bytes) };
+                unsafe {
+                    stores.copy_to_all(self.sends[root].wrapping_add(start), &outputs, bytes)
+                };
             }
             Kind::Scatter => copy(self.sends[root].wrapping_add(index * bytes), own, bytes),
             Kind::AllGather | Kind::AlltoAll => {
@@ -235,8 +243,8 @@ impl<'a> Pieces<'a> {
             _ => {
                 let mut inputs = Addresses::new();
                 for rank in 0..self.comm.size {
-                    let (sent, wanted) =
-                        (self.route(rank, piece).send, self.route(piece, rank).recv);
+                    let sent = self.route(rank, piece).send;
+                    let wanted = self.route(piece, rank).recv;
                     if sent.bytes != wanted.bytes {
                         let [sent, wanted] = [sent, wanted].map(|part| part.bytes / call.element());
                         let how = format!(
@@ -245,9 +253,10 @@ impl<'a> Pieces<'a> {
                         return Err(mismatch(self.comm, self.number, &how));
                     }
                     let input = self.sends[rank as usize].wrapping_add(sent.start);
-                    match call.kind.reduces() {
-                        true => inputs.push(input),
-                        false => copy(input, own.wrapping_add(wanted.start), sent.bytes),
+                    if call.kind.reduces() {
+                        inputs.push(input)
+                    } else {
+                        copy(input, own.wrapping_add(wanted.start), sent.bytes)
                     }
                 }
                 if call.kind.reduces() {

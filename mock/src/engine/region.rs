@@ -13,7 +13,7 @@ use std::{
 use super::call::{Call, Route};
 use crate::{
     error::{Fail, Result},
-    os::{Bell, Mapping, Text},
+    os::{Mapping, Notifier, SharedText},
     stream::SharedStall,
 };
 
@@ -24,46 +24,46 @@ pub(super) const MAX_RANKS: u32 = 1024;
 pub(super) const SLOT_BYTES: usize = 4096;
 
 #[repr(C, align(128))]
-pub(super) struct Header {
+pub(super) struct GroupHeader {
     /// Rung when a collective, or the group's forming, can go on.
-    pub(super) bell: Bell,
+    pub(super) notifier: Notifier,
     /// 0, then 1 while the first failure is being written, then 2.
-    broken: AtomicU32,
+    failure_state: AtomicU32,
     code: AtomicI32,
     pub(super) size: AtomicU32,
     pub(super) joined: AtomicU32,
     /// All have joined, and none had failed.
     pub(super) formed: AtomicBool,
     /// How many ranks no longer touch the region.
-    pub(super) gone: AtomicU32,
+    pub(super) detached: AtomicU32,
     /// The group failed to form, and a rank wants its name for another attempt.
-    pub(super) retired: AtomicBool,
+    pub(super) abandoned: AtomicBool,
     /// The CPUs that any rank may run on.
     pub(super) cpus: [AtomicU64; 16],
-    cause: Text<4096>,
+    cause: SharedText<4096>,
 }
 
 #[repr(C, align(128))]
-pub(super) struct Seat {
+pub(super) struct RankState {
     /// Rung when one of this rank's sends or receives can go on.
-    pub(super) bell: Bell,
+    pub(super) notifier: Notifier,
     /// A `ProcessId`, or 0 while the seat is free.
     pub(super) process: AtomicU64,
     pub(super) pid: AtomicU32,
     /// The rank has destroyed its communicator.
     pub(super) left: AtomicBool,
     /// The stall that holds up the rank's current or next operation in this group.
-    pub(super) held_up_by: SharedStall,
+    pub(super) blocked_by: SharedStall,
     /// The latest stall of the stream that the rank last used in this group.
-    pub(super) busy_with: SharedStall,
+    pub(super) last_stream_stall: SharedStall,
     /// The rank is reading or writing its peers' buffers.
-    pub(super) working: Line<AtomicBool>,
+    pub(super) working: CacheAligned<AtomicBool>,
     /// The last collective in which this rank's piece was claimed, times `MAX_RANKS`, plus by whom.
-    pub(super) claimed: Line<AtomicU64>,
+    pub(super) claimed: CacheAligned<AtomicU64>,
 }
 
 #[repr(C, align(64))]
-pub(super) struct Line<T>(pub(super) T);
+pub(super) struct CacheAligned<T>(pub(super) T);
 
 /// A rank's announcement of a call. A payload follows it, except on a channel's receiving side.
 ///
@@ -120,7 +120,7 @@ struct Layout {
 
 impl Layout {
     fn new(size: usize) -> Self {
-        let slots = size_of::<Header>() + size * size_of::<Seat>();
+        let slots = size_of::<GroupHeader>() + size * size_of::<RankState>();
         let slot =
             (size_of::<Post>() + SLOT_BYTES.max(size * size_of::<Route>())).next_multiple_of(128);
         let channels = slots + 2 * size * slot;
@@ -171,13 +171,13 @@ impl Region {
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &Header {
+    pub(super) fn header(&self) -> &GroupHeader {
         self.at(0)
     }
 
     #[inline]
-    pub(super) fn seat(&self, rank: u32) -> &Seat {
-        self.at(size_of::<Header>() + rank as usize * size_of::<Seat>())
+    pub(super) fn rank_state(&self, rank: u32) -> &RankState {
+        self.at(size_of::<GroupHeader>() + rank as usize * size_of::<RankState>())
     }
 
     /// Where `rank` posts the collective of this number.
@@ -213,7 +213,7 @@ impl Region {
     #[inline]
     pub(super) fn check(&self) -> Result {
         let header = self.header();
-        match header.broken.load(SeqCst) {
+        match header.failure_state.load(SeqCst) {
             2 => Err(Fail::new(header.code.load(Relaxed), header.cause.get())),
             _ => Ok(()),
         }
@@ -224,7 +224,7 @@ impl Region {
     pub(super) fn fail(&self, cause: Fail) -> Fail {
         let header = self.header();
         if header
-            .broken
+            .failure_state
             .compare_exchange(0, 1, SeqCst, SeqCst)
             .is_err()
         {
@@ -237,9 +237,9 @@ impl Region {
         if self.check().is_ok() {
             header.code.store(cause.code(), Relaxed);
             header.cause.set(cause.message());
-            header.broken.store(2, SeqCst);
-            header.bell.ring();
-            (0..self.size).for_each(|rank| self.seat(rank).bell.ring());
+            header.failure_state.store(2, SeqCst);
+            header.notifier.notify();
+            (0..self.size).for_each(|rank| self.rank_state(rank).notifier.notify());
         }
         self.check().err().unwrap_or(cause)
     }

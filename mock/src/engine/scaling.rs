@@ -27,10 +27,8 @@ impl Scaling {
     }
 
     fn apply(&self, value: f16, index: usize) -> f16 {
-        let (scale, offset) = (
-            self.scale.host.cast::<f16>(),
-            self.offset.host.cast::<f16>(),
-        );
+        let scale = self.scale.host.cast::<f16>();
+        let offset = self.offset.host.cast::<f16>();
         // SAFETY: the spans stay mapped, and each holds at least one element.
         unsafe {
             let scale = scale.add(index % (self.scale.bytes / 2));

@@ -12,7 +12,7 @@ use std::{
 use cann_sys::HcclResult;
 
 use super::{
-    Comm, Identity,
+    Comm, CommOptions,
     join::{FILE_BYTES, digest},
     region::{REGION_ALIGN, Region},
 };
@@ -30,12 +30,12 @@ struct Directory {
     lock: AtomicU64,
     /// The bytes that sub-groups have taken. They are never reused, but their pages are freed.
     taken: AtomicU64,
-    pending: [Entry; PENDING],
+    pending: [DirectoryEntry; PENDING],
 }
 const _: () = assert!(size_of::<Directory>() <= REGION_ALIGN);
 
 #[repr(C)]
-struct Entry {
+struct DirectoryEntry {
     key: AtomicU64,
     offset: AtomicU64,
     /// The members still to come. At 0 the entry is free.
@@ -60,16 +60,14 @@ impl Directory {
 
     /// The offset of the region for `key`. The lock must be held.
     fn find(&self, key: u64, size: u32, first_free: u64) -> Option<u64> {
-        let is_free = |entry: &&Entry| entry.awaited.load(Relaxed) == 0;
+        let is_free = |entry: &&DirectoryEntry| entry.awaited.load(Relaxed) == 0;
         let known = self
             .pending
             .iter()
             .find(|entry| !is_free(entry) && entry.key.load(Relaxed) == key);
         let entry = known.or_else(|| {
-            let (entry, bytes) = (
-                self.pending.iter().find(is_free)?,
-                Region::bytes(size) as u64,
-            );
+            let entry = self.pending.iter().find(is_free)?;
+            let bytes = Region::bytes(size) as u64;
             let offset = first_free + self.taken.fetch_add(bytes, Relaxed);
             (offset + bytes <= FILE_BYTES).then(|| {
                 entry.key.store(key, Relaxed);
@@ -90,7 +88,7 @@ impl Comm {
         id: u64,
         members: &[u32],
         rank: u32,
-        identity: Identity,
+        options: CommOptions,
     ) -> Result<Arc<Self>> {
         let system = |fail: Fail| fail.into_hccl(HcclResult::HCCL_E_SYSCALL);
         let name = digest(
@@ -105,11 +103,9 @@ impl Comm {
             .and_modify(|round| *round += 1)
             .or_default();
         let key = digest([name, round].into_iter().flat_map(u64::to_le_bytes));
-        let (parent, size, process) = (
-            &self.region,
-            members.len() as u32,
-            self.processes[self.rank as usize],
-        );
+        let parent = &self.region;
+        let size = members.len() as u32;
+        let process = self.processes[self.rank as usize];
         let mapping = Mapping::new(&parent.file, 0, REGION_ALIGN).map_err(system)?;
         // SAFETY: the mapping outlives this, and a directory is atomics for which zeroes are valid.
         let directory = unsafe { &*mapping.start().cast::<Directory>() };
@@ -122,12 +118,21 @@ impl Comm {
             Fail::hccl(HcclResult::HCCL_E_UNAVAIL, message)
         })?;
         let region = Region::map(parent.file.clone(), offset, size).map_err(system)?;
-        region.seat(rank).pid.store(std::process::id(), Relaxed);
-        region.seat(rank).process.store(process.0, SeqCst);
+        region
+            .rank_state(rank)
+            .pid
+            .store(std::process::id(), Relaxed);
+        region.rank_state(rank).process.store(process.0, SeqCst);
         let processes = members
             .iter()
             .map(|&member| self.processes[member as usize])
             .collect();
-        Ok(Self::new(region, rank, processes, self.crowding, identity))
+        Ok(Self::new(
+            region,
+            rank,
+            processes,
+            self.ranks_per_cpu,
+            options,
+        ))
     }
 }

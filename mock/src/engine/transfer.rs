@@ -6,7 +6,7 @@ use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
 use smallvec::SmallVec;
 
-use super::{Call, Comm, Kind, moves::Stores, region::Post};
+use super::{Call, Comm, Kind, copy::StoreMode, region::Post};
 use crate::{
     error::{Fail, Result},
     memory::{Access, Span},
@@ -16,10 +16,10 @@ use crate::{
 const SHARED_BYTES: usize = 32 << 10;
 
 /// The indices of the items of a batch that are under way.
-pub(super) type Fronts = SmallVec<[u32; 4]>;
+pub(super) type ChainHeads = SmallVec<[u32; 4]>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum TransferPhase {
     Queued,
     Posted,
     Copied,
@@ -35,7 +35,7 @@ pub(crate) struct Transfer {
     pub(super) number: u64,
     /// In a batch, the next item with the same peer and direction.
     next: Option<u32>,
-    phase: Phase,
+    phase: TransferPhase,
 }
 
 impl Transfer {
@@ -47,7 +47,7 @@ impl Transfer {
             span,
             number: 0,
             next: None,
-            phase: Phase::Queued,
+            phase: TransferPhase::Queued,
         }
     }
 
@@ -65,7 +65,7 @@ impl Transfer {
     }
 
     /// Chains the items of a batch that share a channel, and returns the first of each chain.
-    pub(super) fn chain(batch: &mut [Self], size: u32) -> Fronts {
+    pub(super) fn chain(batch: &mut [Self], size: u32) -> ChainHeads {
         let mut first = SmallVec::<[[Option<u32>; 2]; 16]>::from_elem([None; 2], size as usize);
         for (index, item) in batch.iter_mut().enumerate().rev() {
             item.next =
@@ -75,23 +75,24 @@ impl Transfer {
     }
 
     /// Returns whether the batch is over. Chains do not block each other.
-    pub(super) fn poll_batch(batch: &mut [Self], fronts: &mut Fronts, comm: &Comm) -> Result<bool> {
+    pub(super) fn poll_batch(
+        batch: &mut [Self],
+        heads: &mut ChainHeads,
+        comm: &Comm,
+    ) -> Result<bool> {
         // All are posted before any is copied, so that peers can start at once.
-        fronts
+        heads
             .iter()
-            .try_for_each(|&front| batch[front as usize].post(comm))?;
+            .try_for_each(|&head| batch[head as usize].post(comm))?;
         let mut index = 0;
-        while let Some(&front) = fronts.get(index) {
-            match (
-                batch[front as usize].poll(comm)?,
-                batch[front as usize].next,
-            ) {
+        while let Some(&head) = heads.get(index) {
+            match (batch[head as usize].poll(comm)?, batch[head as usize].next) {
                 (false, _) => index += 1,
-                (true, Some(next)) => fronts[index] = next,
-                (true, None) => _ = fronts.swap_remove(index),
+                (true, Some(next)) => heads[index] = next,
+                (true, None) => _ = heads.swap_remove(index),
             }
         }
-        Ok(fronts.is_empty())
+        Ok(heads.is_empty())
     }
 
     /// This rank's post, and the peer's.
@@ -112,29 +113,31 @@ impl Transfer {
 
     #[inline]
     fn post(&mut self, comm: &Comm) -> Result {
-        if self.phase != Phase::Queued {
+        if self.phase != TransferPhase::Queued {
             return Ok(());
         }
         self.span.check_live()?;
         let started = &comm.messages[self.call.root as usize][usize::from(self.sends())];
-        (self.number, self.phase) = (started.load(Relaxed) + 1, Phase::Posted);
+        self.number = started.load(Relaxed) + 1;
+        self.phase = TransferPhase::Posted;
         started.store(self.number, Relaxed);
         let (own, _) = self.posts(comm);
         if self.sends() && self.span.bytes <= comm.region.channel_bytes() {
             // SAFETY: the span is mapped, and fits the payload.
             unsafe {
-                Stores::Cached.copy(self.span.host, comm.region.payload(own), self.span.bytes)
+                StoreMode::Cached.copy(self.span.host, comm.region.payload(own), self.span.bytes)
             };
         }
         own.publish(self.number, &self.call, self.span.offset, self.span.offset);
-        comm.region.seat(self.call.root).bell.ring();
+        comm.region.rank_state(self.call.root).notifier.notify();
         Ok(())
     }
 
     #[inline]
     pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         self.post(comm)?;
-        let ((own, peer), bytes) = (self.posts(comm), self.span.bytes);
+        let (own, peer) = self.posts(comm);
+        let bytes = self.span.bytes;
         // The receiver copies the bytes before this point, and the sender the rest.
         let split = if bytes < SHARED_BYTES {
             bytes
@@ -146,7 +149,7 @@ impl Transfer {
         } else {
             (0..split, split..bytes)
         };
-        if self.phase == Phase::Posted && peer.number() == self.number {
+        if self.phase == TransferPhase::Posted && peer.number() == self.number {
             let other = peer.call();
             if (other.count, other.data_type) != (self.call.count, self.call.data_type) {
                 return Err(self.disagreement(comm, other));
@@ -155,12 +158,12 @@ impl Transfer {
                 if !self.sends() {
                     // SAFETY: the sender has posted as many bytes as the span holds.
                     unsafe {
-                        Stores::Cached.copy(comm.region.payload(peer), self.span.host, bytes)
+                        StoreMode::Cached.copy(comm.region.payload(peer), self.span.host, bytes)
                     };
                 }
-                self.phase = Phase::Done;
+                self.phase = TransferPhase::Done;
             } else if mine.is_empty() {
-                self.phase = Phase::Copied;
+                self.phase = TransferPhase::Copied;
             } else if let Some(remote) = comm
                 .peer(self.call.root)?
                 .at(peer.send.load(Relaxed), bytes)?
@@ -173,7 +176,7 @@ impl Transfer {
                 comm.working(|| {
                     // SAFETY: both buffers are mapped, and hold `bytes`.
                     unsafe {
-                        Stores::for_total(2 * bytes).copy(
+                        StoreMode::for_total(2 * bytes).copy(
                             from.add(mine.start),
                             to.add(mine.start),
                             mine.len(),
@@ -182,23 +185,24 @@ impl Transfer {
                     Ok(())
                 })?;
                 own.done.store(self.number, Release);
-                comm.region.seat(self.call.root).bell.ring();
-                self.phase = Phase::Copied;
+                comm.region.rank_state(self.call.root).notifier.notify();
+                self.phase = TransferPhase::Copied;
             }
         }
-        if self.phase == Phase::Copied
+        if self.phase == TransferPhase::Copied
             && (theirs.is_empty() || peer.done.load(Acquire) == self.number)
         {
-            self.phase = Phase::Done;
+            self.phase = TransferPhase::Done;
         }
-        Ok(self.phase == Phase::Done)
+        Ok(self.phase == TransferPhase::Done)
     }
 
     #[cold]
     fn disagreement(&self, comm: &Comm, other: Call) -> Fail {
         let mut sides = [(comm.rank, self.call), (self.call.root, other)];
         sides.sort_by_key(|(_, call)| call.kind != Kind::Send);
-        let ([(from, send), (to, recv)], number) = (sides, self.number);
+        let [(from, send), (to, recv)] = sides;
+        let number = self.number;
         let message = format!(
             "ranks disagree on message #{number} from rank {from} to rank {to} of {comm}: \
              rank {from} called {send}, but rank {to} called {recv}"
@@ -208,14 +212,15 @@ impl Transfer {
 
     /// The peer if this waits for it, and whether for its call rather than for its copying.
     pub(super) fn awaited(&self, comm: &Comm) -> Option<(u32, bool)> {
-        if !matches!(self.phase, Phase::Posted | Phase::Copied) {
+        if !matches!(self.phase, TransferPhase::Posted | TransferPhase::Copied) {
             return None;
         }
-        let (peer, bytes) = (self.posts(comm).1, self.span.bytes);
+        let peer = self.posts(comm).1;
+        let bytes = self.span.bytes;
         let posted = peer.number() == self.number;
         // The peer may have done all that this needs, and left, since the last poll.
         let copied = peer.done.load(Acquire) == self.number
-            && (self.phase == Phase::Copied || bytes < SHARED_BYTES);
+            && (self.phase == TransferPhase::Copied || bytes < SHARED_BYTES);
         let satisfied = copied || (posted && bytes <= comm.region.channel_bytes());
         (!satisfied).then_some((self.call.root, !posted))
     }

@@ -20,7 +20,7 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use self::spec::{Kind, Rule};
+use self::spec::{FaultKind, Rule};
 use crate::{
     context::Context,
     entry::{Arg, Bind, In},
@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// Whether any fault was ever set. Until then, calls pay one load for all of this.
-static ARMED: AtomicBool = AtomicBool::new(false);
+static ANY_FAULT_SET: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static OWN: RefCell<Option<Arc<Faults>>> = const { RefCell::new(None) };
@@ -59,7 +59,7 @@ pub(crate) fn install(api: &mut Api) {
 /// The faults that strike this thread.
 #[inline]
 pub(crate) fn current() -> Option<Arc<Faults>> {
-    if !ARMED.load(Relaxed) {
+    if !ANY_FAULT_SET.load(Relaxed) {
         return None;
     }
     let own = OWN.try_with(|own| own.borrow().clone());
@@ -68,39 +68,39 @@ pub(crate) fn current() -> Option<Arc<Faults>> {
 
 /// Runs as every C function that returns a code is entered.
 #[inline]
-pub(crate) fn strike(library: Library, call: &'static str) -> Result {
-    if !ARMED.load(Relaxed) {
+pub(crate) fn inject(library: Library, call: &'static str) -> Result {
+    if !ANY_FAULT_SET.load(Relaxed) {
         return Ok(());
     }
     CALL.set((library, call));
-    // A rank that fails to join must tell the others, so `strike_init` does it.
+    // A rank that fails to join must tell the others, so `inject_at_init` does it.
     let joins = call.starts_with("HcclCommInit") || call.starts_with("LcalCommInit");
     current().filter(|_| !joins).map_or(Ok(()), |faults| {
-        faults.strike_call(None, |rule| rule.get("rank").is_none())
+        faults.inject_at_call(None, |rule| rule.get("rank").is_none())
     })
 }
 
 /// Gives a thread of the mock's own the faults of the thread that it works for.
-pub(crate) fn adopt(faults: Option<Arc<Faults>>) {
+pub(crate) fn set_for_thread(faults: Option<Arc<Faults>>) {
     OWN.set(faults);
 }
 
 /// Runs in a call that enqueues nothing, once its rank is known.
-pub(crate) fn strike_ranked(rank: u32) -> Result {
+pub(crate) fn inject_for_rank(rank: u32) -> Result {
     current().map_or(Ok(()), |faults| {
-        faults.strike_call(Some(rank), |rule| rule.get("rank").is_some())
+        faults.inject_at_call(Some(rank), |rule| rule.get("rank").is_some())
     })
 }
 
 /// Runs as a rank joins a group.
-pub(crate) fn strike_init(rank: u32) -> Result {
+pub(crate) fn inject_at_init(rank: u32) -> Result {
     let Some(faults) = current() else {
         return Ok(());
     };
-    faults.strike_call(Some(rank), |_| true)?;
+    faults.inject_at_call(Some(rank), |_| true)?;
     let Some((_, rule)) = faults
-        .of(Kind::PortTaken)
-        .find(|(_, rule)| rule.admits("rank", Some(rank)))
+        .of(FaultKind::PortTaken)
+        .find(|(_, rule)| rule.matches("rank", Some(rank)))
     else {
         return Ok(());
     };
@@ -120,38 +120,39 @@ pub(crate) fn strike_init(rank: u32) -> Result {
 
 /// Whether LCCL finds the devices linked by PCIe.
 pub(crate) fn links_are_pcie() -> bool {
-    current().is_some_and(|faults| faults.of(Kind::Pcie).next().is_some())
+    current().is_some_and(|faults| faults.of(FaultKind::Pcie).next().is_some())
 }
 
 /// Runs before an allocation that would bring a device's use to `total` bytes.
-pub(crate) fn strike_allocation(device: u32, total: usize) -> Result {
-    let strikes = |faults: Arc<Faults>| {
-        faults.of(Kind::OutOfMemory).any(|(index, rule)| {
-            rule.admits("device", Some(device))
+pub(crate) fn inject_at_allocation(device: u32, total: usize) -> Result {
+    let applies = |faults: Arc<Faults>| {
+        faults.of(FaultKind::OutOfMemory).any(|(index, rule)| {
+            rule.matches("device", Some(device))
                 && rule.get("bytes").is_none_or(|limit| total > limit as usize)
                 && faults.is_nth(index, Some(device))
         })
     };
-    match current().is_some_and(strikes) {
-        true => Err(Fail::new(
+    if current().is_some_and(applies) {
+        Err(Fail::new(
             ACL_ERROR_RT_MEMORY_ALLOCATION,
             "out of memory (injected)",
-        )),
-        false => Ok(()),
+        ))
+    } else {
+        Ok(())
     }
 }
 
 impl Faults {
     pub(crate) fn parse(spec: &str) -> Result<Arc<Self>, String> {
         let rules = spec::parse(spec)?;
-        ARMED.store(true, Relaxed);
+        ANY_FAULT_SET.store(true, Relaxed);
         Ok(Arc::new(Self {
             rules,
             matches: Mutex::default(),
         }))
     }
 
-    fn of(&self, kind: Kind) -> impl Iterator<Item = (usize, &Rule)> {
+    fn of(&self, kind: FaultKind) -> impl Iterator<Item = (usize, &Rule)> {
         self.rules
             .iter()
             .enumerate()
@@ -181,16 +182,14 @@ impl Faults {
     }
 
     /// Applies those rules for the current C function that are `due`.
-    fn strike_call(&self, rank: Option<u32>, due: impl Fn(&Rule) -> bool) -> Result {
-        let ((library, call), device) = (
-            CALL.get(),
-            Context::selected().ok().map(|context| context.device),
-        );
-        for (index, rule) in self.of(Kind::Delay).chain(self.of(Kind::Fail)) {
+    fn inject_at_call(&self, rank: Option<u32>, due: impl Fn(&Rule) -> bool) -> Result {
+        let (library, call) = CALL.get();
+        let device = Context::selected().ok().map(|context| context.device);
+        for (index, rule) in self.of(FaultKind::Delay).chain(self.of(FaultKind::Fail)) {
             let applies = rule.call == Some(call)
                 && due(rule)
-                && rule.admits("rank", rank)
-                && rule.admits("device", device);
+                && rule.matches("rank", rank)
+                && rule.matches("device", device);
             if !(applies && self.is_nth(index, device)) {
                 continue;
             }
@@ -216,33 +215,34 @@ impl Faults {
 
     /// Runs as `rank` enqueues an operation that `involves` some peers. It may fail the call or
     /// enqueue a delay. What it returns is a failure for the operation to meet when it runs.
-    pub(crate) fn strike_operation(
+    pub(crate) fn inject_at_operation(
         self: &Arc<Self>,
         stream: &Arc<Stream>,
         rank: u32,
         involves: impl Fn(u32) -> bool,
     ) -> Result<Option<Fail>> {
-        let struck_on_entry = current().is_some();
-        self.strike_call(Some(rank), |rule| {
-            rule.get("rank").is_some() || !struck_on_entry
+        let injected_on_entry = current().is_some();
+        self.inject_at_call(Some(rank), |rule| {
+            rule.get("rank").is_some() || !injected_on_entry
         })?;
         for (_, rule) in self
-            .of(Kind::LinkDelay)
-            .filter(|(_, rule)| rule.admits("rank", Some(rank)))
+            .of(FaultKind::LinkDelay)
+            .filter(|(_, rule)| rule.matches("rank", Some(rank)))
         {
             stream.submit(Task::Delay(rule.time.unwrap_or_default(), None))?;
         }
         if self
-            .of(Kind::Lose)
-            .any(|(index, rule)| rule.admits("rank", Some(rank)) && self.is_past_nth(index, rank))
+            .of(FaultKind::Lose)
+            .any(|(index, rule)| rule.matches("rank", Some(rank)) && self.is_past_nth(index, rank))
         {
             return Ok(Some(Fail::new(
                 ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
                 format!("rank {rank} was lost (injected)"),
             )));
         }
-        Ok(self.of(Kind::BreakLink).find_map(|(index, rule)| {
-            let (a, b) = (rule.get("rank")?, rule.get("peer")?);
+        Ok(self.of(FaultKind::BreakLink).find_map(|(index, rule)| {
+            let a = rule.get("rank")?;
+            let b = rule.get("peer")?;
             let other = [(a, b), (b, a)]
                 .into_iter()
                 .find(|&(end, _)| end == i64::from(rank))?
@@ -254,15 +254,15 @@ impl Faults {
     }
 
     /// Runs as `rank` enqueues a put or a get, and says whether its memory faults under that.
-    pub(crate) fn strikes_memory(&self, rank: u32) -> bool {
-        self.of(Kind::MemoryFault)
-            .any(|(index, rule)| rule.admits("rank", Some(rank)) && self.is_nth(index, Some(rank)))
+    pub(crate) fn injects_memory_fault(&self, rank: u32) -> bool {
+        self.of(FaultKind::MemoryFault)
+            .any(|(index, rule)| rule.matches("rank", Some(rank)) && self.is_nth(index, Some(rank)))
     }
 
     /// A pause to put before the task at `position`. It depends on the seed and on nothing that
     /// varies between runs. `stream` tells a device's streams apart.
     pub(crate) fn jitter(&self, stream: u64, position: u64) -> Option<Duration> {
-        let (_, rule) = self.of(Kind::Jitter).next()?;
+        let (_, rule) = self.of(FaultKind::Jitter).next()?;
         let mix = |state: u64, word: u64| {
             let mixed = (state ^ word)
                 .wrapping_add(1)

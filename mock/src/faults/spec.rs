@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::entry::CALLS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum FaultKind {
     Fail,
     Delay,
     Lose,
@@ -19,32 +19,47 @@ pub(super) enum Kind {
 }
 
 /// Each kind's name, the keys that it needs, and those that it also takes.
-const KINDS: [(Kind, &str, &[&str], &[&str]); 10] = [
+const KINDS: [(FaultKind, &str, &[&str], &[&str]); 10] = [
     (
-        Kind::Fail,
+        FaultKind::Fail,
         "fail",
         &["call"],
         &["nth", "rank", "device", "code"],
     ),
     (
-        Kind::Delay,
+        FaultKind::Delay,
         "delay",
         &["call", "ms"],
         &["nth", "rank", "device"],
     ),
-    (Kind::Lose, "lose", &["rank"], &["nth"]),
-    (Kind::BreakLink, "break-link", &["rank", "peer"], &["nth"]),
-    (Kind::LinkDelay, "link-delay", &["ms"], &["rank"]),
-    (Kind::OutOfMemory, "oom", &[], &["nth", "device", "bytes"]),
-    (Kind::PortTaken, "port-taken", &[], &["rank", "port"]),
-    (Kind::MemoryFault, "memory-fault", &[], &["nth", "rank"]),
-    (Kind::Jitter, "jitter", &[], &["seed", "ms"]),
-    (Kind::Pcie, "pcie", &[], &[]),
+    (FaultKind::Lose, "lose", &["rank"], &["nth"]),
+    (
+        FaultKind::BreakLink,
+        "break-link",
+        &["rank", "peer"],
+        &["nth"],
+    ),
+    (FaultKind::LinkDelay, "link-delay", &["ms"], &["rank"]),
+    (
+        FaultKind::OutOfMemory,
+        "oom",
+        &[],
+        &["nth", "device", "bytes"],
+    ),
+    (FaultKind::PortTaken, "port-taken", &[], &["rank", "port"]),
+    (
+        FaultKind::MemoryFault,
+        "memory-fault",
+        &[],
+        &["nth", "rank"],
+    ),
+    (FaultKind::Jitter, "jitter", &[], &["seed", "ms"]),
+    (FaultKind::Pcie, "pcie", &[], &[]),
 ];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Rule {
-    pub(super) kind: Kind,
+    pub(super) kind: FaultKind,
     pub(super) call: Option<&'static str>,
     pub(super) time: Option<Duration>,
     numbers: Vec<(&'static str, i64)>,
@@ -60,7 +75,7 @@ impl Rule {
     }
 
     /// Whether `key` is absent or is `value`.
-    pub(super) fn admits(&self, key: &str, value: Option<u32>) -> bool {
+    pub(super) fn matches(&self, key: &str, value: Option<u32>) -> bool {
         self.get(key)
             .is_none_or(|wanted| Some(wanted) == value.map(i64::from))
     }
@@ -125,15 +140,13 @@ fn rule(text: &str) -> Result<Rule, String> {
             KINDS.map(|kind| kind.1).join(", ")
         ));
     };
-    let (mut rule, mut given) = (
-        Rule {
-            kind,
-            call: None,
-            time: None,
-            numbers: Vec::new(),
-        },
-        Vec::new(),
-    );
+    let mut rule = Rule {
+        kind,
+        call: None,
+        time: None,
+        numbers: Vec::new(),
+    };
+    let mut given = Vec::new();
     let keys = [needed, optional].concat();
     for word in words {
         let known = word.split_once('=').and_then(|(key, value)| {

@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use cann_sys::HcclResult;
 
 use super::{
-    line::Line,
-    nic::{Caller, Exposed, Nic},
+    nic::{IncomingState, Nic, SendBuffer},
+    outgoing::OutgoingConnection,
     refuse,
-    wire::{Frame, Header},
+    wire::{Frame, MessageHeader},
 };
 use crate::error::Result;
 
 /// A message that has been probed, or a request.
 #[derive(Clone, Copy)]
-pub(super) struct Transfer {
+pub(super) struct TaggedMessage {
     pub(super) peer: usize,
-    pub(super) header: Header,
+    pub(super) header: MessageHeader,
     pub(super) is_send: bool,
 }
 
@@ -26,11 +26,11 @@ pub(super) enum Progress {
     Failed,
 }
 
-pub(super) struct Comm {
+pub(super) struct HccdComm {
     pub(super) rank: usize,
     nic: Nic,
     /// By rank.
-    lines: Vec<Line>,
+    connections: Vec<OutgoingConnection>,
     /// Unfinished sends by peer and tag, and how many one such link holds.
     sends: HashMap<(usize, i32), usize>,
     depth: usize,
@@ -38,7 +38,7 @@ pub(super) struct Comm {
     pub(super) regions: HashMap<usize, usize>,
 }
 
-impl Comm {
+impl HccdComm {
     pub(super) fn new(rank: usize, ports: Vec<String>, depth: usize) -> Result<Self> {
         let Some(port) = ports.get(rank) else {
             let why = format!("there is no rank {rank} in a table of {}", ports.len());
@@ -51,9 +51,9 @@ impl Comm {
         Ok(Self {
             rank,
             nic,
-            lines: ports
+            connections: ports
                 .into_iter()
-                .map(|port| Line::new(rank, port))
+                .map(|port| OutgoingConnection::new(rank, port))
                 .collect(),
             sends: HashMap::new(),
             depth,
@@ -62,7 +62,7 @@ impl Comm {
     }
 
     pub(super) fn peer(&self, rank: i32) -> Result<usize> {
-        let size = self.lines.len();
+        let size = self.connections.len();
         match usize::try_from(rank) {
             Ok(peer) if peer < size => Ok(peer),
             _ => {
@@ -73,8 +73,8 @@ impl Comm {
     }
 
     pub(super) fn advance(&mut self, peer: usize) -> Result {
-        self.lines[peer].advance();
-        if self.nic.queues().callers.get(&peer) == Some(&Caller::OtherTable) {
+        self.connections[peer].advance();
+        if self.nic.queues().incoming.get(&peer) == Some(&IncomingState::OtherTable) {
             let why = format!(
                 "rank {peer} has another checksum of the rank table. Give all ranks the same text; \
                  a process holds one checksum, which any HcclInitComm or HcclFinalizeComm changes"
@@ -90,10 +90,10 @@ impl Comm {
     pub(super) unsafe fn send(
         &mut self,
         peer: usize,
-        header: Header,
+        header: MessageHeader,
         address: usize,
-    ) -> Result<Transfer> {
-        let Header { id, tag, bytes, .. } = header;
+    ) -> Result<TaggedMessage> {
+        let MessageHeader { id, tag, bytes, .. } = header;
         let sends = self.sends.entry((peer, tag)).or_default();
         if *sends >= self.depth {
             let why = format!("{sends} sends to rank {peer} on tag {tag} are unfinished");
@@ -102,25 +102,25 @@ impl Comm {
         *sends += 1;
         self.nic
             .queues()
-            .exposed
-            .insert(id, Exposed { address, bytes });
-        self.lines[peer].queue(Frame::Header(header));
-        self.lines[peer].advance();
-        Ok(Transfer {
+            .send_buffers
+            .insert(id, SendBuffer { address, bytes });
+        self.connections[peer].queue(Frame::MessageHeader(header));
+        self.connections[peer].advance();
+        Ok(TaggedMessage {
             peer,
             header,
             is_send: true,
         })
     }
 
-    pub(super) fn probe(&mut self, peer: usize, tag: i32) -> Result<Option<Transfer>> {
+    pub(super) fn probe(&mut self, peer: usize, tag: i32) -> Result<Option<TaggedMessage>> {
         self.advance(peer)?;
         let mut queues = self.nic.queues();
         let oldest = queues
             .arrived
             .get_mut(&(peer, tag))
             .and_then(|queue| queue.pop_front());
-        Ok(oldest.map(|header| Transfer {
+        Ok(oldest.map(|header| TaggedMessage {
             peer,
             header,
             is_send: false,
@@ -129,37 +129,38 @@ impl Comm {
 
     /// # Safety
     /// As for [`send`](Self::send), for writes.
-    pub(super) unsafe fn receive(&mut self, message: Transfer, address: usize) {
-        let line = &mut self.lines[message.peer];
+    pub(super) unsafe fn receive(&mut self, message: TaggedMessage, address: usize) {
+        let connection = &mut self.connections[message.peer];
         // SAFETY: the caller vouches for the range, and the line dies with the communicator.
-        unsafe { line.read_into(address, message.header) };
-        line.advance();
+        unsafe { connection.read_into(address, message.header) };
+        connection.advance();
     }
 
     /// It answers `Finished` once.
     pub(super) fn test(
         &mut self,
-        Transfer {
+        TaggedMessage {
             peer,
             header,
             is_send,
-        }: Transfer,
+        }: TaggedMessage,
     ) -> Progress {
-        let (line, queues) = (&mut self.lines[peer], self.nic.queues());
-        if is_send && !queues.exposed.contains_key(&header.id) {
+        let connection = &mut self.connections[peer];
+        let queues = self.nic.queues();
+        if is_send && !queues.send_buffers.contains_key(&header.id) {
             self.sends
                 .entry((peer, header.tag))
                 .and_modify(|sends| *sends -= 1);
             return Progress::Finished;
         }
-        if !is_send && line.received.remove(&header.id) {
+        if !is_send && connection.received.remove(&header.id) {
             return Progress::Finished;
         }
-        match queues.callers.get(&peer) {
-            Some(Caller::Gone) => Progress::Failed,
+        match queues.incoming.get(&peer) {
+            Some(IncomingState::Gone) => Progress::Failed,
             // The peer's last acknowledgements may be unread.
-            Some(Caller::Connected) if is_send => Progress::Running,
-            _ if line.is_broken => Progress::Failed,
+            Some(IncomingState::Connected) if is_send => Progress::Running,
+            _ if connection.is_broken => Progress::Failed,
             _ => Progress::Running,
         }
     }

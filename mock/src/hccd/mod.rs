@@ -4,8 +4,8 @@
 //! and acknowledges it, so a send cannot finish before it is received.
 
 mod comm;
-mod line;
 mod nic;
+mod outgoing;
 mod table;
 mod wire;
 
@@ -24,10 +24,10 @@ use cann_sys::{
     Api, CommAttr, HcclComm, HcclDataType, HcclMessage, HcclRequest, HcclResult, HcclStatus,
     WorkMode,
 };
-use comm::{Comm, Progress, Transfer};
+use comm::{HccdComm, Progress, TaggedMessage};
 use nic::CHECKSUM;
 use parking_lot::Mutex;
-use wire::Header;
+use wire::MessageHeader;
 
 use crate::{
     entry::{Bind, In, Out},
@@ -38,14 +38,14 @@ use crate::{
     settings::settings,
 };
 
-static COMMS: Handles<Mutex<Comm>> = Handles::new(20);
+static COMMS: Handles<Mutex<HccdComm>> = Handles::new(20);
 static MESSAGES: Handles<Pending> = Handles::new(21);
 static REQUESTS: Handles<Pending> = Handles::new(22);
 
 /// What an `HcclMessage` or an `HcclRequest` stands for.
 struct Pending {
     comm: usize,
-    transfer: Transfer,
+    transfer: TaggedMessage,
 }
 
 pub(crate) fn install(api: &mut Api) {
@@ -78,17 +78,17 @@ fn find<T>(handles: &Handles<T>, handle: *mut c_void, what: &str) -> Result<Arc<
     }
 }
 
-fn with_comm<T>(handle: HcclComm, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
+fn with_comm<T>(handle: HcclComm, action: impl FnOnce(&mut HccdComm) -> Result<T>) -> Result<T> {
     action(&mut find(&COMMS, handle, "communicator")?.lock())
 }
 
-fn issue<T>(handles: &Handles<T>, object: T) -> Result<*mut c_void> {
+fn insert_handle<T>(handles: &Handles<T>, object: T) -> Result<*mut c_void> {
     let full = || Fail::hccl(HcclResult::HCCL_E_MEMORY, "too many handles are live");
     handles.insert(Arc::new(object)).ok_or_else(full)
 }
 
 impl Pending {
-    fn new(comm: HcclComm, transfer: Transfer) -> Self {
+    fn new(comm: HcclComm, transfer: TaggedMessage) -> Self {
         let comm = comm.addr();
         Self { comm, transfer }
     }
@@ -99,7 +99,8 @@ impl Pending {
 }
 
 fn init(table: In<c_char>, rank: u32, attr: In<CommAttr>, comm: Out<HcclComm>) -> Result {
-    let (text, mode) = (table.text(), attr.get().mode);
+    let text = table.text();
+    let mode = attr.get().mode;
     let ports = table::ports(&text).or_else(|why| {
         refuse(
             HcclResult::HCCL_E_INTERNAL,
@@ -121,9 +122,9 @@ fn init(table: In<c_char>, rank: u32, attr: In<CommAttr>, comm: Out<HcclComm>) -
     } else {
         1023
     };
-    comm.put(issue(
+    comm.put(insert_handle(
         &COMMS,
-        Mutex::new(Comm::new(rank as usize, ports, depth)?),
+        Mutex::new(HccdComm::new(rank as usize, ports, depth)?),
     )?)
 }
 
@@ -165,7 +166,7 @@ fn unregister(comm: HcclComm, buffer: In<c_void>) -> Result {
 }
 
 /// The bytes of a buffer.
-fn measure(buffer: *mut c_void, count: c_int, data_type: HcclDataType) -> Result<usize> {
+fn byte_len(buffer: *mut c_void, count: c_int, data_type: HcclDataType) -> Result<usize> {
     if count < 0 || (buffer.is_null() && count > 0) {
         return invalid(format!("{buffer:p} cannot hold {count} elements"));
     }
@@ -188,11 +189,9 @@ fn send(
     request: Out<HcclRequest>,
 ) -> Result {
     static SENT: AtomicU64 = AtomicU64::new(0);
-    let (id, bytes) = (
-        SENT.fetch_add(1, Relaxed),
-        measure(buffer, count, data_type)?,
-    );
-    let header = Header {
+    let id = SENT.fetch_add(1, Relaxed);
+    let bytes = byte_len(buffer, count, data_type)?;
+    let header = MessageHeader {
         id,
         tag,
         count,
@@ -202,7 +201,7 @@ fn send(
         // SAFETY: the caller's buffer is the library's until the request has finished.
         unsafe { comm.send(comm.peer(peer)?, header, buffer.expose_provenance()) }
     })?;
-    request.put(issue(&REQUESTS, Pending::new(comm, transfer))?)
+    request.put(insert_handle(&REQUESTS, Pending::new(comm, transfer))?)
 }
 
 fn probe(
@@ -214,7 +213,7 @@ fn probe(
     status: Out<HcclStatus>,
 ) -> Result {
     let found = with_comm(comm, |comm| comm.probe(comm.peer(peer)?, tag))?;
-    let handle = found.map(|transfer| issue(&MESSAGES, Pending::new(comm, transfer)));
+    let handle = found.map(|transfer| insert_handle(&MESSAGES, Pending::new(comm, transfer)));
     message.put(handle.transpose()?.unwrap_or(ptr::null_mut()))?;
     let [peer, tag, error, count] = found.map_or([-1; 4], |it| [peer, tag, 0, it.header.count]);
     // SAFETY: the caller passed the status as an output.
@@ -249,9 +248,10 @@ fn receive(
     message: In<HcclMessage>,
     request: Out<HcclRequest>,
 ) -> Result {
-    let (room, handle) = (measure(buffer, count, data_type)?, *message.get());
+    let room = byte_len(buffer, count, data_type)?;
+    let handle = *message.get();
     let pending = find(&MESSAGES, handle, "message")?;
-    let Transfer { peer, header, .. } = pending.transfer;
+    let TaggedMessage { peer, header, .. } = pending.transfer;
     if room < header.bytes {
         return invalid(format!(
             "the message from rank {peer} on tag {} has {} bytes, and the buffer {room}; \
@@ -265,7 +265,7 @@ fn receive(
         unsafe { comm.receive(pending.transfer, buffer.expose_provenance()) };
         Ok(())
     })?;
-    request.put(issue(
+    request.put(insert_handle(
         &REQUESTS,
         Pending::new(pending.comm(), pending.transfer),
     )?)
@@ -280,7 +280,9 @@ fn test_some(
 ) -> Result {
     // SAFETY: the caller's array holds `count` requests.
     let requests = unsafe { slice::from_raw_parts_mut(requests.as_ptr(), count.max(0) as usize) };
-    let (mut listed, mut advanced, mut outcome) = (0, HashSet::new(), Ok(()));
+    let mut listed = 0;
+    let mut advanced = HashSet::new();
+    let mut outcome = Ok(());
     done.put(0)?;
     for (index, request) in requests
         .iter_mut()
@@ -288,7 +290,7 @@ fn test_some(
         .filter(|(_, it)| !it.is_null())
     {
         let pending = find(&REQUESTS, *request, "request")?;
-        let Transfer {
+        let TaggedMessage {
             peer,
             header,
             is_send,

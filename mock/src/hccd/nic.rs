@@ -15,21 +15,21 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::wire::{self, Encoded, Frame, Header};
+use super::wire::{self, Encoded, Frame, MessageHeader};
 
 /// The library's one checksum of the rank table, for the whole process.
 pub(super) static CHECKSUM: AtomicU64 = AtomicU64::new(0);
 
 /// The buffer of an unfinished send.
 #[derive(Clone, Copy)]
-pub(super) struct Exposed {
+pub(super) struct SendBuffer {
     pub(super) address: usize,
     pub(super) bytes: usize,
 }
 
 /// The state of a peer's connection to this rank.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Caller {
+pub(super) enum IncomingState {
     Connected,
     Gone,
     OtherTable,
@@ -38,10 +38,10 @@ pub(super) enum Caller {
 #[derive(Default)]
 pub(super) struct Queues {
     /// By peer and tag.
-    pub(super) arrived: HashMap<(usize, i32), VecDeque<Header>>,
+    pub(super) arrived: HashMap<(usize, i32), VecDeque<MessageHeader>>,
     /// A send is over when its receiver has had it taken from here.
-    pub(super) exposed: HashMap<u64, Exposed>,
-    pub(super) callers: HashMap<usize, Caller>,
+    pub(super) send_buffers: HashMap<u64, SendBuffer>,
+    pub(super) incoming: HashMap<usize, IncomingState>,
 }
 
 pub(super) struct Nic {
@@ -110,32 +110,38 @@ fn serve(stream: &UnixStream, queues: &Mutex<Queues>) {
         return;
     };
     if checksum != CHECKSUM.load(Ordering::Relaxed) {
-        queues.lock().callers.insert(rank, Caller::OtherTable);
+        queues
+            .lock()
+            .incoming
+            .insert(rank, IncomingState::OtherTable);
         // It stays connected, so that the caller too learns the cause before the effect.
         while next(stream).is_some() {}
         return;
     }
-    queues.lock().callers.insert(rank, Caller::Connected);
+    queues
+        .lock()
+        .incoming
+        .insert(rank, IncomingState::Connected);
     while next(stream)
         .and_then(|frame| handle(frame, rank, stream, queues))
         .is_some()
     {}
-    queues.lock().callers.insert(rank, Caller::Gone);
+    queues.lock().incoming.insert(rank, IncomingState::Gone);
 }
 
 fn handle(frame: Frame, peer: usize, stream: &UnixStream, queues: &Mutex<Queues>) -> Option<()> {
     match frame {
         Frame::Hello { .. } => return None,
-        Frame::Header(header) => {
+        Frame::MessageHeader(header) => {
             let arrived = &mut queues.lock().arrived;
             arrived
                 .entry((peer, header.tag))
                 .or_default()
                 .push_back(header);
         }
-        Frame::Acknowledge(id) => drop(queues.lock().exposed.remove(&id)?),
+        Frame::Acknowledge(id) => drop(queues.lock().send_buffers.remove(&id)?),
         Frame::Read(id) => {
-            let Exposed { address, bytes } = *queues.lock().exposed.get(&id)?;
+            let SendBuffer { address, bytes } = *queues.lock().send_buffers.get(&id)?;
             // SAFETY: a send's buffer is the library's until this thread has seen it acknowledged,
             // or until `HcclFinalizeComm`, which joins this thread. Empty ones are never read.
             let mut rest =

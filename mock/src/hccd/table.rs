@@ -19,10 +19,10 @@ pub(super) fn ports(text: &str) -> Result<Vec<String>, String> {
         for entry in list(node, "ranks")? {
             let rank: usize = required(entry, "rank_id")?;
             let address = optional(entry, "rank_ip")?.unwrap_or(address);
-            let card: i32 = optional(entry, "device_id")?.unwrap_or(-1);
+            let device: i32 = optional(entry, "device_id")?.unwrap_or(-1);
             let port = optional(entry, "port")?.unwrap_or(DEFAULT_PORT);
             if ports
-                .insert(rank, format!("{address}/{card}/{port}"))
+                .insert(rank, format!("{address}/{device}/{port}"))
                 .is_some()
             {
                 return Err(format!("rank_id {rank} is listed twice"));

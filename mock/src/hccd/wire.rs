@@ -19,14 +19,14 @@ const VERSION: u32 = 1;
 #[derive(Clone, Copy)]
 pub(super) enum Frame {
     Hello { rank: usize, checksum: u64 },
-    Header(Header),
+    MessageHeader(MessageHeader),
     Read(u64),
     Acknowledge(u64),
 }
 
 /// All that `HcclIsend` sends.
 #[derive(Clone, Copy)]
-pub(super) struct Header {
+pub(super) struct MessageHeader {
     pub(super) id: u64,
     pub(super) tag: i32,
     pub(super) count: i32,
@@ -39,7 +39,7 @@ impl Frame {
     pub(super) fn encode(self) -> Encoded {
         let words = match self {
             Self::Hello { rank, checksum } => [0, rank as u64, checksum, 0, 0],
-            Self::Header(it) => [1, it.id, it.tag as u64, it.count as u64, it.bytes as u64],
+            Self::MessageHeader(it) => [1, it.id, it.tag as u64, it.count as u64, it.bytes as u64],
             Self::Read(id) => [2, id, 0, 0, 0],
             Self::Acknowledge(id) => [3, id, 0, 0, 0],
         };
@@ -52,7 +52,7 @@ impl Frame {
                 rank: rank as usize,
                 checksum,
             },
-            [1, id, tag, count, bytes] => Self::Header(Header {
+            [1, id, tag, count, bytes] => Self::MessageHeader(MessageHeader {
                 id,
                 tag: tag as i32,
                 count: count as i32,
@@ -77,7 +77,7 @@ pub(super) fn listen(port: &str) -> io::Result<UnixListener> {
 }
 
 /// `None` while nobody listens. The stream does not block.
-pub(super) fn dial(port: &str) -> Option<UnixStream> {
+pub(super) fn connect(port: &str) -> Option<UnixStream> {
     let stream = UnixStream::connect_addr(&name(port).ok()?).ok()?;
     stream.set_nonblocking(true).ok()?;
     is_ours(&stream).then_some(stream)

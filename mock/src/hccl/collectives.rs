@@ -134,11 +134,12 @@ fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
 }
 
 fn refuse_in_place(send: Input, recv: Input) -> Result {
-    match send == recv && !send.is_null() {
-        true => Err(invalid(
+    if send == recv && !send.is_null() {
+        Err(invalid(
             "sendBuf and recvBuf are the same, but this call cannot work in place",
-        )),
-        false => Ok(()),
+        ))
+    } else {
+        Ok(())
     }
 }
 
@@ -399,10 +400,8 @@ fn all_to_all_vc(
     stream: aclrtStream,
 ) -> Result {
     let communicator = Communicator::get(comm)?;
-    let (rank, size) = (
-        communicator.comm.rank as usize,
-        communicator.comm.size as usize,
-    );
+    let rank = communicator.comm.rank as usize;
+    let size = communicator.comm.size as usize;
     let matrix = numbers("sendCountMatrix", matrix, size * size)?;
     let send = Side::packed(
         send,

@@ -6,7 +6,7 @@ use cann_sys::*;
 
 use super::{invalid, unsupported};
 use crate::{
-    engine::Identity,
+    engine::CommOptions,
     error::Result,
     platform::Chip,
     settings::{settings, variable},
@@ -179,11 +179,11 @@ pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
 }
 
 /// Checks the options. `config` may be null. Unless it names the communicator, `name` does.
-pub(crate) fn identity(
+pub(crate) fn options(
     config: *const HcclCommConfig,
     name: String,
     device: u32,
-) -> Result<Identity> {
+) -> Result<CommOptions> {
     let config = read(config)?;
     for (field, value, valid, expected) in [
         (
@@ -227,7 +227,7 @@ pub(crate) fn identity(
     check_environment()?;
     let timeout = execution_timeout(config.hcclExecTimeOut)?;
     let given = text("hcclCommName", &config.hcclCommName)?;
-    Ok(Identity {
+    Ok(CommOptions {
         name: if given.is_empty() { name } else { given },
         device,
         stops_stream: false,

@@ -22,28 +22,28 @@ use crate::{
     settings::settings,
 };
 
-static TABLE: Mutex<Table> = Mutex::new(Table {
+static TABLE: Mutex<DispatcherTable> = Mutex::new(DispatcherTable {
     by_name: BTreeMap::new(),
     users: BTreeMap::new(),
     made: 0,
 });
 
 /// Contexts are numbered from 1.
-struct Table {
+struct DispatcherTable {
     by_name: BTreeMap<String, usize>,
     /// By the communicator's handle.
-    users: BTreeMap<usize, User>,
+    users: BTreeMap<usize, DispatcherUser>,
     made: usize,
 }
 
-struct User {
+struct DispatcherUser {
     name: String,
     context: usize,
     /// The group's id, if it formed from root info.
     group: Option<u64>,
 }
 
-impl Table {
+impl DispatcherTable {
     fn free(&mut self, name: &str, context: usize) -> Result {
         match self.by_name.get(name) {
             Some(&current) if current != context => Err(Fail::hccl(
@@ -63,20 +63,20 @@ impl Table {
 }
 
 /// The context that an init has taken. If the init fails, a new one is freed.
-pub(crate) struct Taken {
-    user: Option<User>,
+pub(crate) struct DispatcherContext {
+    user: Option<DispatcherUser>,
     is_new: bool,
 }
 
-impl Taken {
+impl DispatcherContext {
     pub(crate) fn new(name: &str) -> Self {
         Self::in_group(name, None)
     }
 
     /// An init from root info takes its context once all ranks have met. Those of one process do so
     /// at the same moment here, so that no test depends on which thread wakes first.
-    pub(super) fn after_meeting(comm: &Comm) -> Self {
-        Self::in_group(&comm.identity.name, Some(comm.id))
+    pub(super) fn after_rendezvous(comm: &Comm) -> Self {
+        Self::in_group(&comm.options.name, Some(comm.id))
     }
 
     fn in_group(name: &str, group: Option<u64>) -> Self {
@@ -87,7 +87,8 @@ impl Taken {
             };
         }
         let mut table = TABLE.lock();
-        let is_peer = |user: &&User| group.is_some() && user.group == group && user.name == name;
+        let is_peer =
+            |user: &&DispatcherUser| group.is_some() && user.group == group && user.name == name;
         let of_peer = table.users.values().find(is_peer).map(|user| user.context);
         let known = of_peer.or(table.by_name.get(name).copied());
         let context = known.unwrap_or(table.made + 1);
@@ -96,7 +97,7 @@ impl Taken {
             table.by_name.insert(name.into(), context);
         }
         Self {
-            user: Some(User {
+            user: Some(DispatcherUser {
                 name: name.into(),
                 context,
                 group,
@@ -114,7 +115,7 @@ impl Taken {
     }
 }
 
-impl Drop for Taken {
+impl Drop for DispatcherContext {
     fn drop(&mut self) {
         if let Some(user) = self.user.take_if(|_| self.is_new) {
             // The init reports its own failure.

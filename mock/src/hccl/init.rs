@@ -5,17 +5,16 @@ use std::{ffi::c_char, fs, ptr, sync::Arc, thread, time::Duration};
 use cann_sys::*;
 
 use super::{
-    COMMUNICATORS, Communicator,
-    claims::{self, Card},
-    config,
-    dispatchers::{self, Taken},
+    COMMUNICATORS, Communicator, config,
+    dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
-    table::Table,
+    table::RankTable,
+    uniqueness::{self, ServerDevice},
     unsupported,
 };
 use crate::{
     context,
-    engine::{Comm, Meeting},
+    engine::{Comm, Rendezvous},
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
     faults,
@@ -47,7 +46,7 @@ pub(super) fn install(api: &mut Api) {
     api.HcclCommDestroy(destroy);
 }
 
-fn register(comm: Arc<Comm>, topology: Topology, context: Taken) -> Result<HcclComm> {
+fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> Result<HcclComm> {
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
         comm,
         topology,
@@ -59,10 +58,8 @@ fn register(comm: Arc<Comm>, topology: Topology, context: Taken) -> Result<HcclC
 
 fn root_info(info: Out<HcclRootInfo>) -> Result {
     refresh_device()?;
-    let (process, number) = (
-        ProcessId::own().map_err(runtime)?,
-        os::random().map_err(runtime)?,
-    );
+    let process = ProcessId::own().map_err(runtime)?;
+    let number = os::random().map_err(runtime)?;
     info.put(HcclRootInfo {
         internal: c_text(&format!(
             "{ROOT_INFO_TAG} {} {:x} {number:016x}",
@@ -95,21 +92,23 @@ fn join(
     root: Option<ProcessId>,
     rank: u32,
     size: u32,
-    card: Result<Card>,
+    server_device: Result<ServerDevice>,
     config: Config,
     label: String,
 ) -> Result<Arc<Comm>> {
     let timeout = config::connect_timeout();
-    let identity = timeout
+    let options = timeout
         .clone()
-        .and(card)
-        .and_then(|card| card.check_name(config::identity(config, label, card.device)?));
-    let meeting = Meeting {
+        .and(server_device)
+        .and_then(|server_device| {
+            server_device.check_name(config::options(config, label, server_device.device)?)
+        });
+    let rendezvous = Rendezvous {
         name,
         root,
         timeout: timeout.unwrap_or(Duration::from_secs(1)),
     };
-    Comm::join(&meeting, rank, size, identity)
+    Comm::join(&rendezvous, rank, size, options)
 }
 
 fn from_root_info(
@@ -127,11 +126,11 @@ fn from_root_info(
         Some(root),
         rank,
         size,
-        refresh_device().map(Card::local),
+        refresh_device().map(ServerDevice::local),
         config,
         format!("group_{number}"),
     )?;
-    let context = Taken::after_meeting(&comm);
+    let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }
 
@@ -147,31 +146,38 @@ fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>)
 }
 
 fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
-    let Table { ranks, text } = Table::parse(text)?;
-    let card = refresh_device().and_then(|device| {
+    let RankTable { ranks, text } = RankTable::parse(text)?;
+    let server_device = refresh_device().and_then(|device| {
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
             Some(&(_, listed)) if listed != physical => Err(invalid(format!(
                 "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
                  physical device {physical} (logical device {device})"
             ))),
-            Some(&(server, _)) => Card { server, device }.check_no_table(),
-            None => Ok(Card::local(device)),
+            Some(&(server, _)) => ServerDevice { server, device }.check_no_table(),
+            None => Ok(ServerDevice::local(device)),
         }
     });
     // Communicators of different names can form from one table at the same time.
-    let label =
-        config::identity(config, "hccl_world_group".into(), 0).map(|identity| identity.name);
+    let label = config::options(config, "hccl_world_group".into(), 0).map(|options| options.name);
     let label = label.unwrap_or_else(|_| "hccl_world_group".into());
     let name = format!(
         "{} {label} {text}",
         variable("HCCL_RS_JOB").unwrap_or_default()
     );
     // HCCL takes it without waiting for the other ranks.
-    let context = Taken::new(&label);
-    let comm = join(&name, None, rank, ranks.len() as u32, card, config, label)?;
+    let context = DispatcherContext::new(&label);
+    let comm = join(
+        &name,
+        None,
+        rank,
+        ranks.len() as u32,
+        server_device,
+        config,
+        label,
+    )?;
     let servers = ranks.iter().map(|&(server, _)| server).collect();
-    handle.put(claims::claim_table(register(
+    handle.put(uniqueness::claim_table(register(
         comm,
         Topology { servers },
         context,
@@ -191,20 +197,21 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
             "the devices are {devices:?}; name at least one, and each once"
         )));
     }
-    (0..size).try_for_each(faults::strike_init)?;
+    (0..size).try_for_each(faults::inject_at_init)?;
     let name = format!("group_{:016x}", os::random().map_err(runtime)?);
     let inherited = faults::current();
     let comms = thread::scope(|scope| {
         let start = |(rank, &device)| {
-            let (name, inherited) = (&name, inherited.clone());
+            let name = &name;
+            let inherited = inherited.clone();
             scope.spawn(move || {
-                faults::adopt(inherited);
+                faults::set_for_thread(inherited);
                 join(
                     name,
                     None,
                     rank,
                     size,
-                    Ok(Card::local(device)),
+                    Ok(ServerDevice::local(device)),
                     ptr::null(),
                     name.clone(),
                 )
@@ -218,7 +225,11 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
         joined.collect::<Result<Vec<_>>>()
     })?;
     for (index, comm) in comms.into_iter().enumerate() {
-        let handle = register(comm, Topology::one_server(size), Taken::new(&name))?;
+        let handle = register(
+            comm,
+            Topology::one_server(size),
+            DispatcherContext::new(&name),
+        )?;
         // SAFETY: the array has room for `size` handles.
         unsafe { handles.as_ptr().add(index).write(handle) };
     }
@@ -237,8 +248,10 @@ fn split(
     if members.is_null() && id == u64::from(u32::MAX) {
         return Ok(());
     }
-    let (parent, device) = (Communicator::get(*parent.get())?, refresh_device()?);
-    let (own, whole) = (parent.comm.rank, parent.comm.size);
+    let parent = Communicator::get(*parent.get())?;
+    let device = refresh_device()?;
+    let own = parent.comm.rank;
+    let whole = parent.comm.size;
     if members.is_null() || config.is_null() {
         return Err(null(if config.is_null() {
             "config"
@@ -272,24 +285,24 @@ fn split(
             "rank {own} is not at index {rank} of {members:?}"
         )));
     }
-    faults::strike_ranked(own)?;
-    let identity = config::identity(
+    faults::inject_for_rank(own)?;
+    let options = config::options(
         config,
-        format!("{}_sub_{id}", parent.comm.identity.name),
+        format!("{}_sub_{id}", parent.comm.options.name),
         device,
     )?;
     if settings().chip == Chip::A950 {
         config::overwrite_as_950(config);
     }
     let server = parent.topology.servers[own as usize];
-    let identity = Card { server, device }.check_name(identity)?;
+    let options = ServerDevice { server, device }.check_name(options)?;
     let servers = members
         .iter()
         .map(|&member| parent.topology.servers[member as usize])
         .collect();
-    let context = Taken::new(&identity.name);
+    let context = DispatcherContext::new(&options.name);
     handle.put(register(
-        parent.comm.split(id, members, rank, identity)?,
+        parent.comm.split(id, members, rank, options)?,
         Topology { servers },
         context,
     )?)
@@ -305,7 +318,7 @@ fn destroy(handle: HcclComm) -> Result {
     }
     let communicator = Communicator::get(handle)?;
     refresh_device()?;
-    claims::release(handle);
+    uniqueness::release(handle);
     COMMUNICATORS.remove(handle);
     communicator.comm.leave();
     dispatchers::release(handle)

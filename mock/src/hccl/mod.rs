@@ -1,6 +1,5 @@
 //! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
 
-mod claims;
 mod collectives;
 pub(crate) mod config;
 pub(crate) mod dispatchers;
@@ -10,6 +9,7 @@ mod queries;
 mod suspend;
 pub(crate) mod table;
 mod transfers;
+mod uniqueness;
 
 use std::{
     cell::Cell,
@@ -129,7 +129,7 @@ impl Communicator {
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
     pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Lent<Stream>> {
         require_resumed(&self.comm.is_suspended, &self.comm)?;
-        let stream = stream_for(handle, self.comm.identity.device, &self.comm)?;
+        let stream = stream_for(handle, self.comm.options.device, &self.comm)?;
         if *self.comm.context.get_or_init(|| stream.context) != stream.context {
             let message = format!(
                 "{} has streams of its own in another context than {stream}; make all its calls \
@@ -144,7 +144,8 @@ impl Communicator {
     /// Checks a call's count, type, operation and root or peer.
     #[inline]
     fn check(&self, call: &Call) -> Result {
-        let (size, Settings { chip, soc, .. }) = (self.comm.size, settings());
+        let size = self.comm.size;
+        let Settings { chip, soc, .. } = settings();
         if call.count > MAX_COUNT {
             return Err(invalid(format!(
                 "the count is {}, above the limit of {MAX_COUNT}",
@@ -195,7 +196,7 @@ impl Communicator {
                 "{name} is {address:p}, which is not aligned to its elements"
             )));
         }
-        let span = Span::on_device(address, bytes, self.comm.identity.device);
+        let span = Span::on_device(address, bytes, self.comm.options.device);
         span.map_err(|fail| fail.about(name).into_hccl(HcclResult::HCCL_E_PARA))
     }
 

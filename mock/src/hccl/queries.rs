@@ -33,12 +33,10 @@ fn name(comm: HcclComm, name: Out<c_char>) -> Result {
 }
 
 fn find(name: In<c_char>, handle: Out<HcclComm>) -> Result {
-    let (name, device) = (
-        name.text(),
-        Context::current().map_err(super::runtime)?.device,
-    );
+    let name = name.text();
+    let device = Context::current().map_err(super::runtime)?.device;
     let found = COMMUNICATORS
-        .filter(|found| found.comm.identity.name == name && found.comm.identity.device == device);
+        .filter(|found| found.comm.options.name == name && found.comm.options.device == device);
     let missing = || {
         Fail::hccl(
             HcclResult::HCCL_E_PARA,

@@ -34,7 +34,7 @@ fn resume(handle: HcclComm) -> Result {
 /// where other tests may be running.
 pub(crate) fn suspend(aborted_device: u32) {
     let is_hit = |device| settings().as_hardware || device == aborted_device;
-    for (_, found) in COMMUNICATORS.filter(|found| is_hit(found.comm.identity.device)) {
+    for (_, found) in COMMUNICATORS.filter(|found| is_hit(found.comm.options.device)) {
         found.comm.is_suspended.store(true, Relaxed);
     }
     for link in Service::links().filter(|link| is_hit(link.device)) {

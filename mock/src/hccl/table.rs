@@ -5,14 +5,14 @@ use serde_json::Value;
 
 use crate::error::{Fail, Result};
 
-pub(crate) struct Table {
+pub(crate) struct RankTable {
     /// By rank, the index of its server and the physical id of its device.
     pub(crate) ranks: Vec<(u32, u32)>,
     /// The table without its spacing.
     pub(crate) text: String,
 }
 
-impl Table {
+impl RankTable {
     pub(crate) fn parse(text: &[u8]) -> Result<Self> {
         let read = || {
             let table: Value =
@@ -94,9 +94,9 @@ fn ranks(table: &Value) -> Result<Vec<(u32, u32)>, String> {
         return Err("the ranks must be 0, 1, 2 and so on, each once".into());
     }
     let mut servers = std::collections::HashMap::new();
-    let place = |(_, server, device): (u32, &Value, u32)| {
+    let location = |(_, server, device): (u32, &Value, u32)| {
         let next = servers.len() as u32;
         (*servers.entry(server.to_string()).or_insert(next), device)
     };
-    Ok(found.into_iter().map(place).collect())
+    Ok(found.into_iter().map(location).collect())
 }

@@ -92,7 +92,8 @@ fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtS
             .filter(|item| (item.call.kind, item.call.root) == (kind, communicator.comm.rank))
             .count()
     };
-    let (sends, receives) = (own(Kind::Send), own(Kind::Recv));
+    let sends = own(Kind::Send);
+    let receives = own(Kind::Recv);
     if sends != receives {
         return Err(invalid(format!(
             "the batch has {sends} sends to its own rank, but {receives} receives from it"

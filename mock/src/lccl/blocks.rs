@@ -2,14 +2,14 @@
 
 use cann_sys::LcalType;
 
-use super::{Communicator, MIB, PARALLEL, flag::*};
+use super::{LcclCommunicator, MIB, PARALLEL, flag::*};
 use crate::{platform::Release, settings::settings};
 
 const KIB: u64 = 1 << 10;
 
 /// The arguments of `GetBlockNum`.
 #[derive(Clone, Copy)]
-pub(super) struct Launch {
+pub(super) struct KernelLaunch {
     pub(super) kind: LcalType,
     pub(super) ranks: u32,
     pub(super) bytes: u64,
@@ -17,14 +17,16 @@ pub(super) struct Launch {
     pub(super) flags: u32,
 }
 
-impl Launch {
+impl KernelLaunch {
     /// The vector cores that the kernel takes.
     #[inline]
     pub(super) fn cores(self) -> u32 {
         // No product below can then overflow, whatever C passes.
-        let (n, s) = (self.ranks.min(1 << 24), self.bytes);
+        let n = self.ranks.min(1 << 24);
+        let s = self.bytes;
         let has = |flag| self.flags & flag != 0;
-        let (a3, even) = (has(A3), n.is_multiple_of(2));
+        let a3 = has(A3);
+        let even = n.is_multiple_of(2);
         let doubled_if = |large: bool| if large { 2 * n } else { n };
         let base = doubled_if(n == 2 || s >= 2 * MIB);
         match self.kind {
@@ -80,14 +82,12 @@ pub(super) fn has_over_40_cores() -> bool {
     models.iter().any(|model| settings().soc.contains(model))
 }
 
-impl Communicator {
+impl LcclCommunicator {
     /// `GetBlockNum`: 0 for a kernel that cannot be launched.
     #[inline]
-    pub(super) fn blocks(&self, launch: Launch) -> u32 {
-        let (cores, limit) = (
-            launch.cores(),
-            if self.has(OVER_40_CORES) { 48 } else { 40 },
-        );
+    pub(super) fn blocks(&self, launch: KernelLaunch) -> u32 {
+        let cores = launch.cores();
+        let limit = if self.has(OVER_40_CORES) { 48 } else { 40 };
         match self.auto_magic {
             _ if cores > limit && settings().release >= Release::V8_5 => 0,
             true if !cores.is_multiple_of(2) => 0,

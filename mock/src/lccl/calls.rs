@@ -8,7 +8,9 @@ use std::{
 
 use cann_sys::{HcclDataType as Type, *};
 
-use super::{Communicator, Joined, PARALLEL, STAGING, blocks::Launch, flag, hazards, invalid};
+use super::{
+    Joined, LcclCommunicator, PARALLEL, STAGING, blocks::KernelLaunch, flag, hazards, invalid,
+};
 use crate::{
     engine::{Action, Call, Collective, Kind, Scaling},
     entry::Bind,
@@ -167,12 +169,13 @@ fn not_launched(fail: Fail) -> Fail {
 
 #[inline]
 pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) -> Result {
-    let communicator = Communicator::get(comm)?;
+    let communicator = LcclCommunicator::get(comm)?;
     let Some(joined) = &communicator.joined else {
         let message = "LcalCommInit does not initialise its communicator; use another init call";
         return Err(Fail::new(LCAL_ERROR_NOT_INITIALIZED, message));
     };
-    let (size, data_type) = (communicator.size(), request.data_type);
+    let size = communicator.size();
+    let data_type = request.data_type;
     if size == 1 && matches!(request.form, Form::Broadcast(_)) {
         return Ok(());
     }
@@ -183,9 +186,10 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
     let width = width.ok_or_else(|| invalid(format!("LCCL has no {}", type_name(data_type))))?;
     // A negative count comes out too large for any buffer, and no product of it overflows.
     let count = (request.count as u64).min(1 << 48);
-    let cores = match size > 1 || request.is_quantized() {
-        true => check_kernel(&communicator, request, count * width as u64)?,
-        false => 0,
+    let cores = if size > 1 || request.is_quantized() {
+        check_kernel(&communicator, request, count * width as u64)?
+    } else {
+        0
     };
     let stream = Stream::current(stream).map_err(not_launched)?;
     let hazard = hazards::find(&communicator, joined, &stream, request, width, cores);
@@ -199,13 +203,13 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
 
 /// The checks of the launch. Gives the kernel's cores.
 #[inline]
-fn check_kernel(communicator: &Communicator, request: &Request, bytes: u64) -> Result<u32> {
+fn check_kernel(communicator: &LcclCommunicator, request: &Request, bytes: u64) -> Result<u32> {
     if let Form::AllReduce { .. } = request.form
         && request.is_quantized() != communicator.has(flag::QUANTIZED)
     {
         communicator.arguments[4].fetch_xor(flag::QUANTIZED, Relaxed);
     }
-    let launch = Launch {
+    let launch = KernelLaunch {
         kind: request.kind(),
         ranks: communicator.size(),
         bytes,
@@ -225,7 +229,8 @@ fn check_kernel(communicator: &Communicator, request: &Request, bytes: u64) -> R
     }
     let is_typed = has_kernel(request.data_type) || matches!(request.form, Form::Broadcast(_));
     if !is_typed || !matches!(settings().chip, Chip::A2 | Chip::A3) {
-        let (soc, name) = (&settings().soc, type_name(request.data_type));
+        let soc = &settings().soc;
+        let name = type_name(request.data_type);
         return Err(Fail::new(
             LCAL_ERROR_MKIRT,
             format!("LCCL has no kernel for {name} on {soc}"),
@@ -237,11 +242,9 @@ fn check_kernel(communicator: &Communicator, request: &Request, bytes: u64) -> R
 /// The operation of a request that has no hazard.
 #[inline]
 fn collective(joined: &Joined, request: &Request, count: u64) -> Result<Collective> {
-    let (rank, size, device) = (
-        joined.comm.rank,
-        joined.comm.size,
-        joined.comm.identity.device,
-    );
+    let rank = joined.comm.rank;
+    let size = joined.comm.size;
+    let device = joined.comm.options.device;
     let call = |kind, count| Call::new(kind, request.data_type, count);
     let part = count / u64::from(size);
     let call = match request.form {
@@ -271,10 +274,8 @@ fn collective(joined: &Joined, request: &Request, count: u64) -> Result<Collecti
         Span::on_device(address, bytes, device).map_err(|fail| fail.about(name))
     };
     let (sent, received) = call.extents(rank, size);
-    let (send, recv) = (
-        span("send", request.send, sent)?,
-        span("recv", request.recv, received)?,
-    );
+    let send = span("send", request.send, sent)?;
+    let recv = span("recv", request.recv, received)?;
     hazards::overlap(&call, rank, &send, &recv)?;
     let collective = Collective::even(call, send, recv);
     Ok(match request.form {

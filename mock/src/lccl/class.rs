@@ -5,8 +5,8 @@ use std::ffi::c_void;
 use cann_sys::*;
 
 use super::{
-    Communicator,
-    blocks::Launch,
+    LcclCommunicator,
+    blocks::KernelLaunch,
     calls::{Form, Request, launch},
 };
 use crate::entry::{Bind, In, Out};
@@ -25,11 +25,11 @@ fn comm(this: &In<c_void>) -> LcalCommPtr {
 
 pub(super) fn install(api: &mut Api) {
     api.LcclConstruct(|this: Out<c_void>, comm| {
-        let field = |communicator: &Communicator, index: usize| {
+        let field = |communicator: &LcclCommunicator, index: usize| {
             communicator.arguments[index].load(std::sync::atomic::Ordering::Relaxed) as i32
         };
         let (rank, size) =
-            Communicator::get(comm).map_or((0, -1), |c| (field(&c, 0), field(&c, 2)));
+            LcclCommunicator::get(comm).map_or((0, -1), |c| (field(&c, 0), field(&c, 2)));
         // SAFETY: `this` has the size and the alignment of the class.
         unsafe {
             this.as_ptr()
@@ -84,7 +84,7 @@ unsafe extern "C" fn block_count(
     local_ranks: i32,
     flags: u32,
 ) -> u32 {
-    let launch = Launch {
+    let launch = KernelLaunch {
         kind,
         ranks,
         bytes: bytes.max(0) as u64,
@@ -93,5 +93,5 @@ unsafe extern "C" fn block_count(
     };
     // SAFETY: `this` is an object that the constructor has filled.
     let comm = unsafe { (*this.cast::<Object>()).comm };
-    Communicator::get(comm).map_or(0, |communicator| communicator.blocks(launch))
+    LcclCommunicator::get(comm).map_or(0, |communicator| communicator.blocks(launch))
 }

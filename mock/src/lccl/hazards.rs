@@ -3,7 +3,7 @@
 use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclReduceOp};
 
 use super::{
-    Communicator, Joined, PARALLEL, STAGING,
+    Joined, LcclCommunicator, PARALLEL, STAGING,
     calls::{Form, Request},
     flag,
 };
@@ -40,15 +40,16 @@ pub(super) fn report(joined: &Joined, request: &Request, hazard: &Fail) -> Fail 
 /// `width` is that of an element, and `cores` is 0 for a loopback, which launches no kernel.
 #[inline]
 pub(super) fn find(
-    communicator: &Communicator,
+    communicator: &LcclCommunicator,
     joined: &Joined,
     stream: &Stream,
     request: &Request,
     width: usize,
     cores: u32,
 ) -> Result {
-    let (size, count) = (u64::from(joined.comm.size), request.count as u64);
-    if stream.device() != joined.comm.identity.device {
+    let size = u64::from(joined.comm.size);
+    let count = request.count as u64;
+    if stream.device() != joined.comm.options.device {
         return hazard(format!("{stream} is not of the communicator's device"));
     }
     if cores == 0 {
@@ -98,7 +99,7 @@ pub(super) fn find(
     }
 }
 
-fn quantized(communicator: &Communicator, count: u64, op: HcclReduceOp, scales: i64) -> Result {
+fn quantized(communicator: &LcclCommunicator, count: u64, op: HcclReduceOp, scales: i64) -> Result {
     let scales = scales.max(0) as u64;
     if communicator.has(flag::PCIE) {
         hazard("over PCIe, it ignores the quantization and writes i8")
@@ -124,7 +125,8 @@ fn strided(size: u64, count: u64, stride: i32, width: usize, cores: u64) -> Resu
             "a stride of {stride} must divide the count, and be a multiple of the {size} ranks"
         ));
     }
-    let (rows, share) = (count / row, cores / size);
+    let rows = count / row;
+    let share = cores / size;
     if size > 8 {
         hazard(format!("the strided kernel has no room for {size} ranks"))
     } else if row / size * width as u64 > 97_248 {
@@ -150,8 +152,9 @@ pub(super) fn overlap(call: &Call, rank: u32, send: &Span, recv: &Span) -> Resul
         Kind::AllGather => send.address == recv.address + rank as usize * send.bytes,
         _ => false,
     };
-    match apart || in_place {
-        true => Ok(()),
-        false => hazard("send and recv overlap, so its cores race"),
+    if apart || in_place {
+        Ok(())
+    } else {
+        hazard("send and recv overlap, so its cores race")
     }
 }

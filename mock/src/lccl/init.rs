@@ -15,10 +15,10 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use super::{COMMUNICATORS, Communicator, Joined, MIB, blocks, flag, internal, invalid, is_on};
+use super::{COMMUNICATORS, Joined, LcclCommunicator, MIB, blocks, flag, internal, invalid, is_on};
 use crate::{
     context::{self, Context},
-    engine::{Comm, Identity, Meeting},
+    engine::{Comm, CommOptions, Rendezvous},
     entry::{Arg, Bind, In, Out},
     error::{Fail, Result},
     faults,
@@ -32,7 +32,7 @@ const DEFAULT_MB: i32 = 200;
 const FLAGS_MB: u64 = 4;
 const ARGUMENT_BYTES: usize = size_of::<[u32; 5]>();
 
-type Handle = *mut LcalCommPtr;
+type CommOut = *mut LcalCommPtr;
 
 pub(super) fn install(api: &mut Api) {
     api.LcalCommInitRankLocal(|size, rank, comm| process(0, DEFAULT_MB, size, rank, comm, false));
@@ -40,7 +40,7 @@ pub(super) fn install(api: &mut Api) {
         process(domain, DEFAULT_MB, size, rank, comm, false)
     });
     api.LcalCommInitRankWithCustDomainSize(process);
-    api.LcalCommInitThread(|rank, size, uid: *const c_char, comm: Handle| {
+    api.LcalCommInitThread(|rank, size, uid: *const c_char, comm: CommOut| {
         let (uid, comm): (In<c_char>, Out<_>) = (given(uid)?, given(comm)?);
         comm.put(thread(rank, size, &uid.text(), current_device())?)
     });
@@ -48,7 +48,7 @@ pub(super) fn install(api: &mut Api) {
     api.LcclCommDestroy(destroy);
     api.LcalGetCommArgsHost(|comm, arguments: Out<*mut c_void>| {
         arguments.put(
-            Communicator::get(comm)?
+            LcclCommunicator::get(comm)?
                 .arguments
                 .as_ptr()
                 .cast_mut()
@@ -56,17 +56,17 @@ pub(super) fn install(api: &mut Api) {
         )
     });
     api.LcalGetCommArgsDev(|comm, arguments: Out<*mut c_void>| {
-        let joined = Communicator::get(comm)?
+        let joined = LcclCommunicator::get(comm)?
             .joined
             .as_ref()
             .map(|joined| joined.memory[1]);
         arguments.put(ptr::with_exposed_provenance_mut(joined.unwrap_or(0)))
     });
     // The mock keeps no log.
-    api.LcalPrintDFX2Log(|comm| Communicator::get(comm).map(drop));
+    api.LcalPrintDFX2Log(|comm| LcclCommunicator::get(comm).map(drop));
 
     // LCCL's three broken calls.
-    api.LcalCommInit(|_: i32, _: i32, comm: Handle| {
+    api.LcalCommInit(|_: i32, _: i32, comm: CommOut| {
         let comm: Out<_> = given(comm)?;
         comm.put(register(None, [0, u32::MAX, 0, u32::MAX, 0], false)?)
     });
@@ -91,13 +91,13 @@ fn current_device() -> Result<u32> {
 }
 
 /// Where and how a rank joins.
-struct Start {
+struct JoinRequest {
     /// Tells the group from all others on the host.
     key: String,
     name: String,
     megabytes: i32,
     auto_magic: bool,
-    patience: Duration,
+    timeout: Duration,
 }
 
 fn process(
@@ -105,7 +105,7 @@ fn process(
     megabytes: i32,
     size: i32,
     rank: i32,
-    comm: Handle,
+    comm: CommOut,
     auto_magic: bool,
 ) -> Result {
     let comm: Out<_> = given(comm)?;
@@ -124,12 +124,12 @@ fn process(
             "LCAL_COMM_ID names {ip}, but LCCL takes only 127.0.0.1"
         )));
     }
-    let start = Start {
+    let start = JoinRequest {
         key: format!("port {}", base.wrapping_add(domain as u16)),
         name: format!("lccl_domain_{domain}"),
         megabytes,
         auto_magic,
-        patience: Duration::from_secs(1800),
+        timeout: Duration::from_secs(1800),
     };
     comm.put(join(&start, rank, size, current_device())?)
 }
@@ -141,23 +141,24 @@ fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCo
             "there is no rank {rank} in a group of {size}"
         )));
     }
-    let device = match USED.lock().insert((uid.into(), rank)) {
-        true => device,
-        false => Err(internal(format!(
+    let device = if USED.lock().insert((uid.into(), rank)) {
+        device
+    } else {
+        Err(internal(format!(
             "the uid {uid:?} was used before, and LCCL would find that group's stale entries"
-        ))),
+        )))
     };
-    let start = Start {
+    let start = JoinRequest {
         key: format!("process {} {uid}", process::id()),
         name: format!("lccl_{uid}"),
         megabytes: DEFAULT_MB,
         auto_magic: false,
-        patience: Duration::from_secs(600),
+        timeout: Duration::from_secs(600),
     };
     join(&start, rank, size, device)
 }
 
-fn all(size: u32, devices: *mut i32, comms: Handle) -> Result {
+fn all(size: u32, devices: *mut i32, comms: CommOut) -> Result {
     static GROUPS: AtomicU32 = AtomicU32::new(0);
     let (devices, comms): (In<i32>, Out<LcalCommPtr>) = (given(devices)?, given(comms)?);
     if size > MAX_RANKS as u32 {
@@ -168,12 +169,10 @@ fn all(size: u32, devices: *mut i32, comms: Handle) -> Result {
         let comms = slice::from_raw_parts_mut(comms.as_ptr(), size as usize);
         (devices.array(size as usize), comms)
     };
-    let (uid, inherited) = (
-        format!("uid{}", GROUPS.fetch_add(1, Relaxed) + 1),
-        faults::current(),
-    );
+    let uid = format!("uid{}", GROUPS.fetch_add(1, Relaxed) + 1);
+    let inherited = faults::current();
     let be_rank = |rank, id| {
-        faults::adopt(inherited.clone());
+        faults::set_for_thread(inherited.clone());
         thread(rank, size as i32, &uid, context::device(id)).map(LcalCommPtr::addr)
     };
     let made: Vec<_> = thread::scope(|scope| {
@@ -188,14 +187,16 @@ fn all(size: u32, devices: *mut i32, comms: Handle) -> Result {
     Ok(())
 }
 
-fn join(start: &Start, rank: i32, size: i32, device: Result<u32>) -> Result<LcalCommPtr> {
+fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Result<LcalCommPtr> {
     static FIRST_AUTO_MAGIC: OnceLock<bool> = OnceLock::new();
     if !(0..size).contains(&rank) || size > MAX_RANKS {
         return Err(invalid(format!(
             "there is no rank {rank} in a group of {size}, or that is above {MAX_RANKS}"
         )));
     }
-    let (rank, size, settings) = (rank as u32, size as u32, settings());
+    let rank = rank as u32;
+    let size = size as u32;
+    let settings = settings();
     let pcie = size > 1 && faults::links_are_pcie();
     let flags = [
         (flag::ASCEND_910B2C, settings.soc == "Ascend910B2C"),
@@ -207,14 +208,14 @@ fn join(start: &Start, rank: i32, size: i32, device: Result<u32>) -> Result<Lcal
     let flags = flags.iter().map(|&(flag, on)| flag * u32::from(on)).sum();
     let arguments = [rank, rank, size, size, flags];
     let mut memory = [0; 2];
-    let identity = device.and_then(|device| {
+    let options = device.and_then(|device| {
         if pcie && size > 2 {
             return Err(internal(format!(
                 "{size} ranks are linked by PCIe, which allows 2"
             )));
         }
         allocate(device, start.megabytes, arguments, &mut memory)?;
-        Ok(Identity {
+        Ok(CommOptions {
             name: start.name.clone(),
             device,
             timeout: settings.timeout,
@@ -222,12 +223,12 @@ fn join(start: &Start, rank: i32, size: i32, device: Result<u32>) -> Result<Lcal
             on_ai_cpu: false,
         })
     });
-    let meeting = Meeting {
+    let rendezvous = Rendezvous {
         name: &format!("lccl {}", start.key),
         root: None,
-        timeout: settings.timeout.unwrap_or(start.patience),
+        timeout: settings.timeout.unwrap_or(start.timeout),
     };
-    let comm = Comm::join(&meeting, rank, size, identity).map_err(|fail| {
+    let comm = Comm::join(&rendezvous, rank, size, options).map_err(|fail| {
         free(memory);
         let code = match fail.code() {
             code @ ..0 => code,
@@ -254,9 +255,11 @@ fn allocate(device: u32, megabytes: i32, arguments: [u32; 5], memory: &mut [usiz
         .map_err(|_| Fail::new(code, format!("a buffer of {megabytes} MiB overflows")))?;
     let heap = heap()?;
     for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENT_BYTES]) {
-        let allocated = faults::strike_allocation(device, heap.used(device) + bytes)
-            .and_then(|()| heap.set_aside(device, bytes));
-        *address = (allocated.map_err(|fail| Fail::new(code, fail.message()))?).expose_provenance();
+        let allocated = faults::inject_at_allocation(device, heap.used(device) + bytes)
+            .and_then(|()| heap.reserve_unfilled(device, bytes));
+        *address = allocated
+            .map_err(|fail| Fail::new(code, fail.message()))?
+            .expose_provenance();
     }
     let copy = Span::on_device(
         ptr::with_exposed_provenance(memory[1]),
@@ -276,19 +279,21 @@ fn free(memory: [usize; 2]) {
 }
 
 fn register(joined: Option<Joined>, arguments: [u32; 5], auto_magic: bool) -> Result<LcalCommPtr> {
-    let communicator = Communicator {
+    let communicator = LcclCommunicator {
         joined,
         arguments: arguments.map(AtomicU32::new),
         auto_magic,
     };
-    (COMMUNICATORS.insert(Arc::new(communicator))).ok_or_else(|| internal("too many communicators"))
+    COMMUNICATORS
+        .insert(Arc::new(communicator))
+        .ok_or_else(|| internal("too many communicators"))
 }
 
 fn destroy(handle: LcalCommPtr) -> Result {
     if handle.is_null() {
         return Err(Fail::new(LCAL_ERROR_NOT_INITIALIZED, "comm is null"));
     }
-    let communicator = Communicator::get(handle)?;
+    let communicator = LcclCommunicator::get(handle)?;
     if COMMUNICATORS.remove(handle).is_some()
         && let Some(joined) = &communicator.joined
     {

@@ -42,10 +42,10 @@ pub(crate) fn install(api: &mut Api) {
     init::install(api);
 }
 
-static COMMUNICATORS: Handles<Communicator> = Handles::new(30);
+static COMMUNICATORS: Handles<LcclCommunicator> = Handles::new(30);
 
 /// What an `LcalCommPtr` stands for.
-struct Communicator {
+struct LcclCommunicator {
     /// `None` if `LcalCommInit` made it.
     joined: Option<Joined>,
     /// The start of `CommArgs`: rank, local rank, size, local size and flags.
@@ -63,7 +63,7 @@ struct Joined {
     has_wrong_kernels: bool,
 }
 
-impl Communicator {
+impl LcclCommunicator {
     #[inline]
     fn get(handle: LcalCommPtr) -> Result<Arc<Self>> {
         let unknown = || {

@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use super::window::{SEGMENTS, segment};
+use super::view::{SEGMENTS, segment};
 
 /// Best fit, with neighbours merged within a segment.
 pub(super) struct FreeList {
@@ -36,7 +36,7 @@ impl FreeList {
     }
 
     /// Returns the free range that `range` has become part of.
-    pub(super) fn give(&mut self, mut range: Range<u64>) -> Range<u64> {
+    pub(super) fn release(&mut self, mut range: Range<u64>) -> Range<u64> {
         // Segments meet at the powers of two.
         if !range.start.is_power_of_two()
             && let Some((&start, &end)) = self.ends.range(..range.start).next_back()
@@ -90,7 +90,7 @@ mod tests {
         assert!(taken.is_sorted_by(|a, b| a.end <= b.start));
         taken.sort_by_key(|range| range.start % 1021);
         for range in taken {
-            list.give(range);
+            list.release(range);
         }
         assert_eq!(list.ends, FreeList::new().ends);
     }

@@ -13,25 +13,25 @@ use parking_lot::RwLock;
 
 use super::{
     free_list::FreeList,
-    window::{OFFSET_BITS, Window},
+    view::{HeapView, OFFSET_BITS},
 };
 use crate::{
     error::{Fail, Result},
-    os::{self, HUGE_PAGE, Offer, ProcessId},
+    os::{self, FileServer, HUGE_PAGE, ProcessId},
     settings::{MAX_DEVICES, settings},
 };
 
 /// Set in every device address. It lies above what Linux maps, and below aarch64's ignored byte.
 const DEVICE_BIT: usize = 1 << 53;
 /// As f16, bf16, f32 and f64, bytes of this value are a NaN or very large.
-const FRESH: u8 = 0x7f;
+const FILL_BYTE: u8 = 0x7f;
 /// Of a larger allocation only the ends are filled, so that one that is barely used stays sparse.
 const FILL_WHOLE: usize = 256 << 20;
 const MADV_COLLAPSE: i32 = 25;
 
 /// Where an allocation is, as its user sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum MemoryLocation {
     /// On the device with this logical id.
     Device(u32),
     /// Pinned host memory.
@@ -44,26 +44,26 @@ pub(crate) struct Allocation {
     pub(crate) id: u64,
     pub(crate) offset: u64,
     pub(crate) bytes: usize,
-    pub(crate) place: Place,
+    pub(crate) location: MemoryLocation,
     reserved: usize,
 }
 
 pub(crate) struct Heap {
     pub(crate) process: ProcessId,
-    pub(super) window: Window,
+    pub(super) view: HeapView,
     /// The device address of offset 0. It differs between processes, as on hardware it may.
     base: usize,
     /// Rises with each free, so that a look-up stays good while this is unchanged.
     pub(super) frees: AtomicU64,
-    book: RwLock<Book>,
-    offer: OnceCell<Option<Offer>>,
+    table: RwLock<AllocationTable>,
+    file_server: OnceCell<Option<FileServer>>,
 }
 
-struct Book {
+struct AllocationTable {
     free: FreeList,
     live: BTreeMap<u64, Allocation>,
     /// By offset, how many pins an allocation has, and the allocation if it has been freed.
-    pinned: BTreeMap<u64, (usize, Option<Allocation>)>,
+    guarded: BTreeMap<u64, (usize, Option<Allocation>)>,
     used: Vec<usize>,
     last_id: u64,
 }
@@ -76,17 +76,17 @@ pub(crate) fn heap() -> Result<&'static Heap> {
         let process = ProcessId::own()?;
         Ok(Heap {
             process,
-            window: Window::new(os::memory_file("hccl-mock-heap", 1 << OFFSET_BITS)?),
+            view: HeapView::new(os::memory_file("hccl-mock-heap", 1 << OFFSET_BITS)?),
             base: DEVICE_BIT | ((process.0 >> 54) as usize) << OFFSET_BITS,
             frees: AtomicU64::new(0),
-            book: RwLock::new(Book {
+            table: RwLock::new(AllocationTable {
                 free: FreeList::new(),
                 live: BTreeMap::new(),
-                pinned: BTreeMap::new(),
+                guarded: BTreeMap::new(),
                 used: vec![0; MAX_DEVICES as usize],
                 last_id: 0,
             }),
-            offer: OnceCell::new(),
+            file_server: OnceCell::new(),
         })
     })
 }
@@ -100,20 +100,20 @@ pub(super) fn is_device_address(address: usize) -> bool {
 impl Heap {
     /// Lets other processes of this user map the heap, from now on.
     pub(crate) fn share(&self) -> Result {
-        let offer = || Offer::new(&self.process.name("heap"), self.window.file.clone());
-        self.offer.get_or_try_init(offer).map(drop)
+        let file_server = || FileServer::new(&self.process.name("heap"), self.view.file.clone());
+        self.file_server.get_or_try_init(file_server).map(drop)
     }
 
     /// The bytes in use on a device.
     pub(crate) fn used(&self, device: u32) -> usize {
-        self.book.read().used[device as usize]
+        self.table.read().used[device as usize]
     }
 
     /// Returns the address that the user sees.
-    pub(crate) fn allocate(&self, place: Place, bytes: usize) -> Result<*mut c_void> {
-        let allocation = self.reserve(place, bytes)?;
+    pub(crate) fn allocate(&self, location: MemoryLocation, bytes: usize) -> Result<*mut c_void> {
+        let allocation = self.reserve(location, bytes)?;
         let host = self
-            .window
+            .view
             .at(allocation.offset, allocation.reserved)
             .map_err(|fail| {
                 self.release(allocation.offset);
@@ -121,24 +121,27 @@ impl Heap {
             })?;
         // SAFETY: the range is mapped, and nobody else has its address yet.
         unsafe { prepare(host, bytes) };
-        Ok(match place {
-            Place::Device(_) => ptr::without_provenance_mut(self.base + allocation.offset as usize),
-            Place::Host => host.cast(),
+        Ok(match location {
+            MemoryLocation::Device(_) => {
+                ptr::without_provenance_mut(self.base + allocation.offset as usize)
+            }
+            MemoryLocation::Host => host.cast(),
         })
     }
 
     /// Takes device memory that the mock only accounts for, and so never fills.
-    pub(crate) fn set_aside(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
-        let offset = self.reserve(Place::Device(device), bytes)?.offset;
+    pub(crate) fn reserve_unfilled(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
+        let offset = self.reserve(MemoryLocation::Device(device), bytes)?.offset;
         Ok(ptr::without_provenance_mut(self.base + offset as usize))
     }
 
-    fn reserve(&self, place: Place, bytes: usize) -> Result<Allocation> {
-        super::pin::drop_unneeded();
-        let (chip, mut book) = (settings().chip, self.book.write());
-        let free = match place {
-            Place::Device(device) => chip.memory() - book.used[device as usize],
-            Place::Host => chip.memory(),
+    fn reserve(&self, location: MemoryLocation, bytes: usize) -> Result<Allocation> {
+        super::reuse_guard::drop_unneeded();
+        let chip = settings().chip;
+        let mut table = self.table.write();
+        let free = match location {
+            MemoryLocation::Device(device) => chip.memory() - table.used[device as usize],
+            MemoryLocation::Host => chip.memory(),
         };
         let exhausted = || {
             let message =
@@ -151,21 +154,21 @@ impl Heap {
             .ok_or_else(exhausted)?;
         let reserved = padded.next_multiple_of(64);
         let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 64 };
-        let offset = book
+        let offset = table
             .free
             .take(reserved as u64, align as u64)
             .ok_or_else(exhausted)?;
-        book.last_id += 1;
+        table.last_id += 1;
         let allocation = Allocation {
-            id: book.last_id,
+            id: table.last_id,
             offset,
             bytes,
-            place,
+            location,
             reserved,
         };
-        book.live.insert(offset, allocation);
-        if let Place::Device(device) = place {
-            book.used[device as usize] += reserved;
+        table.live.insert(offset, allocation);
+        if let MemoryLocation::Device(device) = location {
+            table.used[device as usize] += reserved;
         }
         Ok(allocation)
     }
@@ -174,7 +177,7 @@ impl Heap {
     pub(crate) fn free(&self, address: *mut c_void, pinned: bool) -> Result {
         let freed = self.locate(address.addr()).filter(|(offset, allocation)| {
             *offset == allocation.offset
-                && (allocation.place == Place::Host) == pinned
+                && (allocation.location == MemoryLocation::Host) == pinned
                 && self.release(*offset)
         });
         freed.map(drop).ok_or_else(|| {
@@ -190,71 +193,73 @@ impl Heap {
     }
 
     fn release(&self, offset: u64) -> bool {
-        let mut book = self.book.write();
-        let Some(allocation) = book.live.remove(&offset) else {
+        let mut table = self.table.write();
+        let Some(allocation) = table.live.remove(&offset) else {
             return false;
         };
         self.frees.fetch_add(1, Ordering::Release);
-        if let Place::Device(device) = allocation.place {
-            book.used[device as usize] -= allocation.reserved;
+        if let MemoryLocation::Device(device) = allocation.location {
+            table.used[device as usize] -= allocation.reserved;
         }
-        match book.pinned.get_mut(&offset) {
+        match table.guarded.get_mut(&offset) {
             Some((_, freed)) => *freed = Some(allocation),
-            None => self.recycle(&mut book, allocation),
+            None => self.recycle(&mut table, allocation),
         }
         true
     }
 
     /// Pins the allocation `id`, which holds `offset`, and gives its start. `None` if it was freed.
-    pub(super) fn pin(&self, offset: u64, id: u64) -> Option<u64> {
-        let mut book = self.book.write();
-        let (&start, allocation) = book.live.range(..=offset).next_back()?;
+    pub(super) fn reuse_guard(&self, offset: u64, id: u64) -> Option<u64> {
+        let mut table = self.table.write();
+        let (&start, allocation) = table.live.range(..=offset).next_back()?;
         if allocation.id != id {
             return None;
         }
-        book.pinned.entry(start).or_default().0 += 1;
+        table.guarded.entry(start).or_default().0 += 1;
         Some(start)
     }
 
-    pub(super) fn unpin(&self, start: u64) {
-        let mut book = self.book.write();
-        let Entry::Occupied(mut pins) = book.pinned.entry(start) else {
+    pub(super) fn remove_guard(&self, start: u64) {
+        let mut table = self.table.write();
+        let Entry::Occupied(mut guards) = table.guarded.entry(start) else {
             return;
         };
-        pins.get_mut().0 -= 1;
-        if pins.get().0 == 0
-            && let (_, Some(freed)) = pins.remove()
+        guards.get_mut().0 -= 1;
+        if guards.get().0 == 0
+            && let (_, Some(freed)) = guards.remove()
         {
-            self.recycle(&mut book, freed);
+            self.recycle(&mut table, freed);
         }
     }
 
     /// Makes a freed allocation's memory available again.
-    fn recycle(&self, book: &mut Book, allocation: Allocation) {
+    fn recycle(&self, table: &mut AllocationTable, allocation: Allocation) {
         let offset = allocation.offset;
-        let (end, page) = (offset + allocation.reserved as u64, HUGE_PAGE as u64);
-        let free = book.free.give(offset..end);
+        let end = offset + allocation.reserved as u64;
+        let page = HUGE_PAGE as u64;
+        let free = table.free.release(offset..end);
         // Only the huge pages that this has emptied go back. Small buffers come and go too often.
         let first = free.start.next_multiple_of(page).max(offset / page * page);
         let last = (free.end / page * page).min(end.next_multiple_of(page));
         if first < last && allocation.bytes >= HUGE_PAGE / 8 {
-            os::discard(&self.window.file, first, last - first);
+            os::discard(&self.view.file, first, last - first);
         }
     }
 
     /// The offset of a device address or of a pinned host address, and the allocation around it.
     pub(crate) fn locate(&self, address: usize) -> Option<(u64, Allocation)> {
         let on_device = is_device_address(address);
-        let offset = match on_device {
-            true => address.checked_sub(self.base)? as u64,
-            false => self.window.offset_of(address)?,
+        let offset = if on_device {
+            address.checked_sub(self.base)? as u64
+        } else {
+            self.view.offset_of(address)?
         };
-        let allocation = self.around(offset)?;
-        (on_device == (allocation.place != Place::Host)).then_some((offset, allocation))
+        let allocation = self.allocation_at(offset)?;
+        (on_device == (allocation.location != MemoryLocation::Host)).then_some((offset, allocation))
     }
 
-    pub(super) fn around(&self, offset: u64) -> Option<Allocation> {
-        let allocation = *self.book.read().live.range(..=offset).next_back()?.1;
+    pub(super) fn allocation_at(&self, offset: u64) -> Option<Allocation> {
+        let allocation = *self.table.read().live.range(..=offset).next_back()?.1;
         (offset - allocation.offset < allocation.bytes as u64).then_some(allocation)
     }
 }
@@ -267,17 +272,19 @@ unsafe fn prepare(start: *mut u8, bytes: usize) {
     // SAFETY: every write is within the range, and collapsing keeps the contents.
     unsafe {
         if bytes > FILL_WHOLE {
-            start.write_bytes(FRESH, HUGE_PAGE);
-            start.add(bytes - HUGE_PAGE).write_bytes(FRESH, HUGE_PAGE);
+            start.write_bytes(FILL_BYTE, HUGE_PAGE);
+            start
+                .add(bytes - HUGE_PAGE)
+                .write_bytes(FILL_BYTE, HUGE_PAGE);
             return;
         }
         let huge = bytes / HUGE_PAGE * HUGE_PAGE;
         if huge > 0 {
             (0..huge)
                 .step_by(HUGE_PAGE)
-                .for_each(|page| start.add(page).write_volatile(FRESH));
+                .for_each(|page| start.add(page).write_volatile(FILL_BYTE));
             libc::madvise(start.cast(), huge, MADV_COLLAPSE);
         }
-        start.write_bytes(FRESH, bytes);
+        start.write_bytes(FILL_BYTE, bytes);
     }
 }

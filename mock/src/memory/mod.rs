@@ -7,12 +7,12 @@
 mod free_list;
 mod heap;
 mod peer;
-mod pin;
+mod reuse_guard;
 mod span;
-mod window;
+mod view;
 
-pub(crate) use heap::{Place, heap};
+pub(crate) use heap::{MemoryLocation, heap};
 
 pub(crate) use peer::Peer;
-pub(crate) use pin::{Pin, keep_while};
+pub(crate) use reuse_guard::{ReuseGuard, keep_while};
 pub(crate) use span::{Access, Span};

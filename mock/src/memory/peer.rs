@@ -7,20 +7,20 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{heap, window::Window};
+use super::{heap, view::HeapView};
 use crate::{
     error::Result,
     os::{self, ProcessId, Reply},
 };
 
 /// How long one attempt waits for a process to hand over its heap.
-const PATIENCE: Duration = Duration::from_millis(100);
+const FETCH_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A process, which may be this one. Its heap is mapped on first use, until this is dropped.
 pub(crate) struct Peer {
     pub(crate) process: ProcessId,
-    own: Option<&'static Window>,
-    fetched: OnceLock<Window>,
+    own: Option<&'static HeapView>,
+    fetched: OnceLock<HeapView>,
 }
 
 static PEERS: Mutex<Vec<(ProcessId, Weak<Peer>)>> = Mutex::new(Vec::new());
@@ -28,14 +28,15 @@ static PEERS: Mutex<Vec<(ProcessId, Weak<Peer>)>> = Mutex::new(Vec::new());
 impl Peer {
     /// Another process must have called `Heap::share`, as joining a group does.
     pub(crate) fn of(process: ProcessId) -> Result<Arc<Self>> {
-        let (heap, mut peers) = (heap()?, PEERS.lock());
+        let heap = heap()?;
+        let mut peers = PEERS.lock();
         peers.retain(|(_, peer)| peer.strong_count() > 0);
         let known = peers
             .iter()
             .filter(|(id, _)| *id == process)
             .find_map(|(_, peer)| peer.upgrade());
         Ok(known.unwrap_or_else(|| {
-            let own = (process == heap.process).then_some(&heap.window);
+            let own = (process == heap.process).then_some(&heap.view);
             let peer = Arc::new(Self {
                 process,
                 own,
@@ -50,18 +51,20 @@ impl Peer {
     /// lives. `None` if the peer is dead or does not answer yet.
     #[inline]
     pub(crate) fn at(&self, offset: u64, bytes: usize) -> Result<Option<*mut u8>> {
-        let window = match self.own.or_else(|| self.fetched.get()) {
+        let view = match self.own.or_else(|| self.fetched.get()) {
             None => self.fetch()?,
-            window => window,
+            view => view,
         };
-        window.map(|window| window.at(offset, bytes)).transpose()
+        view.map(|view| view.at(offset, bytes)).transpose()
     }
 
     #[cold]
-    fn fetch(&self) -> Result<Option<&Window>> {
-        Ok(match os::fetch(&self.process.name("heap"), PATIENCE)? {
-            Reply::File(file) => Some(self.fetched.get_or_init(|| Window::new(file))),
-            Reply::Absent | Reply::Silent => None,
-        })
+    fn fetch(&self) -> Result<Option<&HeapView>> {
+        Ok(
+            match os::fetch(&self.process.name("heap"), FETCH_TIMEOUT)? {
+                Reply::File(file) => Some(self.fetched.get_or_init(|| HeapView::new(file))),
+                Reply::Absent | Reply::NoAnswer => None,
+            },
+        )
     }
 }

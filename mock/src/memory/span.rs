@@ -4,7 +4,7 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::atomic::Ordering};
 
 use cann_sys::ACL_ERROR_RT_DEVICE_MEM_ERROR;
 
-use super::heap::{Place, heap, is_device_address};
+use super::heap::{MemoryLocation, heap, is_device_address};
 use crate::error::{Fail, Result};
 
 /// A range within one allocation of this process, or an empty one.
@@ -17,7 +17,7 @@ pub(crate) struct Span {
     /// Where it is in the heap, for [`Peer::at`](super::Peer::at).
     pub(crate) offset: u64,
     pub(crate) bytes: usize,
-    pub(crate) place: Place,
+    pub(crate) location: MemoryLocation,
     /// The id of the allocation, which is never reused.
     pub(crate) allocation: u64,
     /// How many frees the heap had seen when the allocation was last known to be live.
@@ -49,7 +49,7 @@ impl Span {
         host: ptr::dangling_mut::<u128>().cast(),
         offset: 0,
         bytes: 0,
-        place: Place::Host,
+        location: MemoryLocation::Host,
         allocation: 0,
         frees: 0,
     };
@@ -85,7 +85,8 @@ impl Span {
             }
             return Ok(None);
         };
-        let (into, whole) = ((offset - allocation.offset) as usize, allocation.bytes);
+        let into = (offset - allocation.offset) as usize;
+        let whole = allocation.bytes;
         if bytes > whole - into {
             return Err(Fail::invalid(format!(
                 "{bytes} bytes at {address:p} overrun their allocation: they start at byte {into} of {whole}"
@@ -93,10 +94,10 @@ impl Span {
         }
         Ok(Some(Self {
             address: address.addr(),
-            host: heap.window.at(offset, bytes)?,
+            host: heap.view.at(offset, bytes)?,
             offset,
             bytes: whole - into,
-            place: allocation.place,
+            location: allocation.location,
             allocation: allocation.id,
             frees,
         }))
@@ -106,9 +107,9 @@ impl Span {
     #[inline]
     pub(crate) fn on_device(address: *const c_void, bytes: usize, device: u32) -> Result<Self> {
         match Self::find(address, bytes)? {
-            Some(span) if span.place == Place::Device(device) || bytes == 0 => Ok(span),
+            Some(span) if span.location == MemoryLocation::Device(device) || bytes == 0 => Ok(span),
             Some(Self {
-                place: Place::Device(other),
+                location: MemoryLocation::Device(other),
                 ..
             }) => Err(Fail::invalid(format!(
                 "{address:p} is memory of device {other}, not of device {device}"
@@ -126,7 +127,7 @@ impl Span {
         if self.bytes == 0
             || heap.frees.load(Ordering::Acquire) == self.frees
             || heap
-                .around(self.offset)
+                .allocation_at(self.offset)
                 .is_some_and(|found| found.id == self.allocation)
         {
             return Ok(());

@@ -10,12 +10,12 @@ use cann_sys::*;
 use super::{
     Service,
     connection::Connection,
-    grant::{Grant, Writing},
+    grant::{Grant, WriteGuard},
     internal, not_found,
     window::{Window, Windows},
 };
 use crate::{
-    engine::Stores,
+    engine::StoreMode,
     entry::{Bind, In},
     error::{Fail, Result},
     hccl::{self, invalid, runtime},
@@ -43,24 +43,24 @@ pub(super) fn install(api: &mut Api) {
 
 /// One end of a move.
 #[derive(Clone, Copy)]
-struct End {
+struct WindowAddress {
     start: *mut u8,
     grant: Grant,
 }
 
-struct Move {
-    local: End,
-    remote: End,
+struct CopyItem {
+    local: WindowAddress,
+    remote: WindowAddress,
     bytes: usize,
 }
 
 struct Batch {
     is_put: bool,
-    moves: Vec<Move>,
+    items: Vec<CopyItem>,
     /// It keeps the peer's heap mapped.
     connection: Arc<Connection>,
     /// Injected: a failure of the link, and a fault in the local memory.
-    doom: Option<Fail>,
+    injected_failure: Option<Fail>,
     faults_memory: bool,
     /// How long the device waits for the peer.
     timeout: Option<Duration>,
@@ -72,10 +72,10 @@ unsafe impl Send for Batch {}
 unsafe impl Sync for Batch {}
 
 /// Finds addresses in windows. Neighbouring descriptors are mostly in the same one.
-struct Finder<'a>(&'a Windows, Option<Window>);
+struct WindowFinder<'a>(&'a Windows, Option<Window>);
 
-impl Finder<'_> {
-    fn find(&mut self, address: usize, bytes: usize) -> Option<(End, bool)> {
+impl WindowFinder<'_> {
+    fn find(&mut self, address: usize, bytes: usize) -> Option<(WindowAddress, bool)> {
         if !self.1.is_some_and(|last| last.range.holds(address, bytes)) {
             self.1 = self.0.holding(address, bytes);
         }
@@ -85,7 +85,7 @@ impl Finder<'_> {
             grant,
         } = self.1?;
         let start = start.wrapping_add(address - range.address);
-        Some((End { start, grant }, range.is_host))
+        Some((WindowAddress { start, grant }, range.is_host))
     }
 }
 
@@ -119,23 +119,24 @@ fn enqueue(
     })?;
     // SAFETY: the array holds `count` descriptors.
     let descs = unsafe { descs.array(count as usize) };
-    let mut moves = Vec::with_capacity(descs.len());
-    let checked = resolve(&service, &connection, descs, &mut moves);
+    let mut items = Vec::with_capacity(descs.len());
+    let checked = resolve(&service, &connection, descs, &mut items);
     // The host queues each descriptor as it goes, so those before a bad one stay queued.
-    if moves.is_empty() || (checked.is_err() && service.on_ai_cpu) {
+    if items.is_empty() || (checked.is_err() && service.on_ai_cpu) {
         return checked;
     }
     let mut batch = Batch {
         is_put,
-        moves,
+        items,
         connection,
-        doom: None,
+        injected_failure: None,
         faults_memory: false,
         timeout: service.timeout,
     };
     if let Some(faults) = &service.faults {
-        batch.doom = faults.strike_operation(&stream, service.rank, |other| other == peer)?;
-        batch.faults_memory = faults.strikes_memory(service.rank);
+        batch.injected_failure =
+            faults.inject_at_operation(&stream, service.rank, |other| other == peer)?;
+        batch.faults_memory = faults.injects_memory_fault(service.rank);
     }
     stream.submit(Task::Job(Arc::new(batch))).map_err(runtime)?;
     checked
@@ -146,10 +147,12 @@ fn resolve(
     service: &Service,
     connection: &Connection,
     descs: &[HcclOneSideOpDesc],
-    moves: &mut Vec<Move>,
+    items: &mut Vec<CopyItem>,
 ) -> Result {
-    let (state, enabled) = (service.state.lock(), connection.windows.lock());
-    let (mut ours, mut theirs) = (Finder(&state.windows, None), Finder(&enabled, None));
+    let state = service.state.lock();
+    let enabled = connection.windows.lock();
+    let mut ours = WindowFinder(&state.windows, None);
+    let mut theirs = WindowFinder(&enabled, None);
     let reaches_host = connection.is_roce || settings().chip == Chip::A3;
     for (index, desc) in descs.iter().enumerate() {
         let size = size_of_type(desc.dataType);
@@ -178,7 +181,7 @@ fn resolve(
         let local =
             local.filter(|&(end, is_host)| end.grant.is_live() && (reaches_host || !is_host));
         let (local, _) = local.ok_or_else(|| internal(missed(desc.localAddr, "this rank")))?;
-        moves.push(Move {
+        items.push(CopyItem {
             local,
             remote,
             bytes,
@@ -188,28 +191,34 @@ fn resolve(
 }
 
 impl Batch {
-    fn ends(&self, step: &Move) -> (End, End) {
-        match self.is_put {
-            true => (step.local, step.remote),
-            false => (step.remote, step.local),
+    fn ends(&self, step: &CopyItem) -> (WindowAddress, WindowAddress) {
+        if self.is_put {
+            (step.local, step.remote)
+        } else {
+            (step.remote, step.local)
         }
     }
 
     fn transfer(&self) -> Result {
-        if let Some(cause) = self.connection.failure.get().or(self.doom.as_ref()) {
+        if let Some(cause) = self
+            .connection
+            .failure
+            .get()
+            .or(self.injected_failure.as_ref())
+        {
             return Err(cause.clone());
         }
         if self.faults_memory {
-            self.moves[0]
+            self.items[0]
                 .local
                 .grant
                 .set_faulted(self.connection.is_roce);
             return Err(memory_fault("this rank's"));
         }
         self.require_peer()?;
-        let stores = match self.moves.iter().map(|step| step.bytes).sum() {
-            ..STREAMED_BYTES => Stores::Cached,
-            _ => Stores::Streaming,
+        let stores = match self.items.iter().map(|step| step.bytes).sum() {
+            ..STREAMED_BYTES => StoreMode::Cached,
+            _ => StoreMode::Streaming,
         };
         self.write_each(|step| {
             require_grant(step.local.grant, "this rank's")?;
@@ -223,12 +232,13 @@ impl Batch {
     }
 
     fn require_peer(&self) -> Result {
-        match self.connection.duct.is_open() {
-            true => Ok(()),
-            false => Err(Fail::new(
+        if self.connection.pipe.is_open() {
+            Ok(())
+        } else {
+            Err(Fail::new(
                 ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
                 "the peer died, or the communicator was destroyed at either end",
-            )),
+            ))
         }
     }
 
@@ -245,12 +255,12 @@ impl Batch {
     }
 
     /// Runs `write` for each move, while the owner of its destination knows of the write.
-    fn write_each(&self, write: impl Fn(&Move) -> Result) -> Result {
+    fn write_each(&self, write: impl Fn(&CopyItem) -> Result) -> Result {
         let process = heap()?.process;
-        let destination = |step: &Move| self.ends(step).1.grant;
-        for steps in self.moves.chunk_by(|a, b| destination(a) == destination(b)) {
+        let destination = |step: &CopyItem| self.ends(step).1.grant;
+        for steps in self.items.chunk_by(|a, b| destination(a) == destination(b)) {
             let grant = destination(&steps[0]);
-            let _writing: Writing<'_> = grant.begin_write(process);
+            let _writing: WriteGuard<'_> = grant.begin_write(process);
             steps.iter().try_for_each(&write)?;
         }
         Ok(())
@@ -258,7 +268,7 @@ impl Batch {
 }
 
 fn require_grant(grant: Grant, whose: &str) -> Result {
-    match grant.is_sound() {
+    match grant.is_usable() {
         true => Ok(()),
         false if grant.is_live() => Err(memory_fault(whose)),
         false => Err(Fail::new(
@@ -283,7 +293,8 @@ impl Job for Batch {
         } else {
             ("get", "from")
         };
-        let (count, peer) = (self.moves.len(), self.connection.peer);
+        let count = self.items.len();
+        let peer = self.connection.peer;
         format!("a {verb} of {count} ranges {way} rank {peer}")
     }
 
@@ -308,9 +319,9 @@ impl Job for Batch {
         self.poison();
     }
 
-    fn unnoticed(&self, cause: &Fail) -> Option<Task> {
+    fn hang_on_hardware(&self, cause: &Fail) -> Option<Task> {
         let is_absent_peer =
-            cause.code() == ACL_ERROR_RT_SUSPECT_REMOTE_ERROR && self.doom.is_none();
+            cause.code() == ACL_ERROR_RT_SUSPECT_REMOTE_ERROR && self.injected_failure.is_none();
         let end = self.timeout.map(|timeout| Instant::now() + timeout);
         is_absent_peer.then(|| Task::Hang(end, settings().chip.peer_timeout_code()))
     }

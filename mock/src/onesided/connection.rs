@@ -11,16 +11,16 @@ use parking_lot::Mutex;
 
 use super::{
     Service,
-    grant::{Grant, Words},
+    grant::{Grant, GrantWords},
     internal,
     window::{Descriptor, Window, Windows},
 };
 use crate::{
     error::{Fail, Result},
     hccl::runtime,
-    health::missed_at,
+    health::hide_peer_failure,
     memory::{Peer, heap},
-    os::{Duct, ProcessId},
+    os::{Pipe, ProcessId},
 };
 
 /// The two-sided calls. Both ends must be in the same one.
@@ -39,10 +39,10 @@ pub(super) struct Connection {
     /// The peer's memory that is enabled.
     pub(super) windows: Mutex<Windows>,
     /// On HCCS, whether process ids must be swapped before the next descriptor is enabled.
-    pub(super) owes_process_id: AtomicBool,
+    pub(super) needs_pid_exchange: AtomicBool,
     /// After one failed task, all fail.
     pub(super) failure: OnceLock<Fail>,
-    pub(super) duct: Duct,
+    pub(super) pipe: Pipe,
     heap: Arc<Peer>,
 }
 
@@ -50,15 +50,15 @@ fn timed_out(message: String) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message)
 }
 
-fn swap(
-    duct: &Duct,
+fn exchange(
+    pipe: &Pipe,
     [rank, peer]: [u32; 2],
     step: Step,
     ours: &[u8],
     by: Instant,
 ) -> Result<Vec<u8>> {
     let name = format!("{step:?}:");
-    let theirs = duct.swap(&[name.as_bytes(), ours].concat(), rank < peer, by);
+    let theirs = pipe.exchange(&[name.as_bytes(), ours].concat(), rank < peer, by);
     let theirs = theirs.map_err(|error| match error.kind() {
         io::ErrorKind::WouldBlock => {
             timed_out(format!("rank {peer} did not take part in {step:?}"))
@@ -67,7 +67,7 @@ fn swap(
             "rank {peer} died, gave up or destroyed its communicator"
         )),
     });
-    let theirs = theirs.map_err(|cause| missed_at(by, cause))?;
+    let theirs = theirs.map_err(|cause| hide_peer_failure(by, cause))?;
     let other = || {
         let call = theirs
             .split(|&byte| byte == b':')
@@ -80,7 +80,7 @@ fn swap(
     };
     Ok(theirs
         .strip_prefix(name.as_bytes())
-        .ok_or_else(|| missed_at(by, other()))?
+        .ok_or_else(|| hide_peer_failure(by, other()))?
         .to_vec())
 }
 
@@ -93,20 +93,20 @@ impl Connection {
             rank.min(peer),
             rank.max(peer)
         );
-        let duct = Duct::meet(&name, rank < peer, deadline);
-        let duct = duct.map_err(|error| runtime(Fail::os("reach another rank", error)))?;
-        let duct = duct.ok_or_else(|| {
+        let pipe = Pipe::connect(&name, rank < peer, deadline);
+        let pipe = pipe.map_err(|error| runtime(Fail::os("reach another rank", error)))?;
+        let pipe = pipe.ok_or_else(|| {
             let message = format!(
                 "rank {peer} of {service} did not connect; it needs the same name and rank table"
             );
-            missed_at(deadline, timed_out(message))
+            hide_peer_failure(deadline, timed_out(message))
         })?;
         let ours = [
             heap().map_err(runtime)?.process.0,
             service.is_roce(peer).into(),
         ];
-        let theirs = swap(
-            &duct,
+        let theirs = exchange(
+            &pipe,
             [rank, peer],
             Step::Connect,
             bytemuck::bytes_of(&ours),
@@ -117,22 +117,22 @@ impl Connection {
             let message = format!(
                 "only one of ranks {rank} and {peer} would use RoCE; see HCCL_INTRA_ROCE_ENABLE"
             );
-            return Err(missed_at(deadline, internal(message)));
+            return Err(hide_peer_failure(deadline, internal(message)));
         }
         Ok(Arc::new(Self {
             rank,
             peer,
             is_roce: service.is_roce(peer),
             windows: Mutex::default(),
-            owes_process_id: AtomicBool::new(false),
+            needs_pid_exchange: AtomicBool::new(false),
             failure: OnceLock::new(),
-            duct,
+            pipe,
             heap: Peer::of(ProcessId(process)).map_err(runtime)?,
         }))
     }
 
     /// Trades descriptors, whose bytes are not looked at.
-    pub(super) fn swap(
+    pub(super) fn exchange(
         &self,
         step: Step,
         ours: &[HcclMemDesc],
@@ -140,8 +140,8 @@ impl Connection {
     ) -> Result<Vec<HcclMemDesc>> {
         let bytes = |desc: &HcclMemDesc| -> [u8; 512] { bytemuck::cast(desc.desc) };
         let ours = Vec::from_iter(ours.iter().map(bytes));
-        let theirs = swap(
-            &self.duct,
+        let theirs = exchange(
+            &self.pipe,
             [self.rank, self.peer],
             step,
             ours.as_flattened(),
@@ -155,14 +155,15 @@ impl Connection {
 
     /// Maps the peer's memory.
     pub(super) fn enable(&self, descriptor: &Descriptor, deadline: Instant) -> Result {
-        let (range, peer) = (descriptor.range, self.peer);
+        let range = descriptor.range;
+        let peer = self.peer;
         let map = |offset, bytes| loop {
             match self.heap.at(offset, bytes) {
                 Ok(Some(start)) => return Ok(start),
-                Ok(None) if self.duct.is_open() && Instant::now() < deadline => {}
+                Ok(None) if self.pipe.is_open() && Instant::now() < deadline => {}
                 Ok(None) => {
                     let cause = internal(format!("rank {peer} is dead or frozen"));
-                    return Err(missed_at(deadline, cause));
+                    return Err(hide_peer_failure(deadline, cause));
                 }
                 Err(fail) => return Err(internal(fail.message())),
             }
@@ -172,11 +173,13 @@ impl Connection {
             range,
             start: map(memory, range.bytes)?,
             grant: Grant {
-                words: map(word, size_of::<Words>())?.cast(),
+                words: map(word, size_of::<GrantWords>())?.cast(),
                 key: descriptor.key,
             },
         };
-        (self.windows.lock().add(window))
+        self.windows
+            .lock()
+            .add(window)
             .map_err(|other| internal(format!("{range} overlap {other}, which are enabled")))
     }
 }

@@ -21,7 +21,7 @@ use super::{
     connection::{Connection, Step},
     internal,
     service::deadline,
-    window::{Descriptor, Exposure, Range},
+    window::{Descriptor, Exposure, MemoryRange},
 };
 use crate::{
     entry::{Bind, In, Out},
@@ -37,11 +37,11 @@ const FENCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 static REGISTRATIONS: Handles<Registration> = Handles::new(11);
 /// The range and the handle of each, by device, type and address.
-type Registry = BTreeMap<(u32, bool, usize), (Range, usize)>;
+type Registry = BTreeMap<(u32, bool, usize), (MemoryRange, usize)>;
 static REGISTRY: Mutex<Registry> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Registration {
-    pub(super) range: Range,
+    pub(super) range: MemoryRange,
     device: u32,
     /// To how many communicators it is bound.
     bindings: AtomicUsize,
@@ -81,7 +81,8 @@ fn require_room(count: impl FnOnce() -> usize, holder: impl std::fmt::Display) -
 }
 
 fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
-    let (range, device) = (Range::of(mem.get()), device()?);
+    let range = MemoryRange::of(mem.get());
+    let device = device()?;
     if range.address == 0 || range.bytes == 0 {
         return Err(invalid(format!("{range} are no region")));
     }
@@ -97,7 +98,11 @@ fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
         }
         _ => {}
     }
-    let count = || (registry.range((device, false, 0)..(device + 1, false, 0))).count();
+    let count = || {
+        registry
+            .range((device, false, 0)..(device + 1, false, 0))
+            .count()
+    };
     require_room(count, format_args!("device {device}"))?;
     let registration = Registration {
         range,
@@ -170,7 +175,8 @@ fn fence(exposure: &Exposure) -> Result {
 
 fn bind(comm: HcclComm, handle: In<c_void>) -> Result {
     let handle = handle.as_ptr().cast_mut();
-    let (service, registration) = (Service::get(comm)?, registration(handle)?);
+    let service = Service::get(comm)?;
+    let registration = registration(handle)?;
     let bound = &mut service.state.lock().bound;
     if bound.contains_key(&handle.addr()) {
         let range = registration.range;
@@ -184,7 +190,8 @@ fn bind(comm: HcclComm, handle: In<c_void>) -> Result {
 
 fn unbind(comm: HcclComm, handle: In<c_void>) -> Result {
     let handle = handle.as_ptr().cast_mut();
-    let (service, registration) = (Service::get(comm)?, registration(handle)?);
+    let service = Service::get(comm)?;
+    let registration = registration(handle)?;
     if service.state.lock().bound.remove(&handle.addr()).is_none() {
         let range = registration.range;
         return Err(invalid(format!("{range} are not bound to {service}")));
@@ -194,8 +201,9 @@ fn unbind(comm: HcclComm, handle: In<c_void>) -> Result {
 }
 
 fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Result {
-    let (service, _) = (Service::get(comm)?, device()?);
-    faults::strike_ranked(service.rank)?;
+    let service = Service::get(comm)?;
+    let _ = device()?;
+    faults::inject_for_rank(service.rank)?;
     let linking = deadline(seconds)?;
     if service.state.lock().is_prepared {
         return Ok(());
@@ -225,19 +233,21 @@ fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Resul
             .iter()
             .filter(|e| connection.is_roce || !e.window.range.is_host);
         let ours = Vec::from_iter(reached.map(|e| e.describe(service.rank, Descriptor::ANYONE)));
-        for desc in connection.swap(Step::Prepare, &ours, swapping)? {
+        for desc in connection.exchange(Step::Prepare, &ours, swapping)? {
             connection.enable(&Descriptor::decode(&desc)?, swapping)?;
         }
         // A peer that leaves as soon as it is done must not take its heap away too early.
-        connection.swap(Step::Prepare, &[], swapping)?;
+        connection.exchange(Step::Prepare, &[], swapping)?;
     }
     let mut state = service.state.lock();
     for Exposure { window, .. } in exposures {
-        (state.windows.add(*window)).map_err(|other| {
+        state.windows.add(*window).map_err(|other| {
             internal(format!("{} overlap the registered {other}", window.range))
         })?;
     }
-    (state.connections).extend(connections.into_iter().map(|link| (link.peer, link)));
+    state
+        .connections
+        .extend(connections.into_iter().map(|link| (link.peer, link)));
     state.is_prepared = true;
     Ok(())
 }
@@ -258,8 +268,9 @@ fn remap(comms: In<HcclComm>, mems: In<HcclMem>, comm_count: u64, mem_count: u64
         if !service.peers().any(|peer| service.is_roce(peer)) {
             continue;
         }
-        let is_real = |range: &Range| !range.is_host && range.address != 0 && range.bytes != 0;
-        for range in mems.iter().map(Range::of).filter(is_real) {
+        let is_real =
+            |range: &MemoryRange| !range.is_host && range.address != 0 && range.bytes != 0;
+        for range in mems.iter().map(MemoryRange::of).filter(is_real) {
             let window = service
                 .state
                 .lock()

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     error::Result,
-    memory::{Place, Span, heap, keep_while},
+    memory::{MemoryLocation, Span, heap, keep_while},
     os::{self, ProcessId},
 };
 
@@ -28,7 +28,7 @@ static GRANTS: Mutex<BTreeMap<(u64, u64), (Grant, Span)>> = Mutex::new(BTreeMap:
 static SPARE_WORDS: Mutex<Vec<Span>> = Mutex::new(Vec::new());
 
 #[repr(C)]
-pub(super) struct Words {
+pub(super) struct GrantWords {
     key: AtomicU64,
     /// The `ProcessId` of each peer that is writing, or 0.
     writers: [AtomicU64; 31],
@@ -37,7 +37,7 @@ pub(super) struct Words {
 /// The right to reach some memory. Its holder keeps the words' heap mapped.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Grant {
-    pub(super) words: *const Words,
+    pub(super) words: *const GrantWords,
     pub(super) key: u64,
 }
 
@@ -47,16 +47,16 @@ unsafe impl Send for Grant {}
 unsafe impl Sync for Grant {}
 
 /// Tells a grant's owner that this process may be writing, until it is dropped.
-pub(super) struct Writing<'a>(&'a AtomicU64);
+pub(super) struct WriteGuard<'a>(&'a AtomicU64);
 
-impl Drop for Writing<'_> {
+impl Drop for WriteGuard<'_> {
     fn drop(&mut self) {
         self.0.store(0, SeqCst);
     }
 }
 
 impl Grant {
-    fn words(&self) -> &Words {
+    fn words(&self) -> &GrantWords {
         // SAFETY: the words are aligned and mapped, and never become anything else.
         unsafe { &*self.words }
     }
@@ -66,7 +66,7 @@ impl Grant {
     }
 
     /// Whether it is live, and has no fault that awaits a remap.
-    pub(super) fn is_sound(self) -> bool {
+    pub(super) fn is_usable(self) -> bool {
         self.words().key.load(SeqCst) == self.key
     }
 
@@ -80,11 +80,11 @@ impl Grant {
     }
 
     /// Call it first, and then look whether the grant is live: the owner does the reverse.
-    pub(super) fn begin_write(&self, writer: ProcessId) -> Writing<'_> {
+    pub(super) fn begin_write(&self, writer: ProcessId) -> WriteGuard<'_> {
         let claim = |slot: &&AtomicU64| slot.compare_exchange(0, writer.0, SeqCst, SeqCst).is_ok();
         loop {
             if let Some(slot) = self.words().writers.iter().find(claim) {
-                return Writing(slot);
+                return WriteGuard(slot);
             }
             self.has_writers();
             thread::yield_now();
@@ -104,9 +104,9 @@ impl Grant {
     fn revoke(self, memory: &Span) {
         self.words().key.store(0, SeqCst);
         if self.has_writers()
-            && let Ok(pin) = memory.pin()
+            && let Ok(reuse_guard) = memory.reuse_guard()
         {
-            keep_while(vec![pin], move || self.has_writers());
+            keep_while(vec![reuse_guard], move || self.has_writers());
         }
     }
 }
@@ -156,15 +156,16 @@ impl Drop for OwnGrant {
 }
 
 fn allocate_words() -> Result<Span> {
-    let bytes = size_of::<Words>();
-    let words = Span::find(heap()?.allocate(Place::Host, bytes)?, bytes)?.expect("it is pinned");
+    let bytes = size_of::<GrantWords>();
+    let words =
+        Span::find(heap()?.allocate(MemoryLocation::Host, bytes)?, bytes)?.expect("it is pinned");
     // SAFETY: the allocation holds `bytes`, and no peer knows of it yet.
     unsafe { words.host.write_bytes(0, bytes) };
     Ok(words)
 }
 
 /// Revokes access to the allocation at `address`, so that no peer writes into its successor.
-pub(crate) fn freeing(address: *mut c_void) {
+pub(crate) fn revoke_on_free(address: *mut c_void) {
     let grants = GRANTS.lock();
     if !grants.is_empty()
         && let Ok(Some(Span { allocation, .. })) = Span::find(address, 1)

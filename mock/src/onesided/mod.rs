@@ -13,7 +13,7 @@ mod window;
 
 use cann_sys::{Api, HcclResult};
 
-pub(crate) use self::{grant::freeing, service::Service};
+pub(crate) use self::{grant::revoke_on_free, service::Service};
 use crate::error::Fail;
 
 pub(crate) fn install(api: &mut Api) {

@@ -9,7 +9,7 @@ use super::{
     connection::{Connection, Step},
     internal, not_found,
     service::deadline,
-    window::{Descriptor, Exposure, Range},
+    window::{Descriptor, Exposure, MemoryRange},
 };
 use crate::{
     entry::{Bind, In, Out},
@@ -52,7 +52,7 @@ fn register(
         )));
     }
     service.require_rank(peer)?;
-    let range = Range {
+    let range = MemoryRange {
         address: address.as_ptr().addr(),
         bytes: bytes as usize,
         is_host,
@@ -68,7 +68,9 @@ fn register(
     if !service.is_roce(peer) {
         exposure.require_aligned()?;
     }
-    (state.windows.add(exposure.window))
+    state
+        .windows
+        .add(exposure.window)
         .map_err(|other| internal(format!("{range} overlap the registered {other}")))?;
     desc.put(exposure.describe(service.rank, peer))?;
     state.registered.insert(range.address, (exposure, 1));
@@ -106,11 +108,13 @@ fn exchange(
     remote: In<HcclMemDescs>,
     count: Out<u32>,
 ) -> Result {
-    let (service, connecting) = (Service::get(comm)?, deadline(seconds)?);
+    let service = Service::get(comm)?;
+    let connecting = deadline(seconds)?;
     if peer == service.rank {
         return Ok(());
     }
-    let (local, remote) = (local.get(), remote.get());
+    let local = local.get();
+    let remote = remote.get();
     let ours = match local.arrayLength as usize {
         0 => &[],
         _ if local.array.is_null() => return Err(null("local->array")),
@@ -125,9 +129,15 @@ fn exchange(
         }
         None => Connection::open(&service, peer, connecting)?,
     };
-    (service.state.lock().connections).insert(peer, connection.clone());
-    let theirs = connection.swap(Step::ExchangeMemDesc, ours, deadline(0)?)?;
-    (connection.owes_process_id).fetch_or(!connection.is_roce && !ours.is_empty(), Relaxed);
+    service
+        .state
+        .lock()
+        .connections
+        .insert(peer, connection.clone());
+    let theirs = connection.exchange(Step::ExchangeMemDesc, ours, deadline(0)?)?;
+    connection
+        .needs_pid_exchange
+        .fetch_or(!connection.is_roce && !ours.is_empty(), Relaxed);
     if theirs.len() > remote.arrayLength as usize || (remote.array.is_null() && !theirs.is_empty())
     {
         return Err(internal(format!(
@@ -151,7 +161,8 @@ fn exchange(
 }
 
 fn owner(comm: HcclComm, desc: &HcclMemDesc) -> Result<(std::sync::Arc<Connection>, Descriptor)> {
-    let (service, [owner, _]) = (Service::get(comm)?, Descriptor::ranks(desc));
+    let service = Service::get(comm)?;
+    let [owner, _] = Descriptor::ranks(desc);
     let connection = service.connection(owner).ok_or_else(|| {
         internal(format!(
             "there is no link to rank {owner}; call HcclExchangeMemDesc first"
@@ -161,9 +172,10 @@ fn owner(comm: HcclComm, desc: &HcclMemDesc) -> Result<(std::sync::Arc<Connectio
 }
 
 fn enable(comm: HcclComm, desc: In<HcclMemDesc>, mem: Out<HcclMem>) -> Result {
-    let ((connection, descriptor), deadline) = (owner(comm, desc.get())?, deadline(0)?);
-    if connection.owes_process_id.swap(false, Relaxed) {
-        connection.swap(Step::EnableMemAccess, &[], deadline)?;
+    let (connection, descriptor) = owner(comm, desc.get())?;
+    let deadline = deadline(0)?;
+    if connection.needs_pid_exchange.swap(false, Relaxed) {
+        connection.exchange(Step::EnableMemAccess, &[], deadline)?;
     }
     let range = descriptor.range;
     if range.is_host && !connection.is_roce {
@@ -179,8 +191,9 @@ fn enable(comm: HcclComm, desc: In<HcclMemDesc>, mem: Out<HcclMem>) -> Result {
 
 fn disable(comm: HcclComm, desc: In<HcclMemDesc>) -> Result {
     let (connection, Descriptor { range, key, .. }) = owner(comm, desc.get())?;
-    match connection.windows.lock().remove(range.address, key) {
-        true => Ok(()),
-        false => Err(internal(format!("{range} are not enabled"))),
+    if connection.windows.lock().remove(range.address, key) {
+        Ok(())
+    } else {
+        Err(internal(format!("{range} are not enabled")))
     }
 }

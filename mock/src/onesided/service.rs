@@ -25,7 +25,8 @@ use crate::{
     faults::{self, Faults},
     handle::Handles,
     hccl::{
-        Communicator, config, dispatchers::Taken, invalid, refresh_device, runtime, table::Table,
+        Communicator, config, dispatchers::DispatcherContext, invalid, refresh_device, runtime,
+        table::RankTable,
     },
     platform::Chip,
     settings::{settings, variable},
@@ -33,7 +34,7 @@ use crate::{
 };
 
 /// Stands for a wait without end.
-const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+const FOREVER: Duration = Duration::from_secs(1 << 30);
 
 /// The communicators from `HcclCommInitClusterInfoMemConfig`.
 static LINKS: Handles<Service> = Handles::new(10);
@@ -54,12 +55,12 @@ pub(crate) struct Service {
     pub(crate) is_suspended: AtomicBool,
     pub(super) faults: Option<Arc<Faults>>,
     /// By rank, whether it is beyond HCCS.
-    far: Vec<bool>,
-    pub(super) state: Mutex<State>,
+    needs_roce: Vec<bool>,
+    pub(super) state: Mutex<ServiceState>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct ServiceState {
     /// By handle.
     pub(super) bound: BTreeMap<usize, Arc<Registration>>,
     pub(super) is_prepared: bool,
@@ -76,9 +77,9 @@ pub(super) fn install(api: &mut Api) {
 
 fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<HcclComm>) -> Result {
     let device = refresh_device()?;
-    faults::strike_init(rank)?;
-    let identity = config::identity(config.as_ptr(), String::new(), device)?;
-    let name = identity.name;
+    faults::inject_at_init(rank)?;
+    let options = config::options(config.as_ptr(), String::new(), device)?;
+    let name = options.name;
     if name.is_empty() {
         return Err(invalid(
             "hcclCommName is empty; give both peers the same name",
@@ -89,14 +90,15 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
             "device {device} has a communicator {name:?} already"
         )));
     }
-    let table = Table::parse(table.text().as_bytes())?;
-    let (size, card) = (table.ranks.len(), settings().visible[device as usize]);
+    let table = RankTable::parse(table.text().as_bytes())?;
+    let size = table.ranks.len();
+    let physical = settings().visible[device as usize];
     match table.ranks.get(rank as usize) {
-        Some(&(_, listed)) if listed == card => {}
+        Some(&(_, listed)) if listed == physical => {}
         Some((_, listed)) => {
             return Err(invalid(format!(
                 "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
-                 physical device {card} (logical device {device})"
+                 physical device {physical} (logical device {device})"
             )));
         }
         None => {
@@ -112,21 +114,21 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         rank,
         size: size as u32,
         device,
-        on_ai_cpu: identity.on_ai_cpu,
-        timeout: identity.timeout,
+        on_ai_cpu: options.on_ai_cpu,
+        timeout: options.timeout,
         is_suspended: AtomicBool::new(false),
         faults: faults::current(),
-        far: far(rank, &servers, &super_pods(&table)),
+        needs_roce: needs_roce(rank, &servers, &super_pods(&table)),
         state: Mutex::default(),
     });
     trace::linked(&service);
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
-    let context = Taken::new(&service.name);
+    let context = DispatcherContext::new(&service.name);
     handle.put(context.give_to(LINKS.insert(service).ok_or_else(full)?))
 }
 
 /// By rank, the index of its super pod, if the table lists one.
-fn super_pods(table: &Table) -> Vec<Option<usize>> {
+fn super_pods(table: &RankTable) -> Vec<Option<usize>> {
     fn list<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
         object[key].as_array().into_iter().flatten()
     }
@@ -145,15 +147,15 @@ fn super_pods(table: &Table) -> Vec<Option<usize>> {
 }
 
 /// HCCS spans an A2 server or an A3 super pod.
-fn far(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
+fn needs_roce(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
     let is_forced = variable("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1");
-    let is_far = |peer: usize| match settings().chip {
+    let uses_roce = |peer: usize| match settings().chip {
         Chip::A2 => servers[peer] != servers[rank as usize],
         Chip::A3 => pods.get(peer) != pods.get(rank as usize),
         _ => true,
     };
     (0..servers.len())
-        .map(|peer| is_forced || is_far(peer))
+        .map(|peer| is_forced || uses_roce(peer))
         .collect()
 }
 
@@ -177,16 +179,16 @@ impl Service {
         let comm = &communicator.comm;
         let new = || {
             Arc::new(Self {
-                name: comm.identity.name.clone(),
+                name: comm.options.name.clone(),
                 id: comm.id,
                 rank: comm.rank,
                 size: comm.size,
-                device: comm.identity.device,
-                on_ai_cpu: comm.identity.on_ai_cpu,
-                timeout: comm.identity.timeout,
+                device: comm.options.device,
+                on_ai_cpu: comm.options.on_ai_cpu,
+                timeout: comm.options.timeout,
                 is_suspended: AtomicBool::new(false),
                 faults: comm.faults.clone(),
-                far: far(comm.rank, &communicator.topology.servers, &[]),
+                needs_roce: needs_roce(comm.rank, &communicator.topology.servers, &[]),
                 state: Mutex::default(),
             })
         };
@@ -218,14 +220,15 @@ impl Service {
         };
         let has_failed =
             |link: &Arc<Connection>| link.is_roce && link.failure.get().is_some_and(is_seen);
-        match self.state.lock().connections.values().any(has_failed) {
-            true => HcclResult::HCCL_E_REMOTE,
-            false => HcclResult::HCCL_SUCCESS,
+        if self.state.lock().connections.values().any(has_failed) {
+            HcclResult::HCCL_E_REMOTE
+        } else {
+            HcclResult::HCCL_SUCCESS
         }
     }
 
     pub(super) fn is_roce(&self, peer: u32) -> bool {
-        self.far[peer as usize]
+        self.needs_roce[peer as usize]
     }
 
     pub(super) fn peers(&self) -> impl Iterator<Item = u32> {
@@ -233,12 +236,13 @@ impl Service {
     }
 
     pub(super) fn require_rank(&self, peer: u32) -> Result {
-        match peer < self.size {
-            true => Ok(()),
-            false => Err(invalid(format!(
+        if peer < self.size {
+            Ok(())
+        } else {
+            Err(invalid(format!(
                 "there is no rank {peer} in a group of {}",
                 self.size
-            ))),
+            )))
         }
     }
 
@@ -251,17 +255,17 @@ impl Service {
 pub(super) fn deadline(seconds: i32) -> Result<Instant> {
     let timeout = match seconds {
         ..-1 => return Err(invalid(format!("the timeout is {seconds}, below -1"))),
-        -1 => FOR_EVER,
+        -1 => FOREVER,
         0 => config::connect_timeout()?,
         _ => Duration::from_secs(seconds as u64),
     };
-    Ok(Instant::now() + timeout.min(settings().timeout.unwrap_or(FOR_EVER)))
+    Ok(Instant::now() + timeout.min(settings().timeout.unwrap_or(FOREVER)))
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
         let connections = self.state.get_mut().connections.values();
-        connections.for_each(|connection| connection.duct.close());
+        connections.for_each(|connection| connection.pipe.close());
     }
 }
 

@@ -10,19 +10,19 @@ use super::{
 };
 use crate::{
     error::{Fail, Result},
-    memory::{Place, Span, heap},
+    memory::{MemoryLocation, Span, heap},
     os::{self, HUGE_PAGE},
 };
 
 /// A range of addresses, as its owner registered it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Range {
+pub(super) struct MemoryRange {
     pub(super) address: usize,
     pub(super) bytes: usize,
     pub(super) is_host: bool,
 }
 
-impl Range {
+impl MemoryRange {
     pub(super) fn of(mem: &HcclMem) -> Self {
         Self {
             address: mem.addr.addr(),
@@ -42,7 +42,7 @@ impl Range {
     }
 }
 
-impl fmt::Display for Range {
+impl fmt::Display for MemoryRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.is_host { "host" } else { "device" };
         write!(
@@ -56,7 +56,7 @@ impl fmt::Display for Range {
 /// Exposed memory of any rank, as this process reaches it.
 #[derive(Clone, Copy)]
 pub(super) struct Window {
-    pub(super) range: Range,
+    pub(super) range: MemoryRange,
     pub(super) start: *mut u8,
     pub(super) grant: Grant,
 }
@@ -72,8 +72,8 @@ pub(super) struct Windows(BTreeMap<usize, (Window, usize)>);
 
 impl Windows {
     /// Fails with the range that is in the way. One that has been revoked makes room.
-    pub(super) fn add(&mut self, window: Window) -> Result<(), Range> {
-        let Range { address, bytes, .. } = window.range;
+    pub(super) fn add(&mut self, window: Window) -> Result<(), MemoryRange> {
+        let MemoryRange { address, bytes, .. } = window.range;
         while let Some((&at, (other, count))) = self.0.range_mut(..address + bytes).next_back()
             && other.range.overlaps(window.range)
         {
@@ -112,7 +112,7 @@ impl Windows {
 pub(super) struct Descriptor {
     pub(super) owner: u32,
     pub(super) target: u32,
-    pub(super) range: Range,
+    pub(super) range: MemoryRange,
     /// Where the memory and the word are in the owner's heap.
     pub(super) offsets: [u64; 2],
     pub(super) key: u64,
@@ -128,14 +128,15 @@ impl Descriptor {
     }
 
     pub(super) fn encode(self) -> HcclMemDesc {
-        let Range {
+        let MemoryRange {
             address,
             bytes,
             is_host,
         } = self.range;
         let ranks = bytemuck::cast([self.owner, self.target]);
         let [memory, word] = self.offsets;
-        let (address, bytes) = (address as u64, bytes as u64);
+        let address = address as u64;
+        let bytes = bytes as u64;
         let words = [
             ranks,
             Self::TAG,
@@ -153,15 +154,15 @@ impl Descriptor {
 
     pub(super) fn decode(desc: &HcclMemDesc) -> Result<Self> {
         let words: [u64; 8] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&desc.desc[..64]));
-        let ([owner, target], [_, tag, address, bytes, host, memory, word, key]) =
-            (Self::ranks(desc), words);
+        let [owner, target] = Self::ranks(desc);
+        let [_, tag, address, bytes, host, memory, word, key] = words;
         if tag != Self::TAG || !word.is_multiple_of(8) || address.checked_add(bytes).is_none() {
             return Err(internal("the descriptor did not come from HcclRegisterMem"));
         }
         Ok(Self {
             owner,
             target,
-            range: Range {
+            range: MemoryRange {
                 address: address as usize,
                 bytes: bytes as usize,
                 is_host: host != 0,
@@ -180,14 +181,15 @@ pub(super) struct Exposure {
 }
 
 impl Exposure {
-    pub(super) fn new(range: Range, device: u32) -> Result<Self> {
+    pub(super) fn new(range: MemoryRange, device: u32) -> Result<Self> {
         let address = ptr::without_provenance(range.address);
-        let memory = match range.is_host {
-            true => Span::find(address, range.bytes).and_then(|span| {
-                let pinned = span.filter(|span| span.place == Place::Host);
+        let memory = if range.is_host {
+            Span::find(address, range.bytes).and_then(|span| {
+                let pinned = span.filter(|span| span.location == MemoryLocation::Host);
                 pinned.ok_or_else(|| Fail::invalid("it did not come from aclrtMallocHost"))
-            }),
-            false => Span::on_device(address, range.bytes, device),
+            })
+        } else {
+            Span::on_device(address, range.bytes, device)
         };
         let expose = |memory: Span| {
             heap()?.share()?;
@@ -203,20 +205,24 @@ impl Exposure {
                 grant,
             })
         };
-        (memory.and_then(expose))
+        memory
+            .and_then(expose)
             .map_err(|fail| internal(format!("cannot register {range}: {}", fail.message())))
     }
 
     /// HCCS maps device memory by huge pages, which a whole allocation is taken to start on.
     pub(super) fn require_aligned(&self) -> Result {
         let range = self.window.range;
-        let is_whole = (heap()?.locate(range.address)).is_some_and(|(at, all)| at == all.offset);
-        match range.is_host || is_whole || range.address.is_multiple_of(HUGE_PAGE) {
-            false => Err(internal(format!(
+        let is_whole = heap()?
+            .locate(range.address)
+            .is_some_and(|(at, all)| at == all.offset);
+        if range.is_host || is_whole || range.address.is_multiple_of(HUGE_PAGE) {
+            Ok(())
+        } else {
+            Err(internal(format!(
                 "HCCS cannot map {range}: it must start on a 2 MiB boundary; register a whole \
                  allocation of ACL_MEM_MALLOC_HUGE_ONLY"
-            ))),
-            true => Ok(()),
+            )))
         }
     }
 

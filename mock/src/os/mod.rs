@@ -1,24 +1,24 @@
 //! What the mock needs from Linux: shared memory, futexes and abstract sockets.
 
-mod bell;
-mod duct;
+mod file_server;
 pub(crate) mod lock;
-mod offer;
+mod notifier;
+mod pipe;
 mod process;
 mod shm;
 mod text;
 
-pub(crate) use bell::Bell;
-pub(crate) use duct::Duct;
-pub(crate) use offer::{Offer, Reply, fetch};
+pub(crate) use file_server::{FileServer, Reply, fetch};
+pub(crate) use notifier::Notifier;
+pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
 pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
-pub(crate) use text::Text;
+pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
 pub(crate) const FORMAT: u32 = 2;
 
-/// The atomics and the futex that [`Bell`] and [`lock`] are built on. The loom model supplies its own.
+/// The atomics and the futex that [`Notifier`] and [`lock`] are built on. The loom model supplies its own.
 mod sync {
     pub(super) use std::sync::atomic::{AtomicU32, fence};
     use std::time::Duration;

@@ -12,7 +12,7 @@ use rustix::{
     net::{SocketType, bind, connect},
 };
 
-use super::offer::{address, socket};
+use super::file_server::{address, socket};
 use crate::error::{Fail, Result};
 
 /// A random number that names a process in any PID namespace, and is never reused. Never zero.
@@ -21,7 +21,7 @@ use crate::error::{Fail, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ProcessId(pub(crate) u64);
 
-static BEACON: AtomicI32 = AtomicI32::new(-1);
+static LIVENESS_SOCKET: AtomicI32 = AtomicI32::new(-1);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn random() -> Result<u64> {
@@ -37,7 +37,7 @@ pub(crate) fn random() -> Result<u64> {
 extern "C" fn in_forked_child() {
     FORKED.store(true, Relaxed);
     // SAFETY: the descriptor is the beacon, which nothing else closes, or -1.
-    unsafe { libc::close(BEACON.swap(-1, Relaxed)) };
+    unsafe { libc::close(LIVENESS_SOCKET.swap(-1, Relaxed)) };
 }
 
 /// A forked child shares its parent's device memory and has none of its threads.
@@ -56,10 +56,10 @@ impl ProcessId {
         static OWN: OnceCell<ProcessId> = OnceCell::new();
         let own = OWN.get_or_try_init(|| {
             let id = Self(random()? | 1);
-            let beacon = socket(SocketType::DGRAM)
-                .and_then(|beacon| bind(&beacon, &address(&id.name("alive"))?).map(|()| beacon));
-            let beacon = beacon.map_err(|error| Fail::os("bind a local socket", error))?;
-            BEACON.store(beacon.into_raw_fd(), Relaxed);
+            let bound = socket(SocketType::DGRAM)
+                .and_then(|bound| bind(&bound, &address(&id.name("alive"))?).map(|()| bound));
+            let bound = bound.map_err(|error| Fail::os("bind a local socket", error))?;
+            LIVENESS_SOCKET.store(bound.into_raw_fd(), Relaxed);
             // SAFETY: the handler only stores to atomics and closes a descriptor.
             unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
             Ok(id)

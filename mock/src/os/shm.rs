@@ -43,7 +43,8 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     pub(crate) fn new(file: impl AsFd, offset: u64, bytes: usize) -> Result<Self> {
         let failed = |error| Fail::os(&format!("map {bytes} bytes of shared memory"), error);
-        let (room, hold) = (bytes + HUGE_PAGE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        let room = bytes + HUGE_PAGE;
+        let hold = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks an unused address.
         let reserved =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), hold) };
@@ -52,10 +53,8 @@ impl Mapping {
             start: reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE)),
             reserved: (reserved, room),
         };
-        let (access, share) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::SHARED | MapFlags::FIXED,
-        );
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let share = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: the range lies within the reservation just made.
         unsafe { mm::mmap(mapping.start.cast(), bytes, access, share, file, offset) }
             .map_err(failed)?;

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// Ends at the first NUL. Its owner orders the writes before the reads.
 #[repr(transparent)]
-pub(crate) struct Text<const N: usize>([AtomicU8; N]);
+pub(crate) struct SharedText<const N: usize>([AtomicU8; N]);
 
-impl<const N: usize> Text<N> {
+impl<const N: usize> SharedText<N> {
     /// Cuts `text` to fit.
     pub(crate) fn set(&self, text: &str) {
         let bytes = text.bytes().take(text.floor_char_boundary(N)).chain([0]);

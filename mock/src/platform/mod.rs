@@ -83,44 +83,41 @@ impl Chip {
     #[inline]
     pub(crate) fn takes(self, call: &Call) -> bool {
         use HcclDataType as T;
-        let (kind, data_type) = (call.kind, call.data_type);
+        let kind = call.kind;
+        let data_type = call.data_type;
         let is = |types: &[T]| types.contains(&data_type);
-        let (brain, long, short) = (
-            T::HCCL_DATA_TYPE_BFP16,
-            T::HCCL_DATA_TYPE_INT64,
-            T::HCCL_DATA_TYPE_INT16,
-        );
-        let (sum, prod) = (
-            call.op == HcclReduceOp::HCCL_REDUCE_SUM,
-            call.op == HcclReduceOp::HCCL_REDUCE_PROD,
-        );
-        let moves = data_type.0 <= brain.0;
+        let bf16 = T::HCCL_DATA_TYPE_BFP16;
+        let int64 = T::HCCL_DATA_TYPE_INT64;
+        let int16 = T::HCCL_DATA_TYPE_INT16;
+        let sum = call.op == HcclReduceOp::HCCL_REDUCE_SUM;
+        let prod = call.op == HcclReduceOp::HCCL_REDUCE_PROD;
+        let moves = data_type.0 <= bf16.0;
         if !kind.reduces() {
             let gathers = matches!(
                 kind,
                 Kind::AllGather | Kind::AllGatherV | Kind::AlltoAll | Kind::AlltoAllV
             );
             return match self {
-                Self::P310 => moves && gathers && data_type != brain,
+                Self::P310 => moves && gathers && data_type != bf16,
                 Self::A950 | Self::Unknown => data_type != T::HCCL_DATA_TYPE_INT128,
                 _ => moves,
             };
         }
-        let usual = data_type.0 <= long.0 || data_type == brain;
-        let has_op = call.op.0 <= HcclReduceOp::HCCL_REDUCE_MIN.0 && !(prod && is(&[short, brain]));
+        let usual = data_type.0 <= int64.0 || data_type == bf16;
+        let has_op = call.op.0 <= HcclReduceOp::HCCL_REDUCE_MIN.0 && !(prod && is(&[int16, bf16]));
         has_op
             && match (self, kind) {
                 (Self::P310, Kind::Reduce) => false,
                 (Self::P310, Kind::ReduceScatterV) => {
-                    sum && is(&[short, T::HCCL_DATA_TYPE_FP16, T::HCCL_DATA_TYPE_FP32])
+                    sum && is(&[int16, T::HCCL_DATA_TYPE_FP16, T::HCCL_DATA_TYPE_FP32])
                 }
-                (Self::P310, _) => usual && !is(&[long, brain]) && (sum || data_type != short),
+                (Self::P310, _) => usual && !is(&[int64, bf16]) && (sum || data_type != int16),
                 (Self::A950 | Self::Unknown, Kind::ReduceScatterV) => usual,
                 (Self::A950 | Self::Unknown, _) => {
                     usual || is(&[T::HCCL_DATA_TYPE_UINT64, T::HCCL_DATA_TYPE_FP64])
                 }
                 (Self::A3, Kind::ReduceScatterV) => usual && !prod,
-                (_, Kind::ReduceScatterV) => usual && !prod && data_type != long,
+                (_, Kind::ReduceScatterV) => usual && !prod && data_type != int64,
                 _ => usual,
             }
     }

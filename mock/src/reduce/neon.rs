@@ -32,7 +32,7 @@ fn round(singles: [f32; 4]) -> [f16; 4] {
     }
 }
 
-unsafe fn halves<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+unsafe fn f16_kernel<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
     let step = |a, b| round(zip(widen(a), widen(b), combine_quietly::<OP>));
     // SAFETY: the contract is the same.
     unsafe { in_steps::<f16, OP, 4>(to, a, b, count, step) }
@@ -40,7 +40,7 @@ unsafe fn halves<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: 
 
 pub(super) fn kernels(data_type: HcclDataType, op: HcclReduceOp) -> Option<Combine> {
     match data_type {
-        HcclDataType::HCCL_DATA_TYPE_FP16 => for_op!(op, halves),
+        HcclDataType::HCCL_DATA_TYPE_FP16 => for_op!(op, f16_kernel),
         _ => None,
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn combine_quietly<const OP: u32>(a: f32, b: f32) -> f32 {
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Brain(u16);
+pub(super) struct Bf16(u16);
 
 /// Combines the bf16 values in the high halves, and leaves the rounded result there.
 #[inline(always)]
@@ -72,7 +72,7 @@ fn combine_high<const OP: u32>(a: u32, b: u32) -> u32 {
     bits.wrapping_add(0x7fff + (bits >> 16 & 1))
 }
 
-impl Number for Brain {
+impl Number for Bf16 {
     #[inline(always)]
     fn combine<const OP: u32>(self, other: Self) -> Self {
         Self((combine_high::<OP>(u32::from(self.0) << 16, u32::from(other.0) << 16) >> 16) as u16)
@@ -82,9 +82,9 @@ impl Number for Brain {
 /// Two bf16 values. They widen by a shift and a mask, with no shuffle between lanes.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct BrainPair(u32);
+pub(super) struct Bf16Pair(u32);
 
-impl Number for BrainPair {
+impl Number for Bf16Pair {
     #[inline(always)]
     fn combine<const OP: u32>(self, other: Self) -> Self {
         const HIGH: u32 = 0xffff_0000;
@@ -112,7 +112,9 @@ pub(super) unsafe fn in_steps<T: Number, const OP: u32, const LANES: usize>(
     count: usize,
     step: impl Fn([T; LANES], [T; LANES]) -> [T; LANES],
 ) {
-    let (to, a, b) = (to.cast::<T>(), a.cast::<T>(), b.cast::<T>());
+    let to = to.cast::<T>();
+    let a = a.cast::<T>();
+    let b = b.cast::<T>();
     let mut at = 0;
     // SAFETY: the caller vouches for `count` elements, and any bits are a valid `T`.
     unsafe {
@@ -165,12 +167,17 @@ pub(super) unsafe fn plain<T: Number, const OP: u32>(
 
 /// A [`Combine`] for bf16.
 #[inline(always)]
-pub(super) unsafe fn brain<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+pub(super) unsafe fn portable_bf16<const OP: u32>(
+    to: *mut u8,
+    a: *const u8,
+    b: *const u8,
+    count: usize,
+) {
     let paired = count / 2 * 4;
     // SAFETY: the pairs and the odd element make up the caller's `count`.
     unsafe {
-        plain::<BrainPair, OP>(to, a, b, count / 2);
-        plain::<Brain, OP>(to.add(paired), a.add(paired), b.add(paired), count % 2);
+        plain::<Bf16Pair, OP>(to, a, b, count / 2);
+        plain::<Bf16, OP>(to.add(paired), a.add(paired), b.add(paired), count % 2);
     }
 }
 
@@ -196,7 +203,7 @@ pub(super) fn kernels(data_type: HcclDataType, op: HcclReduceOp) -> Option<Combi
         HcclDataType::HCCL_DATA_TYPE_INT64 => for_op!(op, plain, i64),
         HcclDataType::HCCL_DATA_TYPE_UINT64 => for_op!(op, plain, u64),
         HcclDataType::HCCL_DATA_TYPE_FP16 => for_op!(op, plain, f16),
-        HcclDataType::HCCL_DATA_TYPE_BFP16 => for_op!(op, brain),
+        HcclDataType::HCCL_DATA_TYPE_BFP16 => for_op!(op, portable_bf16),
         HcclDataType::HCCL_DATA_TYPE_FP32 => for_op!(op, plain, f32),
         HcclDataType::HCCL_DATA_TYPE_FP64 => for_op!(op, plain, f64),
         _ => None,

@@ -49,18 +49,14 @@ fn check(data_type: HcclDataType, widen: fn(u16) -> f64, round: fn(f32) -> u16, 
 
 #[test]
 fn every_f16_kernel_gives_the_same_bits() {
-    let (widen, round) = (
-        |x| f16::from_bits(x).to_f64(),
-        |x| f16::from_f32(x).to_bits(),
-    );
+    let widen = |x| f16::from_bits(x).to_f64();
+    let round = |x| f16::from_f32(x).to_bits();
     check(HcclDataType::HCCL_DATA_TYPE_FP16, widen, round, 0x7e00);
 }
 
 #[test]
 fn every_bf16_kernel_gives_the_same_bits() {
-    let (widen, round) = (
-        |x| bf16::from_bits(x).to_f64(),
-        |x| bf16::from_f32(x).to_bits(),
-    );
+    let widen = |x| bf16::from_bits(x).to_f64();
+    let round = |x| bf16::from_f32(x).to_bits();
     check(HcclDataType::HCCL_DATA_TYPE_BFP16, widen, round, 0x7fc0);
 }

@@ -19,13 +19,13 @@ macro_rules! kernel_set {
             }
 
             $(#[target_feature(enable = $feature)])*
-            unsafe fn brains<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+            unsafe fn bf16_kernel<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
                 // SAFETY: the contract is the same.
-                unsafe { brain::<OP>(to, a, b, count) }
+                unsafe { portable_bf16::<OP>(to, a, b, count) }
             }
 
             $(#[target_feature(enable = $feature)])*
-            unsafe fn halves<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+            unsafe fn f16_kernel<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
                 // SAFETY: the contract is the same, and a vector has the layout of its lanes.
                 unsafe {
                     let widen = |x| transmute::<$wide, [f32; $lanes]>($widen(transmute::<[f16; $lanes], $narrow>(x)));
@@ -40,8 +40,8 @@ macro_rules! kernel_set {
             match data_type {
                 _ if !($(is_x86_feature_detected!($feature))&&*) => None,
                 HcclDataType::HCCL_DATA_TYPE_FP32 => for_op!(op, single),
-                HcclDataType::HCCL_DATA_TYPE_BFP16 => for_op!(op, brains),
-                HcclDataType::HCCL_DATA_TYPE_FP16 => for_op!(op, halves),
+                HcclDataType::HCCL_DATA_TYPE_BFP16 => for_op!(op, bf16_kernel),
+                HcclDataType::HCCL_DATA_TYPE_FP16 => for_op!(op, f16_kernel),
                 _ => None,
             }
         }

@@ -29,11 +29,11 @@ pub(crate) struct Capture {
     context: Context,
     mode: aclmdlRICaptureMode,
     thread: ThreadId,
-    state: Mutex<State>,
+    state: Mutex<CaptureState>,
 }
 
 #[derive(Default)]
-struct State {
+struct CaptureState {
     handle: usize,
     tasks: Vec<Task>,
     /// The streams that take part, the first being the one that began. None once it has ended.
@@ -49,7 +49,7 @@ struct Branch {
     seen: Vec<usize>,
 }
 
-impl State {
+impl CaptureState {
     fn began_on(&self, stream: &Stream) -> bool {
         self.branches
             .first()
@@ -147,9 +147,9 @@ impl Capture {
             context: stream.context,
             mode,
             thread: thread::current().id(),
-            state: Mutex::new(State {
+            state: Mutex::new(CaptureState {
                 branches,
-                ..State::default()
+                ..CaptureState::default()
             }),
         });
         let exhausted = || Fail::new(ACL_ERROR_RT_NO_MODEL_RESOURCE, "too many graphs");
@@ -214,7 +214,8 @@ impl Capture {
             });
             stream.set_capture(Some(self.clone()));
         }
-        let (branch, recorded) = (state.branch(stream)?, state.recordings[recording].clone());
+        let branch = state.branch(stream)?;
+        let recorded = state.recordings[recording].clone();
         let seen = &mut state.branches[branch].seen;
         seen.resize(seen.len().max(recorded.len()), 0);
         seen.iter_mut()
@@ -241,10 +242,10 @@ impl Capture {
             branches[0].seen.get(index).copied().unwrap_or(0) == branches[index].seen[index]
         };
         let mut outcome = capture.state.lock().check();
-        if let Some(loose) = (1..branches.len()).find(|&index| !joined(index)) {
+        if let Some(unjoined) = (1..branches.len()).find(|&index| !joined(index)) {
             let message = format!(
                 "{} has captured work that {stream} does not wait for; record an event there and wait for it",
-                branches[loose].stream
+                branches[unjoined].stream
             );
             outcome = outcome.and(Err(Fail::new(ACL_ERROR_RT_STREAM_UNJOINED, message)));
         }
@@ -265,9 +266,12 @@ impl Capture {
 
     /// The graph behind a handle, whose capture must have ended.
     pub(crate) fn graph(handle: aclmdlRI) -> Result<Arc<Self>> {
-        let graph = GRAPHS.get(handle).ok_or_else(|| match handle.is_null() {
-            true => Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null"),
-            false => Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed")),
+        let graph = GRAPHS.get(handle).ok_or_else(|| {
+            if handle.is_null() {
+                Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null")
+            } else {
+                Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed"))
+            }
         })?;
         if graph.is_open() {
             return Err(Fail::new(

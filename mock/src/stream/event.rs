@@ -12,7 +12,7 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use super::{Mark, Stream, Task, capture::Capture};
+use super::{Stream, StreamPoint, Task, capture::Capture};
 use crate::{
     context::Context,
     error::{Fail, Result},
@@ -30,13 +30,13 @@ const ID_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// How an event was made, which decides what a stream's wait does before any recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Style {
+pub(crate) enum EventKind {
     /// By `aclrtCreateEventExWithFlag`: the wait passes. A capture takes only these.
     Ex,
     /// By an older call: the wait is refused.
     Plain,
     /// By an older call, with `ACL_EVENT_SYNC`: it waits for the next one. A reset closes it again.
-    Gate,
+    WithSyncFlag,
 }
 
 pub(crate) struct Event {
@@ -46,22 +46,22 @@ pub(crate) struct Event {
     timed: bool,
     /// Whether a recording holds one of the device's ids.
     needs_id: bool,
-    style: Style,
+    kind: EventKind,
     /// Held while recording, so that the numbers of recordings follow their order.
     latest: Mutex<Latest>,
     /// The highest recording that has run, and when; no time if it was given up.
-    stamp: Mutex<(u64, Option<Instant>)>,
+    last_run: Mutex<(u64, Option<Instant>)>,
 }
 
 #[derive(Clone, Default)]
 struct Latest {
     /// The number and place of the last recording outside a capture.
-    queued: Option<(u64, Mark)>,
+    queued: Option<(u64, StreamPoint)>,
     /// The capture and the number there of a later recording. It counts while the capture lasts.
     captured: Option<(Weak<Capture>, usize)>,
     /// The last recording that a gate's wait came ahead of, and the last that a reset used up.
     awaited: u64,
-    spent: u64,
+    reset_through: u64,
 }
 
 impl Latest {
@@ -79,24 +79,27 @@ impl Latest {
 }
 
 impl Event {
-    pub(crate) fn create(context: Context, flags: u32, style: Style) -> Result<aclrtEvent> {
+    pub(crate) fn create(context: Context, flags: u32, kind: EventKind) -> Result<aclrtEvent> {
         let event = Self {
             context,
             health: context.health()?,
             timed: flags & ACL_EVENT_TIME_LINE != 0,
-            needs_id: style != Style::Ex || flags & ACL_EVENT_SYNC != 0,
-            style,
+            needs_id: kind != EventKind::Ex || flags & ACL_EVENT_SYNC != 0,
+            kind,
             latest: Mutex::default(),
-            stamp: Mutex::new((0, None)),
+            last_run: Mutex::new((0, None)),
         };
         let handle = EVENTS.insert(Arc::new(event));
         handle.ok_or_else(|| Fail::new(ACL_ERROR_RT_NO_EVENT_RESOURCE, "too many events"))
     }
 
     pub(crate) fn get(handle: aclrtEvent) -> Result<Arc<Self>> {
-        EVENTS.get(handle).ok_or_else(|| match handle.is_null() {
-            true => Fail::new(ACL_ERROR_INVALID_PARAM, "event is null"),
-            false => Fail::invalid(format!("{handle:p} is not an event, or it was destroyed")),
+        EVENTS.get(handle).ok_or_else(|| {
+            if handle.is_null() {
+                Fail::new(ACL_ERROR_INVALID_PARAM, "event is null")
+            } else {
+                Fail::invalid(format!("{handle:p} is not an event, or it was destroyed"))
+            }
         })
     }
 
@@ -109,11 +112,12 @@ impl Event {
         let recording = latest.recordings() + 1;
         self.take_id(stream)?;
         let position = stream.enqueue(Task::Record(self.clone(), recording))?;
-        let mark = Mark {
+        let point = StreamPoint {
             stream: stream.clone(),
             position,
         };
-        (latest.queued, latest.captured) = (Some((recording, mark)), None);
+        latest.queued = Some((recording, point));
+        latest.captured = None;
         Ok(())
     }
 
@@ -155,7 +159,7 @@ impl Event {
     /// The capture that `stream` is in, which must be able to take this event.
     fn capture_of(&self, stream: &Stream) -> Result<Option<Arc<Capture>>> {
         match stream.capture() {
-            Some(_) if self.style != Style::Ex => Err(Fail::new(
+            Some(_) if self.kind != EventKind::Ex => Err(Fail::new(
                 ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
                 "a capture takes only events from aclrtCreateEventExWithFlag",
             )),
@@ -164,23 +168,21 @@ impl Event {
     }
 
     /// Ends a recording, and frees its id.
-    pub(super) fn stamp(&self, recording: u64, time: Option<Instant>) {
+    pub(super) fn finish_recording(&self, recording: u64, time: Option<Instant>) {
         self.free_id();
-        let mut stamp = self.stamp.lock();
-        if recording > stamp.0 {
-            *stamp = (recording, time);
+        let mut last_run = self.last_run.lock();
+        if recording > last_run.0 {
+            *last_run = (recording, time);
         }
     }
 
     /// Makes later work on `stream` wait for the latest recording.
-    pub(crate) fn hold(self: &Arc<Self>, stream: &Arc<Stream>) -> Result {
-        let (latest, capturing) = (
-            self.latest.lock().clone(),
-            self.capture_of(stream)?.is_some(),
-        );
-        if self.style == Style::Gate && latest.recordings() <= latest.spent {
-            self.latest.lock().awaited = latest.spent + 1;
-            return stream.submit(Task::Await(self.clone(), latest.spent + 1));
+    pub(crate) fn enqueue_wait(self: &Arc<Self>, stream: &Arc<Stream>) -> Result {
+        let latest = self.latest.lock().clone();
+        let capturing = self.capture_of(stream)?.is_some();
+        if self.kind == EventKind::WithSyncFlag && latest.recordings() <= latest.reset_through {
+            self.latest.lock().awaited = latest.reset_through + 1;
+            return stream.submit(Task::Await(self.clone(), latest.reset_through + 1));
         }
         match (latest.captured(), latest.queued) {
             (Some((capture, recording)), _) => capture.join(stream, recording),
@@ -190,8 +192,8 @@ impl Event {
                     "{stream} is capturing, and cannot wait for an event from outside the capture"
                 ),
             )),
-            (None, Some((_, mark))) => stream.wait_for(mark),
-            (None, None) if self.style == Style::Ex => Ok(()),
+            (None, Some((_, point))) => stream.wait_for(point),
+            (None, None) if self.kind == EventKind::Ex => Ok(()),
             (None, None) => Err(Fail::invalid(
                 "the event has not been recorded; record it first, or make it with ACL_EVENT_SYNC",
             )),
@@ -199,21 +201,21 @@ impl Event {
     }
 
     pub(crate) fn reset(&self) -> Result {
-        if self.style == Style::Ex {
+        if self.kind == EventKind::Ex {
             let message = "an event from aclrtCreateEventExWithFlag needs no reset, and has none";
             return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
         }
         let mut latest = self.latest.lock();
-        latest.spent = latest.recordings().max(latest.awaited);
+        latest.reset_through = latest.recordings().max(latest.awaited);
         Ok(())
     }
 
     pub(super) fn has_run(&self, recording: u64) -> bool {
-        self.stamp.lock().0 >= recording
+        self.last_run.lock().0 >= recording
     }
 
     /// The latest recording's number and place, for the host to wait for.
-    pub(crate) fn mark(&self) -> Result<Option<(u64, Mark)>> {
+    pub(crate) fn point(&self) -> Result<Option<(u64, StreamPoint)>> {
         let latest = self.latest.lock().clone();
         if latest.captured().is_some() {
             let message = "the event is part of a capture, so the host cannot ask about it";
@@ -233,7 +235,7 @@ impl Event {
 
     pub(crate) fn synchronize(&self, timeout: Option<Duration>) -> Result {
         self.check_context()?;
-        let Some((_, Mark { stream, position })) = self.mark()? else {
+        let Some((_, StreamPoint { stream, position })) = self.point()? else {
             return Ok(());
         };
         stream.wait(position, timeout, ACL_ERROR_RT_EVENT_SYNC_TIMEOUT)?;
@@ -242,18 +244,18 @@ impl Event {
 
     pub(crate) fn is_complete(&self) -> Result<bool> {
         self.check_context()?;
-        match self.mark()? {
-            Some((_, Mark { stream, position })) => stream.query(position, position),
+        match self.point()? {
+            Some((_, StreamPoint { stream, position })) => stream.query(position, position),
             None => Ok(true),
         }
     }
 
     /// When the latest recording ran.
     pub(crate) fn time(&self) -> Result<Instant> {
-        let recording = self.mark()?.map(|(recording, _)| recording);
-        let problem = match *self.stamp.lock() {
+        let recording = self.point()?.map(|(recording, _)| recording);
+        let problem = match *self.last_run.lock() {
             _ if !self.timed => "was created without ACL_EVENT_TIME_LINE",
-            (stamped, Some(time)) if Some(stamped) == recording => return Ok(time),
+            (finished, Some(time)) if Some(finished) == recording => return Ok(time),
             _ => "has not been recorded, or its stream has not reached it",
         };
         Err(Fail::new(
@@ -264,10 +266,10 @@ impl Event {
 }
 
 impl Stream {
-    /// Queues a wait for the recording at `mark`. As the runtime does, it leaves out the wait for
+    /// Queues a wait for the recording at `point`. As the runtime does, it leaves out the wait for
     /// one that the host takes for finished, even if that was discarded.
-    fn wait_for(self: &Arc<Self>, mark: Mark) -> Result {
-        let Mark { stream, position } = &mark;
+    fn wait_for(self: &Arc<Self>, point: StreamPoint) -> Result {
+        let StreamPoint { stream, position } = &point;
         let as_hardware = settings().as_hardware;
         if !as_hardware && stream.context != self.context {
             return Err(Fail::new(
@@ -287,6 +289,6 @@ impl Stream {
         if is_skipped {
             return Ok(());
         }
-        self.submit(Task::Wait(mark))
+        self.submit(Task::Wait(point))
     }
 }

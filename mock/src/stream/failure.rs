@@ -95,7 +95,7 @@ impl Stream {
         if !settings().as_hardware {
             failures.known.set(cause.clone());
         }
-        let never_ends = matches!(task, Task::Comm(op) if op.comm.identity.stops_stream);
+        let never_ends = matches!(task, Task::Comm(op) if op.comm.options.stops_stream);
         if never_ends || self.stops_on_failure() {
             failures.stopped_at.store(position, SeqCst);
         }
@@ -197,7 +197,7 @@ impl Stream {
         if next <= issued {
             failures.aborted.lock().push(next..=issued);
             failures.cancel_through.fetch_max(issued, SeqCst);
-            self.queue.kick();
+            self.queue.request_run();
             if !self.runs_user_code() {
                 self.run_until(issued, Some(ABORT_TIMEOUT));
             }

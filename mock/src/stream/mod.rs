@@ -25,14 +25,14 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 pub(crate) use stall::{SharedStall, Stall};
-pub(crate) use task::{Job, Mark, Task};
+pub(crate) use task::{Job, StreamPoint, Task};
 pub(crate) use value::Value;
 
 use self::{
     capture::Capture,
     failure::{ABORT_TIMEOUT, Failures},
     queue::Queue,
-    run::Slow,
+    run::SlowTask,
     task::Runner,
 };
 use crate::{
@@ -69,7 +69,7 @@ pub(crate) struct Stream {
     /// The length of the worker's tick, in milliseconds.
     tick: AtomicU32,
     /// The next task to end, if it has taken a while.
-    slow: Mutex<Option<Slow>>,
+    slow: Mutex<Option<SlowTask>>,
     is_slow: AtomicBool,
     /// The last time that the stream was stuck.
     stall: Mutex<Option<Stall>>,
@@ -83,7 +83,7 @@ pub(crate) struct Stream {
 thread_local! {
     static RECENT: Recent<Stream> = const { Recent::new() };
     /// The streams that this thread has enqueued on since it last waited.
-    static FED: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
+    static USED_STREAMS: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Stream {
@@ -117,7 +117,7 @@ impl Stream {
         let served = stream.clone();
         let worker = thread::Builder::new()
             .name("mock-stream".into())
-            .spawn(move || served.serve());
+            .spawn(move || served.run_worker());
         let worker = worker.map_err(|error| {
             Self::destroy(handle, true);
             Fail::os("start a stream's thread", error)
@@ -192,7 +192,8 @@ impl Stream {
 
     #[inline]
     pub(crate) fn lend_current(handle: aclrtStream) -> Result<Lent<Self>> {
-        let (context, stream) = (Context::selected()?, Self::lend(handle)?);
+        let context = Context::selected()?;
+        let stream = Self::lend(handle)?;
         if stream.context != context {
             let message = format!(
                 "{stream} belongs to another context than this thread's, which is on device {}",
@@ -248,16 +249,16 @@ impl Stream {
             cause
         })?;
         if urgent {
-            self.queue.kick();
+            self.queue.request_run();
         }
         if position.is_multiple_of(TASKS_PER_REPORT_READ) {
             self.health.device.read_reports();
         }
-        let _ = FED.try_with(|fed| {
-            let mut fed = fed.borrow_mut();
-            if !fed.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
-                fed.retain(|other| other.strong_count() > 0);
-                fed.push(Arc::downgrade(self));
+        let _ = USED_STREAMS.try_with(|used| {
+            let mut used = used.borrow_mut();
+            if !used.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
+                used.retain(|other| other.strong_count() > 0);
+                used.push(Arc::downgrade(self));
             }
         });
         Ok(position)
@@ -265,12 +266,12 @@ impl Stream {
 
     /// What this thread is about to wait for may depend on its other streams, so they start now.
     #[inline]
-    fn kick_others(&self) {
-        let _ = FED.try_with(|fed| {
-            fed.borrow_mut().retain(|other| {
+    fn start_other_streams(&self) {
+        let _ = USED_STREAMS.try_with(|used| {
+            used.borrow_mut().retain(|other| {
                 let is_this = other.as_ptr() == std::ptr::from_ref(self);
                 if !is_this && let Some(other) = other.upgrade() {
-                    other.queue.kick();
+                    other.queue.request_run();
                 }
                 is_this
             });

@@ -19,7 +19,7 @@ const MAX_BACKOFF: u32 = 64;
 
 /// Tasks have positions from 1. At most one is out, with the thread that runs it.
 pub(super) struct Queue<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<QueueState<T>>,
     issued: AtomicU64,
     completed: AtomicU64,
     /// The worker sleeps on this.
@@ -28,11 +28,11 @@ pub(super) struct Queue<T> {
     progress: Condvar,
 }
 
-struct State<T> {
+struct QueueState<T> {
     tasks: VecDeque<T>,
-    out: bool,
+    running: bool,
     parked: bool,
-    kicked: bool,
+    run_requested: bool,
     closed: bool,
     /// The lowest position that a sleeping thread waits for.
     awaited: u64,
@@ -41,11 +41,11 @@ struct State<T> {
 impl<T> Queue<T> {
     pub(super) fn new() -> Self {
         Self {
-            state: Mutex::new(State {
+            state: Mutex::new(QueueState {
                 tasks: VecDeque::new(),
-                out: false,
+                running: false,
                 parked: false,
-                kicked: false,
+                run_requested: false,
                 closed: false,
                 awaited: u64::MAX,
             }),
@@ -83,14 +83,14 @@ impl<T> Queue<T> {
         Ok(position)
     }
 
-    /// Takes out the next task, if none is out, it is not past `target`, and `suits` it.
+    /// Takes out the next task, if none is out, it is not past `target`, and `accepts` it.
     #[inline]
-    pub(super) fn take(&self, target: u64, suits: impl FnOnce(&T) -> bool) -> Option<T> {
+    pub(super) fn take(&self, target: u64, accepts: impl FnOnce(&T) -> bool) -> Option<T> {
         let mut state = self.state.lock();
-        if state.out || self.completed() >= target || !suits(state.tasks.front()?) {
+        if state.running || self.completed() >= target || !accepts(state.tasks.front()?) {
             return None;
         }
-        state.out = true;
+        state.running = true;
         state.tasks.pop_front()
     }
 
@@ -100,15 +100,15 @@ impl<T> Queue<T> {
         let mut state = self.state.lock();
         let completed = self.completed() + 1;
         self.completed.store(completed, Release);
-        state.out = false;
+        state.running = false;
         let reached = completed >= state.awaited;
         // Somebody sleeps on what is left, or wants it run, and this thread may now walk away.
-        let wanted = (state.awaited != u64::MAX && !reached) || state.kicked || state.closed;
+        let wanted = (state.awaited != u64::MAX && !reached) || state.run_requested || state.closed;
         if reached {
             state.awaited = u64::MAX;
         }
         if wanted {
-            self.rouse(state);
+            self.wake_worker(state);
         } else {
             drop(state);
         }
@@ -121,21 +121,21 @@ impl<T> Queue<T> {
     pub(super) fn put_back(&self, task: T) {
         let mut state = self.state.lock();
         state.tasks.push_front(task);
-        state.out = false;
-        self.rouse(state);
+        state.running = false;
+        self.wake_worker(state);
     }
 
     /// Has the worker run what is queued without waiting for its tick.
-    pub(super) fn kick(&self) {
+    pub(super) fn request_run(&self) {
         if self.completed() < self.issued() {
-            self.rouse(self.state.lock());
+            self.wake_worker(self.state.lock());
         }
     }
 
     /// Unlocks first, or the worker would wake only to wait for the lock.
-    fn rouse(&self, mut state: MutexGuard<'_, State<T>>) {
-        state.kicked = !state.tasks.is_empty();
-        if !state.out && (state.kicked || state.closed) {
+    fn wake_worker(&self, mut state: MutexGuard<'_, QueueState<T>>) {
+        state.run_requested = !state.tasks.is_empty();
+        if !state.running && (state.run_requested || state.closed) {
             drop(state);
             self.work.notify_all();
         }
@@ -148,7 +148,7 @@ impl<T> Queue<T> {
             return;
         }
         state.awaited = state.awaited.min(target);
-        self.rouse(state);
+        self.wake_worker(state);
         // Whoever reaches the lowest awaited position clears it, and then this must not sleep.
         let mut state = self.state.lock();
         if self.completed() < target && state.awaited <= target {
@@ -162,12 +162,12 @@ impl<T> Queue<T> {
         T: Clone,
     {
         let state = self.state.lock();
-        state.tasks.front().filter(|_| !state.out).cloned()
+        state.tasks.front().filter(|_| !state.running).cloned()
     }
 
-    /// Shows `look` the tasks that have not been taken out.
-    pub(super) fn inspect<R>(&self, look: impl FnOnce(&VecDeque<T>) -> R) -> R {
-        look(&self.state.lock().tasks)
+    /// Shows `visit` the tasks that have not been taken out.
+    pub(super) fn inspect<R>(&self, visit: impl FnOnce(&VecDeque<T>) -> R) -> R {
+        visit(&self.state.lock().tasks)
     }
 
     /// Refuses further tasks. The worker ends when it has run the rest.
@@ -177,17 +177,23 @@ impl<T> Queue<T> {
     }
 
     /// The worker's wait. Returns `true` when it should run tasks, and `false` when it should end.
-    pub(super) fn doze(&self, tick: impl Fn() -> Duration) -> bool {
+    pub(super) fn wait_for_work(&self, tick: impl Fn() -> Duration) -> bool {
         let mut state = self.state.lock();
-        let (mut seen, mut idle, mut backoff) = (self.completed(), 0, 1);
+        let mut seen = self.completed();
+        let mut idle = 0;
+        let mut backoff = 1;
         loop {
-            let (issued, completed) = (self.issued(), self.completed());
+            let issued = self.issued();
+            let completed = self.completed();
             let overdue = completed < seen;
             if state.closed && completed == issued {
                 return false;
             }
-            if !state.out && completed < issued && (overdue || state.kicked || state.closed) {
-                state.kicked = false;
+            if !state.running
+                && completed < issued
+                && (overdue || state.run_requested || state.closed)
+            {
+                state.run_requested = false;
                 return true;
             }
             idle = if issued == seen && !overdue {
@@ -209,7 +215,7 @@ impl<T> Queue<T> {
         }
     }
 
-    fn park(&self, state: &mut MutexGuard<'_, State<T>>) {
+    fn park(&self, state: &mut MutexGuard<'_, QueueState<T>>) {
         state.parked = true;
         self.work.wait_for(state, Duration::MAX);
         state.parked = false;

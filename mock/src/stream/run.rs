@@ -7,23 +7,23 @@ use std::{
 
 use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
-use super::{Stream, Task, stall::Board, task::Runner};
+use super::{Stream, Task, stall::WaitNode, task::Runner};
 use crate::{
     error::{Fail, Result},
     settings::settings,
 };
 
 /// A task that waits looks this often for an abort, a lost peer or a deadlock, plus two ticks.
-const SLICE: Duration = Duration::from_millis(20);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_TICK_MS: u32 = 64;
 
 /// A timeout that starts when it is first looked at, so that a quick wait never reads the clock.
-struct Deadline {
+struct LazyDeadline {
     timeout: Option<Duration>,
     start: Option<Instant>,
 }
 
-impl Deadline {
+impl LazyDeadline {
     fn after(timeout: Option<Duration>) -> Self {
         Self {
             timeout,
@@ -42,18 +42,18 @@ impl Deadline {
 }
 
 /// What others can learn of a task that takes a while.
-pub(super) struct Slow {
+pub(super) struct SlowTask {
     /// A copy, as of its last sleep.
     pub(super) task: Task,
-    next_look: Instant,
-    board: Option<Board>,
+    next_check: Instant,
+    node: Option<WaitNode>,
 }
 
 impl Stream {
-    pub(super) fn serve(self: &Arc<Self>) {
+    pub(super) fn run_worker(self: &Arc<Self>) {
         self.context.select();
-        while self.queue.doze(|| self.tick()) {
-            self.drain(u64::MAX, Runner::Worker, &mut Deadline::after(None));
+        while self.queue.wait_for_work(|| self.tick()) {
+            self.drain(u64::MAX, Runner::Worker, &mut LazyDeadline::after(None));
         }
     }
 
@@ -64,15 +64,15 @@ impl Stream {
     /// Blocks until the task at `target` is over. Returns `false` at the timeout.
     #[inline]
     pub(super) fn run_until(self: &Arc<Self>, target: u64, timeout: Option<Duration>) -> bool {
-        self.kick_others();
-        let mut deadline = Deadline::after(timeout);
+        self.start_other_streams();
+        let mut deadline = LazyDeadline::after(timeout);
         loop {
             self.drain(target, Runner::Synchronize, &mut deadline);
             if self.queue.completed() >= target {
                 return true;
             }
             let Some(left) = deadline.left() else {
-                self.queue.kick();
+                self.queue.request_run();
                 return false;
             };
             self.queue.sleep(target, left);
@@ -80,12 +80,12 @@ impl Stream {
     }
 
     /// Helps the stream along towards `target`, without blocking.
-    pub(super) fn run_brief_tasks(self: &Arc<Self>, target: u64) {
-        let mut no_time = Deadline::after(Some(Duration::ZERO));
+    pub(super) fn run_small_tasks(self: &Arc<Self>, target: u64) {
+        let mut no_time = LazyDeadline::after(Some(Duration::ZERO));
         self.drain(target, Runner::Query, &mut no_time);
         if self.queue.completed() < target {
-            self.kick_others();
-            self.queue.kick();
+            self.start_other_streams();
+            self.queue.request_run();
         }
     }
 
@@ -98,14 +98,14 @@ impl Stream {
 
     /// Runs tasks until `target`, the deadline, or one that is for another thread.
     #[inline]
-    fn drain(self: &Arc<Self>, target: u64, runner: Runner, deadline: &mut Deadline) {
+    fn drain(self: &Arc<Self>, target: u64, runner: Runner, deadline: &mut LazyDeadline) {
         while let Some(mut task) = self.queue.take(target, |task| runner <= task.runner()) {
             let position = self.queue.completed() + 1;
             let traced = crate::trace::Running::begin(self.id, position);
             let mut outcome = self.run(&mut task, position, runner, deadline);
             if let Err(cause) = &outcome
                 && settings().as_hardware
-                && let Some(hang) = task.unnoticed(cause)
+                && let Some(hang) = task.hang_on_hardware(cause)
             {
                 task = hang;
                 outcome = self.run(&mut task, position, runner, deadline);
@@ -139,15 +139,17 @@ impl Stream {
         task: &mut Task,
         position: u64,
         runner: Runner,
-        deadline: &mut Deadline,
+        deadline: &mut LazyDeadline,
     ) -> Result<bool> {
-        if self.give_up(task, position) {
+        if self.cancel_if_requested(task, position) {
             return Ok(true);
         }
         match task {
             // The ticks of many workers on few CPUs would slow the ranks down.
-            Task::Comm(op) => self.tick.store(op.crowding().min(MAX_TICK_MS), Relaxed),
-            Task::Job(job) if job.may_block() => drop(self.note(task)),
+            Task::Comm(op) => self
+                .tick
+                .store(op.ranks_per_cpu().min(MAX_TICK_MS), Relaxed),
+            Task::Job(job) if job.may_block() => drop(self.record_slow_task(task)),
             _ => {}
         }
         if task.poll()? || (runner != Runner::Query && task.spin()?) {
@@ -157,12 +159,20 @@ impl Stream {
     }
 
     #[inline(never)]
-    fn run_slowly(&self, task: &mut Task, position: u64, deadline: &mut Deadline) -> Result<bool> {
+    fn run_slowly(
+        &self,
+        task: &mut Task,
+        position: u64,
+        deadline: &mut LazyDeadline,
+    ) -> Result<bool> {
         while let Some(left) = deadline.left() {
-            let until_look = self.note(task).saturating_duration_since(Instant::now());
-            if until_look.is_zero() {
-                self.look(task)?;
-            } else if task.sleep(left.min(until_look))? || self.give_up(task, position) {
+            let until_check = self
+                .record_slow_task(task)
+                .saturating_duration_since(Instant::now());
+            if until_check.is_zero() {
+                self.check_stall(task)?;
+            } else if task.sleep(left.min(until_check))? || self.cancel_if_requested(task, position)
+            {
                 return Ok(true);
             }
         }
@@ -170,42 +180,43 @@ impl Stream {
     }
 
     /// Leaves a copy of the task for [`explain`](Self::explain). Returns when to look at it next.
-    fn note(&self, task: &Task) -> Instant {
+    fn record_slow_task(&self, task: &Task) -> Instant {
         self.is_slow.store(true, Relaxed);
         let mut slow = self.slow.lock();
-        let fresh = || Slow {
+        let fresh = || SlowTask {
             task: task.clone(),
-            next_look: self.next_look(),
-            board: None,
+            next_check: self.next_check(),
+            node: None,
         };
         let slow = slow.get_or_insert_with(fresh);
         slow.task.clone_from(task);
-        slow.next_look
+        slow.next_check
     }
 
-    fn next_look(&self) -> Instant {
-        Instant::now() + SLICE + 2 * self.tick()
+    fn next_check(&self) -> Instant {
+        Instant::now() + STALL_CHECK_INTERVAL + 2 * self.tick()
     }
 
     /// Says that the stream is stuck, and fails the task if it can never end.
-    fn look(&self, task: &mut Task) -> Result {
-        let board = self.slow.lock().as_mut().and_then(|slow| slow.board.take());
-        let mut board = board
-            .map_or_else(|| Board::new(&task.whereabouts(self)), Ok)
+    fn check_stall(&self, task: &mut Task) -> Result {
+        let node = self.slow.lock().as_mut().and_then(|slow| slow.node.take());
+        let mut node = node
+            .map_or_else(|| WaitNode::new(&task.describe_stall(self)), Ok)
             .ok();
-        if let Some(stall) = board.as_ref().map(|board| board.stall) {
+        if let Some(stall) = node.as_ref().map(|node| node.stall) {
             *self.stall.lock() = Some(stall);
-            task.held_up(stall, self.id);
+            task.publish_stall(stall, self.id);
             self.queue.inspect(|tasks| {
                 tasks
                     .iter()
-                    .for_each(|queued| queued.held_up(stall, self.id))
+                    .for_each(|queued| queued.publish_stall(stall, self.id))
             });
         }
-        let waits_for = task.watch()?;
-        let deadlock = board.as_mut().and_then(|board| board.search(&waits_for));
+        let waits_for = task.check_progress()?;
+        let deadlock = node.as_mut().and_then(|node| node.search(&waits_for));
         if let Some(slow) = self.slow.lock().as_mut() {
-            (slow.board, slow.next_look) = (board, self.next_look());
+            slow.node = node;
+            slow.next_check = self.next_check();
         }
         match (deadlock, task) {
             (Some(cycle), Task::Comm(op)) => {
@@ -216,7 +227,7 @@ impl Stream {
     }
 
     #[inline]
-    fn give_up(&self, task: &mut Task, position: u64) -> bool {
+    fn cancel_if_requested(&self, task: &mut Task, position: u64) -> bool {
         let cancelled = self.is_cancelled(position);
         if cancelled {
             task.cancel(&self.cancellation());

@@ -15,20 +15,20 @@ use std::{
 
 use crate::{
     error::Result,
-    memory::{Peer, Place, heap},
-    os::{ProcessId, Text},
+    memory::{MemoryLocation, Peer, heap},
+    os::{ProcessId, SharedText},
 };
 
-const EDGES: usize = 8;
+const MAX_EDGES: usize = 8;
 /// A search gives up after this many streams.
-const SEARCHED: usize = 1024;
+const MAX_SEARCHED: usize = 1024;
 
 /// One stream's being stuck on one task.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stall {
     process: ProcessId,
-    board: u64,
-    stamp: u64,
+    node: u64,
+    id: u64,
 }
 
 /// A [`Stall`] in shared memory. A torn read gives a stamp that does not stand.
@@ -37,7 +37,7 @@ pub(crate) struct SharedStall([AtomicU64; 3]);
 
 impl SharedStall {
     pub(crate) fn set(&self, stall: Option<Stall>) {
-        let words = stall.map_or([0; 3], |stall| [stall.process.0, stall.board, stall.stamp]);
+        let words = stall.map_or([0; 3], |stall| [stall.process.0, stall.node, stall.id]);
         self.0
             .iter()
             .zip(words)
@@ -45,83 +45,82 @@ impl SharedStall {
     }
 
     pub(crate) fn get(&self) -> Option<Stall> {
-        let [process, board, stamp] = self.0.each_ref().map(|word| word.load(SeqCst));
-        let whole = process != 0 && board != 0 && stamp != 0;
+        let [process, node, id] = self.0.each_ref().map(|word| word.load(SeqCst));
+        let whole = process != 0 && node != 0 && id != 0;
         whole.then_some(Stall {
             process: ProcessId(process),
-            board,
-            stamp,
+            node,
+            id,
         })
     }
 }
 
 #[repr(C)]
-struct Page {
-    stamp: AtomicU64,
-    waits_for: [SharedStall; EDGES],
-    text: Text<512>,
+struct SharedNode {
+    id: AtomicU64,
+    waits_for: [SharedStall; MAX_EDGES],
+    text: SharedText<512>,
 }
 
 /// A stream's board, which exists while it is stuck.
-pub(super) struct Board {
+pub(super) struct WaitNode {
     address: usize,
     pub(super) stall: Stall,
     /// The processes that searches have met, so that they stay mapped for the next.
-    met: Vec<Arc<Peer>>,
+    peers: Vec<Arc<Peer>>,
     /// The cycle that the last search found.
     suspected: Vec<Stall>,
 }
 
-impl Board {
+impl WaitNode {
     pub(super) fn new(text: &str) -> Result<Self> {
-        static LAST_STAMP: AtomicU64 = AtomicU64::new(0);
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let heap = heap()?;
         let address = heap
-            .allocate(Place::Host, size_of::<Page>())?
+            .allocate(MemoryLocation::Host, size_of::<SharedNode>())?
             .expose_provenance();
         let offset = heap.locate(address).map_or(0, |(offset, _)| offset);
         // Stamps look random, so that whatever reuses the memory does not pass for one.
-        let stamp = heap
+        let id = heap
             .process
             .0
-            .wrapping_mul(LAST_STAMP.fetch_add(1, SeqCst) + 1);
+            .wrapping_mul(LAST_ID.fetch_add(1, SeqCst) + 1);
         let stall = Stall {
             process: heap.process,
-            board: offset,
-            stamp,
+            node: offset,
+            id,
         };
-        let board = Self {
+        let node = Self {
             address,
             stall,
-            met: Vec::new(),
+            peers: Vec::new(),
             suspected: Vec::new(),
         };
-        board.page().text.set(text);
-        board
-            .page()
+        node.shared().text.set(text);
+        node.shared()
             .waits_for
             .iter()
             .for_each(|edge| edge.set(None));
-        board.page().stamp.store(stamp, SeqCst);
-        Ok(board)
+        node.shared().id.store(id, SeqCst);
+        Ok(node)
     }
 
-    fn page(&self) -> &Page {
+    fn shared(&self) -> &SharedNode {
         // SAFETY: the allocation is ours, is aligned, and holds only atomics.
         unsafe { &*std::ptr::with_exposed_provenance(self.address) }
     }
 
     /// Publishes what this stream waits for. Describes a deadlock once two searches in a row find it.
     pub(super) fn search(&mut self, waits_for: &[Stall]) -> Option<String> {
-        let mut standing = waits_for
+        let mut live = waits_for
             .iter()
             .copied()
-            .filter(|stall| stall.read(&mut self.met).is_some());
-        let standing: [_; EDGES] = std::array::from_fn(|_| standing.next());
-        self.page()
+            .filter(|stall| stall.read(&mut self.peers).is_some());
+        let live: [_; MAX_EDGES] = std::array::from_fn(|_| live.next());
+        self.shared()
             .waits_for
             .iter()
-            .zip(standing)
+            .zip(live)
             .for_each(|(edge, stall)| edge.set(stall));
         let (stalls, texts): (Vec<_>, Vec<_>) = self.cycle().into_iter().unzip();
         let confirmed = !stalls.is_empty() && stalls == self.suspected;
@@ -136,7 +135,8 @@ impl Board {
     fn cycle(&mut self) -> Vec<(Stall, String)> {
         let mut seen: Vec<(Stall, String, usize)> = Vec::new();
         let mut frontier = VecDeque::from([(self.stall, 0)]);
-        while let Some((stall, mut parent)) = frontier.pop_front().filter(|_| seen.len() < SEARCHED)
+        while let Some((stall, mut parent)) =
+            frontier.pop_front().filter(|_| seen.len() < MAX_SEARCHED)
         {
             if stall == self.stall && !seen.is_empty() {
                 let mut path = Vec::new();
@@ -149,7 +149,7 @@ impl Board {
                 return path;
             }
             if seen.iter().all(|(other, ..)| *other != stall)
-                && let Some((text, next)) = stall.read(&mut self.met)
+                && let Some((text, next)) = stall.read(&mut self.peers)
             {
                 frontier.extend(next.into_iter().map(|next| (next, seen.len())));
                 seen.push((stall, text, parent));
@@ -159,9 +159,9 @@ impl Board {
     }
 }
 
-impl Drop for Board {
+impl Drop for WaitNode {
     fn drop(&mut self) {
-        self.page().stamp.store(0, SeqCst);
+        self.shared().id.store(0, SeqCst);
         let address = std::ptr::with_exposed_provenance_mut::<c_void>(self.address);
         let _ = heap().and_then(|heap| heap.free(address, true));
     }
@@ -173,18 +173,21 @@ impl Stall {
         self.read(&mut Vec::new()).map(|(text, _)| text)
     }
 
-    fn read(self, met: &mut Vec<Arc<Peer>>) -> Option<(String, Vec<Self>)> {
-        if met.iter().all(|peer| peer.process != self.process) {
-            met.push(Peer::of(self.process).ok()?);
+    fn read(self, peers: &mut Vec<Arc<Peer>>) -> Option<(String, Vec<Self>)> {
+        if peers.iter().all(|peer| peer.process != self.process) {
+            peers.push(Peer::of(self.process).ok()?);
         }
-        let peer = met.iter().find(|peer| peer.process == self.process)?;
-        let page = peer.at(self.board, size_of::<Page>()).ok()??.cast::<Page>();
+        let peer = peers.iter().find(|peer| peer.process == self.process)?;
+        let shared = peer
+            .at(self.node, size_of::<SharedNode>())
+            .ok()??
+            .cast::<SharedNode>();
         // SAFETY: the range is mapped while `peer` lives, boards are aligned, and it is all atomics.
-        let page = unsafe { &*page };
-        let stands = || page.stamp.load(SeqCst) == self.stamp;
-        let edges = page.waits_for.iter().filter_map(SharedStall::get);
-        stands()
-            .then(|| (page.text.get(), edges.collect()))
-            .filter(|_| stands())
+        let shared = unsafe { &*shared };
+        let is_live = || shared.id.load(SeqCst) == self.id;
+        let edges = shared.waits_for.iter().filter_map(SharedStall::get);
+        is_live()
+            .then(|| (shared.text.get(), edges.collect()))
+            .filter(|_| is_live())
     }
 }

@@ -12,16 +12,16 @@ use super::{
     value::{Value, ValueWait},
 };
 use crate::{
-    engine::{Op, Stores},
+    engine::{Op, StoreMode},
     error::{Fail, Result},
-    memory::{Pin, Span},
+    memory::{ReuseGuard, Span},
     settings::settings,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
-const BRIEF_BYTES: usize = 64 << 10;
+const SMALL_TASK_BYTES: usize = 64 << 10;
 /// From this size, a copy or a fill pins its destination.
-const PINNED_BYTES: usize = 16 << 20;
+const GUARDED_BYTES: usize = 16 << 20;
 /// How often a task looks again when nothing would wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -42,19 +42,19 @@ pub(crate) trait Job: Send + Sync {
     fn cancel(&self) {}
 
     /// If hardware would not notice `_cause`, the task that hangs in this job's place.
-    fn unnoticed(&self, _cause: &Fail) -> Option<Task> {
+    fn hang_on_hardware(&self, _cause: &Fail) -> Option<Task> {
         None
     }
 }
 
 /// A position on a stream.
 #[derive(Clone)]
-pub(crate) struct Mark {
+pub(crate) struct StreamPoint {
     pub(crate) stream: Arc<Stream>,
     pub(crate) position: u64,
 }
 
-impl Mark {
+impl StreamPoint {
     pub(crate) fn is_reached(&self) -> bool {
         self.stream.queue.completed() >= self.position
     }
@@ -101,7 +101,7 @@ pub(crate) enum Task {
     },
     /// Stamps an event's recording of this number.
     Record(Arc<Event>, u64),
-    Wait(Mark),
+    Wait(StreamPoint),
     /// Waits for an event's recording of this number, which was not yet enqueued.
     Await(Arc<Event>, u64),
     WriteValue(Value),
@@ -130,10 +130,10 @@ impl Task {
         match self {
             Self::Job(job) if job.may_block() => Runner::Worker,
             Self::Job(_) => Runner::Synchronize,
-            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > BRIEF_BYTES => {
+            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > SMALL_TASK_BYTES => {
                 Runner::Synchronize
             }
-            Self::Comm(op) if op.bytes() > BRIEF_BYTES => Runner::Synchronize,
+            Self::Comm(op) if op.bytes() > SMALL_TASK_BYTES => Runner::Synchronize,
             _ => Runner::Query,
         }
     }
@@ -144,19 +144,21 @@ impl Task {
         match self {
             Self::Copy { to, from } => {
                 from.check_live().and(to.check_live())?;
-                let _pin = pin_if_large(to)?;
+                let _guard = guard_if_large(to)?;
                 // SAFETY: both spans are mapped, and are of one length.
-                unsafe { Stores::Cached.copy(from.host, to.host, to.bytes) };
+                unsafe { StoreMode::Cached.copy(from.host, to.host, to.bytes) };
             }
             Self::Fill { to, byte } => {
                 to.check_live()?;
-                let _pin = pin_if_large(to)?;
+                let _guard = guard_if_large(to)?;
                 // SAFETY: the span is mapped.
                 unsafe { to.host.write_bytes(*byte, to.bytes) };
             }
-            Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
+            Self::Record(event, recording) => {
+                event.finish_recording(*recording, Some(Instant::now()))
+            }
             Self::Comm(op) => return op.poll(),
-            Self::Wait(mark) => return mark.is_signalled(),
+            Self::Wait(point) => return point.is_signalled(),
             Self::WriteValue(value) => value.write()?,
             Self::WaitValue(wait) => return wait.is_over(),
             Self::Hang(Some(end), code) if Instant::now() >= *end => {
@@ -189,7 +191,7 @@ impl Task {
     pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         match self {
             Self::Comm(op) => return op.sleep(timeout),
-            Self::Wait(mark) if !mark.is_signalled()? => mark.sleep(timeout),
+            Self::Wait(point) if !point.is_signalled()? => point.sleep(timeout),
             Self::WaitValue(wait) if !wait.is_over()? => match wait.writer() {
                 Some(writer) => writer.sleep(timeout),
                 None => std::thread::sleep(timeout.min(POLL_INTERVAL)),
@@ -207,7 +209,7 @@ impl Task {
     /// Gives the task up, whether or not it has started.
     pub(super) fn cancel(&mut self, cause: &Fail) {
         match self {
-            Self::Record(event, recording) => event.stamp(*recording, None),
+            Self::Record(event, recording) => event.finish_recording(*recording, None),
             Self::Comm(op) => op.cancel(cause),
             Self::Job(job) => job.cancel(),
             _ => {}
@@ -222,33 +224,33 @@ impl Task {
     }
 
     /// If hardware would not notice `cause`, the task that hangs in this one's place.
-    pub(super) fn unnoticed(&self, cause: &Fail) -> Option<Self> {
+    pub(super) fn hang_on_hardware(&self, cause: &Fail) -> Option<Self> {
         match self {
-            Self::Comm(op) => op.unnoticed(),
-            Self::Job(job) => job.unnoticed(cause),
+            Self::Comm(op) => op.hang_on_hardware(),
+            Self::Job(job) => job.hang_on_hardware(cause),
             _ => None,
         }
     }
 
     /// Tells the task that the stream with this id, on which it is, is stuck.
-    pub(super) fn held_up(&self, stall: Stall, stream: u32) {
+    pub(super) fn publish_stall(&self, stall: Stall, stream: u32) {
         if let Self::Comm(op) = self {
-            op.held_up(stall, stream);
+            op.publish_stall(stall, stream);
         }
     }
 
     /// Fails if the task can never end. Otherwise returns the stalls that must end before it can.
-    pub(super) fn watch(&mut self) -> Result<Vec<Stall>> {
+    pub(super) fn check_progress(&mut self) -> Result<Vec<Stall>> {
         match self {
-            Self::Comm(op) => op.watch(),
-            Self::Wait(mark) => Ok(mark.stalls()),
-            Self::WaitValue(wait) => Ok(wait.writer().map(Mark::stalls).unwrap_or_default()),
+            Self::Comm(op) => op.check_progress(),
+            Self::Wait(point) => Ok(point.stalls()),
+            Self::WaitValue(wait) => Ok(wait.writer().map(StreamPoint::stalls).unwrap_or_default()),
             _ => Ok(Vec::new()),
         }
     }
 
     /// Who is stuck in what, for a line of a cycle.
-    pub(super) fn whereabouts(&self, stream: &Stream) -> String {
+    pub(super) fn describe_stall(&self, stream: &Stream) -> String {
         match self {
             Self::Comm(op) => format!("rank {} in {op}", op.comm.rank),
             _ => format!("{stream} in {self}"),
@@ -259,13 +261,13 @@ impl Task {
     pub(super) fn explain(&self) -> String {
         match self {
             // Two streams that wait for each other by turns would be explained for ever.
-            Self::Wait(mark) if !mark.is_reached() => format!(
+            Self::Wait(point) if !point.is_reached() => format!(
                 "it waits for an event of {}, where {}",
-                mark.stream,
-                mark.stream.explain()
+                point.stream,
+                point.stream.explain()
             ),
             Self::WaitValue(wait) => match wait.writer() {
-                Some(Mark { stream, .. }) => {
+                Some(StreamPoint { stream, .. }) => {
                     format!(
                         "it waits for a value from {stream}, where {}",
                         stream.explain()
@@ -280,8 +282,10 @@ impl Task {
 }
 
 /// A large write may outlast the wait of an abort, after which its memory may be freed.
-fn pin_if_large(span: &Span) -> Result<Option<Pin>> {
-    (span.bytes >= PINNED_BYTES).then(|| span.pin()).transpose()
+fn guard_if_large(span: &Span) -> Result<Option<ReuseGuard>> {
+    (span.bytes >= GUARDED_BYTES)
+        .then(|| span.reuse_guard())
+        .transpose()
 }
 
 impl fmt::Display for Task {
@@ -290,7 +294,7 @@ impl fmt::Display for Task {
             Self::Copy { to, .. } => write!(f, "a copy of {} bytes", to.bytes),
             Self::Fill { to, .. } => write!(f, "a fill of {} bytes", to.bytes),
             Self::Record(..) => write!(f, "the recording of an event"),
-            Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
+            Self::Wait(point) => write!(f, "a wait for an event of {}", point.stream),
             Self::Await(..) => write!(f, "a wait for an event that was not yet recorded"),
             Self::WriteValue(_) => write!(f, "a write of a value"),
             Self::WaitValue(_) => write!(f, "a wait for a value"),

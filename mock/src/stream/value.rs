@@ -12,14 +12,14 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use super::{Mark, Stream, Task};
+use super::{Stream, StreamPoint, Task};
 use crate::{
     error::{Fail, Result},
     memory::Span,
 };
 
 /// By address, the value and the place of the last write, until that is over.
-static QUEUED_WRITES: Mutex<BTreeMap<usize, (u64, Mark)>> = Mutex::new(BTreeMap::new());
+static QUEUED_WRITES: Mutex<BTreeMap<usize, (u64, StreamPoint)>> = Mutex::new(BTreeMap::new());
 
 /// A word, and the value that a task writes there or compares it with.
 #[derive(Clone, Copy)]
@@ -48,13 +48,13 @@ impl Value {
             return stream.submit(Task::WriteValue(self));
         }
         let position = stream.enqueue(Task::WriteValue(self))?;
-        let mark = Mark {
+        let point = StreamPoint {
             stream: stream.clone(),
             position,
         };
         let mut writes = QUEUED_WRITES.lock();
-        writes.retain(|_, (_, mark)| !mark.is_reached());
-        writes.insert(self.word.address, (self.value, mark));
+        writes.retain(|_, (_, point)| !point.is_reached());
+        writes.insert(self.word.address, (self.value, point));
         Ok(())
     }
 
@@ -71,10 +71,10 @@ impl Value {
             condition,
             writer: None,
         };
-        if let Some((value, mark)) = QUEUED_WRITES.lock().get(&self.word.address)
+        if let Some((value, point)) = QUEUED_WRITES.lock().get(&self.word.address)
             && wait.accepts(*value)
         {
-            wait.writer = Some(mark.clone());
+            wait.writer = Some(point.clone());
         }
         stream.submit(Task::WaitValue(Box::new(wait)))
     }
@@ -85,7 +85,7 @@ pub(crate) struct ValueWait {
     value: Value,
     condition: u32,
     /// A write that would end the wait, if one was queued before it.
-    writer: Option<Mark>,
+    writer: Option<StreamPoint>,
 }
 
 impl ValueWait {
@@ -104,7 +104,7 @@ impl ValueWait {
     }
 
     /// The write that it waits for, if that is known and has yet to run.
-    pub(super) fn writer(&self) -> Option<&Mark> {
-        self.writer.as_ref().filter(|mark| !mark.is_reached())
+    pub(super) fn writer(&self) -> Option<&StreamPoint> {
+        self.writer.as_ref().filter(|point| !point.is_reached())
     }
 }

@@ -96,7 +96,7 @@ impl Stream {
     /// is read in between gives "finished" with no error, and only the next query fails.
     pub(super) fn query(self: &Arc<Self>, target: u64, needed: u64) -> Result<bool> {
         self.health.check()?;
-        self.run_brief_tasks(target);
+        self.run_small_tasks(target);
         self.health.device.read_logged_reports();
         let is_finished = self.looks_finished(target);
         self.explain_stop(needed).map(|()| is_finished)

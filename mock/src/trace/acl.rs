@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::observe::{Address, Call, Observers, Queue};
 use crate::{
     entry::{Arg, In},
-    memory::{Place, Span},
+    memory::{MemoryLocation, Span},
 };
 
 type Pointer = In<*mut c_void>;
@@ -119,14 +119,14 @@ fn free(call: &Call, address: Address) {
 }
 
 /// `None` for pageable memory.
-fn place(address: Address) -> Option<Place> {
+fn place(address: Address) -> Option<MemoryLocation> {
     let span = Span::find(ptr::without_provenance(address.0 as usize), 1);
-    span.ok().flatten().map(|span| span.place)
+    span.ok().flatten().map(|span| span.location)
 }
 
 fn copy(to: Address, from: Address, bytes: usize) -> Value {
     let [source, target] = [from, to].map(|end| match place(end) {
-        Some(Place::Host) | None => "host",
+        Some(MemoryLocation::Host) | None => "host",
         Some(_) => "device",
     });
     let detail = format!("{bytes} bytes, {source} to {target}");

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{RECORDER, Recorder, file::now};
 use crate::{
     context::Context,
-    entry::{Arg, conjure},
+    entry::{Arg, zst},
     stream::Stream,
 };
 
@@ -185,7 +185,7 @@ macro_rules! observers {
                     // SAFETY: the caller has the same contract with the inner function.
                     let code = within(call, || unsafe { inner($($p),*) });
                     match (code.is_success(), parameters) {
-                        (true, ($(Some($p),)*)) => conjure::<F>()(&call, $($p),*),
+                        (true, ($(Some($p),)*)) => zst::<F>()(&call, $($p),*),
                         _ if call.name.contains("Synchronize") => call.at_return("failure", json!({})),
                         _ => {}
                     }

@@ -108,10 +108,10 @@ pub(crate) fn joined(comm: &Comm) {
         let call = Call::current();
         call.at_entry(
             "join",
-            json!({"device": comm.identity.device, "member": member(comm)}),
+            json!({"device": comm.options.device, "member": member(comm)}),
         );
         if !comm.is_sub_group() {
-            meet(&call, comm.id, comm.identity.device, "init");
+            meet(&call, comm.id, comm.options.device, "init");
         }
     }
 }

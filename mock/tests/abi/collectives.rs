@@ -28,7 +28,10 @@ pub fn check_even(me: &Rank, count: usize) {
     let Rank {
         rank, size, comm, ..
     } = *me;
-    let (stream, root, all, n) = (me.stream.0, size - 1, count * size as usize, count as u64);
+    let stream = me.stream.0;
+    let root = size - 1;
+    let all = count * size as usize;
+    let n = count as u64;
     let own = rank as usize * count..(rank as usize + 1) * count;
     let x = Buffer::of(&input(rank, all));
     let run = |len, call: &dyn Fn(&Buffer) -> Outcome| {
@@ -83,10 +86,8 @@ pub fn check_even(me: &Rank, count: usize) {
         ))),
         exchanged
     );
-    let (shared, summed) = (
-        Buffer::of(&input(rank, count)),
-        Buffer::of(&input(rank, count)),
-    );
+    let shared = Buffer::of(&input(rank, count));
+    let summed = Buffer::of(&input(rank, count));
     ok!(HcclBroadcast(shared.at, n, I32, root, comm, stream));
     ok!(HcclBarrier(comm, stream));
     me.sum(&summed).and_then(|()| me.stream.sync()).unwrap();
@@ -98,7 +99,8 @@ pub fn check_even(me: &Rank, count: usize) {
 
 /// Passes two messages round the ring in one batch.
 pub fn check_ring(me: &Rank, count: usize) {
-    let (next, previous) = ((me.rank + 1) % me.size, (me.rank + me.size - 1) % me.size);
+    let next = (me.rank + 1) % me.size;
+    let previous = (me.rank + me.size - 1) % me.size;
     let sent = [
         Buffer::of(&input(me.rank, count)),
         Buffer::filled(me.rank as i32, 3),
@@ -149,10 +151,14 @@ fn even_collectives_and_batches_match_a_reference() {
 #[test]
 fn uneven_collectives_honour_counts_and_gaps() {
     group(3, |me| {
-        let (rank, comm, stream) = (me.rank as usize, me.comm, me.stream.0);
-        let (counts, starts) = ([2u64, 0, 3], [4u64, 9, 0]);
-        let (count, counts, starts) =
-            (counts[rank], counts.as_ptr().cast(), starts.as_ptr().cast());
+        let rank = me.rank as usize;
+        let comm = me.comm;
+        let stream = me.stream.0;
+        let counts = [2u64, 0, 3];
+        let starts = [4u64, 9, 0];
+        let count = counts[rank];
+        let counts = counts.as_ptr().cast();
+        let starts = starts.as_ptr().cast();
         let x = Buffer::of(&[0, 1, 2, 3, 4, 5].map(|index| 10 * rank as i32 + index));
         let y = [6, 3, 6, 9].map(|len| Buffer::filled(-1, len));
         ok!(HcclAllGatherV(
@@ -171,7 +177,8 @@ fn uneven_collectives_honour_counts_and_gaps() {
             comm,
             stream
         ));
-        let (own, spaced) = ([count; 3], [6u64, 3, 0]);
+        let own = [count; 3];
+        let spaced = [6u64, 3, 0];
         ok!(HcclAlltoAllV(
             x.at,
             counts,
@@ -254,7 +261,8 @@ fn queued_messages_arrive_in_order() {
 #[test]
 fn a_group_call_turns_sends_and_receives_into_a_batch() {
     group(2, |me| {
-        let (x, y) = (Buffer::filled(me.rank as i32, 5), Buffer::filled(-1, 5));
+        let x = Buffer::filled(me.rank as i32, 5);
+        let y = Buffer::filled(-1, 5);
         ok!(HcclGroupStart());
         me.send(&x, 1 - me.rank);
         me.recv(&y, 1 - me.rank);
@@ -307,15 +315,14 @@ fn a_group_of_256_threads_reduces() {
 
 #[test]
 fn init_all_gives_a_communicator_per_device() {
-    let (mut devices, mut comms) = ([5, 1, 2], [ptr::null_mut(); 3]);
+    let mut devices = [5, 1, 2];
+    let mut comms = [ptr::null_mut(); 3];
     ok!(aclrtSetDevice(0));
     ok!(HcclCommInitAll(3, devices.as_mut_ptr(), comms.as_mut_ptr()));
     let comms = comms.map(|comm| comm as usize);
     threads(3, |rank| {
-        let (comm, stream) = (
-            comms[rank as usize] as HcclComm,
-            Stream::on(devices[rank as usize] as u32),
-        );
+        let comm = comms[rank as usize] as HcclComm;
+        let stream = Stream::on(devices[rank as usize] as u32);
         check_even(
             &Rank {
                 rank,
@@ -332,12 +339,13 @@ fn init_all_gives_a_communicator_per_device() {
 fn misuse_gets_hccl_s_codes() {
     use HcclResult as R;
     group(1, |me| {
-        let (x, comm, stream, null) = (Buffer::filled(0, 4), me.comm, me.stream.0, ptr::null_mut());
-        let (mut host, prod, bf16) = (
-            [0; 4],
-            HcclReduceOp::HCCL_REDUCE_PROD,
-            HcclDataType::HCCL_DATA_TYPE_BFP16,
-        );
+        let x = Buffer::filled(0, 4);
+        let comm = me.comm;
+        let stream = me.stream.0;
+        let null = ptr::null_mut();
+        let mut host = [0; 4];
+        let prod = HcclReduceOp::HCCL_REDUCE_PROD;
+        let bf16 = HcclDataType::HCCL_DATA_TYPE_BFP16;
         ok!(HcclAllReduce(null, null, 0, I32, SUM, null, null));
         fails(
             c!(HcclAllReduce(x.at, x.at, 4, I32, SUM, comm, null)),

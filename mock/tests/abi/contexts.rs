@@ -9,7 +9,9 @@ use crate::{harness::*, onesided::*, processes::under};
 const SUSPENDED: i32 = 22;
 
 fn alone(device: u32) -> Rank {
-    let (root, stream, mut comm) = (root_info(), Stream::on(device), ptr::null_mut());
+    let root = root_info();
+    let stream = Stream::on(device);
+    let mut comm = ptr::null_mut();
     ok!(HcclCommInitRootInfo(1, &root, 0, &mut comm));
     Rank {
         rank: 0,
@@ -21,7 +23,8 @@ fn alone(device: u32) -> Rank {
 
 #[test]
 fn a_communicator_stays_in_the_context_of_its_first_operation() {
-    let (me, x) = (alone(0), Buffer::filled(1, 1));
+    let me = alone(0);
+    let x = Buffer::filled(1, 1);
     me.sum(&x).and_then(|()| me.stream.sync()).unwrap();
     let other = Stream::in_new_context(0);
     fails(
@@ -35,7 +38,9 @@ fn a_communicator_stays_in_the_context_of_its_first_operation() {
 
 #[test]
 fn a_graph_stays_in_its_context() {
-    let (stream, x, mut graph) = (Stream::on(0), Buffer::filled(7, 1), ptr::null_mut());
+    let stream = Stream::on(0);
+    let x = Buffer::filled(7, 1);
+    let mut graph = ptr::null_mut();
     let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
     ok!(aclmdlRICaptureBegin(stream.0, mode));
     fill(&stream, &x, 0);
@@ -58,8 +63,10 @@ fn a_graph_stays_in_its_context() {
 #[test]
 fn an_event_stays_in_its_context() {
     under(&[&[DEFAULT]], |_| {
-        let (first, context) = (Stream::in_new_context(0), current_context());
-        let (event, other) = (record(&first), Stream::on(0));
+        let first = Stream::in_new_context(0);
+        let context = current_context();
+        let event = record(&first);
+        let other = Stream::on(0);
         fails(
             c!(aclrtStreamWaitEvent(other.0, event)),
             107003,
@@ -74,7 +81,9 @@ fn an_event_stays_in_its_context() {
 fn on_hardware_hccl_sets_stop_mode_where_it_uses_the_ai_cpu() {
     let a2 = ("HCCL_MOCK_SOC", "Ascend910B3");
     under(&[&[HARDWARE], &[HARDWARE, a2], &[DEFAULT]], |case| {
-        let (me, other, x) = (alone(0), Stream::new(), Buffer::filled(1, 1));
+        let me = alone(0);
+        let other = Stream::new();
+        let x = Buffer::filled(1, 1);
         me.sum(&x).and_then(|()| me.stream.sync()).unwrap();
         kernel(&other, || 1);
         fails(other.sync(), FAULT, &[]);
@@ -89,7 +98,8 @@ fn a_device_abort_suspends_communicators_and_on_hardware_those_of_all_devices() 
         ok!(aclrtDeviceTaskAbort(0, 0));
         let put = |from: &Linked, to: &Linked| {
             let outcome = threads(1, |_| {
-                let (from, to) = (from, to);
+                let from = from;
+                let to = to;
                 let ops = [op((&from.buffer, 0), (&to.buffer, 0), 1)];
                 put(&from.rank, to.rank.rank, &ops).and_then(|()| from.rank.stream.sync())
             });
@@ -104,7 +114,8 @@ fn a_device_abort_suspends_communicators_and_on_hardware_those_of_all_devices() 
         assert_eq!(put(&near, &far), Ok(()));
 
         for (device, expected) in [(0, Err(SUSPENDED)), (1, elsewhere)] {
-            let (me, x) = (alone(device), Buffer::filled(1, 1));
+            let me = alone(device);
+            let x = Buffer::filled(1, 1);
             ok!(aclrtDeviceTaskAbort(0, 0));
             assert_eq!(me.sum(&x).map_err(|(code, _)| code), expected);
             if expected.is_err() {

@@ -10,10 +10,8 @@ pub const LOST: i32 = ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
 #[test]
 fn ranks_that_disagree_all_fail_and_learn_how() {
     group(4, |me| {
-        let (x, y) = (
-            Buffer::filled(0, 8),
-            Buffer::filled(0, if me.rank == 3 { 1000 } else { 2048 }),
-        );
+        let x = Buffer::filled(0, 8);
+        let y = Buffer::filled(0, if me.rank == 3 { 1000 } else { 2048 });
         me.sum(&x).and_then(|()| me.sum(&y)).unwrap();
         let clues = [
             "collective #2",
@@ -52,8 +50,11 @@ fn a_disagreement_is_found_while_a_rank_is_still_missing() {
 #[test]
 fn uneven_counts_and_messages_are_compared_too() {
     group(2, |me| {
-        let (x, y, starts) = (Buffer::filled(0, 8), Buffer::filled(0, 8), [0u64, 4]);
-        let (counts, starts) = ([2, 2 + u64::from(me.rank)], starts.as_ptr().cast());
+        let x = Buffer::filled(0, 8);
+        let y = Buffer::filled(0, 8);
+        let starts = [0u64, 4];
+        let counts = [2, 2 + u64::from(me.rank)];
+        let starts = starts.as_ptr().cast();
         ok!(HcclAllGatherV(
             x.at,
             counts[me.rank as usize],
@@ -109,10 +110,8 @@ pub fn all_send_first(me: &Rank) {
 }
 
 pub fn opposite_orders(me: &Rank) {
-    let (x, mut halves) = (
-        Buffer::filled(0, 1),
-        [me.split(1, &[0, 1]), me.split(2, &[0, 1])],
-    );
+    let x = Buffer::filled(0, 1);
+    let mut halves = [me.split(1, &[0, 1]), me.split(2, &[0, 1])];
     halves.rotate_left(me.rank as usize);
     for half in &halves {
         ok!(HcclAllReduce(
@@ -142,7 +141,8 @@ fn cycles_of_waits_are_printed() {
 #[test]
 fn a_cycle_through_an_event_is_printed() {
     group(2, |me| {
-        let (x, other) = (Buffer::filled(0, 1), me.split(1, &[0, 1]));
+        let x = Buffer::filled(0, 1);
+        let other = me.split(1, &[0, 1]);
         let (first, second) = if me.rank == 0 {
             (&me, &other)
         } else {
@@ -234,7 +234,8 @@ fn a_rank_that_leaves_or_aborts_fails_those_who_wait_for_it() {
 fn a_rank_that_cannot_join_fails_the_others() {
     let root = root_info();
     threads(3, |rank| {
-        let (_stream, mut config) = (Stream::on(rank), HcclCommConfig::portable(12));
+        let _stream = Stream::on(rank);
+        let mut config = HcclCommConfig::portable(12);
         config.hcclBufferSize = u32::from(rank != 2);
         let joined = c!(HcclCommInitRootInfoConfig(
             3,
@@ -283,7 +284,8 @@ fn a_rank_table_forms_one_group_after_another() {
     std::fs::write(&file, table).unwrap();
     let path = std::ffi::CString::new(file.path().to_str().unwrap()).unwrap();
     let join = |rank, device| {
-        let (stream, mut comm) = (Stream::on(device), ptr::null_mut());
+        let stream = Stream::on(device);
+        let mut comm = ptr::null_mut();
         c!(HcclCommInitClusterInfo(path.as_ptr(), rank, &mut comm)).map(|()| Rank {
             rank,
             size: 2,

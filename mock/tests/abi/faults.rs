@@ -21,7 +21,8 @@ fn faulty<T: Send>(
 
 /// The outcome of each of three sums.
 fn three_sums(me: Result<Rank, (i32, String)>) -> [Outcome; 3] {
-    let (me, x) = (me.unwrap(), Buffer::filled(0, 1));
+    let me = me.unwrap();
+    let x = Buffer::filled(0, 1);
     [(); 3].map(|()| me.sum(&x).and_then(|()| me.stream.sync()))
 }
 
@@ -130,8 +131,10 @@ fn memory_runs_out() {
 fn jitter_exposes_a_missing_event_and_spares_a_correct_program() {
     ok!(hcclMockSetFaults(c"jitter seed=7 ms=4".as_ptr()));
     let stale_read = |ordered: bool| {
-        let (writer, reader) = (Stream::on(2), Stream::on(2));
-        let (x, y) = (Buffer::filled(0, 1), Buffer::filled(0, 1));
+        let writer = Stream::on(2);
+        let reader = Stream::on(2);
+        let x = Buffer::filled(0, 1);
+        let y = Buffer::filled(0, 1);
         fill(&writer, &x, 1);
         if ordered {
             order(&writer, &reader);

@@ -20,11 +20,9 @@ fn end(stream: &Stream) -> Result<aclmdlRI, (i32, String)> {
 #[test]
 fn a_graph_replays_collectives_and_joined_streams() {
     group(2, |me| {
-        let (side, x, y) = (
-            Stream::on(me.rank),
-            Buffer::filled(1, 2000),
-            Buffer::filled(0, 2000),
-        );
+        let side = Stream::on(me.rank);
+        let x = Buffer::filled(1, 2000);
+        let y = Buffer::filled(0, 2000);
         begin(&me.stream);
         me.sum(&x).unwrap();
         order(&me.stream, &side);
@@ -44,8 +42,10 @@ fn a_graph_replays_collectives_and_joined_streams() {
 
 #[test]
 fn what_is_illegal_in_a_capture_is_refused() {
-    let (stream, side) = (Stream::on(0), Stream::on(0));
-    let (x, outside) = (Buffer::filled(0, 1), event());
+    let stream = Stream::on(0);
+    let side = Stream::on(0);
+    let x = Buffer::filled(0, 1);
+    let outside = event();
     ok!(aclrtRecordEvent(outside, side.0));
     let illegal: [(&dyn Fn() -> Outcome, i32); 6] = [
         (
@@ -97,8 +97,10 @@ fn what_is_illegal_in_a_capture_is_refused() {
 }
 
 #[test]
-fn an_event_between_two_captures_spoils_both() {
-    let (first, second, event) = (Stream::on(0), Stream::on(0), event());
+fn an_event_between_two_captures_invalidates_both() {
+    let first = Stream::on(0);
+    let second = Stream::on(0);
+    let event = event();
     [&first, &second].into_iter().for_each(begin);
     ok!(aclrtRecordEvent(event, first.0));
     fails(

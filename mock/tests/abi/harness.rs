@@ -78,7 +78,8 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn of(values: &[i32]) -> Self {
-        let (mut at, bytes) = (ptr::null_mut(), size_of_val(values));
+        let mut at = ptr::null_mut();
+        let bytes = size_of_val(values);
         ok!(aclrtMalloc(&mut at, bytes.max(1), aclrtMemMallocPolicy(0)));
         if bytes > 0 {
             ok!(aclrtMemcpy(
@@ -100,7 +101,8 @@ impl Buffer {
     }
 
     pub fn read(&self) -> Vec<i32> {
-        let (mut values, bytes) = (vec![0; self.len], 4 * self.len);
+        let mut values = vec![0; self.len];
+        let bytes = 4 * self.len;
         if bytes > 0 {
             let to = values.as_mut_ptr().cast();
             ok!(aclrtMemcpy(
@@ -191,7 +193,8 @@ pub fn root_info() -> HcclRootInfo {
 
 impl Rank {
     pub fn join(root: &HcclRootInfo, rank: u32, size: u32) -> Result<Self, (i32, String)> {
-        let (stream, mut comm) = (Stream::on(rank % 8), ptr::null_mut());
+        let stream = Stream::on(rank % 8);
+        let mut comm = ptr::null_mut();
         c!(HcclCommInitRootInfo(size, root, rank, &mut comm))?;
         Ok(Self {
             rank,
@@ -243,7 +246,8 @@ impl Rank {
             .position(|&member| member == self.rank)
             .unwrap() as u32;
         let (mut parent, mut members, size) = (self.comm, members.to_vec(), members.len() as u32);
-        let (mut config, mut comm) = (HcclCommConfig::portable(12), ptr::null_mut());
+        let mut config = HcclCommConfig::portable(12);
+        let mut comm = ptr::null_mut();
         ok!(HcclCreateSubCommConfig(
             &mut parent,
             size,

@@ -30,7 +30,8 @@ fn table(id: &str) -> String {
 }
 
 fn init(table: &str, rank: u32) -> Result<HcclComm, (i32, String)> {
-    let (text, mut comm) = (CString::new(table).unwrap(), null_mut());
+    let text = CString::new(table).unwrap();
+    let mut comm = null_mut();
     let attr = CommAttr {
         mode: WorkMode::HCCL_MODE_NORMAL,
         deviceId: 0,
@@ -52,7 +53,8 @@ impl Pair {
     }
 
     fn send(&self, data: &[i32], tag: c_int) -> Result<HcclRequest, (i32, String)> {
-        let (start, mut request) = (data.as_ptr().cast_mut().cast(), null_mut());
+        let start = data.as_ptr().cast_mut().cast();
+        let mut request = null_mut();
         c!(HcclIsend(
             start,
             data.len() as c_int,
@@ -70,7 +72,9 @@ impl Pair {
         peer: c_int,
         tag: c_int,
     ) -> Result<(bool, HcclMessage, HcclStatus), (i32, String)> {
-        let (mut flag, mut message, mut status) = (9, null_mut(), UNWRITTEN);
+        let mut flag = 9;
+        let mut message = null_mut();
+        let mut status = UNWRITTEN;
         c!(HcclImprobe(
             peer,
             tag,
@@ -108,7 +112,8 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn receive(buffer: &mut [i32], mut message: HcclMessage) -> Result<HcclRequest, (i32, String)> {
-    let (start, mut request) = (buffer.as_mut_ptr().cast(), null_mut());
+    let start = buffer.as_mut_ptr().cast();
+    let mut request = null_mut();
     c!(HcclImrecv(
         start,
         buffer.len() as c_int,
@@ -132,7 +137,9 @@ fn fields(status: HcclStatus) -> [c_int; 5] {
 /// The call's outcome, and the index and status of each request that it lists.
 fn test(requests: &mut [HcclRequest]) -> (Outcome, Vec<(c_int, [c_int; 5])>) {
     let count = requests.len();
-    let (mut done, mut indices, mut statuses) = (0, vec![0; count], vec![UNWRITTEN; count]);
+    let mut done = 0;
+    let mut indices = vec![0; count];
+    let mut statuses = vec![UNWRITTEN; count];
     let outcome = c!(HcclTestSome(
         count as c_int,
         requests.as_mut_ptr(),
@@ -150,7 +157,9 @@ fn wait(requests: &mut [HcclRequest]) -> (Outcome, Vec<(c_int, [c_int; 5])>) {
 
 #[test]
 fn a_message_is_read_when_it_is_received_and_only_then_is_its_send_over() {
-    let (pair, mut data, mut target) = (Pair::new(), [1, 2, 3], [0; 4]);
+    let pair = Pair::new();
+    let mut data = [1, 2, 3];
+    let mut target = [0; 4];
     let (found, message, status) = pair.probe(0, 7).unwrap();
     assert_eq!(
         (found, message, fields(status)),
@@ -185,7 +194,7 @@ fn a_message_is_read_when_it_is_received_and_only_then_is_its_send_over() {
 }
 
 #[test]
-fn a_full_link_says_again_until_a_send_is_over() {
+fn a_full_link_returns_e_again_until_a_send_is_over() {
     let pair = Pair::new();
     let mut sends = Vec::from_iter((0..1023).map(|_| pair.send(&[], 1).unwrap()));
     fails(pair.send(&[], 1), HcclResult::HCCL_E_AGAIN, &["1023 sends"]);
@@ -211,8 +220,11 @@ fn a_failed_request_is_listed_and_stays() {
 
 #[test]
 fn wrong_arguments_get_the_librarys_codes() {
-    let (pair, mut bytes) = (Pair::new(), [0u8; 8]);
-    let (comm, start, mut request) = (pair.comms[0], bytes.as_mut_ptr().cast(), null_mut());
+    let pair = Pair::new();
+    let mut bytes = [0u8; 8];
+    let comm = pair.comms[0];
+    let start = bytes.as_mut_ptr().cast();
+    let mut request = null_mut();
     let internal = HcclResult::HCCL_E_INTERNAL;
     fails(
         init(&table("x").replace("1.1", "1.0"), 0),

@@ -33,7 +33,9 @@ fn a_context_costs_one_of_the_device_s_streams() {
 #[test]
 fn a_queued_recording_holds_an_event_id() {
     under(&[&[], &[P310]], |case| {
-        let (held, other, event) = (Stream::on(0), Stream::new(), event());
+        let held = Stream::on(0);
+        let other = Stream::new();
+        let event = event();
         let gate = gate(&held);
         for _ in 0..[65_536, 1023][case] {
             ok!(aclrtRecordEvent(event, held.0));

@@ -8,7 +8,8 @@ use crate::harness::*;
 
 /// A group of one rank on `device`.
 fn init(name: &CStr, device: i32) -> HcclComm {
-    let (root, mut comm) = (root_info(), ptr::null_mut());
+    let root = root_info();
+    let mut comm = ptr::null_mut();
     let mut config = HcclCommConfig::portable(12);
     for (to, &byte) in config.hcclCommName.iter_mut().zip(name.to_bytes()) {
         *to = byte as _;

@@ -21,10 +21,16 @@ pub fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i
             "server_list": [{{"server_id": "{}", "device": [{devices}]}}]}}"#,
         process::id()
     ));
-    let (table, mut config) = (table.unwrap(), HcclCommConfig::portable(12));
+    let table = table.unwrap();
+    let mut config = HcclCommConfig::portable(12);
     config.hcclOpExpansionMode = expansion;
-    (config.hcclCommName.iter_mut().zip(name.bytes())).for_each(|(to, byte)| *to = byte as _);
-    let (stream, mut comm) = (Stream::on(rank), ptr::null_mut());
+    config
+        .hcclCommName
+        .iter_mut()
+        .zip(name.bytes())
+        .for_each(|(to, byte)| *to = byte as _);
+    let stream = Stream::on(rank);
+    let mut comm = ptr::null_mut();
     c!(HcclCommInitClusterInfoMemConfig(
         table.as_ptr(),
         rank,
@@ -69,7 +75,8 @@ pub fn op(local: (&Buffer, usize), remote: (&Buffer, usize), count: u64) -> Hccl
 
 pub fn put(rank: &Rank, peer: u32, ops: &[HcclOneSideOpDesc]) -> Outcome {
     ok!(aclrtSetDevice(rank.rank as i32));
-    let (first, count) = (ops.as_ptr().cast_mut(), ops.len() as u32);
+    let first = ops.as_ptr().cast_mut();
+    let count = ops.len() as u32;
     c!(HcclBatchPut(rank.comm, peer, first, count, rank.stream.0))
 }
 
@@ -159,7 +166,8 @@ fn a_link_is_named_meets_nobody_at_init_and_is_torn_down_in_order() {
         R::HCCL_E_PARA,
         &["already"],
     );
-    let (buffer, mut size) = (Buffer::filled(0, 4), 0);
+    let buffer = Buffer::filled(0, 4);
+    let mut size = 0;
     ok!(HcclGetRankSize(rank.comm, &mut size));
     assert_eq!(size, 2);
     fails(
@@ -276,7 +284,7 @@ fn only_the_host_leaves_earlier_descriptors_queued_after_a_miss() {
 }
 
 #[test]
-fn regions_freeze_at_prepare_and_only_deregistration_revokes() {
+fn regions_are_fixed_at_prepare_and_only_deregistration_revokes() {
     let [a, b] = linked("frozen", 0);
     ok!(aclrtSetDevice(0));
     let late = Buffer::filled(9, 4);
@@ -338,12 +346,14 @@ fn exchange(
     ours: &mut [HcclMemDesc],
     room: usize,
 ) -> Result<Vec<HcclMemDesc>, (i32, String)> {
-    let (mut theirs, mut count) = (vec![HcclMemDesc::default(); room], 0);
+    let mut theirs = vec![HcclMemDesc::default(); room];
+    let mut count = 0;
     let list = |descs: &mut [HcclMemDesc]| HcclMemDescs {
         array: descs.as_mut_ptr(),
         arrayLength: descs.len() as u32,
     };
-    let (mut local, mut remote) = (list(ours), list(&mut theirs));
+    let mut local = list(ours);
+    let mut remote = list(&mut theirs);
     c!(HcclExchangeMemDesc(
         rank.comm,
         1 - rank.rank,
@@ -360,12 +370,11 @@ fn exchange(
 fn the_per_peer_calls_work_on_an_ordinary_communicator() {
     let met = std::sync::Barrier::new(2);
     group(2, |rank| {
-        let (comm, peer, buffer) = (
-            rank.comm,
-            1 - rank.rank,
-            Buffer::filled(rank.rank as i32, 2),
-        );
-        let (mut ours, mut remote) = (HcclMemDesc::default(), HcclMem::default());
+        let comm = rank.comm;
+        let peer = 1 - rank.rank;
+        let buffer = Buffer::filled(rank.rank as i32, 2);
+        let mut ours = HcclMemDesc::default();
+        let mut remote = HcclMem::default();
         fails(
             exchange(&rank, &mut [], 0),
             R::HCCL_E_NOT_FOUND,
@@ -434,7 +443,8 @@ fn an_exchange_passes_bytes_through_and_says_when_it_would_overrun() {
             desc.desc[4..8].copy_from_slice(&target.to_ne_bytes().map(|byte| byte as _));
             desc
         };
-        let (end, peer) = (&ends[rank as usize].rank, 1 - rank);
+        let end = &ends[rank as usize].rank;
+        let peer = 1 - rank;
         let got = exchange(end, &mut [for_rank(peer, 7), for_rank(u32::MAX, 8)], 2).unwrap();
         assert_eq!(
             [got[0].desc, got[1].desc],

@@ -24,7 +24,8 @@ const RELEASES: [&[(&str, &str)]; 4] = [
 
 /// Makes and destroys a group of one.
 fn init(change: impl FnOnce(&mut HcclCommConfig)) -> Outcome {
-    let (mut config, mut comm) = (HcclCommConfig::portable(12), ptr::null_mut());
+    let mut config = HcclCommConfig::portable(12);
+    let mut comm = ptr::null_mut();
     change(&mut config);
     c!(HcclCommInitRootInfoConfig(
         1,
@@ -49,7 +50,9 @@ fn claim(config: &mut HcclCommConfig, size: u64, version: u32) {
 #[test]
 fn a_release_has_its_own_levels_calls_and_config() {
     under(&RELEASES, |case| {
-        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut patch = 0;
         ok!(aclrtGetVersion(&mut major, &mut minor, &mut patch));
         assert_eq!((major, minor), (1, [13, 16, 17, 17][case]));
         let capability = unsafe { API.HcclGetCommConfigCapability.unwrap()() };
@@ -88,7 +91,10 @@ fn a_release_has_its_own_levels_calls_and_config() {
 #[test]
 fn a_chip_has_its_own_limits_and_options() {
     under(&CHIPS, |case| {
-        let (mut streams, mut before, mut after, mut total) = (0, 0, 0, 0);
+        let mut streams = 0;
+        let mut before = 0;
+        let mut after = 0;
+        let mut total = 0;
         ok!(aclrtSetDevice(0));
         ok!(aclrtGetStreamAvailableNum(&mut streams));
         assert_eq!(streams + 1, [1024, 1984, 1984, 1984][case]);
@@ -113,14 +119,15 @@ fn a_chip_has_its_own_limits_and_options() {
 }
 
 #[test]
-fn the_950_spoils_a_config_and_leaves_the_async_error_unwritten() {
+fn the_950_overwrites_a_config_and_leaves_the_async_error_unwritten() {
     under(&CHIPS[2..], |is_950| {
         let mut rank = Rank::join(&root_info(), 0, 1).unwrap();
         let mut error = Hccl::HCCL_E_AGAIN;
         ok!(HcclGetCommAsyncError(rank.comm, &mut error));
         assert_eq!(error, [Hccl::HCCL_SUCCESS, Hccl::HCCL_E_AGAIN][is_950]);
 
-        let (mut config, mut comm) = (HcclCommConfig::portable(10), ptr::null_mut());
+        let mut config = HcclCommConfig::portable(10);
+        let mut comm = ptr::null_mut();
         let codes = [1, 2].map(|id| {
             code(c!(HcclCreateSubCommConfig(
                 &mut rank.comm,
@@ -161,7 +168,7 @@ fn a_bad_variable_fails_the_init_by_name() {
 }
 
 #[test]
-fn a_slip_in_a_setting_is_no_new_chip_or_release() {
+fn a_typo_in_a_setting_is_not_taken_for_a_new_chip_or_release() {
     const CASES: [&[(&str, &str)]; 4] = [
         &[(SOC, "Ascend910b3")],
         &[(SOC, "A2")],
@@ -199,8 +206,11 @@ fn a_grouped_reduce_is_refused() {
 
 #[test]
 fn an_older_sync_event_holds_a_stream_until_its_next_recording() {
-    let (held, opener, buffer) = (Stream::on(0), Stream::on(0), Buffer::filled(0, 1));
-    let (mut gate, mut plain) = (ptr::null_mut(), ptr::null_mut());
+    let held = Stream::on(0);
+    let opener = Stream::on(0);
+    let buffer = Buffer::filled(0, 1);
+    let mut gate = ptr::null_mut();
+    let mut plain = ptr::null_mut();
     ok!(aclrtCreateEventWithFlag(&mut gate, ACL_EVENT_SYNC));
     for byte in 1..=2 {
         ok!(aclrtStreamWaitEvent(held.0, gate));

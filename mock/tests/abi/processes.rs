@@ -229,7 +229,9 @@ fn ranks_that_never_come_are_named() {
 #[test]
 fn visible_devices_are_renumbered() {
     all_succeed(1, &[("ASCEND_RT_VISIBLE_DEVICES", "4,7")], |_| {
-        let (mut count, mut physical, mut logical) = (0, 0, 9);
+        let mut count = 0;
+        let mut physical = 0;
+        let mut logical = 9;
         ok!(aclrtGetDeviceCount(&mut count));
         ok!(aclrtGetPhyDevIdByLogicDevId(1, &mut physical));
         ok!(aclrtGetLogicDevIdByPhyDevId(4, &mut logical));
@@ -295,7 +297,8 @@ fn a_thousand_groups_leave_nothing_behind() {
     }
     let round = || {
         group(2, |me| {
-            let (half, x) = (me.split(1, &[1, 0]), Buffer::filled(1, 2000));
+            let half = me.split(1, &[1, 0]);
+            let x = Buffer::filled(1, 2000);
             half.sum(&x).and_then(|()| half.stream.sync()).unwrap();
         })
     };

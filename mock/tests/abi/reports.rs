@@ -18,7 +18,8 @@ const PERIOD: Duration = Duration::from_millis(1300);
 /// A stream in stop mode whose kernel has failed with `code`, and an event behind that kernel.
 fn failed(code: i32) -> (Stream, aclrtEvent) {
     let stream = Stream::in_new_context(0).stopping();
-    let (gate, (held, released)) = (gate(&stream), mpsc::channel::<()>());
+    let gate = gate(&stream);
+    let (held, released) = mpsc::channel::<()>();
     kernel(&stream, move || {
         // The kernel is released after its report has been left.
         let _held = &held;
@@ -87,7 +88,8 @@ fn an_event_synchronize_that_reads_the_report_succeeds_once() {
 fn every_64th_task_reads_the_reports() {
     under(&[&[HARDWARE]], |_| {
         let (_stream, event) = failed(UNLOGGED);
-        let (other, x) = (Stream::new(), Buffer::filled(0, 1));
+        let other = Stream::new();
+        let x = Buffer::filled(0, 1);
         (1..64).for_each(|_| fill(&other, &x, 0));
         assert_eq!(is_complete(event), Ok(false));
         fill(&other, &x, 0);

@@ -44,8 +44,10 @@ fn an_abandoned_kernel() {
     ];
     under(&[&[DEFAULT], &[HARDWARE]], |_| {
         for abandon in ways {
-            let (stream, x) = (Stream::on(0), Buffer::filled(0, LEN));
-            let ((open, opened), (progress, steps)) = (mpsc::channel::<()>(), mpsc::channel());
+            let stream = Stream::on(0);
+            let x = Buffer::filled(0, LEN);
+            let (open, opened) = mpsc::channel::<()>();
+            let (progress, steps) = mpsc::channel();
             launch(&stream, &[&x], move |host| {
                 progress.send(()).unwrap();
                 let _ = opened.recv();
@@ -121,12 +123,12 @@ fn frozen_in(operation: fn(&Rank, &Buffer)) {
 }
 
 #[test]
-fn a_peer_that_thaws_in_a_collective() {
+fn a_peer_that_resumes_in_a_collective() {
     frozen_in(|me, x| me.sum(x).unwrap());
 }
 
 #[test]
-fn a_peer_that_thaws_in_a_send() {
+fn a_peer_that_resumes_in_a_send() {
     frozen_in(|me, x| match me.rank {
         0 => me.recv(x, 1),
         _ => me.send(x, 0),
@@ -134,7 +136,7 @@ fn a_peer_that_thaws_in_a_send() {
 }
 
 #[test]
-fn a_peer_that_thaws_in_a_put() {
+fn a_peer_that_resumes_in_a_put() {
     let expose = |me: &Rank, x: &Buffer| {
         let handle = register(x.at, 4 * LEN as u64).unwrap();
         ok!(HcclCommBindMem(me.comm, handle));
@@ -158,7 +160,8 @@ fn a_peer_that_thaws_in_a_put() {
         ok!(HcclDeregisterGlobalMem(handle));
     };
     pair(&[DEFAULT], owner, |me| {
-        let (x, address) = (freezing_buffer(&me.stream), Buffer::filled(0, 2));
+        let x = freezing_buffer(&me.stream);
+        let address = Buffer::filled(0, 2);
         expose(&me, &x);
         me.recv(&address, 0);
         me.stream.sync().unwrap();

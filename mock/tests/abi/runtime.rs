@@ -6,7 +6,8 @@ use crate::harness::*;
 
 #[test]
 fn a_context_belongs_to_its_thread() {
-    let (stream, mut device) = (Stream::on(3), -1);
+    let stream = Stream::on(3);
+    let mut device = -1;
     ok!(aclrtGetDevice(&mut device));
     assert_eq!(device, 3);
     let handle = stream.0 as usize;
@@ -32,7 +33,8 @@ fn a_context_belongs_to_its_thread() {
 
 #[test]
 fn device_memory_is_not_zero_and_not_the_host_s() {
-    let (_stream, mut at) = (Stream::on(0), ptr::null_mut());
+    let _stream = Stream::on(0);
+    let mut at = ptr::null_mut();
     ok!(aclrtMalloc(&mut at, 64, aclrtMemMallocPolicy(0)));
     assert!(Buffer { at, len: 16 }.read().iter().all(|&word| word != 0));
     // The kernel, like the CPU, cannot read the address.
@@ -47,7 +49,8 @@ fn device_memory_is_not_zero_and_not_the_host_s() {
 fn misused_memory_is_refused() {
     use aclrtMemcpyKind as Kind;
     let stream = Stream::on(0);
-    let (x, mut host) = (Buffer::filled(0, 4), [0u8; 32]);
+    let x = Buffer::filled(0, 4);
+    let mut host = [0u8; 32];
     let host = host.as_mut_ptr().cast();
     let invalid = ACL_ERROR_RT_PARAM_INVALID;
     fails(
@@ -124,8 +127,10 @@ fn work_runs_without_anyone_waiting_even_after_the_worker_has_parked() {
 
 #[test]
 fn a_timeout_explains_and_can_be_resumed() {
-    let (first, second) = (Stream::on(1), Stream::on(1));
-    let (x, y) = (Buffer::filled(0, 1), Buffer::filled(0, 1));
+    let first = Stream::on(1);
+    let second = Stream::on(1);
+    let x = Buffer::filled(0, 1);
+    let y = Buffer::filled(0, 1);
     let gate = gate(&first);
     fill(&first, &x, 1);
     order(&first, &second);
@@ -149,8 +154,10 @@ fn a_timeout_explains_and_can_be_resumed() {
 #[test]
 fn an_event_follows_its_latest_recording() {
     let stream = Stream::on(0);
-    let (start, end, mut status, mut milliseconds) =
-        (event(), event(), aclrtEventRecordedStatus(9), 0.0);
+    let start = event();
+    let end = event();
+    let mut status = aclrtEventRecordedStatus(9);
+    let mut milliseconds = 0.0;
     ok!(aclrtRecordEvent(start, stream.0));
     ok!(aclrtRecordEvent(end, stream.0));
     ok!(aclrtSynchronizeEvent(end));
@@ -175,7 +182,8 @@ fn an_event_follows_its_latest_recording() {
 #[test]
 fn a_failed_task_is_reported_once_and_the_stream_carries_on() {
     let stream = Stream::on(0);
-    let (x, event) = (Buffer::filled(0, 1), event());
+    let x = Buffer::filled(0, 1);
+    let event = event();
     kernel(&stream, || 3);
     fill(&stream, &x, 1);
     ok!(aclrtRecordEvent(event, stream.0));
@@ -191,7 +199,8 @@ fn a_failed_task_is_reported_once_and_the_stream_carries_on() {
 #[test]
 fn an_abort_drops_the_queued_work() {
     let stream = Stream::on(0);
-    let (x, gate) = (Buffer::filled(0, 1), gate(&stream));
+    let x = Buffer::filled(0, 1);
+    let gate = gate(&stream);
     fill(&stream, &x, 1);
     ok!(aclrtStreamAbort(stream.0));
     drop(gate);

@@ -22,11 +22,13 @@ fn fail_later(stream: &Stream, code: i32) -> Sender<()> {
 #[test]
 fn stop_mode_belongs_to_the_context_and_cannot_be_undone() {
     under(&[&[DEFAULT], &[HARDWARE]], |_| {
-        let (earlier, asked) = (Stream::in_new_context(0), Stream::new().stopping());
+        let earlier = Stream::in_new_context(0);
+        let asked = Stream::new().stopping();
         set_mode(asked.0, ACL_STOP_ON_FAILURE).unwrap();
         fails(set_mode(asked.0, ACL_CONTINUE_ON_FAILURE), UNSUPPORTED, &[]);
         set_mode(earlier.0, ACL_CONTINUE_ON_FAILURE).unwrap();
-        let (streams, x) = ([earlier, Stream::new()], Buffer::filled(7, 1));
+        let streams = [earlier, Stream::new()];
+        let x = Buffer::filled(7, 1);
         let gates = streams.each_ref().map(|stream| fail_later(stream, 1));
         streams.iter().for_each(|stream| fill(stream, &x, 0));
         drop(gates);
@@ -41,7 +43,8 @@ fn stop_mode_belongs_to_the_context_and_cannot_be_undone() {
 fn in_continue_mode_later_tasks_run_and_one_synchronize_fails() {
     under(&[&[DEFAULT], &[HARDWARE]], |_| {
         let _elsewhere = Stream::in_new_context(0).stopping();
-        let (stream, x) = (Stream::in_new_context(0), Buffer::filled(7, 1));
+        let stream = Stream::in_new_context(0);
+        let x = Buffer::filled(7, 1);
         kernel(&stream, || 507035);
         kernel(&stream, || 1);
         fill(&stream, &x, 0);
@@ -71,8 +74,10 @@ fn only_the_default_mode_passes_on_what_a_kernel_says() {
 fn on_hardware_a_failure_reaches_all_of_its_context_but_copies_succeed() {
     under(&[&[HARDWARE]], |_| {
         let elsewhere = Stream::in_new_context(0).stopping();
-        let (failing, other) = (Stream::in_new_context(0).stopping(), Stream::new());
-        let (x, finished) = (Buffer::filled(7, 1), record(&other));
+        let failing = Stream::in_new_context(0).stopping();
+        let other = Stream::new();
+        let x = Buffer::filled(7, 1);
+        let finished = record(&other);
         other.sync().unwrap();
         kernel(&failing, || 1);
         fails(failing.sync(), FAULT, &[]);
@@ -96,7 +101,8 @@ fn by_default_a_failure_reaches_only_the_streams_that_wait_for_it() {
     under(&[&[DEFAULT]], |_| {
         let failing = Stream::on(0).stopping();
         let [queued, later, other] = [(); 3].map(|()| Stream::new());
-        let (x, finished) = (Buffer::filled(7, 1), record(&failing));
+        let x = Buffer::filled(7, 1);
+        let finished = record(&failing);
         let gate = fail_later(&failing, 1);
         let discarded = record(&failing);
         ok!(aclrtStreamWaitEvent(queued.0, discarded));
@@ -120,8 +126,10 @@ fn on_hardware_a_queued_wait_for_failed_work_hangs_and_a_later_one_is_skipped() 
         let failing = Stream::in_new_context(0).stopping();
         let gate = fail_later(&failing, 1);
         let discarded = record(&failing);
-        let (queued, later) = (Stream::in_new_context(0), Stream::new());
-        let (x, y) = (Buffer::filled(7, 1), Buffer::filled(7, 1));
+        let queued = Stream::in_new_context(0);
+        let later = Stream::new();
+        let x = Buffer::filled(7, 1);
+        let y = Buffer::filled(7, 1);
         ok!(aclrtStreamWaitEvent(queued.0, discarded));
         fill(&queued, &x, 0);
         drop(gate);
@@ -137,8 +145,11 @@ fn on_hardware_a_queued_wait_for_failed_work_hangs_and_a_later_one_is_skipped() 
 #[test]
 fn after_an_abort_discarded_work_looks_done_and_queued_waits_never_pass() {
     under(&[&[DEFAULT], &[HARDWARE]], |case| {
-        let (aborted, queued, later) = (Stream::on(0).stopping(), Stream::new(), Stream::new());
-        let (word, x) = (Buffer::filled(0, 2), Buffer::filled(7, 1));
+        let aborted = Stream::on(0).stopping();
+        let queued = Stream::new();
+        let later = Stream::new();
+        let word = Buffer::filled(0, 2);
+        let x = Buffer::filled(7, 1);
         ok!(aclrtValueWait(
             word.at,
             1,
@@ -172,7 +183,8 @@ fn after_an_abort_discarded_work_looks_done_and_queued_waits_never_pass() {
 #[test]
 fn a_wait_during_an_abort_is_told_of_it() {
     under(&[&[DEFAULT], &[HARDWARE]], |_| {
-        let (stream, word) = (Stream::on(0), Buffer::filled(0, 2));
+        let stream = Stream::on(0);
+        let word = Buffer::filled(0, 2);
         let handle = stream.0.expose_provenance();
         // A wait that starts after the abort succeeds, so this tries until one came first.
         eventually(|| {
@@ -200,9 +212,11 @@ fn a_wait_during_an_abort_is_told_of_it() {
 fn a_memory_fault_fails_every_context_of_its_device_until_that_is_closed() {
     under(&[&[HARDWARE], &[HARDWARE]], |case| {
         let code = [507053, 507054][case];
-        let (other_device, failing) = (Stream::on(1), Stream::on(0));
+        let other_device = Stream::on(1);
+        let failing = Stream::on(0);
         kernel(&failing, move || code);
-        let (other, context) = (Stream::in_new_context(0), current_context());
+        let other = Stream::in_new_context(0);
+        let context = current_context();
         for stream in [&failing, &failing, &other] {
             fails(stream.sync(), code, &[]);
         }
@@ -217,7 +231,8 @@ fn a_memory_fault_fails_every_context_of_its_device_until_that_is_closed() {
 #[test]
 fn a_device_abort_clears_a_failed_context_and_keeps_stop_mode() {
     under(&[&[DEFAULT], &[HARDWARE]], |_| {
-        let (stream, x) = (Stream::on(0).stopping(), Buffer::filled(7, 1));
+        let stream = Stream::on(0).stopping();
+        let x = Buffer::filled(7, 1);
         for code in [FAULT, 507053] {
             let gate = fail_later(&stream, code);
             fill(&stream, &x, 0);
@@ -237,11 +252,9 @@ fn a_device_abort_clears_a_failed_context_and_keeps_stop_mode() {
 #[test]
 fn a_310p_takes_the_mode_per_stream_and_aborts_nothing() {
     under(&[&[P310, DEFAULT]], |_| {
-        let (asked, other, x) = (
-            Stream::on(0).stopping(),
-            Stream::new(),
-            Buffer::filled(7, 1),
-        );
+        let asked = Stream::on(0).stopping();
+        let other = Stream::new();
+        let x = Buffer::filled(7, 1);
         let null = std::ptr::null_mut();
         fails(set_mode(null, ACL_STOP_ON_FAILURE), UNSUPPORTED, &[]);
         fails(c!(aclrtStreamAbort(asked.0)), UNSUPPORTED, &[]);

@@ -6,8 +6,10 @@ use crate::harness::*;
 
 #[test]
 fn a_wait_ends_when_another_context_writes_what_meets_its_condition() {
-    let (writer, writing) = (Stream::in_new_context(0), current_context());
-    let (waiter, waiting) = (Stream::in_new_context(0), current_context());
+    let writer = Stream::in_new_context(0);
+    let writing = current_context();
+    let waiter = Stream::in_new_context(0);
+    let waiting = current_context();
     let word = Buffer::filled(0, 2);
     let write = |value| {
         ok!(aclrtSetCurrentContext(writing));
@@ -35,12 +37,11 @@ fn a_wait_ends_when_another_context_writes_what_meets_its_condition() {
 
 #[test]
 fn a_write_keeps_its_place_in_the_stream() {
-    let (writer, waiter) = (Stream::on(0), Stream::new());
-    let (word, x, y) = (
-        Buffer::filled(0, 2),
-        Buffer::filled(7, 1),
-        Buffer::filled(7, 1),
-    );
+    let writer = Stream::on(0);
+    let waiter = Stream::new();
+    let word = Buffer::filled(0, 2);
+    let x = Buffer::filled(7, 1);
+    let y = Buffer::filled(7, 1);
     let gate = gate(&writer);
     fill(&writer, &x, 0);
     ok!(aclrtValueWrite(word.at, 1, 0, writer.0));
@@ -59,7 +60,8 @@ fn a_write_keeps_its_place_in_the_stream() {
 
 #[test]
 fn a_bad_word_condition_or_flag_is_refused() {
-    let (stream, words) = (Stream::on(0), Buffer::filled(0, 3));
+    let stream = Stream::on(0);
+    let words = Buffer::filled(0, 3);
     let [misaligned, cut] = [4, 8].map(|offset| words.at.wrapping_byte_add(offset));
     fails(
         c!(aclrtValueWait(words.at, 0, 4, stream.0)),

@@ -4,8 +4,8 @@
 #![cfg(loom)]
 #![allow(dead_code)]
 
-#[path = "../../src/os/bell.rs"]
-mod bell;
+#[path = "../../src/os/notifier.rs"]
+mod notifier;
 #[path = "../../src/stream/queue.rs"]
 mod queue;
 mod sync;
@@ -21,9 +21,9 @@ use loom::{
     thread,
 };
 
-use crate::{bell::Bell, queue::Queue, sync::TICK};
+use crate::{notifier::Notifier, queue::Queue, sync::TICK};
 
-const FOR_EVER: Duration = Duration::MAX;
+const FOREVER: Duration = Duration::MAX;
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -47,7 +47,7 @@ impl Stream {
             });
             let served = stream.clone();
             let worker = thread::spawn(move || {
-                while served.queue.doze(|| TICK) {
+                while served.queue.wait_for_work(|| TICK) {
                     served.drain(u64::MAX, true);
                 }
             });
@@ -61,8 +61,8 @@ impl Stream {
         });
     }
 
-    fn drain(&self, target: u64, suits: bool) {
-        while let Some(task) = self.queue.take(target, |_| suits) {
+    fn drain(&self, target: u64, accepts: bool) {
+        while let Some(task) = self.queue.take(target, |_| accepts) {
             // SAFETY: only the thread that has a task out gets here, which is what loom checks.
             self.ran.with_mut(|ran| unsafe { (*ran).push(task) });
             self.queue.finish();
@@ -75,7 +75,7 @@ impl Stream {
             if self.queue.completed() >= target {
                 return;
             }
-            self.queue.sleep(target, FOR_EVER);
+            self.queue.sleep(target, FOREVER);
         }
     }
 }
@@ -111,7 +111,7 @@ fn a_task_that_is_put_back_reaches_the_worker() {
 }
 
 #[test]
-fn a_thread_that_stops_at_its_own_target_strands_no_other() {
+fn a_thread_that_stops_at_its_own_target_leaves_no_other_waiting() {
     Stream::check(2, |stream| {
         (1..=2).for_each(|task| assert_eq!(stream.queue.push(task), Ok(task)));
         let other = stream.clone();
@@ -124,18 +124,21 @@ fn a_thread_that_stops_at_its_own_target_strands_no_other() {
 #[test]
 fn the_last_rank_to_post_wakes_the_sleepers() {
     model(|| {
-        let group = Arc::new((Bell::default(), [(); 3].map(|()| AtomicBool::new(false))));
+        let group = Arc::new((
+            Notifier::default(),
+            [(); 3].map(|()| AtomicBool::new(false)),
+        ));
         let rank = move |rank: usize| {
-            let (bell, posts) = &*group;
+            let (notifier, posts) = &*group;
             let all_posted = || posts.iter().all(|post| post.load(Acquire));
             posts[rank].store(true, Release);
-            bell.ring_if(all_posted);
+            notifier.notify_if(all_posted);
             while rank == 0 {
-                let ticket = bell.arm();
+                let epoch = notifier.prepare_wait();
                 if all_posted() {
                     break;
                 }
-                bell.sleep(ticket, FOR_EVER);
+                notifier.sleep(epoch, FOREVER);
             }
         };
         let others = [1, 2].map(|index| {

@@ -3,7 +3,7 @@
 use std::{env, fs, path::Path, process::Command};
 
 use cann_sys::Library::{self, *};
-use hccl_mock::installed::Edition;
+use hccl_mock::internal::InstalledRelease;
 
 use crate::{Result, at};
 
@@ -32,7 +32,7 @@ pub struct Facade {
 }
 
 /// The libraries of a release, or of all, each after the one that it needs.
-pub fn all(edition: Option<Edition>) -> Vec<Facade> {
+pub fn all(release: Option<InstalledRelease>) -> Vec<Facade> {
     let facade = |path, holds, needs| Facade { path, holds, needs };
     let mut all = vec![
         facade("lib64/libascendcl.so", &[Acl, Mock], None),
@@ -40,7 +40,7 @@ pub fn all(edition: Option<Edition>) -> Vec<Facade> {
         facade("lib/libmki.so", &[], None),
         facade("lib/liblcal.so", &[Lcal], Some("lib/libmki.so")),
     ];
-    if edition.is_none_or(Edition::is_split) {
+    if release.is_none_or(InstalledRelease::is_split) {
         all.extend([
             facade("lib64/libacl_rt.so", &[Acl, Mock], None),
             facade("lib64/libhcomm.so", &[Hcomm], None),
@@ -49,37 +49,37 @@ pub fn all(edition: Option<Edition>) -> Vec<Facade> {
     } else {
         all.push(facade("lib64/libhccl.so", &[Hccl, Hcomm], None));
     }
-    if edition.is_none_or(|edition| edition.exports(Hccd, "HcclInitComm")) {
+    if release.is_none_or(|release| release.exports(Hccd, "HcclInitComm")) {
         all.push(facade("lib64/libhccd.so", &[Hccd], None));
     }
     all
 }
 
 impl Facade {
-    fn source(&self, edition: Option<Edition>) -> String {
+    fn source(&self, release: Option<InstalledRelease>) -> String {
         let mut source = String::new();
         for &(library, name, symbol) in FUNCTIONS {
-            if self.holds.contains(&library) && edition.is_none_or(|e| e.exports(library, name)) {
+            if self.holds.contains(&library) && release.is_none_or(|e| e.exports(library, name)) {
                 source += &format!(
                     "__asm__(\".text\\n.p2align 3\\n.globl {symbol}\\n.type {symbol}, %function\\n\
                      {symbol}: {JUMP} hccl_mock_{symbol}\\n.size {symbol}, . - {symbol}\");\n"
                 );
             }
         }
-        if let Some(release) = edition.map(Edition::name) {
+        if let Some(name) = release.map(InstalledRelease::name) {
             source += &format!(
                 "void hccl_mock_installed_as(const char *);\n\
                  __attribute__((constructor)) static void announce(void) {{\n\
-                 hccl_mock_installed_as(\"{release}\");\n}}\n"
+                 hccl_mock_installed_as(\"{name}\");\n}}\n"
             );
         }
         source
     }
 
     /// Builds the library under `root`, which holds what it needs.
-    pub fn build(&self, root: &Path, edition: Option<Edition>) -> Result {
+    pub fn build(&self, root: &Path, release: Option<InstalledRelease>) -> Result {
         let source = root.join("facade.c");
-        fs::write(&source, self.source(edition)).map_err(at(&source))?;
+        fs::write(&source, self.source(release)).map_err(at(&source))?;
         let compiler = env::var("CC").ok().filter(|cc| !cc.trim().is_empty());
         let compiler = compiler.as_deref().unwrap_or("cc");
         let mut words = compiler.split_whitespace();
@@ -92,7 +92,7 @@ impl Facade {
             // The mock's threads outlive a `dlclose`.
             .arg("-Wl,-z,nodelete,-rpath,$ORIGIN:$ORIGIN/../lib64,--no-as-needed")
             .args(["-Llib64", "-Llib"])
-            .args((self.needs.into_iter().chain([CORE])).map(|path| format!("-l:{}", name(path))))
+            .args(self.needs.into_iter().chain([CORE]).map(|path| format!("-l:{}", name(path))))
             .output()
             .map_err(|error| {
                 format!("cannot run {compiler}: {error}; install a C compiler, or name one in CC")

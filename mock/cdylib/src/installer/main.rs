@@ -9,7 +9,7 @@ use std::{
 };
 
 use clap::Parser;
-use hccl_mock::installed::Edition;
+use hccl_mock::internal::InstalledRelease;
 
 type Result<T = ()> = std::result::Result<T, String>;
 
@@ -45,8 +45,8 @@ struct Arguments {
     dir: PathBuf,
     /// Have only the files and symbols of this CANN release, and behave as it does: 8.1.RC1,
     /// 8.5.0, 9.0.0 or master [default: every file and symbol]
-    #[arg(long, value_name = "R", value_parser = Edition::parse)]
-    release: Option<Edition>,
+    #[arg(long, value_name = "R", value_parser = InstalledRelease::parse)]
+    release: Option<InstalledRelease>,
     /// Use an unoptimised build, which is quicker to make and much slower to run
     #[arg(long)]
     debug: bool,
@@ -75,7 +75,7 @@ fn owned_files() -> impl Iterator<Item = &'static str> {
     libraries.chain([VERSION_FILE, VERSION_FILE_8_1, "set_env.sh"])
 }
 
-fn install(dir: &Path, edition: Option<Edition>) -> Result {
+fn install(dir: &Path, release: Option<InstalledRelease>) -> Result {
     let staged = fs::create_dir_all(dir).and_then(|()| tempfile::tempdir_in(dir));
     let staged = staged.map_err(|error| {
         format!(
@@ -83,7 +83,7 @@ fn install(dir: &Path, edition: Option<Edition>) -> Result {
             dir.display()
         )
     })?;
-    let files = stage(staged.path(), edition)?;
+    let files = stage(staged.path(), release)?;
     let mut in_the_way = owned_files().map(PathBuf::from).chain(files.clone());
     if !dir.join(facade::CORE).exists()
         && let Some(file) = in_the_way.find(|file| dir.join(file).symlink_metadata().is_ok())
@@ -114,7 +114,7 @@ fn make_parent(file: &Path) -> Result {
 }
 
 /// Makes the whole install under `root`, and lists its files, the core first.
-fn stage(root: &Path, edition: Option<Edition>) -> Result<Vec<PathBuf>> {
+fn stage(root: &Path, release: Option<InstalledRelease>) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     let mut write = |file: &Path, content: &[u8]| {
         let path = root.join(file);
@@ -127,12 +127,13 @@ fn stage(root: &Path, edition: Option<Edition>) -> Result<Vec<PathBuf>> {
     let program = env::current_exe().map_err(at("this program".as_ref()))?;
     let core = program.with_file_name("deps/libhccl_mock_cdylib.so");
     write(facade::CORE.as_ref(), &read(&core)?)?;
-    for facade in facade::all(edition) {
+    for facade in facade::all(release) {
         write(facade.path.as_ref(), b"")?;
-        facade.build(root, edition)?;
+        facade.build(root, release)?;
     }
 
-    let (headers, include) = (Path::new(HEADERS), Path::new("include"));
+    let headers = Path::new(HEADERS);
+let include = Path::new("include");
     write(&include.join("cann.h"), &read(&headers.join("cann.h"))?)?;
     for entry in fs::read_dir(headers.join("cann")).map_err(at(headers))? {
         let entry = entry.map_err(at(headers))?;
@@ -148,14 +149,15 @@ fn stage(root: &Path, edition: Option<Edition>) -> Result<Vec<PathBuf>> {
     }
 
     write("set_env.sh".as_ref(), SET_ENV.as_bytes())?;
-    if let Some(edition) = edition {
-        let (file, text) = match edition.is_split() {
-            true => (VERSION_FILE, format!("Version={}\n", edition.version())),
-            false => (
+    if let Some(release) = release {
+        let (file, text) = if  release.is_split()  {
+(VERSION_FILE, format!("Version={}\n", release.version()))
+} else {
+(
                 VERSION_FILE_8_1,
-                format!("Version=7.7.0.1.238\nversion_dir={}\n", edition.name()),
-            ),
-        };
+                format!("Version=7.7.0.1.238\nversion_dir={}\n", release.name()),
+            )
+};
         write(file.as_ref(), text.as_bytes())?;
     }
     Ok(files)

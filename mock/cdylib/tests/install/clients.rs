@@ -10,7 +10,8 @@ const SUCCESS: &str = "3 ranks agree\n";
 impl Install {
     /// Builds the C client as the vendor's makefiles build theirs.
     fn client(&self, language: &[&str], acl: &str) -> impl Fn() -> Command + use<> {
-        let (client, libraries) = (self.scratch.path().join("client"), self.path("lib64"));
+        let client = self.scratch.path().join("client");
+let libraries = self.path("lib64");
         let mut build = tool(compiler());
         build.args(language).args(["-Wall", "-Wextra", "-Werror"]);
         build

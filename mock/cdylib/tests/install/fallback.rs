@@ -13,7 +13,8 @@ fn be_rank(unlucky: &str) -> Result<()> {
     let comm = Comm::from_env()?;
     let config = Config::new().with_timeout(Duration::from_secs(60));
     let domain = env::var("TEST_DOMAIN").unwrap().parse().unwrap();
-    let (rank, in_domain) = (comm.rank(), config.clone().with_domain(domain));
+    let rank = comm.rank();
+let in_domain = config.clone().with_domain(domain);
     let starts: [&dyn Fn() -> Result<Lccl>; 3] = [
         &|| Lccl::from_comm(&comm, &config),
         &|| Lccl::from_env_with(&config),
@@ -27,7 +28,8 @@ fn be_rank(unlucky: &str) -> Result<()> {
         }
         for group in [&comm, &Comm::from_env()?] {
             let stream = group.device().new_stream()?;
-            let (token, mut all) = (stream.upload(&[5i64, 6])?, stream.zeros::<i64>(4)?);
+            let token = stream.upload(&[5i64, 6])?;
+let mut all = stream.zeros::<i64>(4)?;
             group.all_gather(&stream, &token, &mut all)?;
             assert_eq!(stream.download(&all)?, [5, 6, 5, 6]);
         }

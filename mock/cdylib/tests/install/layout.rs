@@ -101,7 +101,8 @@ fn a_real_install_is_left_as_it_is() {
 #[test]
 fn bad_arguments_name_the_remedy() {
     let scratch = TempDir::new().unwrap();
-    let (dir, file) = (scratch.path().join("cann"), scratch.path().join("file"));
+    let dir = scratch.path().join("cann");
+let file = scratch.path().join("file");
     fs::write(&file, "").unwrap();
     fails(&mut installer(), &["mock/install", "<DIR>"]);
     fails(

@@ -72,7 +72,8 @@ fn announced(cell: Cell) -> Result<()> {
 }
 
 fn physical_ids(cell: Cell) -> Result<()> {
-    let (works, device) = (cell.release >= V8_5, Device::new(1)?);
+    let works = cell.release >= V8_5;
+let device = Device::new(1)?;
     verdict("a physical id", works, device.physical_id(), PhysicalId(3));
     verdict(
         "a logical id",
@@ -86,7 +87,8 @@ fn physical_ids(cell: Cell) -> Result<()> {
 fn options(cell: Cell) -> Result<()> {
     let devices = &Device::all()?[..2];
     let join = |config: &Config| hccl::spawn_with(devices, config, |comm| sum(&comm));
-    let (new, minute) = (Config::new, Duration::from_secs(70));
+    let new = Config::new;
+let minute = Duration::from_secs(70);
     for (config, works) in [
         (
             new().with_buffer_mb(1).with_determinism(Determinism::On),
@@ -134,10 +136,8 @@ fn options(cell: Cell) -> Result<()> {
 fn rank_tables(cell: Cell) -> Result<()> {
     let table = |per_server: usize| {
         let entry = |rank: usize| {
-            let (server, ip) = (
-                rank / per_server,
-                Ipv4Addr::new(127, 0, 1, 1 + rank as u8).into(),
-            );
+            let server = rank / per_server;
+let ip = Ipv4Addr::new(127, 0, 1, 1 + rank as u8).into();
             let server = format!("{}-{server}", process::id());
             let entry = Entry::new(rank, PhysicalId(2 + rank as u32));
             match cell.chip {
@@ -154,7 +154,8 @@ fn rank_tables(cell: Cell) -> Result<()> {
     };
     let gather = |comm: &Comm| {
         let stream = comm.device().new_stream()?;
-        let (x, mut y) = (stream.upload(&[comm.rank() as i32])?, stream.zeros(4)?);
+        let x = stream.upload(&[comm.rank() as i32])?;
+let mut y = stream.zeros(4)?;
         comm.all_gather_v(&stream, &x, &mut y, &Splits::new([1; 4])?)?;
         stream.download(&y)
     };
@@ -188,7 +189,8 @@ fn sub_groups(_: Cell) -> Result<()> {
     let sums = hccl::spawn(4, |world| {
         let rank = world.rank();
         let group = |ranks: &[usize]| world.sub_group(ranks, &config);
-        let (halves, most) = (group(&[rank & 2, rank | 1])?.unwrap(), group(&[3, 1, 0])?);
+        let halves = group(&[rank & 2, rank | 1])?.unwrap();
+let most = group(&[3, 1, 0])?;
         let nested = halves.sub_group(&[0, 1], &config).unwrap_err();
         assert_eq!(nested.kind(), ErrorKind::Unsupported, "{nested}");
         Ok((sum(&halves)?, most.as_ref().map(sum).transpose()?))
@@ -253,8 +255,10 @@ fn secret() -> Secret {
 
 fn links(cell: Cell) -> Result<()> {
     let put = || {
-        let (near, far) = (Device::new(0)?, Device::new(1)?);
-        let (source, target) = (near.alloc_aligned::<u8>(4)?, far.alloc_aligned::<u8>(4)?);
+        let near = Device::new(0)?;
+let far = Device::new(1)?;
+        let source = near.alloc_aligned::<u8>(4)?;
+let target = far.alloc_aligned::<u8>(4)?;
         let stream = near.new_stream()?;
         stream.upload_into(&[1u8, 2, 3, 4], &mut source.view_mut())?;
         stream.synchronize()?;
@@ -288,7 +292,8 @@ fn messaging(cell: Cell) -> Result<()> {
         });
         sent.map(|[_, received]| received)
     };
-    let (options, secret) = (MessagingConfig::new(), secret());
+    let options = MessagingConfig::new();
+let secret = secret();
     let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
     let address = listener.local_addr();
     let ends = thread::scope(|scope| {
@@ -319,10 +324,8 @@ fn messaging(cell: Cell) -> Result<()> {
 fn low_latency(cell: Cell) -> Result<()> {
     let sums = lccl::spawn(2, |lccl| {
         let stream = lccl.device().new_stream()?;
-        let (x, mut y) = (
-            stream.upload(&[lccl.rank() as f32 + 1.0; 64])?,
-            stream.zeros(64)?,
-        );
+        let x = stream.upload(&[lccl.rank() as f32 + 1.0; 64])?;
+let mut y = stream.zeros(64)?;
         lccl.all_reduce(&stream, &x, &mut y, Sum)?;
         Ok(stream.download(&y)?[63])
     });

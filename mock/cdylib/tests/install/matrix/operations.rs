@@ -74,7 +74,8 @@ impl Rank<'_> {
             input: x,
             ..
         } = self;
-        let (rank, [a, b]) = (comm.rank(), &INPUT);
+        let rank = comm.rank();
+let [a, b] = &INPUT;
         let both = INPUT.as_flattened();
         let judge = |call, expected, run: &dyn Fn(&mut Buffer) -> Result<()>| {
             self.judge(call, ReduceOp::Sum, expected, run)

@@ -13,33 +13,33 @@ use super::sync::{AtomicU32, fence, futex_wait, futex_wake};
 /// condition rings afterwards, which makes no system call unless the bell is armed.
 #[derive(Default)]
 #[repr(C, align(64))]
-pub(crate) struct Bell {
+pub(crate) struct Notifier {
     /// Twice the number of rings, plus one while armed.
     word: AtomicU32,
 }
 
-impl Bell {
+impl Notifier {
     /// Returns the ticket for [`sleep`](Self::sleep).
-    pub(crate) fn arm(&self) -> u32 {
-        let ticket = self.word.fetch_or(1, Acquire) | 1;
+    pub(crate) fn prepare_wait(&self) -> u32 {
+        let epoch = self.word.fetch_or(1, Acquire) | 1;
         fence(SeqCst);
-        ticket
+        epoch
     }
 
-    /// Returns at once if the bell has rung since `ticket` was taken.
-    pub(crate) fn sleep(&self, ticket: u32, timeout: Duration) {
-        futex_wait(&self.word, ticket, timeout);
+    /// Returns at once if the bell has rung since `epoch` was taken.
+    pub(crate) fn sleep(&self, epoch: u32, timeout: Duration) {
+        futex_wait(&self.word, epoch, timeout);
     }
 
     #[inline]
-    pub(crate) fn ring(&self) {
-        self.ring_if(|| true);
+    pub(crate) fn notify(&self) {
+        self.notify_if(|| true);
     }
 
     /// Rings if `ready`, which sees what every earlier ringer had stored. So of several threads
     /// that each do a part, at least the last finds that all is done.
     #[inline]
-    pub(crate) fn ring_if(&self, ready: impl FnOnce() -> bool) {
+    pub(crate) fn notify_if(&self, ready: impl FnOnce() -> bool) {
         fence(SeqCst);
         let word = self.word.load(Relaxed);
         if word & 1 == 1

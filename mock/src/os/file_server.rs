@@ -53,12 +53,12 @@ pub(super) fn wait(socket: &OwnedFd, deadline: Option<Instant>) -> PollFlags {
 }
 
 /// A thread that gives a file to whoever asks for it by name, until this is dropped.
-pub(crate) struct Offer {
+pub(crate) struct FileServer {
     listener: Arc<OwnedFd>,
     server: Option<JoinHandle<()>>,
 }
 
-impl Offer {
+impl FileServer {
     /// `None` if the name is taken.
     pub(crate) fn new(
         name: &str,
@@ -81,7 +81,7 @@ impl Offer {
     }
 }
 
-impl Drop for Offer {
+impl Drop for FileServer {
     fn drop(&mut self) {
         let _ = shutdown(&*self.listener, Shutdown::Both);
         self.server.take().map(JoinHandle::join);
@@ -92,10 +92,8 @@ fn serve(listener: &OwnedFd, file: &impl AsFd) {
     while !wait(listener, None).contains(PollFlags::HUP) {
         match accept_with(listener, SocketFlags::CLOEXEC) {
             Ok(client) if is_same_user(&client) => {
-                let (files, mut space) = (
-                    [file.as_fd()],
-                    [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))],
-                );
+                let files = [file.as_fd()];
+                let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
                 let mut control = SendAncillaryBuffer::new(&mut space);
                 control.push(SendAncillaryMessage::ScmRights(&files));
                 // A client that gets nothing asks again.
@@ -118,16 +116,16 @@ pub(crate) enum Reply {
     /// Nobody offers that name.
     Absent,
     /// Somebody did, but gave nothing in time.
-    Silent,
+    NoAnswer,
 }
 
 /// Asks for the file that is offered as `name`.
-pub(crate) fn fetch(name: &str, patience: Duration) -> Result<Reply> {
+pub(crate) fn fetch(name: &str, timeout: Duration) -> Result<Reply> {
     let failed = |error| Fail::os("reach another rank", error);
     let server = socket(SocketType::STREAM).map_err(failed)?;
     match net::connect(&server, &address(name).map_err(failed)?) {
         Err(Errno::CONNREFUSED) => return Ok(Reply::Absent),
-        Err(Errno::AGAIN) => return Ok(Reply::Silent),
+        Err(Errno::AGAIN) => return Ok(Reply::NoAnswer),
         connected => connected.map_err(failed)?,
     }
     if !is_same_user(&server) {
@@ -136,7 +134,7 @@ pub(crate) fn fetch(name: &str, patience: Duration) -> Result<Reply> {
             Errno::ACCESS,
         ));
     }
-    wait(&server, Some(Instant::now() + patience));
+    wait(&server, Some(Instant::now() + timeout));
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = recvmsg(
@@ -152,5 +150,5 @@ pub(crate) fn fetch(name: &str, patience: Duration) -> Result<Reply> {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok(file.map_or(Reply::Silent, Reply::File))
+    Ok(file.map_or(Reply::NoAnswer, Reply::File))
 }

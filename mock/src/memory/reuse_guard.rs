@@ -11,35 +11,35 @@ use crate::error::Result;
 type Condition = Box<dyn Fn() -> bool + Send>;
 
 /// Pins that wait for a frozen process, each with whether it is still needed.
-static KEPT: Mutex<Vec<(Vec<Pin>, Condition)>> = Mutex::new(Vec::new());
+static KEPT: Mutex<Vec<(Vec<ReuseGuard>, Condition)>> = Mutex::new(Vec::new());
 
 /// While it lives, its allocation can be freed, but its memory is not given out again.
-pub(crate) struct Pin(Option<u64>);
+pub(crate) struct ReuseGuard(Option<u64>);
 
 impl Span {
     /// Fails if the allocation was freed.
-    pub(crate) fn pin(&self) -> Result<Pin> {
+    pub(crate) fn reuse_guard(&self) -> Result<ReuseGuard> {
         if self.bytes == 0 {
-            return Ok(Pin(None));
+            return Ok(ReuseGuard(None));
         }
-        let start = heap()?.pin(self.offset, self.allocation);
+        let start = heap()?.reuse_guard(self.offset, self.allocation);
         start
-            .map(|start| Pin(Some(start)))
+            .map(|start| ReuseGuard(Some(start)))
             .ok_or_else(|| self.freed())
     }
 }
 
-impl Drop for Pin {
+impl Drop for ReuseGuard {
     fn drop(&mut self) {
         if let (Some(start), Ok(heap)) = (self.0, heap()) {
-            heap.unpin(start);
+            heap.remove_guard(start);
         }
     }
 }
 
-/// Keeps `pins` until an allocation finds that `is_needed` no longer holds.
-pub(crate) fn keep_while(pins: Vec<Pin>, is_needed: impl Fn() -> bool + Send + 'static) {
-    KEPT.lock().push((pins, Box::new(is_needed)));
+/// Keeps `guards` until an allocation finds that `is_needed` no longer holds.
+pub(crate) fn keep_while(guards: Vec<ReuseGuard>, is_needed: impl Fn() -> bool + Send + 'static) {
+    KEPT.lock().push((guards, Box::new(is_needed)));
 }
 
 pub(super) fn drop_unneeded() {

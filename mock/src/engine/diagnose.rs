@@ -32,29 +32,30 @@ impl Op {
     }
 
     /// Tells the peers that the stream with this id, on which this operation is, is stuck.
-    pub(crate) fn held_up(&self, stall: Stall, stream: u32) {
-        let seat = self.comm.region.seat(self.comm.rank);
-        if self.has_turn() {
-            seat.held_up_by.set(Some(stall));
+    pub(crate) fn publish_stall(&self, stall: Stall, stream: u32) {
+        let rank_state = self.comm.region.rank_state(self.comm.rank);
+        if self.is_next() {
+            rank_state.blocked_by.set(Some(stall));
         }
         if self.comm.last_stream.load(Relaxed) == stream {
-            seat.busy_with.set(Some(stall));
+            rank_state.last_stream_stall.set(Some(stall));
         }
     }
 
     /// Fails if the operation can never end or is out of time. Otherwise returns the stalls that
     /// must end before it can.
-    pub(crate) fn watch(&mut self) -> Result<Vec<Stall>> {
+    pub(crate) fn check_progress(&mut self) -> Result<Vec<Stall>> {
         let stuck = self.stuck_since.get_or_insert_with(Instant::now).elapsed();
-        self.look(stuck).map_err(|cause| self.fail(cause))
+        self.check_peers(stuck).map_err(|cause| self.fail(cause))
     }
 
-    fn look(&self, stuck: std::time::Duration) -> Result<Vec<Stall>> {
-        let (comm, awaited) = (&self.comm, self.awaited());
-        let held_up_by = |rank| comm.region.seat(rank).held_up_by.get();
+    fn check_peers(&self, stuck: std::time::Duration) -> Result<Vec<Stall>> {
+        let comm = &self.comm;
+        let awaited = self.awaited();
+        let blocked_by = |rank| comm.region.rank_state(rank).blocked_by.get();
         self.check_not_destroyed()?;
-        if !self.has_turn() {
-            return Ok(held_up_by(comm.rank).into_iter().collect());
+        if !self.is_next() {
+            return Ok(blocked_by(comm.rank).into_iter().collect());
         }
         if let Action::Collective(collective) = &self.action {
             collective.compare(comm)?;
@@ -71,7 +72,7 @@ impl Op {
             .next();
         let stalls: Vec<_> = awaited
             .iter()
-            .filter_map(|&(rank, _)| Some((rank, held_up_by(rank)?)))
+            .filter_map(|&(rank, _)| Some((rank, blocked_by(rank)?)))
             .collect();
         // A rank may have done its part just before it left or got stuck, so this is asked again.
         let awaited = self.awaited();
@@ -86,7 +87,7 @@ impl Op {
             return Err(Fail::new(loss.code(), message));
         }
         if let Some(timeout) = comm
-            .identity
+            .options
             .timeout
             .filter(|&timeout| stuck >= timeout && !awaited.is_empty())
         {
@@ -104,37 +105,39 @@ impl Op {
 
     /// What the operation waits for, as a clause.
     pub(crate) fn explain(&self) -> String {
-        let (rank, awaited) = (self.comm.rank, self.awaited());
+        let rank = self.comm.rank;
+        let awaited = self.awaited();
         let ranks: Vec<_> = awaited.iter().map(|&(rank, _)| rank).collect();
         if ranks.is_empty() {
-            let state = if self.has_turn() {
+            let state = if self.is_next() {
                 "is running"
             } else {
                 "waits for earlier calls on another stream, before"
             };
             return format!("rank {rank} {state} {self}");
         }
-        let doings = awaited
+        let descriptions = awaited
             .iter()
             .take(MAX_DESCRIBED)
             .map(|&(rank, for_call)| self.describe(rank, for_call));
         format!(
             "rank {rank} waits for {} in {self}; {}",
             name_ranks(&ranks),
-            doings.collect::<Vec<_>>().join("; ")
+            descriptions.collect::<Vec<_>>().join("; ")
         )
     }
 
     fn describe(&self, rank: u32, for_call: bool) -> String {
-        let (region, seat) = (&self.comm.region, self.comm.region.seat(rank));
-        let who = match seat.pid.load(Relaxed) {
+        let region = &self.comm.region;
+        let rank_state = self.comm.region.rank_state(rank);
+        let who = match rank_state.pid.load(Relaxed) {
             0 => return format!("rank {rank} has not created the communicator"),
             pid => format!("rank {rank} (process {pid})"),
         };
         if !for_call {
             return format!("{who} made the call, but has not finished copying");
         }
-        let stuck = [&seat.held_up_by, &seat.busy_with]
+        let stuck = [&rank_state.blocked_by, &rank_state.last_stream_stall]
             .into_iter()
             .find_map(|stall| stall.get()?.text());
         let [even, odd] = [0, 1].map(|parity| region.slot(rank, parity));

@@ -10,29 +10,29 @@ use std::{
 
 use super::{
     nic::CHECKSUM,
-    wire::{self, Frame, Header},
+    wire::{self, Frame, MessageHeader},
 };
 
 /// A receive whose bytes have not all come.
-struct Reading {
+struct PendingRead {
     id: u64,
     address: usize,
     left: usize,
 }
 
-pub(super) struct Line {
+pub(super) struct OutgoingConnection {
     port: String,
     rank: usize,
     stream: Option<UnixStream>,
     unwritten: VecDeque<u8>,
-    readings: VecDeque<Reading>,
+    pending_reads: VecDeque<PendingRead>,
     /// Receives whose acknowledgements are among the unwritten bytes.
     acknowledging: Vec<u64>,
     pub(super) received: HashSet<u64>,
     pub(super) is_broken: bool,
 }
 
-impl Line {
+impl OutgoingConnection {
     /// The line from `rank` to whoever listens at `port`.
     pub(super) fn new(rank: usize, port: String) -> Self {
         Self {
@@ -40,7 +40,7 @@ impl Line {
             rank,
             stream: None,
             unwritten: VecDeque::new(),
-            readings: VecDeque::new(),
+            pending_reads: VecDeque::new(),
             acknowledging: Vec::new(),
             received: HashSet::new(),
             is_broken: false,
@@ -54,12 +54,17 @@ impl Line {
     /// # Safety
     /// `address` must be valid for writes of the message's bytes until its id is in `received`, or
     /// the line is dropped.
-    pub(super) unsafe fn read_into(&mut self, address: usize, Header { id, bytes, .. }: Header) {
+    pub(super) unsafe fn read_into(
+        &mut self,
+        address: usize,
+        MessageHeader { id, bytes, .. }: MessageHeader,
+    ) {
         match bytes {
             0 => self.acknowledge(id),
             left => {
                 self.queue(Frame::Read(id));
-                self.readings.push_back(Reading { id, address, left });
+                self.pending_reads
+                    .push_back(PendingRead { id, address, left });
             }
         }
     }
@@ -73,7 +78,7 @@ impl Line {
         if self.is_broken {
             return;
         }
-        let Some(stream) = self.stream.take().or_else(|| self.dial()) else {
+        let Some(stream) = self.stream.take().or_else(|| self.connect()) else {
             return;
         };
         let is_fine = |moved: io::Result<()>| {
@@ -85,9 +90,10 @@ impl Line {
         self.stream = Some(stream).filter(|_| !self.is_broken);
     }
 
-    fn dial(&self) -> Option<UnixStream> {
-        let stream = wire::dial(&self.port)?;
-        let (rank, checksum) = (self.rank, CHECKSUM.load(Ordering::Relaxed));
+    fn connect(&self) -> Option<UnixStream> {
+        let stream = wire::connect(&self.port)?;
+        let rank = self.rank;
+        let checksum = CHECKSUM.load(Ordering::Relaxed);
         // A new socket has room for one frame.
         wire::write(
             &stream,
@@ -99,15 +105,16 @@ impl Line {
 
     /// Reads until it fails, at best with `WouldBlock`.
     fn read(&mut self, mut stream: &UnixStream) -> io::Result<()> {
-        while let Some(reading) = self.readings.front_mut() {
+        while let Some(reading) = self.pending_reads.front_mut() {
             let start = ptr::with_exposed_provenance_mut(reading.address);
             // SAFETY: the caller of `read_into` vouches for the range, and this is its rest.
             let count = stream.read(unsafe { slice::from_raw_parts_mut(start, reading.left) })?;
             if count == 0 {
                 break;
             }
-            (reading.address, reading.left) = (reading.address + count, reading.left - count);
-            if let Some(reading) = self.readings.pop_front_if(|reading| reading.left == 0) {
+            reading.address = reading.address + count;
+            reading.left = reading.left - count;
+            if let Some(reading) = self.pending_reads.pop_front_if(|reading| reading.left == 0) {
                 self.acknowledge(reading.id);
             }
         }

@@ -16,13 +16,13 @@ struct Block(MaybeUninit<[u8; BLOCK]>);
 
 /// How an operation writes its output.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stores {
+pub(crate) enum StoreMode {
     Cached,
     /// Past the cache, which saves reading each line before it is overwritten.
     Streaming,
 }
 
-impl Stores {
+impl StoreMode {
     /// For an operation that reads and writes `bytes` in all.
     #[inline]
     pub(crate) fn for_total(bytes: usize) -> Self {
@@ -39,17 +39,17 @@ impl Stores {
     pub(crate) unsafe fn copy(self, from: *const u8, to: *mut u8, bytes: usize) {
         // SAFETY: the contract is the same.
         unsafe { self.copy_unordered(from, to, bytes) };
-        self.settle();
+        self.fence();
     }
 
-    /// As [`copy`](Self::copy), but [`settle`](Self::settle) must follow.
+    /// As [`copy`](Self::copy), but [`fence`](Self::fence) must follow.
     #[inline]
     unsafe fn copy_unordered(self, from: *const u8, to: *mut u8, bytes: usize) {
         let apart = from.addr().abs_diff(to.addr()) >= bytes;
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streaming && apart {
             // SAFETY: the caller vouches for the ranges, and they are apart.
-            return unsafe { stream(from, to, bytes) };
+            return unsafe { copy_non_temporal(from, to, bytes) };
         }
         if bytes > LONGEST_COPY && apart {
             for at in (0..bytes).step_by(LONGEST_COPY) {
@@ -64,7 +64,7 @@ impl Stores {
 
     /// Orders streaming stores before whatever announces them.
     #[inline]
-    fn settle(self) {
+    fn fence(self) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Streaming {
             // SAFETY: every x86-64 CPU has the instruction.
@@ -76,7 +76,7 @@ impl Stores {
     ///
     /// # Safety
     /// All ranges must be mapped.
-    pub(super) unsafe fn spread(self, from: *const u8, outputs: &[*mut u8], bytes: usize) {
+    pub(super) unsafe fn copy_to_all(self, from: *const u8, outputs: &[*mut u8], bytes: usize) {
         let block = if outputs.len() > 1 {
             2 * BLOCK
         } else {
@@ -88,7 +88,7 @@ impl Stores {
                 unsafe { self.copy_unordered(from.add(at), output.add(at), block.min(bytes - at)) };
             }
         }
-        self.settle();
+        self.fence();
     }
 
     /// Sets each output to the inputs, combined in their order. An output may be one of the inputs.
@@ -106,7 +106,7 @@ impl Stores {
     ) {
         let [first, middle @ .., last] = inputs else {
             // SAFETY: the caller vouches for the ranges.
-            return unsafe { self.spread(inputs[0], outputs, bytes) };
+            return unsafe { self.copy_to_all(inputs[0], outputs, bytes) };
         };
         let mut block = Block(MaybeUninit::uninit());
         let partial = block.0.as_mut_ptr().cast::<u8>();
@@ -132,13 +132,13 @@ impl Stores {
                     .for_each(|output| self.copy_unordered(result, output.add(at), length));
             }
         }
-        self.settle();
+        self.fence();
     }
 }
 
 /// Asks for a range's cache lines, in order to write them soon. It is only a hint.
 #[inline]
-pub(super) fn claim_lines(start: *const u8, bytes: usize) {
+pub(super) fn prefetch_for_write(start: *const u8, bytes: usize) {
     for line in (0..bytes).step_by(64).map(|at| start.wrapping_add(at)) {
         // SAFETY: a prefetch of any address has no effect that a program can see.
         unsafe {
@@ -155,7 +155,7 @@ pub(super) fn claim_lines(start: *const u8, bytes: usize) {
 /// # Safety
 /// Both ranges must be mapped and apart, and a store fence must follow.
 #[cfg(target_arch = "x86_64")]
-unsafe fn stream(from: *const u8, to: *mut u8, bytes: usize) {
+unsafe fn copy_non_temporal(from: *const u8, to: *mut u8, bytes: usize) {
     use std::arch::x86_64::*;
 
     #[target_feature(enable = "avx")]
@@ -207,7 +207,7 @@ mod tests {
             expected.copy_within(from..from + bytes, to);
             let start = memory.as_mut_ptr();
             // SAFETY: both ranges lie within `memory`.
-            unsafe { Stores::Cached.copy(start.add(from), start.add(to), bytes) };
+            unsafe { StoreMode::Cached.copy(start.add(from), start.add(to), bytes) };
             assert!(memory == expected, "from {from} to {to}");
         }
     }
@@ -227,8 +227,14 @@ mod tests {
                 .map(|output| output[start..].as_mut_ptr());
             // SAFETY: every range holds `bytes`.
             unsafe {
-                Stores::Streaming.copy(input.as_ptr(), copied, bytes);
-                Stores::Streaming.reduce(add, 1, &[input.as_mut_ptr(); 3], &[first, second], bytes);
+                StoreMode::Streaming.copy(input.as_ptr(), copied, bytes);
+                StoreMode::Streaming.reduce(
+                    add,
+                    1,
+                    &[input.as_mut_ptr(); 3],
+                    &[first, second],
+                    bytes,
+                );
             }
             for (output, factor) in outputs.iter().zip([1, 3, 3]) {
                 let scaled = input.iter().map(|value| value * factor).collect();

@@ -11,9 +11,9 @@ use crate::{
 
 /// A release as an install shows it.
 #[derive(Clone, Copy, Debug)]
-pub struct Edition(Release);
+pub struct InstalledRelease(Release);
 
-impl Edition {
+impl InstalledRelease {
     /// Takes the names that `HCCL_MOCK_RELEASE` takes. The error is the remedy.
     pub fn parse(name: &str) -> Result<Self, String> {
         Release::parse(name).map(Self)
@@ -40,7 +40,7 @@ impl Edition {
     }
 
     /// Makes the mock behave as this release. Call it before [`api`].
-    pub fn assume(self) {
+    pub fn select(self) {
         let _ = INSTALLED_AS.set(self.0);
     }
 }

@@ -20,12 +20,12 @@ pub(super) fn segment(index: usize) -> Range<u64> {
 }
 
 /// Maps each segment when it is first needed, and never moves it.
-pub(super) struct Window {
+pub(super) struct HeapView {
     pub(super) file: Arc<OwnedFd>,
     segments: [OnceCell<Mapping>; SEGMENTS],
 }
 
-impl Window {
+impl HeapView {
     pub(super) fn new(file: OwnedFd) -> Self {
         Self {
             file: Arc::new(file),

@@ -74,9 +74,11 @@ fn side_by_side(cases: &[fn(u32)]) {
 
 /// Runs `body` on two ranks, on the devices from `first`. Neither leaves before both are done.
 fn two(first: u32, body: impl Fn(&mut Rank) + Sync) {
-    let (root, done) = (root_info(), Meeting::of(2));
+    let root = root_info();
+    let done = Meeting::of(2);
     threads(2, |rank| {
-        let (stream, mut comm) = (Stream::on(first + rank), ptr::null_mut());
+        let stream = Stream::on(first + rank);
+        let mut comm = ptr::null_mut();
         ok!(HcclCommInitRootInfo(2, &root, rank, &mut comm));
         let mut me = Rank {
             rank,
@@ -115,7 +117,8 @@ fn a_mismatch_a_cycle_and_a_rank_that_leaves_or_is_lost() {
     let lost = |first| {
         two(first, |me| {
             ok!(hcclMockSetFaults(c"lose rank=1".as_ptr()));
-            let (x, mut sub) = (Buffer::filled(0, 1), me.split(1, &[0, 1]));
+            let x = Buffer::filled(0, 1);
+            let mut sub = me.split(1, &[0, 1]);
             sub.stream = Stream::on(first + me.rank);
             if me.rank == 0 {
                 goes_unnoticed(&sub, || sub.sum(&x).unwrap());
@@ -145,7 +148,9 @@ fn a_killed_rank() {
 fn a_mismatch_in_lccl() {
     under(&[&[HARDWARE, ALL_SHORT]], |_| {
         threads(2, |rank| {
-            let (stream, x, mut comm) = (Stream::on(rank), Buffer::filled(0, 64), ptr::null_mut());
+            let stream = Stream::on(rank);
+            let x = Buffer::filled(0, 64);
+            let mut comm = ptr::null_mut();
             ok!(LcalCommInitThread(
                 rank as i32,
                 2,
@@ -192,7 +197,8 @@ fn a_group_or_a_link_that_cannot_form() {
     let one_fails = |_| {
         let root = root_info();
         threads(2, |rank| {
-            let (_stream, mut config) = (Stream::on(rank), HcclCommConfig::portable(12));
+            let _stream = Stream::on(rank);
+            let mut config = HcclCommConfig::portable(12);
             config.hcclBufferSize = rank;
             let join = || {
                 c!(HcclCommInitRootInfoConfig(
@@ -211,7 +217,9 @@ fn a_group_or_a_link_that_cannot_form() {
     };
     let lccl_sizes_differ = |_| {
         threads(2, |rank| {
-            let (_stream, rank, uid) = (Stream::on(rank), rank as i32, c"sizes".as_ptr());
+            let _stream = Stream::on(rank);
+            let rank = rank as i32;
+            let uid = c"sizes".as_ptr();
             times_out(LCAL_ERROR_TIMEOUT, || {
                 c!(LcalCommInitThread(
                     rank,
@@ -228,10 +236,8 @@ fn a_group_or_a_link_that_cannot_form() {
     };
     let peer_gives_up = |_| {
         threads(2, |rank| {
-            let (me, x) = (
-                init("quits", rank, 2, HOST_EXPANSION).unwrap(),
-                Buffer::filled(0, 1),
-            );
+            let me = init("quits", rank, 2, HOST_EXPANSION).unwrap();
+            let x = Buffer::filled(0, 1);
             if rank == 0 {
                 return times_out(R::HCCL_E_TIMEOUT, || prepare(&me, 30));
             }

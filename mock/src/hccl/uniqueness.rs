@@ -7,40 +7,40 @@ use parking_lot::Mutex;
 
 use super::{COMMUNICATORS, Communicator, invalid};
 use crate::{
-    engine::Identity,
+    engine::CommOptions,
     error::{Fail, Result},
 };
 
 /// The handles of the communicators that were made from a rank table's file.
-static TABLED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+static FROM_RANK_TABLE: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// A device of a server. The threads of one process can stand for several servers.
 #[derive(Clone, Copy)]
-pub(super) struct Card {
+pub(super) struct ServerDevice {
     pub(super) server: u32,
     pub(super) device: u32,
 }
 
-impl Card {
+impl ServerDevice {
     pub(super) fn local(device: u32) -> Self {
         Self { server: 0, device }
     }
 
     fn communicators(self) -> Vec<(HcclComm, Arc<Communicator>)> {
         COMMUNICATORS.filter(|Communicator { comm, topology, .. }| {
-            comm.identity.device == self.device
+            comm.options.device == self.device
                 && topology.servers[comm.rank as usize] == self.server
         })
     }
 
-    pub(super) fn check_name(self, identity: Identity) -> Result<Identity> {
-        let Identity { name, device, .. } = &identity;
+    pub(super) fn check_name(self, options: CommOptions) -> Result<CommOptions> {
+        let CommOptions { name, device, .. } = &options;
         if self
             .communicators()
             .iter()
-            .all(|(_, other)| other.comm.identity.name != *name)
+            .all(|(_, other)| other.comm.options.name != *name)
         {
-            return Ok(identity);
+            return Ok(options);
         }
         Err(invalid(format!(
             "device {device} already has a communicator named {name:?}; destroy that one, or choose \
@@ -49,10 +49,11 @@ impl Card {
     }
 
     pub(super) fn check_no_table(self) -> Result<Self> {
-        let (present, tabled) = (self.communicators(), TABLED.lock());
+        let present = self.communicators();
+        let from_table = FROM_RANK_TABLE.lock();
         if present
             .iter()
-            .all(|(handle, _)| !tabled.contains(&handle.addr()))
+            .all(|(handle, _)| !from_table.contains(&handle.addr()))
         {
             return Ok(self);
         }
@@ -66,10 +67,12 @@ impl Card {
 }
 
 pub(super) fn claim_table(handle: HcclComm) -> HcclComm {
-    TABLED.lock().push(handle.addr());
+    FROM_RANK_TABLE.lock().push(handle.addr());
     handle
 }
 
 pub(super) fn release(handle: HcclComm) {
-    TABLED.lock().retain(|&other| other != handle.addr());
+    FROM_RANK_TABLE
+        .lock()
+        .retain(|&other| other != handle.addr());
 }

@@ -14,19 +14,23 @@ use rustix::{
     net::{SocketFlags, SocketType, accept_with, bind, connect, listen},
 };
 
-use super::offer::{address, is_same_user, socket, wait};
+use super::file_server::{address, is_same_user, socket, wait};
 
 const RETRY: Duration = Duration::from_millis(2);
 
-pub(crate) struct Duct(UnixStream);
+pub(crate) struct Pipe(UnixStream);
 
-impl Duct {
-    /// One of the two ends `hosts`. `None` at the deadline.
-    pub(crate) fn meet(name: &str, hosts: bool, deadline: Instant) -> io::Result<Option<Self>> {
+impl Pipe {
+    /// One of the two ends `listens`. `None` at the deadline.
+    pub(crate) fn connect(
+        name: &str,
+        listens: bool,
+        deadline: Instant,
+    ) -> io::Result<Option<Self>> {
         let address = address(name)?;
         let attempt = || -> rustix::io::Result<OwnedFd> {
             let own = socket(SocketType::STREAM)?;
-            if !hosts {
+            if !listens {
                 return connect(&own, &address).map(|()| own);
             }
             bind(&own, &address).and_then(|()| listen(&own, 1))?;
@@ -50,8 +54,14 @@ impl Duct {
     }
 
     /// Trades messages with the other end, which must not go `first` too.
-    pub(crate) fn swap(&self, ours: &[u8], first: bool, deadline: Instant) -> io::Result<Vec<u8>> {
-        let (mut stream, left) = (&self.0, deadline.saturating_duration_since(Instant::now()));
+    pub(crate) fn exchange(
+        &self,
+        ours: &[u8],
+        first: bool,
+        deadline: Instant,
+    ) -> io::Result<Vec<u8>> {
+        let mut stream = &self.0;
+        let left = deadline.saturating_duration_since(Instant::now());
         stream.set_read_timeout(Some(left.max(RETRY)))?;
         stream.set_write_timeout(Some(left.max(RETRY)))?;
         let send = move || { stream }.write_all(&[&ours.len().to_ne_bytes(), ours].concat());
