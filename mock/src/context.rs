@@ -37,7 +37,7 @@ struct ContextState {
 }
 
 static CONTEXTS: Handles<ContextState> = Handles::new(1);
-/// Each device's default context, and how many `aclrtSetDevice` calls hold it.
+/// Each device's default context, and its reference count, which `aclrtSetDevice` raises.
 static DEFAULTS: Mutex<[Option<(Context, u64)>; MAX_DEVICES as usize]> = Mutex::new([None; _]);
 
 thread_local! {
@@ -66,13 +66,13 @@ fn missing() -> Fail {
 }
 
 impl Context {
-    /// The calling thread's, which may since have been destroyed.
+    /// The calling thread's context, which may have been destroyed since it was selected.
     #[inline]
     pub(crate) fn selected() -> Result<Self> {
         CURRENT.get().ok_or_else(missing)
     }
 
-    /// The calling thread's.
+    /// The calling thread's context.
     #[inline]
     pub(crate) fn current() -> Result<Self> {
         os::refuse_if_forked()?;
@@ -127,7 +127,7 @@ impl Context {
         Ok(Self { handle, device })
     }
 
-    /// A device's default context, with one more hold on it.
+    /// A device's default context. This raises its reference count.
     pub(crate) fn retain_default(device: u32) -> Result<Self> {
         os::refuse_if_forked()?;
         let default = &mut DEFAULTS.lock()[device as usize];
@@ -136,7 +136,7 @@ impl Context {
         Ok(context)
     }
 
-    /// Gives up some holds. Without any, the context and its streams are destroyed.
+    /// Lowers the reference count. At zero, the context and its streams are destroyed.
     pub(crate) fn release_default(device: u32, released: u64) -> Result {
         let mut defaults = DEFAULTS.lock();
         match defaults[device as usize].take() {

@@ -2,7 +2,7 @@
 //!
 //! `api.aclrtGetDevice(get_device)` installs `get_device`. Its parameters are the C ones, or
 //! checked forms of them such as [`Out`]; a wrong signature does not compile. A [`Fail`] becomes
-//! the C result and the thread's message, and injected faults strike before the call.
+//! the C result and the thread's message. Injected faults are applied before the call.
 
 use std::{ffi::*, ptr::NonNull, slice};
 
@@ -129,15 +129,18 @@ fn null(library: Library, parameter: &str) -> Fail {
     Fail::new(code, format!("{parameter} is null"))
 }
 
-/// The only value of a function item's type.
-pub(crate) fn zst<F: Copy>() -> F {
+/// The only value of a function item's type. A C function pointer has no room for the function.
+///
+/// # Safety
+/// A value of `F` must have existed, which proves that the type is inhabited.
+pub(crate) unsafe fn zst<F: Copy>() -> F {
     const {
         assert!(
             size_of::<F>() == 0,
             "install a function, not a closure that captures"
         )
     };
-    // SAFETY: `F` has no bytes, and `Bind` was given a value of it, which is `Copy`.
+    // SAFETY: `F` has no bytes, and by the contract it has a value, which is `Copy`.
     unsafe { std::mem::zeroed() }
 }
 
@@ -168,9 +171,12 @@ macro_rules! binders {
                     F: Fn($($p),*) -> Result + Copy,
                     for<'a> $ret: Code,
                 {
+                    // SAFETY: this shim is installed only by a call that was given an `F`.
+                    let function = unsafe { zst::<F>() };
                     enter(Library::$library, stringify!($name), || {
-                        zst::<F>()($(
-                            Arg::from_c($p).ok_or_else(|| null(Library::$library, stringify!($p)))?
+                        function($(
+                            Arg::from_c($p)
+                                .ok_or_else(|| null(Library::$library, stringify!($p)))?
                         ),*)
                     })
                 }

@@ -25,7 +25,7 @@ impl Fail {
         Self::new(ACL_ERROR_RT_PARAM_INVALID, message)
     }
 
-    /// The host refused the mock something.
+    /// An error of the host's operating system.
     pub(crate) fn os(attempt: &str, error: impl Into<io::Error>) -> Self {
         let message = format!("the mock could not {attempt}: {}", error.into());
         Self::new(ACL_ERROR_RT_INTERNAL_ERROR, message)
@@ -62,7 +62,7 @@ thread_local! {
     static RETURNED: Cell<Option<CString>> = const { Cell::new(None) };
 }
 
-/// Clears the thread's message and lends it until the next call of this function.
+/// Clears the thread's message, and returns a pointer to it that is valid until the next call.
 pub(crate) fn take_recent() -> *const c_char {
     let message = LAST_MESSAGE.try_with(Cell::take).ok().flatten();
     let text = message.as_deref().map_or(ptr::null(), |text| text.as_ptr());

@@ -52,10 +52,10 @@ impl<T> Recent<T> {
 pub(crate) struct Handles<T> {
     kind: u8,
     chunks: [OnceLock<Box<[Slot<T>]>>; (1 << INDEX_BITS) / CHUNK],
-    spare: Mutex<Spare>,
+    free: Mutex<FreeSlots>,
 }
 
-struct Spare {
+struct FreeSlots {
     indices: Vec<usize>,
     used: usize,
     serial: u32,
@@ -67,7 +67,7 @@ impl<T> Handles<T> {
         Self {
             kind,
             chunks: [const { OnceLock::new() }; _],
-            spare: Mutex::new(Spare {
+            free: Mutex::new(FreeSlots {
                 indices: Vec::new(),
                 used: 0,
                 serial: 0,
@@ -77,8 +77,8 @@ impl<T> Handles<T> {
 
     /// `None` if a million are live.
     pub(crate) fn insert(&self, object: Arc<T>) -> Option<*mut c_void> {
-        let mut spare = self.spare.lock();
-        let index = spare.indices.pop().unwrap_or(spare.used);
+        let mut free = self.free.lock();
+        let index = free.indices.pop().unwrap_or(free.used);
         let empty = || {
             (0..CHUNK)
                 .map(|_| Slot {
@@ -88,9 +88,9 @@ impl<T> Handles<T> {
                 .collect()
         };
         let chunk = self.chunks.get(index / CHUNK)?.get_or_init(empty);
-        spare.used = spare.used.max(index + 1);
-        spare.serial = spare.serial.wrapping_add(1);
-        let tag = usize::from(self.kind) << SERIAL_BITS | spare.serial as usize;
+        free.used = free.used.max(index + 1);
+        free.serial = free.serial.wrapping_add(1);
+        let tag = usize::from(self.kind) << SERIAL_BITS | free.serial as usize;
         let handle = tag << INDEX_BITS | index;
         let slot = &chunk[index % CHUNK];
         let mut held = slot.object.lock();
@@ -148,7 +148,7 @@ impl<T> Handles<T> {
         let object = held.take_if(|_| slot.is(handle))?;
         slot.owner.store(0, Ordering::Relaxed);
         drop(held);
-        self.spare
+        self.free
             .lock()
             .indices
             .push(handle.addr() % (1 << INDEX_BITS));

@@ -28,8 +28,8 @@ const MONITOR_INTERVAL: Duration = Duration::from_secs(1);
 
 static DEVICES: [DeviceHealth; MAX_DEVICES as usize] = [const { DeviceHealth::new() }; _];
 
-/// What a call that connects to peers returns for `cause`, which is a peer's doing. Hardware learns
-/// nothing of it, and waits until the deadline.
+/// The error of a call that connects to peers, if a peer caused it to fail. Hardware does not learn
+/// of `cause`, so in hardware mode this waits until the deadline.
 pub(crate) fn hide_peer_failure(deadline: Instant, cause: Fail) -> Fail {
     if !settings().as_hardware {
         return cause;
@@ -38,7 +38,7 @@ pub(crate) fn hide_peer_failure(deadline: Instant, cause: Fail) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_TIMEOUT, "connecting timed out")
 }
 
-/// The first of some failures. While there is none, asking takes no lock.
+/// Keeps the first failure. While there is none, checking takes no lock.
 #[derive(Default)]
 pub(crate) struct FirstFailure {
     is_set: AtomicBool,
@@ -141,7 +141,8 @@ impl DeviceHealth {
     pub(crate) fn report(&self, stream: Arc<Stream>, position: u64, cause: Fail) {
         // Nothing says which faults the firmware logs, so the mock logs only an AI Core's.
         let is_logged = cause.code() == ACL_ERROR_RT_AICORE_EXCEPTION;
-        // Under the lock, or reading an earlier report of the stream would show this task as done.
+        // This holds the lock, or reading an earlier report of the stream would show this task as
+        // done.
         let mut unread = self.unread.lock();
         stream.await_report(position);
         unread.push(Report {

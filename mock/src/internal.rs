@@ -45,7 +45,7 @@ impl InstalledRelease {
     }
 }
 
-/// The table behind the exports. With invalid settings it holds only what can tell of them.
+/// The table behind the exports. With invalid settings it holds only the calls that report errors.
 pub fn api() -> Api {
     crate::api().unwrap_or_else(|problem| {
         // Most C programs print only the code.

@@ -22,7 +22,7 @@ pub(crate) struct Settings {
     /// If set, it replaces the release's limit on the registered regions of a device.
     pub(crate) regions: Option<u32>,
     pub(crate) faults: Option<Arc<Faults>>,
-    /// Whether to fail as the device does: widely, late, and with no explanation.
+    /// Whether failures spread, come late and have no explanation, as on the device.
     pub(crate) as_hardware: bool,
 }
 

@@ -1,8 +1,8 @@
 //! The mock as one shared library, which holds all of its state.
 //!
 //! It exports every function of `cann.h` as `hccl_mock_SYMBOL`. The libraries with the vendor's
-//! names, which `mock/install` makes, only jump here. So they share one state, and each has just
-//! the symbols of its namesake.
+//! names, which `mock/install` makes, only jump here. So they share one state, and each exports the
+//! same symbols as the vendor's library of that name.
 
 use std::{ffi::*, ptr, sync::LazyLock};
 

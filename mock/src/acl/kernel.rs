@@ -25,7 +25,7 @@ pub(super) fn install(api: &mut Api) {
 }
 
 thread_local! {
-    /// What the kernel that this thread is running has said of its failure.
+    /// The failure message of the kernel that this thread is running.
     static DESCRIPTION: Cell<Option<String>> = const { Cell::new(None) };
 }
 

@@ -32,7 +32,7 @@ pub(crate) fn install_messages(api: &mut Api) {
     api.hcclMockVersion = Some(mock_version);
 }
 
-/// How many inits are in force, and whether the last has been finalized.
+/// The number of `aclInit` calls not yet undone, and whether the runtime has been finalized.
 static INITS: Mutex<(u64, bool)> = Mutex::new((0, false));
 
 fn init(_config: *const c_char) -> Result {

@@ -1,4 +1,4 @@
-//! What ranks must agree on.
+//! The description of a call, on which all ranks must agree.
 
 use std::fmt;
 
@@ -22,9 +22,9 @@ pub(crate) enum Kind {
     Barrier,
     Send,
     Recv,
-    /// LCCL's, from `i8` to `f16`.
+    /// LCCL's quantized all-reduce, from `i8` to `f16`.
     AllReduceQuantized,
-    /// LCCL's, of the bands of a matrix.
+    /// LCCL's strided all-to-all, which exchanges column blocks of a matrix.
     AlltoAllStrided,
 }
 
@@ -182,7 +182,7 @@ pub(crate) struct Route {
     pub(crate) recv: Part,
 }
 
-/// "rank 3", or "ranks 0-2, 5". `ranks` ascend.
+/// Formats ascending `ranks` as "rank 3" or "ranks 0-2, 5".
 pub(super) fn name_ranks(ranks: &[u32]) -> String {
     let run = |run: &[u32]| match run {
         [first, .., last] if run.len() > 2 => format!("{first}-{last}"),

@@ -1,14 +1,14 @@
 //! A collective's steps: post the call, wait for every rank's, compare them, move the data.
 //!
-//! A small input travels in the rank's slot, and each rank then computes its own result, so one
-//! exchange is all it takes. Anything else is read and written where it lies, in pieces.
+//! A small input is copied into the rank's slot in shared memory, and each rank then computes its
+//! own result, so one exchange is enough. Larger inputs stay in the ranks' buffers (see `pieces`).
 
 use std::sync::{
     Arc,
     atomic::Ordering::{Acquire, Relaxed},
 };
 
-use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
+use cann_sys::{ACL_ERROR_RT_AICPU_EXCEPTION, HcclDataType};
 use smallvec::SmallVec;
 
 use super::{
@@ -28,7 +28,7 @@ enum CollectivePhase {
     Queued,
     /// The ranks below this one have posted.
     Gathering(u32),
-    /// All have posted. If the work was tried, this rank's heap could not be reached.
+    /// All ranks have posted. It holds the rank whose heap the last attempt could not map, if any.
     Working(Option<u32>),
     /// The pieces below this one are done.
     Finishing(u32),
@@ -41,15 +41,16 @@ pub(crate) struct Collective {
     recv: Span,
     pub(crate) routes: Option<Arc<[Route]>>,
     scaling: Option<Arc<Scaling>>,
-    /// Its place among the group's collectives, from 1, once it has started.
+    /// Its sequence number among the group's collectives, from 1, once it has started.
     pub(super) number: u64,
     phase: CollectivePhase,
 }
 
 impl Collective {
-    /// The spans must have the lengths of [`Call::extents`], and a reduction must have a kernel.
+    /// # Safety
+    /// The spans must have the lengths of [`Call::extents`], since peers access them unchecked.
     #[inline]
-    pub(crate) fn even(call: Call, send: Span, recv: Span) -> Self {
+    pub(crate) unsafe fn even(call: Call, send: Span, recv: Span) -> Self {
         Self {
             call,
             send,
@@ -61,12 +62,20 @@ impl Collective {
         }
     }
 
+    /// # Safety
     /// There must be a route per rank, whose parts lie within the spans.
-    pub(crate) fn uneven(call: Call, send: Span, recv: Span, routes: Arc<[Route]>) -> Self {
+    pub(crate) unsafe fn uneven(call: Call, send: Span, recv: Span, routes: Arc<[Route]>) -> Self {
         Self {
             routes: Some(routes),
-            ..Self::even(call, send, recv)
+            // SAFETY: the routes replace the call's extents, and the caller vouches for them.
+            ..unsafe { Self::even(call, send, recv) }
         }
+    }
+
+    pub(crate) fn barrier() -> Self {
+        let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
+        // SAFETY: a barrier has no data.
+        unsafe { Self::even(call, Span::EMPTY, Span::EMPTY) }
     }
 
     /// For a quantized all-reduce.
@@ -92,8 +101,10 @@ impl Collective {
         }];
         for Route { send, recv } in self.routes.as_deref().unwrap_or(&even) {
             let both = [
-                self.send.part(send.start, send.bytes).read(),
-                self.recv.part(recv.start, recv.bytes).written(),
+                // SAFETY: by the contract of `uneven`, a route's parts lie within the spans.
+                unsafe { self.send.part(send.start, send.bytes) }.read(),
+                // SAFETY: as above.
+                unsafe { self.recv.part(recv.start, recv.bytes) }.written(),
             ];
             both.into_iter()
                 .filter(|access| access.span.bytes > 0)
@@ -101,7 +112,7 @@ impl Collective {
         }
     }
 
-    /// How much it moves, roughly.
+    /// Roughly how many bytes it moves.
     #[inline]
     pub(super) fn bytes(&self) -> usize {
         self.send.bytes.max(self.recv.bytes)
@@ -128,7 +139,8 @@ impl Collective {
         if let CollectivePhase::Gathering(from) = self.phase {
             let absent =
                 || (from..comm.size).find(|&rank| region.slot(rank, number).number() < number);
-            // Looking before the bell's fence lets the peers' posts travel while this one does.
+            // Read the peers' posts before the fence in `notify_if`, so that loading them overlaps
+            // with storing this rank's post.
             let first_absent = absent();
             if is_new {
                 region.header().notifier.notify_if(|| absent().is_none());
@@ -139,7 +151,8 @@ impl Collective {
             }
             self.compare(comm)?;
             if self.fits_slot(comm) {
-                // The other slot is free now, and the next call will not have to wait for its lines.
+                // Every rank has finished with the other slot. Prefetching it saves the next call a
+                // cache miss.
                 let next = region.payload(region.slot(comm.rank, number + 1));
                 self.read_slots(comm)?;
                 copy::prefetch_for_write(next, self.send.bytes);
@@ -249,7 +262,8 @@ impl Collective {
                 .payload(comm.region.slot(rank, self.number))
                 .wrapping_add(start)
         };
-        // SAFETY: every rank has posted this call, so the slots hold its inputs and `recv` its output.
+        // SAFETY: every rank has posted this call, so the slots hold its inputs and `recv` its
+        // output.
         unsafe {
             if call.kind.reduces() {
                 let inputs: SmallVec<[_; 16]> = (0..comm.size).map(input).collect();

@@ -11,34 +11,34 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, HcclDataType};
+use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::{Action, Call, Collective, Kind, Op, region::Region};
+use super::{Action, Collective, Op, region::Region};
 use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    memory::{Peer, ReuseGuard, Span, keep_while},
+    memory::{Peer, ReuseGuard, keep_while},
     os::{self, ProcessId},
     settings::settings,
     stream::{Stream, Task},
     trace,
 };
 
-/// How long a failing rank waits for peers to leave its buffers.
+/// How long a failing rank waits for its peers to stop using its buffers.
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a rank brings to a group.
+/// The options with which a rank joins a group.
 pub(crate) struct CommOptions {
-    /// For messages.
+    /// The name that error messages use.
     pub(crate) name: String,
-    /// The logical id.
+    /// The device's logical id.
     pub(crate) device: u32,
     /// How long an operation waits for its peers. `None` is for ever.
     pub(crate) timeout: Option<Duration>,
-    /// Whether nothing runs behind a failed operation, as behind a kernel that never ends.
+    /// Whether a failed operation blocks all later work, as a kernel that never ends would.
     pub(crate) stops_stream: bool,
     /// Whether the AI CPU runs its operations. HCCL then sets stop mode.
     pub(crate) on_ai_cpu: bool,
@@ -62,7 +62,8 @@ pub(crate) struct Comm {
     /// Operations run in the order of their tickets, whichever streams they are on.
     pub(super) issued_ops: AtomicU64,
     pub(super) finished_ops: AtomicU64,
-    /// How many collectives have started. Like `messages`, only the operation in turn writes it.
+    /// How many collectives have started. Like `messages`, only the operation that holds the
+    /// current ticket writes it.
     pub(super) collectives: AtomicU64,
     /// By peer, how many sends and how many receives have started.
     pub(super) messages: Box<[[AtomicU64; 2]]>,
@@ -126,9 +127,7 @@ impl Comm {
 
     /// Enqueues an operation that fails the group with `cause` when its turn comes.
     pub(crate) fn submit_failure(self: Arc<Self>, stream: &Arc<Stream>, cause: Fail) -> Result {
-        let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
-        let nothing = Collective::even(call, Span::EMPTY, Span::EMPTY);
-        let mut op = Op::new(self, Action::Collective(nothing));
+        let mut op = Op::new(self, Action::Collective(Collective::barrier()));
         op.injected_failure = Some(cause);
         Self::enqueue(op, stream)
     }
@@ -179,7 +178,7 @@ impl Comm {
         ))
     }
 
-    /// Ends this rank's part, without waiting. Ranks that wait for it fail.
+    /// Leaves the group without waiting. Ranks that wait for this one fail.
     pub(crate) fn leave(&self) {
         trace::left(self);
         self.region.rank_state(self.rank).left.store(true, SeqCst);
@@ -195,8 +194,9 @@ impl Comm {
         outcome
     }
 
-    /// After the group has failed, waits until no peer can still touch this rank's buffers. If a
-    /// peer is frozen in mid-copy, `guards` keep them from a new owner until it has finished.
+    /// After the group has failed, waits until no peer can still access this rank's buffers. If a
+    /// peer is stopped in the middle of a copy, `guards` keep the memory from reuse until it has
+    /// finished.
     pub(super) fn quiesce(self: &Arc<Self>, guards: Vec<ReuseGuard>) {
         let start = Instant::now();
         while self.has_working_peer() {

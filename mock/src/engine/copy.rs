@@ -62,7 +62,7 @@ impl StoreMode {
         }
     }
 
-    /// Orders streaming stores before whatever announces them.
+    /// Orders streaming stores before the store that tells other ranks of them.
     #[inline]
     fn fence(self) {
         #[cfg(target_arch = "x86_64")]
@@ -114,7 +114,8 @@ impl StoreMode {
         for at in (0..bytes).step_by(BLOCK) {
             let length = BLOCK.min(bytes - at);
             let count = length >> element.trailing_zeros();
-            // SAFETY: the block lies within the caller's ranges, and `partial` is written before it is read.
+            // SAFETY: the block lies within the caller's ranges, and `partial` is written before it
+            // is read.
             unsafe {
                 let mut so_far = first.add(at);
                 for input in middle {
@@ -143,9 +144,17 @@ pub(super) fn prefetch_for_write(start: *const u8, bytes: usize) {
         // SAFETY: a prefetch of any address has no effect that a program can see.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            std::arch::asm!(
+                "prefetchw [{}]",
+                in(reg) line,
+                options(nostack, preserves_flags, readonly),
+            );
             #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            std::arch::asm!(
+                "prfm pstl1keep, [{}]",
+                in(reg) line,
+                options(nostack, preserves_flags, readonly),
+            );
         }
     }
 }

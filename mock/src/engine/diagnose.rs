@@ -10,9 +10,9 @@ use crate::{
     stream::Stall,
 };
 
-/// The most processes that one look asks after.
+/// The most processes that one check probes for liveness.
 const MAX_PROBES: usize = 64;
-/// The most ranks whose doings a message describes.
+/// The most ranks whose state an error message describes.
 const MAX_DESCRIBED: usize = 3;
 
 impl Op {
@@ -60,7 +60,8 @@ impl Op {
         if let Action::Collective(collective) = &self.action {
             collective.compare(comm)?;
         }
-        // Those who wait share the asking, and each starts somewhere else at each look.
+        // Each waiting rank probes only some peers, and starts at a different one each time, so
+        // that together they cover all.
         let waiting = (comm.size as usize).saturating_sub(awaited.len()).max(1);
         let probes = (awaited.len().div_ceil(waiting) + 3)
             .min(MAX_PROBES)
@@ -74,7 +75,7 @@ impl Op {
             .iter()
             .filter_map(|&(rank, _)| Some((rank, blocked_by(rank)?)))
             .collect();
-        // A rank may have done its part just before it left or got stuck, so this is asked again.
+        // A rank may have done its part just before it left or got stuck, so check again.
         let awaited = self.awaited();
         if let Some((rank, loss)) = lost
             && awaited.iter().any(|&(other, _)| other == rank)

@@ -1,4 +1,5 @@
-//! Forming a group: its ranks meet under a name, and the first to come hands out the memory.
+//! Forming a group. Its ranks connect to one socket name, and the first to arrive shares the
+//! memory.
 
 use std::{
     sync::{Arc, atomic::Ordering::*},
@@ -26,12 +27,12 @@ use crate::{
 /// The size of a group's file. It is sparse, and leaves room for sub-groups.
 pub(super) const FILE_BYTES: u64 = 1 << 44;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a failure waits for the ranks that have yet to come.
+/// How long a failed group stays reachable, so that late ranks learn of the failure.
 const FAILURE_RETENTION: Duration = Duration::from_secs(5);
 /// How long a rank that finds a failure waits for the failed rank to try again.
 const RETRY_WAIT: Duration = Duration::from_millis(250);
 
-/// Where and how a rank meets the others.
+/// The arguments with which a rank joins a group.
 pub(crate) struct Rendezvous<'a> {
     /// The same on all ranks, and on no rank of another group that is forming. Any length.
     pub(crate) name: &'a str,
@@ -40,7 +41,7 @@ pub(crate) struct Rendezvous<'a> {
     pub(crate) timeout: Duration,
 }
 
-/// FNV-1a, which every build computes alike.
+/// FNV-1a, which gives the same hash in every build, unlike the standard library's hasher.
 pub(crate) fn digest(bytes: impl IntoIterator<Item = u8>) -> u64 {
     bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
@@ -51,7 +52,7 @@ impl Comm {
     /// Waits for all `size` ranks. Failures have HCCL's codes.
     ///
     /// A rank that has already failed passes its failure as `options`, and the others fail with it.
-    /// In hardware mode it never meets them, so they go on waiting.
+    /// In hardware mode it does not contact them, so they go on waiting.
     pub(crate) fn join(
         rendezvous: &Rendezvous<'_>,
         rank: u32,
@@ -78,7 +79,7 @@ impl Comm {
         let registered = register_rank(rendezvous, rank, size, options.as_ref().err(), deadline);
         let (region, file_server) = registered.map_err(|fail| match &options {
             Err(own) => own.clone(),
-            // The host refused the mock something, which no device would hide.
+            // An error of the host's OS is reported at once, even in hardware mode.
             Ok(_) if fail.code() == HcclResult::HCCL_E_SYSCALL.0 as i32 => fail,
             Ok(_) => hide_peer_failure(deadline, fail),
         })?;
@@ -153,7 +154,7 @@ fn open(name: &str, size: u32) -> Result<Option<(Region, Option<FileServer>)>> {
     )))
 }
 
-/// Returns `false` if the region is that of an earlier group, which is about to give up the name.
+/// Returns `false` if the region belongs to an earlier group, which is about to release the name.
 fn claim_rank(
     region: &Region,
     process: ProcessId,
@@ -218,7 +219,7 @@ fn claim_rank(
         );
     }
     if header.joined.fetch_add(1, SeqCst) + 1 == size {
-        // A rank that fails says so before it counts itself.
+        // A failing rank records its failure before it counts itself as arrived.
         header.formed.store(region.check().is_ok(), SeqCst);
         header.notifier.notify();
     }
@@ -238,7 +239,7 @@ fn wait(region: &Region, rendezvous: &Rendezvous<'_>, rank: u32, deadline: Insta
     let formed = || header.formed.load(SeqCst);
     loop {
         let epoch = header.notifier.prepare_wait();
-        // Once the group has formed, a failure is that of a quicker rank's first operation.
+        // Once the group has formed, a failure comes from a faster rank's first operation.
         let failure = region.check();
         if formed() {
             return Ok(());
@@ -248,7 +249,7 @@ fn wait(region: &Region, rendezvous: &Rendezvous<'_>, rank: u32, deadline: Insta
             epoch,
             POLL_INTERVAL.min(deadline.saturating_duration_since(Instant::now())),
         );
-        // Each rank watches the next one that has come.
+        // Each rank checks that the next rank to have arrived is still alive.
         let next = (1..size)
             .map(|step| (rank + step) % size)
             .find(|&next| process(next).0 != 0);
@@ -278,7 +279,7 @@ fn wait(region: &Region, rendezvous: &Rendezvous<'_>, rank: u32, deadline: Insta
     }
 }
 
-/// Keeps a failed group on offer, so that late ranks fail too and do not wait for their timeout.
+/// Keeps serving a failed group's file, so that late ranks fail at once and not at their timeout.
 fn keep_serving_failure(region: &Region, file_server: FileServer) {
     let header = region.header();
     let start = Instant::now();

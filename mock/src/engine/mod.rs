@@ -1,7 +1,7 @@
 //! Collectives and send/receive between ranks that share memory. HCCL and LCCL both run on it.
 //!
 //! [`Comm::join`] forms a group, and [`Comm::submit`] enqueues an [`Op`]. Every step of an
-//! operation is a poll that never blocks, so any thread can run a stream and put it down again.
+//! operation is a poll that never blocks, so any thread can run a stream and stop at any step.
 
 mod call;
 mod collective;

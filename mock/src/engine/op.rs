@@ -39,11 +39,11 @@ pub(crate) enum Action {
 pub(crate) struct Op {
     pub(crate) comm: Arc<Comm>,
     pub(crate) action: Action,
-    /// An injected failure, which strikes when the operation's turn comes.
+    /// An injected failure, which takes effect when the operation starts.
     pub(super) injected_failure: Option<Fail>,
     pub(super) sequence: u64,
     started: bool,
-    /// Whether it failed by a cause on its own device, which hardware notices too.
+    /// Whether the cause of its failure is on its own device, where hardware would notice it too.
     failed_here: bool,
     heads: ChainHeads,
     /// When it was first found to be stuck.
@@ -69,7 +69,7 @@ impl Op {
         })
     }
 
-    /// Gives the operation its place in the communicator's order, as it enters a queue.
+    /// Assigns the operation's ticket, its position in the communicator's order, as it is enqueued.
     #[inline]
     pub(crate) fn issue(&mut self) {
         self.sequence = self.comm.issued_ops.fetch_add(1, Relaxed);
@@ -101,7 +101,7 @@ impl Op {
         }
     }
 
-    /// How much it moves, roughly.
+    /// Roughly how many bytes it moves.
     #[inline]
     pub(crate) fn bytes(&self) -> usize {
         match &self.action {
@@ -121,7 +121,7 @@ impl Op {
         self.comm.finished_ops.load(Acquire) == self.sequence
     }
 
-    /// Does what can be done now. Returns whether the operation is over.
+    /// Makes progress without blocking. Returns whether the operation has finished.
     #[inline]
     pub(crate) fn poll(&mut self) -> Result<bool> {
         self.step().map_err(|cause| self.fail(cause))
@@ -146,7 +146,7 @@ impl Op {
             Action::Transfer(transfer) => transfer.poll(comm),
             Action::Batch(batch) => Transfer::poll_batch(batch, &mut self.heads, comm),
         };
-        // What the peers did before the group failed still counts.
+        // The operation still succeeds if the peers did their part before the group failed.
         let failed = comm.check();
         if !advance()? {
             return failed.map(|()| false);
@@ -198,7 +198,7 @@ impl Op {
         (!self.failed_here).then_some(Task::Hang(end, code))
     }
 
-    /// Gives the operation up, so that its peers do not wait for it.
+    /// Cancels the operation, so that its peers do not wait for it.
     pub(crate) fn cancel(&self, cause: &Fail) {
         let message = format!(
             "rank {} gave up {self}: {}",
@@ -208,7 +208,7 @@ impl Op {
         self.fail(Fail::new(ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, message));
     }
 
-    /// Polls for as long as that is likely to beat sleeping.
+    /// Busy-polls for as long as that is likely to be faster than sleeping.
     #[inline]
     pub(crate) fn spin(&mut self) -> Result<bool> {
         for _ in 0..if self.comm.ranks_per_cpu == 1 {
@@ -231,7 +231,7 @@ impl Op {
         Ok(false)
     }
 
-    /// Sleeps until there may be news, for at most `timeout`. Returns whether the operation is over.
+    /// Sleeps until notified, for at most `timeout`. Returns whether the operation has finished.
     pub(crate) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         let comm = self.comm.clone();
         let notifier = match self.action {
@@ -242,7 +242,8 @@ impl Op {
         if self.poll()? {
             return Ok(true);
         }
-        // Nobody rings when the turn passes between streams, which is rare.
+        // No notification comes when the previous operation ends on another stream. That is rare,
+        // so this polls.
         notifier.sleep(
             epoch,
             if self.started {

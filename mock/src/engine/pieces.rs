@@ -108,7 +108,8 @@ impl<'a> Pieces<'a> {
         let comm = self.comm;
         let slot = self.comm.region.slot(rank, self.number);
         let (send, recv) = if self.call.kind.is_uneven() {
-            // The owner has checked its routes against its buffers, which need not be scanned again.
+            // The owner has checked its routes against its buffers, which need not be scanned
+            // again.
             (
                 usize::from(slot.send.load(Relaxed) != 0),
                 usize::from(slot.recv.load(Relaxed) != 0),
@@ -248,7 +249,8 @@ impl<'a> Pieces<'a> {
                     if sent.bytes != wanted.bytes {
                         let [sent, wanted] = [sent, wanted].map(|part| part.bytes / call.element());
                         let how = format!(
-                            "in {call}, rank {rank} sends {sent} elements to rank {piece}, which expects {wanted}"
+                            "in {call}, rank {rank} sends {sent} elements to rank {piece}, which \
+                             expects {wanted}"
                         );
                         return Err(mismatch(self.comm, self.number, &how));
                     }

@@ -1,4 +1,5 @@
-//! The memory that a group's ranks share: a header, then seats, slots and channels.
+//! The memory that a group's ranks share: a header, each rank's state, the slots for collectives,
+//! and the channels for sends and receives.
 //!
 //! All of it is valid as zeroes, so nobody has to set it up. Only the pages in use cost memory.
 
@@ -25,7 +26,7 @@ pub(super) const SLOT_BYTES: usize = 4096;
 
 #[repr(C, align(128))]
 pub(super) struct GroupHeader {
-    /// Rung when a collective, or the group's forming, can go on.
+    /// Notified when a collective, or the forming of the group, can make progress.
     pub(super) notifier: Notifier,
     /// 0, then 1 while the first failure is being written, then 2.
     failure_state: AtomicU32,
@@ -45,9 +46,9 @@ pub(super) struct GroupHeader {
 
 #[repr(C, align(128))]
 pub(super) struct RankState {
-    /// Rung when one of this rank's sends or receives can go on.
+    /// Notified when one of this rank's sends or receives can make progress.
     pub(super) notifier: Notifier,
-    /// A `ProcessId`, or 0 while the seat is free.
+    /// A `ProcessId`, or 0 until a process has claimed this rank.
     pub(super) process: AtomicU64,
     pub(super) pid: AtomicU32,
     /// The rank has destroyed its communicator.
@@ -67,8 +68,8 @@ pub(super) struct CacheAligned<T>(pub(super) T);
 
 /// A rank's announcement of a call. A payload follows it, except on a channel's receiving side.
 ///
-/// Posts come in pairs, used in turn. Call `n + 2` cannot be posted before every reader has posted
-/// `n + 1`, so it overwrites nothing that is still being read.
+/// Posts are double-buffered. Call `n + 2` cannot be posted before every reader has posted `n + 1`,
+/// so it overwrites nothing that is still being read.
 #[repr(C, align(64))]
 pub(super) struct Post {
     /// The number of the call, from 1. It is stored last.
@@ -162,29 +163,34 @@ impl Region {
         })
     }
 
-    /// `T` must be one of this file's types, at an offset that the layout gives it.
+    /// # Safety
+    /// `T` must consist of atomics, and `offset` must be aligned for it.
     #[inline]
-    fn at<T>(&self, offset: usize) -> &T {
+    unsafe fn at<T>(&self, offset: usize) -> &T {
         assert!(offset + size_of::<T>() <= self.layout.end);
-        // SAFETY: the range is mapped and aligned, and `T` is atomics for which zeroes are valid.
+        // SAFETY: the range is mapped. By the contract it is aligned, and any bytes are a valid
+        // `T`.
         unsafe { &*self.mapping.start().add(offset).cast() }
     }
 
     #[inline]
     pub(super) fn header(&self) -> &GroupHeader {
-        self.at(0)
+        // SAFETY: the header is atomics, and the mapping starts on a page.
+        unsafe { self.at(0) }
     }
 
     #[inline]
     pub(super) fn rank_state(&self, rank: u32) -> &RankState {
-        self.at(size_of::<GroupHeader>() + rank as usize * size_of::<RankState>())
+        // SAFETY: a state is atomics, and the states are an aligned array after the header.
+        unsafe { self.at(size_of::<GroupHeader>() + rank as usize * size_of::<RankState>()) }
     }
 
     /// Where `rank` posts the collective of this number.
     #[inline]
     pub(super) fn slot(&self, rank: u32, number: u64) -> &Post {
         let index = (number % 2) as usize * self.size as usize + rank as usize;
-        self.at(self.layout.slots + index * self.layout.slot)
+        // SAFETY: a post is atomics, and the layout aligns every slot.
+        unsafe { self.at(self.layout.slots + index * self.layout.slot) }
     }
 
     /// The sender's and the receiver's post for a message of this number.
@@ -192,7 +198,8 @@ impl Region {
     pub(super) fn channel(&self, from: u32, to: u32, number: u64) -> [&Post; 2] {
         let index = 2 * (from as usize * self.size as usize + to as usize) + (number % 2) as usize;
         let start = self.layout.channels + index * self.layout.channel;
-        [self.at(start + 128), self.at(start)]
+        // SAFETY: a post is atomics, and the layout aligns both posts of every channel.
+        unsafe { [self.at(start + 128), self.at(start)] }
     }
 
     /// A message of at most this many bytes travels in its channel.
@@ -219,7 +226,8 @@ impl Region {
         }
     }
 
-    /// Fails the group for good, and wakes its ranks. Returns the first cause, which may be `cause`.
+    /// Fails the group permanently, and wakes its ranks. Returns the first cause, which may be
+    /// `cause`.
     #[cold]
     pub(super) fn fail(&self, cause: Fail) -> Fail {
         let header = self.header();

@@ -1,4 +1,4 @@
-//! Sub-groups. Their regions lie in the parent's file, so making one waits for nobody.
+//! Sub-groups. Their regions lie in the parent's file, so creating one does not wait for peers.
 
 use std::{
     sync::{
@@ -38,7 +38,7 @@ const _: () = assert!(size_of::<Directory>() <= REGION_ALIGN);
 struct DirectoryEntry {
     key: AtomicU64,
     offset: AtomicU64,
-    /// The members still to come. At 0 the entry is free.
+    /// How many members have not yet created the sub-group. At 0 the entry is free.
     awaited: AtomicU64,
 }
 
@@ -82,7 +82,8 @@ impl Directory {
 }
 
 impl Comm {
-    /// The sub-group of `members`, in which this rank is at index `rank`. `self` must be no sub-group.
+    /// The sub-group of `members`, in which this rank is at index `rank`. `self` must be no
+    /// sub-group.
     pub(crate) fn split(
         &self,
         id: u64,

@@ -31,7 +31,7 @@ pub(crate) struct Transfer {
     /// A send or a receive, whose root is the peer.
     pub(crate) call: Call,
     pub(super) span: Span,
-    /// Its place among the messages between the two ranks, from 1, once it has started.
+    /// Its sequence number among the messages between the two ranks, from 1, once it has started.
     pub(super) number: u64,
     /// In a batch, the next item with the same peer and direction.
     next: Option<u32>,
@@ -39,9 +39,10 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    /// The span must hold the call's bytes.
+    /// # Safety
+    /// `span` must hold `call.bytes()`, since that many bytes are copied without another check.
     #[inline]
-    pub(crate) fn new(call: Call, span: Span) -> Self {
+    pub(crate) unsafe fn new(call: Call, span: Span) -> Self {
         Self {
             call,
             span,

@@ -29,7 +29,7 @@ use crate::{
     stream::{Stream, Task},
 };
 
-/// Whether any fault was ever set. Until then, calls pay one load for all of this.
+/// Whether any fault was ever set. Until then, fault injection costs a call one atomic load.
 static ANY_FAULT_SET: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
@@ -56,7 +56,7 @@ pub(crate) fn install(api: &mut Api) {
     });
 }
 
-/// The faults that strike this thread.
+/// The faults that apply to this thread.
 #[inline]
 pub(crate) fn current() -> Option<Arc<Faults>> {
     if !ANY_FAULT_SET.load(Relaxed) {
@@ -106,7 +106,8 @@ pub(crate) fn inject_at_init(rank: u32) -> Result {
     };
     let message = match rule.get("port").unwrap_or(16666) {
         port @ 60000.. => format!(
-            "host port {port} is already bound; set HCCL_IF_BASE_PORT or HCCL_HOST_SOCKET_PORT_RANGE"
+            "host port {port} is already bound; set HCCL_IF_BASE_PORT or \
+             HCCL_HOST_SOCKET_PORT_RANGE"
         ),
         port => {
             format!("the device's port {port} is already bound; set HCCL_NPU_SOCKET_PORT_RANGE")
@@ -169,7 +170,7 @@ impl Faults {
             .or_insert(1)
     }
 
-    /// Counts a match. Without `nth`, every match strikes.
+    /// Counts a match, and returns whether the rule fires. Without `nth`, it fires every time.
     fn is_nth(&self, rule: usize, who: Option<u32>) -> bool {
         self.rules[rule]
             .get("nth")
@@ -214,7 +215,8 @@ impl Faults {
     }
 
     /// Runs as `rank` enqueues an operation that `involves` some peers. It may fail the call or
-    /// enqueue a delay. What it returns is a failure for the operation to meet when it runs.
+    /// enqueue a delay. It returns the error, if any, with which the operation must fail when it
+    /// runs.
     pub(crate) fn inject_at_operation(
         self: &Arc<Self>,
         stream: &Arc<Stream>,
@@ -253,7 +255,7 @@ impl Faults {
         }))
     }
 
-    /// Runs as `rank` enqueues a put or a get, and says whether its memory faults under that.
+    /// Runs as `rank` enqueues a put or a get. Returns whether to inject a memory fault.
     pub(crate) fn injects_memory_fault(&self, rank: u32) -> bool {
         self.of(FaultKind::MemoryFault)
             .any(|(index, rule)| rule.matches("rank", Some(rank)) && self.is_nth(index, Some(rank)))

@@ -1,4 +1,4 @@
-//! One communicator of libhccd: its lines, regions, probed messages and requests.
+//! One communicator of libhccd: its connections, regions, probed messages and requests.
 
 use std::collections::HashMap;
 
@@ -131,12 +131,13 @@ impl HccdComm {
     /// As for [`send`](Self::send), for writes.
     pub(super) unsafe fn receive(&mut self, message: TaggedMessage, address: usize) {
         let connection = &mut self.connections[message.peer];
-        // SAFETY: the caller vouches for the range, and the line dies with the communicator.
+        // SAFETY: the caller vouches for the range, and the connection is dropped with the
+        // communicator.
         unsafe { connection.read_into(address, message.header) };
         connection.advance();
     }
 
-    /// It answers `Finished` once.
+    /// It returns `Finished` only once for a request.
     pub(super) fn test(
         &mut self,
         TaggedMessage {

@@ -73,7 +73,8 @@ fn find<T>(handles: &Handles<T>, handle: *mut c_void, what: &str) -> Result<Arc<
         Some(found) => Ok(found),
         None if handle.is_null() => refuse(HcclResult::HCCL_E_PTR, format!("the {what} is null")),
         None => invalid(format!(
-            "{handle:p} is no live {what} of libhccd: it is used up, finalised, or of another library"
+            "{handle:p} is no live {what} of libhccd: it is used up, finalised, or of another \
+             library"
         )),
     }
 }
@@ -230,7 +231,11 @@ fn probe(
 /// `status` must be valid for writes.
 unsafe fn report(status: *mut HcclStatus, sender: c_int, tag: c_int, error: c_int) {
     // SAFETY: the caller vouches for it.
-    unsafe { ((*status).srcRank, (*status).tag, (*status).error) = (sender, tag, error) };
+    unsafe {
+        (*status).srcRank = sender;
+        (*status).tag = tag;
+        (*status).error = error;
+    }
 }
 
 fn get_count(status: In<HcclStatus>, _: HcclDataType, count: Out<c_int>) -> Result {
@@ -261,7 +266,8 @@ fn receive(
     }
     with_comm(pending.comm(), |comm| {
         MESSAGES.remove(handle);
-        // SAFETY: the buffer holds the message, and is the library's until the request has finished.
+        // SAFETY: the buffer holds the message, and is the library's until the request has
+        // finished.
         unsafe { comm.receive(pending.transfer, buffer.expose_provenance()) };
         Ok(())
     })?;

@@ -39,7 +39,7 @@ pub(super) enum IncomingState {
 pub(super) struct Queues {
     /// By peer and tag.
     pub(super) arrived: HashMap<(usize, i32), VecDeque<MessageHeader>>,
-    /// A send is over when its receiver has had it taken from here.
+    /// The unfinished sends. One is removed when its receiver acknowledges it.
     pub(super) send_buffers: HashMap<u64, SendBuffer>,
     pub(super) incoming: HashMap<usize, IncomingState>,
 }
@@ -90,7 +90,8 @@ fn accept(listener: &UnixListener, queues: &Mutex<Queues>) {
         {
             let stream = Arc::new(stream);
             streams.push(Arc::downgrade(&stream));
-            // Without a thread the connection closes, which its caller reports.
+            // If no thread can be started, the connection closes, and the connecting rank reports
+            // that.
             let _ = builder().spawn_scoped(scope, move || serve(&stream, queues));
         }
         for stream in streams.iter().filter_map(|stream| stream.upgrade()) {
@@ -114,7 +115,8 @@ fn serve(stream: &UnixStream, queues: &Mutex<Queues>) {
             .lock()
             .incoming
             .insert(rank, IncomingState::OtherTable);
-        // It stays connected, so that the caller too learns the cause before the effect.
+        // Keep the connection open, so that the connecting rank reports this cause and not a
+        // disconnect.
         while next(stream).is_some() {}
         return;
     }

@@ -1,4 +1,5 @@
-//! A rank's connection to one peer. It moves only within the program's calls, and never blocks.
+//! A rank's connection to one peer. It makes progress only within the program's calls, and never
+//! blocks.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -33,7 +34,7 @@ pub(super) struct OutgoingConnection {
 }
 
 impl OutgoingConnection {
-    /// The line from `rank` to whoever listens at `port`.
+    /// Connects `rank` to the rank that listens at `port`.
     pub(super) fn new(rank: usize, port: String) -> Self {
         Self {
             port,
@@ -53,7 +54,7 @@ impl OutgoingConnection {
 
     /// # Safety
     /// `address` must be valid for writes of the message's bytes until its id is in `received`, or
-    /// the line is dropped.
+    /// the connection is dropped.
     pub(super) unsafe fn read_into(
         &mut self,
         address: usize,
@@ -103,7 +104,7 @@ impl OutgoingConnection {
         Some(stream)
     }
 
-    /// Reads until it fails, at best with `WouldBlock`.
+    /// Reads until an error, which is `WouldBlock` if the connection is healthy.
     fn read(&mut self, mut stream: &UnixStream) -> io::Result<()> {
         while let Some(reading) = self.pending_reads.front_mut() {
             let start = ptr::with_exposed_provenance_mut(reading.address);
@@ -118,7 +119,7 @@ impl OutgoingConnection {
                 self.acknowledge(reading.id);
             }
         }
-        // Nothing is expected, so whatever comes is the end.
+        // No data is expected, so anything that arrives ends the connection.
         stream
             .read(&mut [0])
             .and(Err(ErrorKind::UnexpectedEof.into()))

@@ -15,7 +15,7 @@ use rustix::{
 
 const VERSION: u32 = 1;
 
-/// What a caller tells the rank that it has called. Only `Read` is answered, with the bytes.
+/// What a rank sends on a connection that it opened. Only `Read` gets an answer: the bytes.
 #[derive(Clone, Copy)]
 pub(super) enum Frame {
     Hello { rank: usize, checksum: u64 },

@@ -119,18 +119,15 @@ fn even(call: Call, send: Input, recv: Input, comm: HcclComm, stream: aclrtStrea
     let (sent, received) = call.extents(communicator.comm.rank, communicator.comm.size);
     let send = communicator.buffer("sendBuf", send, sent, &call)?;
     let recv = communicator.buffer("recvBuf", recv, received, &call)?;
-    communicator.submit(
-        &stream,
-        Action::Collective(Collective::even(call, send, recv)),
-    )
+    // SAFETY: the spans were made above with the call's extents.
+    let collective = unsafe { Collective::even(call, send, recv) };
+    communicator.submit(&stream, Action::Collective(collective))
 }
 
 fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
     let communicator = Communicator::get(comm)?;
-    let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
-    let barrier = Collective::even(call, Span::EMPTY, Span::EMPTY);
     let stream = communicator.stream(stream)?;
-    communicator.submit(&stream, Action::Collective(barrier))
+    communicator.submit(&stream, Action::Collective(Collective::barrier()))
 }
 
 fn refuse_in_place(send: Input, recv: Input) -> Result {
@@ -285,10 +282,9 @@ fn uneven(
         .zip(recvs)
         .map(|(send, recv)| Route { send, recv })
         .collect();
-    communicator.submit(
-        &stream,
-        Action::Collective(Collective::uneven(call, send_span, recv_span, routes)),
-    )
+    // SAFETY: each side has a part per rank, and its span reaches to the end of the last part.
+    let collective = unsafe { Collective::uneven(call, send_span, recv_span, routes) };
+    communicator.submit(&stream, Action::Collective(collective))
 }
 
 #[allow(clippy::too_many_arguments)]

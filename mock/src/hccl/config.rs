@@ -108,7 +108,6 @@ fn strictest() -> u32 {
     }
 }
 
-/// The 950 has two more modes, 5 and 6, but not the host's. Other chips ignore what they lack.
 /// Whether the AI CPU expands operations, given the config's mode.
 pub(crate) fn on_ai_cpu(mode: u32) -> bool {
     const AI_CPU: u32 = 2;
@@ -119,6 +118,7 @@ pub(crate) fn on_ai_cpu(mode: u32) -> bool {
     }
 }
 
+/// The 950 has two more modes, 5 and 6, but not the host's. Other chips ignore what they lack.
 fn check_expansion(mode: u32) -> Result {
     match (settings().chip, mode) {
         (Chip::A950, 1 | 7..) => Err(unsupported(format!(
@@ -150,7 +150,7 @@ fn check_environment() -> Result {
     }
 }
 
-/// Zero is never. A configured value that the chip cannot take is ignored, as HCCL does.
+/// Zero means no timeout. A configured value that the chip cannot take is ignored, as HCCL does.
 fn execution_timeout(configured: i32) -> Result<Duration> {
     let (range, step) = settings().chip.execution_timeouts();
     let configured = u64::try_from(configured)
@@ -167,7 +167,8 @@ fn execution_timeout(configured: i32) -> Result<Duration> {
     ))
 }
 
-/// The 950 writes to a sub-communicator's config. With that 0 in it, a second call is refused.
+/// The 950 writes to a sub-communicator's config. A second call with the same config is then
+/// refused, because its buffer size is 0.
 pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
     // SAFETY: every version of the struct has these two fields, and the call takes it as writable.
     unsafe {

@@ -1,4 +1,5 @@
-//! HCCL's dispatcher contexts: one for each communicator name in a process, with no count of users.
+//! HCCL's dispatcher contexts: one for each communicator name in a process, with no reference
+//! count.
 //!
 //! An init takes the context of its name, or makes one. A destroy that finds any context under the
 //! name removes that entry and frees the communicator's own. So the first destroy frees it for all,

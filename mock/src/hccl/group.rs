@@ -40,7 +40,7 @@ pub(super) fn refuse_reduce() -> Result {
     }
 }
 
-/// Keeps `action` for the end of the thread's group. Outside a group, gives it back.
+/// Defers `action` until `HcclGroupEnd`. Outside a group call, returns it to the caller.
 #[inline]
 pub(super) fn defer(comm: &Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Option<Action> {
     if DEPTH.get() == 0 {

@@ -151,8 +151,8 @@ fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> 
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
             Some(&(_, listed)) if listed != physical => Err(invalid(format!(
-                "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
-                 physical device {physical} (logical device {device})"
+                "the rank table puts rank {rank} on physical device {listed}, but this thread is \
+                 on physical device {physical} (logical device {device})"
             ))),
             Some(&(server, _)) => ServerDevice { server, device }.check_no_table(),
             None => Ok(ServerDevice::local(device)),

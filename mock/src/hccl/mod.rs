@@ -49,7 +49,7 @@ pub(crate) fn install(api: &mut Api) {
 pub(crate) static COMMUNICATORS: Handles<Communicator> = Handles::new(5);
 
 thread_local! {
-    /// The device that HCCL takes this thread to be on. Only init and destroy look again.
+    /// The thread's device, as HCCL caches it. Only init and destroy refresh it.
     static REMEMBERED_DEVICE: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
@@ -113,17 +113,20 @@ pub(crate) fn stream_for(
 impl Communicator {
     #[inline]
     pub(crate) fn get(handle: HcclComm) -> Result<Arc<Self>> {
-        COMMUNICATORS
-            .get(handle)
-            .ok_or_else(|| match handle.is_null() {
-                true => null("comm"),
-                false if Service::link(handle).is_some() => unsupported(
-                    "a communicator from HcclCommInitClusterInfoMemConfig takes only one-sided calls",
-                ),
-                false => invalid(format!(
+        COMMUNICATORS.get(handle).ok_or_else(|| {
+            if handle.is_null() {
+                null("comm")
+            } else if Service::link(handle).is_some() {
+                unsupported(
+                    "a communicator from HcclCommInitClusterInfoMemConfig takes only one-sided \
+                     calls",
+                )
+            } else {
+                invalid(format!(
                     "{handle:p} is not a communicator, or it was destroyed"
-                )),
-            })
+                ))
+            }
+        })
     }
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.

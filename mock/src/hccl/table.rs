@@ -56,7 +56,7 @@ fn ranks(table: &Value) -> Result<Vec<(u32, u32)>, String> {
     if table["status"] != "completed" && !(modern && table["status"].is_null()) {
         return Err(format!("status is {}, not \"completed\"", table["status"]));
     }
-    // Rank, what names its server, and device.
+    // Each rank's id, server name and device.
     let mut found: Vec<(u32, &Value, u32)> = Vec::new();
     if modern {
         for rank in list(table, "rank_list")? {

@@ -43,8 +43,8 @@ impl ServerDevice {
             return Ok(options);
         }
         Err(invalid(format!(
-            "device {device} already has a communicator named {name:?}; destroy that one, or choose \
-             another name"
+            "device {device} already has a communicator named {name:?}; destroy that one, or \
+             choose another name"
         )))
     }
 

@@ -88,11 +88,14 @@ impl LcclCommunicator {
     pub(super) fn blocks(&self, launch: KernelLaunch) -> u32 {
         let cores = launch.cores();
         let limit = if self.has(OVER_40_CORES) { 48 } else { 40 };
-        match self.auto_magic {
-            _ if cores > limit && settings().release >= Release::V8_5 => 0,
-            true if !cores.is_multiple_of(2) => 0,
-            true => cores / 2,
-            false => cores,
+        if cores > limit && settings().release >= Release::V8_5 {
+            0
+        } else if !self.auto_magic {
+            cores
+        } else if cores.is_multiple_of(2) {
+            cores / 2
+        } else {
+            0
         }
     }
 }

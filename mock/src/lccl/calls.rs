@@ -253,7 +253,7 @@ fn collective(joined: &Joined, request: &Request, count: u64) -> Result<Collecti
             op,
             ..call(Kind::AllReduce, count)
         },
-        // The loopback, which looks at neither the type nor the operator.
+        // One rank only copies, and checks neither the type nor the operator.
         _ if size == 1 => call(Kind::AllGather, count),
         Form::ReduceScatter(op) => Call {
             op,
@@ -277,7 +277,8 @@ fn collective(joined: &Joined, request: &Request, count: u64) -> Result<Collecti
     let send = span("send", request.send, sent)?;
     let recv = span("recv", request.recv, received)?;
     hazards::overlap(&call, rank, &send, &recv)?;
-    let collective = Collective::even(call, send, recv);
+    // SAFETY: the spans were made above with the call's extents.
+    let collective = unsafe { Collective::even(call, send, recv) };
     Ok(match request.form {
         // Without both, LCCL applies neither.
         Form::AllReduce {

@@ -1,4 +1,5 @@
-//! Calls for which LCCL returns success, and whose kernel then hangs, overruns or writes wrong data.
+//! Calls for which LCCL returns success, and whose kernel then hangs, overruns or writes wrong
+//! data.
 
 use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclReduceOp};
 
@@ -18,7 +19,7 @@ fn hazard(what: impl Into<String>) -> Result {
     Err(Fail::invalid(what))
 }
 
-/// The failure that the call's stream meets.
+/// The error with which the call's stream fails.
 #[cold]
 pub(super) fn report(joined: &Joined, request: &Request, hazard: &Fail) -> Fail {
     let name = match request.form {

@@ -41,7 +41,8 @@ pub(super) fn install(api: &mut Api) {
     });
     api.LcalCommInitRankWithCustDomainSize(process);
     api.LcalCommInitThread(|rank, size, uid: *const c_char, comm: CommOut| {
-        let (uid, comm): (In<c_char>, Out<_>) = (given(uid)?, given(comm)?);
+        let uid: In<c_char> = non_null(uid)?;
+        let comm: Out<_> = non_null(comm)?;
         comm.put(thread(rank, size, &uid.text(), current_device())?)
     });
     api.LcalCommInitAll(all);
@@ -67,7 +68,7 @@ pub(super) fn install(api: &mut Api) {
 
     // LCCL's three broken calls.
     api.LcalCommInit(|_: i32, _: i32, comm: CommOut| {
-        let comm: Out<_> = given(comm)?;
+        let comm: Out<_> = non_null(comm)?;
         comm.put(register(None, [0, u32::MAX, 0, u32::MAX, 0], false)?)
     });
     api.LcalGetUniqueId(|_: *mut LcalUniqueId, _: i32| {
@@ -82,7 +83,7 @@ pub(super) fn install(api: &mut Api) {
 }
 
 /// The init calls answer a null pointer with another code than the collectives do.
-fn given<C, A: Arg<C>>(pointer: C) -> Result<A> {
+fn non_null<C, A: Arg<C>>(pointer: C) -> Result<A> {
     A::from_c(pointer).ok_or_else(|| internal("an argument is null"))
 }
 
@@ -108,7 +109,7 @@ fn process(
     comm: CommOut,
     auto_magic: bool,
 ) -> Result {
-    let comm: Out<_> = given(comm)?;
+    let comm: Out<_> = non_null(comm)?;
     if megabytes < DEFAULT_MB {
         return Err(internal(format!(
             "the buffer is {megabytes} MiB, below {DEFAULT_MB}"
@@ -160,7 +161,8 @@ fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCo
 
 fn all(size: u32, devices: *mut i32, comms: CommOut) -> Result {
     static GROUPS: AtomicU32 = AtomicU32::new(0);
-    let (devices, comms): (In<i32>, Out<LcalCommPtr>) = (given(devices)?, given(comms)?);
+    let devices: In<i32> = non_null(devices)?;
+    let comms: Out<LcalCommPtr> = non_null(comms)?;
     if size > MAX_RANKS as u32 {
         return Err(invalid(format!("{size} ranks are more than {MAX_RANKS}")));
     }

@@ -1,7 +1,8 @@
 //! LCCL's C functions, and the methods of its class `Lcal::Lccl`, on the engine that HCCL uses.
 //!
 //! They refuse what LCCL refuses, with its codes, which is little. Where LCCL would return success
-//! and then hang or write wrong data, the call succeeds here too, and its stream fails and says why.
+//! and then hang or write wrong data, the call succeeds here too, and its stream fails and says
+//! why.
 
 mod blocks;
 mod calls;
@@ -56,8 +57,8 @@ struct LcclCommunicator {
 
 struct Joined {
     comm: Arc<Comm>,
-    /// The addresses of the staging buffer, which is only accounted for, and of the device's copy of
-    /// the arguments.
+    /// The addresses of the staging buffer, which is only accounted for, and of the device's copy
+    /// of the arguments.
     memory: [usize; 2],
     /// Whether it was made with another `auto_magic` than the process's first.
     has_wrong_kernels: bool,

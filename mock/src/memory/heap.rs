@@ -53,7 +53,7 @@ pub(crate) struct Heap {
     pub(super) view: HeapView,
     /// The device address of offset 0. It differs between processes, as on hardware it may.
     base: usize,
-    /// Rises with each free, so that a look-up stays good while this is unchanged.
+    /// Counts the frees. A cached look-up is valid while this is unchanged.
     pub(super) frees: AtomicU64,
     table: RwLock<AllocationTable>,
     file_server: OnceCell<Option<FileServer>>,
@@ -62,7 +62,7 @@ pub(crate) struct Heap {
 struct AllocationTable {
     free: FreeList,
     live: BTreeMap<u64, Allocation>,
-    /// By offset, how many pins an allocation has, and the allocation if it has been freed.
+    /// By offset, how many reuse guards an allocation has, and the allocation if it has been freed.
     guarded: BTreeMap<u64, (usize, Option<Allocation>)>,
     used: Vec<usize>,
     last_id: u64,
@@ -173,7 +173,8 @@ impl Heap {
         Ok(allocation)
     }
 
-    /// Frees the allocation that starts at `address`, which must be pinned memory or not as told.
+    /// Frees the allocation that starts at `address`. It must be host memory if `pinned`, and else
+    /// device memory.
     pub(crate) fn free(&self, address: *mut c_void, pinned: bool) -> Result {
         let freed = self.locate(address.addr()).filter(|(offset, allocation)| {
             *offset == allocation.offset
@@ -208,7 +209,8 @@ impl Heap {
         true
     }
 
-    /// Pins the allocation `id`, which holds `offset`, and gives its start. `None` if it was freed.
+    /// Adds a reuse guard to the allocation `id`, which holds `offset`, and returns its start.
+    /// `None` if it was freed.
     pub(super) fn reuse_guard(&self, offset: u64, id: u64) -> Option<u64> {
         let mut table = self.table.write();
         let (&start, allocation) = table.live.range(..=offset).next_back()?;
@@ -238,7 +240,8 @@ impl Heap {
         let end = offset + allocation.reserved as u64;
         let page = HUGE_PAGE as u64;
         let free = table.free.release(offset..end);
-        // Only the huge pages that this has emptied go back. Small buffers come and go too often.
+        // Only whole huge pages go back to the OS, and not after a small buffer: those are freed
+        // too often.
         let first = free.start.next_multiple_of(page).max(offset / page * page);
         let last = (free.end / page * page).min(end.next_multiple_of(page));
         if first < last && allocation.bytes >= HUGE_PAGE / 8 {

@@ -47,7 +47,7 @@ impl Peer {
         }))
     }
 
-    /// The address here of a [`Span::offset`](super::Span::offset) of the peer, valid while `self`
+    /// The local address of a [`Span::offset`](super::Span::offset) of the peer, valid while `self`
     /// lives. `None` if the peer is dead or does not answer yet.
     #[inline]
     pub(crate) fn at(&self, offset: u64, bytes: usize) -> Result<Option<*mut u8>> {

@@ -1,7 +1,7 @@
 //! Keeping memory from reuse while something that the mock cannot interrupt may still write it.
 //!
-//! Hardware kills a kernel and cuts a peer off. The mock can stop neither a closure nor another
-//! process's `memcpy`, so memory that is freed under them goes to no new owner until they end.
+//! Hardware kills a kernel and disconnects a peer. The mock can stop neither a closure nor another
+//! process's `memcpy`, so memory that is freed while they run is not reused until they end.
 
 use parking_lot::Mutex;
 
@@ -10,7 +10,7 @@ use crate::error::Result;
 
 type Condition = Box<dyn Fn() -> bool + Send>;
 
-/// Pins that wait for a frozen process, each with whether it is still needed.
+/// Guards that wait for a stopped process, each with a test of whether it is still needed.
 static KEPT: Mutex<Vec<(Vec<ReuseGuard>, Condition)>> = Mutex::new(Vec::new());
 
 /// While it lives, its allocation can be freed, but its memory is not given out again.

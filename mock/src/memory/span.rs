@@ -24,7 +24,7 @@ pub(crate) struct Span {
     frees: u64,
 }
 
-// SAFETY: the heap is mapped for the life of the process, and is never lent as a reference.
+// SAFETY: the heap is mapped for the life of the process, and no reference to it is ever made.
 unsafe impl Send for Span {}
 // SAFETY: as above.
 unsafe impl Sync for Span {}
@@ -80,7 +80,8 @@ impl Span {
         let Some((offset, allocation)) = heap.locate(address.addr()) else {
             if is_device_address(address.addr()) {
                 return Err(Fail::invalid(format!(
-                    "{address:p} is in no allocation: it was freed, is out of bounds, or is another process's"
+                    "{address:p} is in no allocation: it was freed, is out of bounds, or is \
+                     another process's"
                 )));
             }
             return Ok(None);
@@ -89,7 +90,8 @@ impl Span {
         let whole = allocation.bytes;
         if bytes > whole - into {
             return Err(Fail::invalid(format!(
-                "{bytes} bytes at {address:p} overrun their allocation: they start at byte {into} of {whole}"
+                "{bytes} bytes at {address:p} overrun their allocation: they start at byte \
+                 {into} of {whole}"
             )));
         }
         Ok(Some(Self {
@@ -143,8 +145,11 @@ impl Span {
         Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message)
     }
 
-    /// The `bytes` from `start`, which must lie within this span.
-    pub(crate) fn part(self, start: usize, bytes: usize) -> Self {
+    /// The `bytes` from `start`.
+    ///
+    /// # Safety
+    /// The range must lie within this span, since the users of a span take it to be mapped.
+    pub(crate) unsafe fn part(self, start: usize, bytes: usize) -> Self {
         Self {
             address: self.address + start,
             host: self.host.wrapping_add(start),

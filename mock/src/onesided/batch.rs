@@ -1,4 +1,4 @@
-//! A batch of puts or gets: its checks, and the task that moves the bytes.
+//! A batch of puts or gets: its checks, and the task that copies the bytes.
 
 use std::{
     sync::Arc,
@@ -41,7 +41,7 @@ pub(super) fn install(api: &mut Api) {
     });
 }
 
-/// One end of a move.
+/// The source or the destination of a copy.
 #[derive(Clone, Copy)]
 struct WindowAddress {
     start: *mut u8,
@@ -66,7 +66,7 @@ struct Batch {
     timeout: Option<Duration>,
 }
 
-// SAFETY: the pointers are into heaps that stay mapped, and are never lent as references.
+// SAFETY: the pointers are into heaps that stay mapped, and never become references.
 unsafe impl Send for Batch {}
 // SAFETY: as above.
 unsafe impl Sync for Batch {}
@@ -142,7 +142,7 @@ fn enqueue(
     checked
 }
 
-/// Appends the moves, up to the first descriptor that is wrong.
+/// Appends the copies, up to the first descriptor that is wrong.
 fn resolve(
     service: &Service,
     connection: &Connection,
@@ -164,8 +164,9 @@ fn resolve(
         };
         let missed = |address: *mut _, whose: &str| {
             format!(
-                "descriptor {index}: {bytes} bytes at {address:p} do not lie in one region of {whose}; \
-                 only what was bound before HcclCommPrepare counts, and over HCCS no host memory{}",
+                "descriptor {index}: {bytes} bytes at {address:p} do not lie in one region of \
+                 {whose}; only what was bound before HcclCommPrepare counts, and over HCCS no \
+                 host memory{}",
                 if reaches_host { " of the peer's" } else { "" }
             )
         };
@@ -242,7 +243,8 @@ impl Batch {
         }
     }
 
-    /// Hardware leaves anything there. Memory that is no longer exposed may have a new owner.
+    /// Overwrites the destinations, whose contents hardware leaves undefined. Memory that is no
+    /// longer exposed is skipped, since it may have been reused.
     fn poison(&self) {
         let _ = self.write_each(|step| {
             let (_, to) = self.ends(step);
@@ -254,7 +256,7 @@ impl Batch {
         });
     }
 
-    /// Runs `write` for each move, while the owner of its destination knows of the write.
+    /// Runs `write` for each copy, registered as a writer with the owner of its destination.
     fn write_each(&self, write: impl Fn(&CopyItem) -> Result) -> Result {
         let process = heap()?.process;
         let destination = |step: &CopyItem| self.ends(step).1.grant;
@@ -268,13 +270,15 @@ impl Batch {
 }
 
 fn require_grant(grant: Grant, whose: &str) -> Result {
-    match grant.is_usable() {
-        true => Ok(()),
-        false if grant.is_live() => Err(memory_fault(whose)),
-        false => Err(Fail::new(
+    if grant.is_usable() {
+        Ok(())
+    } else if grant.is_live() {
+        Err(memory_fault(whose))
+    } else {
+        Err(Fail::new(
             ACL_ERROR_RT_SUSPECT_REMOTE_ERROR,
             format!("{whose} region was deregistered or freed"),
-        )),
+        ))
     }
 }
 

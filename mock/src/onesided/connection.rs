@@ -23,7 +23,7 @@ use crate::{
     os::{Pipe, ProcessId},
 };
 
-/// The two-sided calls. Both ends must be in the same one.
+/// The calls that need both ranks. Both must be in the same one.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Step {
     Connect,
@@ -131,7 +131,7 @@ impl Connection {
         }))
     }
 
-    /// Trades descriptors, whose bytes are not looked at.
+    /// Exchanges descriptors without reading their bytes.
     pub(super) fn exchange(
         &self,
         step: Step,

@@ -45,7 +45,7 @@ pub(super) struct Registration {
     device: u32,
     /// To how many communicators it is bound.
     bindings: AtomicUsize,
-    /// From the first prepare on.
+    /// It is set from the first prepare on.
     exposure: OnceCell<Exposure>,
 }
 
@@ -236,7 +236,8 @@ fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Resul
         for desc in connection.exchange(Step::Prepare, &ours, swapping)? {
             connection.enable(&Descriptor::decode(&desc)?, swapping)?;
         }
-        // A peer that leaves as soon as it is done must not take its heap away too early.
+        // This empty exchange is a barrier: neither rank may return, and perhaps exit, before
+        // the other has mapped its heap.
         connection.exchange(Step::Prepare, &[], swapping)?;
     }
     let mut state = service.state.lock();

@@ -1,4 +1,4 @@
-//! The right to reach exposed memory, and taking it back.
+//! Permission to access exposed memory, and its revocation.
 //!
 //! Each exposure has a word in its owner's heap, which holds a random key for as long as access is
 //! granted. So a peer in any process learns of a revocation without a message. Beside the word,
@@ -79,7 +79,8 @@ impl Grant {
         let _ = self.words().key.compare_exchange(from, to, SeqCst, SeqCst);
     }
 
-    /// Call it first, and then look whether the grant is live: the owner does the reverse.
+    /// Registers `process` as a writer. Check that the grant is live after this: the owner revokes
+    /// first and then looks for writers, so one of the two always sees the other.
     pub(super) fn begin_write(&self, writer: ProcessId) -> WriteGuard<'_> {
         let claim = |slot: &&AtomicU64| slot.compare_exchange(0, writer.0, SeqCst, SeqCst).is_ok();
         loop {
@@ -164,7 +165,7 @@ fn allocate_words() -> Result<Span> {
     Ok(words)
 }
 
-/// Revokes access to the allocation at `address`, so that no peer writes into its successor.
+/// Revokes access to the allocation at `address`, so that no peer writes there once it is reused.
 pub(crate) fn revoke_on_free(address: *mut c_void) {
     let grants = GRANTS.lock();
     if !grants.is_empty()

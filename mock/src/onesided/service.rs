@@ -1,4 +1,4 @@
-//! A communicator's one-sided state, and the communicators that have nothing else.
+//! A communicator's one-sided state, and links: communicators that take only one-sided calls.
 
 use std::{
     collections::BTreeMap,
@@ -54,7 +54,7 @@ pub(crate) struct Service {
     /// Only that of a [`link`](Self::link) counts. Any other has its communicator's.
     pub(crate) is_suspended: AtomicBool,
     pub(super) faults: Option<Arc<Faults>>,
-    /// By rank, whether it is beyond HCCS.
+    /// By rank, whether HCCS cannot reach it, so that RoCE is used.
     needs_roce: Vec<bool>,
     pub(super) state: Mutex<ServiceState>,
 }
@@ -97,8 +97,8 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         Some(&(_, listed)) if listed == physical => {}
         Some((_, listed)) => {
             return Err(invalid(format!(
-                "the rank table puts rank {rank} on physical device {listed}, but this thread is on \
-                 physical device {physical} (logical device {device})"
+                "the rank table puts rank {rank} on physical device {listed}, but this thread is \
+                 on physical device {physical} (logical device {device})"
             )));
         }
         None => {
@@ -160,7 +160,7 @@ fn needs_roce(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
 }
 
 impl Service {
-    /// The communicator, if it is one that has nothing else.
+    /// The service behind `handle`, if that is a link.
     pub(crate) fn link(handle: HcclComm) -> Option<Arc<Self>> {
         LINKS.get(handle)
     }

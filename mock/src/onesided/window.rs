@@ -61,7 +61,7 @@ pub(super) struct Window {
     pub(super) grant: Grant,
 }
 
-// SAFETY: device and pinned memory is never lent as a reference.
+// SAFETY: no reference to device or pinned memory is ever made.
 unsafe impl Send for Window {}
 // SAFETY: as above.
 unsafe impl Sync for Window {}
@@ -71,7 +71,7 @@ unsafe impl Sync for Window {}
 pub(super) struct Windows(BTreeMap<usize, (Window, usize)>);
 
 impl Windows {
-    /// Fails with the range that is in the way. One that has been revoked makes room.
+    /// Fails with the range that overlaps. A revoked window is removed instead.
     pub(super) fn add(&mut self, window: Window) -> Result<(), MemoryRange> {
         let MemoryRange { address, bytes, .. } = window.range;
         while let Some((&at, (other, count))) = self.0.range_mut(..address + bytes).next_back()
@@ -119,7 +119,7 @@ pub(super) struct Descriptor {
 }
 
 impl Descriptor {
-    /// The target of one that is for every peer.
+    /// The target rank of a descriptor that any peer may use.
     pub(super) const ANYONE: u32 = u32::MAX;
     const TAG: u64 = u64::from_le_bytes(*b"mock\0\0\0\0") | (os::FORMAT as u64) << 32;
 

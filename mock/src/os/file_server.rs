@@ -40,7 +40,7 @@ pub(super) fn is_same_user(socket: &OwnedFd) -> bool {
     sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
 }
 
-/// What happened to `socket` by `deadline`.
+/// Polls `socket` until `deadline`, and returns its events.
 pub(super) fn wait(socket: &OwnedFd, deadline: Option<Instant>) -> PollFlags {
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -113,13 +113,13 @@ fn serve(listener: &OwnedFd, file: &impl AsFd) {
 /// The answer to [`fetch`].
 pub(crate) enum Reply {
     File(OwnedFd),
-    /// Nobody offers that name.
+    /// No server has that name.
     Absent,
-    /// Somebody did, but gave nothing in time.
+    /// A server has that name, but sent no file in time.
     NoAnswer,
 }
 
-/// Asks for the file that is offered as `name`.
+/// Asks the server called `name` for its file.
 pub(crate) fn fetch(name: &str, timeout: Duration) -> Result<Reply> {
     let failed = |error| Fail::os("reach another rank", error);
     let server = socket(SocketType::STREAM).map_err(failed)?;

@@ -13,13 +13,13 @@ use parking_lot::lock_api::{self, GuardSend, RawMutex};
 
 use super::sync::{AtomicU32, futex_wait, futex_wake};
 
-pub(crate) type Mutex<T> = lock_api::Mutex<Brief, T>;
-pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Brief, T>;
+pub(crate) type Mutex<T> = lock_api::Mutex<SpinLock, T>;
+pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, SpinLock, T>;
 
-pub(crate) struct Brief(AtomicBool);
+pub(crate) struct SpinLock(AtomicBool);
 
 // SAFETY: only the thread whose swap finds `false` holds the lock, until it stores `false` again.
-unsafe impl RawMutex for Brief {
+unsafe impl RawMutex for SpinLock {
     #[allow(clippy::declare_interior_mutable_const)]
     const INIT: Self = Self(AtomicBool::new(false));
     type GuardMarker = GuardSend;
@@ -42,7 +42,7 @@ unsafe impl RawMutex for Brief {
     }
 }
 
-impl Brief {
+impl SpinLock {
     #[cold]
     fn contend(&self) {
         for attempt in 0u64.. {

@@ -1,4 +1,4 @@
-//! Sleeping until another thread or process has news.
+//! Sleeping until another thread or process signals a change.
 
 use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -7,26 +7,27 @@ use std::{
 
 use super::sync::{AtomicU32, fence, futex_wait, futex_wake};
 
-/// A doorbell that may lie in shared memory, where zeroes are a valid one.
+/// An event count on a futex. It may lie in shared memory, where zeroes are a valid value.
 ///
-/// A sleeper arms it, looks at its condition once more, and then sleeps. Whoever changes the
-/// condition rings afterwards, which makes no system call unless the bell is armed.
+/// A waiter calls `prepare_wait`, checks its condition again, and then calls `sleep`. Whoever
+/// changes the condition calls `notify` afterwards, which makes a system call only if there is a
+/// waiter.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(crate) struct Notifier {
-    /// Twice the number of rings, plus one while armed.
+    /// Twice the number of notifications, plus one while there is a waiter.
     word: AtomicU32,
 }
 
 impl Notifier {
-    /// Returns the ticket for [`sleep`](Self::sleep).
+    /// Registers a waiter, and returns the epoch for [`sleep`](Self::sleep).
     pub(crate) fn prepare_wait(&self) -> u32 {
         let epoch = self.word.fetch_or(1, Acquire) | 1;
         fence(SeqCst);
         epoch
     }
 
-    /// Returns at once if the bell has rung since `epoch` was taken.
+    /// Returns at once if there has been a notification since `epoch` was taken.
     pub(crate) fn sleep(&self, epoch: u32, timeout: Duration) {
         futex_wait(&self.word, epoch, timeout);
     }
@@ -36,7 +37,7 @@ impl Notifier {
         self.notify_if(|| true);
     }
 
-    /// Rings if `ready`, which sees what every earlier ringer had stored. So of several threads
+    /// Notifies if `ready`, which sees what every earlier caller had stored. So of several threads
     /// that each do a part, at least the last finds that all is done.
     #[inline]
     pub(crate) fn notify_if(&self, ready: impl FnOnce() -> bool) {

@@ -1,4 +1,4 @@
-//! A byte stream between two ranks that know the same name. It closes when either lets go or dies.
+//! A byte stream between two ranks that know the same name. It closes when either drops it or dies.
 
 use std::{
     io::{self, Read, Write},
@@ -53,7 +53,7 @@ impl Pipe {
         }
     }
 
-    /// Trades messages with the other end, which must not go `first` too.
+    /// Exchanges messages with the other end. Exactly one of the two must go `first`.
     pub(crate) fn exchange(
         &self,
         ours: &[u8],

@@ -36,7 +36,7 @@ pub(crate) fn random() -> Result<u64> {
 /// A child that kept the socket would make its dead parent look alive.
 extern "C" fn in_forked_child() {
     FORKED.store(true, Relaxed);
-    // SAFETY: the descriptor is the beacon, which nothing else closes, or -1.
+    // SAFETY: the descriptor is the liveness socket, which nothing else closes, or -1.
     unsafe { libc::close(LIVENESS_SOCKET.swap(-1, Relaxed)) };
 }
 
@@ -72,7 +72,7 @@ impl ProcessId {
         format!("{purpose}/{:016x}", self.0)
     }
 
-    /// A stopped process is alive. Asking does not disturb it.
+    /// A stopped process counts as alive. The probe needs no thread of that process.
     pub(crate) fn is_alive(self) -> bool {
         let probe = |probe| connect(probe, &address(&self.name("alive"))?);
         socket(SocketType::DGRAM).and_then(probe) != Err(Errno::CONNREFUSED)

@@ -44,10 +44,10 @@ impl Mapping {
     pub(crate) fn new(file: impl AsFd, offset: u64, bytes: usize) -> Result<Self> {
         let failed = |error| Fail::os(&format!("map {bytes} bytes of shared memory"), error);
         let room = bytes + HUGE_PAGE;
-        let hold = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let reserve = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks an unused address.
         let reserved =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), hold) };
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), room, ProtFlags::empty(), reserve) };
         let reserved = reserved.map_err(failed)?.cast::<u8>();
         let mapping = Self {
             start: reserved.map_addr(|address| address.next_multiple_of(HUGE_PAGE)),

@@ -19,7 +19,7 @@ pub(crate) enum Chip {
     A3,
     P310,
     A950,
-    /// One that is yet to come. It has the types of the 950, and none of its quirks.
+    /// A future chip. It has the types of the 950, and none of its special cases.
     Unknown,
 }
 
@@ -34,7 +34,7 @@ impl Chip {
             model if model.starts_with("910_93") => Ok(Self::A3),
             model if model.starts_with("310P") => Ok(Self::P310),
             model if model.starts_with("950") => Ok(Self::A950),
-            // Anything close to a known name is more likely a slip.
+            // A name close to a known one is more likely a typing mistake than a new chip.
             model if is_word(model) && !["910", "310"].iter().any(|old| model.starts_with(old)) => {
                 Ok(Self::Unknown)
             }

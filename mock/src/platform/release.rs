@@ -10,7 +10,7 @@ pub(crate) enum Release {
     V8_5,
     V9_0,
     Master,
-    /// One that is yet to come. It behaves as master, under these numbers.
+    /// A future release with this version number. It behaves as master.
     Newer([u8; 3]),
 }
 

@@ -16,7 +16,12 @@ fn widen(halves: [f16; 4]) -> [f32; 4] {
     // SAFETY: every aarch64 CPU has the instruction, and a vector has the layout of its lanes.
     unsafe {
         let narrow = transmute::<[f16; 4], uint16x4_t>(halves);
-        asm!("fcvtl {0:v}.4s, {1:v}.4h", out(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
+        asm!(
+            "fcvtl {0:v}.4s, {1:v}.4h",
+            out(vreg) wide,
+            in(vreg) narrow,
+            options(pure, nomem, nostack),
+        );
         transmute::<float32x4_t, [f32; 4]>(wide)
     }
 }
@@ -27,7 +32,12 @@ fn round(singles: [f32; 4]) -> [f16; 4] {
     // SAFETY: as in `widen`.
     unsafe {
         let wide = transmute::<[f32; 4], float32x4_t>(singles);
-        asm!("fcvtn {0:v}.4h, {1:v}.4s", out(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack));
+        asm!(
+            "fcvtn {0:v}.4h, {1:v}.4s",
+            out(vreg) narrow,
+            in(vreg) wide,
+            options(pure, nomem, nostack),
+        );
         transmute::<uint16x4_t, [f16; 4]>(narrow)
     }
 }

@@ -8,7 +8,10 @@ use half::f16;
 use super::{Combine, portable::*};
 
 macro_rules! kernel_set {
-    ($name:ident, [$($feature:tt),*], $lanes:literal, $wide:ty, $narrow:ty, $widen:ident, $round:ident) => {
+    (
+        $name:ident, [$($feature:tt),*], $lanes:literal,
+        $wide:ty, $narrow:ty, $widen:ident, $round:ident
+    ) => {
         /// `None` if the CPU lacks the instructions.
         #[inline]
         pub(super) fn $name(data_type: HcclDataType, op: HcclReduceOp) -> Option<Combine> {
@@ -19,20 +22,34 @@ macro_rules! kernel_set {
             }
 
             $(#[target_feature(enable = $feature)])*
-            unsafe fn bf16_kernel<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+            unsafe fn bf16_kernel<const OP: u32>(
+                to: *mut u8,
+                a: *const u8,
+                b: *const u8,
+                count: usize,
+            ) {
                 // SAFETY: the contract is the same.
                 unsafe { portable_bf16::<OP>(to, a, b, count) }
             }
 
             $(#[target_feature(enable = $feature)])*
-            unsafe fn f16_kernel<const OP: u32>(to: *mut u8, a: *const u8, b: *const u8, count: usize) {
+            unsafe fn f16_kernel<const OP: u32>(
+                to: *mut u8,
+                a: *const u8,
+                b: *const u8,
+                count: usize,
+            ) {
                 // SAFETY: the contract is the same, and a vector has the layout of its lanes.
                 unsafe {
-                    let widen = |x| transmute::<$wide, [f32; $lanes]>($widen(transmute::<[f16; $lanes], $narrow>(x)));
+                    let widen = |x| {
+                        let narrow = transmute::<[f16; $lanes], $narrow>(x);
+                        transmute::<$wide, [f32; $lanes]>($widen(narrow))
+                    };
                     in_steps::<f16, OP, $lanes>(to, a, b, count, |a, b| {
                         let result = zip(widen(a), widen(b), combine_quietly::<OP>);
                         let result = transmute::<[f32; $lanes], $wide>(result);
-                        transmute::<$narrow, [f16; $lanes]>($round::<_MM_FROUND_TO_NEAREST_INT>(result))
+                        let rounded = $round::<_MM_FROUND_TO_NEAREST_INT>(result);
+                        transmute::<$narrow, [f16; $lanes]>(rounded)
                     });
                 }
             }

@@ -38,14 +38,14 @@ struct CaptureState {
     tasks: Vec<Task>,
     /// The streams that take part, the first being the one that began. None once it has ended.
     branches: Vec<Branch>,
-    /// For each event recorded, the `seen` of its stream.
+    /// For each event recorded, a copy of its branch's `seen`.
     recordings: Vec<Vec<usize>>,
     invalidated: Option<String>,
 }
 
 struct Branch {
     stream: Arc<Stream>,
-    /// How many tasks of each branch precede this one's next task.
+    /// A vector clock: how many tasks of each branch precede this one's next task.
     seen: Vec<usize>,
 }
 
@@ -93,7 +93,7 @@ impl Stream {
         *self.capture.lock() = capture;
     }
 
-    /// `done` completes "it cannot be ...".
+    /// `done` is the participle that ends the message "it cannot be ...".
     #[inline]
     pub(crate) fn refuse_if_capturing(&self, done: &str) -> Result {
         self.capture().map_or(Ok(()), |_| {
@@ -103,7 +103,8 @@ impl Stream {
     }
 }
 
-/// Refuses a synchronous memory call, with `code`, while a capture in the thread's context forbids it.
+/// Refuses a synchronous memory call, with `code`, while a capture in the thread's context forbids
+/// it.
 pub(crate) fn refuse_synchronous_call(code: i32) -> Result {
     use aclmdlRICaptureMode as Mode;
     let context = Context::current()?;
@@ -120,7 +121,7 @@ pub(crate) fn refuse_synchronous_call(code: i32) -> Result {
     Ok(())
 }
 
-/// Spoils the capture of a stream that is destroyed with its context.
+/// Invalidates the capture of a stream that is destroyed with its context.
 pub(super) fn abandon(stream: &Stream) {
     if let Some(capture) = stream.capture() {
         capture.invalidate(&format!("{stream} was destroyed"));
@@ -194,7 +195,7 @@ impl Capture {
         Ok(state.recordings.len() - 1)
     }
 
-    /// Has `stream` wait for a recording, which draws it into the capture.
+    /// Makes `stream` wait for a recording, which adds it to the capture.
     pub(super) fn join(self: &Arc<Self>, stream: &Arc<Stream>, recording: usize) -> Result {
         let other = stream.capture();
         if let Some(other) = other.as_ref().filter(|other| !Arc::ptr_eq(other, self)) {
@@ -244,7 +245,8 @@ impl Capture {
         let mut outcome = capture.state.lock().check();
         if let Some(unjoined) = (1..branches.len()).find(|&index| !joined(index)) {
             let message = format!(
-                "{} has captured work that {stream} does not wait for; record an event there and wait for it",
+                "{} has captured work that {stream} does not wait for; record an event there and \
+                 wait for it",
                 branches[unjoined].stream
             );
             outcome = outcome.and(Err(Fail::new(ACL_ERROR_RT_STREAM_UNJOINED, message)));

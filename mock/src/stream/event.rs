@@ -35,7 +35,8 @@ pub(crate) enum EventKind {
     Ex,
     /// By an older call: the wait is refused.
     Plain,
-    /// By an older call, with `ACL_EVENT_SYNC`: it waits for the next one. A reset closes it again.
+    /// By an older call, with `ACL_EVENT_SYNC`: it waits for the next recording, also after a
+    /// reset.
     WithSyncFlag,
 }
 
@@ -48,23 +49,24 @@ pub(crate) struct Event {
     needs_id: bool,
     kind: EventKind,
     /// Held while recording, so that the numbers of recordings follow their order.
-    latest: Mutex<Latest>,
-    /// The highest recording that has run, and when; no time if it was given up.
+    latest: Mutex<LatestRecording>,
+    /// The highest recording that has run, and when. It has no time if it was discarded.
     last_run: Mutex<(u64, Option<Instant>)>,
 }
 
 #[derive(Clone, Default)]
-struct Latest {
-    /// The number and place of the last recording outside a capture.
+struct LatestRecording {
+    /// The number and stream position of the last recording outside a capture.
     queued: Option<(u64, StreamPoint)>,
     /// The capture and the number there of a later recording. It counts while the capture lasts.
     captured: Option<(Weak<Capture>, usize)>,
-    /// The last recording that a gate's wait came ahead of, and the last that a reset used up.
+    /// For `WithSyncFlag`: the last recording that was awaited before it was enqueued, and the last
+    /// that a reset has consumed.
     awaited: u64,
     reset_through: u64,
 }
 
-impl Latest {
+impl LatestRecording {
     fn recordings(&self) -> u64 {
         self.queued.as_ref().map_or(0, |(last, _)| *last)
     }
@@ -214,7 +216,7 @@ impl Event {
         self.last_run.lock().0 >= recording
     }
 
-    /// The latest recording's number and place, for the host to wait for.
+    /// The latest recording's number and stream position, for the host to wait for.
     pub(crate) fn point(&self) -> Result<Option<(u64, StreamPoint)>> {
         let latest = self.latest.lock().clone();
         if latest.captured().is_some() {

@@ -1,7 +1,7 @@
 //! What a failed task or an abort does to its stream.
 //!
-//! Either way the queue goes on emptying, with its tasks given up. This file keeps what tells that
-//! from success: which tasks were discarded, and whether the host knows yet.
+//! In both cases the queue goes on emptying, and its tasks are discarded. This file keeps what
+//! distinguishes that from success: which tasks were discarded, and whether the host knows yet.
 
 use std::{
     ops::RangeInclusive,
@@ -40,7 +40,7 @@ pub(super) struct Failures {
     stopped_at: AtomicU64,
     /// The position of a failed task whose report the host has not read.
     unreported: AtomicU64,
-    /// Tasks up to this position are given up.
+    /// Tasks up to this position are discarded.
     cancel_through: AtomicU64,
     /// Tasks up to this position read as finished, even behind a kernel that cannot be interrupted.
     aborted_through: AtomicU64,
@@ -169,7 +169,7 @@ impl Stream {
             || position <= failures.aborted_through.load(SeqCst)
     }
 
-    /// Why tasks are being given up.
+    /// Why tasks are being discarded.
     #[cold]
     pub(super) fn cancellation(&self) -> Fail {
         self.check().err().unwrap_or_else(|| self.aborted())

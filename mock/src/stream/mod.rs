@@ -1,4 +1,4 @@
-//! Streams: ordered queues of tasks that run behind the caller's back.
+//! Streams: ordered queues of tasks that run asynchronously.
 //!
 //! Every task enters through [`Stream::submit`], and every host wait through [`Stream::wait`].
 
@@ -55,7 +55,7 @@ pub(crate) static STREAMS: Handles<Stream> = Handles::new(2);
 /// How many streams each device has, apart from default ones.
 static COUNTS: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
 
-/// The runtime reads the reports of failed tasks at every so many tasks that it enqueues.
+/// The runtime reads the reports of failed tasks each time that it has enqueued this many tasks.
 const TASKS_PER_REPORT_READ: u64 = 64;
 
 pub(crate) struct Stream {
@@ -142,7 +142,7 @@ impl Stream {
         settings().chip.streams() - 1 - COUNTS[device as usize].load(Relaxed)
     }
 
-    /// Lets the queued work finish or, with `force`, gives it up.
+    /// Lets the queued work finish or, with `force`, discards it.
     pub(crate) fn destroy(handle: aclrtStream, force: bool) {
         let Some(stream) = STREAMS.remove(handle) else {
             return;

@@ -1,8 +1,9 @@
 //! A stream's queue, and the protocol by which its worker and waiting threads share the work.
 //!
 //! Waking a thread costs far more than a small collective, so enqueueing wakes nobody. A thread
-//! that synchronizes runs the tasks itself. The worker dozes: at each tick it takes over only what
-//! was already queued at the tick before, and after some idle ticks it parks until the next push.
+//! that synchronizes runs the tasks itself. The worker wakes periodically: at each tick it runs
+//! only what was already queued at the tick before, and after some idle ticks it parks until the
+//! next push.
 
 use std::{
     collections::VecDeque,
@@ -17,7 +18,7 @@ const IDLE_TICKS: u32 = if cfg!(loom) { 1 } else { 4 };
 /// While another thread stays on one task, ticks grow to at most this many times their length.
 const MAX_BACKOFF: u32 = 64;
 
-/// Tasks have positions from 1. At most one is out, with the thread that runs it.
+/// Tasks have positions from 1. At most one is running: a thread has taken it from the queue.
 pub(super) struct Queue<T> {
     state: Mutex<QueueState<T>>,
     issued: AtomicU64,
@@ -83,7 +84,7 @@ impl<T> Queue<T> {
         Ok(position)
     }
 
-    /// Takes out the next task, if none is out, it is not past `target`, and `accepts` it.
+    /// Takes the next task, if none is running, it is not past `target`, and `accepts` it.
     #[inline]
     pub(super) fn take(&self, target: u64, accepts: impl FnOnce(&T) -> bool) -> Option<T> {
         let mut state = self.state.lock();
@@ -94,7 +95,7 @@ impl<T> Queue<T> {
         state.tasks.pop_front()
     }
 
-    /// Ends the task that is out.
+    /// Completes the running task.
     #[inline]
     pub(super) fn finish(&self) {
         let mut state = self.state.lock();
@@ -102,7 +103,7 @@ impl<T> Queue<T> {
         self.completed.store(completed, Release);
         state.running = false;
         let reached = completed >= state.awaited;
-        // Somebody sleeps on what is left, or wants it run, and this thread may now walk away.
+        // The calling thread may stop here, so the worker must run the rest if anyone waits for it.
         let wanted = (state.awaited != u64::MAX && !reached) || state.run_requested || state.closed;
         if reached {
             state.awaited = u64::MAX;
@@ -117,7 +118,7 @@ impl<T> Queue<T> {
         }
     }
 
-    /// Returns the task that is out, unfinished, and leaves it to the worker.
+    /// Puts the running task back, unfinished, and leaves it to the worker.
     pub(super) fn put_back(&self, task: T) {
         let mut state = self.state.lock();
         state.tasks.push_front(task);
@@ -156,7 +157,7 @@ impl<T> Queue<T> {
         }
     }
 
-    /// A copy of the task that will end next, unless it is out.
+    /// A copy of the next task, unless a task is running.
     pub(super) fn next(&self) -> Option<T>
     where
         T: Clone,
@@ -165,7 +166,7 @@ impl<T> Queue<T> {
         state.tasks.front().filter(|_| !state.running).cloned()
     }
 
-    /// Shows `visit` the tasks that have not been taken out.
+    /// Calls `visit` with the tasks that have not started.
     pub(super) fn inspect<R>(&self, visit: impl FnOnce(&VecDeque<T>) -> R) -> R {
         visit(&self.state.lock().tasks)
     }

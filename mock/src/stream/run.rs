@@ -13,11 +13,11 @@ use crate::{
     settings::settings,
 };
 
-/// A task that waits looks this often for an abort, a lost peer or a deadlock, plus two ticks.
+/// A waiting task checks this often, plus two ticks, for an abort, a lost peer or a deadlock.
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_TICK_MS: u32 = 64;
 
-/// A timeout that starts when it is first looked at, so that a quick wait never reads the clock.
+/// A timeout that starts when it is first checked, so that a quick wait never reads the clock.
 struct LazyDeadline {
     timeout: Option<Duration>,
     start: Option<Instant>,
@@ -41,9 +41,9 @@ impl LazyDeadline {
     }
 }
 
-/// What others can learn of a task that takes a while.
+/// The state of a slow task, which other threads read for diagnostics.
 pub(super) struct SlowTask {
-    /// A copy, as of its last sleep.
+    /// A copy of the task from just before its last sleep.
     pub(super) task: Task,
     next_check: Instant,
     node: Option<WaitNode>,
@@ -79,7 +79,7 @@ impl Stream {
         }
     }
 
-    /// Helps the stream along towards `target`, without blocking.
+    /// Runs small tasks up to `target`, without blocking.
     pub(super) fn run_small_tasks(self: &Arc<Self>, target: u64) {
         let mut no_time = LazyDeadline::after(Some(Duration::ZERO));
         self.drain(target, Runner::Query, &mut no_time);
@@ -179,7 +179,7 @@ impl Stream {
         Ok(false)
     }
 
-    /// Leaves a copy of the task for [`explain`](Self::explain). Returns when to look at it next.
+    /// Stores a copy of the task for [`explain`](Self::explain). Returns when to check it next.
     fn record_slow_task(&self, task: &Task) -> Instant {
         self.is_slow.store(true, Relaxed);
         let mut slow = self.slow.lock();
@@ -197,7 +197,7 @@ impl Stream {
         Instant::now() + STALL_CHECK_INTERVAL + 2 * self.tick()
     }
 
-    /// Says that the stream is stuck, and fails the task if it can never end.
+    /// Publishes that the stream is stuck, and fails the task if it can never end.
     fn check_stall(&self, task: &mut Task) -> Result {
         let node = self.slow.lock().as_mut().and_then(|slow| slow.node.take());
         let mut node = node

@@ -1,8 +1,9 @@
-//! Finding streams that wait for each other in a cycle, across processes and communicators.
+//! Deadlock detection: a search for cycles in a wait-for graph of streams, across processes.
 //!
-//! A stream that has been stuck on a task for a while says so on a board in its process's heap,
-//! and lists the stuck streams that must finish their task first. Each stall has a stamp that is
-//! withdrawn when the task ends, so a cycle of stamps that all still stand is a deadlock.
+//! A stream that has been stuck on a task for a while publishes a node in its process's heap. The
+//! node's edges lead to the stuck streams that must finish their task first. Each stall has a
+//! unique stamp, which is cleared when the task ends, so a cycle whose stamps are all current is a
+//! deadlock.
 
 use std::{
     collections::VecDeque,
@@ -23,7 +24,7 @@ const MAX_EDGES: usize = 8;
 /// A search gives up after this many streams.
 const MAX_SEARCHED: usize = 1024;
 
-/// One stream's being stuck on one task.
+/// Identifies one period in which one stream is stuck on one task.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stall {
     process: ProcessId,
@@ -31,7 +32,7 @@ pub(crate) struct Stall {
     id: u64,
 }
 
-/// A [`Stall`] in shared memory. A torn read gives a stamp that does not stand.
+/// A [`Stall`] in shared memory. A torn read gives a stamp that matches no node, and is ignored.
 #[repr(C)]
 pub(crate) struct SharedStall([AtomicU64; 3]);
 
@@ -62,11 +63,12 @@ struct SharedNode {
     text: SharedText<512>,
 }
 
-/// A stream's board, which exists while it is stuck.
+/// A stream's node in the wait-for graph, which exists while it is stuck.
 pub(super) struct WaitNode {
     address: usize,
     pub(super) stall: Stall,
-    /// The processes that searches have met, so that they stay mapped for the next.
+    /// The processes that searches have visited, so that their heaps stay mapped for the next
+    /// search.
     peers: Vec<Arc<Peer>>,
     /// The cycle that the last search found.
     suspected: Vec<Stall>,
@@ -80,7 +82,7 @@ impl WaitNode {
             .allocate(MemoryLocation::Host, size_of::<SharedNode>())?
             .expose_provenance();
         let offset = heap.locate(address).map_or(0, |(offset, _)| offset);
-        // Stamps look random, so that whatever reuses the memory does not pass for one.
+        // Stamps look random, so that other data in reused memory is not mistaken for one.
         let id = heap
             .process
             .0
@@ -110,7 +112,8 @@ impl WaitNode {
         unsafe { &*std::ptr::with_exposed_provenance(self.address) }
     }
 
-    /// Publishes what this stream waits for. Describes a deadlock once two searches in a row find it.
+    /// Publishes what this stream waits for. Describes a deadlock once two searches in a row find
+    /// it.
     pub(super) fn search(&mut self, waits_for: &[Stall]) -> Option<String> {
         let mut live = waits_for
             .iter()
@@ -182,7 +185,7 @@ impl Stall {
             .at(self.node, size_of::<SharedNode>())
             .ok()??
             .cast::<SharedNode>();
-        // SAFETY: the range is mapped while `peer` lives, boards are aligned, and it is all atomics.
+        // SAFETY: the range is mapped while `peer` lives, and a node is aligned and all atomics.
         let shared = unsafe { &*shared };
         let is_live = || shared.id.load(SeqCst) == self.id;
         let edges = shared.waits_for.iter().filter_map(SharedStall::get);

@@ -20,9 +20,9 @@ use crate::{
 
 /// A query runs a task itself only if that moves at most this many bytes.
 const SMALL_TASK_BYTES: usize = 64 << 10;
-/// From this size, a copy or a fill pins its destination.
+/// From this size, a copy or a fill holds a reuse guard on its destination.
 const GUARDED_BYTES: usize = 16 << 20;
-/// How often a task looks again when nothing would wake it.
+/// How often a task polls when nothing would wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Work that runs to its end without waiting for a peer. A graph runs it once per replay.
@@ -38,7 +38,7 @@ pub(crate) trait Job: Send + Sync {
 
     fn run(&self) -> Result;
 
-    /// Runs in place of `run` if the job is given up.
+    /// Runs in place of `run` if the job is discarded.
     fn cancel(&self) {}
 
     /// If hardware would not notice `_cause`, the task that hangs in this job's place.
@@ -99,7 +99,7 @@ pub(crate) enum Task {
         to: Span,
         byte: u8,
     },
-    /// Stamps an event's recording of this number.
+    /// Marks an event's recording of this number as done, and notes the time.
     Record(Arc<Event>, u64),
     Wait(StreamPoint),
     /// Waits for an event's recording of this number, which was not yet enqueued.
@@ -108,14 +108,14 @@ pub(crate) enum Task {
     WaitValue(Box<ValueWait>),
     /// Waits for a peer that will never come, until the device gives up with this code.
     Hang(Option<Instant>, i32),
-    /// Holds the stream for a while. It knows its end once it has started.
+    /// Delays the stream. The end time is set when the task starts.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
     /// A collective, a send, a receive or a batch. Boxing it costs less than moving it.
     Comm(Box<Op>),
 }
 
-/// Who would run a task, from the most patient to the least.
+/// The threads that run tasks. Each may block for less time than the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Runner {
     Worker,
@@ -124,7 +124,7 @@ pub(super) enum Runner {
 }
 
 impl Task {
-    /// The least patient thread that may run it.
+    /// The last kind of [`Runner`] that may run this task. The earlier kinds may too.
     #[inline]
     pub(super) fn runner(&self) -> Runner {
         match self {
@@ -138,7 +138,7 @@ impl Task {
         }
     }
 
-    /// Does what can be done now. Returns whether the task is over.
+    /// Makes progress without blocking. Returns whether the task has finished.
     #[inline]
     pub(super) fn poll(&mut self) -> Result<bool> {
         match self {
@@ -178,7 +178,7 @@ impl Task {
         Ok(true)
     }
 
-    /// Polls for as long as that is likely to beat sleeping.
+    /// Busy-polls for as long as that is likely to be faster than sleeping.
     #[inline]
     pub(super) fn spin(&mut self) -> Result<bool> {
         match self {
@@ -187,7 +187,7 @@ impl Task {
         }
     }
 
-    /// Sleeps until there may be news, for at most `timeout`, and polls.
+    /// Sleeps until notified, for at most `timeout`, and polls.
     pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         match self {
             Self::Comm(op) => return op.sleep(timeout),
@@ -206,7 +206,7 @@ impl Task {
         self.poll()
     }
 
-    /// Gives the task up, whether or not it has started.
+    /// Discards the task, whether or not it has started.
     pub(super) fn cancel(&mut self, cause: &Fail) {
         match self {
             Self::Record(event, recording) => event.finish_recording(*recording, None),
@@ -216,7 +216,7 @@ impl Task {
         }
     }
 
-    /// Undoes what was set aside for a task that its stream did not take.
+    /// Releases what was reserved for a task that its stream refused.
     pub(super) fn refuse(&self) {
         if let Self::Record(event, _) = self {
             event.free_id();
@@ -249,7 +249,7 @@ impl Task {
         }
     }
 
-    /// Who is stuck in what, for a line of a cycle.
+    /// Describes the stream and its task, for one line of a deadlock report.
     pub(super) fn describe_stall(&self, stream: &Stream) -> String {
         match self {
             Self::Comm(op) => format!("rank {} in {op}", op.comm.rank),
@@ -260,7 +260,8 @@ impl Task {
     /// What the task waits for, as a clause.
     pub(super) fn explain(&self) -> String {
         match self {
-            // Two streams that wait for each other by turns would be explained for ever.
+            // The depth is limited, since two streams that wait for each other would recurse for
+            // ever.
             Self::Wait(point) if !point.is_reached() => format!(
                 "it waits for an event of {}, where {}",
                 point.stream,

@@ -18,7 +18,7 @@ use crate::{
     memory::Span,
 };
 
-/// By address, the value and the place of the last write, until that is over.
+/// By address, the value and the stream position of the last write, until that has run.
 static QUEUED_WRITES: Mutex<BTreeMap<usize, (u64, StreamPoint)>> = Mutex::new(BTreeMap::new());
 
 /// A word, and the value that a task writes there or compares it with.

@@ -184,8 +184,10 @@ macro_rules! observers {
                     let inner = recorder().inner.$name.expect("only what exists is wrapped");
                     // SAFETY: the caller has the same contract with the inner function.
                     let code = within(call, || unsafe { inner($($p),*) });
+                    // SAFETY: this shim is installed only by a call that was given an `F`.
+                    let observer = unsafe { zst::<F>() };
                     match (code.is_success(), parameters) {
-                        (true, ($(Some($p),)*)) => zst::<F>()(&call, $($p),*),
+                        (true, ($(Some($p),)*)) => observer(&call, $($p),*),
                         _ if call.name.contains("Synchronize") => call.at_return("failure", json!({})),
                         _ => {}
                     }

@@ -4,7 +4,8 @@ use cann_sys::*;
 
 use crate::harness::*;
 
-/// On both sides of each change of method: the channel, the slot, the shared copy and the block.
+/// Counts on both sides of each size at which the method changes: channel, slot, shared copy,
+/// block.
 const COUNTS: [usize; 5] = [1, 129, 529, 1025, 8207];
 
 fn input(rank: u32, len: usize) -> Vec<i32> {
@@ -274,7 +275,7 @@ fn a_group_call_turns_sends_and_receives_into_a_batch() {
 
 #[test]
 fn sub_groups_renumber_their_ranks_and_can_be_made_again() {
-    let rounds = [(); 3].map(|()| [Meeting::of(4), Meeting::of(4)]);
+    let rounds = [(); 3].map(|()| [Barrier::of(4), Barrier::of(4)]);
     group(4, |me| {
         for [made, destroyed] in &rounds {
             let half = me.split(7, if me.rank % 2 == 0 { &[2, 0] } else { &[3, 1] });

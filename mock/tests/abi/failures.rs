@@ -32,7 +32,7 @@ fn ranks_that_disagree_all_fail_and_learn_how() {
 
 #[test]
 fn a_disagreement_is_found_while_a_rank_is_still_missing() {
-    let done = Meeting::of(3);
+    let done = Barrier::of(3);
     group(3, |me| {
         if me.rank < 2 {
             let x = Buffer::filled(0, 1);
@@ -180,7 +180,7 @@ fn a_chain_of_waits_on_a_slow_rank_is_no_deadlock() {
 
 #[test]
 fn a_late_rank_is_named_and_the_wait_can_be_resumed() {
-    let told = Meeting::of(2);
+    let told = Barrier::of(2);
     group(2, |me| {
         let x = Buffer::filled(1, 1);
         if me.rank == 1 {
@@ -213,7 +213,7 @@ fn a_rank_that_leaves_or_aborts_fails_those_who_wait_for_it() {
             );
         }
     });
-    let done = Meeting::of(2);
+    let done = Barrier::of(2);
     group(2, |me| {
         let x = Buffer::filled(0, 1);
         if me.rank == 0 {
@@ -301,7 +301,7 @@ fn a_rank_table_forms_one_group_after_another() {
         )
     });
     // The ranks share a name, so neither may make its next before both have destroyed their last.
-    let rounds = [(); 20].map(|()| Meeting::of(2));
+    let rounds = [(); 20].map(|()| Barrier::of(2));
     threads(2, |rank| {
         for destroyed in &rounds {
             crate::collectives::check_ring(&join(rank, 6).unwrap(), 1);

@@ -4,7 +4,7 @@ use cann_sys::*;
 
 use crate::{failures::LOST, harness::*};
 
-/// A group that was made under `spec`, on threads that are under it no longer.
+/// A group that was made with the faults `spec`, used by threads that have no faults set.
 fn faulty<T: Send>(
     spec: &CStr,
     size: u32,

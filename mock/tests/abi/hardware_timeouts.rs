@@ -11,7 +11,7 @@ use cann_sys::{HcclResult as R, *};
 use crate::{harness::*, onesided::*, processes::*};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// It leaves a group all the time that it needs to form.
+/// The timeout is long enough for a group to form.
 const SHORT_OPERATIONS: (&str, &str) = ("HCCL_EXEC_TIMEOUT", "2");
 const ALL_SHORT: (&str, &str) = ("HCCL_MOCK_TIMEOUT_MS", "2000");
 /// What an A2 or an A3 reports of a task that waited for a peer.
@@ -75,7 +75,7 @@ fn side_by_side(cases: &[fn(u32)]) {
 /// Runs `body` on two ranks, on the devices from `first`. Neither leaves before both are done.
 fn two(first: u32, body: impl Fn(&mut Rank) + Sync) {
     let root = root_info();
-    let done = Meeting::of(2);
+    let done = Barrier::of(2);
     threads(2, |rank| {
         let stream = Stream::on(first + rank);
         let mut comm = ptr::null_mut();
@@ -134,7 +134,7 @@ fn a_mismatch_a_cycle_and_a_rank_that_leaves_or_is_lost() {
 
 #[test]
 fn a_killed_rank() {
-    let survivor = |me: Rank, peer: Copy| {
+    let survivor = |me: Rank, peer: ChildProcess| {
         let x = Buffer::filled(0, 1);
         drop(peer);
         goes_unnoticed(&me, || me.sum(&x).unwrap());

@@ -245,7 +245,9 @@ impl Rank {
             .iter()
             .position(|&member| member == self.rank)
             .unwrap() as u32;
-        let (mut parent, mut members, size) = (self.comm, members.to_vec(), members.len() as u32);
+        let mut parent = self.comm;
+        let mut members = members.to_vec();
+        let size = members.len() as u32;
         let mut config = HcclCommConfig::portable(12);
         let mut comm = ptr::null_mut();
         ok!(HcclCreateSubCommConfig(
@@ -421,9 +423,9 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
 }
 
 /// A barrier for one use, with a deadline.
-pub struct Meeting(std::sync::atomic::AtomicU32);
+pub struct Barrier(std::sync::atomic::AtomicU32);
 
-impl Meeting {
+impl Barrier {
     pub fn of(count: u32) -> Self {
         Self(count.into())
     }

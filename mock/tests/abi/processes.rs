@@ -25,19 +25,19 @@ pub fn under(cases: &[&[(&str, &str)]], body: impl Fn(usize)) {
         Ok(case) => body(case.parse().unwrap()),
         Err(_) => {
             for (case, variables) in cases.iter().enumerate() {
-                Copy::start(&case.to_string(), variables).succeeds();
+                ChildProcess::start(&case.to_string(), variables).succeeds();
             }
         }
     }
 }
 
 /// Runs ranks 0 and 1 of a group in a process each. The first gets the second's process.
-pub fn pair(variables: &[(&str, &str)], first: impl Fn(Rank, Copy), second: impl Fn(Rank)) {
+pub fn pair(variables: &[(&str, &str)], first: impl Fn(Rank, ChildProcess), second: impl Fn(Rank)) {
     match env::var(ROLE).as_deref() {
-        Err(_) => Copy::start("first", variables).succeeds(),
+        Err(_) => ChildProcess::start("first", variables).succeeds(),
         Ok("first") => {
             let root = root_info();
-            let peer = Copy::start(&root_text(&root), &[]);
+            let peer = ChildProcess::start(&root_text(&root), &[]);
             first(Rank::join(&root, 0, 2).unwrap(), peer);
         }
         Ok(text) => second(Rank::join(&root_from(text), 1, 2).unwrap()),
@@ -58,9 +58,9 @@ fn root_from(text: &str) -> HcclRootInfo {
 }
 
 /// A copy of this program. It is killed when dropped.
-pub struct Copy(Child, BufReader<ChildStdout>);
+pub struct ChildProcess(Child, BufReader<ChildStdout>);
 
-impl Copy {
+impl ChildProcess {
     fn start(role: &str, variables: &[(&str, &str)]) -> Self {
         let mut command = crate::relaunch::this_program();
         command.args([
@@ -111,7 +111,7 @@ impl Copy {
     }
 }
 
-impl Drop for Copy {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());
     }
@@ -123,7 +123,7 @@ fn ranks(
     size: u32,
     variables: &[(&str, &str)],
     body: impl Fn(&HcclRootInfo, u32),
-) -> Option<Vec<Copy>> {
+) -> Option<Vec<ChildProcess>> {
     if let Ok(role) = env::var(ROLE) {
         let (rank, text) = role.split_once(' ').unwrap();
         body(&root_from(text), rank.parse().unwrap());
@@ -133,7 +133,7 @@ fn ranks(
     let text = root_text(&root_info());
     Some(
         (0..count)
-            .map(|rank| Copy::start(&format!("{rank} {text}"), variables))
+            .map(|rank| ChildProcess::start(&format!("{rank} {text}"), variables))
             .collect(),
     )
 }
@@ -142,7 +142,10 @@ fn all_succeed(size: u32, variables: &[(&str, &str)], body: impl Fn(Rank)) {
     let started = ranks(size, size, variables, |root, rank| {
         body(Rank::join(root, rank, size).unwrap())
     });
-    started.into_iter().flatten().for_each(Copy::succeeds);
+    started
+        .into_iter()
+        .flatten()
+        .for_each(ChildProcess::succeeds);
 }
 
 #[test]
@@ -177,7 +180,7 @@ fn sum_for_ever(root: &HcclRootInfo, rank: u32) -> Outcome {
 
 #[test]
 fn a_killed_rank_is_named() {
-    let Some(mut copies) = ranks(3, 3, &[], |root, rank| {
+    let Some(mut children) = ranks(3, 3, &[], |root, rank| {
         fails(
             sum_for_ever(root, rank),
             LOST,
@@ -186,10 +189,10 @@ fn a_killed_rank_is_named() {
     }) else {
         return;
     };
-    copies.iter_mut().for_each(Copy::wait_until_ready);
+    children.iter_mut().for_each(ChildProcess::wait_until_ready);
     let start = Instant::now();
-    drop(copies.remove(1));
-    copies.into_iter().for_each(Copy::succeeds);
+    drop(children.remove(1));
+    children.into_iter().for_each(ChildProcess::succeeds);
     println!("the survivors had ended after {:?}", start.elapsed());
 }
 
@@ -202,13 +205,13 @@ fn a_frozen_rank_is_named_at_the_timeout() {
             &["waits for rank 2", "AllReduce"],
         )
     };
-    let Some(mut copies) = ranks(3, 3, &[("HCCL_MOCK_TIMEOUT_MS", "2000")], body) else {
+    let Some(mut children) = ranks(3, 3, &[("HCCL_MOCK_TIMEOUT_MS", "2000")], body) else {
         return;
     };
-    copies.iter_mut().for_each(Copy::wait_until_ready);
-    let frozen = copies.remove(2);
+    children.iter_mut().for_each(ChildProcess::wait_until_ready);
+    let frozen = children.remove(2);
     frozen.signal(Signal::STOP);
-    copies.into_iter().for_each(Copy::succeeds);
+    children.into_iter().for_each(ChildProcess::succeeds);
 }
 
 #[test]
@@ -223,7 +226,7 @@ fn ranks_that_never_come_are_named() {
     ranks(1, 5, &[("HCCL_MOCK_TIMEOUT_MS", "200")], body)
         .into_iter()
         .flatten()
-        .for_each(Copy::succeeds);
+        .for_each(ChildProcess::succeeds);
 }
 
 #[test]
@@ -242,7 +245,7 @@ fn visible_devices_are_renumbered() {
 #[test]
 fn a_bad_setting_is_named() {
     if env::var(ROLE).is_err() {
-        return Copy::start("alone", &[("HCCL_MOCK_DEVICES", "many")]).succeeds();
+        return ChildProcess::start("alone", &[("HCCL_MOCK_DEVICES", "many")]).succeeds();
     }
     assert_eq!(
         hccl_mock::api().unwrap_err(),
@@ -293,7 +296,7 @@ fn resources() -> [usize; 4] {
 #[test]
 fn a_thousand_groups_leave_nothing_behind() {
     if env::var(ROLE).is_err() {
-        return Copy::start("alone", &[]).succeeds();
+        return ChildProcess::start("alone", &[]).succeeds();
     }
     let round = || {
         group(2, |me| {

@@ -94,14 +94,14 @@ fn freezing_buffer(stream: &Stream) -> Buffer {
     buffer
 }
 
-fn thaw(peer: Copy) {
+fn resume(peer: ChildProcess) {
     peer.signal(Signal::CONT);
     peer.succeeds();
 }
 
 /// Both ranks repeat `operation`, since with one CPU either may do all of a collective's work.
 fn frozen_in(operation: fn(&Rank, &Buffer)) {
-    let owner = |mut me: Rank, peer: Copy| {
+    let owner = |mut me: Rank, peer: ChildProcess| {
         let x = Buffer::filled(0, LEN);
         eventually(|| {
             if me.stream.is_idle().unwrap() {
@@ -111,7 +111,7 @@ fn frozen_in(operation: fn(&Rank, &Buffer)) {
         });
         ok!(aclrtStreamAbort(me.stream.0));
         me.destroy().unwrap();
-        outlives(x, || thaw(peer));
+        outlives(x, || resume(peer));
     };
     pair(&[DEFAULT], owner, |me| {
         let x = freezing_buffer(&me.stream);
@@ -143,7 +143,7 @@ fn a_peer_that_resumes_in_a_put() {
         prepare(me, 30).unwrap();
         handle
     };
-    let owner = |me: Rank, peer: Copy| {
+    let owner = |me: Rank, peer: ChildProcess| {
         let x = Buffer::filled(0, LEN);
         let handle = expose(&me, &x);
         let address = Buffer::of(&bytemuck::cast::<usize, [i32; 2]>(x.at.addr()));
@@ -156,7 +156,7 @@ fn a_peer_that_resumes_in_a_put() {
             HcclResult::HCCL_E_AGAIN,
             &["frozen"],
         );
-        outlives(x, || thaw(peer));
+        outlives(x, || resume(peer));
         ok!(HcclDeregisterGlobalMem(handle));
     };
     pair(&[DEFAULT], owner, |me| {

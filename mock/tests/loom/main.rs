@@ -1,4 +1,7 @@
-//! Models of the stream's queue and of the doorbell, run on their real source by `.ci/steps/loom`.
+//! Models of the stream's queue and of the notifier, run on their real source by `.ci/steps/loom`.
+//!
+//! The mutex, the condition variable and the futex under them are replaced by loom's (`sync.rs`),
+//! so the models do not check those.
 //!
 //! Here a timed wait never times out by itself, so a lost wake-up is a deadlock that loom reports.
 #![cfg(loom)]
@@ -63,7 +66,7 @@ impl Stream {
 
     fn drain(&self, target: u64, accepts: bool) {
         while let Some(task) = self.queue.take(target, |_| accepts) {
-            // SAFETY: only the thread that has a task out gets here, which is what loom checks.
+            // SAFETY: only the thread that has taken a task gets here, which is what loom checks.
             self.ran.with_mut(|ran| unsafe { (*ran).push(task) });
             self.queue.finish();
         }

@@ -1,4 +1,4 @@
-//! The mock's mutex, condition variable and futex, on loom's primitives.
+//! Stand-ins for the mutex, the condition variable and the futex, built on loom's primitives.
 
 use std::{
     ops::{Deref, DerefMut},
@@ -8,7 +8,7 @@ use std::{
 
 pub use loom::sync::atomic::{AtomicU64, fence};
 
-/// A wait of a multiple of this ends by itself, as the worker's doze does.
+/// A wait of a multiple of this ends by itself, as the worker's tick does.
 pub const TICK: Duration = Duration::from_millis(1);
 
 pub struct Mutex<T>(loom::sync::Mutex<T>);

@@ -1,4 +1,4 @@
-//! The libraries with the vendor's names. Each is a list of jumps into the one that does the work.
+//! The libraries with the vendor's names. Each only forwards its calls to `libhccl_mock.so`.
 
 use std::{env, fs, path::Path, process::Command};
 
@@ -24,10 +24,10 @@ macro_rules! functions {
 cann_sys::for_each_function!(functions);
 
 pub struct Facade {
-    /// Under the root.
+    /// The path, relative to the install's root.
     pub path: &'static str,
     holds: &'static [Library],
-    /// What it is linked to, as the vendor's is: `dlsym` searches that too.
+    /// The library that it links to, as the vendor's does, because `dlsym` also searches that one.
     needs: Option<&'static str>,
 }
 
@@ -89,10 +89,15 @@ impl Facade {
             .current_dir(root)
             .args(["-shared", "-fPIC", "facade.c", "-o", self.path])
             .arg(format!("-Wl,-soname,{}", name(self.path)))
-            // The mock's threads outlive a `dlclose`.
+            // Never unload it: the mock's threads still run after a `dlclose`.
             .arg("-Wl,-z,nodelete,-rpath,$ORIGIN:$ORIGIN/../lib64,--no-as-needed")
             .args(["-Llib64", "-Llib"])
-            .args(self.needs.into_iter().chain([CORE]).map(|path| format!("-l:{}", name(path))))
+            .args(
+                self.needs
+                    .into_iter()
+                    .chain([CORE])
+                    .map(|path| format!("-l:{}", name(path))),
+            )
             .output()
             .map_err(|error| {
                 format!("cannot run {compiler}: {error}; install a C compiler, or name one in CC")

@@ -30,18 +30,20 @@ const ALIASES: [(&str, &[&str]); 8] = [
 const VERSION_FILE: &str = "share/info/runtime/version.info";
 const VERSION_FILE_8_1: &str = "runtime/version.info";
 
-/// It finds its own folder, so that the install can be moved.
+/// The text of `set_env.sh`. It finds its own folder, so that the install can be moved.
 const SET_ENV: &str = r#"# Source this from bash or zsh, and programs use the mock in this folder.
 ASCEND_HOME_PATH=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE:-$0}")" && pwd)
 export ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME="$ASCEND_HOME_PATH" ATB_HOME_PATH="$ASCEND_HOME_PATH"
-export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64:$ASCEND_HOME_PATH/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64:$LD_LIBRARY_PATH"
 "#;
 
 /// Builds the mock and lays it out as a CANN and ATB install, with C headers and a set_env.sh.
 #[derive(Parser)]
 #[command(name = "mock/install", bin_name = "mock/install")]
 struct Arguments {
-    /// The install's root, for ASCEND_HOME_PATH and ATB_HOME_PATH. An earlier mock there is replaced
+    /// The install's root, for ASCEND_HOME_PATH and ATB_HOME_PATH. An earlier mock there is
+    /// replaced
     dir: PathBuf,
     /// Have only the files and symbols of this CANN release, and behave as it does: 8.1.RC1,
     /// 8.5.0, 9.0.0 or master [default: every file and symbol]
@@ -93,7 +95,8 @@ fn install(dir: &Path, release: Option<InstalledRelease>) -> Result {
             dir.join(file).display()
         ));
     }
-    // By renaming, so that a running program keeps the libraries that it has mapped.
+    // Files are replaced by renaming, so that a running program keeps the libraries that it has
+    // mapped.
     for file in &files {
         let to = dir.join(file);
         make_parent(&to)?;
@@ -133,7 +136,7 @@ fn stage(root: &Path, release: Option<InstalledRelease>) -> Result<Vec<PathBuf>>
     }
 
     let headers = Path::new(HEADERS);
-let include = Path::new("include");
+    let include = Path::new("include");
     write(&include.join("cann.h"), &read(&headers.join("cann.h"))?)?;
     for entry in fs::read_dir(headers.join("cann")).map_err(at(headers))? {
         let entry = entry.map_err(at(headers))?;
@@ -150,14 +153,14 @@ let include = Path::new("include");
 
     write("set_env.sh".as_ref(), SET_ENV.as_bytes())?;
     if let Some(release) = release {
-        let (file, text) = if  release.is_split()  {
-(VERSION_FILE, format!("Version={}\n", release.version()))
-} else {
-(
+        let (file, text) = if release.is_split() {
+            (VERSION_FILE, format!("Version={}\n", release.version()))
+        } else {
+            (
                 VERSION_FILE_8_1,
                 format!("Version=7.7.0.1.238\nversion_dir={}\n", release.name()),
             )
-};
+        };
         write(file.as_ref(), text.as_bytes())?;
     }
     Ok(files)

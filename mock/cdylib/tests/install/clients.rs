@@ -11,7 +11,7 @@ impl Install {
     /// Builds the C client as the vendor's makefiles build theirs.
     fn client(&self, language: &[&str], acl: &str) -> impl Fn() -> Command + use<> {
         let client = self.scratch.path().join("client");
-let libraries = self.path("lib64");
+        let libraries = self.path("lib64");
         let mut build = tool(compiler());
         build.args(language).args(["-Wall", "-Wextra", "-Werror"]);
         build

@@ -102,7 +102,7 @@ fn a_real_install_is_left_as_it_is() {
 fn bad_arguments_name_the_remedy() {
     let scratch = TempDir::new().unwrap();
     let dir = scratch.path().join("cann");
-let file = scratch.path().join("file");
+    let file = scratch.path().join("file");
     fs::write(&file, "").unwrap();
     fails(&mut installer(), &["mock/install", "<DIR>"]);
     fails(

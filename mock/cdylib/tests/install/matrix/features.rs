@@ -73,7 +73,7 @@ fn announced(cell: Cell) -> Result<()> {
 
 fn physical_ids(cell: Cell) -> Result<()> {
     let works = cell.release >= V8_5;
-let device = Device::new(1)?;
+    let device = Device::new(1)?;
     verdict("a physical id", works, device.physical_id(), PhysicalId(3));
     verdict(
         "a logical id",
@@ -88,7 +88,7 @@ fn options(cell: Cell) -> Result<()> {
     let devices = &Device::all()?[..2];
     let join = |config: &Config| hccl::spawn_with(devices, config, |comm| sum(&comm));
     let new = Config::new;
-let minute = Duration::from_secs(70);
+    let minute = Duration::from_secs(70);
     for (config, works) in [
         (
             new().with_buffer_mb(1).with_determinism(Determinism::On),
@@ -137,7 +137,7 @@ fn rank_tables(cell: Cell) -> Result<()> {
     let table = |per_server: usize| {
         let entry = |rank: usize| {
             let server = rank / per_server;
-let ip = Ipv4Addr::new(127, 0, 1, 1 + rank as u8).into();
+            let ip = Ipv4Addr::new(127, 0, 1, 1 + rank as u8).into();
             let server = format!("{}-{server}", process::id());
             let entry = Entry::new(rank, PhysicalId(2 + rank as u32));
             match cell.chip {
@@ -155,7 +155,7 @@ let ip = Ipv4Addr::new(127, 0, 1, 1 + rank as u8).into();
     let gather = |comm: &Comm| {
         let stream = comm.device().new_stream()?;
         let x = stream.upload(&[comm.rank() as i32])?;
-let mut y = stream.zeros(4)?;
+        let mut y = stream.zeros(4)?;
         comm.all_gather_v(&stream, &x, &mut y, &Splits::new([1; 4])?)?;
         stream.download(&y)
     };
@@ -184,13 +184,13 @@ let mut y = stream.zeros(4)?;
 }
 
 fn sub_groups(_: Cell) -> Result<()> {
-    // One config for all: the 950 spoils the C struct of each call.
+    // All calls share one config, because the 950 overwrites the C struct that it is given.
     let config = Config::new();
     let sums = hccl::spawn(4, |world| {
         let rank = world.rank();
         let group = |ranks: &[usize]| world.sub_group(ranks, &config);
         let halves = group(&[rank & 2, rank | 1])?.unwrap();
-let most = group(&[3, 1, 0])?;
+        let most = group(&[3, 1, 0])?;
         let nested = halves.sub_group(&[0, 1], &config).unwrap_err();
         assert_eq!(nested.kind(), ErrorKind::Unsupported, "{nested}");
         Ok((sum(&halves)?, most.as_ref().map(sum).transpose()?))
@@ -199,7 +199,7 @@ let most = group(&[3, 1, 0])?;
     Ok(())
 }
 
-/// HCCL remembers a thread's device, and the mock refuses the call that would go astray.
+/// HCCL caches a thread's device, so the mock refuses a call that would use the wrong one.
 fn one_thread(_: Cell) -> Result<()> {
     let mut ends = Vec::new();
     for comm in Comm::from_devices(&Device::all()?[..2], &Config::new())? {
@@ -256,9 +256,9 @@ fn secret() -> Secret {
 fn links(cell: Cell) -> Result<()> {
     let put = || {
         let near = Device::new(0)?;
-let far = Device::new(1)?;
+        let far = Device::new(1)?;
         let source = near.alloc_aligned::<u8>(4)?;
-let target = far.alloc_aligned::<u8>(4)?;
+        let target = far.alloc_aligned::<u8>(4)?;
         let stream = near.new_stream()?;
         stream.upload_into(&[1u8, 2, 3, 4], &mut source.view_mut())?;
         stream.synchronize()?;
@@ -293,7 +293,7 @@ fn messaging(cell: Cell) -> Result<()> {
         sent.map(|[_, received]| received)
     };
     let options = MessagingConfig::new();
-let secret = secret();
+    let secret = secret();
     let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
     let address = listener.local_addr();
     let ends = thread::scope(|scope| {
@@ -325,7 +325,7 @@ fn low_latency(cell: Cell) -> Result<()> {
     let sums = lccl::spawn(2, |lccl| {
         let stream = lccl.device().new_stream()?;
         let x = stream.upload(&[lccl.rank() as f32 + 1.0; 64])?;
-let mut y = stream.zeros(64)?;
+        let mut y = stream.zeros(64)?;
         lccl.all_reduce(&stream, &x, &mut y, Sum)?;
         Ok(stream.download(&y)?[63])
     });

@@ -40,7 +40,7 @@ struct Rank<'a> {
 
 impl Rank<'_> {
     /// `run` gets zeros to write to. `expected` is what they become, by rank.
-    fn judge(
+    fn verify(
         &self,
         call: &str,
         op: ReduceOp,
@@ -75,44 +75,44 @@ impl Rank<'_> {
             ..
         } = self;
         let rank = comm.rank();
-let [a, b] = &INPUT;
+        let [a, b] = &INPUT;
         let both = INPUT.as_flattened();
-        let judge = |call, expected, run: &dyn Fn(&mut Buffer) -> Result<()>| {
-            self.judge(call, ReduceOp::Sum, expected, run)
+        let verify = |call, expected, run: &dyn Fn(&mut Buffer) -> Result<()>| {
+            self.verify(call, ReduceOp::Sum, expected, run)
         };
-        judge("all_gather", [both, both], &|y| {
+        verify("all_gather", [both, both], &|y| {
             comm.all_gather(stream, x, y)
         })?;
-        judge("gather", [&[0; 8], both], &|y| comm.gather(stream, x, y, 1))?;
-        judge("scatter", [&[5, 2], &[7, 4]], &|y| {
+        verify("gather", [&[0; 8], both], &|y| comm.gather(stream, x, y, 1))?;
+        verify("scatter", [&[5, 2], &[7, 4]], &|y| {
             comm.scatter(stream, x, y, 1)
         })?;
-        judge("all_to_all", [&[1, 6, 5, 2], &[3, 8, 7, 4]], &|y| {
+        verify("all_to_all", [&[1, 6, 5, 2], &[3, 8, 7, 4]], &|y| {
             comm.all_to_all(stream, x, y)
         })?;
-        judge("broadcast", [b, b], &|y| {
+        verify("broadcast", [b, b], &|y| {
             stream.copy(x, y)?;
             comm.broadcast(stream, y, 1)
         })?;
-        judge("send", [&[0; 4], a], &|y| match rank {
+        verify("send", [&[0; 4], a], &|y| match rank {
             0 => comm.send(stream, x, 1),
             _ => comm.recv(stream, y, 0),
         })?;
-        judge("send_recv", [b, a], &|y| {
+        verify("send_recv", [b, a], &|y| {
             comm.send_recv(
                 stream,
                 &[SendRecv::send(x, 1 - rank), SendRecv::recv(y, 1 - rank)],
             )
         })?;
-        judge("all_gather_v", [&[1, 5, 2, 7]; 2], &|y| {
+        verify("all_gather_v", [&[1, 5, 2, 7]; 2], &|y| {
             comm.all_gather_v(stream, &x.slice(..[1, 3][rank])?, y, &Splits::new([1, 3])?)
         })?;
         let uneven: [&[u8]; 2] = [&[1, 5, 2], &[6, 3, 8, 7, 4]];
-        judge("all_to_all_v", uneven, &|y| {
+        verify("all_to_all_v", uneven, &|y| {
             let sent = Splits::new([[1, 3], [2, 2]][rank])?;
             comm.all_to_all_v(stream, x, &sent, y, &Splits::new([[1, 2], [3, 2]][rank])?)
         })?;
-        judge("all_to_all_vc", uneven, &|y| {
+        verify("all_to_all_vc", uneven, &|y| {
             comm.all_to_all_vc(stream, x, y, &CountMatrix::new(2, [1, 3, 2, 2])?)
         })
     }
@@ -124,16 +124,16 @@ let [a, b] = &INPUT;
             input: x,
             ..
         } = self;
-        self.judge("all_reduce", op, [all, all], |y| {
+        self.verify("all_reduce", op, [all, all], |y| {
             comm.all_reduce(stream, x, y, op)
         })?;
-        self.judge("reduce", op, [&[0; 4], all], |y| {
+        self.verify("reduce", op, [&[0; 4], all], |y| {
             comm.reduce(stream, x, y, op, 1)
         })?;
-        self.judge("reduce_scatter", op, [&all[..2], &all[2..]], |y| {
+        self.verify("reduce_scatter", op, [&all[..2], &all[2..]], |y| {
             comm.reduce_scatter(stream, x, y, op)
         })?;
-        self.judge("reduce_scatter_v", op, [&all[..1], &all[1..]], |y| {
+        self.verify("reduce_scatter_v", op, [&all[..1], &all[1..]], |y| {
             comm.reduce_scatter_v(stream, x, &Splits::new([1, 3])?, y, op)
         })
     }
@@ -141,7 +141,8 @@ let [a, b] = &INPUT;
 
 pub fn check(cell: Cell) -> Result<()> {
     let ranks = hccl::spawn(2, |comm| {
-        let (comm, stream) = (&comm, &comm.device().new_stream()?);
+        let comm = &comm;
+        let stream = &comm.device().new_stream()?;
         for &data_type in DataType::ALL {
             let input = stream.upload(&encode(data_type, &INPUT[comm.rank()]))?;
             let input = input.cast_dyn(data_type)?;
