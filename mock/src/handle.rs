@@ -1,22 +1,18 @@
 //! Opaque C handles. They are numbers, so a stale or foreign one is an error, never a crash.
 
 use std::{
-    cell::RefCell,
     ffi::c_void,
     ptr,
-    rc::Rc,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
-    thread::LocalKey,
 };
 
-use crate::os::lock::Mutex;
+use parking_lot::Mutex;
 
 const INDEX_BITS: u32 = 20;
 const CHUNK: usize = 256;
-const RECENT: usize = 32;
 const SERIAL_BITS: u32 = 32;
 
 /// On a cache line of its own, because each rank's thread locks its own slots on every call.
@@ -31,20 +27,6 @@ impl<T> Slot<T> {
     #[inline]
     fn is(&self, handle: *mut c_void) -> bool {
         !handle.is_null() && self.owner.load(Ordering::Relaxed) == handle.addr()
-    }
-}
-
-/// A share in an object that costs no atomic operation to take or drop.
-pub(crate) type Lent<T> = Rc<Arc<T>>;
-
-/// The objects that a thread has used lately. It may keep a few alive after they are removed.
-pub(crate) struct Recent<T>([RefCell<Option<CacheEntry<T>>>; RECENT]);
-/// A handle and its object.
-type CacheEntry<T> = (usize, Lent<T>);
-
-impl<T> Recent<T> {
-    pub(crate) const fn new() -> Self {
-        Self([const { RefCell::new(None) }; _])
     }
 }
 
@@ -118,28 +100,6 @@ impl<T> Handles<T> {
     #[inline]
     pub(crate) fn contains(&self, handle: *mut c_void) -> bool {
         self.slot(handle.addr()).is_some_and(|slot| slot.is(handle))
-    }
-
-    /// As [`get`](Self::get), for objects that hold little once they are removed.
-    #[inline]
-    pub(crate) fn lend(
-        &self,
-        handle: *mut c_void,
-        recent: &'static LocalKey<Recent<T>>,
-    ) -> Option<Lent<T>> {
-        let fetch = || self.get(handle).map(Rc::new);
-        let remembered = recent.try_with(|recent| {
-            let entry = &recent.0[handle.addr() % RECENT];
-            if let Some((owner, lent)) = &*entry.borrow()
-                && *owner == handle.addr()
-            {
-                return self.contains(handle).then(|| lent.clone());
-            }
-            let lent = fetch()?;
-            entry.replace(Some((handle.addr(), lent.clone())));
-            Some(lent)
-        });
-        remembered.unwrap_or_else(|_| fetch())
     }
 
     pub(crate) fn remove(&self, handle: *mut c_void) -> Option<Arc<T>> {

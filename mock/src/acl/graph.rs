@@ -47,7 +47,7 @@ fn begin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> Result {
 /// Either output may be null.
 fn info(stream: aclrtStream, status: *mut aclmdlRICaptureStatus, graph: *mut aclmdlRI) -> Result {
     use aclmdlRICaptureStatus as Status;
-    let (state, handle) = match Stream::lend(stream)?.capture() {
+    let (state, handle) = match Stream::get(stream)?.capture() {
         None => (Status::ACL_MODEL_RI_CAPTURE_STATUS_NONE, ptr::null_mut()),
         Some(capture) if capture.is_invalidated() => (
             Status::ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED,

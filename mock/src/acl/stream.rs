@@ -26,11 +26,11 @@ pub(super) fn install(api: &mut Api) {
     });
     api.aclrtSetStreamFailureMode(set_failure_mode);
     api.aclrtStreamAbort(abort);
-    api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::lend(stream)?.id as i32));
+    api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::get(stream)?.id as i32));
     api.aclrtStreamQuery(query);
-    api.aclrtSynchronizeStream(|stream| Stream::lend(stream)?.synchronize(None));
+    api.aclrtSynchronizeStream(|stream| Stream::get(stream)?.synchronize(None));
     api.aclrtSynchronizeStreamWithTimeout(|stream, timeout| {
-        Stream::lend(stream)?.synchronize(super::timeout(timeout)?)
+        Stream::get(stream)?.synchronize(super::timeout(timeout)?)
     });
     api.aclrtValueWait(|word: Out<c_void>, value, condition, stream| {
         let stream = Stream::current(stream)?;
@@ -93,7 +93,7 @@ fn write_value(word: Out<c_void>, value: u64, flag: u32, stream: aclrtStream) ->
 }
 
 fn query(stream: aclrtStream, status: Out<aclrtStreamStatus>) -> Result {
-    status.put(if Stream::lend(stream)?.is_idle()? {
+    status.put(if Stream::get(stream)?.is_idle()? {
         aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE
     } else {
         aclrtStreamStatus::ACL_STREAM_STATUS_NOT_READY

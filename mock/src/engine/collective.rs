@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::{
     Call, Comm, Kind, Part, Route, Scaling,
     call::name_ranks,
-    copy::{self, StoreMode::Cached},
+    copy::StoreMode::Cached,
     pieces::{self, Pieces},
     region::{MAX_RANKS, SLOT_BYTES},
 };
@@ -151,11 +151,7 @@ impl Collective {
             }
             self.compare(comm)?;
             if self.fits_slot(comm) {
-                // Every rank has finished with the other slot. Prefetching it saves the next call a
-                // cache miss.
-                let next = region.payload(region.slot(comm.rank, number + 1));
                 self.read_slots(comm)?;
-                copy::prefetch_for_write(next, self.send.bytes);
                 return Ok(true);
             }
             self.phase = CollectivePhase::Working(None);

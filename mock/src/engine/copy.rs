@@ -137,28 +137,6 @@ impl StoreMode {
     }
 }
 
-/// Asks for a range's cache lines, in order to write them soon. It is only a hint.
-#[inline]
-pub(super) fn prefetch_for_write(start: *const u8, bytes: usize) {
-    for line in (0..bytes).step_by(64).map(|at| start.wrapping_add(at)) {
-        // SAFETY: a prefetch of any address has no effect that a program can see.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            std::arch::asm!(
-                "prefetchw [{}]",
-                in(reg) line,
-                options(nostack, preserves_flags, readonly),
-            );
-            #[cfg(target_arch = "aarch64")]
-            std::arch::asm!(
-                "prfm pstl1keep, [{}]",
-                in(reg) line,
-                options(nostack, preserves_flags, readonly),
-            );
-        }
-    }
-}
-
 /// Copies with non-temporal stores.
 ///
 /// # Safety

@@ -113,8 +113,8 @@ impl OutgoingConnection {
             if count == 0 {
                 break;
             }
-            reading.address = reading.address + count;
-            reading.left = reading.left - count;
+            reading.address += count;
+            reading.left -= count;
             if let Some(reading) = self.pending_reads.pop_front_if(|reading| reading.left == 0) {
                 self.acknowledge(reading.id);
             }

@@ -25,7 +25,7 @@ use crate::{
     context::Context,
     engine::{Action, Call, Comm},
     error::{Fail, Result},
-    handle::{Handles, Lent},
+    handle::Handles,
     memory::Span,
     onesided::Service,
     platform::Topology,
@@ -89,11 +89,11 @@ pub(crate) fn stream_for(
     handle: aclrtStream,
     device: u32,
     comm: &dyn Display,
-) -> Result<Lent<Stream>> {
+) -> Result<Arc<Stream>> {
     if handle.is_null() {
         return Err(null("stream"));
     }
-    let stream = Stream::lend_current(handle).map_err(runtime)?;
+    let stream = Stream::current(handle).map_err(runtime)?;
     if stream.device() != device {
         return Err(invalid(format!(
             "{comm} is on device {device}, so it cannot use {stream}"
@@ -130,7 +130,7 @@ impl Communicator {
     }
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
-    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Lent<Stream>> {
+    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
         require_resumed(&self.comm.is_suspended, &self.comm)?;
         let stream = stream_for(handle, self.comm.options.device, &self.comm)?;
         if *self.comm.context.get_or_init(|| stream.context) != stream.context {

@@ -1,7 +1,6 @@
 //! What the mock needs from Linux: shared memory, futexes and abstract sockets.
 
 mod file_server;
-pub(crate) mod lock;
 mod notifier;
 mod pipe;
 mod process;
@@ -18,8 +17,7 @@ pub(crate) use text::SharedText;
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
 pub(crate) const FORMAT: u32 = 2;
 
-/// The atomics and the futex that [`Notifier`] and [`lock`] are built on. The loom model supplies
-/// its own.
+/// The atomics and the futex that [`Notifier`] is built on. The loom model supplies its own.
 mod sync {
     pub(super) use std::sync::atomic::{AtomicU32, fence};
     use std::time::Duration;

@@ -39,7 +39,7 @@ use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    handle::{Handles, Lent, Recent},
+    handle::Handles,
     health::ContextHealth,
     settings::{MAX_DEVICES, settings},
 };
@@ -48,7 +48,7 @@ use crate::{
 mod sync {
     pub(super) use std::sync::atomic::AtomicU64;
 
-    pub(super) use crate::os::lock::{Condvar, Mutex, MutexGuard};
+    pub(super) use parking_lot::{Condvar, Mutex, MutexGuard};
 }
 
 pub(crate) static STREAMS: Handles<Stream> = Handles::new(2);
@@ -81,7 +81,6 @@ pub(crate) struct Stream {
 }
 
 thread_local! {
-    static RECENT: Recent<Stream> = const { Recent::new() };
     /// The streams that this thread has enqueued on since it last waited.
     static USED_STREAMS: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
 }
@@ -165,19 +164,14 @@ impl Stream {
     }
 
     /// The stream behind a handle. Null is the current context's default stream.
-    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
-        Self::lend(handle).map(Lent::unwrap_or_clone)
-    }
-
-    /// As [`get`](Self::get), for a call that keeps no share.
     #[inline]
-    pub(crate) fn lend(handle: aclrtStream) -> Result<Lent<Self>> {
+    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
         let handle = if handle.is_null() {
             Context::current()?.default_stream()?
         } else {
             handle
         };
-        STREAMS.lend(handle, &RECENT).ok_or_else(|| {
+        STREAMS.get(handle).ok_or_else(|| {
             Fail::new(
                 ACL_ERROR_RT_STREAM_CONTEXT,
                 format!("{handle:p} is not a stream, or it was destroyed"),
@@ -186,14 +180,10 @@ impl Stream {
     }
 
     /// As [`get`](Self::get), for a call that needs the stream's context to be current.
-    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
-        Self::lend_current(handle).map(Lent::unwrap_or_clone)
-    }
-
     #[inline]
-    pub(crate) fn lend_current(handle: aclrtStream) -> Result<Lent<Self>> {
+    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
         let context = Context::selected()?;
-        let stream = Self::lend(handle)?;
+        let stream = Self::get(handle)?;
         if stream.context != context {
             let message = format!(
                 "{stream} belongs to another context than this thread's, which is on device {}",

@@ -1,7 +1,7 @@
 //! Models of the stream's queue and of the notifier, run on their real source by `.ci/steps/loom`.
 //!
-//! The mutex, the condition variable and the futex under them are replaced by loom's (`sync.rs`),
-//! so the models do not check those.
+//! parking_lot's mutex and condition variable, and the kernel's futex, are replaced by the
+//! stand-ins in `sync.rs`, so the models do not check those.
 //!
 //! Here a timed wait never times out by itself, so a lost wake-up is a deadlock that loom reports.
 #![cfg(loom)]
