@@ -98,8 +98,6 @@ fn a_device_abort_suspends_communicators_and_on_hardware_those_of_all_devices() 
         ok!(aclrtDeviceTaskAbort(0, 0));
         let put = |from: &Linked, to: &Linked| {
             let outcome = threads(1, |_| {
-                let from = from;
-                let to = to;
                 let ops = [op((&from.buffer, 0), (&to.buffer, 0), 1)];
                 put(&from.rank, to.rank.rank, &ops).and_then(|()| from.rank.stream.sync())
             });
