@@ -1,4 +1,5 @@
-//! The memory that a group's ranks share: a header, then seats, slots and channels.
+//! The memory that a group's ranks share: a header, each rank's state, the slots for collectives,
+//! and the channels for sends and receives.
 //!
 //! All of it is valid as zeroes, so nobody has to set it up. Only the pages in use cost memory.
 
@@ -13,7 +14,7 @@ use std::{
 use super::call::{Call, Route};
 use crate::{
     error::{Fail, Result},
-    os::{Bell, Mapping, Text},
+    os::{Mapping, Notifier, SharedText},
     stream::SharedStall,
 };
 
@@ -24,51 +25,51 @@ pub(super) const MAX_RANKS: u32 = 1024;
 pub(super) const SLOT_BYTES: usize = 4096;
 
 #[repr(C, align(128))]
-pub(super) struct Header {
-    /// Rung when a collective, or the group's forming, can go on.
-    pub(super) bell: Bell,
+pub(super) struct GroupHeader {
+    /// Notified when a collective, or the forming of the group, can make progress.
+    pub(super) notifier: Notifier,
     /// 0, then 1 while the first failure is being written, then 2.
-    broken: AtomicU32,
+    failure_state: AtomicU32,
     code: AtomicI32,
     pub(super) size: AtomicU32,
     pub(super) joined: AtomicU32,
     /// All have joined, and none had failed.
     pub(super) formed: AtomicBool,
     /// How many ranks no longer touch the region.
-    pub(super) gone: AtomicU32,
+    pub(super) detached: AtomicU32,
     /// The group failed to form, and a rank wants its name for another attempt.
-    pub(super) retired: AtomicBool,
+    pub(super) abandoned: AtomicBool,
     /// The CPUs that any rank may run on.
     pub(super) cpus: [AtomicU64; 16],
-    cause: Text<4096>,
+    cause: SharedText<4096>,
 }
 
 #[repr(C, align(128))]
-pub(super) struct Seat {
-    /// Rung when one of this rank's sends or receives can go on.
-    pub(super) bell: Bell,
-    /// A `ProcessId`, or 0 while the seat is free.
+pub(super) struct RankState {
+    /// Notified when one of this rank's sends or receives can make progress.
+    pub(super) notifier: Notifier,
+    /// A `ProcessId`, or 0 until a process has claimed this rank.
     pub(super) process: AtomicU64,
     pub(super) pid: AtomicU32,
     /// The rank has destroyed its communicator.
     pub(super) left: AtomicBool,
     /// The stall that holds up the rank's current or next operation in this group.
-    pub(super) held_up_by: SharedStall,
+    pub(super) blocked_by: SharedStall,
     /// The latest stall of the stream that the rank last used in this group.
-    pub(super) busy_with: SharedStall,
+    pub(super) last_stream_stall: SharedStall,
     /// The rank is reading or writing its peers' buffers.
-    pub(super) working: Line<AtomicBool>,
+    pub(super) working: CacheAligned<AtomicBool>,
     /// The last collective in which this rank's piece was claimed, times `MAX_RANKS`, plus by whom.
-    pub(super) claimed: Line<AtomicU64>,
+    pub(super) claimed: CacheAligned<AtomicU64>,
 }
 
 #[repr(C, align(64))]
-pub(super) struct Line<T>(pub(super) T);
+pub(super) struct CacheAligned<T>(pub(super) T);
 
 /// A rank's announcement of a call. A payload follows it, except on a channel's receiving side.
 ///
-/// Posts come in pairs, used in turn. Call `n + 2` cannot be posted before every reader has posted
-/// `n + 1`, so it overwrites nothing that is still being read.
+/// Posts are double-buffered. Call `n + 2` cannot be posted before every reader has posted `n + 1`,
+/// so it overwrites nothing that is still being read.
 #[repr(C, align(64))]
 pub(super) struct Post {
     /// The number of the call, from 1. It is stored last.
@@ -120,7 +121,7 @@ struct Layout {
 
 impl Layout {
     fn new(size: usize) -> Self {
-        let slots = size_of::<Header>() + size * size_of::<Seat>();
+        let slots = size_of::<GroupHeader>() + size * size_of::<RankState>();
         let slot =
             (size_of::<Post>() + SLOT_BYTES.max(size * size_of::<Route>())).next_multiple_of(128);
         let channels = slots + 2 * size * slot;
@@ -162,29 +163,34 @@ impl Region {
         })
     }
 
-    /// `T` must be one of this file's types, at an offset that the layout gives it.
+    /// # Safety
+    /// `T` must consist of atomics, and `offset` must be aligned for it.
     #[inline]
-    fn at<T>(&self, offset: usize) -> &T {
+    unsafe fn at<T>(&self, offset: usize) -> &T {
         assert!(offset + size_of::<T>() <= self.layout.end);
-        // SAFETY: the range is mapped and aligned, and `T` is atomics for which zeroes are valid.
+        // SAFETY: the range is mapped. By the contract it is aligned, and any bytes are a valid
+        // `T`.
         unsafe { &*self.mapping.start().add(offset).cast() }
     }
 
     #[inline]
-    pub(super) fn header(&self) -> &Header {
-        self.at(0)
+    pub(super) fn header(&self) -> &GroupHeader {
+        // SAFETY: the header is atomics, and the mapping starts on a page.
+        unsafe { self.at(0) }
     }
 
     #[inline]
-    pub(super) fn seat(&self, rank: u32) -> &Seat {
-        self.at(size_of::<Header>() + rank as usize * size_of::<Seat>())
+    pub(super) fn rank_state(&self, rank: u32) -> &RankState {
+        // SAFETY: a state is atomics, and the states are an aligned array after the header.
+        unsafe { self.at(size_of::<GroupHeader>() + rank as usize * size_of::<RankState>()) }
     }
 
     /// Where `rank` posts the collective of this number.
     #[inline]
     pub(super) fn slot(&self, rank: u32, number: u64) -> &Post {
         let index = (number % 2) as usize * self.size as usize + rank as usize;
-        self.at(self.layout.slots + index * self.layout.slot)
+        // SAFETY: a post is atomics, and the layout aligns every slot.
+        unsafe { self.at(self.layout.slots + index * self.layout.slot) }
     }
 
     /// The sender's and the receiver's post for a message of this number.
@@ -192,7 +198,8 @@ impl Region {
     pub(super) fn channel(&self, from: u32, to: u32, number: u64) -> [&Post; 2] {
         let index = 2 * (from as usize * self.size as usize + to as usize) + (number % 2) as usize;
         let start = self.layout.channels + index * self.layout.channel;
-        [self.at(start + 128), self.at(start)]
+        // SAFETY: a post is atomics, and the layout aligns both posts of every channel.
+        unsafe { [self.at(start + 128), self.at(start)] }
     }
 
     /// A message of at most this many bytes travels in its channel.
@@ -213,18 +220,19 @@ impl Region {
     #[inline]
     pub(super) fn check(&self) -> Result {
         let header = self.header();
-        match header.broken.load(SeqCst) {
+        match header.failure_state.load(SeqCst) {
             2 => Err(Fail::new(header.code.load(Relaxed), header.cause.get())),
             _ => Ok(()),
         }
     }
 
-    /// Fails the group for good, and wakes its ranks. Returns the first cause, which may be `cause`.
+    /// Fails the group permanently, and wakes its ranks. Returns the first cause, which may be
+    /// `cause`.
     #[cold]
     pub(super) fn fail(&self, cause: Fail) -> Fail {
         let header = self.header();
         if header
-            .broken
+            .failure_state
             .compare_exchange(0, 1, SeqCst, SeqCst)
             .is_err()
         {
@@ -237,9 +245,9 @@ impl Region {
         if self.check().is_ok() {
             header.code.store(cause.code(), Relaxed);
             header.cause.set(cause.message());
-            header.broken.store(2, SeqCst);
-            header.bell.ring();
-            (0..self.size).for_each(|rank| self.seat(rank).bell.ring());
+            header.failure_state.store(2, SeqCst);
+            header.notifier.notify();
+            (0..self.size).for_each(|rank| self.rank_state(rank).notifier.notify());
         }
         self.check().err().unwrap_or(cause)
     }

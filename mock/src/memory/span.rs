@@ -4,7 +4,7 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::atomic::Ordering};
 
 use cann_sys::ACL_ERROR_RT_DEVICE_MEM_ERROR;
 
-use super::heap::{Place, heap, is_device_address};
+use super::heap::{MemoryLocation, heap, is_device_address};
 use crate::error::{Fail, Result};
 
 /// A range within one allocation of this process, or an empty one.
@@ -17,14 +17,14 @@ pub(crate) struct Span {
     /// Where it is in the heap, for [`Peer::at`](super::Peer::at).
     pub(crate) offset: u64,
     pub(crate) bytes: usize,
-    pub(crate) place: Place,
+    pub(crate) location: MemoryLocation,
     /// The id of the allocation, which is never reused.
     pub(crate) allocation: u64,
     /// How many frees the heap had seen when the allocation was last known to be live.
     frees: u64,
 }
 
-// SAFETY: the heap is mapped for the life of the process, and is never lent as a reference.
+// SAFETY: the heap is mapped for the life of the process, and no reference to it is ever made.
 unsafe impl Send for Span {}
 // SAFETY: as above.
 unsafe impl Sync for Span {}
@@ -49,7 +49,7 @@ impl Span {
         host: ptr::dangling_mut::<u128>().cast(),
         offset: 0,
         bytes: 0,
-        place: Place::Host,
+        location: MemoryLocation::Host,
         allocation: 0,
         frees: 0,
     };
@@ -80,23 +80,26 @@ impl Span {
         let Some((offset, allocation)) = heap.locate(address.addr()) else {
             if is_device_address(address.addr()) {
                 return Err(Fail::invalid(format!(
-                    "{address:p} is in no allocation: it was freed, is out of bounds, or is another process's"
+                    "{address:p} is in no allocation: it was freed, is out of bounds, or is \
+                     another process's"
                 )));
             }
             return Ok(None);
         };
-        let (into, whole) = ((offset - allocation.offset) as usize, allocation.bytes);
+        let into = (offset - allocation.offset) as usize;
+        let whole = allocation.bytes;
         if bytes > whole - into {
             return Err(Fail::invalid(format!(
-                "{bytes} bytes at {address:p} overrun their allocation: they start at byte {into} of {whole}"
+                "{bytes} bytes at {address:p} overrun their allocation: they start at byte \
+                 {into} of {whole}"
             )));
         }
         Ok(Some(Self {
             address: address.addr(),
-            host: heap.window.at(offset, bytes)?,
+            host: heap.view.at(offset, bytes)?,
             offset,
             bytes: whole - into,
-            place: allocation.place,
+            location: allocation.location,
             allocation: allocation.id,
             frees,
         }))
@@ -106,9 +109,9 @@ impl Span {
     #[inline]
     pub(crate) fn on_device(address: *const c_void, bytes: usize, device: u32) -> Result<Self> {
         match Self::find(address, bytes)? {
-            Some(span) if span.place == Place::Device(device) || bytes == 0 => Ok(span),
+            Some(span) if span.location == MemoryLocation::Device(device) || bytes == 0 => Ok(span),
             Some(Self {
-                place: Place::Device(other),
+                location: MemoryLocation::Device(other),
                 ..
             }) => Err(Fail::invalid(format!(
                 "{address:p} is memory of device {other}, not of device {device}"
@@ -126,7 +129,7 @@ impl Span {
         if self.bytes == 0
             || heap.frees.load(Ordering::Acquire) == self.frees
             || heap
-                .around(self.offset)
+                .allocation_at(self.offset)
                 .is_some_and(|found| found.id == self.allocation)
         {
             return Ok(());
@@ -142,8 +145,11 @@ impl Span {
         Fail::new(ACL_ERROR_RT_DEVICE_MEM_ERROR, message)
     }
 
-    /// The `bytes` from `start`, which must lie within this span.
-    pub(crate) fn part(self, start: usize, bytes: usize) -> Self {
+    /// The `bytes` from `start`.
+    ///
+    /// # Safety
+    /// The range must lie within this span, since the users of a span take it to be mapped.
+    pub(crate) unsafe fn part(self, start: usize, bytes: usize) -> Self {
         Self {
             address: self.address + start,
             host: self.host.wrapping_add(start),

@@ -29,27 +29,27 @@ pub(crate) struct Capture {
     context: Context,
     mode: aclmdlRICaptureMode,
     thread: ThreadId,
-    state: Mutex<State>,
+    state: Mutex<CaptureState>,
 }
 
 #[derive(Default)]
-struct State {
+struct CaptureState {
     handle: usize,
     tasks: Vec<Task>,
     /// The streams that take part, the first being the one that began. None once it has ended.
     branches: Vec<Branch>,
-    /// For each event recorded, the `seen` of its stream.
+    /// For each event recorded, a copy of its branch's `seen`.
     recordings: Vec<Vec<usize>>,
     invalidated: Option<String>,
 }
 
 struct Branch {
     stream: Arc<Stream>,
-    /// How many tasks of each branch precede this one's next task.
+    /// A vector clock: how many tasks of each branch precede this one's next task.
     seen: Vec<usize>,
 }
 
-impl State {
+impl CaptureState {
     fn began_on(&self, stream: &Stream) -> bool {
         self.branches
             .first()
@@ -93,7 +93,7 @@ impl Stream {
         *self.capture.lock() = capture;
     }
 
-    /// `done` completes "it cannot be ...".
+    /// `done` is the participle that ends the message "it cannot be ...".
     #[inline]
     pub(crate) fn refuse_if_capturing(&self, done: &str) -> Result {
         self.capture().map_or(Ok(()), |_| {
@@ -103,7 +103,8 @@ impl Stream {
     }
 }
 
-/// Refuses a synchronous memory call, with `code`, while a capture in the thread's context forbids it.
+/// Refuses a synchronous memory call, with `code`, while a capture in the thread's context forbids
+/// it.
 pub(crate) fn refuse_synchronous_call(code: i32) -> Result {
     use aclmdlRICaptureMode as Mode;
     let context = Context::current()?;
@@ -120,7 +121,7 @@ pub(crate) fn refuse_synchronous_call(code: i32) -> Result {
     Ok(())
 }
 
-/// Spoils the capture of a stream that is destroyed with its context.
+/// Invalidates the capture of a stream that is destroyed with its context.
 pub(super) fn abandon(stream: &Stream) {
     if let Some(capture) = stream.capture() {
         capture.invalidate(&format!("{stream} was destroyed"));
@@ -147,9 +148,9 @@ impl Capture {
             context: stream.context,
             mode,
             thread: thread::current().id(),
-            state: Mutex::new(State {
+            state: Mutex::new(CaptureState {
                 branches,
-                ..State::default()
+                ..CaptureState::default()
             }),
         });
         let exhausted = || Fail::new(ACL_ERROR_RT_NO_MODEL_RESOURCE, "too many graphs");
@@ -194,7 +195,7 @@ impl Capture {
         Ok(state.recordings.len() - 1)
     }
 
-    /// Has `stream` wait for a recording, which draws it into the capture.
+    /// Makes `stream` wait for a recording, which adds it to the capture.
     pub(super) fn join(self: &Arc<Self>, stream: &Arc<Stream>, recording: usize) -> Result {
         let other = stream.capture();
         if let Some(other) = other.as_ref().filter(|other| !Arc::ptr_eq(other, self)) {
@@ -214,7 +215,8 @@ impl Capture {
             });
             stream.set_capture(Some(self.clone()));
         }
-        let (branch, recorded) = (state.branch(stream)?, state.recordings[recording].clone());
+        let branch = state.branch(stream)?;
+        let recorded = state.recordings[recording].clone();
         let seen = &mut state.branches[branch].seen;
         seen.resize(seen.len().max(recorded.len()), 0);
         seen.iter_mut()
@@ -241,10 +243,11 @@ impl Capture {
             branches[0].seen.get(index).copied().unwrap_or(0) == branches[index].seen[index]
         };
         let mut outcome = capture.state.lock().check();
-        if let Some(loose) = (1..branches.len()).find(|&index| !joined(index)) {
+        if let Some(unjoined) = (1..branches.len()).find(|&index| !joined(index)) {
             let message = format!(
-                "{} has captured work that {stream} does not wait for; record an event there and wait for it",
-                branches[loose].stream
+                "{} has captured work that {stream} does not wait for; record an event there and \
+                 wait for it",
+                branches[unjoined].stream
             );
             outcome = outcome.and(Err(Fail::new(ACL_ERROR_RT_STREAM_UNJOINED, message)));
         }
@@ -265,9 +268,12 @@ impl Capture {
 
     /// The graph behind a handle, whose capture must have ended.
     pub(crate) fn graph(handle: aclmdlRI) -> Result<Arc<Self>> {
-        let graph = GRAPHS.get(handle).ok_or_else(|| match handle.is_null() {
-            true => Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null"),
-            false => Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed")),
+        let graph = GRAPHS.get(handle).ok_or_else(|| {
+            if handle.is_null() {
+                Fail::new(ACL_ERROR_INVALID_PARAM, "modelRI is null")
+            } else {
+                Fail::invalid(format!("{handle:p} is not a graph, or it was destroyed"))
+            }
         })?;
         if graph.is_open() {
             return Err(Fail::new(

@@ -1,4 +1,5 @@
-//! A rank's connection to one peer. It moves only within the program's calls, and never blocks.
+//! A rank's connection to one peer. It makes progress only within the program's calls, and never
+//! blocks.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -10,37 +11,37 @@ use std::{
 
 use super::{
     nic::CHECKSUM,
-    wire::{self, Frame, Header},
+    wire::{self, Frame, MessageHeader},
 };
 
 /// A receive whose bytes have not all come.
-struct Reading {
+struct PendingRead {
     id: u64,
     address: usize,
     left: usize,
 }
 
-pub(super) struct Line {
+pub(super) struct OutgoingConnection {
     port: String,
     rank: usize,
     stream: Option<UnixStream>,
     unwritten: VecDeque<u8>,
-    readings: VecDeque<Reading>,
+    pending_reads: VecDeque<PendingRead>,
     /// Receives whose acknowledgements are among the unwritten bytes.
     acknowledging: Vec<u64>,
     pub(super) received: HashSet<u64>,
     pub(super) is_broken: bool,
 }
 
-impl Line {
-    /// The line from `rank` to whoever listens at `port`.
+impl OutgoingConnection {
+    /// Connects `rank` to the rank that listens at `port`.
     pub(super) fn new(rank: usize, port: String) -> Self {
         Self {
             port,
             rank,
             stream: None,
             unwritten: VecDeque::new(),
-            readings: VecDeque::new(),
+            pending_reads: VecDeque::new(),
             acknowledging: Vec::new(),
             received: HashSet::new(),
             is_broken: false,
@@ -53,13 +54,18 @@ impl Line {
 
     /// # Safety
     /// `address` must be valid for writes of the message's bytes until its id is in `received`, or
-    /// the line is dropped.
-    pub(super) unsafe fn read_into(&mut self, address: usize, Header { id, bytes, .. }: Header) {
+    /// the connection is dropped.
+    pub(super) unsafe fn read_into(
+        &mut self,
+        address: usize,
+        MessageHeader { id, bytes, .. }: MessageHeader,
+    ) {
         match bytes {
             0 => self.acknowledge(id),
             left => {
                 self.queue(Frame::Read(id));
-                self.readings.push_back(Reading { id, address, left });
+                self.pending_reads
+                    .push_back(PendingRead { id, address, left });
             }
         }
     }
@@ -73,7 +79,7 @@ impl Line {
         if self.is_broken {
             return;
         }
-        let Some(stream) = self.stream.take().or_else(|| self.dial()) else {
+        let Some(stream) = self.stream.take().or_else(|| self.connect()) else {
             return;
         };
         let is_fine = |moved: io::Result<()>| {
@@ -85,9 +91,10 @@ impl Line {
         self.stream = Some(stream).filter(|_| !self.is_broken);
     }
 
-    fn dial(&self) -> Option<UnixStream> {
-        let stream = wire::dial(&self.port)?;
-        let (rank, checksum) = (self.rank, CHECKSUM.load(Ordering::Relaxed));
+    fn connect(&self) -> Option<UnixStream> {
+        let stream = wire::connect(&self.port)?;
+        let rank = self.rank;
+        let checksum = CHECKSUM.load(Ordering::Relaxed);
         // A new socket has room for one frame.
         wire::write(
             &stream,
@@ -97,21 +104,22 @@ impl Line {
         Some(stream)
     }
 
-    /// Reads until it fails, at best with `WouldBlock`.
+    /// Reads until an error, which is `WouldBlock` if the connection is healthy.
     fn read(&mut self, mut stream: &UnixStream) -> io::Result<()> {
-        while let Some(reading) = self.readings.front_mut() {
+        while let Some(reading) = self.pending_reads.front_mut() {
             let start = ptr::with_exposed_provenance_mut(reading.address);
             // SAFETY: the caller of `read_into` vouches for the range, and this is its rest.
             let count = stream.read(unsafe { slice::from_raw_parts_mut(start, reading.left) })?;
             if count == 0 {
                 break;
             }
-            (reading.address, reading.left) = (reading.address + count, reading.left - count);
-            if let Some(reading) = self.readings.pop_front_if(|reading| reading.left == 0) {
+            reading.address += count;
+            reading.left -= count;
+            if let Some(reading) = self.pending_reads.pop_front_if(|reading| reading.left == 0) {
                 self.acknowledge(reading.id);
             }
         }
-        // Nothing is expected, so whatever comes is the end.
+        // No data is expected, so anything that arrives ends the connection.
         stream
             .read(&mut [0])
             .and(Err(ErrorKind::UnexpectedEof.into()))

@@ -11,9 +11,9 @@ use crate::{
 
 /// A release as an install shows it.
 #[derive(Clone, Copy, Debug)]
-pub struct Edition(Release);
+pub struct InstalledRelease(Release);
 
-impl Edition {
+impl InstalledRelease {
     /// Takes the names that `HCCL_MOCK_RELEASE` takes. The error is the remedy.
     pub fn parse(name: &str) -> Result<Self, String> {
         Release::parse(name).map(Self)
@@ -40,12 +40,12 @@ impl Edition {
     }
 
     /// Makes the mock behave as this release. Call it before [`api`].
-    pub fn assume(self) {
+    pub fn select(self) {
         let _ = INSTALLED_AS.set(self.0);
     }
 }
 
-/// The table behind the exports. With invalid settings it holds only what can tell of them.
+/// The table behind the exports. With invalid settings it holds only the calls that report errors.
 pub fn api() -> Api {
     crate::api().unwrap_or_else(|problem| {
         // Most C programs print only the code.
