@@ -1,6 +1,10 @@
 //! Failures, and the per-thread message that `aclGetRecentErrMsg` hands out.
 
-use std::{cell::Cell, ffi::CString, ffi::c_char, io, ptr};
+use std::{
+    cell::Cell,
+    ffi::{CString, c_char},
+    io, ptr,
+};
 
 use cann_sys::{ACL_ERROR_RT_INTERNAL_ERROR, ACL_ERROR_RT_PARAM_INVALID, HcclResult};
 

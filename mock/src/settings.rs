@@ -1,6 +1,10 @@
 //! The environment, read once.
 
-use std::{env, sync::Arc, sync::OnceLock, time::Duration};
+use std::{
+    env,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use crate::{
     faults::Faults,

@@ -1,4 +1,10 @@
-use std::{ffi::CStr, ffi::c_void, fmt::Debug, ptr, sync::LazyLock, thread};
+use std::{
+    ffi::{CStr, c_void},
+    fmt::Debug,
+    ptr,
+    sync::LazyLock,
+    thread,
+};
 
 use cann_sys::*;
 
