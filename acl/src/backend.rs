@@ -9,8 +9,6 @@ use crate::{
     internal::{env::variable, prelude::*},
 };
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-
 /// What answers the C calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -37,7 +35,7 @@ pub struct RuntimeConfig {
     backend: Option<Backend>,
     cann_dir: Option<PathBuf>,
     pub(crate) lccl_dir: Option<PathBuf>,
-    timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl RuntimeConfig {
@@ -67,25 +65,11 @@ impl RuntimeConfig {
         self
     }
 
-    /// Sets the default deadline of every wait, in place of `HCCL_RS_TIMEOUT_MS` or 10 minutes.
+    /// Sets the default deadline of every wait, in place of `HCCL_RS_TIMEOUT_MS`.
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
-    }
-
-    pub(crate) fn timeout(&self) -> Result<Duration> {
-        match (self.timeout, variable("HCCL_RS_TIMEOUT_MS")) {
-            (Some(timeout), _) => Ok(timeout),
-            (None, None) => Ok(DEFAULT_TIMEOUT),
-            (None, Some(text)) => match text.parse() {
-                Ok(milliseconds @ 1..) => Ok(Duration::from_millis(milliseconds)),
-                _ => Err(Error::invalid(format!(
-                    "HCCL_RS_TIMEOUT_MS is {text:?}; set it to a whole number of milliseconds \
-                     above 0, such as 30000"
-                ))),
-            },
-        }
     }
 
     /// `None` stands for `auto`.

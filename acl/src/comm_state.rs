@@ -20,6 +20,7 @@ use crate::{
     context::Context,
     hccl_threads::lock,
     internal::{CancelToken, ThreadState, log_failure, prelude::*},
+    launcher::{LaunchProgress, Launcher},
     stream::{Core, KeepAlive, LockedQueue},
     unseen::quietly,
 };
@@ -198,12 +199,29 @@ impl CommState {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<()> + Send,
     ) -> Result<()> {
-        let device = self.device();
-        let here = device.claim_thread();
+        self.enqueue_with(stream, operands, |launcher| launcher.call(launch))
+    }
+
+    /// Like [`enqueue`](Self::enqueue), for a caller that chooses how the call is made.
+    #[inline]
+    pub fn enqueue_with(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        launch: impl FnOnce(Launcher<'_, '_>) -> Result<()>,
+    ) -> Result<()> {
+        let is_on_device_thread = self.device().claim_thread();
+        let mut progress = LaunchProgress::NotCalled;
         let mut launch = Some(launch);
-        let mut call = || {
-            let launch = || launch.take().map_or(Ok(()), |f| f(stream.as_raw()));
-            device.exclusively(&stream.core.context, here, self.timeout, launch)
+        let mut call = |queue: &mut LockedQueue<'_>| {
+            let launcher = Launcher {
+                comm: self,
+                queue,
+                operands,
+                is_on_device_thread,
+                progress: &mut progress,
+            };
+            launch.take().map_or(Ok(()), |launch| launch(launcher))
         };
         let queued = match self.enqueue_on_same_stream(stream, operands, &mut call) {
             Ok(false) => self.enqueue_on_other_stream(stream, operands, &mut call),
@@ -211,8 +229,11 @@ impl CommState {
         };
         queued.map_err(|error| {
             let error = self.tag_error(error);
-            if launch.is_none() && !error.is_refusal() {
+            if progress != LaunchProgress::NotCalled && !error.is_refusal() {
                 self.poison(&error);
+            }
+            if progress == LaunchProgress::Abandoned {
+                stream.core.block_late_work();
             }
             error
         })
@@ -225,7 +246,7 @@ impl CommState {
         self: &Arc<Self>,
         stream: &Stream,
         operands: &[Operand<'_>],
-        call: &mut impl FnMut() -> Result<()>,
+        call: &mut impl FnMut(&mut LockedQueue<'_>) -> Result<()>,
     ) -> Result<bool> {
         let is_same = || self.fast_stream.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
         if !is_same() {
@@ -241,7 +262,7 @@ impl CommState {
                 if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch() {
                     self.attach(queue)?;
                 }
-                call().map(|()| true)
+                call(queue).map(|()| true)
             })
         })
     }
@@ -252,10 +273,10 @@ impl CommState {
         self: &Arc<Self>,
         stream: &Stream,
         operands: &[Operand<'_>],
-        call: &mut dyn FnMut() -> Result<()>,
+        call: &mut dyn FnMut(&mut LockedQueue<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut switch = self.switch_to(stream)?;
-        let launch = |queue: &mut LockedQueue<'_>| switch.commit(queue).and_then(|()| call());
+        let launch = |queue: &mut LockedQueue<'_>| switch.commit(queue).and_then(|()| call(queue));
         stream
             .core
             .with_queue(|queue| queue.launch(operands, launch))
@@ -350,7 +371,15 @@ impl CommState {
             return Ok(());
         }
         let mut switching = lock(&self.switching, self.timeout, "this communicator")?;
-        let wait = |event: &Event| event.synchronize_timeout(self.timeout.min(event.timeout()));
+        let wait = |event: &Event| {
+            if event.timeout() <= self.timeout {
+                return event.synchronize();
+            }
+            let is_default = self.timeout == self.device().default_timeout();
+            let setting = (!is_default).then_some("`Config::with_timeout`");
+            let waited = event.synchronize_timeout(self.timeout);
+            waited.map_err(|error| error.replace_timeout_setting(setting))
+        };
         self.record_last(&mut switching)?.map_or(Ok(()), wait)
     }
 

@@ -79,9 +79,10 @@ impl Completion {
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<()> {
+        let timeout = self.deadline.timeout();
         match self.deadline.remaining() {
-            Duration::ZERO => self.event().expire(self.deadline.timeout(), Release::Now),
-            remaining => self.event().synchronize_timeout(remaining),
+            Duration::ZERO => self.event().expire(timeout, Release::Now),
+            remaining => self.event().wait(timeout, timeout - remaining),
         }
     }
 

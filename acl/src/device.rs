@@ -13,6 +13,7 @@ use crate::{
     Chip, Error, ErrorKind, LogicalId, PhysicalId, Result, Runtime,
     capture::Captures,
     context::Contexts,
+    default_timeout::DefaultTimeout,
     hccl_threads::Threads,
     internal::prelude::*,
     poller::Poller,
@@ -22,7 +23,7 @@ use crate::{
 pub(crate) struct DeviceState {
     api: &'static Api,
     index: usize,
-    timeout: Duration,
+    timeout: &'static DefaultTimeout,
     pub(crate) contexts: Contexts,
     pub(crate) poller: Poller,
     pub(crate) releaser: Releaser,
@@ -32,7 +33,7 @@ pub(crate) struct DeviceState {
 }
 
 impl DeviceState {
-    pub(crate) fn new(api: &'static Api, index: usize, timeout: Duration) -> Self {
+    pub(crate) fn new(api: &'static Api, index: usize, timeout: &'static DefaultTimeout) -> Self {
         Self {
             api,
             index,
@@ -192,8 +193,9 @@ impl DeviceExt for Device {
         self.0.api
     }
 
+    #[inline]
     fn default_timeout(self) -> Duration {
-        self.0.timeout
+        self.0.timeout.get()
     }
 
     fn hccl_call<R: Send>(

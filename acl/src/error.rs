@@ -10,7 +10,10 @@ use std::{
     },
 };
 
-use crate::LogicalId;
+use crate::{LogicalId, Runtime};
+
+/// The setting that a timeout names if it was the argument of a wait.
+pub(crate) const GIVEN_TIMEOUT: &str = "the value that this wait was given";
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -62,6 +65,8 @@ struct Inner {
     device: Option<LogicalId>,
     code: Option<i32>,
     vendor_message: Option<String>,
+    /// The setting whose timeout has ended a wait.
+    timeout_setting: Option<&'static str>,
     other: Option<Arc<dyn StdError + Send + Sync>>,
     /// Whether the program has been given this error, or one that quotes it.
     seen: Arc<AtomicBool>,
@@ -79,6 +84,7 @@ impl Error {
             device: None,
             code: None,
             vendor_message: None,
+            timeout_setting: None,
             other: None,
             seen: Arc::default(),
         }))
@@ -163,6 +169,10 @@ pub trait ErrorExt: Sized {
     /// Appends a remedy to the message.
     fn with_hint(self, hint: impl fmt::Display) -> Self;
 
+    /// If this is a timeout, names the setting that has ended the wait. `None` stands for the
+    /// default deadline.
+    fn with_timeout_setting(self, setting: Option<&'static str>) -> Self;
+
     /// The error of a later call on `what`, which this failure has made unusable.
     fn poisons(&self, what: &str) -> Self;
 
@@ -231,6 +241,13 @@ impl ErrorExt for Error {
         self
     }
 
+    fn with_timeout_setting(mut self, setting: Option<&'static str>) -> Self {
+        if self.0.kind == ErrorKind::Timeout && self.0.timeout_setting.is_none() {
+            self.0.timeout_setting = Some(setting.unwrap_or_else(Runtime::timeout_setting));
+        }
+        self
+    }
+
     #[cold]
     fn poisons(&self, what: &str) -> Self {
         self.poisons_with(&format!("{what} has failed, so drop it and make a new one"))
@@ -272,6 +289,12 @@ impl Error {
         }
     }
 
+    /// For a wait of ours that has passed its timeout on to a wait for an event.
+    pub(crate) fn replace_timeout_setting(mut self, setting: Option<&'static str>) -> Self {
+        self.0.timeout_setting.take_if(|old| *old == GIVEN_TIMEOUT);
+        self.with_timeout_setting(setting)
+    }
+
     pub(crate) fn has_same_cause(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.seen, &other.0.seen)
     }
@@ -308,6 +331,9 @@ impl fmt::Display for Error {
             (None, None) => {}
         }
         f.write_str(&inner.message)?;
+        if let Some(setting) = inner.timeout_setting {
+            write!(f, " (the timeout comes from {setting})")?;
+        }
         match &inner.vendor_message {
             Some(message) => write!(f, ". CANN says: {message}"),
             None => Ok(()),

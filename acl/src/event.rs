@@ -216,8 +216,13 @@ impl Event {
     /// Like [`synchronize`](Self::synchronize), with a deadline of its own.
     #[doc(alias = "aclrtSynchronizeEventWithTimeout")]
     pub fn synchronize_timeout(&self, timeout: Duration) -> Result<()> {
+        self.wait(timeout, Duration::ZERO)
+    }
+
+    /// Waits for what is left of `timeout` after `elapsed`.
+    pub(crate) fn wait(&self, timeout: Duration, elapsed: Duration) -> Result<()> {
         let unfinished = self.ask(None, |core, epoch, raw| {
-            core.wait_by_blocking(epoch, raw, timeout)
+            core.wait_by_blocking(epoch, raw, timeout, elapsed)
         })?;
         unfinished.map_or(Ok(()), |deadline| self.wait_by_polling(deadline))
     }

@@ -87,6 +87,7 @@ impl Stream {
             capture.clone().and_then(|_| work(self))
         }));
         let graph = self.end_capture(capture.ok());
+        self.core.block_late_work();
         worked.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         graph
     }

@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::{
     Device, Error, ErrorKind, Result,
     context::Context,
-    internal::{prelude::*, spawn_named},
+    internal::{CANCEL_POLL_INTERVAL, Deadline, prelude::*, spawn_named, trace_hooks::Caller},
     unseen::quietly,
 };
 
@@ -105,6 +105,23 @@ impl Device {
         BOUND.get() == Some(self)
     }
 
+    /// Takes the device's lock for a call on another thread. The wait also ends when `check` fails.
+    pub(crate) fn lock_calls(
+        self,
+        deadline: Deadline,
+        check: impl Fn() -> Result<()>,
+    ) -> Result<impl Sized> {
+        loop {
+            if let Some(guard) = self.0.threads.calls.try_lock_for(CANCEL_POLL_INTERVAL) {
+                return Ok(guard);
+            }
+            check()?;
+            if deadline.passed() {
+                return Err(held_too_long("this device", deadline.timeout()));
+            }
+        }
+    }
+
     /// Makes an HCCL call under the device's lock: `here`, where `context` is current, or else on
     /// its proxy thread.
     #[inline]
@@ -123,7 +140,8 @@ impl Device {
             Some(proxy) => proxy,
             none => none.insert(Proxy::start(self)?),
         };
-        let mut call = Some(call);
+        let caller = Caller::current(self);
+        let mut call = Some(|| caller.act_for(call));
         let mut outcome = None;
         proxy.run(&mut || {
             let run =

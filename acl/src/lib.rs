@@ -25,6 +25,7 @@ mod comm_health;
 mod comm_state;
 mod completion;
 mod context;
+mod default_timeout;
 mod device;
 mod element;
 mod error;
@@ -34,6 +35,7 @@ mod hccl_threads;
 mod ids;
 #[doc(hidden)]
 pub mod internal;
+mod launcher;
 mod memory;
 mod poller;
 mod runtime;

@@ -6,8 +6,8 @@ use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, Api, Loaded};
 use once_cell::sync::OnceCell;
 
 use crate::{
-    Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable, device::DeviceState,
-    internal::prelude::*,
+    Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable,
+    default_timeout::DefaultTimeout, device::DeviceState, internal::prelude::*,
 };
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -69,7 +69,7 @@ pub struct Runtime {
     cann: Option<Loaded>,
     release: Option<String>,
     soc_name: Option<String>,
-    timeout: Duration,
+    timeout: &'static DefaultTimeout,
     devices: Result<Vec<DeviceState>>,
     hccd: OnceCell<Loaded>,
     lcal: OnceCell<Loaded>,
@@ -101,9 +101,17 @@ impl Runtime {
         RUNTIME.get()
     }
 
+    /// What has set the default deadline. It loads nothing.
+    pub(crate) fn timeout_setting() -> &'static str {
+        match Self::loaded() {
+            Some(runtime) => runtime.timeout.setting(),
+            None => DefaultTimeout::new(None).map_or("HCCL_RS_TIMEOUT_MS", |it| it.setting()),
+        }
+    }
+
     fn load(config: RuntimeConfig) -> Result<Self> {
         let _span = tracing::info_span!("load").entered();
-        let timeout = config.timeout()?;
+        let timeout = DefaultTimeout::new(config.timeout)?;
         let (api, cann) = config.load()?;
         let api: &'static Api = Box::leak(Box::new(api));
         // SAFETY: a null path stands for no configuration file.
@@ -111,6 +119,7 @@ impl Runtime {
             Err(error) if error.code() != Some(ACL_ERROR_REPEAT_INITIALIZE) => return Err(error),
             _ => {}
         }
+        let timeout = &*Box::leak(Box::new(timeout));
         let mut count = 0;
         // SAFETY: `count` is valid for a write.
         let counted = unsafe { call!(api, aclrtGetDeviceCount(&mut count)) };
@@ -160,8 +169,12 @@ impl Runtime {
     }
 
     /// The deadline of a wait for which no other has been set.
+    ///
+    /// It is [`RuntimeConfig::with_timeout`] or `HCCL_RS_TIMEOUT_MS`. Without those it is 10
+    /// minutes, or 90 seconds more than the longest timeout that you have given HCCL:
+    /// `HCCL_CONNECT_TIMEOUT`, `HCCL_EXEC_TIMEOUT`, or a communicator's execution timeout.
     pub fn timeout(&self) -> Duration {
-        self.timeout
+        self.timeout.get()
     }
 
     /// The devices that this process can see. Listing them opens none.
@@ -205,6 +218,9 @@ pub trait RuntimeExt {
     /// What [`Runtime::timeout`] gives or would give, without loading anything.
     fn expected_timeout() -> Result<Duration>;
 
+    /// Makes the default deadline outlast a timeout of HCCL's, which `setting` has set.
+    fn follow_timeout(&self, hccl_timeout: Duration, setting: &'static str);
+
     /// The table with libhccd's functions, which the first call loads.
     fn hccd_api(&self) -> Result<&Api>;
 
@@ -214,10 +230,14 @@ pub trait RuntimeExt {
 
 impl RuntimeExt for Runtime {
     fn expected_timeout() -> Result<Duration> {
-        Self::loaded().map_or_else(
-            || RuntimeConfig::new().timeout(),
-            |runtime| Ok(runtime.timeout),
-        )
+        match Self::loaded() {
+            Some(runtime) => Ok(runtime.timeout()),
+            None => Ok(DefaultTimeout::new(None)?.get()),
+        }
+    }
+
+    fn follow_timeout(&self, hccl_timeout: Duration, setting: &'static str) {
+        self.timeout.follow(hccl_timeout, setting);
     }
 
     fn hccd_api(&self) -> Result<&Api> {

@@ -44,9 +44,32 @@ pub trait Status: Copy {
 
 #[cold]
 fn failure(api: &Api, call: &'static str, code: i32, (kind, meaning): (ErrorKind, &str)) -> Error {
-    Error::new(kind, format!("{meaning} (code {code})"))
+    let error = Error::new(kind, format!("{meaning} (code {code})"))
         .in_call(call)
-        .with_code(code, vendor_message(api))
+        .with_code(code, vendor_message(api));
+    match timeout_setting(code) {
+        Some(setting) => error.with_timeout_setting(Some(setting)),
+        None => error,
+    }
+}
+
+/// The setting behind a timeout on the device. A timeout on the host is named by whoever set it.
+fn timeout_setting(code: i32) -> Option<&'static str> {
+    use cann_sys::*;
+    match code {
+        ACL_ERROR_RT_TASK_TIMEOUT
+        | ACL_ERROR_RT_FFTS_PLUS_TIMEOUT
+        | ACL_ERROR_RT_CCU_TIMEOUT
+        | ACL_ERROR_RT_AICPU_TIMEOUT => {
+            Some("HCCL_EXEC_TIMEOUT or `Config::with_execution_timeout`, if the task was HCCL's")
+        }
+        ACL_ERROR_RT_AICORE_TIMEOUT
+        | ACL_ERROR_RT_VECTOR_CORE_TIMEOUT
+        | ACL_ERROR_RT_REPORT_TIMEOUT
+        | ACL_ERROR_RT_WAIT_TIMEOUT
+        | ACL_ERROR_RT_TIMEOUT => Some("CANN's own limit for such a task"),
+        _ => None,
+    }
 }
 
 /// The error for a function that the loaded libraries do not export.

@@ -1469,6 +1469,8 @@ macro_rules! for_each_function {
             [Mock] hcclMockLaunchKernel = "hcclMockLaunchKernel" (stream: aclrtStream, name: *const c_char, accesses: *const hcclMockAccess, count: u32, kernel: hcclMockKernel, release: aclrtCallback, user: *mut c_void) -> aclError;
             [Mock] hcclMockDescribeFailure = "hcclMockDescribeFailure" (text: *const c_char) -> aclError;
             [Mock] hcclMockSetFaults = "hcclMockSetFaults" (spec: *const c_char) -> aclError;
+            [Mock] hcclMockGetCaller = "hcclMockGetCaller" (caller: *mut u64) -> aclError;
+            [Mock] hcclMockActFor = "hcclMockActFor" (caller: u64) -> aclError;
             [Mock] hcclMockTraceSignal = "hcclMockTraceSignal" (token: *const c_char) -> ();
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
             [Mock] hcclMockTraceMute = "hcclMockTraceMute" (muted: u32) -> ();

@@ -26,6 +26,7 @@ pub use crate::{
     context::Context,
     error::log_failure,
     hccl_threads::InitGuard,
+    launcher::Launcher,
     memory::Span,
     status::{Status, missing},
     unseen::quietly,

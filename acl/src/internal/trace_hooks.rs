@@ -54,3 +54,34 @@ pub fn muted<R>(device: Device, f: impl FnOnce() -> R) -> R {
     unsafe { mute(0) };
     result
 }
+
+/// A thread for which another makes a vendor call. The mock then counts the call as this thread's.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    api: &'static Api,
+    number: u64,
+}
+
+impl Caller {
+    pub(crate) fn current(device: Device) -> Self {
+        let api = device.api();
+        let mut number = 0;
+        if let Some(get) = api.hcclMockGetCaller {
+            // SAFETY: `number` is valid for a write.
+            unsafe { get(&mut number) };
+        }
+        Self { api, number }
+    }
+
+    pub(crate) fn act_for<R>(self, f: impl FnOnce() -> R) -> R {
+        let Some(act_for) = self.api.hcclMockActFor else {
+            return f();
+        };
+        // SAFETY: the call takes a number.
+        unsafe { act_for(self.number) };
+        let result = f();
+        // SAFETY: as above.
+        unsafe { act_for(0) };
+        result
+    }
+}

@@ -32,10 +32,12 @@ impl Core {
         self.fail(cause);
         let discard = |core: &Self, timeout| {
             core.locked(timeout, |in_flight| {
+                // An abandoned call aborts the stream when it returns.
+                if in_flight.is_none() || core.abandoned_call.is_blocked() {
+                    return Ok(Ok(()));
+                }
                 // SAFETY: a stream that has its `InFlight` is open, and closing it needs this lock.
-                Ok(in_flight
-                    .as_ref()
-                    .map_or(Ok(()), |_| unsafe { core.discard() }))
+                Ok(unsafe { core.discard() })
             })
         };
         discard(self, LOCK_TIMEOUT).unwrap_or_else(|_| {
@@ -80,9 +82,8 @@ impl Stream {
     /// Discards the work that has not run, and ends the waits for it on other threads.
     ///
     /// The stream fails for good, and so do the streams that wait for the discarded work. The
-    /// communicators that had work there are poisoned. This does not end a call that blocks on the
-    /// host, such as a first collective that is still connecting: the work is then discarded when
-    /// that call returns.
+    /// communicators that had work there are poisoned. A first call that is still connecting on this
+    /// stream returns an error. The device discards the work only when HCCL has given up too.
     #[doc(alias = "aclrtStreamAbort")]
     pub fn abort(&self) -> Result<()> {
         self.abort_with(&Error::intended("the stream was aborted"))
@@ -114,6 +115,7 @@ impl Stream {
         if mem::replace(&mut self.is_closed, true) {
             return Ok(());
         }
+        self.leave_to_abandoned_call()?;
         let drained = self.drain();
         if let Err(cause) = &drained {
             self.core.fail(cause);

@@ -13,16 +13,20 @@ use cann_sys::aclrtStreamStatus;
 use parking_lot::{Mutex, ReentrantMutex};
 
 use super::{
-    Waitable, failure::Recorded, in_flight::InFlight, progress::Progress, release::Releases,
-    wait::Stall,
+    Waitable, abandoned_call::AbandonedCall, failure::Recorded, in_flight::InFlight,
+    progress::Progress, release::Releases, wait::Stall,
 };
 use crate::{
     Device, DeviceBuffer, Error, Result,
     context::Context,
+    default_timeout::to_nanos,
+    error::GIVEN_TIMEOUT,
     hccl_threads::held_too_long,
     internal::{RawHandle, ThreadState, prelude::*},
     unseen::FailureLog,
 };
+
+const UNSET: u64 = u64::MAX;
 
 /// Who made a stream, and what for.
 pub(super) enum Origin {
@@ -49,6 +53,8 @@ pub(crate) struct Core {
     pub(super) aborted: Mutex<Option<Instant>>,
     /// That of the rank that made it.
     pub(super) failure_log: Option<FailureLog>,
+    pub(super) abandoned_call: AbandonedCall,
+    /// [`UNSET`] stands for the default.
     timeout_nanos: AtomicU64,
 }
 
@@ -67,9 +73,9 @@ impl Core {
             stall: Mutex::new(None),
             aborted: Mutex::new(None),
             failure_log: ThreadState::failure_log(),
-            timeout_nanos: AtomicU64::new(0),
+            abandoned_call: AbandonedCall::default(),
+            timeout_nanos: AtomicU64::new(UNSET),
         });
-        core.set_timeout(device.default_timeout());
         device.0.streams.add(&core);
         core
     }
@@ -80,12 +86,29 @@ impl Core {
 
     #[inline]
     pub(crate) fn timeout(&self) -> Duration {
-        Duration::from_nanos(self.timeout_nanos.load(Ordering::Relaxed))
+        self.own_timeout()
+            .unwrap_or_else(|| self.device.default_timeout())
+    }
+
+    /// That from `Stream::set_timeout`.
+    #[inline]
+    pub(crate) fn own_timeout(&self) -> Option<Duration> {
+        let nanos = self.timeout_nanos.load(Ordering::Relaxed);
+        (nanos != UNSET).then(|| Duration::from_nanos(nanos))
     }
 
     pub(super) fn set_timeout(&self, timeout: Duration) {
-        let nanos = timeout.as_nanos().try_into().unwrap_or(u64::MAX);
-        self.timeout_nanos.store(nanos, Ordering::Relaxed);
+        self.timeout_nanos
+            .store(to_nanos(timeout), Ordering::Relaxed);
+    }
+
+    /// The setting from which a wait for this stream has `timeout`. `None` is the default.
+    pub(crate) fn timeout_setting(&self, timeout: Duration) -> Option<&'static str> {
+        if to_nanos(timeout) == to_nanos(self.timeout()) {
+            self.own_timeout().map(|_| "`Stream::set_timeout`")
+        } else {
+            Some(GIVEN_TIMEOUT)
+        }
     }
 
     /// Fails if any of its work has, after which it takes no more.
@@ -116,7 +139,8 @@ impl Core {
         f: impl FnOnce(&mut Option<InFlight>) -> Result<R>,
     ) -> Result<R> {
         let Some(guard) = self.queue.try_lock_for(timeout) else {
-            return Err(held_too_long("this stream", timeout));
+            let error = held_too_long("this stream", timeout);
+            return Err(error.with_timeout_setting(self.timeout_setting(timeout)));
         };
         match guard.try_borrow_mut() {
             Ok(mut in_flight) => f(&mut in_flight),

@@ -1,5 +1,6 @@
 //! Streams: queues of work that a device runs in order.
 
+mod abandoned_call;
 mod close;
 mod core;
 mod failure;
@@ -206,7 +207,9 @@ impl Stream {
             let epoch = self.close_epoch("wait for", timeout)?;
             // SAFETY: the stream is open while `self` lives.
             let stream = unsafe { core.as_waitable() };
-            if let Some(deadline) = core.wait_by_blocking(epoch, &stream, timeout)? {
+            if let Some(deadline) =
+                core.wait_by_blocking(epoch, &stream, timeout, Duration::ZERO)?
+            {
                 // The stream itself might never be found idle, if another thread goes on using it.
                 self.record()?.wait_by_polling(deadline)?;
             }

@@ -133,6 +133,14 @@ impl LockedQueue<'_> {
         }
     }
 
+    /// Has the stream itself keep `operands` and `comm`, even during a capture.
+    pub(crate) fn keep_in_stream(&mut self, operands: &[Operand<'_>], comm: &impl AsKeepAlive) {
+        let capture = self.capture.take();
+        operands.iter().for_each(|operand| operand.keep_in(self));
+        self.keep(comm);
+        self.capture = capture;
+    }
+
     /// Notes that a failure of the work queued here poisons `user`.
     #[inline]
     pub(crate) fn add_user(&mut self, user: &Arc<CommHealth>) -> Result<()> {

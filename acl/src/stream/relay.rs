@@ -9,7 +9,9 @@ use std::sync::Arc;
 use cann_sys::{ACL_STREAM_WAIT_VALUE_GEQ, aclrtMemcpyKind};
 
 use super::{LockedQueue, Stream, core::Origin};
-use crate::{DeviceBuffer, Event, Result, context::Context, internal::prelude::*, memory::Sealed};
+use crate::{
+    Device, DeviceBuffer, Event, Result, context::Context, internal::prelude::*, memory::Sealed,
+};
 
 /// The last epoch that a relay has passed.
 pub(super) fn read(word: &DeviceBuffer<u64>) -> Result<u64> {
@@ -24,8 +26,8 @@ pub(super) fn read(word: &DeviceBuffer<u64>) -> Result<u64> {
     Ok(epoch)
 }
 
-fn new_relay(context: &Arc<Context>) -> Result<Arc<Stream>> {
-    let device = context.device();
+/// A word of device memory that holds 0.
+pub(super) fn new_word(device: Device) -> Result<DeviceBuffer<u64>> {
     let word = device.alloc::<u64>(1)?;
     let direction = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE;
     let zero = 0u64;
@@ -38,6 +40,11 @@ fn new_relay(context: &Arc<Context>) -> Result<Arc<Stream>> {
             direction,
         )
     }?;
+    Ok(word)
+}
+
+fn new_relay(context: &Arc<Context>) -> Result<Arc<Stream>> {
+    let word = new_word(context.device())?;
     Stream::create(context.clone(), Origin::Relay(word)).map(Arc::new)
 }
 

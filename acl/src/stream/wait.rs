@@ -68,7 +68,7 @@ fn is_sync_timeout(error: &Error) -> bool {
 
 impl Core {
     /// The fast path of a wait: it blocks in the vendor's call until `target`, which follows
-    /// `epoch`, is complete. Gives the deadline if [`wait_by_polling`] must take over.
+    /// `epoch`, is complete. Gives the deadline if [`wait_by_polling`] must take over. `elapsed` of the `timeout` has passed already.
     ///
     /// [`wait_by_polling`]: Self::wait_by_polling
     #[inline]
@@ -77,19 +77,21 @@ impl Core {
         epoch: u64,
         target: &S,
         timeout: Duration,
+        elapsed: Duration,
     ) -> Result<Option<Deadline>> {
-        let Some(slice) = self.blocking_time(epoch, timeout) else {
+        let left = timeout.saturating_sub(elapsed);
+        let Some(slice) = self.blocking_time(epoch, left) else {
             let is_complete = self.poll(epoch, target, Release::Now)?;
-            return Ok((!is_complete).then(|| Deadline::after(timeout)));
+            return Ok((!is_complete).then(|| Deadline::resumed(timeout, elapsed)));
         };
         // A 310P that has had a fault may end any wait early, with success.
         let is_final = S::CHECKS_AFTER_WAITING && self.device.chip() != Some(Chip::Ascend310P);
         let answer = target.synchronize(milliseconds(slice));
         match answer.and_then(|()| Ok(is_final || target.query()?)) {
             Ok(true) => self.confirm(epoch, Release::Now).map(|()| None),
-            Ok(false) => Ok(Some(Deadline::after(timeout))),
-            Err(error) if is_sync_timeout(&error) && slice < timeout => {
-                Ok(Some(Deadline::resumed(timeout, slice)))
+            Ok(false) => Ok(Some(Deadline::resumed(timeout, elapsed))),
+            Err(error) if is_sync_timeout(&error) && slice < left => {
+                Ok(Some(Deadline::resumed(timeout, elapsed + slice)))
             }
             Err(error) => self.end_wait(epoch, error, timeout).map(|()| None),
         }
@@ -206,7 +208,9 @@ impl Core {
         self.check_epoch(epoch)?;
         let error = self.locate(
             epoch,
-            error.with_hint(format!("the deadline was {timeout:?}")),
+            error
+                .with_hint(format!("the deadline was {timeout:?}"))
+                .with_timeout_setting(self.timeout_setting(timeout)),
         );
         for user in self.users(epoch) {
             user.poison(&error);

@@ -34,6 +34,13 @@ aclError hcclMockDescribeFailure(const char *text);
 /* Injects faults, in HCCL_MOCK_FAULT's syntax, for the calling thread only. NULL clears them. */
 aclError hcclMockSetFaults(const char *spec);
 
+/* For a library that makes a call on another thread than its user's. The user's thread gets its
+ * number, and the other thread passes that to hcclMockActFor, and 0 when it is done. Meanwhile its
+ * calls count as the user's thread's: in traces, for injected faults, and in the order of first
+ * calls. */
+aclError hcclMockGetCaller(uint64_t *caller);
+aclError hcclMockActFor(uint64_t caller);
+
 /* Declare to the trace a synchronisation that the mock cannot see, such as a socket's. */
 void hcclMockTraceSignal(const char *token);
 void hcclMockTraceAwait(const char *token);

@@ -41,7 +41,7 @@ impl Comm {
         let operands = [Operand::input(send), Operand::output(recv)];
         self.state.method("send_recv", rounds.len(), || {
             // SAFETY: each item was made of a part of one of the operands.
-            self.issue(stream, &operands, |to| unsafe { rounds.enqueue(to) })
+            unsafe { self.issue_batch(stream, &operands, rounds, |_| Ok(())) }
         })
     }
 }

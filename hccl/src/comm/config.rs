@@ -53,7 +53,7 @@ pub struct Config {
     expansion: Option<Expansion>,
     traffic_class: Option<u8>,
     service_level: Option<u8>,
-    timeout: Option<Duration>,
+    pub(super) timeout: Option<Duration>,
     execution_timeout: Option<Duration>,
 }
 
@@ -63,7 +63,7 @@ impl Config {
         Self::default()
     }
 
-    /// A name of 1 to 127 bytes, which no other communicator on the device has.
+    /// A name of 1 to 127 bytes, which no other communicator on the device has. All ranks must give the same.
     ///
     /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group
     /// uses it. Groups on other devices may have the same name.
@@ -73,14 +73,14 @@ impl Config {
         self
     }
 
-    /// HCCL's staging buffer in MB, in place of `HCCL_BUFFSIZE` (200). It takes twice this.
+    /// HCCL's staging buffer in MB, in place of `HCCL_BUFFSIZE` (200). All ranks must have the same. The communicator's first call allocates twice this.
     #[must_use]
     pub fn with_buffer_mb(mut self, megabytes: u32) -> Self {
         self.buffer_mb = Some(megabytes);
         self
     }
 
-    /// In place of `HCCL_DETERMINISTIC`.
+    /// In place of `HCCL_DETERMINISTIC`. All ranks must have the same.
     #[must_use]
     pub fn with_determinism(mut self, determinism: Determinism) -> Self {
         self.determinism = Some(determinism);
@@ -108,7 +108,8 @@ impl Config {
         self
     }
 
-    /// The deadline of each step of set-up and teardown, in place of [`Runtime::timeout`].
+    /// The deadline of each step of set-up and teardown, and of a call that connects, in place of
+    /// [`Runtime::timeout`].
     ///
     /// HCCL also gives up by itself, after `HCCL_CONNECT_TIMEOUT` (120 s).
     #[must_use]
@@ -119,6 +120,8 @@ impl Config {
 
     /// How long the device waits for a peer within an operation, rounded up to seconds, in place of
     /// `HCCL_EXEC_TIMEOUT` (1836 s). It needs CANN 8.5 or later.
+    ///
+    /// [`Runtime::timeout`] follows it, unless you have set that.
     #[must_use]
     pub fn with_execution_timeout(mut self, timeout: Duration) -> Self {
         self.execution_timeout = Some(timeout);
@@ -127,6 +130,15 @@ impl Config {
 
     pub(crate) fn timeout(&self) -> Result<Duration> {
         Ok(self.timeout.unwrap_or(Runtime::get()?.timeout()))
+    }
+
+    /// If `error` is a timeout of set-up, names the setting that has ended it.
+    pub(crate) fn name_timeout(&self, error: Error) -> Error {
+        let setting = match error.code() {
+            Some(_) => Some("HCCL_CONNECT_TIMEOUT"),
+            None => self.timeout.map(|_| "`Config::with_timeout`"),
+        };
+        error.with_timeout_setting(setting)
     }
 
     /// A fresh copy for one call, since some calls write to it.
@@ -201,6 +213,7 @@ impl Config {
             // To HCCL, 0 means never.
             require(!timeout.is_zero(), "execution timeout", timeout, "above 0")?;
             let seconds = timeout.as_nanos().div_ceil(1_000_000_000);
+            runtime.follow_timeout(timeout, "`Config::with_execution_timeout`");
             c.hcclExecTimeOut = seconds.try_into().unwrap_or(i32::MAX);
         }
         Ok(c)

@@ -12,7 +12,7 @@ use acl::{
 };
 use cann_sys::{COMM_NAME_MAX_LENGTH, HcclResult};
 
-use super::{Comm, Rules, SubGroups, names::Name};
+use super::{Comm, Connections, Rules, SubGroups, names::Name};
 use crate::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer, internal::RankInfo};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
@@ -89,6 +89,8 @@ impl Comm {
             raw,
             size: info.size,
             rules: Rules::of(Runtime::get()?),
+            connections: Arc::new(Connections::new()),
+            own_timeout: None,
             scratch,
             sub_groups,
             _alive: alive,

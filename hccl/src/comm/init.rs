@@ -67,7 +67,7 @@ impl Comm {
                 .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
             meeting.conclude(joined, timeout)
         };
-        join().map_err(|error| error.on_rank(rank))
+        join().map_err(|error| config.name_timeout(error).on_rank(rank))
     }
 
     /// Joins the group of `size` ranks that have `root`. It blocks until all have come.
@@ -111,6 +111,8 @@ impl Comm {
         let root = root.clone();
         let rank = info.rank as u32;
         let size = info.size as u32;
+        root.require_unspent()
+            .map_err(|error| info.tag_error(error))?;
         let digest = digest(root.as_bytes());
         // HCCL takes its own name from the root info.
         let name = config
@@ -120,7 +122,7 @@ impl Comm {
         let request = Request::new(name, Source::RootInfo { digest });
         let what = "HcclCommInitRootInfoConfig";
         // SAFETY: the root info and the config are whole, and `comm` is valid for a write.
-        Comm::init(
+        let comm = Comm::init(
             info,
             what,
             config,
@@ -133,7 +135,9 @@ impl Comm {
                     HcclCommInitRootInfoConfig(size, root.as_c(), rank, c, comm)
                 )
             },
-        )
+        )?;
+        RootInfo::mark_spent(digest);
+        Ok(comm)
     }
 
     /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks
@@ -288,7 +292,9 @@ impl Comm {
             });
             made.map_err(with_remedy)
         };
-        init().map_err(|error| info.tag_error(error))
+        let mut comm = init().map_err(|error| info.tag_error(config.name_timeout(error)))?;
+        comm.own_timeout = config.timeout;
+        Ok(comm)
     }
 }
 

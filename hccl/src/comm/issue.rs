@@ -2,10 +2,10 @@
 
 use std::{ffi::c_void, fmt, ops::Deref};
 
-use acl::internal::{Span, prelude::*};
+use acl::internal::{RawHandle, Span, prelude::*};
 use cann_sys::{Api, HcclDataType};
 
-use super::{Comm, rules::Kind};
+use super::{Comm, connections::Signature, rules::Kind};
 use crate::{
     Error, Operand, Result, Stream,
     internal::arguments::{even_share, require_member, require_same_type, span_of},
@@ -51,6 +51,12 @@ impl<'a> Buffer<'a> {
     #[inline]
     pub(super) fn ptr(&self) -> *mut c_void {
         self.span.as_ptr()
+    }
+
+    /// The address of element `index`, which the caller has checked, for a call on any thread.
+    #[inline]
+    pub(super) fn address(&self, index: usize) -> RawHandle {
+        RawHandle::new(self.span.ptr_at(index))
     }
 
     /// Requires `needed` elements in the argument `name`, for the reason `why`.
@@ -184,29 +190,54 @@ impl Comm {
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
+        signature: Signature,
         count: usize,
-        call: impl FnOnce(Target, u64) -> Result<()> + Send,
+        call: impl FnOnce(Target, u64) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let count = checked_count(count)?;
-        self.issue(stream, operands, move |to| match count {
-            0 => Ok(()),
-            _ => call(to, count),
-        })
+        match checked_count(count)? {
+            0 => self.issue_nothing(stream, operands),
+            count => self.issue(stream, operands, signature, move |to| call(to, count)),
+        }
+    }
+
+    /// Makes the checks that any call makes.
+    #[cold]
+    pub(super) fn issue_nothing(&self, stream: &Stream, operands: &[Operand<'_>]) -> Result<()> {
+        self.state.enqueue(stream, operands, |_| Ok(()))
     }
 
     /// Queues a call. The stream keeps `operands` and the communicator until it has run.
+    ///
+    /// `call` owns its arguments, since it may outlast this function: see `first_call.rs`.
     #[inline]
     pub(super) fn issue(
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
-        call: impl FnOnce(Target) -> Result<()> + Send,
+        signature: Signature,
+        call: impl FnOnce(Target) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        self.state.enqueue(stream, operands, move |stream| {
-            let api = self.device().api();
-            let comm = self.raw.raw();
-            call(Target { api, comm, stream })
+        let target = self.target();
+        self.state.enqueue_with(stream, operands, move |launcher| {
+            let call = move |stream| call(target(stream));
+            if self.may_connect(&launcher, [signature]) {
+                self.make_first_call(launcher, &[signature], call)
+            } else {
+                launcher.call(call)
+            }
         })
+    }
+
+    /// What makes the [`Target`] for a stream.
+    #[inline]
+    pub(super) fn target(&self) -> impl Fn(*mut c_void) -> Target + Copy + Send + use<> {
+        let api = self.device().api();
+        let comm = self.raw;
+        move |stream| Target {
+            api,
+            comm: comm.raw(),
+            stream,
+        }
     }
 }
 

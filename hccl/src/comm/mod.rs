@@ -3,6 +3,8 @@
 mod batch;
 mod collectives;
 mod config;
+mod connections;
+mod first_call;
 mod handle;
 mod init;
 mod issue;
@@ -25,6 +27,7 @@ use acl::{
     call,
     internal::{CommState, RawHandle, prelude::*},
 };
+use connections::Connections;
 
 use crate::{Device, Error, Result, SharedBuffer, internal::RankInfo};
 pub(crate) use batch::Batch;
@@ -44,7 +47,11 @@ pub use words::CommExt;
 ///
 /// Every operation queues work on a [`Stream`](crate::Stream) of the communicator's device and
 /// returns. All ranks must make the same collective calls in the same order, with the same type,
-/// count, op and root. On hardware, the first call of a kind may block until the peers make it too.
+/// count, op and root.
+///
+/// The first call of each kind and size, and every captured call, connects to the peers. It blocks
+/// until they make it too, up to the stream's or the config's timeout. So give each rank its own
+/// thread, and make these calls in the same order on all ranks.
 ///
 /// An operation checks its arguments first, and a refusal leaves the communicator usable. A timeout
 /// or a failure of queued work poisons it: later calls fail at once, and the survivors drop it and
@@ -57,6 +64,9 @@ pub struct Comm {
     raw: RawHandle,
     size: usize,
     rules: Rules,
+    connections: Arc<Connections>,
+    /// That of its config, if that has one.
+    own_timeout: Option<Duration>,
     /// Device addresses that stand in for an empty send and receive buffer.
     placeholders: [RawHandle; 2],
     scratch: SharedBuffer<u8>,
@@ -151,8 +161,7 @@ impl Comm {
     /// Poisons the communicator from any thread, and [aborts](crate::Stream::abort) the stream of
     /// its unfinished work unless that is foreign.
     ///
-    /// HCCL has no abort of its own: a call that is blocked on the host stays so until HCCL's
-    /// connect timeout, and the peers are not told.
+    /// A first call that is still connecting returns an error. The peers are not told.
     pub fn abort(&self) -> Result<()> {
         self.state.abort(&Error::intended("it was aborted"))
     }
@@ -173,6 +182,7 @@ impl Comm {
     pub(crate) fn alias(&self) -> Self {
         Self {
             state: self.state.clone(),
+            connections: self.connections.clone(),
             scratch: self.scratch.clone(),
             sub_groups: SubGroups::new(true, None),
             _alive: Arc::default(),

@@ -1,11 +1,13 @@
 //! The collectives that move equal parts between ranks.
 
-use acl::call;
+use acl::{call, internal::RawHandle};
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType, aclrtMemcpyKind};
+use std::ptr;
 
 use super::{
     Comm,
-    issue::{Buffer, Operands},
+    connections::{Operation, Signature},
+    issue::{Buffer, Operands, Target, checked_count},
     rounds::Rounds,
     rules::Kind,
 };
@@ -28,18 +30,17 @@ impl Comm {
         self.state.method("broadcast", buffer.len(), || {
             let t = self.check_buffer(Kind::Directed, "the buffer", &buffer)?;
             let root = self.peer("the root", root)?;
+            let address = buffer.address(0);
+            let count = buffer.len();
+            let signature = Signature::new(Operation::Broadcast, t, count).with_rank(root);
             // SAFETY: the buffer holds `count` elements of type `t`.
-            self.issue_counted(
-                stream,
-                &[buffer.operand],
-                buffer.len(),
-                |to, count| unsafe {
-                    call!(
-                        to.api,
-                        HcclBroadcast(buffer.ptr(), count, t, root, to.comm, to.stream)
-                    )
-                },
-            )
+            let call = move |to: Target, count| unsafe {
+                call!(
+                    to.api,
+                    HcclBroadcast(address.raw(), count, t, root, to.comm, to.stream)
+                )
+            };
+            self.issue_counted(stream, &[buffer.operand], signature, count, call)
         })
     }
 
@@ -72,20 +73,19 @@ impl Comm {
             if let Some(send) = &send {
                 self.require_len_for_all("send", send, recv.len())?;
             }
+            let from = send.map_or(RawHandle::new(ptr::null_mut()), |send| send.address(0));
+            let into = recv.address(0);
+            let count = recv.len();
+            let signature = Signature::new(Operation::Scatter, t, count).with_rank(root);
             // SAFETY: `recv` holds `count` of type `t`, and the root's `send` as many for each
             // rank. Off the root, HCCL takes null.
-            self.issue_counted(
-                stream,
-                &Operands::new(send, recv),
-                recv.len(),
-                |to, count| unsafe {
-                    let send = send.map_or(std::ptr::null_mut(), |send| send.ptr());
-                    call!(
-                        to.api,
-                        HcclScatter(send, recv.ptr(), count, t, root, to.comm, to.stream)
-                    )
-                },
-            )
+            let call = move |to: Target, count| unsafe {
+                call!(
+                    to.api,
+                    HcclScatter(from.raw(), into.raw(), count, t, root, to.comm, to.stream)
+                )
+            };
+            self.issue_counted(stream, &Operands::new(send, recv), signature, count, call)
         })
     }
 
@@ -119,41 +119,42 @@ impl Comm {
             if let Some(recv) = &recv {
                 self.require_len_for_all("recv", recv, send.len())?;
             }
-            self.issue_counted(
-                stream,
-                &Operands::new(recv, send),
-                send.len(),
-                |to, count| {
-                    let item = |kind, buf, peer: usize| HcclSendRecvItem {
-                        sendRecvType: kind,
-                        buf,
-                        count,
-                        dataType: t,
-                        remoteRank: peer as u32,
-                    };
-                    let Some(recv) = recv else {
-                        let own = item(HcclSendRecvType::HCCL_SEND, send.ptr(), root);
-                        // SAFETY: `send` holds `count` elements of type `t`.
-                        return unsafe { Rounds::from_iter([own]).enqueue(to) };
-                    };
-                    let part = |rank| recv.span.ptr_at(rank * send.len());
-                    let mut items: Rounds = (0..self.size)
-                        .filter(|&rank| rank != root)
-                        .map(|rank| item(HcclSendRecvType::HCCL_RECV, part(rank), rank))
-                        .collect();
-                    let own = part(root);
-                    let bytes = send.span.byte_len();
-                    let direction = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
-                    // SAFETY: `recv` holds a part as long as `send` for each rank.
-                    unsafe {
-                        items.enqueue(to)?;
-                        call!(
-                            to.api,
-                            aclrtMemcpyAsync(own, bytes, send.ptr(), bytes, direction, to.stream)
-                        )
-                    }
-                },
-            )
+            let operands = Operands::new(recv, send);
+            let count = checked_count(send.len())?;
+            if count == 0 {
+                return self.issue_nothing(stream, &operands);
+            }
+            let item = |kind, buf, peer: usize| HcclSendRecvItem {
+                sendRecvType: kind,
+                buf,
+                count,
+                dataType: t,
+                remoteRank: peer as u32,
+            };
+            let Some(recv) = recv else {
+                let own = item(HcclSendRecvType::HCCL_SEND, send.ptr(), root);
+                let mut rounds = Rounds::from_iter([own]);
+                // SAFETY: `send` holds `count` elements of type `t`.
+                return unsafe { self.issue_batch(stream, &operands, &mut rounds, |_| Ok(())) };
+            };
+            let part = |rank| recv.address(rank * send.len());
+            let mut rounds: Rounds = (0..self.size)
+                .filter(|&rank| rank != root)
+                .map(|rank| item(HcclSendRecvType::HCCL_RECV, part(rank).raw(), rank))
+                .collect();
+            let from = send.address(0);
+            let into = part(root);
+            let bytes = send.span.byte_len();
+            let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+            // SAFETY: the root's part of `recv` is as long as `send`.
+            let copy_own = move |to: Target| unsafe {
+                call!(
+                    to.api,
+                    aclrtMemcpyAsync(into.raw(), bytes, from.raw(), bytes, kind, to.stream)
+                )
+            };
+            // SAFETY: `recv` holds a part as long as `send` for each rank.
+            unsafe { self.issue_batch(stream, &operands, &mut rounds, copy_own) }
         })
     }
 
@@ -191,15 +192,18 @@ impl Comm {
         self.state.method("all_gather", recv.len(), || {
             let (send, start, count) = self.own_part("recv", &recv, &send)?;
             let t = self.check_buffers(Kind::Exchange, send, &recv)?;
+            let from = send.address(start);
+            let into = recv.address(0);
+            let signature = Signature::new(Operation::AllGather, t, count);
             // SAFETY: `recv` holds `count` of type `t` for each rank, and `send` `count` from
             // `start`.
-            self.issue_counted(stream, &operands, count, |to, count| unsafe {
-                let send = send.span.ptr_at(start);
+            let call = move |to: Target, count| unsafe {
                 call!(
                     to.api,
-                    HcclAllGather(send, recv.ptr(), count, t, to.comm, to.stream)
+                    HcclAllGather(from.raw(), into.raw(), count, t, to.comm, to.stream)
                 )
-            })
+            };
+            self.issue_counted(stream, &operands, signature, count, call)
         })
     }
 
@@ -226,20 +230,27 @@ impl Comm {
             let t = self.check_buffers(Kind::Exchange, &send, &recv)?;
             let count = self.part("send", &send)?;
             recv.require_len("recv", send.len(), format_args!("as many as send"))?;
+            let from = send.address(0);
+            let into = recv.address(0);
+            let signature = Signature::new(Operation::AllToAll, t, count);
             // SAFETY: both buffers hold `count` elements of type `t` for each rank.
-            self.issue_counted(
-                stream,
-                &[send.operand, recv.operand],
-                count,
-                |to, count| unsafe {
-                    let send = send.ptr();
-                    let recv = recv.ptr();
-                    call!(
-                        to.api,
-                        HcclAlltoAll(send, count, t, recv, count, t, to.comm, to.stream)
+            let call = move |to: Target, count| unsafe {
+                call!(
+                    to.api,
+                    HcclAlltoAll(
+                        from.raw(),
+                        count,
+                        t,
+                        into.raw(),
+                        count,
+                        t,
+                        to.comm,
+                        to.stream
                     )
-                },
-            )
+                )
+            };
+            let operands = [send.operand, recv.operand];
+            self.issue_counted(stream, &operands, signature, count, call)
         })
     }
 
@@ -249,9 +260,12 @@ impl Comm {
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.state.method("barrier", 0, || {
             // SAFETY: the call takes only the two handles.
-            self.issue(stream, &[], |to| unsafe {
-                call!(to.api, HcclBarrier(to.comm, to.stream))
-            })
+            self.issue(
+                stream,
+                &[],
+                Signature::of(Operation::Barrier),
+                |to| unsafe { call!(to.api, HcclBarrier(to.comm, to.stream)) },
+            )
         })
     }
 }

@@ -156,7 +156,9 @@ impl Record {
         if self.is_held() {
             let message = format!(
                 "{it} was dropped, but a live graph, queued work or a sub-group still holds that \
-                 name; drop its graphs, streams and sub-groups first"
+                 name; drop its graphs, streams and sub-groups first. A first call that timed out \
+                 holds it until HCCL_CONNECT_TIMEOUT has passed; a group with another name, made \
+                 from root info, need not wait for that"
             );
             let error = Error::new(ErrorKind::Unavailable, message);
             return match CancelToken::current() {

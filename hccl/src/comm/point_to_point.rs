@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 
 use super::{
     Comm,
-    issue::{Buffer, checked_count},
+    connections::{Operation, Signature},
+    issue::{Buffer, Target, checked_count},
     rounds::{INLINE, Rounds},
     rules::Kind,
 };
@@ -103,31 +104,30 @@ impl Comm {
                     "the peer is this rank itself; use `Stream::copy`, or `send_recv`",
                 ));
             }
+            let address = buffer.address(0);
+            let sends = transfer.sends;
+            let operation = if sends {
+                Operation::Send
+            } else {
+                Operation::Recv
+            };
+            let signature = Signature::of(operation).with_rank(peer);
             // SAFETY: the buffer holds `count` elements of type `t`.
-            self.issue_counted(
-                stream,
-                &[buffer.operand],
-                buffer.len(),
-                |to, count| unsafe {
-                    if transfer.sends {
-                        call!(
-                            to.api,
-                            HcclSend(buffer.ptr(), count, t, peer, to.comm, to.stream)
-                        )
-                    } else {
-                        call!(
-                            to.api,
-                            HcclRecv(buffer.ptr(), count, t, peer, to.comm, to.stream)
-                        )
-                    }
-                },
-            )
+            let call = move |to: Target, count| unsafe {
+                let buffer = address.raw();
+                if sends {
+                    call!(to.api, HcclSend(buffer, count, t, peer, to.comm, to.stream))
+                } else {
+                    call!(to.api, HcclRecv(buffer, count, t, peer, to.comm, to.stream))
+                }
+            };
+            self.issue_counted(stream, &[buffer.operand], signature, buffer.len(), call)
         })
     }
 
     /// Sends and receives at once: the sends do not wait for the receives.
     ///
-    /// Each peer must have all the counterparts in one `send_recv` of its own. Transfers with one
+    /// Each peer must have all the counterparts in one `send_recv` of its own: HCCL never pairs this call with a plain [`send`](Self::send) or [`recv`](Self::recv). Transfers with one
     /// peer pair up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
     /// ```
@@ -163,10 +163,9 @@ impl Comm {
                 ));
             }
             let operands: SmallVec<[_; INLINE]> = moving().map(|t| t.buffer.operand).collect();
+            let mut rounds = Rounds::from_iter(moving().map(SendRecv::to_c));
             // SAFETY: each item describes all of a buffer, and names a rank of the group.
-            self.issue(stream, &operands, |to| unsafe {
-                Rounds::from_iter(moving().map(SendRecv::to_c)).enqueue(to)
-            })
+            unsafe { self.issue_batch(stream, &operands, &mut rounds, |_| Ok(())) }
         })
     }
 }

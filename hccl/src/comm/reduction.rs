@@ -4,6 +4,7 @@ use acl::call;
 
 use super::{
     Comm, ReduceOp,
+    connections::{Operation, Signature},
     issue::{Buffer, Operands},
     rules::Kind,
 };
@@ -49,16 +50,23 @@ impl Comm {
         self.state.method("all_reduce", recv.len(), || {
             let t = self.check_buffers(Kind::AllReduce(op), &send, &recv)?;
             recv.require_len("recv", send.len(), format_args!("as many as send"))?;
+            let from = send.address(0);
+            let into = recv.address(0);
+            let signature = Signature::new(Operation::AllReduce, t, recv.len()).with_op(op);
+            let op = op.to_c();
             // SAFETY: both buffers hold `count` elements of type `t`.
-            self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
-                let send = send.ptr();
-                let recv = recv.ptr();
-                let op = op.to_c();
-                call!(
-                    to.api,
-                    HcclAllReduce(send, recv, count, t, op, to.comm, to.stream)
-                )
-            })
+            self.issue_counted(
+                stream,
+                &operands,
+                signature,
+                recv.len(),
+                move |to, count| unsafe {
+                    call!(
+                        to.api,
+                        HcclAllReduce(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
+                    )
+                },
+            )
         })
     }
 
@@ -113,16 +121,34 @@ impl Comm {
             let root = self.peer("the root", root)?;
             let why = format_args!("as many as send, on every rank");
             recv.require_len("recv", send.len(), why)?;
+            let from = send.address(0);
+            let into = recv.address(0);
+            let signature = Signature::new(Operation::Reduce, t, recv.len())
+                .with_op(op)
+                .with_rank(root);
+            let op = op.to_c();
             // SAFETY: both buffers hold `count` elements of type `t`.
-            self.issue_counted(stream, &operands, recv.len(), |to, count| unsafe {
-                let send = send.ptr();
-                let recv = recv.ptr();
-                let op = op.to_c();
-                call!(
-                    to.api,
-                    HcclReduce(send, recv, count, t, op, root, to.comm, to.stream)
-                )
-            })
+            self.issue_counted(
+                stream,
+                &operands,
+                signature,
+                recv.len(),
+                move |to, count| unsafe {
+                    call!(
+                        to.api,
+                        HcclReduce(
+                            from.raw(),
+                            into.raw(),
+                            count,
+                            t,
+                            op,
+                            root,
+                            to.comm,
+                            to.stream
+                        )
+                    )
+                },
+            )
         })
     }
 
@@ -164,17 +190,24 @@ impl Comm {
         self.state.method("reduce_scatter", send.len(), || {
             let (recv, start, count) = self.own_part("send", &send, &recv)?;
             let t = self.check_buffers(Kind::AllReduce(op), &send, recv)?;
+            let from = send.address(0);
+            let into = recv.address(start);
+            let signature = Signature::new(Operation::ReduceScatter, t, count).with_op(op);
+            let op = op.to_c();
             // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from
             // `start`.
-            self.issue_counted(stream, &operands, count, |to, count| unsafe {
-                let send = send.ptr();
-                let recv = recv.span.ptr_at(start);
-                let op = op.to_c();
-                call!(
-                    to.api,
-                    HcclReduceScatter(send, recv, count, t, op, to.comm, to.stream)
-                )
-            })
+            self.issue_counted(
+                stream,
+                &operands,
+                signature,
+                count,
+                move |to, count| unsafe {
+                    call!(
+                        to.api,
+                        HcclReduceScatter(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
+                    )
+                },
+            )
         })
     }
 }

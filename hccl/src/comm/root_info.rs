@@ -1,12 +1,16 @@
 //! The bytes by which ranks find each other.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeSet, fmt, time::Duration};
 
 use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
+use parking_lot::Mutex;
 
 use super::init::with_remedy;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, internal::digest};
+
+/// The digests of those with which a rank of this process has joined a group.
+static SPENT: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// What the ranks of one new group need to find each other.
 ///
@@ -20,7 +24,11 @@ impl RootInfo {
     /// The number of its bytes.
     pub const LEN: usize = HCCL_ROOT_INFO_BYTES as usize;
 
-    /// Starts HCCL's listener in this process, which must go on to join the group on `device`.
+    /// Starts HCCL's listener in this process, which must live until the group has formed.
+    ///
+    /// The listener waits for `HCCL_CONNECT_TIMEOUT` from now. HCCL's manual expects this process to
+    /// join the group on `device`. One that only starts the ranks works too, unless
+    /// `HCCL_OP_RETRY_ENABLE` is on.
     #[doc(alias = "HcclGetRootInfo")]
     pub fn new(device: Device) -> Result<Self> {
         Self::within(device, device.default_timeout())
@@ -54,6 +62,21 @@ impl RootInfo {
     /// The bytes to send. Whoever has them can join the group.
     pub fn as_bytes(&self) -> &[u8] {
         &*self.0
+    }
+
+    /// Fails if it has formed a group already. Its listener has then ended, and HCCL would hang.
+    pub(super) fn require_unspent(&self) -> Result<()> {
+        if SPENT.lock().contains(&digest(self.as_bytes())) {
+            return Err(Error::invalid(
+                "this root info has already formed a group; make a new one for each group",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Notes that the root info with this digest has formed its group.
+    pub(super) fn mark_spent(digest: u64) {
+        SPENT.lock().insert(digest);
     }
 
     pub(super) fn as_c(&self) -> *const HcclRootInfo {

@@ -7,34 +7,40 @@ use acl::call;
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
 use smallvec::SmallVec;
 
-use super::issue::Target;
-use crate::Result;
+use super::{
+    Comm,
+    connections::{Operation, Signature},
+    issue::Target,
+};
+use crate::{Operand, Result, Stream};
 
 /// Up to this many transfers take no heap allocation.
 pub(super) const INLINE: usize = 32;
 
-/// The items by round, and within one by lane. So a round ends where the lanes stop rising.
+/// The items, sorted by round and then by channel. So a round ends where the channels stop rising.
+#[derive(Clone)]
 pub(super) struct Rounds(SmallVec<[HcclSendRecvItem; INLINE]>);
 
 // SAFETY: the items' pointers are device addresses, which the host never follows.
 unsafe impl Send for Rounds {}
 
-fn lane(item: &HcclSendRecvItem) -> (u32, bool) {
+/// The peer and the direction.
+fn channel(item: &HcclSendRecvItem) -> (u32, bool) {
     let receives = item.sendRecvType == HcclSendRecvType::HCCL_RECV;
     (item.remoteRank, receives)
 }
 
 impl FromIterator<HcclSendRecvItem> for Rounds {
     fn from_iter<I: IntoIterator<Item = HcclSendRecvItem>>(items: I) -> Self {
-        // The number is first an item's place in the list, and then its round.
+        // The number is first an item's index in the list, and then its round.
         let mut numbered: SmallVec<[_; INLINE]> = items.into_iter().enumerate().collect();
-        numbered.sort_unstable_by_key(|(place, item)| (lane(item), *place));
-        for items in numbered.chunk_by_mut(|(_, a), (_, b)| lane(a) == lane(b)) {
+        numbered.sort_unstable_by_key(|(index, item)| (channel(item), *index));
+        for items in numbered.chunk_by_mut(|(_, a), (_, b)| channel(a) == channel(b)) {
             for (round, (number, _)) in items.iter_mut().enumerate() {
                 *number = round;
             }
         }
-        numbered.sort_unstable_by_key(|(round, item)| (*round, lane(item)));
+        numbered.sort_unstable_by_key(|(round, item)| (*round, channel(item)));
         Self(numbered.iter().map(|&(_, item)| item).collect())
     }
 }
@@ -46,13 +52,46 @@ impl Rounds {
 
     /// # Safety
     /// Each item must describe device memory that the stream keeps, and name a rank of the group.
-    pub(super) unsafe fn enqueue(&mut self, to: Target) -> Result<()> {
-        for round in self.0.chunk_by_mut(|a, b| lane(a) < lane(b)) {
+    unsafe fn enqueue(&mut self, to: Target) -> Result<()> {
+        for round in self.0.chunk_by_mut(|a, b| channel(a) < channel(b)) {
             let items = round.as_mut_ptr();
             let count = round.len() as u32;
             // SAFETY: the caller vouches for the items, which HCCL reads before it returns.
             unsafe { call!(to.api, HcclBatchSendRecv(items, count, to.comm, to.stream)) }?;
         }
         Ok(())
+    }
+}
+
+impl Comm {
+    /// Queues `rounds`, and after them whatever `then` queues.
+    ///
+    /// # Safety
+    /// Each item must describe device memory of `operands`, and name a rank of the group.
+    pub(super) unsafe fn issue_batch(
+        &self,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        rounds: &mut Rounds,
+        then: impl FnOnce(Target) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let target = self.target();
+        let call = move |rounds: &mut Rounds, stream| {
+            // SAFETY: the caller vouches for the items, and the stream keeps the operands.
+            unsafe { rounds.enqueue(target(stream)) }?;
+            then(target(stream))
+        };
+        self.state.enqueue_with(stream, operands, |launcher| {
+            let peers = rounds.0.iter().map(|item| item.remoteRank);
+            let signatures = peers
+                .filter(|&peer| peer as usize != self.rank())
+                .map(|peer| Signature::of(Operation::BatchSendRecv).with_rank(peer));
+            if !self.may_connect(&launcher, signatures.clone()) {
+                return launcher.call(|stream| call(rounds, stream));
+            }
+            let mut owned = rounds.clone();
+            let call = move |stream| call(&mut owned, stream);
+            self.make_first_call(launcher, &Vec::from_iter(signatures), call)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! What each chip can do, as HCCL's API reference lists it.
 
+use super::connections::Operation;
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
 
 /// The last release that these rules describe.
@@ -51,6 +52,14 @@ impl Rules {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether HCCL waits for the peers on the host at every such call, and not only at the first.
+    /// Beyond one mesh of 8 cards, Atlas A2 first gathers the counts of an uneven all-to-all.
+    pub(super) fn always_blocks(self, operation: Operation, size: usize) -> bool {
+        operation == Operation::AllToAllV
+            && self.chip == Some(Chip::A2)
+            && (self.several_servers || size > 8)
     }
 
     #[inline]

@@ -94,6 +94,8 @@ impl Splits {
 pub struct CountMatrix {
     size: usize,
     pub(super) counts: Arc<Vec<u64>>,
+    /// The least that any rank sends or receives, by which HCCL chooses its algorithm.
+    pub(super) least_total: usize,
 }
 
 impl CountMatrix {
@@ -110,7 +112,14 @@ impl CountMatrix {
             )));
         }
         let counts = Arc::new(counts);
-        Ok(Self { size, counts })
+        let mut matrix = Self {
+            size,
+            counts,
+            least_total: 0,
+        };
+        let total = |rank| matrix.sent_by(rank).min(matrix.received_by(rank));
+        matrix.least_total = (0..size).map(total).min().unwrap_or(0);
+        Ok(matrix)
     }
 
     /// The number of ranks.

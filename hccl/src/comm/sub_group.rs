@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use acl::{call, internal::prelude::*};
+use cann_sys::COMM_NAME_MAX_LENGTH;
 use parking_lot::Mutex;
 
 use super::{
@@ -78,6 +79,7 @@ impl Comm {
         // All members agree on it without talking, whatever other groups each has made. The high
         // bit keeps it from 0xffffffff, which stands for no group.
         let id = fingerprint.wrapping_add(*count + 1) | 1 << 63;
+        let config = &self.with_short_name(config, id)?;
         let name = match (&config.name, &self.sub_groups.name) {
             (Some(name), _) => name.clone(),
             (None, Some(parent)) => format!("{parent}_sub_{id}"),
@@ -105,6 +107,24 @@ impl Comm {
         })?;
         *count += 1;
         Ok(Some(made))
+    }
+
+    /// HCCL names a sub-group `PARENT_sub_ID`, and fails its first call if that is too long. Such a
+    /// sub-group is given that name with the parent's part shortened.
+    fn with_short_name(&self, config: &Config, id: u64) -> Result<Config> {
+        if config.name.is_some() {
+            return Ok(config.clone());
+        }
+        let parent = self.name()?;
+        let suffix = format!("_sub_{id}");
+        let longest = COMM_NAME_MAX_LENGTH as usize - 1;
+        if parent.len() + suffix.len() <= longest {
+            return Ok(config.clone());
+        }
+        // The digest tells apart parents whose names begin alike.
+        let suffix = format!("_{:016x}{suffix}", digest(&parent));
+        let start = &parent[..parent.floor_char_boundary(longest - suffix.len())];
+        Ok(config.clone().with_name(format!("{start}{suffix}")))
     }
 
     fn members(&self, ranks: &[usize]) -> Result<Vec<u32>> {

@@ -2,12 +2,12 @@
 //!
 //! They are called even with nothing to move, since the peers may have something.
 
-use std::ffi::c_void;
-
-use acl::call;
+use acl::{call, internal::RawHandle};
+use cann_sys::HcclDataType;
 
 use super::{
     Comm, CountMatrix, ReduceOp, Splits,
+    connections::{Operation, Signature},
     issue::{Buffer, wrong_length},
     rules::Kind,
 };
@@ -43,14 +43,23 @@ impl Comm {
             let own = self.divides_output(splits, &recv)?;
             send.require_len("send", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
+            let (from, into) = self.addresses(&send, own, &recv, splits.extent());
+            let (counts, offsets) = arrays(splits);
+            let signature = uneven_signature(Operation::AllGatherV, t, splits);
+            let own = own as u64;
             // SAFETY: `send` holds `own` of type `t`, and `recv` each part of the kept arrays.
-            self.issue(stream, &operands, |to| unsafe {
-                let (send, recv) = self.addresses(&send, own, &recv, splits.extent());
-                let (counts, offsets) = arrays(splits);
+            self.issue(stream, &operands, signature, move |to| unsafe {
                 call!(
                     to.api,
                     HcclAllGatherV(
-                        send, own as u64, recv, counts, offsets, t, to.comm, to.stream
+                        from.raw(),
+                        own,
+                        into.raw(),
+                        counts.raw(),
+                        offsets.raw(),
+                        t,
+                        to.comm,
+                        to.stream
                     )
                 )
             })
@@ -92,15 +101,26 @@ impl Comm {
             let own = self.divides(splits, "send", &send)?;
             recv.require_len("recv", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
+            let (from, into) = self.addresses(&send, splits.extent(), &recv, own);
+            let (counts, offsets) = arrays(splits);
+            let signature = uneven_signature(Operation::ReduceScatterV, t, splits).with_op(op);
+            let own = own as u64;
+            let op = op.to_c();
             // SAFETY: `recv` holds `own` of type `t`, and `send` each part of the kept arrays.
-            self.issue(stream, &operands, |to| unsafe {
-                let (send, recv) = self.addresses(&send, splits.extent(), &recv, own);
-                let (counts, offsets) = arrays(splits);
-                let own = own as u64;
-                let op = op.to_c();
+            self.issue(stream, &operands, signature, move |to| unsafe {
                 call!(
                     to.api,
-                    HcclReduceScatterV(send, counts, offsets, recv, own, t, op, to.comm, to.stream)
+                    HcclReduceScatterV(
+                        from.raw(),
+                        counts.raw(),
+                        offsets.raw(),
+                        into.raw(),
+                        own,
+                        t,
+                        op,
+                        to.comm,
+                        to.stream
+                    )
                 )
             })
         })
@@ -162,21 +182,30 @@ impl Comm {
                 )));
             }
             let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
+            let operands = [send.operand, recv.operand, kept[0], kept[1]];
+            let (from, into) = self.addresses(&send, sent.extent(), &recv, received.extent());
+            let (send_counts, send_offsets) = arrays(sent);
+            let (recv_counts, recv_offsets) = arrays(received);
+            // All ranks must choose the same algorithm, so it cannot depend on one rank's counts.
+            let signature = Signature::new(Operation::AllToAllV, t, 0);
             // SAFETY: each buffer holds the parts of its kept arrays, of type `t`.
-            self.issue(
-                stream,
-                &[send.operand, recv.operand, kept[0], kept[1]],
-                |to| unsafe {
-                    let (send, recv) =
-                        self.addresses(&send, sent.extent(), &recv, received.extent());
-                    let s = arrays(sent);
-                    let r = arrays(received);
-                    call!(
-                        to.api,
-                        HcclAlltoAllV(send, s.0, s.1, t, recv, r.0, r.1, t, to.comm, to.stream)
+            self.issue(stream, &operands, signature, move |to| unsafe {
+                call!(
+                    to.api,
+                    HcclAlltoAllV(
+                        from.raw(),
+                        send_counts.raw(),
+                        send_offsets.raw(),
+                        t,
+                        into.raw(),
+                        recv_counts.raw(),
+                        recv_offsets.raw(),
+                        t,
+                        to.comm,
+                        to.stream
                     )
-                },
-            )
+                )
+            })
         })
     }
 
@@ -209,13 +238,22 @@ impl Comm {
             reaches("send", &send, sent)?;
             reaches("recv", &recv, received)?;
             let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
+            let (from, into) = self.addresses(&send, sent, &recv, received);
+            let counts = RawHandle::new(matrix.counts.as_ptr().cast_mut().cast());
+            let signature = Signature::new(Operation::AllToAllVc, t, matrix.least_total);
             // SAFETY: the buffers hold this rank's row and column of the kept matrix, of type `t`.
-            self.issue(stream, &operands, |to| unsafe {
-                let (send, recv) = self.addresses(&send, sent, &recv, received);
-                let matrix = matrix.counts.as_ptr().cast();
+            self.issue(stream, &operands, signature, move |to| unsafe {
                 call!(
                     to.api,
-                    HcclAlltoAllVC(send, matrix, t, recv, t, to.comm, to.stream)
+                    HcclAlltoAllVC(
+                        from.raw(),
+                        counts.raw(),
+                        t,
+                        into.raw(),
+                        t,
+                        to.comm,
+                        to.stream
+                    )
                 )
             })
         })
@@ -228,10 +266,17 @@ impl Comm {
         sent: usize,
         recv: &Buffer<'_>,
         received: usize,
-    ) -> (*mut c_void, *mut c_void) {
-        let [no_send, no_recv] = self.placeholders.map(|raw| raw.raw());
-        let send = if sent == 0 { no_send } else { send.ptr() };
-        (send, if received == 0 { no_recv } else { recv.ptr() })
+    ) -> (RawHandle, RawHandle) {
+        let [no_send, no_recv] = self.placeholders;
+        let send = if sent == 0 { no_send } else { send.address(0) };
+        (
+            send,
+            if received == 0 {
+                no_recv
+            } else {
+                recv.address(0)
+            },
+        )
     }
 
     /// Requires `splits` to suit the group and the argument `name`, and gives this rank's count.
@@ -274,9 +319,13 @@ fn reaches(name: &str, buffer: &Buffer<'_>, extent: usize) -> Result<()> {
     }
 }
 
-fn arrays(splits: &Splits) -> (*const c_void, *const c_void) {
-    (
-        splits.0.counts.as_ptr().cast(),
-        splits.0.offsets.as_ptr().cast(),
-    )
+fn arrays(splits: &Splits) -> (RawHandle, RawHandle) {
+    let address = |array: &[u64]| RawHandle::new(array.as_ptr().cast_mut().cast());
+    (address(&splits.0.counts), address(&splits.0.offsets))
+}
+
+/// HCCL chooses the algorithm by the longest part.
+fn uneven_signature(operation: Operation, t: HcclDataType, splits: &Splits) -> Signature {
+    let longest = splits.0.counts.iter().max().copied().unwrap_or(0);
+    Signature::new(operation, t, longest as usize)
 }

@@ -239,3 +239,43 @@ fn dropping_lets_queued_work_finish() -> Result<()> {
     assert_eq!(got, [5, 5]);
     Ok(())
 }
+
+#[test]
+fn a_sub_group_of_a_parent_with_the_longest_name_works() -> Result<()> {
+    let config = Config::new().with_name(format!("{}x", "é".repeat(63)));
+    let sums = hccl::spawn_with(&Device::all()?[..2], &config, |world| {
+        let stream = world.device().new_stream()?;
+        let first = world.sub_group(&[0, 1], &Config::new())?.unwrap();
+        let second = world.sub_group(&[0, 1], &Config::new())?.unwrap();
+        Ok([triangle(&first, &stream)?, triangle(&second, &stream)?])
+    })?;
+    assert_eq!(sums, [[3, 3]; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_root_info_serves_one_group() -> Result<()> {
+    let device = Device::new(0)?;
+    let root = hccl::RootInfo::new(device)?;
+    let join = || Comm::from_root_info(&root, 0, 1, device, &Config::new());
+    join()?.close()?;
+    test_support::assert_invalid(join(), "already formed a group");
+    Ok(())
+}
+
+#[test]
+fn a_process_that_only_starts_the_ranks_can_make_their_root_info() -> Result<()> {
+    use test_support::process::{self, TestProcess};
+
+    if let Some(rank) = process::role() {
+        let root = process::next_line().unwrap();
+        let comm = crate::root_info::join(&root, rank.parse().unwrap(), 2, &Config::new())?;
+        process::report(triangle(&comm, &comm.device().new_stream()?)?);
+        return Ok(());
+    }
+    let root = crate::root_info::encode(&hccl::RootInfo::new(Device::new(0)?)?);
+    let mut ranks = ["0", "1"].map(|rank| TestProcess::start(rank, &[]));
+    ranks.iter_mut().for_each(|rank| rank.send_line(&root));
+    assert_eq!(ranks.each_mut().map(TestProcess::next_report), ["3", "3"]);
+    Ok(())
+}

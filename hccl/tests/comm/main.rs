@@ -15,6 +15,7 @@ mod refusals;
 mod retries;
 mod root_info;
 mod shuffle;
+mod timeouts;
 
 use hccl::{Comm, ReduceOp, Result, Stream};
 

@@ -3,6 +3,7 @@
 //! Each test runs in both of the mock's modes, in processes of its own.
 
 mod codes;
+mod first_calls;
 mod fixture;
 mod frozen;
 #[allow(dead_code, reason = "the tests of links use the rest")]

@@ -84,6 +84,8 @@ pub(crate) struct Call {
     pub(crate) root: u32,
     /// In elements, as the C call counts them: one rank's part where buffers hold one per rank.
     pub(crate) count: u64,
+    /// Whether a send or receive is an item of a batch, which has connections of its own.
+    pub(crate) is_batched: bool,
 }
 
 impl Call {
@@ -95,6 +97,7 @@ impl Call {
             op: HcclReduceOp(0),
             root: 0,
             count,
+            is_batched: false,
         }
     }
 
@@ -129,17 +132,21 @@ impl Call {
 
     #[inline]
     pub(super) fn pack(&self) -> [u64; 2] {
-        let small = self.kind as u32 | self.data_type.0 << 8 | self.op.0 << 16;
+        let small = self.kind as u32
+            | self.data_type.0 << 8
+            | self.op.0 << 16
+            | u32::from(self.is_batched) << 24;
         [u64::from(small) << 32 | u64::from(self.root), self.count]
     }
 
     pub(super) fn unpack([word, count]: [u64; 2]) -> Self {
-        let [kind, data_type, op, _] = ((word >> 32) as u32).to_le_bytes();
+        let [kind, data_type, op, is_batched] = ((word >> 32) as u32).to_le_bytes();
         Self {
             kind: Kind::ALL[usize::from(kind) % Kind::ALL.len()],
             data_type: HcclDataType(data_type.into()),
             op: HcclReduceOp(op.into()),
             root: word as u32,
+            is_batched: is_batched != 0,
             count,
         }
     }

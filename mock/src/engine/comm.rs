@@ -15,8 +15,13 @@ use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::{Action, Collective, Op, region::Region};
+use super::{
+    Action, Collective, ConnectOptions, Op,
+    connect::{Connect, Connected},
+    region::Region,
+};
 use crate::{
+    caller,
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
@@ -42,6 +47,8 @@ pub(crate) struct CommOptions {
     pub(crate) stops_stream: bool,
     /// Whether the AI CPU runs its operations. HCCL then sets stop mode.
     pub(crate) on_ai_cpu: bool,
+    /// `None` if its calls never connect, as LCCL's do not.
+    pub(crate) connect: Option<ConnectOptions>,
 }
 
 pub(crate) struct Comm {
@@ -55,6 +62,7 @@ pub(crate) struct Comm {
     pub(crate) context: OnceCell<Context>,
     pub(crate) is_suspended: AtomicBool,
     pub(super) region: Region,
+    pub(super) connected: Connected,
     pub(super) processes: Box<[ProcessId]>,
     peers: Box<[OnceCell<Arc<Peer>>]>,
     /// Ranks per CPU, rounded up. All ranks have the same figure.
@@ -96,6 +104,7 @@ impl Comm {
             is_suspended: AtomicBool::new(false),
             peers: processes.iter().map(|_| OnceCell::new()).collect(),
             messages: processes.iter().map(|_| Default::default()).collect(),
+            connected: Connected::new(region.size),
             region,
             processes,
             ranks_per_cpu,
@@ -109,7 +118,7 @@ impl Comm {
         comm
     }
 
-    /// Enqueues an operation whose arguments have been checked. It never waits for a peer.
+    /// Enqueues an operation whose arguments have been checked. Only a call that has to connect waits for a peer.
     #[inline]
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
@@ -121,6 +130,13 @@ impl Comm {
         if let Some(faults) = op.comm.faults.clone() {
             op.injected_failure =
                 faults.inject_at_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
+        }
+        if let Some(connect) = Connect::needed_by(&op, stream.capture().is_some())? {
+            if settings().as_hardware {
+                connect.block_as_hardware()?;
+            } else {
+                op.hold = caller::pending_connects().add(connect)?;
+            }
         }
         Self::enqueue(op, stream)
     }

@@ -12,7 +12,7 @@ use std::{
 
 use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, ACL_ERROR_RT_VECTOR_CORE_TIMEOUT};
 
-use super::{Collective, Comm, Transfer, transfer::ChainHeads};
+use super::{Collective, Comm, Transfer, pending_connects::Hold, transfer::ChainHeads};
 use crate::{
     error::{Fail, Result},
     memory::Access,
@@ -41,6 +41,7 @@ pub(crate) struct Op {
     pub(crate) action: Action,
     /// An injected failure, which takes effect when the operation starts.
     pub(super) injected_failure: Option<Fail>,
+    pub(super) hold: Option<Hold>,
     pub(super) sequence: u64,
     started: bool,
     /// Whether the cause of its failure is on its own device, where hardware would notice it too.
@@ -61,6 +62,7 @@ impl Op {
             comm,
             action,
             injected_failure: None,
+            hold: None,
             sequence: 0,
             started: false,
             failed_here: false,
@@ -119,6 +121,7 @@ impl Op {
     #[inline]
     pub(super) fn is_next(&self) -> bool {
         self.comm.finished_ops.load(Acquire) == self.sequence
+            && self.hold.as_ref().is_none_or(Hold::is_released)
     }
 
     /// Makes progress without blocking. Returns whether the operation has finished.

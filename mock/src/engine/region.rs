@@ -1,5 +1,5 @@
 //! The memory that a group's ranks share: a header, each rank's state, the slots for collectives,
-//! and the channels for sends and receives.
+//! the channels for sends and receives, and the counters of connects.
 //!
 //! All of it is valid as zeroes, so nobody has to set it up. Only the pages in use cost memory.
 
@@ -11,7 +11,10 @@ use std::{
     },
 };
 
-use super::call::{Call, Route};
+use super::{
+    call::{Call, Route},
+    connect::{COLLECTIVE_COUNTERS, ConnectCounter, PEER_COUNTERS, SharedOptions},
+};
 use crate::{
     error::{Fail, Result},
     os::{Mapping, Notifier, SharedText},
@@ -57,6 +60,8 @@ pub(super) struct RankState {
     pub(super) blocked_by: SharedStall,
     /// The latest stall of the stream that the rank last used in this group.
     pub(super) last_stream_stall: SharedStall,
+    /// What its peers compare with their own when they connect.
+    pub(super) options: SharedOptions,
     /// The rank is reading or writing its peers' buffers.
     pub(super) working: CacheAligned<AtomicBool>,
     /// The last collective in which this rank's piece was claimed, times `MAX_RANKS`, plus by whom.
@@ -116,6 +121,8 @@ struct Layout {
     channels: usize,
     /// One send post with its payload, and one receive post.
     channel: usize,
+    connect_counters: usize,
+    counters_per_rank: usize,
     end: usize,
 }
 
@@ -126,12 +133,17 @@ impl Layout {
             (size_of::<Post>() + SLOT_BYTES.max(size * size_of::<Route>())).next_multiple_of(128);
         let channels = slots + 2 * size * slot;
         let channel = if size <= 32 { 2048 } else { 0 } + 256;
-        let end = (channels + 2 * size * size * channel).next_multiple_of(REGION_ALIGN);
+        let connect_counters = channels + 2 * size * size * channel;
+        let counters_per_rank = COLLECTIVE_COUNTERS + PEER_COUNTERS * size;
+        let counter_bytes = size * counters_per_rank * size_of::<ConnectCounter>();
+        let end = (connect_counters + counter_bytes).next_multiple_of(REGION_ALIGN);
         Self {
             slots,
             slot,
             channels,
             channel,
+            connect_counters,
+            counters_per_rank,
             end,
         }
     }
@@ -200,6 +212,12 @@ impl Region {
         let start = self.layout.channels + index * self.layout.channel;
         // SAFETY: a post is atomics, and the layout aligns both posts of every channel.
         unsafe { [self.at(start + 128), self.at(start)] }
+    }
+
+    pub(super) fn connect_counter(&self, rank: u32, counter: usize) -> &ConnectCounter {
+        let index = rank as usize * self.layout.counters_per_rank + counter;
+        // SAFETY: a counter is atomics, and the counters are an aligned array after the channels.
+        unsafe { self.at(self.layout.connect_counters + index * size_of::<ConnectCounter>()) }
     }
 
     /// A message of at most this many bytes travels in its channel.

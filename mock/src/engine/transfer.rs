@@ -69,6 +69,7 @@ impl Transfer {
     pub(super) fn chain(batch: &mut [Self], size: u32) -> ChainHeads {
         let mut first = SmallVec::<[[Option<u32>; 2]; 16]>::from_elem([None; 2], size as usize);
         for (index, item) in batch.iter_mut().enumerate().rev() {
+            item.call.is_batched = true;
             item.next =
                 first[item.call.root as usize][usize::from(item.sends())].replace(index as u32);
         }
@@ -152,7 +153,8 @@ impl Transfer {
         };
         if self.phase == TransferPhase::Posted && peer.number() == self.number {
             let other = peer.call();
-            if (other.count, other.data_type) != (self.call.count, self.call.data_type) {
+            let shape = |call: &Call| (call.count, call.data_type, call.is_batched);
+            if shape(&other) != shape(&self.call) {
                 return Err(self.disagreement(comm, other));
             }
             if bytes <= comm.region.channel_bytes() {
@@ -204,9 +206,14 @@ impl Transfer {
         sides.sort_by_key(|(_, call)| call.kind != Kind::Send);
         let [(from, send), (to, recv)] = sides;
         let number = self.number;
+        let detail = match (send.is_batched, recv.is_batched) {
+            (true, false) => "; only the send is in a batch, and a batch meets only a batch",
+            (false, true) => "; only the receive is in a batch, and a batch meets only a batch",
+            _ => "",
+        };
         let message = format!(
             "ranks disagree on message #{number} from rank {from} to rank {to} of {comm}: \
-             rank {from} called {send}, but rank {to} called {recv}"
+             rank {from} called {send}, but rank {to} called {recv}{detail}"
         );
         Fail::new(ACL_ERROR_RT_AICPU_EXCEPTION, message)
     }

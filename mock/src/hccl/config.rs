@@ -6,7 +6,7 @@ use cann_sys::*;
 
 use super::{invalid, unsupported};
 use crate::{
-    engine::CommOptions,
+    engine::{CommOptions, ConnectOptions},
     error::Result,
     platform::Chip,
     settings::{settings, variable},
@@ -179,6 +179,23 @@ pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
     }
 }
 
+/// A value that the config leaves unset comes from the environment.
+fn connect_options(config: &HcclCommConfig) -> Result<ConnectOptions> {
+    let given = |value: u32| (value != UNSET).then_some(u64::from(value));
+    let buffer_mb = number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
+    let level = variable("HCCL_DETERMINISTIC").map(|text| text.to_lowercase());
+    let determinism = match level.as_deref() {
+        Some("strict") => 2,
+        Some("true") => 1,
+        _ => 0,
+    };
+    Ok(ConnectOptions {
+        timeout: connect_timeout()?,
+        buffer_mb: given(config.hcclBufferSize).or(buffer_mb).unwrap_or(200),
+        determinism: given(config.hcclDeterministic).unwrap_or(determinism),
+    })
+}
+
 /// Checks the options. `config` may be null. Unless it names the communicator, `name` does.
 pub(crate) fn options(
     config: *const HcclCommConfig,
@@ -232,6 +249,7 @@ pub(crate) fn options(
         name: if given.is_empty() { name } else { given },
         device,
         stops_stream: false,
+        connect: Some(connect_options(&config)?),
         on_ai_cpu: on_ai_cpu(config.hcclOpExpansionMode),
         timeout: settings()
             .timeout

@@ -1,8 +1,16 @@
 //! Making and destroying communicators.
 
-use std::{ffi::c_char, fs, ptr, sync::Arc, thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    ffi::c_char,
+    fs, ptr,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use cann_sys::*;
+use parking_lot::Mutex;
 
 use super::{
     COMMUNICATORS, Communicator, config,
@@ -18,6 +26,7 @@ use crate::{
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
     faults,
+    health::hide_peer_failure,
     onesided::Service,
     os::{self, ProcessId},
     platform::{Chip, Topology},
@@ -28,6 +37,9 @@ type Config = *const HcclCommConfig;
 
 /// A root info is this, a format version, the process that made it, and a random number.
 const ROOT_INFO_TAG: &str = "hccl-mock";
+
+/// The numbers of those with which a rank of this process has joined a group.
+static SPENT_ROOT_INFOS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 pub(super) fn install(api: &mut Api) {
     api.HcclGetRootInfo(root_info);
@@ -51,6 +63,7 @@ fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> 
         comm,
         topology,
         one_sided: Default::default(),
+        staging: Default::default(),
     }));
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
     Ok(context.give_to(handle.ok_or_else(full)?))
@@ -121,6 +134,13 @@ fn from_root_info(
     let unknown =
         || invalid("the root info did not come from HcclGetRootInfo of this version of the mock");
     let (root, number) = read_root_info(root.get()).ok_or_else(unknown)?;
+    if SPENT_ROOT_INFOS.lock().contains(&number) {
+        let message = "this root info has already formed a group, and its listener has ended; make \
+                       a new one for each group";
+        let deadline = Instant::now() + config::connect_timeout()?;
+        let cause = Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message);
+        return Err(hide_peer_failure(deadline, cause));
+    }
     let comm = join(
         &number,
         Some(root),
@@ -130,6 +150,7 @@ fn from_root_info(
         config,
         format!("group_{number}"),
     )?;
+    SPENT_ROOT_INFOS.lock().insert(number);
     let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }

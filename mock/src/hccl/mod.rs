@@ -6,6 +6,7 @@ pub(crate) mod dispatchers;
 mod group;
 mod init;
 mod queries;
+mod staging;
 mod suspend;
 pub(crate) mod table;
 mod transfers;
@@ -58,6 +59,7 @@ pub(crate) struct Communicator {
     pub(crate) comm: Arc<Comm>,
     pub(crate) topology: Topology,
     pub(crate) one_sided: OnceLock<Arc<Service>>,
+    staging: staging::StagingBuffers,
 }
 
 pub(crate) fn invalid(message: impl Into<String>) -> Fail {
@@ -205,6 +207,7 @@ impl Communicator {
 
     #[inline]
     fn submit(&self, stream: &Arc<Stream>, action: Action) -> Result {
+        self.staging.require(&self.comm)?;
         match group::defer(&self.comm, stream, action) {
             Some(action) => submit(self.comm.clone(), stream, action),
             None => Ok(()),

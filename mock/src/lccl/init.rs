@@ -223,6 +223,7 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
             timeout: settings.timeout,
             stops_stream: true,
             on_ai_cpu: false,
+            connect: None,
         })
     });
     let rendezvous = Rendezvous {

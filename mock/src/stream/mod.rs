@@ -24,7 +24,7 @@ use std::{
 
 use cann_sys::*;
 use parking_lot::Mutex;
-pub(crate) use stall::{SharedStall, Stall};
+pub(crate) use stall::{SharedStall, Stall, WaitNode};
 pub(crate) use task::{Job, StreamPoint, Task};
 pub(crate) use value::Value;
 

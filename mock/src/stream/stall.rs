@@ -63,10 +63,10 @@ struct SharedNode {
     text: SharedText<512>,
 }
 
-/// A stream's node in the wait-for graph, which exists while it is stuck.
-pub(super) struct WaitNode {
+/// The node of a stuck stream in the wait-for graph, or that of a thread whose first call is stuck.
+pub(crate) struct WaitNode {
     address: usize,
-    pub(super) stall: Stall,
+    pub(crate) stall: Stall,
     /// The processes that searches have visited, so that their heaps stay mapped for the next
     /// search.
     peers: Vec<Arc<Peer>>,
@@ -75,7 +75,7 @@ pub(super) struct WaitNode {
 }
 
 impl WaitNode {
-    pub(super) fn new(text: &str) -> Result<Self> {
+    pub(crate) fn new(text: &str) -> Result<Self> {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let heap = heap()?;
         let address = heap
@@ -114,7 +114,7 @@ impl WaitNode {
 
     /// Publishes what this stream waits for. Describes a deadlock once two searches in a row find
     /// it.
-    pub(super) fn search(&mut self, waits_for: &[Stall]) -> Option<String> {
+    pub(crate) fn search(&mut self, waits_for: &[Stall]) -> Option<String> {
         let mut live = waits_for
             .iter()
             .copied()

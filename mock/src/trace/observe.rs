@@ -102,7 +102,7 @@ impl Call {
         if is_answer && super::MUTED.get() {
             return;
         }
-        record["thread"] = rustix::thread::gettid().as_raw_nonzero().get().into();
+        record["thread"] = crate::caller::thread_id().into();
         if let Ok(context) = Context::selected() {
             record["device"] = context.device.into();
         }

@@ -1,0 +1,81 @@
+//! A call that may have to connect, which blocks in HCCL until the peers make theirs.
+//!
+//! It runs on a thread of its own, so that the caller's deadline holds. `connections.rs` tells which
+//! calls these are.
+
+use std::ffi::c_void;
+
+use acl::internal::{Launcher, prelude::*};
+use cann_sys::HcclResult;
+
+use super::{
+    Comm,
+    connections::{Operation, Signature},
+};
+use crate::{Error, ErrorKind, Result};
+
+impl Comm {
+    /// Whether a call with these signatures may block on the host. A batch has one for each peer.
+    #[inline]
+    pub(super) fn may_connect(
+        &self,
+        launcher: &Launcher<'_, '_>,
+        signatures: impl IntoIterator<Item = Signature>,
+    ) -> bool {
+        // HCCL connects anew for each captured call.
+        let is_new = |signature| launcher.is_captured() || !self.connections.cover(signature);
+        signatures.into_iter().any(is_new) && self.size > 1
+    }
+
+    #[cold]
+    pub(super) fn make_first_call(
+        &self,
+        launcher: Launcher<'_, '_>,
+        signatures: &[Signature],
+        call: impl FnOnce(*mut c_void) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let operation = signatures[0].operation;
+        let is_captured = launcher.is_captured();
+        let explain = move |error| with_likely_cause(error, operation, is_captured);
+        launcher.call_connecting(operation.c_name(), self.own_timeout, explain, call)?;
+        if !is_captured && !self.rules.always_blocks(operation, self.size) {
+            signatures.iter().for_each(|&it| self.connections.add(it));
+        }
+        Ok(())
+    }
+}
+
+/// No single rank can know why its peers did not connect, so this names what the program may have
+/// done.
+fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> Error {
+    let pairing = match operation {
+        Operation::Send | Operation::Recv | Operation::BatchSendRecv => {
+            "; `send_recv` and `gather` pair only with their own kind, never with `send` or `recv`"
+        }
+        _ => "",
+    };
+    if error.kind() == ErrorKind::Timeout {
+        let which = if is_captured {
+            "a captured call"
+        } else {
+            "the first call of each kind and size"
+        };
+        error.with_hint(format!(
+            "{which} blocks until the peers make theirs, so check that they are alive, that each \
+             rank has its own thread, that all make these calls in the same order, and that all \
+             gave the communicator the same name{pairing}"
+        ))
+    } else if error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed()) {
+        error.with_hint(format!(
+            "ranks compare their calls as they connect, so check that all have the same buffer size \
+             (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}"
+        ))
+    } else if error.kind() == ErrorKind::OutOfMemory {
+        error.with_hint(
+            "HCCL allocates twice its buffer size at a communicator's first call; leave room for \
+             that, or lower `Config::with_buffer_mb`",
+        )
+    } else {
+        error
+    }
+}
