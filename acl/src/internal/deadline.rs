@@ -41,6 +41,11 @@ impl Deadline {
         self.end.saturating_duration_since(Instant::now())
     }
 
+    /// How long the wait has lasted, up to its timeout.
+    pub(crate) fn elapsed(self) -> Duration {
+        self.timeout.min(FOREVER).saturating_sub(self.remaining())
+    }
+
     /// Whether no time is left.
     pub fn passed(self) -> bool {
         self.remaining().is_zero()

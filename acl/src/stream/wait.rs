@@ -12,7 +12,7 @@ use super::{Core, release::Release};
 use crate::{
     Chip, Error, Result,
     comm_health::CommHealth,
-    internal::{CancelToken, Deadline, prelude::*},
+    internal::{CANCEL_POLL_INTERVAL, CancelToken, Deadline, prelude::*},
     unseen::probing,
 };
 
@@ -20,7 +20,9 @@ use crate::{
 /// polling. CANN logs an error at every timeout, so the call is not repeated in short slices.
 const FIRST_SLICE: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
-const LONGEST_PAUSE: Duration = Duration::from_micros(200);
+/// The pause doubles up to this. In a long wait it grows further, to a 64th of the time so far, so
+/// that many waiting ranks leave the CPU to those that work.
+const USUAL_PAUSE: Duration = Duration::from_micros(200);
 /// How long a stream that is only polled may make no progress before the device's reports are read.
 /// The interval doubles, since each reading logs an error too.
 const FIRST_REPORT_INTERVAL: Duration = Duration::from_millis(250);
@@ -147,7 +149,9 @@ impl Core {
             if !deadline.pause(pause) {
                 return self.expire(epoch, target, deadline.timeout(), Release::Now);
             }
-            pause = LONGEST_PAUSE.min(pause * 2);
+            let waited = deadline.elapsed();
+            let longest = (waited / 64).clamp(USUAL_PAUSE, CANCEL_POLL_INTERVAL);
+            pause = longest.min(pause * 2);
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! The bytes by which ranks find each other.
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
@@ -9,8 +9,15 @@ use parking_lot::Mutex;
 use super::init::with_remedy;
 use crate::{Device, Error, Result, internal::digest};
 
-/// The digests of those with which a rank of this process has joined a group.
-static SPENT: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+/// What this process has done with each root info, by its digest.
+static USES: Mutex<BTreeMap<u64, Uses>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Uses {
+    /// How often HCCL has given these bytes. If more than once, they do not identify a listener.
+    made: u32,
+    has_formed_group: bool,
+}
 
 /// What the ranks of one new group need to find each other.
 ///
@@ -40,6 +47,7 @@ impl RootInfo {
             let mut bytes = Box::new([0u8; Self::LEN]);
             // SAFETY: an `HcclRootInfo` is this many bytes, at any alignment.
             unsafe { call!(device.api(), HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
+            USES.lock().entry(digest(*bytes)).or_default().made += 1;
             Ok(Self(bytes))
         };
         device
@@ -66,7 +74,12 @@ impl RootInfo {
 
     /// Fails if it has formed a group already. Its listener has then ended, and HCCL would hang.
     pub(super) fn require_unspent(&self) -> Result<()> {
-        if SPENT.lock().contains(&digest(self.as_bytes())) {
+        let is_spent = |uses: &Uses| uses.has_formed_group && uses.made <= 1;
+        if USES
+            .lock()
+            .get(&digest(self.as_bytes()))
+            .is_some_and(is_spent)
+        {
             return Err(Error::invalid(
                 "this root info has already formed a group; make a new one for each group",
             ));
@@ -76,7 +89,7 @@ impl RootInfo {
 
     /// Notes that the root info with this digest has formed its group.
     pub(super) fn mark_spent(digest: u64) {
-        SPENT.lock().insert(digest);
+        USES.lock().entry(digest).or_default().has_formed_group = true;
     }
 
     pub(super) fn as_c(&self) -> *const HcclRootInfo {

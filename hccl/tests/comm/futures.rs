@@ -9,7 +9,7 @@ use std::{
 use hccl::{Comm, Completion, Config, Device, ErrorKind::*, ReduceOp::Sum, Result};
 use test_support::{assert_fails, assert_mentions, process};
 
-use crate::endurance::entries;
+use crate::{connected, endurance::entries};
 
 fn pair() -> Result<Vec<Comm>> {
     Comm::from_devices(&Device::all()?[..2], &Config::new())
@@ -30,7 +30,10 @@ async fn two_ranks_share_one_executor_thread() -> Result<()> {
         let delay = Duration::from_millis(20 * comm.rank() as u64);
         tokio::spawn(sum_of(comm, 2, delay))
     };
-    for task in pair()?.into_iter().map(start).collect::<Vec<_>>() {
+    let comms = connected(2, |comm, stream| {
+        comm.all_reduce_in_place(stream, &mut stream.zeros::<i32>(2)?, Sum)
+    })?;
+    for task in comms.into_iter().map(start).collect::<Vec<_>>() {
         assert_eq!(task.await.unwrap()?, [3, 3]);
     }
     Ok(())
@@ -42,7 +45,11 @@ async fn a_future_reports_the_failure_of_its_collective() -> Result<()> {
         let len = 1000 + comm.rank();
         tokio::spawn(sum_of(comm, len, Duration::ZERO))
     };
-    for task in pair()?.into_iter().map(start).collect::<Vec<_>>() {
+    let comms = connected(2, |comm, stream| {
+        let sum = |len| comm.all_reduce_in_place(stream, &mut stream.zeros::<i32>(len)?, Sum);
+        sum(1000).and_then(|()| sum(1001))
+    })?;
+    for task in comms.into_iter().map(start).collect::<Vec<_>>() {
         assert_mentions(&task.await.unwrap().unwrap_err(), &["1000", "1001"]);
     }
     Ok(())
@@ -64,7 +71,7 @@ fn a_future_that_expires_poisons_the_communicator() -> Result<()> {
 #[test]
 fn a_thousand_pending_futures_need_no_more_threads_than_one() {
     process::alone(&[], || {
-        let comms = pair()?;
+        let comms = connected(2, Comm::barrier)?;
         let streams = [
             comms[0].device().new_stream()?,
             comms[1].device().new_stream()?,

@@ -88,8 +88,10 @@ fn ranks_need_not_equal_devices_and_every_option_is_taken() -> Result<()> {
 }
 
 #[test]
-fn one_thread_can_drive_every_rank() -> Result<()> {
-    let comms = Comm::from_devices(&Device::all()?[..3], &Config::new())?;
+fn one_thread_can_drive_every_rank_once_they_have_connected() -> Result<()> {
+    let comms = crate::connected(3, |comm, stream| {
+        comm.all_reduce_in_place(stream, &mut stream.zeros::<i64>(1)?, ReduceOp::Sum)
+    })?;
     let mut queued = Vec::new();
     for comm in &comms {
         let stream = comm.device().new_stream()?;

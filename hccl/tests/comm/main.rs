@@ -26,3 +26,12 @@ fn triangle(comm: &Comm, stream: &Stream) -> Result<usize> {
     comm.all_reduce(stream, &x, &mut y, ReduceOp::Sum)?;
     Ok(stream.download(&y)?[0] as usize)
 }
+
+/// A group on the first `size` devices whose ranks have each made `call` once, so that one thread
+/// can make it for all of them.
+fn connected(size: usize, call: impl Fn(&Comm, &Stream) -> Result<()> + Sync) -> Result<Vec<Comm>> {
+    hccl::spawn(size, |comm| {
+        call(&comm, &comm.device().new_stream()?)?;
+        Ok(comm)
+    })
+}

@@ -169,7 +169,7 @@ fn one_thread_cannot_make_the_first_calls_of_two_ranks_but_can_make_later_ones()
         let error = in_turn(&pair(&Config::new())?).unwrap_err();
         assert_mentions(&error, "its own thread");
         if !is_hardware() {
-            assert_mentions(&error, &["rank 0's first AllReduce", "rank 1's first"]);
+            assert_mentions(&error, &["rank 0 in AllReduce", "holds back rank 1"]);
         }
         let comms = pair(&Config::new())?;
         on_threads(&comms, |comm| assert_sums(comm).unwrap());

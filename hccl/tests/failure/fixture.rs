@@ -10,7 +10,7 @@ use std::{
 
 use acl::internal::prelude::*;
 use cann_sys::Api;
-use hccl::{Device, Error, Operand, Result, SharedBuffer, Stream, testing};
+use hccl::{Comm, Device, Error, Operand, ReduceOp, Result, SharedBuffer, Stream, testing};
 
 pub use test_support::process::{in_both_modes, in_both_modes_with, is_hardware};
 
@@ -22,6 +22,15 @@ pub const AI_CORE_FAULT: i32 = 507015;
 /// What the last request left in a buffer, and what [`produce`] writes over it.
 pub const STALE: [i32; 4] = [7; 4];
 pub const FRESH: [i32; 4] = [42; 4];
+
+/// Makes the first all-reduce of `len` elements, after which one thread can make such calls for
+/// all ranks.
+pub fn connect(comm: Comm, len: usize) -> Result<Comm> {
+    let stream = comm.device().new_stream()?;
+    comm.all_reduce_in_place(&stream, &mut stream.zeros::<i32>(len)?, ReduceOp::Sum)?;
+    stream.close()?;
+    Ok(comm)
+}
 
 pub fn api() -> &'static Api {
     Device::new(0).unwrap().api()

@@ -127,11 +127,11 @@ fn the_first_query_long_after_a_fault_fails() {
 }
 
 fn every_observer_fails_for_a_lost_rank() -> Result<()> {
-    let _faults = testing::inject_faults("lose rank=1")?;
+    let _faults = testing::inject_faults("lose rank=1 nth=2")?;
     let config = Config::new().with_execution_timeout(Duration::from_secs(1));
     let devices = [Device::new(0)?, Device::new(1)?];
     for first in [2, 4, 6] {
-        let comms = hccl::spawn_with(&devices, &config, Ok)?;
+        let comms = hccl::spawn_with(&devices, &config, |comm| crate::fixture::connect(comm, 4))?;
         let sum = |comm: &Comm| {
             Work::new(comm.device(), |stream, x| {
                 comm.all_reduce_in_place(stream, x, Sum)

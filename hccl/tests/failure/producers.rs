@@ -169,7 +169,7 @@ fn a_pipeline_behind_lost_work_fails_on_every_rank() {
 #[test]
 fn an_abort_during_another_threads_call_gives_no_peer_stale_data() {
     in_both_modes(|| {
-        let comms = hccl::spawn(2, Ok)?;
+        let comms = hccl::spawn(2, |comm| crate::fixture::connect(comm, 4))?;
         let peer = comms[0].device().new_stream()?;
         let mut sum = peer.upload(&FRESH)?;
         comms[0].all_reduce_in_place(&peer, &mut sum, Sum)?;

@@ -1,6 +1,6 @@
 //! Queues a random program on two devices, and builds its model alongside.
 //!
-//! One thread queues for both ranks, which the mock allows. Each rank has a few streams, a
+//! One thread queues for both ranks, once they have connected. Each rank has a few streams, a
 //! communicator and a pipeline, and rank 0 has a link to rank 1.
 
 use hccl::{
@@ -17,7 +17,7 @@ use proptest::{
 };
 
 use crate::{
-    fixture::{Doomed, LOSSES, Loss},
+    fixture::{Doomed, LOSSES, Loss, connect},
     link_fixture,
     model::{Cell, Model, Past},
 };
@@ -85,7 +85,7 @@ pub struct Program {
 
 impl Program {
     pub fn new(seed: u64, devices: [Device; 2]) -> Result<Self> {
-        let group = || hccl::spawn_with(&devices, &Config::new(), Ok);
+        let group = || hccl::spawn_with(&devices, &Config::new(), |comm| connect(comm, 1));
         let mut ranks = Vec::new();
         let mut builders = Vec::new();
         for (comm, piped) in group()?.into_iter().zip(group()?) {

@@ -45,7 +45,12 @@ fn a_pipeline_follows_all_turns_of_another_groups_task() {
         let x = shared(s, &[1, 2])?;
         let y = gaps(s, 2)?;
         let z = gaps(s, 2)?;
-        let b = Pipeline::new(twin(&comm)?)?;
+        let twin = twin(&comm)?;
+        // The ranks will commit in different orders, which first calls cannot.
+        for comm in [&comm, &twin] {
+            comm.all_reduce_in_place(s, &mut s.zeros::<i32>(1)?, Sum)?;
+        }
+        let b = Pipeline::new(twin)?;
         let a = Pipeline::new(comm)?;
         let leader = a.all_reduce(&x, &y, Tiles::new(1).with_repeat(2), Sum)?;
         let before = sum(&b, s, 1)?;

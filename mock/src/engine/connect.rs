@@ -171,7 +171,7 @@ impl Connect {
         Ok(Some(Self {
             comm: comm.clone(),
             options,
-            call: format!("rank {}'s {how} {op}", comm.rank),
+            call: format!("rank {} in {op} (a {how} call)", comm.rank),
             connections,
             numbers: Vec::new(),
             deadline: Instant::now(),
@@ -202,7 +202,10 @@ impl Connect {
         };
         self.numbers = self.own_counters().map(begin).collect();
         self.deadline = Instant::now() + self.options.timeout;
-        self.comm.region.header().notifier.notify();
+        // Only the last rank of a collective wakes the others, or they would wake n times each.
+        let is_collective = self.connections[0].peer.is_none();
+        let notifier = &self.comm.region.header().notifier;
+        notifier.notify_if(|| !is_collective || self.missing().next().is_none());
     }
 
     /// Tells the peers which blocked thread keeps it from beginning.
@@ -335,6 +338,11 @@ impl fmt::Display for Connect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut ranks: Vec<_> = self.missing().map(|(rank, _)| rank).collect();
         ranks.dedup();
-        write!(f, "{}, which connects to {}", self.call, name_ranks(&ranks))
+        write!(
+            f,
+            "{}, whose thread blocks until it has connected to {}",
+            self.call,
+            name_ranks(&ranks)
+        )
     }
 }

@@ -28,7 +28,9 @@ use crate::{
 /// How long a first call blocks. A thread pool then gives the next rank's call to another thread,
 /// as it would on hardware.
 const BLOCKING_TIME: Duration = Duration::from_millis(100);
-const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// How often the background thread looks while it holds an operation back, and otherwise.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(2);
+const IDLE_INTERVAL: Duration = Duration::from_millis(20);
 /// How many searches an operation waits for, so that it cannot succeed before a cycle is found.
 const SEARCHES: u32 = 50;
 
@@ -110,8 +112,9 @@ impl PendingConnects {
     fn serve(&self) {
         // The node of the wait-for graph, and the value of `finished` for which it stands.
         let mut node: Option<(WaitNode, u32)> = None;
+        let mut pause = SEARCH_INTERVAL;
         loop {
-            thread::sleep(POLL_INTERVAL);
+            thread::sleep(std::mem::replace(&mut pause, IDLE_INTERVAL));
             let mut pending = self.pending.lock();
             self.drop_finished(&mut pending);
             let finished = self.finished.load(Relaxed);
@@ -123,10 +126,7 @@ impl PendingConnects {
                 continue;
             };
             if node.is_none() {
-                let text = format!(
-                    "a thread that would block in {first}, before it makes {}",
-                    second.call()
-                );
+                let text = format!("{first}, and so holds back {}", second.call());
                 node = WaitNode::new(&text).ok().map(|node| (node, finished));
             }
             let mut cycle = None;
@@ -141,6 +141,9 @@ impl PendingConnects {
                     fail(connect, &format!("{cycle}\n{REMEDY}"));
                 }
                 hold.count_search();
+                if !hold.is_released() {
+                    pause = SEARCH_INTERVAL;
+                }
             }
         }
     }

@@ -143,6 +143,8 @@ fn a_cycle_through_an_event_is_printed() {
     group(2, |me| {
         let x = Buffer::filled(0, 1);
         let other = me.split(1, &[0, 1]);
+        me.connect();
+        other.connect();
         let (first, second) = if me.rank == 0 {
             (&me, &other)
         } else {
@@ -307,5 +309,39 @@ fn a_rank_table_forms_one_group_after_another() {
             crate::collectives::check_ring(&join(rank, 6).unwrap(), 1);
             destroyed.wait();
         }
+    });
+}
+
+#[test]
+fn a_root_info_forms_one_group() {
+    let root = root_info();
+    Rank::join(&root, 0, 1).unwrap();
+    let again = Rank::join(&root, 0, 1).map(drop);
+    fails(
+        again,
+        HcclResult::HCCL_E_TIMEOUT,
+        &["already formed a group"],
+    );
+}
+
+#[test]
+fn a_sub_group_whose_name_is_too_long_fails_its_first_call() {
+    let root = root_info();
+    threads(2, |rank| {
+        let stream = Stream::on(rank);
+        let mut config = HcclCommConfig::portable(12);
+        config.hcclCommName[..122].fill(b'n' as _);
+        let mut comm = std::ptr::null_mut();
+        ok!(HcclCommInitRootInfoConfig(
+            2, &root, rank, &config, &mut comm
+        ));
+        let parent = Rank {
+            rank,
+            size: 2,
+            comm,
+            stream,
+        };
+        let outcome = parent.split(1, &[0, 1]).sum(&Buffer::filled(0, 1));
+        fails(outcome, HcclResult::HCCL_E_PARA, &["longer than 127 bytes"]);
     });
 }

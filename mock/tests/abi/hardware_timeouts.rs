@@ -102,16 +102,24 @@ fn a_mismatch_a_cycle_and_a_rank_that_leaves_or_is_lost() {
     let cycle = |first| {
         two(first, |me| {
             let x = Buffer::filled(0, 1);
+            for sender in 0..2 {
+                if me.rank == sender {
+                    me.send(&x, 1 - me.rank);
+                } else {
+                    me.recv(&x, sender);
+                }
+            }
             goes_unnoticed(me, || me.send(&x, 1 - me.rank));
         })
     };
     let leaves = |first| {
-        two(first, |me| match me.rank {
-            0 => {
-                let x = Buffer::filled(0, 1);
-                goes_unnoticed(me, || me.sum(&x).unwrap());
+        two(first, |me| {
+            me.connect();
+            if me.rank == 1 {
+                return me.destroy().unwrap();
             }
-            _ => me.destroy().unwrap(),
+            let x = Buffer::filled(0, 1);
+            goes_unnoticed(me, || me.sum(&x).unwrap());
         })
     };
     let lost = |first| {
@@ -133,13 +141,27 @@ fn a_mismatch_a_cycle_and_a_rank_that_leaves_or_is_lost() {
 }
 
 #[test]
+fn a_first_call_blocks_until_its_peer_comes() {
+    under(&[&[HARDWARE, ALL_SHORT]], |_| {
+        two(0, |me| {
+            if me.rank == 0 {
+                let x = Buffer::filled(0, 1);
+                times_out(R::HCCL_E_TIMEOUT, || me.sum(&x));
+            }
+        })
+    });
+}
+
+#[test]
 fn a_killed_rank() {
     let survivor = |me: Rank, peer: ChildProcess| {
         let x = Buffer::filled(0, 1);
+        me.connect();
         drop(peer);
         goes_unnoticed(&me, || me.sum(&x).unwrap());
     };
-    pair(&[HARDWARE, SHORT_OPERATIONS], survivor, |_me| {
+    pair(&[HARDWARE, SHORT_OPERATIONS], survivor, |me| {
+        me.connect();
         eventually(|| false)
     });
 }

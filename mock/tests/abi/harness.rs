@@ -211,6 +211,13 @@ impl Rank {
     }
 
     /// Enqueues an in-place sum.
+    /// Makes the first small all-reduce, after which such a call does not wait for the peers.
+    pub fn connect(&self) {
+        let x = Buffer::filled(0, 1);
+        self.sum(&x).unwrap();
+        self.stream.sync().unwrap();
+    }
+
     pub fn sum(&self, buffer: &Buffer) -> Outcome {
         c!(HcclAllReduce(
             buffer.at,
