@@ -1,7 +1,8 @@
-//! Events behind a link's transfers that any stream, and any library, can wait for.
+//! Events that complete with a link's transfers, and that any stream of any library can wait for.
 //!
-//! The link's own events are of its own context, and CANN does not support waiting for those. So a
-//! bridge, a stream in the ordinary context, follows the transfer and records the event.
+//! A link's own events belong to its own context, and CANN does not support a wait for an event of
+//! another context. So a bridge, which is a stream in the device's ordinary context, waits for the
+//! transfer and then records an event there.
 
 use acl::{
     Event, Stream,
@@ -9,16 +10,16 @@ use acl::{
 };
 use parking_lot::Mutex;
 
-use super::queue::Ticket;
+use super::queue::Position;
 use crate::Result;
 
-/// Beyond this many transfers that are recorded in reverse order, an event also waits for a later
-/// one.
+/// A bridge runs in order, so a transfer that is recorded after a later one needs a bridge of its
+/// own. Above this limit it shares one, and its event then also waits for that later transfer.
 const MAX_BRIDGES: usize = 64;
 
 struct Bridge {
     stream: Stream,
-    /// The number of the last ticket that it follows, and its own event behind that.
+    /// The number of the last position that it waits for, and the event recorded after that wait.
     last: Option<(u64, Event)>,
 }
 
@@ -27,10 +28,11 @@ impl Bridge {
         quietly(|| self.stream.check().is_err())
     }
 
-    /// Whether it would make an event for `ticket` wait for nothing later.
-    fn suits(&self, ticket: &Ticket) -> bool {
-        let is_in_order =
-            |(number, event): &(u64, Event)| *number <= ticket.number || event.is_known_complete();
+    /// Whether an event for `position` on this bridge would wait for no later transfer.
+    fn can_serve(&self, position: &Position) -> bool {
+        let is_in_order = |(number, event): &(u64, Event)| {
+            *number <= position.number || event.is_known_complete()
+        };
         !self.has_failed() && self.last.as_ref().is_none_or(is_in_order)
     }
 }
@@ -39,14 +41,15 @@ impl Bridge {
 pub(super) struct Bridges(Mutex<Vec<Bridge>>);
 
 impl Bridges {
-    /// An event behind `ticket`, which is of the link's stream `link`.
-    pub(super) fn record(&self, link: &Stream, ticket: &Ticket) -> Result<Event> {
+    /// Records an event that completes when the link's stream `link` has reached `position`.
+    pub(super) fn record(&self, link: &Stream, position: &Position) -> Result<Event> {
         let mut bridges = self.0.lock();
         if quietly(|| link.check().is_ok()) {
-            // Their context has failed, and has been replaced.
+            // The link is healthy, so these failed with their context, which has since been
+            // replaced.
             bridges.retain(|bridge| !bridge.has_failed());
         }
-        let index = match bridges.iter().position(|bridge| bridge.suits(ticket)) {
+        let index = match bridges.iter().position(|bridge| bridge.can_serve(position)) {
             Some(index) => index,
             None if bridges.len() == MAX_BRIDGES => MAX_BRIDGES - 1,
             None => {
@@ -57,9 +60,9 @@ impl Bridges {
             }
         };
         let bridge = &mut bridges[index];
-        bridge.stream.wait_event(&ticket.event)?;
+        bridge.stream.wait_event(&position.event)?;
         let event = bridge.stream.record()?;
-        bridge.last = Some((ticket.number, event.clone()));
+        bridge.last = Some((position.number, event.clone()));
         Ok(event)
     }
 }

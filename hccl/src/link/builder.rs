@@ -28,10 +28,10 @@ pub struct LinkBuilder {
     pub(super) host_ip: Option<IpAddr>,
 }
 
-/// What a link exposes.
+/// The memory that a link offers to its peer.
 #[derive(Debug)]
 pub(super) struct Offer {
-    /// Each registration once.
+    /// The regions to bind. Those that share a registration appear once.
     pub(super) regions: Vec<Region>,
     pub(super) catalog: Catalog,
 }
@@ -143,7 +143,7 @@ impl LinkBuilder {
         )
     }
 
-    /// Checks everything that needs no peer.
+    /// Makes all checks that need no peer, and lists the memory to expose.
     pub(super) fn offer(&self) -> Result<Offer> {
         raw::require_support(self.device)?;
         if let Some(class) = self.traffic_class.filter(|class| class % 4 != 0) {

@@ -10,24 +10,25 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{PagedCache, Region, paged::Layout};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, internal::random};
 use acl::internal::prelude::*;
 
-/// An end's named regions and caches, at its own addresses.
+/// The list of regions and caches that an end sends its peer, since HCCL does not report a peer's
+/// addresses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Catalog {
-    pub(super) regions: BTreeMap<String, Area>,
+    pub(super) regions: BTreeMap<String, MemoryRange>,
     pub(super) caches: BTreeMap<String, Layout>,
 }
 
 /// A range of addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Area {
+pub(super) struct MemoryRange {
     pub(super) bytes: Range<usize>,
     pub(super) host: bool,
 }
 
-impl Area {
+impl MemoryRange {
     pub(super) fn of(region: &Region) -> Self {
         Self {
             bytes: region.bytes().clone(),
@@ -49,9 +50,9 @@ impl Catalog {
                 )));
             }
         }
-        let area = |(name, region): (&str, _)| (name.to_owned(), Area::of(region));
+        let range = |(name, region): (&str, _)| (name.to_owned(), MemoryRange::of(region));
         let mut catalog = Self {
-            regions: named.into_iter().map(area).collect(),
+            regions: named.into_iter().map(range).collect(),
             caches: BTreeMap::new(),
         };
         for cache in caches {
@@ -66,16 +67,13 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Checks what the arithmetic on a peer's addresses relies on.
+    /// Checks a peer's catalog, so that later arithmetic on its addresses cannot overflow or leave
+    /// its regions.
     pub(super) fn check(&self) -> Result<()> {
-        let areas = Areas::new(self.regions.values().cloned());
-        let empty = self.regions.iter().find(|(_, area)| area.bytes.is_empty());
-        let astray = || {
-            self.caches
-                .iter()
-                .find(|(_, layout)| !layout.lies_in(&areas))
-        };
-        let why = match (empty, astray()) {
+        let ranges = MemoryRanges::new(self.regions.values().cloned());
+        let empty = self.regions.iter().find(|(_, it)| it.bytes.is_empty());
+        let outside = self.caches.iter().find(|(_, it)| !it.lies_in(&ranges));
+        let why = match (empty, outside) {
             (Some((name, _)), _) => format!("its region {name:?} is empty"),
             (_, Some((name, _))) => format!("its cache {name:?} does not lie in its regions"),
             _ => return Ok(()),
@@ -85,40 +83,36 @@ impl Catalog {
     }
 }
 
-/// Areas that do not overlap, in order of address.
+/// MemoryRanges that do not overlap, in order of address.
 #[derive(Debug)]
-pub(super) struct Areas(Vec<Area>);
+pub(super) struct MemoryRanges(Vec<MemoryRange>);
 
-impl Areas {
-    pub(super) fn new(areas: impl Iterator<Item = Area>) -> Self {
-        let mut areas: Vec<_> = areas.collect();
-        areas.sort_by_key(|area| area.bytes.start);
-        Self(areas)
+impl MemoryRanges {
+    pub(super) fn new(ranges: impl Iterator<Item = MemoryRange>) -> Self {
+        let mut ranges: Vec<_> = ranges.collect();
+        ranges.sort_by_key(|range| range.bytes.start);
+        Self(ranges)
     }
 
-    /// The area that holds all of `bytes`.
-    pub(super) fn holding(&self, bytes: &Range<usize>) -> Option<&Area> {
+    /// The range that holds all of `bytes`.
+    pub(super) fn containing(&self, bytes: &Range<usize>) -> Option<&MemoryRange> {
         let after = self
             .0
-            .partition_point(|area| area.bytes.start <= bytes.start);
+            .partition_point(|range| range.bytes.start <= bytes.start);
         self.0[..after]
             .last()
-            .filter(|area| bytes.end <= area.bytes.end)
+            .filter(|range| bytes.end <= range.bytes.end)
     }
 }
 
-/// What tells a link from every other, and so from an earlier one to the same peer.
+/// A link's random id. A new link to the same peer has another, which exposes stale handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct LinkId(u64);
 
 impl LinkId {
     pub(super) fn new() -> Result<Self> {
-        random().map(Self)
+        random::u64().map(Self)
     }
-}
-
-pub(super) fn random() -> Result<u64> {
-    getrandom::u64().map_err(|error| Error::other(format!("drawing a random number: {error}")))
 }
 
 impl fmt::Display for LinkId {
@@ -134,7 +128,7 @@ impl fmt::Display for LinkId {
 pub struct RemoteRegion {
     pub(super) link: LinkId,
     pub(super) name: Arc<str>,
-    pub(super) area: Area,
+    pub(super) range: MemoryRange,
 }
 
 impl RemoteRegion {
@@ -145,25 +139,25 @@ impl RemoteRegion {
 
     /// The number of bytes.
     pub fn byte_len(&self) -> usize {
-        self.area.bytes.len()
+        self.range.bytes.len()
     }
 
     /// Whether it is host memory.
     pub fn is_host(&self) -> bool {
-        self.area.host
+        self.range.host
     }
 
     /// Some of the bytes. Fails if `bytes` is out of bounds.
     pub fn slice(&self, bytes: impl RangeBounds<usize>) -> Result<Self> {
-        let part = within(bytes, self.byte_len(), "bytes")?;
+        let part = resolve_range(bytes, self.byte_len(), "bytes")?;
         let mut slice = self.clone();
-        slice.area.bytes = self.area.bytes.start + part.start..self.area.bytes.start + part.end;
+        slice.range.bytes = self.range.bytes.start + part.start..self.range.bytes.start + part.end;
         Ok(slice)
     }
 }
 
-/// `range` as indices into `len` of `what`.
-pub(super) fn within(
+/// Turns `range` into indices below `len`. `what` names the unit in the error.
+pub(super) fn resolve_range(
     range: impl RangeBounds<usize>,
     len: usize,
     what: &str,

@@ -1,9 +1,9 @@
-//! The control channel of a link in service: its heartbeat, notifications and goodbyes.
+//! The control channel of a connected link: its heartbeat, its notifications and its closing.
 //!
-//! Unbinding a region revokes nothing, and deregistering one under a peer's transfer spoils it. So
-//! each end says goodbye once its own transfers are done, and the end that closes waits to hear it.
-//! An end that fails hangs up only once its transfers have stopped, so a closed socket says as
-//! much.
+//! Unbinding a region does not stop the peer from writing it, and deregistering it breaks a
+//! transfer that the peer has in flight. So each end sends `Goodbye` when its own transfers are
+//! done, and the end that closes waits for the peer's. An end that fails closes its socket only
+//! after its transfers have stopped, so a closed socket means the same as a `Goodbye`.
 
 use std::{
     mem,
@@ -13,23 +13,23 @@ use std::{
         mpsc::{self, Receiver, Sender},
     },
     task::{Context, Poll},
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::Duration,
 };
 
 use acl::internal::{
     Deadline,
     prelude::*,
-    quietly,
+    quietly, spawn_named,
     trace_hooks::{awaited, signal},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{
     Link, LinkBuilder,
-    catalog::random,
-    queue::{Queue, Ticket},
+    queue::{Position, Queue},
     raw::RawComm,
+    trace::{MessageId, TraceToken},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -39,15 +39,14 @@ use crate::{
 /// How much of one end's notifications the other may leave unread.
 const MAX_UNREAD: u64 = 32 << 20;
 /// What a notification counts for, beside its bytes.
-const OVERHEAD: u64 = 64;
+const NOTIFICATION_OVERHEAD: u64 = 64;
 /// How often the worker looks for the failure of a transfer that nobody waits for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A `token` names the message in a trace.
 #[derive(Debug, Serialize, Deserialize)]
 enum Message {
     Notification {
-        token: u64,
+        token: MessageId,
         bytes: Vec<u8>,
     },
     /// The total size of the notifications that the sender's program has read.
@@ -56,22 +55,26 @@ enum Message {
     },
     /// The sender's transfers are done, and it starts no more.
     Goodbye {
-        token: u64,
+        token: MessageId,
     },
 }
 
-/// Work for the worker, which may wait for transfers, as the heartbeat's thread may not.
+/// Work for the link's worker thread. It involves waiting for transfers, which would delay the
+/// heartbeat if the connection's thread did it.
 enum Job {
-    Notify(Ticket, u64, Vec<u8>),
+    /// Send this notification when the queue has reached the position.
+    Notify(Position, MessageId, Vec<u8>),
     /// The peer has said goodbye.
-    Answer(u64),
-    Leave,
+    PeerGoodbye(MessageId),
+    /// The program closes the link.
+    Close,
+    /// The queue has recorded a failure.
     Fail(Error),
 }
 
-/// Running totals of the size of notifications.
+/// Running totals of the sizes of notifications, which keep the unread ones below `MAX_UNREAD`.
 #[derive(Default)]
-struct Totals {
+struct FlowControl {
     sent: AtomicU64,
     read_by_peer: AtomicU64,
     arrived: AtomicU64,
@@ -80,24 +83,14 @@ struct Totals {
 
 pub(super) struct Control {
     connection: Arc<Connection<Message>>,
-    totals: Arc<Totals>,
+    flow: Arc<FlowControl>,
     jobs: Sender<Job>,
     worker: JoinHandle<Result<()>>,
 }
 
-fn name(token: u64) -> String {
-    format!("hccl-rs-link-message-{token:016x}")
-}
-
-/// The trace's name for the landing of the transfers before a notification. The prefix tells the
-/// checker that the worker waited only for those.
-fn landing(token: u64) -> String {
-    format!("own:{}-landed", name(token))
-}
-
 fn size_of_notification(bytes: &[u8]) -> Result<u64> {
     match bytes.len() {
-        len @ ..=Link::MAX_NOTIFICATION => Ok(len as u64 + OVERHEAD),
+        len @ ..=Link::MAX_NOTIFICATION => Ok(len as u64 + NOTIFICATION_OVERHEAD),
         len => Err(Error::invalid(format!(
             "a notification of {len} bytes is above the limit of {}; put large data in a region",
             Link::MAX_NOTIFICATION
@@ -105,7 +98,7 @@ fn size_of_notification(bytes: &[u8]) -> Result<u64> {
     }
 }
 
-impl Totals {
+impl FlowControl {
     /// Counts a notification that is about to be sent, if the peer has room for it.
     fn reserve(&self, size: u64) -> Result<()> {
         let limit = self.read_by_peer.load(SeqCst).saturating_add(MAX_UNREAD);
@@ -146,39 +139,37 @@ impl Control {
         let failures = jobs.clone();
         let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
         let queue = Queue::new(comm, rank, options.timeout, on_failure)?;
-        let totals = Arc::new(Totals::default());
-        let screen = {
+        let flow = Arc::new(FlowControl::default());
+        // It runs on the connection's thread, and says whether to keep a message for `recv`.
+        let filter = {
             let jobs = jobs.clone();
-            let totals = totals.clone();
+            let flow = flow.clone();
             move |message: &Message| {
                 match message {
                     Message::Notification { bytes, .. } => {
-                        totals.admit(size_of_notification(bytes)?)?
+                        flow.admit(size_of_notification(bytes)?)?
                     }
-                    Message::Read { total } => _ = totals.read_by_peer.fetch_max(*total, SeqCst),
-                    Message::Goodbye { token } => _ = jobs.send(Job::Answer(*token)),
+                    Message::Read { total } => _ = flow.read_by_peer.fetch_max(*total, SeqCst),
+                    Message::Goodbye { token } => _ = jobs.send(Job::PeerGoodbye(*token)),
                 }
                 Ok(matches!(message, Message::Notification { .. }))
             }
         };
         let failing = queue.clone();
         let on_loss = move |cause: &Error| drop(quietly(|| failing.abort(cause.clone())));
-        let connection = Connection::start(channel, options.peer_timeout, screen, on_loss)?;
+        let connection = Connection::start(channel, options.peer_timeout, filter, on_loss)?;
         let connection = Arc::new(connection);
         let worker = Worker {
             connection: connection.clone(),
             queue: queue.clone(),
             inbox,
             peer_timeout: options.peer_timeout,
-            has_heard_goodbye: false,
+            has_peer_goodbye: false,
         };
-        let worker = thread::Builder::new()
-            .name("hccl-link".into())
-            .spawn(move || quietly(|| worker.run()))
-            .map_err(|error| Error::io("starting a link's thread", error))?;
+        let worker = spawn_named("hccl-link", move || quietly(|| worker.run()))?;
         let control = Self {
             connection,
-            totals,
+            flow,
             jobs,
             worker,
         };
@@ -191,11 +182,11 @@ impl Control {
 
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
         let size = size_of_notification(bytes)?;
-        let token = random()?;
-        let ticket = queue.so_far()?;
-        self.totals.reserve(size)?;
-        signal(name(token));
-        let _ = self.jobs.send(Job::Notify(ticket, token, bytes.to_vec()));
+        let token = MessageId::new()?;
+        let position = queue.current_position()?;
+        self.flow.reserve(size)?;
+        signal(TraceToken::Sent(token));
+        let _ = self.jobs.send(Job::Notify(position, token, bytes.to_vec()));
         // If the link has ended meanwhile, the worker may not get to it.
         queue.check()
     }
@@ -204,7 +195,7 @@ impl Control {
         Ok(self
             .connection
             .recv(deadline)?
-            .map(|message| self.open(message)))
+            .map(|message| self.deliver(message)))
     }
 
     pub(super) fn poll_recv(
@@ -213,27 +204,28 @@ impl Control {
         deadline: Deadline,
     ) -> Poll<Result<Option<Vec<u8>>>> {
         let received = self.connection.poll_recv(context, deadline);
-        received.map_ok(|message| message.map(|message| self.open(message)))
+        received.map_ok(|message| message.map(|message| self.deliver(message)))
     }
 
-    fn open(&self, message: Message) -> Vec<u8> {
+    /// Counts a notification as read, and gives its bytes.
+    fn deliver(&self, message: Message) -> Vec<u8> {
         let Message::Notification { token, bytes } = message else {
-            unreachable!("the other messages are screened out");
+            unreachable!("the other messages are filtered out");
         };
-        self.totals
+        self.flow
             .read
-            .fetch_add(bytes.len() as u64 + OVERHEAD, SeqCst);
+            .fetch_add(bytes.len() as u64 + NOTIFICATION_OVERHEAD, SeqCst);
         self.connection.post(|| Message::Read {
-            total: self.totals.read.load(SeqCst),
+            total: self.flow.read.load(SeqCst),
         });
-        awaited(name(token));
-        awaited(landing(token));
+        awaited(TraceToken::Sent(token));
+        awaited(TraceToken::Landed(token));
         bytes
     }
 
-    /// Finishes the work and notifications so far, and takes leave of the peer.
+    /// Finishes the queued transfers and notifications, and exchanges goodbyes with the peer.
     pub(super) fn close(self) -> Result<()> {
-        let _ = self.jobs.send(Job::Leave);
+        let _ = self.jobs.send(Job::Close);
         let outcome = self.worker.join();
         outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
     }
@@ -244,23 +236,23 @@ struct Worker {
     queue: Arc<Queue>,
     inbox: Receiver<Job>,
     peer_timeout: Duration,
-    has_heard_goodbye: bool,
+    has_peer_goodbye: bool,
 }
 
 impl Worker {
-    /// Serves until the link ends. It succeeds if both ends' transfers are over, and ours landed.
+    /// Runs until the link ends. It succeeds if our transfers have landed, and the peer's are over.
     fn run(mut self) -> Result<()> {
         let mut outcome = self.serve();
         if let Err(error) = &outcome {
-            self.queue.finish_sound_work();
-            if let Err(unstopped) = self.queue.stop(error.clone()) {
+            self.queue.wait_for_transfers_before_failure();
+            if let Err(stop_error) = self.queue.stop(error.clone()) {
                 // Hanging up would tell the peer that our transfers have stopped.
                 self.connection.fall_silent(error.clone());
                 mem::forget(self.connection);
-                return Err(unstopped.with_hint("the link's transfers may still run"));
+                return Err(stop_error.with_hint("the link's transfers may still run"));
             }
         }
-        if !self.has_heard_goodbye && !self.connection.is_closed_by_peer() {
+        if !self.has_peer_goodbye && !self.connection.is_closed_by_peer() {
             outcome = outcome.map_err(|error| {
                 error.with_hint(
                     "the peer may still write into the link's regions, so call \
@@ -278,62 +270,72 @@ impl Worker {
     fn serve(&mut self) -> Result<()> {
         loop {
             match self.inbox.recv_timeout(PROBE_INTERVAL) {
-                Ok(Job::Notify(ticket, token, bytes)) => self.announce(&ticket, token, bytes)?,
-                Ok(Job::Answer(token)) => {
-                    self.hear(token)?;
-                    let closed = format!("the peer at {} closed the link", self.connection.peer());
-                    return self.say_goodbye(Error::new(ErrorKind::Disconnected, closed));
+                Ok(Job::Notify(position, token, bytes)) => {
+                    self.send_notification(&position, token, bytes)?
                 }
-                Ok(Job::Leave) => {
-                    self.say_goodbye(Error::intended("the link was closed"))?;
+                Ok(Job::PeerGoodbye(token)) => {
+                    self.note_peer_goodbye(token)?;
+                    let closed = format!("the peer at {} closed the link", self.connection.peer());
+                    return self.send_goodbye(Error::new(ErrorKind::Disconnected, closed));
+                }
+                Ok(Job::Close) => {
+                    self.send_goodbye(Error::intended("the link was closed"))?;
                     return self.wait_for_goodbye();
                 }
                 Ok(Job::Fail(cause)) => return Err(self.queue.check().err().unwrap_or(cause)),
-                // A failure comes back as a job, behind the notifications that are due.
+                // A failure that this finds arrives as a job, so earlier notifications still go
+                // out.
                 Err(_) => _ = self.queue.probe(),
             }
         }
     }
 
-    /// Tells a trace of an order, which holds for all threads of the device.
-    fn declare(&self, half: fn(String), token: String) -> Result<()> {
+    /// Calls a trace hook in the device's context, so that it counts for all of its threads.
+    fn declare(&self, hook: fn(TraceToken), token: TraceToken) -> Result<()> {
         self.queue.comm_context().enter(|| {
-            half(token);
+            hook(token);
             Ok(())
         })
     }
 
-    fn finish(&self, ticket: &Ticket) -> Result<()> {
-        let landed = ticket.event.synchronize();
+    fn wait_for_position(&self, position: &Position) -> Result<()> {
+        let landed = position.event.synchronize();
         landed.map_err(|error| self.queue.fail_transfer(error))
     }
 
-    fn announce(&self, ticket: &Ticket, token: u64, bytes: Vec<u8>) -> Result<()> {
-        self.finish(ticket)?;
-        self.declare(signal, landing(token))?;
+    fn send_notification(
+        &self,
+        position: &Position,
+        token: MessageId,
+        bytes: Vec<u8>,
+    ) -> Result<()> {
+        self.wait_for_position(position)?;
+        self.declare(signal, TraceToken::Landed(token))?;
         self.connection
             .send(&Message::Notification { token, bytes })
     }
 
-    fn hear(&mut self, goodbye: u64) -> Result<()> {
-        self.has_heard_goodbye = true;
-        self.declare(awaited, name(goodbye))
+    fn note_peer_goodbye(&mut self, goodbye: MessageId) -> Result<()> {
+        self.has_peer_goodbye = true;
+        self.declare(awaited, TraceToken::Sent(goodbye))
     }
 
-    fn say_goodbye(&mut self, cause: Error) -> Result<()> {
-        let last = self.queue.end(cause)?;
+    fn send_goodbye(&mut self, cause: Error) -> Result<()> {
+        let last = self.queue.stop_accepting(cause)?;
         // Notifications may have been accepted while the peer's goodbye was on its way.
         let later: Vec<_> = self.inbox.try_iter().collect();
         for job in later {
             match job {
-                Job::Notify(ticket, token, bytes) => self.announce(&ticket, token, bytes)?,
-                Job::Answer(token) => self.hear(token)?,
-                Job::Leave | Job::Fail(_) => {}
+                Job::Notify(position, token, bytes) => {
+                    self.send_notification(&position, token, bytes)?
+                }
+                Job::PeerGoodbye(token) => self.note_peer_goodbye(token)?,
+                Job::Close | Job::Fail(_) => {}
             }
         }
-        self.finish(&last)?;
-        let token = random()?;
-        self.declare(signal, name(token))?;
+        self.wait_for_position(&last)?;
+        let token = MessageId::new()?;
+        self.declare(signal, TraceToken::Sent(token))?;
         // A peer that has gone already needs no answer.
         let _ = self.connection.send(&Message::Goodbye { token });
         Ok(())
@@ -341,8 +343,9 @@ impl Worker {
 
     fn wait_for_goodbye(&mut self) -> Result<()> {
         let deadline = Deadline::after(self.peer_timeout);
-        while !self.has_heard_goodbye {
-            // A goodbye is among the jobs before the loss of the connection is on record.
+        while !self.has_peer_goodbye {
+            // The connection queues a goodbye before it records its loss. So checking it first, and
+            // the jobs second, misses no goodbye.
             let connected = self.connection.check();
             let wait = if connected.is_ok() {
                 deadline.remaining()
@@ -350,7 +353,7 @@ impl Worker {
                 Duration::ZERO
             };
             match (self.inbox.recv_timeout(wait), connected) {
-                (Ok(Job::Answer(token)), _) => self.hear(token)?,
+                (Ok(Job::PeerGoodbye(token)), _) => self.note_peer_goodbye(token)?,
                 (Ok(_), _) => {}
                 (Err(_), Err(_)) if self.connection.is_closed_by_peer() => break,
                 (Err(_), Err(lost)) => return Err(lost),

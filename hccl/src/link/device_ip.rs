@@ -11,16 +11,16 @@ const TOOLS: [&str; 2] = ["/usr/local/Ascend/driver/tools/hccn_tool", "hccn_tool
 /// `None` if the card has no address, which only links that leave its server need.
 pub(super) fn find(card: PhysicalId) -> Result<Option<IpAddr>> {
     match fs::read(CONF) {
-        Ok(conf) => in_conf(&String::from_utf8_lossy(&conf), card),
+        Ok(conf) => parse_conf(&conf, card),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(ask_tool(card)),
         Err(error) => Err(Error::io(format!("reading {CONF}"), error)),
     }
     .map_err(|error| error.with_hint("or name the address with `with_device_ip`"))
 }
 
-fn in_conf(conf: &str, card: PhysicalId) -> Result<Option<IpAddr>> {
+fn parse_conf(conf: &[u8], card: PhysicalId) -> Result<Option<IpAddr>> {
+    let (conf, ..) = encoding_rs::UTF_8.decode(conf);
     let settings = conf
-        .trim_start_matches('\u{feff}')
         .lines()
         .filter_map(|line| line.split_once('='))
         .map(|(key, value)| (key.trim(), value.trim()))
@@ -45,12 +45,12 @@ fn ask_tool(card: PhysicalId) -> Option<IpAddr> {
             command.output().ok()
         };
         let output = TOOLS.iter().find_map(run)?;
-        in_answer(&String::from_utf8_lossy(&output.stdout))
+        parse_tool_output(&String::from_utf8_lossy(&output.stdout))
     };
     ask(&["-ip", "-g"]).or_else(|| ask(&["-ip", "-inet6", "-g"]))
 }
 
-fn in_answer(answer: &str) -> Option<IpAddr> {
+fn parse_tool_output(answer: &str) -> Option<IpAddr> {
     let (_, rest) = answer.split_once("ipaddr:")?;
     rest.lines().next()?.trim().parse().ok()
 }
@@ -72,27 +72,28 @@ mod tests {
             "\u{feff}{}",
             clean.replace('\n', " \r\n").replace('=', " = ")
         );
-        for conf in [clean, &edited] {
-            assert_eq!(in_conf(conf, PhysicalId(1))?, ip("192.0.2.1"));
-            assert_eq!(in_conf(conf, PhysicalId(10))?, ip("192.0.2.10"));
-            assert_eq!(in_conf(conf, PhysicalId(2))?, ip("2001:db8::2"));
-            assert_eq!(in_conf(conf, PhysicalId(3))?, None);
+        let utf16 = Vec::from_iter(edited.encode_utf16().flat_map(u16::to_le_bytes));
+        for conf in [clean.as_bytes(), edited.as_bytes(), &utf16] {
+            assert_eq!(parse_conf(conf, PhysicalId(1))?, ip("192.0.2.1"));
+            assert_eq!(parse_conf(conf, PhysicalId(10))?, ip("192.0.2.10"));
+            assert_eq!(parse_conf(conf, PhysicalId(2))?, ip("2001:db8::2"));
+            assert_eq!(parse_conf(conf, PhysicalId(3))?, None);
         }
         Ok(())
     }
 
     #[test]
     fn a_value_that_is_no_address_is_named() {
-        let error = in_conf("address_0=192.0.2", PhysicalId(0)).unwrap_err();
+        let error = parse_conf(b"address_0=192.0.2", PhysicalId(0)).unwrap_err();
         assert!(error.to_string().contains("address_0"), "{error}");
     }
 
     #[test]
     fn the_tool_answers_with_an_address_or_a_complaint() {
         let answer = "ipaddr:192.0.2.7\nnetmask:255.255.255.0\n";
-        assert_eq!(in_answer(answer), ip("192.0.2.7"));
+        assert_eq!(parse_tool_output(answer), ip("192.0.2.7"));
         assert_eq!(
-            in_answer("Get ipconf failed, because no ip was preset"),
+            parse_tool_output("Get ipconf failed, because no ip was preset"),
             None
         );
     }

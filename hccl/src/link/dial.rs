@@ -24,8 +24,9 @@ use super::{
     builder::Offer,
     catalog::{Catalog, LinkId},
     handle::Parts,
-    place::Place,
+    location::Location,
     raw::RawComm,
+    trace::TraceToken,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
@@ -41,7 +42,7 @@ pub(crate) const PROTOCOL: Protocol = Protocol {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
-    place: Place,
+    location: Location,
     catalog: Catalog,
 }
 
@@ -52,18 +53,25 @@ struct Welcome {
     caller_server: Option<String>,
 }
 
-/// A builder that has passed its checks, and knows where it is.
+/// One end of a link that is not yet connected: its checked options, and its device's location.
 #[derive(Debug)]
 pub(super) struct End {
     options: LinkBuilder,
     offer: Offer,
-    place: Place,
+    location: Location,
 }
 
 impl LinkBuilder {
     /// Makes a link to the peer that listens at `address`.
     ///
     /// It blocks until the peer accepts, up to the builder's timeout, so either may start first.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: an option, a region or the address is wrong, or both ends are on one card.
+    /// - `Timeout`: nobody accepted, or the two devices could not reach each other.
+    /// - `Refused`: the secrets differ, or the peer could not set up its end.
+    /// - `Disconnected`: the peer left meanwhile.
+    /// - `Unsupported`: this release, chip or pair of cards has no one-sided transfer.
     #[doc(alias = "HcclCommInitClusterInfoMemConfig", alias = "HcclCommPrepare")]
     pub fn connect(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Link> {
         let connect = || {
@@ -76,7 +84,8 @@ impl LinkBuilder {
         connect().map_err(|error| error.in_call("connect"))
     }
 
-    /// Makes a link over a channel of [`PROTOCOL`] whose greeting has passed. One end `leads`.
+    /// Makes a link over a connected channel of [`PROTOCOL`]. The end that `leads` takes the
+    /// listener's part.
     pub(crate) fn over(&self, mut channel: Channel, leads: bool) -> Result<Link> {
         let end = End::new(self)?;
         let deadline = Deadline::after(self.timeout);
@@ -103,7 +112,7 @@ pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
     }
 }
 
-/// The server of an end that has `address`.
+/// The server id of an end that has `address`. All loopback addresses give the same.
 fn server_at(address: Option<SocketAddr>) -> String {
     let ip = address.map(|address| address.ip().to_canonical());
     let here = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -116,14 +125,14 @@ impl End {
     pub(super) fn new(options: &LinkBuilder) -> Result<Self> {
         Ok(Self {
             offer: options.offer()?,
-            place: Place::find(options)?,
+            location: Location::find(options)?,
             options: options.clone(),
         })
     }
 
     fn hello(&self) -> Hello {
         Hello {
-            place: self.place.clone(),
+            location: self.location.clone(),
             catalog: self.offer.catalog.clone(),
         }
     }
@@ -137,46 +146,46 @@ impl End {
         let socket = channel.socket();
         let mut hello = self.hello();
         hello
-            .place
+            .location
             .server
             .get_or_insert_with(|| server_at(socket.local_addr()));
-        peer.place
+        peer.location
             .server
             .get_or_insert_with(|| server_at(socket.peer().as_tcp()));
         let welcome = Welcome {
             id: LinkId::new()?,
             hello,
-            caller_server: peer.place.server.clone(),
+            caller_server: peer.location.server.clone(),
         };
         channel.send(&welcome, deadline)?;
-        self.establish(channel, welcome.id, &welcome.hello.place, peer, deadline)
+        self.establish(channel, welcome.id, &welcome.hello.location, peer, deadline)
     }
 
     fn follow(&self, mut channel: Channel, deadline: Deadline) -> Result<Link> {
         let welcome: Welcome = channel.recv(deadline)?;
-        let mut place = self.place.clone();
-        place.server = welcome.caller_server;
-        self.establish(channel, welcome.id, &place, welcome.hello, deadline)
+        let mut location = self.location.clone();
+        location.server = welcome.caller_server;
+        self.establish(channel, welcome.id, &location, welcome.hello, deadline)
     }
 
     fn establish(
         &self,
         mut channel: Channel,
         id: LinkId,
-        place: &Place,
+        location: &Location,
         peer: Hello,
         deadline: Deadline,
     ) -> Result<Link> {
         let Self { options, offer, .. } = self;
         let build = || {
             peer.catalog.check()?;
-            let (table, rank) = place.table(&peer.place)?;
+            let (table, rank) = location.table(&peer.location)?;
             let comm = RawComm::new(options, &table, rank, &id.to_string(), &offer.regions)?;
-            signal(format!("{id}-{rank}"));
+            signal(TraceToken::Bound(id, rank));
             Ok((comm, rank, Path::of(options.device, &table)))
         };
         let (comm, rank, path) = agree(&mut channel, build(), deadline)?;
-        awaited(format!("{id}-{}", 1 - rank));
+        awaited(TraceToken::Bound(id, 1 - rank));
         let socket = channel.socket();
         let watch = || {
             if socket.is_closed() {

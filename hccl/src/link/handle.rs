@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use super::{
     Extent, LinkBuilder, Path, RemoteCache, RemoteRegion, Transfer,
     builder::Offer,
-    catalog::{Area, Areas, Catalog, LinkId},
+    catalog::{Catalog, LinkId, MemoryRange, MemoryRanges},
     control::Control,
     plan::{self, Direction},
     queue::Queue,
     raw::RawComm,
-    registry::hccl_mem,
+    registry::to_hccl_mem,
 };
 use crate::{Error, ErrorKind, Result, net::Channel};
 
@@ -36,18 +36,18 @@ pub struct Link {
     path: Path,
     peer_rank: Option<usize>,
     peer: Catalog,
-    local_areas: Areas,
-    remote_areas: Areas,
-    /// Kept between calls for its capacity.
+    local_ranges: MemoryRanges,
+    remote_ranges: MemoryRanges,
+    /// The list that [`with_plan`](Self::with_plan) lends. Reusing it avoids an allocation.
     plan: Mutex<Vec<Extent>>,
 }
 
-/// What connecting has brought about.
+/// The results of connecting, from which a link is made.
 pub(super) struct Parts {
     pub(super) comm: RawComm,
     pub(super) channel: Channel,
     pub(super) id: LinkId,
-    /// Within the communicator.
+    /// This end's rank in the link's communicator: 0 or 1.
     pub(super) rank: usize,
     pub(super) path: Path,
     pub(super) peer_rank: Option<usize>,
@@ -67,8 +67,8 @@ impl Link {
             id: parts.id,
             path: parts.path,
             peer_rank: parts.peer_rank,
-            local_areas: Areas::new(offer.regions.iter().map(Area::of)),
-            remote_areas: Areas::new(parts.peer.regions.values().cloned()),
+            local_ranges: MemoryRanges::new(offer.regions.iter().map(MemoryRange::of)),
+            remote_ranges: MemoryRanges::new(parts.peer.regions.values().cloned()),
             peer: parts.peer,
             plan: Mutex::default(),
         })
@@ -101,9 +101,10 @@ impl Link {
 
     /// The peer's region of this name.
     pub fn remote_region(&self, name: &str) -> Result<RemoteRegion> {
-        let area = self.peer.regions.get(name);
-        let area = area.ok_or_else(|| unknown("region", name, self.peer.regions.keys()))?;
-        Ok(self.remote(name, area))
+        let range = self.peer.regions.get(name);
+        let range =
+            range.ok_or_else(|| unknown_name_error("region", name, self.peer.regions.keys()))?;
+        Ok(self.remote(name, range))
     }
 
     /// All of the peer's regions, in order of their names.
@@ -111,13 +112,14 @@ impl Link {
         self.peer
             .regions
             .iter()
-            .map(|(name, area)| self.remote(name, area))
+            .map(|(name, range)| self.remote(name, range))
     }
 
     /// The peer's cache of this name.
     pub fn remote_cache(&self, name: &str) -> Result<RemoteCache> {
         let layout = self.peer.caches.get(name);
-        let layout = layout.ok_or_else(|| unknown("cache", name, self.peer.caches.keys()))?;
+        let layout =
+            layout.ok_or_else(|| unknown_name_error("cache", name, self.peer.caches.keys()))?;
         Ok(RemoteCache::new(self.id, name, layout.clone()))
     }
 
@@ -126,6 +128,12 @@ impl Link {
     ///
     /// It does not block, and queues nothing unless every extent lies within both and no byte is
     /// written twice. The peer is not told: see [`notify`](Self::notify).
+    ///
+    /// # Errors
+    /// - `InvalidInput`: an extent is out of bounds or overlaps another at the destination, `local`
+    ///   is in no region of this link, or `remote` is from another link. The link stays usable.
+    /// - `Unsupported`: the link's [`Path`] does not reach that host memory. The link stays usable.
+    /// - Any other kind: the link has failed, now or earlier.
     #[doc(alias = "HcclBatchPut")]
     pub fn put(
         &self,
@@ -138,6 +146,9 @@ impl Link {
     }
 
     /// Like [`put`](Self::put) the other way: it copies from `remote` to `local`.
+    ///
+    /// # Errors
+    /// As for [`put`](Self::put).
     #[doc(alias = "HcclBatchGet")]
     pub fn get(
         &self,
@@ -164,6 +175,11 @@ impl Link {
     /// It does not block. Notifications arrive in order. The peer may leave 32 MiB of them unread,
     /// each counted as 64 bytes more than it holds. Beyond that this fails with `NotReady`, which
     /// does the link no harm.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: `bytes` is longer than [`MAX_NOTIFICATION`](Self::MAX_NOTIFICATION).
+    /// - `NotReady`: the peer has too much unread.
+    /// - Any other kind: the link has failed.
     pub fn notify(&self, bytes: &[u8]) -> Result<()> {
         self.control()
             .notify(self.queue(), bytes)
@@ -179,15 +195,19 @@ impl Link {
     }
 
     /// Blocks for the peer's next notification. A timeout does the link no harm.
+    ///
+    /// # Errors
+    /// `Timeout` if none came. After the link has ended, its cause: `Disconnected` if the peer
+    /// closed it or died.
     pub fn notification(&self, timeout: Duration) -> Result<Vec<u8>> {
-        self.notified(self.control().recv(Deadline::after(timeout)), timeout)
+        self.notification_or_timeout(self.control().recv(Deadline::after(timeout)), timeout)
     }
 
     /// Like [`notification`](Self::notification), on any executor. Dropping it loses nothing.
     pub async fn notification_async(&self, timeout: Duration) -> Result<Vec<u8>> {
         let deadline = Deadline::after(timeout);
         let received = future::poll_fn(|context| self.control().poll_recv(context, deadline));
-        self.notified(received.await, timeout)
+        self.notification_or_timeout(received.await, timeout)
     }
 
     /// Restores the network port's mapping of `memory`, after an uncorrectable fault in it has been
@@ -196,15 +216,13 @@ impl Link {
     pub fn remap(&self, memory: &(impl AnyView + ?Sized)) -> Result<()> {
         let bytes = bytes_of(memory);
         let state = self.queue().state();
-        let host = (self
-            .local_area(&bytes)
-            .map_err(|error| error.in_call("remap")))?
-        .host;
+        let range = self.local_range(&bytes);
+        let host = range.map_err(|error| error.in_call("remap"))?.host;
         let device = state.device();
         let comm = self.queue().comm();
         device.hccl_call(state.timeout(), || {
             let mut comm = comm.raw();
-            let mut mem = hccl_mem(&bytes, host);
+            let mut mem = to_hccl_mem(&bytes, host);
             // SAFETY: each array holds one element, and the queue keeps the communicator.
             unsafe {
                 call!(
@@ -223,12 +241,16 @@ impl Link {
     /// It succeeds only if the peer has said goodbye or has died, and so writes nothing more. A
     /// peer that is frozen or cut off still may: the error then says to call
     /// [`Region::deregister`](super::Region::deregister) before the memory is reused.
+    ///
+    /// # Errors
+    /// The link's failure, if it has failed. `Timeout` if the peer's transfers did not finish in
+    /// time.
     #[doc(alias = "HcclCommUnbindMem", alias = "HcclCommDestroy")]
     pub fn close(mut self) -> Result<()> {
-        self.shut().map_err(Error::seen)
+        self.shut_down().map_err(Error::seen)
     }
 
-    fn shut(&mut self) -> Result<()> {
+    fn shut_down(&mut self) -> Result<()> {
         let (Some(control), Some(queue)) = (self.control.take(), self.queue.take()) else {
             return Ok(());
         };
@@ -247,7 +269,11 @@ impl Link {
         self.control.as_ref().expect("the link is open")
     }
 
-    fn notified(&self, received: Result<Option<Vec<u8>>>, timeout: Duration) -> Result<Vec<u8>> {
+    fn notification_or_timeout(
+        &self,
+        received: Result<Option<Vec<u8>>>,
+        timeout: Duration,
+    ) -> Result<Vec<u8>> {
         received.map_err(|lost| self.cause(lost))?.ok_or_else(|| {
             let peer = self.control().peer();
             let message = format!("no notification came from {peer} within {timeout:?}");
@@ -255,16 +281,17 @@ impl Link {
         })
     }
 
-    /// Why the link has ended, of which the loss of its control channel may be only a result.
+    /// Why the link has ended. A failure of the queue comes first, because it also closes the
+    /// control channel, and `lost` is then only its effect.
     fn cause(&self, lost: Error) -> Error {
         self.queue().check().err().unwrap_or(lost).seen()
     }
 
-    fn remote(&self, name: &str, area: &Area) -> RemoteRegion {
+    fn remote(&self, name: &str, range: &MemoryRange) -> RemoteRegion {
         RemoteRegion {
             link: self.id,
             name: name.into(),
-            area: area.clone(),
+            range: range.clone(),
         }
     }
 
@@ -275,18 +302,18 @@ impl Link {
         remote: &RemoteRegion,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Transfer> {
-        let theirs = &remote.area.bytes;
+        let theirs = &remote.range.bytes;
         self.require_own(remote.link, remote.name())?;
         self.require_reachable(&ours, theirs, remote.name())?;
         self.with_plan(|plan| {
-            plan::gather(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
+            plan::collect_checked(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
             plan::merge(plan, direction).map_err(|offset| {
-                let end = direction.written_end();
+                let end = direction.destination_name();
                 Error::invalid(format!(
                     "two extents write the {end} byte at offset {offset}"
                 ))
             })?;
-            let placed = |extent: &Extent| {
+            let to_addresses = |extent: &Extent| {
                 Extent::new(
                     ours.start + extent.local,
                     theirs.start + extent.remote,
@@ -295,11 +322,12 @@ impl Link {
             };
             // SAFETY: each extent lies within `ours` and `theirs`, which lie in regions of this
             // link.
-            unsafe { self.start(direction, plan.iter().map(placed)) }
+            unsafe { self.start(direction, plan.iter().map(to_addresses)) }
         })
     }
 
-    /// Lends an empty list, without a lock: the user's iterator may use the link.
+    /// Lends an empty list. No lock is held meanwhile, because the user's iterator may use the
+    /// link.
     pub(super) fn with_plan<R>(&self, f: impl FnOnce(&mut Vec<Extent>) -> R) -> R {
         let mut plan = mem::take(&mut *self.plan.lock());
         plan.clear();
@@ -316,8 +344,8 @@ impl Link {
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Transfer> {
         // SAFETY: the caller vouches for the extents.
-        let ticket = unsafe { self.queue().submit(direction, extents) }?;
-        Ok(Transfer::new(self.queue(), ticket))
+        let position = unsafe { self.queue().submit(direction, extents) }?;
+        Ok(Transfer::new(self.queue(), position))
     }
 
     pub(super) fn require_own(&self, link: LinkId, name: &str) -> Result<()> {
@@ -331,8 +359,8 @@ impl Link {
         }
     }
 
-    fn local_area(&self, bytes: &Range<usize>) -> Result<&Area> {
-        self.local_areas.holding(bytes).ok_or_else(|| {
+    fn local_range(&self, bytes: &Range<usize>) -> Result<&MemoryRange> {
+        self.local_ranges.containing(bytes).ok_or_else(|| {
             Error::invalid(format!(
                 "the local memory {:#x}..{:#x} lies in no region of this link; register its \
                  buffer, and give the region to the builder before connecting",
@@ -348,11 +376,11 @@ impl Link {
         theirs: &Range<usize>,
         name: &str,
     ) -> Result<()> {
-        let local_host = self.local_area(ours)?.host;
+        let local_host = self.local_range(ours)?.host;
         let remote_host = self
-            .remote_areas
-            .holding(theirs)
-            .is_some_and(|area| area.host);
+            .remote_ranges
+            .containing(theirs)
+            .is_some_and(|range| range.host);
         let what = match self.path {
             Path::Hccs if remote_host => format!("the peer's host memory {name:?}"),
             Path::Hccs if local_host && self.device().chip() != Some(Chip::A3) => {
@@ -374,7 +402,11 @@ fn bytes_of(view: &(impl AnyView + ?Sized)) -> Range<usize> {
     start..start + view.byte_len()
 }
 
-fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a String>) -> Error {
+fn unknown_name_error<'a>(
+    kind: &str,
+    name: &str,
+    known: impl Iterator<Item = &'a String>,
+) -> Error {
     let known: Vec<_> = known.take(16).collect();
     Error::invalid(format!(
         "the peer has no {kind} {name:?}; among its {kind}s are {known:?}"
@@ -383,7 +415,7 @@ fn unknown<'a>(kind: &str, name: &str, known: impl Iterator<Item = &'a String>) 
 
 impl Drop for Link {
     fn drop(&mut self) {
-        match quietly(|| self.shut()) {
+        match quietly(|| self.shut_down()) {
             Err(error) if error.is_seen() => tracing::debug!("dropping a link: {error}"),
             Err(error) => tracing::warn!("dropping a link: {error}"),
             Ok(()) => {}

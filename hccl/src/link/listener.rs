@@ -10,28 +10,25 @@ use std::{
         atomic::{AtomicUsize, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
-    thread,
     time::Duration,
 };
 
-use acl::internal::{Deadline, ThreadState, prelude::*};
+use acl::internal::{Deadline, ThreadState, prelude::*, spawn_named};
 use parking_lot::Mutex;
 
 use super::{
     Link, LinkBuilder,
     dial::{End, PROTOCOL, resolve},
 };
-use crate::{
-    Error, ErrorKind, Result, Secret,
-    net::{self},
-};
+use crate::{Error, ErrorKind, Result, Secret, net};
 
 /// The most links that are being set up, or wait to be accepted.
 const MAX_PENDING: usize = 64;
-/// How long a set-up may take before `accept` turns to the next caller as well.
+/// How long `accept` waits for one set-up before it also takes the next caller.
 const SLOW_SETUP: Duration = Duration::from_millis(500);
-/// How often `accept` turns from the socket to the set-ups, when there are some and when not.
+/// How long `accept` waits on the socket before it looks for a finished set-up, while some run.
 const BUSY_INTERVAL: Duration = Duration::from_millis(5);
+/// The same while none runs. Another thread may start one meanwhile.
 const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// An address at which peers connect, from [`LinkBuilder::listen`].
@@ -53,6 +50,11 @@ impl LinkBuilder {
     ///
     /// Whoever connects can read and write the regions, so they must prove `secret`. To do without
     /// on a closed network, both ends pass [`Secret::waived`].
+    ///
+    /// # Errors
+    /// - `InvalidInput`: an option, a region or the address is wrong.
+    /// - `Unavailable`: the port is taken.
+    /// - `Unsupported`: this release or chip has no one-sided transfer.
     pub fn listen(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Listener> {
         let listen = || {
             let end = End::new(self)?;
@@ -84,19 +86,23 @@ impl Listener {
     /// Callers with a wrong secret or message, and those that leave halfway, are turned away and
     /// the wait goes on. No error harms the listener or its links. Several threads may accept at
     /// once.
+    ///
+    /// # Errors
+    /// `Timeout` if no link was ready in time, with the reason of the last rejection if there was
+    /// one. Any other error is a failure to set up this end, as in [`LinkBuilder::connect`].
     pub fn accept(&self, timeout: Duration) -> Result<Link> {
         self.accept_by(Deadline::after(timeout))
             .map_err(|error| error.in_call("accept"))
     }
 
     fn accept_by(&self, deadline: Deadline) -> Result<Link> {
-        let mut turned_away = None;
+        let mut last_rejection = None;
         let mut next_caller = Deadline::after(Duration::ZERO);
         loop {
             let mut wait = Duration::ZERO;
             if !next_caller.passed() || self.pending.load(SeqCst) >= MAX_PENDING {
                 wait = BUSY_INTERVAL.min(deadline.remaining());
-            } else if self.admit_caller(deadline)? {
+            } else if self.start_next_setup(deadline)? {
                 next_caller = Deadline::after(SLOW_SETUP);
             }
             match self.take_outcome(wait) {
@@ -104,20 +110,20 @@ impl Listener {
                     if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Refused) =>
                 {
                     tracing::warn!(address = %self.address, %error, "turned a caller away");
-                    turned_away = Some(error);
+                    last_rejection = Some(error);
                     next_caller = Deadline::after(Duration::ZERO);
                 }
                 Some(outcome) => return outcome,
                 None => {}
             }
             if deadline.passed() {
-                return Err(self.timed_out(turned_away));
+                return Err(self.timed_out(last_rejection));
             }
         }
     }
 
     /// Waits briefly for a caller, and starts its set-up. Returns whether one came.
-    fn admit_caller(&self, deadline: Deadline) -> Result<bool> {
+    fn start_next_setup(&self, deadline: Deadline) -> Result<bool> {
         let interval = match self.pending.load(SeqCst) {
             0 => IDLE_INTERVAL,
             _ => BUSY_INTERVAL,
@@ -137,18 +143,16 @@ impl Listener {
             let link = thread_state
                 .adopt()
                 .and_then(|()| end.answer(channel, hello));
-            // The regions must not outlast the link by this thread's share.
+            // `end` holds the regions. Dropping it first lets the user's last drop deregister them.
             drop(end);
             let _ = report.send(link);
         };
         self.pending.fetch_add(1, SeqCst);
-        let started = thread::Builder::new()
-            .name("hccl-accept".into())
-            .spawn(set_up);
-        started.map(|_| true).map_err(|error| {
+        if let Err(error) = spawn_named("hccl-accept", set_up) {
             self.pending.fetch_sub(1, SeqCst);
-            Error::io("starting a thread", error)
-        })
+            return Err(error);
+        }
+        Ok(true)
     }
 
     fn take_outcome(&self, wait: Duration) -> Option<Result<Link>> {
@@ -157,7 +161,7 @@ impl Listener {
         Some(outcome)
     }
 
-    fn timed_out(&self, turned_away: Option<Error>) -> Error {
+    fn timed_out(&self, last_rejection: Option<Error>) -> Error {
         let message = match self.pending.load(SeqCst) {
             0 => format!("nobody connected to {} in time", self.address),
             _ => format!(
@@ -167,7 +171,7 @@ impl Listener {
         };
         let socket = self.socket.try_lock_for(BUSY_INTERVAL);
         let refusal = socket.and_then(|socket| socket.last_refusal().cloned());
-        let hints = refusal.into_iter().chain(turned_away);
+        let hints = refusal.into_iter().chain(last_rejection);
         hints.fold(Error::new(ErrorKind::Timeout, message), Error::with_hint)
     }
 }

@@ -12,9 +12,12 @@
 //! use std::{thread, time::Duration};
 //! use hccl::{Device, Secret, link::{Extent, Link, Region}};
 //!
-//! let (secret, patience) = (Secret::new("a long random value")?, Duration::from_secs(60));
-//! let (prefill, decode) = (Device::new(0)?, Device::new(1)?);
-//! let (source, target) = (prefill.alloc_aligned::<u8>(4)?, decode.alloc_aligned::<u8>(4)?);
+//! let secret = Secret::new("a long random value")?;
+//! let timeout = Duration::from_secs(60);
+//! let prefill = Device::new(0)?;
+//! let decode = Device::new(1)?;
+//! let source = prefill.alloc_aligned::<u8>(4)?;
+//! let target = decode.alloc_aligned::<u8>(4)?;
 //! let stream = prefill.new_stream()?;
 //! stream.copy(&stream.upload(&[1u8, 2, 3, 4])?, &mut source.view_mut())?;
 //!
@@ -23,7 +26,7 @@
 //! let receiving = Link::builder(decode).with_region(&Region::register("kv", &target)?);
 //! let listener = receiving.listen("127.0.0.1:0", &secret)?;
 //! let address = listener.local_addr();
-//! let accepting = thread::spawn(move || listener.accept(patience));
+//! let accepting = thread::spawn(move || listener.accept(timeout));
 //! let sender = sending.connect(address, &secret)?;
 //! let receiver = accepting.join().unwrap()?;
 //!
@@ -32,13 +35,23 @@
 //! sender.put(&source, &sender.remote_region("kv")?, halves)?.wait()?;
 //! sender.notify(b"request 7")?;
 //!
-//! assert_eq!(receiver.notification(patience)?, b"request 7");
+//! assert_eq!(receiver.notification(timeout)?, b"request 7");
 //! assert_eq!(decode.new_stream()?.download(&target)?, [3, 4, 1, 2]);
 //! # Ok::<(), hccl::Error>(())
 //! ```
 //!
 //! A peer can read and write all of every region that its link was built with. Both ends must use
 //! this module: it does not speak the handshake of HIXL, LLM-DataDist or Mooncake.
+
+// The files, in the order in which a link uses them:
+//
+// - Memory: `region` and `paged` are the user's handles, `registry` counts the registrations, and
+//   `catalog` describes them to the peer.
+// - Connecting: `builder` has the options. `dial` and `listener` link by address, with the help of
+//   `location` and `device_ip`, and `table` links by rank table. `raw` makes HCCL's communicator.
+// - Transfers: `handle` checks the arguments, `plan` merges the ranges, and `queue` submits them.
+//   `transfer` waits for them on the host, and `bridge` on another stream.
+// - Notifications, the heartbeat and closing: `control`.
 
 mod bridge;
 mod builder;
@@ -48,14 +61,15 @@ mod device_ip;
 mod dial;
 mod handle;
 mod listener;
+mod location;
 mod paged;
-mod place;
 mod plan;
 mod queue;
 mod raw;
 mod region;
 mod registry;
 mod table;
+mod trace;
 mod transfer;
 
 pub use builder::LinkBuilder;
@@ -63,8 +77,8 @@ pub use catalog::RemoteRegion;
 pub(crate) use dial::PROTOCOL;
 pub use handle::Link;
 pub use listener::Listener;
+pub use location::Path;
 pub use paged::{PagedCache, RemoteCache};
-pub use place::Path;
 pub use plan::Extent;
 pub use region::Region;
 pub use transfer::Transfer;

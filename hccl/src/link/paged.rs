@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Extent, Link, Region, Transfer,
-    catalog::{Areas, LinkId, within},
+    catalog::{LinkId, MemoryRanges, resolve_range},
     plan::{self, Direction},
     region::check_name,
 };
@@ -30,13 +30,13 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub(super) fn lies_in(&self, areas: &Areas) -> bool {
+    pub(super) fn lies_in(&self, ranges: &MemoryRanges) -> bool {
         let len = self.block_bytes.checked_mul(self.blocks);
         let holds = |&start: &usize| {
             let end = len
                 .filter(|&len| len > 0)
                 .and_then(|len| start.checked_add(len));
-            end.is_some_and(|end| areas.holding(&(start..end)).is_some())
+            end.is_some_and(|end| ranges.containing(&(start..end)).is_some())
         };
         !self.tensors.is_empty()
             && self.tensors.len().is_multiple_of(self.tensors_per_layer)
@@ -62,7 +62,7 @@ impl Layers {
     }
 
     fn narrow(&mut self, layers: impl RangeBounds<usize>) -> Result<()> {
-        let part = within(layers, self.range.len(), "layers")?;
+        let part = resolve_range(layers, self.range.len(), "layers")?;
         self.range = self.range.start + part.start..self.range.start + part.end;
         Ok(())
     }
@@ -134,7 +134,7 @@ pub struct RemoteCache {
     link: LinkId,
 }
 
-/// What a cache is at both ends of a link.
+/// The methods that a local and a remote cache share.
 macro_rules! paged {
     ($cache:ident) => {
         impl $cache {
@@ -186,6 +186,10 @@ impl PagedCache {
     /// Describes `layers`, each of which lists its tensors, with blocks of `block_len` elements.
     ///
     /// All tensors have one type and length, and each lies in a [`Region`], which the cache keeps.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the tensors differ in type, length or device, overlap, are no whole number
+    /// of blocks, or lie in no region.
     pub fn new<V: AnyView>(
         name: &str,
         layers: impl IntoIterator<Item = impl IntoIterator<Item = V>>,
@@ -252,9 +256,9 @@ fn layout_of(layers: &[Vec<Tensor>], block_len: usize) -> Result<Layout, String>
                 "layer {index} has {count} tensors, and layer 0 has {tensors_per_layer}"
             ));
         }
-        if let Some(odd) = layer.iter().map(kind).find(|odd| *odd != kind(first)) {
+        if let Some(other) = layer.iter().map(kind).find(|other| *other != kind(first)) {
             return Err(format!(
-                "a tensor of layer {index} holds {odd}, and the first {}; make a cache for each \
+                "a tensor of layer {index} holds {other}, and the first {}; make a cache for each \
                  kind",
                 kind(first)
             ));
@@ -286,10 +290,12 @@ fn regions_of(layers: &[Vec<Tensor>]) -> Result<Vec<Region>, String> {
             .last()
             .is_none_or(|region| region.bytes().end < tensor.bytes.end)
         {
-            regions.push(Region::holding(tensor.device, &tensor.bytes).ok_or(format!(
-                "a tensor of layer {layer} lies in no region; call `Region::register` on its \
+            regions.push(
+                Region::containing(tensor.device, &tensor.bytes).ok_or(format!(
+                    "a tensor of layer {layer} lies in no region; call `Region::register` on its \
                  buffer first, and keep the result"
-            ))?);
+                ))?,
+            );
         }
     }
     Ok(regions)
@@ -307,6 +313,11 @@ impl Link {
     ///
     /// The caches must agree in all but their number of blocks, and no block may be written twice.
     /// It does not block, and queues nothing unless all of it is valid.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the caches or the lengths of the lists differ, a block is out of range or
+    ///   would be written twice, or a cache is not this link's. The link stays usable.
+    /// - Any other kind: as for [`put`](Self::put).
     pub fn push<B: Copy + TryInto<usize> + fmt::Display>(
         &self,
         local: &PagedCache,
@@ -319,6 +330,9 @@ impl Link {
     }
 
     /// Like [`push`](Self::push) the other way: the peer's blocks overwrite the local ones.
+    ///
+    /// # Errors
+    /// As for [`push`](Self::push).
     pub fn pull<B: Copy + TryInto<usize> + fmt::Display>(
         &self,
         local: &PagedCache,
@@ -363,7 +377,7 @@ impl Link {
                 runs.push(Extent::new(ours, remote.block("remote", index, theirs)?, 1));
             }
             plan::merge(runs, direction).map_err(|block| {
-                let end = direction.written_end();
+                let end = direction.destination_name();
                 Error::invalid(format!("{end} block {block} would be written twice"))
             })?;
             let runs = &*runs;

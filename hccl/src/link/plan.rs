@@ -52,7 +52,7 @@ impl Direction {
         }
     }
 
-    pub(super) fn written_end(self) -> &'static str {
+    pub(super) fn destination_name(self) -> &'static str {
         match self {
             Self::Put => "remote",
             Self::Get => "local",
@@ -60,8 +60,8 @@ impl Direction {
     }
 }
 
-/// Appends the `extents` that are not empty, and refuses one that leaves either end's length.
-pub(super) fn gather(
+/// Appends the `extents` that are not empty. Fails if one is out of bounds at either end.
+pub(super) fn collect_checked(
     plan: &mut Vec<Extent>,
     extents: impl Iterator<Item = Extent>,
     local_len: usize,
@@ -87,17 +87,17 @@ pub(super) fn gather(
     Ok(())
 }
 
-/// Sorts by destination, and joins what follows on at both ends. The order within a batch is not
-/// promised, so a place that would be written twice is returned as the error.
+/// Sorts by destination, and merges extents that are adjacent at both ends. HCCL promises no order
+/// within a batch, so it fails with the first offset that would be written twice.
 pub(super) fn merge(plan: &mut Vec<Extent>, direction: Direction) -> Result<(), usize> {
     match direction {
         Direction::Put => sort(plan, |extent| extent.remote),
         Direction::Get => sort(plan, |extent| extent.local),
     }
-    let mut twice = None;
+    let mut written_twice = None;
     plan.dedup_by(|next, run| {
         if direction.destination(next) < direction.destination(run) + run.len {
-            twice.get_or_insert(direction.destination(next));
+            written_twice.get_or_insert(direction.destination(next));
         }
         let follows = next.local == run.local + run.len && next.remote == run.remote + run.len;
         if follows {
@@ -105,11 +105,11 @@ pub(super) fn merge(plan: &mut Vec<Extent>, direction: Direction) -> Result<(), 
         }
         follows
     });
-    twice.map_or(Ok(()), Err)
+    written_twice.map_or(Ok(()), Err)
 }
 
-/// Sorting is most of a long plan's cost. Blocks are spread over their cache, so dealing them into
-/// buckets by their high bits leaves little to compare.
+/// A bucket sort, because sorting is most of a long plan's cost. Blocks are spread over their
+/// cache, so each bucket of equal high bits holds only a few.
 fn sort(plan: &mut Vec<Extent>, key: impl Fn(&Extent) -> usize + Copy) {
     const BUCKETS: usize = 4096;
     let len = plan.len();
@@ -131,12 +131,12 @@ fn sort(plan: &mut Vec<Extent>, key: impl Fn(&Extent) -> usize + Copy) {
     for end in &mut ends {
         start += std::mem::replace(end, start);
     }
-    // The copy goes in the plan's own spare room, which a warm link already has.
+    // The copy uses the plan's spare capacity, so that a warm link allocates nothing.
     plan.extend_from_within(..);
-    let (dealt, copy) = plan.split_at_mut(len);
+    let (bucketed, copy) = plan.split_at_mut(len);
     for extent in copy {
         let end = &mut ends[bucket(extent)];
-        dealt[*end] = *extent;
+        bucketed[*end] = *extent;
         *end += 1;
     }
     plan.truncate(len);

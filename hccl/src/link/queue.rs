@@ -1,18 +1,16 @@
-//! A link's work in order, on a stream in a context of its own.
+//! A link's transfers, which run in order on a stream in a context of its own.
 //!
-//! One failed task ends its whole context, so a dead peer then stops neither compute nor another
-//! link. Each transfer has an event behind it, and is confirmed without waiting for later ones.
+//! One failed task ends its whole context. With a context for each link, a dead peer stops neither
+//! compute nor another link. An event is recorded after each transfer, so a wait for one transfer
+//! does not wait for later ones.
 
-use std::{
-    collections::VecDeque,
-    ptr,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
 
 use acl::{
     Event, Stream, call,
-    internal::{CommState, Context, Deadline, RawHandle, prelude::*, quietly},
+    internal::{
+        CommState, Context, Deadline, FirstError, RawHandle, log_failure, prelude::*, quietly,
+    },
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
 use parking_lot::{Mutex, MutexGuard};
@@ -21,26 +19,27 @@ use super::{Extent, bridge::Bridges, plan::Direction, raw::RawComm};
 use crate::{Error, ErrorKind, Result};
 
 /// The most descriptors that one call takes.
-const BATCH: usize = 256;
+const MAX_BATCH: usize = 256;
 /// The most events that are kept for later transfers.
 const SPARE_EVENTS: usize = 64;
-/// How long a failure waits for a call in progress, before it takes that for unfinished work.
+/// How long an abort waits for the queue's lock. If another call holds it for longer, the abort
+/// assumes that there is unfinished work.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(10);
 
-/// Stands for all of a link's work up to some point.
+/// A point in a link's queue. Its event completes when all work before that point has.
 #[derive(Clone)]
-pub(super) struct Ticket {
+pub(super) struct Position {
     pub(super) event: Event,
-    /// Later tickets have higher numbers.
+    /// Later positions have higher numbers.
     pub(super) number: u64,
 }
 
-/// The end of the queue.
+/// What adding work to the queue changes.
 struct Tail {
-    /// The tickets that are not known to have succeeded, and the last in any case.
-    tickets: VecDeque<Ticket>,
-    /// Whether work has been queued behind the last ticket.
-    has_more: bool,
+    /// The positions that are not known to have been reached. The last one always stays.
+    positions: VecDeque<Position>,
+    /// Whether work has been queued behind the last position.
+    has_unrecorded_work: bool,
     spare: Vec<Event>,
     batch: Batch,
 }
@@ -51,32 +50,29 @@ struct Batch(Vec<HcclOneSideOpDesc>);
 unsafe impl Send for Batch {}
 
 impl Tail {
-    /// A ticket for all work so far. An event that nobody else holds is used again.
-    fn ticket(&mut self, stream: &Stream) -> Result<Ticket> {
-        let number = match self.tickets.back() {
-            Some(last) if !self.has_more => return Ok(last.clone()),
+    /// The position after all work so far. It reuses an event that nobody else holds.
+    fn position(&mut self, stream: &Stream) -> Result<Position> {
+        let number = match self.positions.back() {
+            Some(last) if !self.has_unrecorded_work => return Ok(last.clone()),
             last => last.map_or(0, |last| last.number + 1),
         };
-        let unwatched = self.tickets.pop_back_if(|last| !last.event.is_shared());
-        let event = match unwatched
-            .map(|last| last.event)
-            .or_else(|| self.spare.pop())
-        {
+        let unused = self.positions.pop_back_if(|last| !last.event.is_shared());
+        let event = match unused.map(|last| last.event).or_else(|| self.spare.pop()) {
             Some(mut event) => stream.record_into(&mut event).map(|()| event)?,
             None => stream.record()?,
         };
         while let Some(old) = self
-            .tickets
+            .positions
             .pop_front_if(|old| old.event.is_known_complete())
         {
             if !old.event.is_shared() && self.spare.len() < SPARE_EVENTS {
                 self.spare.push(old.event);
             }
         }
-        let ticket = Ticket { event, number };
-        self.tickets.push_back(ticket.clone());
-        self.has_more = false;
-        Ok(ticket)
+        let position = Position { event, number };
+        self.positions.push_back(position.clone());
+        self.has_unrecorded_work = false;
+        Ok(position)
     }
 }
 
@@ -86,10 +82,10 @@ pub(super) struct Queue {
     tail: Mutex<Tail>,
     state: Arc<CommState>,
     comm: RawHandle,
-    /// That of the communicator, in which no transfer runs.
+    /// The communicator's context. No transfer runs in it, so it outlives a failed one.
     comm_context: Arc<Context>,
     /// Why no more work is taken.
-    ended: OnceLock<Error>,
+    ended: FirstError,
     /// Tells the link's worker of a failure.
     on_failure: Box<dyn Fn(&Error) + Send + Sync>,
 }
@@ -110,15 +106,15 @@ impl Queue {
             stream,
             bridges: Bridges::default(),
             tail: Mutex::new(Tail {
-                tickets: VecDeque::with_capacity(SPARE_EVENTS),
-                has_more: false,
+                positions: VecDeque::with_capacity(SPARE_EVENTS),
+                has_unrecorded_work: false,
                 spare: Vec::with_capacity(SPARE_EVENTS),
-                batch: Batch(Vec::with_capacity(BATCH)),
+                batch: Batch(Vec::with_capacity(MAX_BATCH)),
             }),
             comm: comm.handle(),
             comm_context,
             state: CommState::new(device, rank, timeout, comm),
-            ended: OnceLock::new(),
+            ended: FirstError::default(),
             on_failure: Box::new(on_failure),
         });
         for region in &regions {
@@ -144,15 +140,18 @@ impl Queue {
     pub(super) fn check(&self) -> Result<()> {
         match self.ended.get() {
             Some(cause) => Err(cause.clone().seen()),
-            None => self.stream.check().map_err(|error| self.end_failed(error)),
+            None => self
+                .stream
+                .check()
+                .map_err(|error| self.record_failure(error)),
         }
     }
 
     /// Like [`check`](Self::check), and asks the vendor about work that nobody has waited for.
     pub(super) fn probe(&self) -> Result<()> {
         let is_confirmed = |tail: MutexGuard<'_, Tail>| {
-            let last = tail.tickets.back();
-            !tail.has_more && last.is_none_or(|last| last.event.is_known_complete())
+            let last = tail.positions.back();
+            !tail.has_unrecorded_work && last.is_none_or(|last| last.event.is_known_complete())
         };
         if self.ended.get().is_none() && !self.tail.try_lock().is_some_and(is_confirmed) {
             let _ = quietly(|| self.stream.probe());
@@ -168,7 +167,7 @@ impl Queue {
         &self,
         direction: Direction,
         extents: impl Iterator<Item = Extent>,
-    ) -> Result<Ticket> {
+    ) -> Result<Position> {
         let api = self.state.device().api();
         let comm = self.comm;
         let peer = 1 - self.state.rank() as u32;
@@ -191,18 +190,20 @@ impl Queue {
                 }
             }
         };
-        let mut tail = self.tail()?;
+        let mut tail = self.lock_tail()?;
         self.check()?;
         let queued = loop {
             let Tail {
-                batch, has_more, ..
+                batch,
+                has_unrecorded_work,
+                ..
             } = &mut *tail;
             batch.0.clear();
-            batch.0.extend(descriptors.by_ref().take(BATCH));
+            batch.0.extend(descriptors.by_ref().take(MAX_BATCH));
             if batch.0.is_empty() {
-                break tail.ticket(&self.stream);
+                break tail.position(&self.stream);
             }
-            *has_more = true;
+            *has_unrecorded_work = true;
             if let Err(error) = self
                 .state
                 .enqueue(&self.stream, &[], |raw| launch(batch, raw))
@@ -218,20 +219,20 @@ impl Queue {
         })
     }
 
-    /// Makes later work wait for `event`. If that is known to have failed, so does the link: its
-    /// later work would rest on it.
+    /// Makes later work wait for `event`. If the event's work is known to have failed, the link
+    /// fails too, because later transfers would send that work's output.
     pub(super) fn wait_event(&self, event: &Event) -> Result<()> {
-        let mut tail = self.tail()?;
+        let mut tail = self.lock_tail()?;
         self.check()?;
         match self.stream.wait_event(event) {
-            Ok(()) => tail.has_more = true,
+            Ok(()) => tail.has_unrecorded_work = true,
             Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
-            Err(error) => return Err(self.end_failed(error)),
+            Err(error) => return Err(self.record_failure(error)),
         }
         Ok(())
     }
 
-    fn tail(&self) -> Result<MutexGuard<'_, Tail>> {
+    fn lock_tail(&self) -> Result<MutexGuard<'_, Tail>> {
         let timeout = self.state.timeout();
         self.tail.try_lock_for(timeout).ok_or_else(|| {
             let message = format!("another thread's call on this link took over {timeout:?}");
@@ -239,24 +240,27 @@ impl Queue {
         })
     }
 
-    /// A ticket for all work so far. It fails if the link has ended.
-    pub(super) fn so_far(&self) -> Result<Ticket> {
-        let mut tail = self.tail()?;
+    /// The position after all work so far. It fails if the link has ended.
+    pub(super) fn current_position(&self) -> Result<Position> {
+        let mut tail = self.lock_tail()?;
         self.check()?;
-        let ticket = tail.ticket(&self.stream);
-        ticket.map_err(|error| self.end_failed(error))
+        let position = tail.position(&self.stream);
+        position.map_err(|error| self.record_failure(error))
     }
 
-    /// Takes no more work, and gives a ticket for what it has.
-    pub(super) fn end(&self, cause: Error) -> Result<Ticket> {
-        let mut tail = self.tail()?;
-        self.ended.set(cause).or_else(|_| self.check())?;
-        tail.ticket(&self.stream)
+    /// Refuses all later work with `cause`, and gives the position after the work so far.
+    pub(super) fn stop_accepting(&self, cause: Error) -> Result<Position> {
+        let mut tail = self.lock_tail()?;
+        if self.ended.get().is_some() {
+            self.check()?;
+        }
+        self.ended.set(&cause);
+        tail.position(&self.stream)
     }
 
-    /// An event behind the ticket's work, in the context of the device's other streams.
-    pub(super) fn bridge(&self, ticket: &Ticket) -> Result<Event> {
-        self.bridges.record(&self.stream, ticket)
+    /// An event for `position`, in the context of the device's other streams.
+    pub(super) fn bridge(&self, position: &Position) -> Result<Event> {
+        self.bridges.record(&self.stream, position)
     }
 
     /// Ends the link for a wait that has failed, and gives the error of its transfer.
@@ -264,20 +268,21 @@ impl Queue {
     pub(super) fn fail_transfer(&self, error: Error) -> Error {
         let has_failed_work = quietly(|| self.stream.check().is_err());
         let cause = if has_failed_work {
-            self.end_failed(error)
+            self.record_failure(error)
         } else {
             self.abort(error)
         };
         cause.with_hint("the link has failed, and all of the transfer's destination is undefined")
     }
 
-    /// Takes no more work, and leaves the rest to the worker. It lets sound transfers land, and
-    /// announces them, before it ends the link. Returns the first cause.
+    /// Refuses all later work, and tells the link's worker. The worker lets the transfers before
+    /// the failure land, sends their notifications, and then ends the link. Returns the first
+    /// cause.
     #[cold]
-    fn end_failed(&self, cause: Error) -> Error {
+    fn record_failure(&self, cause: Error) -> Error {
         let device = self.state.device().logical_id();
         let cause = cause.on_device(device).seen();
-        let first = self.ended.get_or_init(|| cause.clone());
+        let first = self.ended.set(&cause);
         (self.on_failure)(&cause);
         first.clone().seen()
     }
@@ -285,29 +290,31 @@ impl Queue {
     /// Ends the link at once, and discards its unfinished work. Returns the first cause.
     #[cold]
     pub(super) fn abort(&self, cause: Error) -> Error {
-        let first = self.end_failed(cause);
-        if self.is_busy()
-            && let Err(error) = self.stream.abort_with(&first)
-        {
-            tracing::warn!("discarding a failed link's work: {error}");
+        let first = self.record_failure(cause);
+        if self.is_busy() {
+            log_failure(
+                "discarding a failed link's work",
+                self.stream.abort_with(&first),
+            );
         }
         first
     }
 
+    /// Whether any work may be unfinished.
     fn is_busy(&self) -> bool {
         let Some(tail) = self.tail.try_lock_for(LOCK_TIMEOUT) else {
             return true;
         };
-        let is_complete = |last: &Ticket| matches!(quietly(|| last.event.query()), Ok(true));
-        tail.has_more || !tail.tickets.back().is_none_or(is_complete)
+        let is_complete = |last: &Position| matches!(quietly(|| last.event.query()), Ok(true));
+        tail.has_unrecorded_work || !tail.positions.back().is_none_or(is_complete)
     }
 
     /// Waits for the transfers that come before the link's failure.
-    pub(super) fn finish_sound_work(&self) {
+    pub(super) fn wait_for_transfers_before_failure(&self) {
         let deadline = Deadline::after(self.state.timeout());
-        let tickets = self.tail().map(|tail| tail.tickets.clone());
-        for ticket in tickets.unwrap_or_default() {
-            if ticket
+        let positions = self.lock_tail().map(|tail| tail.positions.clone());
+        for position in positions.unwrap_or_default() {
+            if position
                 .event
                 .synchronize_timeout(deadline.remaining())
                 .is_err()
@@ -319,7 +326,7 @@ impl Queue {
 
     /// Like [`abort`](Self::abort). After success, this end's work touches no more memory.
     pub(super) fn stop(&self, cause: Error) -> Result<()> {
-        let first = self.end_failed(cause);
+        let first = self.record_failure(cause);
         if self.is_busy() {
             self.stream.stop(&first)?;
         }

@@ -4,20 +4,22 @@ use std::{ffi::CString, mem, ptr, sync::Arc, time::Duration};
 
 use acl::{
     Chip, Device, Feature, Runtime, call,
-    internal::{Context, Deadline, InitGuard, RawHandle, VendorComm, prelude::*, run_detached},
+    internal::{
+        Context, Deadline, InitGuard, RawHandle, VendorComm, log_failure, prelude::*, run_detached,
+    },
 };
-use cann_sys::{HcclCommConfig, HcclPrepareConfig};
+use cann_sys::HcclPrepareConfig;
 use parking_lot::Mutex;
 
 use super::{LinkBuilder, Region};
 use crate::{
-    Error, ErrorKind, Result,
+    Config, Error, ErrorKind, Result,
     comm::names::{Name, Request, Source},
     ranktable::RankTable,
 };
 
-/// How long after its own timeout a blocking call may take to say why it gave up.
-const GRACE: Duration = Duration::from_secs(2);
+/// How much longer than a call's own timeout we wait for it, because its error says more than ours.
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(2);
 
 pub(super) fn require_support(device: Device) -> Result<()> {
     let runtime = Runtime::get()?;
@@ -33,32 +35,44 @@ pub(super) fn require_support(device: Device) -> Result<()> {
     Err(Error::new(ErrorKind::Unsupported, message))
 }
 
-/// Makes calls that change HCCL's unlocked, process-wide tables of one-sided state.
-pub(super) fn exclusively<R: Send + 'static>(
+/// Makes `calls` under one lock for the whole process, because HCCL keeps its one-sided state in
+/// global tables that it does not lock.
+pub(super) fn with_global_lock<R: Send + 'static>(
     device: Device,
     what: &'static str,
     calls: impl FnOnce() -> Result<R> + Send + 'static,
 ) -> Result<R> {
-    exclusively_in(Context::default_of(device)?, what, calls)
+    with_global_lock_in(Context::default_of(device)?, what, calls)
 }
 
-/// Like [`exclusively`], with `context` current.
-fn exclusively_in<R: Send + 'static>(
+/// Like [`with_global_lock`], with `context` current.
+fn with_global_lock_in<R: Send + 'static>(
     context: &Arc<Context>,
     what: &'static str,
     calls: impl FnOnce() -> Result<R> + Send + 'static,
 ) -> Result<R> {
-    static TABLES: Mutex<()> = Mutex::new(());
+    static GLOBAL_LOCK: Mutex<()> = Mutex::new(());
     context.detached(what, context.device().default_timeout(), move || {
-        let _tables = TABLES.lock();
+        let _guard = GLOBAL_LOCK.lock();
         calls()
     })
+}
+
+fn config_of(options: &LinkBuilder, name: &str) -> Config {
+    let mut config = Config::new().with_name(name);
+    if let Some(class) = options.traffic_class {
+        config = config.with_rdma_traffic_class(class);
+    }
+    if let Some(level) = options.service_level {
+        config = config.with_rdma_service_level(level);
+    }
+    config
 }
 
 /// A communicator from `HcclCommInitClusterInfoMemConfig`. It takes no collective.
 pub(super) struct RawComm {
     device: Device,
-    /// That in which it is made, prepared and destroyed.
+    /// The context in which it is made, prepared and destroyed.
     context: Arc<Context>,
     handle: RawHandle,
     /// `None` once it is destroyed.
@@ -79,31 +93,17 @@ impl RawComm {
         let device = options.device;
         let api = options.device.api();
         let table = CString::new(table.for_hccl()).map_err(Error::other)?;
-        // SAFETY: the call takes no arguments.
-        let capability = api
-            .HcclGetCommConfigCapability
-            .map_or(0, |ask| unsafe { ask() });
-        let mut config = HcclCommConfig::portable(capability);
-        let room = config.hcclCommName.len() - 1;
-        for (to, from) in config.hcclCommName[..room].iter_mut().zip(name.bytes()) {
-            *to = bytemuck::cast(from);
-        }
-        if let Some(class) = options.traffic_class {
-            config.hcclRdmaTrafficClass = class.into();
-        }
-        if let Some(level) = options.service_level {
-            config.hcclRdmaServiceLevel = level.into();
-        }
-        let turn = InitGuard::acquire(device, options.timeout)?;
+        let mut config = config_of(options, name).to_c()?;
+        let init_guard = InitGuard::acquire(device, options.timeout)?;
         let request = Request::new(name.into(), Source::Local);
         let timeout = options.timeout;
         let context = Context::for_links(device)?;
-        let comm = exclusively_in(
+        let comm = with_global_lock_in(
             &context.clone(),
             "HcclCommInitClusterInfoMemConfig",
             move || {
                 let name = Name::claim(device, request, timeout)?;
-                let _turn = turn;
+                let _init_guard = init_guard;
                 let mut comm = ptr::null_mut();
                 // SAFETY: the table and the name end in NUL, and `comm` is valid for a write.
                 unsafe {
@@ -130,9 +130,10 @@ impl RawComm {
     }
 
     fn bind(mut self, regions: Vec<Region>) -> Result<Self> {
-        // What takes the tables' lock to be dropped is handed back, not dropped under it.
+        // Dropping a communicator or a region takes the global lock. So the closure returns both,
+        // and they are dropped after it has released that lock.
         let (comm, _regions, outcome) =
-            exclusively_in(&self.context.clone(), "HcclCommBindMem", move || {
+            with_global_lock_in(&self.context.clone(), "HcclCommBindMem", move || {
                 let outcome = regions.iter().try_for_each(|region| {
                     // SAFETY: the communicator is destroyed only after all of `bound` is unbound.
                     unsafe { region.registration().bind(self.handle) }?;
@@ -183,7 +184,7 @@ impl RawComm {
         call: impl FnOnce(RawHandle, i32) -> Result<R> + Send + 'static,
     ) -> Result<(Self, R)> {
         let seconds = (deadline.remaining().as_secs_f64().ceil() as i32).max(1);
-        let deadline = Deadline::after(Duration::from_secs(seconds as u64) + GRACE);
+        let deadline = Deadline::after(Duration::from_secs(seconds as u64) + TIMEOUT_MARGIN);
         // The communicator comes back even after a failure, so that the caller's thread destroys
         // it.
         let run = move || {
@@ -211,9 +212,10 @@ impl VendorComm for RawComm {
         };
         let api = self.device.api();
         let comm = self.handle;
-        // The peer can reach the regions until the end, so they are leaked unless that is reached.
+        // The peer can write the regions until the communicator is destroyed. If that fails, they
+        // are leaked.
         let kept = mem::ManuallyDrop::new(bound);
-        let destroyed = exclusively_in(&self.context, "HcclCommDestroy", move || {
+        let destroyed = with_global_lock_in(&self.context, "HcclCommDestroy", move || {
             for region in kept.iter() {
                 region.registration().unbind(comm)?;
             }
@@ -230,8 +232,6 @@ impl VendorComm for RawComm {
 
 impl Drop for RawComm {
     fn drop(&mut self) {
-        if let Err(error) = self.destroy() {
-            tracing::warn!("dropping a link that was being set up: {error}");
-        }
+        log_failure("dropping a link that was being set up", self.destroy());
     }
 }

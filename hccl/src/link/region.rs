@@ -8,7 +8,7 @@ use acl::{
 };
 
 use super::{
-    raw::{self},
+    raw,
     registry::{self, Memory, Registration},
 };
 use crate::{Error, ErrorKind, Result};
@@ -22,9 +22,9 @@ const MAX_NAME: usize = 256;
 ///
 /// Clones, links and caches share the registration, which keeps the memory. It ends with the last.
 #[derive(Clone)]
-pub struct Region(Arc<Holder>);
+pub struct Region(Arc<RegionInner>);
 
-struct Holder {
+struct RegionInner {
     memory: Memory,
     registration: Arc<Registration>,
 }
@@ -35,6 +35,12 @@ impl Region {
     ///
     /// Registering the same range again, under any name, shares the first registration. A range
     /// that overlaps another in any other way is refused.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the buffer is empty, misaligned or overlaps another region, or the name is
+    ///   not 1 to 256 bytes long.
+    /// - `Unavailable`: CANN's limit on the number of regions is reached.
+    /// - `Unsupported`: this release or chip has no one-sided transfer.
     #[doc(alias = "HcclRegisterGlobalMem")]
     pub fn register<T: ElementOrDyn>(name: &str, buffer: &SharedBuffer<T>) -> Result<Self> {
         let start = buffer.as_raw().expose_provenance();
@@ -50,6 +56,9 @@ impl Region {
     /// Registers pinned host memory, for links of the device that allocated it.
     ///
     /// A peer reaches it only over [`Path::Roce`](super::Path::Roce).
+    ///
+    /// # Errors
+    /// As for [`register`](Self::register).
     pub fn register_host<T: ElementOrDyn>(
         name: &str,
         buffer: &SharedHostBuffer<T>,
@@ -68,10 +77,10 @@ impl Region {
         let device = memory.device;
         raw::require_support(device)?;
         check_name(&memory.name)?;
-        raw::exclusively(device, "HcclRegisterGlobalMem", move || {
+        raw::with_global_lock(device, "HcclRegisterGlobalMem", move || {
             let registration =
-                registry::hold(&memory, buffer).map_err(|error| error.in_call("register"))?;
-            Ok(Self(Arc::new(Holder {
+                registry::acquire(&memory, buffer).map_err(|error| error.in_call("register"))?;
+            Ok(Self(Arc::new(RegionInner {
                 memory,
                 registration,
             })))
@@ -86,15 +95,15 @@ impl Region {
     /// and connect anew. It fails with `NotReady` while such a link is still connecting.
     #[doc(alias = "HcclDeregisterGlobalMem", alias = "fence")]
     pub fn deregister(&self) -> Result<()> {
-        let fenced = self.0.registration.fence();
-        fenced.map_err(|error| error.in_call("deregister"))
+        let revoked = self.0.registration.revoke();
+        revoked.map_err(|error| error.in_call("deregister"))
     }
 
     /// The region that holds all of `bytes`, under its first name.
-    pub(super) fn holding(device: Device, bytes: &Range<usize>) -> Option<Self> {
-        let registration = registry::hold_around(device, bytes)?;
+    pub(super) fn containing(device: Device, bytes: &Range<usize>) -> Option<Self> {
+        let registration = registry::acquire_containing(device, bytes)?;
         let memory = registration.memory.clone();
-        Some(Self(Arc::new(Holder {
+        Some(Self(Arc::new(RegionInner {
             memory,
             registration,
         })))
@@ -152,7 +161,7 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     }
 }
 
-impl Drop for Holder {
+impl Drop for RegionInner {
     fn drop(&mut self) {
         match self.registration.release() {
             Err(error) if error.kind() != ErrorKind::Poisoned => {

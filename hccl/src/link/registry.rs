@@ -1,6 +1,7 @@
 //! The process's record of registered memory, and of the links that have it bound.
 //!
-//! HCCL hands out one handle for an identical range without counting it, so the count is kept here.
+//! HCCL returns the same handle when a range is registered twice, and the first deregistration ends
+//! both. So the reference count is kept here.
 
 use std::{
     collections::BTreeMap,
@@ -17,21 +18,18 @@ use acl::{
 use cann_sys::{HcclMem, HcclMemType};
 use parking_lot::Mutex;
 
-use super::{
-    queue::Queue,
-    raw::{self},
-};
+use super::{queue::Queue, raw};
 use crate::{Error, ErrorKind, Result};
 
 /// HCCS maps device memory by huge pages.
-const ALIGNMENT: usize = 2 << 20;
+const HUGE_PAGE: usize = 2 << 20;
 
-/// By device and first address. Entries come and go only within [`raw::exclusively`].
+/// By device and first address. Entries come and go only within [`raw::with_global_lock`].
 static REGISTRY: Mutex<BTreeMap<(usize, usize), Entry>> = Mutex::new(BTreeMap::new());
 
 struct Entry {
     registration: Arc<Registration>,
-    holders: usize,
+    users: usize,
 }
 
 /// A named range of addresses.
@@ -70,11 +68,11 @@ struct Links {
     /// Each communicator that has it bound, with its link once that has connected.
     bound: Vec<(RawHandle, Option<Weak<Queue>>)>,
     /// Whether the program has asked to deregister it.
-    is_fenced: bool,
+    is_revoked: bool,
 }
 
 /// The vendor's description of `bytes`.
-pub(super) fn hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
+pub(super) fn to_hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
     HcclMem {
         type_: if host {
             HcclMemType::HCCL_MEM_TYPE_HOST
@@ -86,9 +84,9 @@ pub(super) fn hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
     }
 }
 
-/// Counts one more holder of `memory`, and registers it for the first. Call it within
-/// [`raw::exclusively`].
-pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<Registration>> {
+/// Counts one more user of `memory`, and registers it for the first. Call it within
+/// [`raw::with_global_lock`].
+pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<Registration>> {
     if memory.bytes.is_empty() {
         return Err(Error::invalid(format!("the region {memory} is empty")));
     }
@@ -98,12 +96,12 @@ pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<
     if let Some(entry) = below.map(|(_, entry)| entry).next_back() {
         let other = &entry.registration.memory;
         if other.bytes == memory.bytes {
-            if entry.registration.links.lock().is_fenced {
+            if entry.registration.links.lock().is_revoked {
                 let message =
                     format!("{other} is still being deregistered; call that until it succeeds");
                 return Err(Error::new(ErrorKind::NotReady, message));
             }
-            entry.holders += 1;
+            entry.users += 1;
             return Ok(entry.registration.clone());
         }
         if other.bytes.end > start {
@@ -113,13 +111,13 @@ pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<
             )));
         }
     }
-    if !memory.host && !start.is_multiple_of(ALIGNMENT) {
+    if !memory.host && !start.is_multiple_of(HUGE_PAGE) {
         return Err(Error::invalid(format!(
             "the region {memory} does not start on a 2 MiB boundary, as device memory must; \
              register all of a buffer from `Device::alloc_aligned`, and transfer views of it"
         )));
     }
-    let mem = hccl_mem(&memory.bytes, memory.host);
+    let mem = to_hccl_mem(&memory.bytes, memory.host);
     let mut handle = ptr::null_mut();
     // SAFETY: both pointers are valid, and the entry keeps the memory for as long as the handle.
     let registered = unsafe {
@@ -144,21 +142,24 @@ pub(super) fn hold(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<
     });
     let entry = Entry {
         registration: registration.clone(),
-        holders: 1,
+        users: 1,
     };
     registry.insert(memory.key(), entry);
     Ok(registration)
 }
 
-/// Counts one more holder of the registration that has all of `bytes`.
-pub(super) fn hold_around(device: Device, bytes: &Range<usize>) -> Option<Arc<Registration>> {
+/// Counts one more user of the registration that has all of `bytes`.
+pub(super) fn acquire_containing(
+    device: Device,
+    bytes: &Range<usize>,
+) -> Option<Arc<Registration>> {
     let mut registry = REGISTRY.lock();
     let index = device.logical_id().0;
     let (_, entry) = registry
         .range_mut((index, 0)..=(index, bytes.start))
         .next_back()?;
     (bytes.end <= entry.registration.memory.bytes.end).then(|| {
-        entry.holders += 1;
+        entry.users += 1;
         entry.registration.clone()
     })
 }
@@ -173,37 +174,36 @@ impl Registration {
         ptr::eq(&*entry.registration, self).then_some(entry)
     }
 
-    /// Counts one holder less, and deregisters after the last.
+    /// Counts one user less, and deregisters after the last.
     pub(super) fn release(self: &Arc<Self>) -> Result<()> {
         match self.entry(&mut REGISTRY.lock()) {
             None => return Ok(()),
             Some(Entry {
-                holders: holders @ 2..,
-                ..
+                users: users @ 2.., ..
             }) => {
-                *holders -= 1;
+                *users -= 1;
                 return Ok(());
             }
             Some(_) => {}
         }
-        self.exclusively(|this| {
+        self.with_global_lock(|this| {
             let mut registry = REGISTRY.lock();
             match this.entry(&mut registry) {
-                Some(entry) => entry.holders -= 1,
+                Some(entry) => entry.users -= 1,
                 None => return Ok(()),
             }
-            this.deregister_if(&mut registry, |entry| entry.holders == 0)
+            this.deregister_if(&mut registry, |entry| entry.users == 0)
         })
     }
 
-    fn exclusively(
+    fn with_global_lock(
         self: &Arc<Self>,
         f: impl FnOnce(&Self) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let this = self.clone();
-        // The share is handed back, so that the memory is not freed under the lock.
+        // The closure returns its `Arc`, so that the memory is not freed under the lock.
         let run = move || Ok((f(&this), this));
-        raw::exclusively(self.memory.device, "HcclDeregisterGlobalMem", run)?.0
+        raw::with_global_lock(self.memory.device, "HcclDeregisterGlobalMem", run)?.0
     }
 
     fn deregister_if(
@@ -226,11 +226,11 @@ impl Registration {
 
     /// Fails if the program has deregistered it.
     pub(super) fn check(&self) -> Result<()> {
-        self.require_unfenced(&self.links.lock())
+        self.require_not_revoked(&self.links.lock())
     }
 
-    fn require_unfenced(&self, links: &Links) -> Result<()> {
-        if links.is_fenced {
+    fn require_not_revoked(&self, links: &Links) -> Result<()> {
+        if links.is_revoked {
             return Err(Error::invalid(format!(
                 "the region {} has been deregistered; register it again, and make new caches and \
                  builders from that",
@@ -240,22 +240,22 @@ impl Registration {
         Ok(())
     }
 
-    /// Binds it to `comm`. Call it within [`raw::exclusively`].
+    /// Binds it to `comm`. Call it within [`raw::with_global_lock`].
     ///
     /// # Safety
     /// `comm` must be live, and stay so until [`unbind`](Self::unbind) has succeeded.
     pub(super) unsafe fn bind(&self, comm: RawHandle) -> Result<()> {
         let mut links = self.links.lock();
-        self.require_unfenced(&links)?;
+        self.require_not_revoked(&links)?;
         let api = self.memory.device.api();
-        // SAFETY: the caller vouches for `comm`, and a registration is live until it is fenced.
+        // SAFETY: the caller vouches for `comm`, and a registration is live until it is revoked.
         unsafe { call!(api, HcclCommBindMem(comm.raw(), self.handle.raw())) }?;
         links.bound.push((comm, None));
         Ok(())
     }
 
-    /// Unbinds it from `comm`, unless that has been done. Call it within [`raw::exclusively`], when
-    /// `comm` runs no more work.
+    /// Unbinds it from `comm`, unless that has been done. Call it within [`raw::with_global_lock`],
+    /// when `comm` runs no more work.
     pub(super) fn unbind(&self, comm: RawHandle) -> Result<()> {
         let mut links = self.links.lock();
         if let Some(index) = links.bound.iter().position(|(bound, _)| *bound == comm) {
@@ -275,7 +275,7 @@ impl Registration {
     }
 
     /// Ends all its links, and deregisters it whoever still holds it.
-    pub(super) fn fence(self: &Arc<Self>) -> Result<()> {
+    pub(super) fn revoke(self: &Arc<Self>) -> Result<()> {
         let mut links = self.links.lock();
         let bound = links.bound.clone();
         if bound.iter().any(|(_, link)| link.is_none()) {
@@ -286,14 +286,14 @@ impl Registration {
             );
             return Err(Error::new(ErrorKind::NotReady, message));
         }
-        links.is_fenced = true;
+        links.is_revoked = true;
         drop(links);
         let cause = Error::intended(format!("its region {} was deregistered", self.memory));
         let queues: Vec<_> = bound
             .iter()
             .filter_map(|(_, link)| link.as_ref()?.upgrade())
             .collect();
-        // All are aborted first, so that they take their time to stop together.
+        // Aborted work takes a while to stop. Aborting all links first overlaps those waits.
         quietly(|| {
             for queue in &queues {
                 queue.abort(cause.clone());
@@ -302,7 +302,7 @@ impl Registration {
                 .iter()
                 .try_for_each(|queue| queue.stop(cause.clone()))
         })?;
-        self.exclusively(move |this| {
+        self.with_global_lock(move |this| {
             bound.iter().try_for_each(|(comm, _)| this.unbind(*comm))?;
             this.deregister_if(&mut REGISTRY.lock(), |_| true)
         })

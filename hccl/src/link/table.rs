@@ -19,23 +19,25 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Link, LinkBuilder, Path,
-    catalog::{Catalog, LinkId, random},
+    catalog::{Catalog, LinkId},
     dial::{PROTOCOL, agree},
     handle::Parts,
     raw::RawComm,
+    trace::TraceToken,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
+    internal::random,
     net::{self, Address},
     ranktable::RankTable,
 };
 
 /// A descriptor starts with its owner's rank and its receiver's. HCCL passes the rest through.
-const RANKS: usize = 8;
-const DESCRIPTOR: usize = size_of::<HcclMemDesc>();
+const HEADER_BYTES: usize = 8;
+const DESCRIPTOR_BYTES: usize = size_of::<HcclMemDesc>();
 /// `HcclExchangeMemDesc` writes as many descriptors as the peer sends, whatever the array's length.
-/// A link's peer sends one. This is the room that HCCL gives the same peer in `HcclCommPrepare`.
-const INBOX: usize = 256;
+/// A link's peer sends one. We leave room for as many as HCCL itself does in `HcclCommPrepare`.
+const MAX_DESCRIPTORS: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -50,6 +52,8 @@ impl LinkBuilder {
     ///
     /// The builder's device must be the card that the table gives `rank`. The control channels
     /// listen on the table's address for this host, each under a fresh secret that HCCL carries.
+    ///
+    /// It trusts the other ranks, and fails, as [`pair`](Self::pair) does.
     pub fn join(&self, table: &RankTable, rank: usize) -> Result<Vec<Link>> {
         if table.len() < 2 {
             let message = "the rank table has one rank, and a link needs two";
@@ -62,6 +66,20 @@ impl LinkBuilder {
     /// Makes the link between two ranks of `table`, which both call it. It blocks.
     ///
     /// To link with a peer again after its restart, first drop the old link and its transfers.
+    ///
+    /// # Trust
+    /// HCCL admits whoever connects from the peer's device under this link's name. That peer can
+    /// read and write all of the regions. It is also trusted to send at most 256 descriptors while
+    /// connecting, where hccl-rs sends one: `HcclExchangeMemDesc` checks no length, so more would
+    /// overwrite memory of this process. [`listen`](Self::listen) and [`connect`](Self::connect) do
+    /// not use that call.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: a rank, an option or a region is wrong, the device is not the table's
+    ///   card, or these ranks already have a link of this name.
+    /// - `Timeout`: the peer did not call it, or the two devices could not reach each other.
+    /// - `Refused`: the peer is no hccl-rs link, or could not set up its end.
+    /// - `Unsupported`: this release, chip or pair of cards has no one-sided transfer.
     #[doc(alias = "HcclExchangeMemDesc")]
     pub fn pair(&self, table: &RankTable, rank: usize, peer: usize) -> Result<Link> {
         self.link_ranks(table, rank, peer).map_err(|error| {
@@ -101,7 +119,8 @@ impl LinkBuilder {
         let ours = ours.map_err(Error::other)?;
         let device = self.device;
         // SAFETY: `blocking` keeps the communicator live, and selects its device.
-        let swap = move |comm, seconds| unsafe { swap(device, comm, side, &ours, seconds) };
+        let swap =
+            move |comm, seconds| unsafe { exchange_descriptor(device, comm, side, &ours, seconds) };
         let (comm, theirs) = comm.blocking("HcclExchangeMemDesc", deadline, || Ok(()), swap)?;
 
         let (id, mut channel, catalog): (_, _, Catalog) = match host {
@@ -115,7 +134,7 @@ impl LinkBuilder {
                     id,
                     address,
                     secret,
-                } = serde_json::from_slice(&theirs).map_err(|_| stranger())?;
+                } = serde_json::from_slice(&theirs).map_err(|_| foreign_peer_error())?;
                 let secret = Secret::new(secret)?;
                 let mut channel =
                     net::connect(&[address], PROTOCOL, &secret, &offer.catalog, deadline)?;
@@ -123,9 +142,9 @@ impl LinkBuilder {
                 (id, channel, catalog)
             }
         };
-        signal(format!("{id}-{side}"));
+        signal(TraceToken::Bound(id, side));
         agree(&mut channel, catalog.check(), deadline)?;
-        awaited(format!("{id}-{}", 1 - side));
+        awaited(TraceToken::Bound(id, 1 - side));
         let parts = Parts {
             comm,
             channel,
@@ -181,7 +200,7 @@ impl LinkBuilder {
                 return Err(Error::invalid(message).with_hint(remedy));
             }
         };
-        let secret = format!("{:016x}{:016x}", random()?, random()?);
+        let secret = format!("{:016x}{:016x}", random::u64()?, random::u64()?);
         let listener = net::Listener::bind(&address, PROTOCOL, &Secret::new(&secret)?)
             .map_err(|error| error.with_hint(remedy))?;
         let invitation = Invitation {
@@ -193,7 +212,7 @@ impl LinkBuilder {
     }
 }
 
-fn stranger() -> Error {
+fn foreign_peer_error() -> Error {
     let message =
         "the peer's descriptors are not those of an hccl-rs link; use hccl-rs at both ends";
     Error::new(ErrorKind::Refused, message)
@@ -203,19 +222,20 @@ fn stranger() -> Error {
 ///
 /// # Safety
 /// `comm` must be live and prepared, with `device` selected.
-unsafe fn swap(
+unsafe fn exchange_descriptor(
     device: Device,
     comm: RawHandle,
     rank: usize,
     ours: &[u8],
     seconds: i32,
 ) -> Result<Vec<u8>> {
-    let (rank, peer) = (rank as u32, 1 - rank as u32);
+    let rank = rank as u32;
+    let peer = 1 - rank;
     let mut bytes = [&rank.to_ne_bytes(), &peer.to_ne_bytes(), ours].concat();
-    bytes.resize(DESCRIPTOR, b' ');
-    let mut inbox = vec![0u8; INBOX * DESCRIPTOR];
+    bytes.resize(DESCRIPTOR_BYTES, b' ');
+    let mut inbox = vec![0u8; MAX_DESCRIPTORS * DESCRIPTOR_BYTES];
     let list = |bytes: &mut [u8]| HcclMemDescs {
-        arrayLength: (bytes.len() / DESCRIPTOR) as u32,
+        arrayLength: (bytes.len() / DESCRIPTOR_BYTES) as u32,
         array: bytes.as_mut_ptr().cast(),
     };
     let mut local = list(&mut bytes);
@@ -237,6 +257,6 @@ unsafe fn swap(
         )
     }?;
     (count == 1)
-        .then(|| inbox[RANKS..DESCRIPTOR].to_vec())
-        .ok_or_else(stranger)
+        .then(|| inbox[HEADER_BYTES..DESCRIPTOR_BYTES].to_vec())
+        .ok_or_else(foreign_peer_error)
 }

@@ -5,12 +5,15 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use acl::{Completion, Event, internal::prelude::*};
+use acl::{
+    Completion, Event,
+    internal::{Deadline, prelude::*},
+};
 
-use super::queue::{Queue, Ticket};
+use super::queue::{Position, Queue};
 use crate::Result;
 
 /// A transfer that is queued. Wait for it, poll it, or `.await` it on any executor.
@@ -27,62 +30,66 @@ use crate::Result;
 pub struct Transfer {
     /// What a pending future waits for.
     pending: Option<Completion>,
-    ticket: Ticket,
+    position: Position,
     queue: Arc<Queue>,
-    start: Instant,
-    timeout: Duration,
+    deadline: Deadline,
 }
 
 impl Transfer {
-    pub(super) fn new(queue: &Arc<Queue>, ticket: Ticket) -> Self {
+    pub(super) fn new(queue: &Arc<Queue>, position: Position) -> Self {
         Self {
             pending: None,
-            ticket,
+            position,
             queue: queue.clone(),
-            start: Instant::now(),
-            timeout: queue.state().timeout(),
+            deadline: Deadline::after(queue.state().timeout()),
         }
     }
 
     /// Sets the deadline, in place of the link's.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.deadline = self.deadline.with_timeout(timeout);
         self.pending = None;
         self
     }
 
     /// Blocks until the data has landed.
+    ///
+    /// # Errors
+    /// `Timeout` at the deadline, `Disconnected` if the peer is lost, or the error of the transfer
+    /// or of the work that it waited for. The link has then failed.
     pub fn wait(self) -> Result<()> {
-        self.judge(self.completion().wait())
+        self.fail_link_on_error(self.completion().wait())
     }
 
     /// Whether the data has landed. It does not block.
     pub fn query(&self) -> Result<bool> {
-        self.judge(self.completion().query())
+        self.fail_link_on_error(self.completion().query())
     }
 
     /// An event behind the transfer, for a stream that computes on its data to wait for.
     ///
     /// If the transfer fails, that stream's later work never runs, and the stream fails too.
     pub fn record(&self) -> Result<Event> {
-        self.queue.bridge(&self.ticket).map_err(|error| {
-            let failure = self.judge(self.ticket.event.query()).err();
+        self.queue.bridge(&self.position).map_err(|error| {
+            let failure = self.fail_link_on_error(self.position.event.query()).err();
             failure.unwrap_or(error).in_call("record")
         })
     }
 
-    /// The link's own event behind it, for which only our streams can wait.
+    /// The event after it on the link's stream. It is of the link's context, so only our own
+    /// streams can wait for it.
     pub(crate) fn event(&self) -> &Event {
-        &self.ticket.event
+        &self.position.event
     }
 
     fn completion(&self) -> Completion {
-        let remaining = self.timeout.saturating_sub(self.start.elapsed());
+        let remaining = self.deadline.remaining();
         self.event().into_future().with_timeout(remaining)
     }
 
-    /// Any failure of a wait is the link's.
-    fn judge<T>(&self, outcome: Result<T>) -> Result<T> {
+    /// A wait that fails, even by a timeout, leaves the transfer in an unknown state, so it ends
+    /// the link.
+    fn fail_link_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| self.queue.fail_transfer(error))
     }
 }
@@ -94,7 +101,7 @@ impl Future for Transfer {
         let mut completion = self.pending.take().unwrap_or_else(|| self.completion());
         let polled = Pin::new(&mut completion).poll(context);
         self.pending = Some(completion);
-        polled.map(|outcome| self.judge(outcome))
+        polled.map(|outcome| self.fail_link_on_error(outcome))
     }
 }
 

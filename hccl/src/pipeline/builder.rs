@@ -2,7 +2,7 @@
 
 use std::{borrow::BorrowMut, collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{Pipeline, Windows, queue::Owner, require_device, window::Route};
+use super::{Pipeline, Windows, queue::CoreGuard, require_device, window::WindowLink};
 use crate::{Comm, Error, Result, Stream, link::Link};
 use acl::internal::prelude::*;
 
@@ -26,7 +26,7 @@ pub(super) struct Settings {
     pub(super) queues: usize,
     pub(super) windows: Option<Windows>,
     /// By the peer's rank.
-    pub(super) routes: BTreeMap<usize, Arc<Route>>,
+    pub(super) links: BTreeMap<usize, Arc<WindowLink>>,
 }
 
 impl Builder {
@@ -81,6 +81,10 @@ impl Builder {
     }
 
     /// Makes the pipeline, on a [`Comm`] or a `&mut Comm`. It contacts no peer.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the step size does not divide the number of ranks, if the stream, the
+    /// windows or a link are of another device, or if a link does not expose windows of this size.
     pub fn build<C: BorrowMut<Comm>>(self, comm: C) -> Result<Pipeline<C>> {
         let lent: &Comm = comm.borrow();
         let core = self
@@ -89,7 +93,7 @@ impl Builder {
         Ok(Pipeline { core, comm })
     }
 
-    fn start(mut self, comm: &Comm) -> Result<Owner> {
+    fn start(mut self, comm: &Comm) -> Result<CoreGuard> {
         comm.state().check()?;
         let size = comm.size();
         if let Some(step) = self.settings.step_size
@@ -100,11 +104,15 @@ impl Builder {
             )));
         }
         if let Some(windows) = &self.settings.windows {
-            windows.suit(comm)?;
+            require_device(
+                "the windows' memory",
+                windows.inbound().device(),
+                comm.device(),
+            )?;
         }
         for (peer, link) in self.links {
-            let route = Route::new(comm, self.settings.windows.as_ref(), peer, link)?;
-            if self.settings.routes.insert(peer, route.into()).is_some() {
+            let link = WindowLink::new(comm, self.settings.windows.as_ref(), peer, link)?;
+            if self.settings.links.insert(peer, link.into()).is_some() {
                 return Err(Error::invalid(format!(
                     "rank {peer} has two links; give one"
                 )));
@@ -115,6 +123,6 @@ impl Builder {
         if let Some(timeout) = self.timeout {
             stream.set_timeout(timeout);
         }
-        Ok(Owner::new(comm.alias(), stream, self.settings))
+        Ok(CoreGuard::new(comm.alias(), stream, self.settings))
     }
 }

@@ -17,6 +17,10 @@ impl<C> Pipeline<C> {
     /// It fails at once, and drops the pipeline, if a turn is uncommitted or held back. As in a
     /// kernel, a pipeline that has used [queues](super::Builder::with_queues) must end by
     /// [`finalize_async`](Self::finalize_async).
+    ///
+    /// # Errors
+    /// `InvalidInput` or `NotReady` in those cases, `Timeout` at the deadline, or the error of a
+    /// task that failed.
     #[doc(alias = "Finalize")]
     pub fn finalize(self) -> Result<C> {
         self.core.method("finalize", || {
@@ -64,7 +68,7 @@ impl<C> Finalizing<C> {
 
     /// Blocks until all tasks have run, up to the pipeline's deadline.
     pub fn wait(self) -> Result<C> {
-        self.0.ok_or_else(spent)?.1.close()
+        self.0.ok_or_else(finished_error)?.1.close()
     }
 }
 
@@ -72,7 +76,7 @@ impl<C: Unpin> Future for Finalizing<C> {
     type Output = Result<C>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<C>> {
-        let (completion, _) = self.0.as_mut().ok_or_else(spent)?;
+        let (completion, _) = self.0.as_mut().ok_or_else(finished_error)?;
         ready!(Pin::new(completion).poll(context))?;
         Poll::Ready(Self(self.0.take()).wait())
     }
@@ -84,6 +88,6 @@ impl<C> fmt::Debug for Finalizing<C> {
     }
 }
 
-fn spent() -> Error {
+fn finished_error() -> Error {
     Error::invalid("this future has given the communicator back already")
 }

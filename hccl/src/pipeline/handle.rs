@@ -3,8 +3,8 @@
 use std::{fmt, sync::Arc};
 
 use super::{
-    kind::{AllGather, AllReduce, AllToAll, AllToAllV, AllToAllVWrite, ReduceScatter, Sides},
-    layout::Side,
+    kind::{AllGather, AllReduce, AllToAll, AllToAllV, AllToAllVWrite, ReduceScatter, TaskBuffers},
+    layout::TiledBuffer,
     require_rank,
     task::Task,
 };
@@ -45,10 +45,10 @@ impl<K> fmt::Debug for Handle<K> {
     }
 }
 
-impl<T: ElementOrDyn> Sides<T> {
+impl<T: ElementOrDyn> TaskBuffers<T> {
     fn input(&self, task: &Task, turn: usize, block: usize) -> Result<ViewMut<'_, T>> {
         require_tile(&self.send, task, turn, block)?;
-        let commit = self.ring.map_or(turn, |ring| ring.step_to(turn, block));
+        let commit = self.steps.map_or(turn, |steps| steps.step_to(turn, block));
         if commit < task.state().committed {
             return Err(Error::invalid(format!(
                 "this input of turn {turn} of {task} is committed, and may be in flight; write it \
@@ -60,16 +60,18 @@ impl<T: ElementOrDyn> Sides<T> {
 
     fn output(&self, task: &Task, turn: usize, block: usize) -> Result<View<'_, T>> {
         require_tile(&self.recv, task, turn, block)?;
-        let wait = self.ring.map_or(turn, |ring| ring.step_from(turn, block));
+        let wait = self
+            .steps
+            .map_or(turn, |steps| steps.step_from(turn, block));
         if wait >= task.state().delivered() {
-            return Err(early(task, turn));
+            return Err(not_arrived_error(task, turn));
         }
         self.recv.buffer.slice(self.recv.range(turn, block))
     }
 }
 
 fn require_tile<T: ElementOrDyn>(
-    side: &Side<T>,
+    side: &TiledBuffer<T>,
     task: &Task,
     turn: usize,
     block: usize,
@@ -82,17 +84,17 @@ fn require_tile<T: ElementOrDyn>(
     require_rank(block, side.blocks())
 }
 
-fn early(task: &Task, turn: usize) -> Error {
+fn not_arrived_error(task: &Task, turn: usize) -> Error {
     Error::invalid(format!(
         "this output of turn {turn} of {task} may not have arrived; wait for it first"
     ))
 }
 
-macro_rules! lends {
+macro_rules! tile_methods {
     ($($kind:ident: $input:ident, $output:ident;)*) => {$(
         impl<T: ElementOrDyn> Handle<$kind<T>> {
-            lends!($input);
-            lends!($output);
+            tile_methods!($input);
+            tile_methods!($output);
         }
     )*};
     (input) => {
@@ -122,7 +124,7 @@ macro_rules! lends {
     };
 }
 
-lends! {
+tile_methods! {
     AllReduce: input, output;
     AllGather: input, output_from;
     ReduceScatter: input_for, output;
@@ -139,7 +141,7 @@ impl Handle<AllToAllVWrite> {
             .received
             .get()
             .filter(|_| self.task.state().delivered() > 0);
-        let received = received.ok_or_else(|| early(&self.task, 0))?;
+        let received = received.ok_or_else(|| not_arrived_error(&self.task, 0))?;
         require_rank(source, received.size())?;
         self.kind
             .window

@@ -4,23 +4,24 @@ use std::iter;
 
 use super::{
     Handle, Pipeline,
-    kind::{AllToAllV, Sides},
+    kind::{AllToAllV, TaskBuffers},
     op::Op,
     progress::Turns,
 };
 use crate::{ElementOrDyn, Error, Result, Stream, comm::Batch};
 use acl::internal::prelude::*;
 
-/// A turn as slices. In slice `k`, a rank sends to the `k`th after it, and receives from the `k`th
-/// before it. A step is `step_size` slices, and steps are counted through all turns.
+/// The order in which a turn visits the peers. A turn has one slice for each rank. In slice `k`, a
+/// rank sends to the `k`th after it, and receives from the `k`th before it. A step is `step_size`
+/// slices, and steps are counted through all turns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ring {
+pub(super) struct StepOrder {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) step_size: usize,
 }
 
-impl Ring {
+impl StepOrder {
     pub(super) fn steps_per_turn(self) -> usize {
         self.size / self.step_size
     }
@@ -35,16 +36,20 @@ impl Ring {
 
     fn step(self, index: usize, sends: bool) -> Step {
         Step {
-            ring: self,
+            order: self,
             index,
             sends,
         }
     }
 
-    pub(super) fn plan<T: ElementOrDyn>(self, sides: &Sides<T>, index: usize) -> Result<Vec<Op>> {
+    pub(super) fn plan<T: ElementOrDyn>(
+        self,
+        buffers: &TaskBuffers<T>,
+        index: usize,
+    ) -> Result<Vec<Op>> {
         let to = self.step(index, true);
         let from = self.step(index, false);
-        let Sides { send, recv, .. } = sides;
+        let TaskBuffers { send, recv, .. } = buffers;
         let turn = to.turn();
         let mut ops = Vec::new();
         let mut sends = Vec::new();
@@ -66,7 +71,7 @@ impl Ring {
 /// The peers of one step, from [`Pipeline::sources`] or [`Pipeline::destinations`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
-    ring: Ring,
+    order: StepOrder,
     index: usize,
     sends: bool,
 }
@@ -74,14 +79,14 @@ pub struct Step {
 impl Step {
     /// The turn that the step is part of.
     pub fn turn(self) -> usize {
-        self.index / self.ring.steps_per_turn()
+        self.index / self.order.steps_per_turn()
     }
 
     /// The peers, as many as the step size. Each turn starts with this rank itself.
     pub fn ranks(self) -> impl ExactSizeIterator<Item = usize> {
-        let Ring { rank, size, .. } = self.ring;
-        let first = self.index * self.ring.step_size % size;
-        (first..first + self.ring.step_size).map(move |slice| {
+        let StepOrder { rank, size, .. } = self.order;
+        let first = self.index * self.order.step_size % size;
+        (first..first + self.order.step_size).map(move |slice| {
             if self.sends {
                 (rank + slice) % size
             } else {
@@ -101,9 +106,9 @@ impl<C> Pipeline<C> {
         &self,
         handle: &Handle<AllToAllV<T>>,
     ) -> Result<impl ExactSizeIterator<Item = Step> + use<C, T>> {
-        let ring = self.ring("destinations", handle)?;
+        let steps = self.step_order("destinations", handle)?;
         let first = handle.task.state().committed;
-        Ok((first..handle.turns()).map(move |index| ring.step(index, true)))
+        Ok((first..handle.turns()).map(move |index| steps.step(index, true)))
     }
 
     /// The steps that have not been waited for, with the ranks that each receives from.
@@ -117,7 +122,7 @@ impl<C> Pipeline<C> {
         stream: &Stream,
         handle: &Handle<AllToAllV<T>>,
     ) -> Result<impl Iterator<Item = Result<Step>>> {
-        self.arrivals("sources", handle, || {
+        self.wait_for_each_step("sources", handle, || {
             self.core.wait_on(stream, &handle.task, Turns::Next)
         })
     }
@@ -127,18 +132,18 @@ impl<C> Pipeline<C> {
         &self,
         handle: &Handle<AllToAllV<T>>,
     ) -> Result<impl Iterator<Item = Result<Step>>> {
-        self.arrivals("sources_blocking", handle, || {
+        self.wait_for_each_step("sources_blocking", handle, || {
             self.core.block_on(&handle.task)
         })
     }
 
-    fn arrivals<T>(
+    fn wait_for_each_step<T>(
         &self,
         name: &'static str,
         handle: &Handle<AllToAllV<T>>,
         wait: impl Fn() -> Result<usize>,
     ) -> Result<impl Iterator<Item = Result<Step>>> {
-        let ring = self.ring(name, handle)?;
+        let steps = self.step_order(name, handle)?;
         let mut failed = false;
         Ok(iter::from_fn(move || {
             if failed || handle.task.state().waited == handle.turns() {
@@ -146,14 +151,18 @@ impl<C> Pipeline<C> {
             }
             let step = self.core.method(name, &wait);
             failed = step.is_err();
-            Some(step.map(|index| ring.step(index, false)))
+            Some(step.map(|index| steps.step(index, false)))
         }))
     }
 
-    fn ring<T>(&self, name: &'static str, handle: &Handle<AllToAllV<T>>) -> Result<Ring> {
+    fn step_order<T>(
+        &self,
+        name: &'static str,
+        handle: &Handle<AllToAllV<T>>,
+    ) -> Result<StepOrder> {
         self.core.method(name, || {
             self.core.require_own(&handle.task)?;
-            handle.kind.0.ring.ok_or_else(|| {
+            handle.kind.0.steps.ok_or_else(|| {
                 Error::invalid("the pipeline has no step size; build it `with_step_size`")
             })
         })

@@ -5,15 +5,15 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{iterate::Ring, layout::Side};
+use super::{iterate::StepOrder, layout::TiledBuffer};
 use crate::{SharedBuffer, Splits};
 
 /// A task's buffers, with their element type.
-pub(super) struct Sides<T> {
-    pub(super) send: Side<T>,
-    pub(super) recv: Side<T>,
+pub(super) struct TaskBuffers<T> {
+    pub(super) send: TiledBuffer<T>,
+    pub(super) recv: TiledBuffer<T>,
     /// How its turns are split into steps, if they are.
-    pub(super) ring: Option<Ring>,
+    pub(super) steps: Option<StepOrder>,
 }
 
 macro_rules! collectives {
@@ -21,7 +21,7 @@ macro_rules! collectives {
         #[doc = concat!(
             "A task from [`", stringify!($method), "`](super::Pipeline::", stringify!($method), ")."
         )]
-        pub struct $name<T>(pub(super) Sides<T>);
+        pub struct $name<T>(pub(super) TaskBuffers<T>);
 
         impl<T> fmt::Debug for $name<T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

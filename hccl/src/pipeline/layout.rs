@@ -87,7 +87,7 @@ pub(super) fn commits(repeat: usize, steps: usize) -> Result<usize> {
 }
 
 /// A task's send or receive buffer, which holds all of its tiles.
-pub(super) struct Side<T> {
+pub(super) struct TiledBuffer<T> {
     /// It ends with the last tile.
     pub(super) buffer: SharedBuffer<T>,
     /// The first turn's tile in each block.
@@ -95,7 +95,7 @@ pub(super) struct Side<T> {
     repeat: usize,
 }
 
-impl<T: ElementOrDyn> Side<T> {
+impl<T: ElementOrDyn> TiledBuffer<T> {
     pub(super) fn new(
         name: &str,
         buffer: &SharedBuffer<T>,
@@ -104,7 +104,8 @@ impl<T: ElementOrDyn> Side<T> {
     ) -> Result<Self> {
         commits(repeat, 1)?;
         let ends = (0..first.size()).filter_map(|block| first.part(block));
-        // A part that is empty at the very last address is one whose place has overflowed.
+        // Empty parts need no room. But one at `usize::MAX` is empty only because its offset
+        // saturated, and must fail the check.
         let ends = ends.filter(|part| !part.is_empty() || part.start == usize::MAX);
         let ends = ends.map(|part| part.start.saturating_add(part.len() * repeat));
         let len = buffer.len();
@@ -131,7 +132,7 @@ impl<T: ElementOrDyn> Side<T> {
         self.repeat
     }
 
-    /// The place of a tile, whose turn and block the caller has checked.
+    /// The element range of a tile, whose turn and block the caller has checked.
     pub(super) fn range(&self, turn: usize, block: usize) -> Range<usize> {
         match self.first.part(block) {
             Some(part) if !part.is_empty() => {
@@ -151,12 +152,13 @@ impl<T: ElementOrDyn> Side<T> {
 
     /// A turn's tiles, with none in the block `skipped`.
     pub(super) fn splits(&self, turn: usize, skipped: Option<usize>) -> Result<Splits> {
-        Splits::from_ranges(
-            (0..self.blocks()).map(|block| match Some(block) == skipped {
-                true => 0..0,
-                false => self.range(turn, block),
-            }),
-        )
+        Splits::from_ranges((0..self.blocks()).map(|block| {
+            if Some(block) == skipped {
+                0..0
+            } else {
+                self.range(turn, block)
+            }
+        }))
     }
 
     /// Refuses blocks that overlap in any of their turns.
@@ -176,7 +178,7 @@ impl<T: ElementOrDyn> Side<T> {
 }
 
 /// Refuses buffers that share memory.
-pub(super) fn require_apart<T: ElementOrDyn>(
+pub(super) fn require_no_overlap<T: ElementOrDyn>(
     names: &str,
     a: &SharedBuffer<T>,
     b: &SharedBuffer<T>,

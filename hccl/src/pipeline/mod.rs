@@ -51,7 +51,7 @@ pub use finalize::Finalizing;
 pub use handle::Handle;
 pub use iterate::Step;
 pub use layout::Tiles;
-use queue::Owner;
+use queue::CoreGuard;
 pub use window::Windows;
 pub use write::Write;
 
@@ -68,7 +68,7 @@ pub use write::Write;
 #[doc(alias = "Hccl", alias = "HcclImpl")]
 pub struct Pipeline<C = Comm> {
     // Dropped first, since it drains the communicator's work.
-    core: Owner,
+    core: CoreGuard,
     comm: C,
 }
 
@@ -121,9 +121,9 @@ impl<C> Pipeline<C> {
             self.core.comm.check()?;
             self.core
                 .settings
-                .routes
+                .links
                 .values()
-                .try_for_each(|route| route.check())
+                .try_for_each(|link| link.check())
         })
     }
 

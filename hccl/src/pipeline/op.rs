@@ -3,23 +3,23 @@
 
 use std::sync::Arc;
 
-use super::{task::record, window::Route};
+use super::{task::record, window::WindowLink};
 use crate::{
     Comm, Dyn, Error, Event, ReduceOp, Result, SharedBuffer, Splits, Stream, comm::Batch,
     link::Extent,
 };
 use acl::internal::prelude::*;
 
-type Memory = SharedBuffer<Dyn>;
+type DynBuffer = SharedBuffer<Dyn>;
 
 /// One call. Its input comes before its output.
 pub(super) enum Op {
-    Copy(Memory, Memory),
-    AllReduce(Memory, Memory, ReduceOp),
-    AllReduceInPlace(Memory, ReduceOp),
-    AllGather(Memory, Memory),
-    ReduceScatter(Memory, Memory, ReduceOp),
-    AllToAllV(Memory, Splits, Memory, Splits),
+    Copy(DynBuffer, DynBuffer),
+    AllReduce(DynBuffer, DynBuffer, ReduceOp),
+    AllReduceInPlace(DynBuffer, ReduceOp),
+    AllGather(DynBuffer, DynBuffer),
+    ReduceScatter(DynBuffer, DynBuffer, ReduceOp),
+    AllToAllV(DynBuffer, Splits, DynBuffer, Splits),
     SendRecv(Batch),
     Puts(Puts),
     Barrier,
@@ -48,26 +48,26 @@ impl Op {
 #[derive(Default)]
 pub(super) struct Puts {
     start: Option<Event>,
-    peers: Vec<(Arc<Route>, Vec<Extent>)>,
+    peers: Vec<(Arc<WindowLink>, Vec<Extent>)>,
 }
 
 impl Puts {
-    pub(super) fn add(&mut self, route: Arc<Route>, extents: Vec<Extent>) {
-        self.peers.push((route, extents));
+    pub(super) fn add(&mut self, link: Arc<WindowLink>, extents: Vec<Extent>) {
+        self.peers.push((link, extents));
     }
 
     fn queue(&mut self, stream: &Stream) -> Result<()> {
         if stream.capture_id()?.is_some() {
-            return Err(uncapturable());
+            return Err(capture_error());
         }
         let start = record(stream, &mut self.start)?;
-        for (route, extents) in &self.peers {
-            route.put(extents, start, stream)?;
+        for (link, extents) in &self.peers {
+            link.put(extents, start, stream)?;
         }
         Ok(())
     }
 }
 
-pub(super) fn uncapturable() -> Error {
+pub(super) fn capture_error() -> Error {
     Error::invalid("a link's work cannot be captured in a graph; use a pipeline without links")
 }

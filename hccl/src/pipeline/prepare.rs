@@ -2,9 +2,9 @@
 
 use super::{
     Handle, Pipeline, Tiles,
-    iterate::Ring,
-    kind::{AllGather, AllReduce, AllToAll, AllToAllV, ReduceScatter, Sides},
-    layout::{Side, commits, require_apart},
+    iterate::StepOrder,
+    kind::{AllGather, AllReduce, AllToAll, AllToAllV, ReduceScatter, TaskBuffers},
+    layout::{TiledBuffer, commits, require_no_overlap},
     op::Op,
     require_device,
     task::State,
@@ -15,6 +15,12 @@ use acl::internal::prelude::*;
 /// Preparing queues nothing and contacts no peer. A buffer may be longer than the task needs, and
 /// what lies outside the tiles is never touched. In the formulas, `c` is the count, `S` the stride,
 /// `t` the turn, `r` this rank, and `i < c`.
+///
+/// # Errors
+/// - `InvalidInput`: a buffer is too short, of another device or type, or overlaps the other, or
+///   the tiles are empty or too many. The pipeline stays usable.
+/// - `Unsupported`: the chip does not take this type or reduction.
+/// - `Poisoned`: the pipeline or its communicator has failed.
 impl<C> Pipeline<C> {
     /// Prepares `recv[t*c + i] = op of every rank's send[t*c + i]`.
     #[doc(alias = "AllReduce")]
@@ -28,13 +34,13 @@ impl<C> Pipeline<C> {
         self.prepare("all_reduce", || {
             let kind = Kind::AllReduce(op);
             let first = unstrided(tiles)?;
-            let sides = self.sides(kind, (send, first.clone()), (recv, first), tiles.repeat)?;
-            let state = each_turn(tiles.repeat, |t| {
-                let send = sides.send.tile(t, 0)?;
-                let recv = sides.recv.tile(t, 0)?;
+            let buffers = self.buffers(kind, (send, first.clone()), (recv, first), tiles.repeat)?;
+            let state = plan_turns(tiles.repeat, |t| {
+                let send = buffers.send.tile(t, 0)?;
+                let recv = buffers.recv.tile(t, 0)?;
                 Ok(vec![Op::AllReduce(send, recv, op)])
             })?;
-            Ok((AllReduce(sides), state))
+            Ok((AllReduce(buffers), state))
         })
     }
 
@@ -51,11 +57,11 @@ impl<C> Pipeline<C> {
             let side = || self.side(kind, "the buffer", (buffer, first.clone()), tiles.repeat);
             let send = side()?;
             let recv = side()?;
-            let ring = None;
-            let state = each_turn(tiles.repeat, |t| {
+            let steps = None;
+            let state = plan_turns(tiles.repeat, |t| {
                 Ok(vec![Op::AllReduceInPlace(recv.tile(t, 0)?, op)])
             })?;
-            Ok((AllReduce(Sides { send, recv, ring }), state))
+            Ok((AllReduce(TaskBuffers { send, recv, steps }), state))
         })
     }
 
@@ -72,11 +78,11 @@ impl<C> Pipeline<C> {
         self.prepare("all_gather", || {
             let send = (send, tiles.whole()?);
             let recv = (recv, tiles.blocks(self.size())?);
-            let sides = self.sides(Kind::Exchange, send, recv, tiles.repeat)?;
-            let Sides { send, recv, .. } = &sides;
+            let buffers = self.buffers(Kind::Exchange, send, recv, tiles.repeat)?;
+            let TaskBuffers { send, recv, .. } = &buffers;
             let skipped = self.skipped();
             let packed = self.packed(recv, tiles, skipped.is_none())?;
-            let state = each_turn(tiles.repeat, |t| {
+            let state = plan_turns(tiles.repeat, |t| {
                 let mut ops = vec![Op::AllGather(send.tile(t, 0)?, packed.buffer.clone())];
                 for (rank, part) in packed.parts.iter().enumerate() {
                     if Some(rank) != skipped {
@@ -85,7 +91,7 @@ impl<C> Pipeline<C> {
                 }
                 Ok(ops)
             })?;
-            Ok((AllGather(sides), state))
+            Ok((AllGather(buffers), state))
         })
     }
 
@@ -103,10 +109,10 @@ impl<C> Pipeline<C> {
         self.prepare("reduce_scatter", || {
             let send = (send, tiles.blocks(self.size())?);
             let recv = (recv, tiles.whole()?);
-            let sides = self.sides(Kind::AllReduce(op), send, recv, tiles.repeat)?;
-            let Sides { send, recv, .. } = &sides;
+            let buffers = self.buffers(Kind::AllReduce(op), send, recv, tiles.repeat)?;
+            let TaskBuffers { send, recv, .. } = &buffers;
             let packed = self.packed(send, tiles, true)?;
-            let state = each_turn(tiles.repeat, |t| {
+            let state = plan_turns(tiles.repeat, |t| {
                 let mut ops = Vec::new();
                 for (rank, part) in packed.parts.iter().enumerate() {
                     ops.push(Op::Copy(send.tile(t, rank)?, part.clone()));
@@ -116,7 +122,7 @@ impl<C> Pipeline<C> {
                 ops.push(Op::ReduceScatter(send, recv, op));
                 Ok(ops)
             })?;
-            Ok((ReduceScatter(sides), state))
+            Ok((ReduceScatter(buffers), state))
         })
     }
 
@@ -132,9 +138,9 @@ impl<C> Pipeline<C> {
             let first = tiles.blocks(self.size())?;
             let send = (send, first.clone());
             let recv = (recv, first);
-            let sides = self.sides(Kind::Exchange, send, recv, tiles.repeat)?;
-            let state = each_turn(tiles.repeat, |t| exchange(&sides, t, self.skipped()))?;
-            Ok((AllToAll(sides), state))
+            let buffers = self.buffers(Kind::Exchange, send, recv, tiles.repeat)?;
+            let state = plan_turns(tiles.repeat, |t| exchange(&buffers, t, self.skipped()))?;
+            Ok((AllToAll(buffers), state))
         })
     }
 
@@ -157,12 +163,12 @@ impl<C> Pipeline<C> {
         self.prepare("all_to_all_v", || {
             let rank = self.rank();
             let size = self.size();
-            let ring = self.core.settings.step_size.map(|step_size| Ring {
+            let steps = self.core.settings.step_size.map(|step_size| StepOrder {
                 rank,
                 size,
                 step_size,
             });
-            let commits = commits(repeat, ring.map_or(1, Ring::steps_per_turn))?;
+            let commits = commits(repeat, steps.map_or(1, StepOrder::steps_per_turn))?;
             let sent = self.own_count(send_splits)?;
             let received = self.own_count(recv_splits)?;
             if sent != received {
@@ -171,17 +177,17 @@ impl<C> Pipeline<C> {
                      make its two splits agree"
                 )));
             }
-            let kind = ring.map_or(Kind::Exchange, |_| Kind::Directed);
+            let kind = steps.map_or(Kind::Exchange, |_| Kind::Directed);
             let send = (send, send_splits.clone());
             let recv = (recv, recv_splits.clone());
-            let mut sides = self.sides(kind, send, recv, repeat)?;
-            sides.recv.require_disjoint()?;
-            sides.ring = ring;
-            let state = each_turn(commits, |t| match ring {
-                Some(ring) => ring.plan(&sides, t),
-                None => exchange(&sides, t, None),
+            let mut buffers = self.buffers(kind, send, recv, repeat)?;
+            buffers.recv.require_disjoint()?;
+            buffers.steps = steps;
+            let state = plan_turns(commits, |t| match steps {
+                Some(steps) => steps.plan(&buffers, t),
+                None => exchange(&buffers, t, None),
             })?;
-            Ok((AllToAllV(sides), state))
+            Ok((AllToAllV(buffers), state))
         })
     }
 
@@ -216,19 +222,19 @@ impl<C> Pipeline<C> {
         name: &str,
         (buffer, first): (&SharedBuffer<T>, Splits),
         repeat: usize,
-    ) -> Result<Side<T>> {
+    ) -> Result<TiledBuffer<T>> {
         require_device(name, buffer.device(), self.device())?;
         self.core.comm.check_type(kind, buffer.data_type())?;
-        Side::new(name, buffer, first, repeat)
+        TiledBuffer::new(name, buffer, first, repeat)
     }
 
-    fn sides<T: ElementOrDyn>(
+    fn buffers<T: ElementOrDyn>(
         &self,
         kind: Kind,
         send: (&SharedBuffer<T>, Splits),
         recv: (&SharedBuffer<T>, Splits),
         repeat: usize,
-    ) -> Result<Sides<T>> {
+    ) -> Result<TaskBuffers<T>> {
         let sent = send.0.data_type();
         let received = recv.0.data_type();
         if sent != received {
@@ -238,9 +244,9 @@ impl<C> Pipeline<C> {
         }
         let send = self.side(kind, "send", send, repeat)?;
         let recv = self.side(kind, "recv", recv, repeat)?;
-        require_apart("send and recv", &send.buffer, &recv.buffer)?;
-        let ring = None;
-        Ok(Sides { send, recv, ring })
+        require_no_overlap("send and recv", &send.buffer, &recv.buffer)?;
+        let steps = None;
+        Ok(TaskBuffers { send, recv, steps })
     }
 
     /// The block of `recv` that is left alone.
@@ -248,10 +254,11 @@ impl<C> Pipeline<C> {
         self.core.settings.skips_own_block.then(|| self.rank())
     }
 
-    /// Memory for a turn's tiles of `side` with no gaps: `side` itself, if it is that and `usable`.
+    /// Contiguous memory for one turn's tiles of `side`. It is `side` itself if that has no gaps
+    /// and is `usable`, and scratch memory otherwise.
     fn packed<T: ElementOrDyn>(
         &self,
-        side: &Side<T>,
+        side: &TiledBuffer<T>,
         tiles: Tiles,
         usable: bool,
     ) -> Result<Packed> {
@@ -272,14 +279,14 @@ impl<C> Pipeline<C> {
     }
 }
 
-/// What HCCL's all-gather and reduce-scatter take, since they have no stride.
+/// Tiles with no gaps between them, since HCCL's all-gather and reduce-scatter take no stride.
 struct Packed {
     buffer: SharedBuffer<Dyn>,
     /// Each rank's part, if `buffer` is scratch memory.
     parts: Vec<SharedBuffer<Dyn>>,
 }
 
-fn each_turn(turns: usize, plan: impl FnMut(usize) -> Result<Vec<Op>>) -> Result<State> {
+fn plan_turns(turns: usize, plan: impl FnMut(usize) -> Result<Vec<Op>>) -> Result<State> {
     State::new((0..turns).map(plan))
 }
 
@@ -293,7 +300,7 @@ fn unstrided(tiles: Tiles) -> Result<Splits> {
 }
 
 fn exchange<T: ElementOrDyn>(
-    Sides { send, recv, .. }: &Sides<T>,
+    TaskBuffers { send, recv, .. }: &TaskBuffers<T>,
     turn: usize,
     skipped: Option<usize>,
 ) -> Result<Vec<Op>> {

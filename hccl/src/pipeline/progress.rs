@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Handle, Pipeline, queue::Owner, require_device, task::Task};
+use super::{Handle, Pipeline, queue::CoreGuard, require_device, task::Task};
 use crate::{Completion, Error, Event, Result, Stream};
 use acl::internal::prelude::*;
 
@@ -14,7 +14,8 @@ pub(super) enum Turns {
 }
 
 impl Turns {
-    /// The count after the call, of which `so_far` have been `verb` already.
+    /// How many turns are committed, or waited for, after the call. `so_far` is that count before
+    /// it, and `verb` names the action in the error.
     fn end(self, task: &Task, so_far: usize, verb: &str) -> Result<usize> {
         match self {
             _ if so_far == task.turns => Err(Error::invalid(format!(
@@ -31,6 +32,12 @@ impl<C> Pipeline<C> {
     ///
     /// It does not wait for that work. Like any collective, the first of a kind may block on
     /// hardware until the peers make it too.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: all turns are committed already, the task is another pipeline's, or the
+    ///   stream is another device's. The pipeline stays usable.
+    /// - `Poisoned`: the pipeline or its communicator has failed.
+    /// - The error of a collective that could not be queued. It ends the pipeline.
     #[doc(alias = "Commit")]
     pub fn commit<K>(&self, stream: &Stream, handle: &Handle<K>) -> Result<()> {
         let core = &self.core;
@@ -50,6 +57,12 @@ impl<C> Pipeline<C> {
     ///
     /// Each wait, of any form, takes one turn. One for a turn that is uncommitted or held back
     /// fails, and takes none.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the turn is uncommitted or held back by an earlier task, or all turns have
+    ///   been waited for.
+    /// - `NotReady`: it is held back by another pipeline; see [`order_after`](Self::order_after).
+    /// - `Poisoned`: the pipeline or its communicator has failed.
     #[doc(alias = "Wait")]
     pub fn wait<K>(&self, stream: &Stream, handle: &Handle<K>) -> Result<()> {
         let core = &self.core;
@@ -67,6 +80,10 @@ impl<C> Pipeline<C> {
     }
 
     /// Blocks until the task's next turn has run, up to the pipeline's deadline.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait). Also `Timeout` at the deadline, or the error of the turn
+    /// itself.
     pub fn wait_blocking<K>(&self, handle: &Handle<K>) -> Result<()> {
         let core = &self.core;
         core.method("wait_blocking", || core.block_on(&handle.task))?;
@@ -110,28 +127,28 @@ impl<C> Pipeline<C> {
         })
     }
 
-    /// Makes the tasks that are prepared from now on start after all turns of `leader`, a task of
-    /// another pipeline on this device.
+    /// Makes the tasks that are prepared from now on start after all turns of `predecessor`, a task
+    /// of another pipeline on this device.
     ///
     /// Those need not be committed yet. This pipeline's turns are held back until they are, and the
     /// last of those commits queues them, on whichever thread it is made.
     #[doc(alias = "InterHcclGroupSync")]
-    pub fn order_after<K>(&self, leader: &Handle<K>) -> Result<()> {
+    pub fn order_after<K>(&self, predecessor: &Handle<K>) -> Result<()> {
         self.core.method("order_after", || {
-            let leader = &leader.task;
-            if self.core.owns(leader) {
+            let predecessor = &predecessor.task;
+            if self.core.owns(predecessor) {
                 return Err(Error::invalid(format!(
-                    "{leader} is this pipeline's own, and later tasks follow it anyway; pass a \
+                    "{predecessor} is this pipeline's own, and later tasks follow it anyway; pass a \
                      task of another pipeline"
                 )));
             }
-            require_device("the task", leader.device, self.device())?;
-            self.core.follow(leader)
+            require_device("the task", predecessor.device, self.device())?;
+            self.core.add_dependency(predecessor)
         })
     }
 }
 
-impl Owner {
+impl CoreGuard {
     pub(super) fn require_own(&self, task: &Task) -> Result<()> {
         if self.owns(task) {
             Ok(())
@@ -159,7 +176,7 @@ impl Owner {
     /// Gives the last turn that it waited for.
     pub(super) fn wait_on(&self, stream: &Stream, task: &Task, turns: Turns) -> Result<usize> {
         self.require_stream(stream)?;
-        let (turn, ()) = self.take(task, turns, |done| stream.wait_event(done))?;
+        let (turn, ()) = self.take_turns(task, turns, |done| stream.wait_event(done))?;
         Ok(turn)
     }
 
@@ -171,11 +188,11 @@ impl Owner {
 
     fn take_event(&self, task: &Task) -> Result<(usize, Event)> {
         // The query refuses an event that the host cannot wait for, before the turn is taken.
-        self.take(task, Turns::Next, |done| done.query().map(|_| done.clone()))
+        self.take_turns(task, Turns::Next, |done| done.query().map(|_| done.clone()))
     }
 
     /// Counts `turns` as waited for, if `wait` succeeds on the event behind the last of them.
-    fn take<R>(
+    fn take_turns<R>(
         &self,
         task: &Task,
         turns: Turns,
@@ -194,11 +211,11 @@ impl Owner {
             drop(state);
             // Another thread may be just about to queue it.
             self.flush()?;
-            let obstacle = self.obstacle();
+            let blocker = self.blocker();
             state = task.state();
-            if let (None, Some(obstacle)) = (state.done(turn), obstacle) {
-                let message = format!("turn {turn} of {task} is held back: {obstacle}");
-                return Err(Error::new(obstacle.kind(), message));
+            if let (None, Some(blocker)) = (state.done(turn), blocker) {
+                let message = format!("turn {turn} of {task} is held back: {blocker}");
+                return Err(Error::new(blocker.kind(), message));
             }
         }
         let restarted = || Error::invalid(format!("another thread restarted {task} meanwhile"));

@@ -1,26 +1,29 @@
-//! Keeping prepare order: the tasks that are not yet on the stream, and what holds them back.
+//! The tasks that are prepared but not yet on the stream. Every rank must issue collectives in the
+//! same order, so a task stays here until all earlier ones are fully committed.
 //!
-//! A queue is locked before a task. Nobody holds two queues or two tasks.
+//! Lock order: a queue, then a task. No thread holds the locks of two queues or of two tasks.
 
 use std::{
     collections::VecDeque,
     ops::Deref,
     sync::{
-        Arc, Mutex, OnceLock, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
-use acl::internal::{prelude::*, quietly};
+use acl::internal::{FirstError, prelude::*, quietly};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{
     builder::Settings,
     task::{State, Task},
 };
-use crate::{Comm, Error, ErrorKind, Event, Result, Stream, net::lock};
+use crate::{Comm, Error, ErrorKind, Event, Result, Stream};
 
-/// A pipeline, as the pipelines that it follows can reach it.
+/// A pipeline's state. It is shared, so that a commit on another pipeline can queue the tasks that
+/// depend on it.
 pub(super) struct Core {
     pub(super) stream: Stream,
     pub(super) comm: Comm,
@@ -28,31 +31,34 @@ pub(super) struct Core {
     /// Whether a batch has gone to one of the builder's queues.
     pub(super) used_queues: AtomicBool,
     prepared: AtomicUsize,
-    failure: OnceLock<Error>,
+    failure: FirstError,
     queue: Mutex<Queue>,
 }
 
 #[derive(Default)]
 struct Queue {
     entries: VecDeque<Entry>,
-    gates: u64,
+    next_dependency: u64,
 }
 
 enum Entry {
     Task(Arc<Task>),
-    /// A wait for `leader`, of another pipeline. It has no `end` until all of that is queued.
-    Gate {
+    /// A wait for `predecessor`, of another pipeline. `end` is the event after its last turn, and
+    /// is `None` until that turn is queued.
+    Dependency {
         id: u64,
-        leader: Arc<Task>,
+        predecessor: Arc<Task>,
         end: Option<Event>,
     },
 }
 
-/// What other pipelines must be told about their gates, once this one's queue is unlocked.
-type News = SmallVec<[(Weak<Core>, u64, Result<Event>); 4]>;
+/// The dependencies of other pipelines that are now resolved. They are applied after this
+/// pipeline's queue is unlocked, to keep the lock order.
+type Updates = SmallVec<[(Weak<Core>, u64, Result<Event>); 4]>;
 
 impl Core {
-    /// Runs the body of the method `name`, and adds the place to its errors.
+    /// Runs the body of the method `name`, and adds the name, the rank and the device to its
+    /// errors.
     pub(super) fn method<R>(
         &self,
         name: &'static str,
@@ -85,37 +91,38 @@ impl Core {
 
     /// Puts a task that has run last in the order again.
     pub(super) fn restart(&self, task: &Arc<Task>) -> Result<()> {
-        let mut queue = lock(&self.queue);
+        let mut queue = self.queue.lock();
         task.state().restart(task)?;
         queue.entries.push_back(Entry::Task(task.clone()));
         Ok(())
     }
 
-    /// Makes later tasks wait for `leader`, of another pipeline.
-    pub(super) fn follow(self: &Arc<Self>, leader: &Arc<Task>) -> Result<()> {
-        let theirs = leader.pipeline.upgrade();
+    /// Makes later tasks wait for `predecessor`, of another pipeline.
+    pub(super) fn add_dependency(self: &Arc<Self>, predecessor: &Arc<Task>) -> Result<()> {
+        let theirs = predecessor.pipeline.upgrade();
         let mut outcome = Ok(());
         self.advance(|queue| {
-            let id = queue.gates;
-            let mut state = leader.state();
+            let id = queue.next_dependency;
+            let mut state = predecessor.state();
             let end = state.end().cloned();
             if end.is_none() {
-                // A pipeline is marked as failed before it tells its tasks' followers.
+                // A pipeline records its failure before it tells its dependents. So either this
+                // check sees the failure, or the dependent that is added below is told.
                 if theirs
                     .as_ref()
                     .is_none_or(|core| core.failure.get().is_some())
                 {
                     outcome = Err(Error::invalid(format!(
-                        "{leader} will never finish, since its pipeline has ended; follow a task \
+                        "{predecessor} will never finish, since its pipeline has ended; follow a task \
                          of a live one"
                     )));
                     return;
                 }
-                state.followers.push((Arc::downgrade(self), id));
+                state.dependents.push((Arc::downgrade(self), id));
             }
-            let leader = leader.clone();
-            queue.gates += 1;
-            queue.entries.push_back(Entry::Gate { id, leader, end });
+            let predecessor = predecessor.clone();
+            queue.next_dependency += 1;
+            queue.entries.push_back(Entry::Dependency { id, predecessor, end });
         })?;
         outcome
     }
@@ -126,32 +133,34 @@ impl Core {
     }
 
     fn advance(&self, change: impl FnOnce(&mut Queue)) -> Result<()> {
-        let mut news = News::new();
-        let mut queue = lock(&self.queue);
+        let mut updates = Updates::new();
+        let mut queue = self.queue.lock();
         change(&mut queue);
         let outcome = self
             .check()
-            .and_then(|()| self.drain(&mut queue.entries, &mut news));
+            .and_then(|()| self.drain(&mut queue.entries, &mut updates));
         drop(queue);
-        for (follower, gate, end) in news {
-            quietly(|| tell(&follower, gate, end));
+        for (dependent, dependency, end) in updates {
+            quietly(|| resolve_dependency(&dependent, dependency, end));
         }
         outcome.inspect_err(|cause| self.fail(cause))
     }
 
-    fn drain(&self, entries: &mut VecDeque<Entry>, news: &mut News) -> Result<()> {
+    fn drain(&self, entries: &mut VecDeque<Entry>, updates: &mut Updates) -> Result<()> {
         while let Some(entry) = entries.front() {
             match entry {
-                Entry::Gate { end: None, .. } => break,
-                Entry::Gate { end: Some(end), .. } => self.stream.wait_event(end)?,
+                Entry::Dependency { end: None, .. } => break,
+                Entry::Dependency { end: Some(end), .. } => self.stream.wait_event(end)?,
                 Entry::Task(task) => {
                     let mut state = task.state();
                     state.queue(&self.comm, &self.stream)?;
                     let Some(end) = state.end().cloned() else {
                         break;
                     };
-                    let followers = state.followers.drain(..);
-                    news.extend(followers.map(|(core, gate)| (core, gate, Ok(end.clone()))));
+                    let dependents = state.dependents.drain(..);
+                    updates.extend(
+                        dependents.map(|(core, dependency)| (core, dependency, Ok(end.clone()))),
+                    );
                 }
             }
             entries.pop_front();
@@ -161,29 +170,30 @@ impl Core {
 
     /// Ends the pipeline, and those that follow a task which it will now never queue.
     fn fail(&self, cause: &Error) {
-        let cause = self.failure.get_or_init(|| cause.clone());
-        let entries = std::mem::take(&mut lock(&self.queue).entries);
+        let cause = self.failure.set(cause);
+        let entries = std::mem::take(&mut self.queue.lock().entries);
         let mut ranks_agree = false;
         for entry in entries {
             let Entry::Task(task) = entry else { continue };
-            let (begun, followers) = {
-                let mut state = task.state();
-                ranks_agree |= state.refused_by_all;
-                (state.committed > 0, std::mem::take(&mut state.followers))
-            };
-            if begun && !ranks_agree {
+            let mut state = task.state();
+            ranks_agree |= state.refused_by_all;
+            let has_begun = state.committed > 0;
+            let dependents = std::mem::take(&mut state.dependents);
+            drop(state);
+            // A peer may have queued the turns that this rank now never will.
+            if has_begun && !ranks_agree {
                 self.comm.state().poison(cause);
             }
-            for (follower, gate) in followers {
+            for (dependent, dependency) in dependents {
                 let cause = cause.poisons("a pipeline that this one follows");
-                tell(&follower, gate, Err(cause));
+                resolve_dependency(&dependent, dependency, Err(cause));
             }
         }
     }
 
-    /// Why the queue stands still, if a task is in it.
-    pub(super) fn obstacle(&self) -> Option<Error> {
-        let queue = lock(&self.queue);
+    /// What holds back the tasks in the queue, if there are any.
+    pub(super) fn blocker(&self) -> Option<Error> {
+        let queue = self.queue.lock();
         queue
             .entries
             .iter()
@@ -194,10 +204,10 @@ impl Core {
                 task.state().committed,
                 task.turns
             )),
-            Entry::Gate { leader, .. } => Error::new(
+            Entry::Dependency { predecessor, .. } => Error::new(
                 ErrorKind::NotReady,
                 format!(
-                    "the pipeline follows {leader} of another, which has turns that are \
+                    "the pipeline follows {predecessor} of another, which has turns that are \
                      uncommitted or held back; commit those first"
                 ),
             ),
@@ -205,21 +215,22 @@ impl Core {
     }
 
     pub(super) fn require_all_queued(&self) -> Result<()> {
-        self.obstacle().map_or(Ok(()), Err)
+        self.blocker().map_or(Ok(()), Err)
     }
 }
 
-/// Opens a gate, or ends its pipeline. That pipeline's own next call reports a failure.
-fn tell(follower: &Weak<Core>, gate: u64, outcome: Result<Event>) {
-    let Some(core) = follower.upgrade() else {
+/// Gives a dependency the event to wait for, or fails its pipeline. An error is left for that
+/// pipeline's next call to report.
+fn resolve_dependency(dependent: &Weak<Core>, dependency: u64, outcome: Result<Event>) {
+    let Some(core) = dependent.upgrade() else {
         return;
     };
     match outcome {
         Err(cause) => core.fail(&cause),
         Ok(event) => drop(core.advance(|queue| {
             for entry in &mut queue.entries {
-                if let Entry::Gate { id, end, .. } = entry
-                    && *id == gate
+                if let Entry::Dependency { id, end, .. } = entry
+                    && *id == dependency
                 {
                     *end = Some(event.clone());
                 }
@@ -228,10 +239,11 @@ fn tell(follower: &Weak<Core>, gate: u64, outcome: Result<Event>) {
     }
 }
 
-/// The share in a [`Core`] whose drop ends the pipeline.
-pub(super) struct Owner(Arc<Core>);
+/// The user's reference to a [`Core`]. Dropping it ends the pipeline, even while another pipeline
+/// holds a reference.
+pub(super) struct CoreGuard(Arc<Core>);
 
-impl Owner {
+impl CoreGuard {
     pub(super) fn new(comm: Comm, stream: Stream, settings: Settings) -> Self {
         Self(Arc::new(Core {
             stream,
@@ -239,7 +251,7 @@ impl Owner {
             settings,
             used_queues: AtomicBool::new(false),
             prepared: AtomicUsize::new(0),
-            failure: OnceLock::new(),
+            failure: FirstError::default(),
             queue: Mutex::default(),
         }))
     }
@@ -249,7 +261,7 @@ impl Owner {
     }
 }
 
-impl Deref for Owner {
+impl Deref for CoreGuard {
     type Target = Arc<Core>;
 
     fn deref(&self) -> &Arc<Core> {
@@ -257,10 +269,10 @@ impl Deref for Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for CoreGuard {
     fn drop(&mut self) {
-        let message = match self.obstacle() {
-            Some(obstacle) => format!("a pipeline ended early: {obstacle}"),
+        let message = match self.blocker() {
+            Some(blocker) => format!("a pipeline ended early: {blocker}"),
             None => "the pipeline has ended".into(),
         };
         self.fail(&Error::intended(message));

@@ -2,18 +2,16 @@
 //!
 //! Here a turn is whatever one commit releases: with a step size, that is a step.
 
-use std::{
-    fmt,
-    sync::{Mutex, MutexGuard, Weak},
-};
+use std::{fmt, sync::Weak};
 
 use acl::internal::{OnCancel, prelude::*};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{op::Op, queue::Core};
-use crate::{Comm, Device, Error, ErrorKind, Event, Result, Stream, net::lock};
+use crate::{Comm, Device, Error, ErrorKind, Event, Result, Stream};
 
-/// Works out a task's only turn together with the peers, by collectives that block the host.
-pub(super) type Agreement = Box<dyn FnOnce(&Comm, &Stream) -> Result<Vec<Op>> + Send>;
+/// Plans a task's only turn together with the peers, by collectives that block the host.
+pub(super) type JointPlanner = Box<dyn FnOnce(&Comm, &Stream) -> Result<Vec<Op>> + Send>;
 
 pub(super) struct Task {
     pub(super) pipeline: Weak<Core>,
@@ -25,12 +23,14 @@ pub(super) struct Task {
     pub(super) state: Mutex<State>,
 }
 
-/// `committed >= queued >= waited, finished`.
+/// A task's progress, in turns. `committed >= queued`, and `queued` is at least `waited` and
+/// `finished`.
 #[derive(Default)]
 pub(super) struct State {
     turns: Vec<Turn>,
-    agreement: Option<Agreement>,
-    /// Whether the ranks found their arguments at odds. All of them do, and so queue nothing more.
+    joint_planner: Option<JointPlanner>,
+    /// Whether joint planning refused the ranks' arguments. Every rank then stops at the same
+    /// point, so the communicator stays usable.
     pub(super) refused_by_all: bool,
     pub(super) committed: usize,
     /// The turns that are on the pipeline's stream.
@@ -40,15 +40,17 @@ pub(super) struct State {
     restarts: u64,
     /// The turns that the host has seen finish.
     pub(super) finished: usize,
-    /// The other pipelines that wait for the last turn to be queued, and their gates.
-    pub(super) followers: Vec<(Weak<Core>, u64)>,
+    /// The other pipelines that wait for the last turn to be queued, each with the id of its
+    /// dependency.
+    pub(super) dependents: Vec<(Weak<Core>, u64)>,
 }
 
 #[derive(Default)]
 struct Turn {
     ops: Vec<Op>,
-    /// Whether `ready` counts. Of the turns that one call commits, only the first needs it.
-    gated: bool,
+    /// Whether the stream must wait for `ready`. Of the turns that one call commits, only the first
+    /// needs it.
+    waits_for_ready: bool,
     ready: Option<Event>,
     done: Option<Event>,
     /// Whether the future that waited for it was dropped with no outcome.
@@ -57,7 +59,7 @@ struct Turn {
 
 impl Task {
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 
     /// Names `turn` of the current run, for [`OnCancel`].
@@ -67,7 +69,7 @@ impl Task {
 }
 
 impl OnCancel for Task {
-    /// Takes back the wait, unless one for a later turn covers it.
+    /// Counts the turn as not waited for, unless a later turn has been waited for since.
     fn cancel(&self, token: u64) {
         let turns = self.turns as u64;
         let mut state = self.state();
@@ -100,10 +102,10 @@ impl State {
         })
     }
 
-    pub(super) fn agreed(agreement: Agreement) -> Self {
+    pub(super) fn planned_jointly(joint_planner: JointPlanner) -> Self {
         Self {
             turns: vec![Turn::default()],
-            agreement: Some(agreement),
+            joint_planner: Some(joint_planner),
             ..Self::default()
         }
     }
@@ -130,7 +132,7 @@ impl State {
         let turns = &mut self.turns[self.committed..end];
         record(stream, &mut turns[0].ready)?;
         for (index, turn) in turns.iter_mut().enumerate() {
-            turn.gated = index == 0;
+            turn.waits_for_ready = index == 0;
         }
         self.committed = end;
         Ok(())
@@ -139,14 +141,14 @@ impl State {
     /// Queues the committed turns. All earlier tasks have been queued, so this is the same place in
     /// the communicator's order on every rank.
     pub(super) fn queue(&mut self, comm: &Comm, stream: &Stream) -> Result<()> {
-        if let Some(agreement) = self.agreement.take() {
+        if let Some(joint_planner) = self.joint_planner.take() {
             let refusal = |error: &Error| error.kind() == ErrorKind::InvalidInput;
-            let ops = agreement(comm, stream);
+            let ops = joint_planner(comm, stream);
             self.refused_by_all = ops.as_ref().is_err_and(refusal);
             self.turns[0].ops = ops?;
         }
         for turn in &mut self.turns[self.queued..self.committed] {
-            if let Some(ready) = turn.ready.as_ref().filter(|_| turn.gated) {
+            if let Some(ready) = turn.ready.as_ref().filter(|_| turn.waits_for_ready) {
                 stream.wait_event(ready)?;
             }
             turn.ops
@@ -177,13 +179,16 @@ impl State {
                 self.len()
             )));
         }
-        (self.committed, self.queued, self.waited, self.finished) = (0, 0, 0, 0);
+        self.committed = 0;
+        self.queued = 0;
+        self.waited = 0;
+        self.finished = 0;
         self.restarts += 1;
         Ok(())
     }
 }
 
-/// Moves `event` behind the work on `stream`, and makes it the first time.
+/// Records `event` on `stream`. It creates the event the first time, and reuses it later.
 pub(super) fn record<'a>(stream: &Stream, event: &'a mut Option<Event>) -> Result<&'a Event> {
     match event {
         Some(event) => stream.record_into(event).map(|()| &*event),

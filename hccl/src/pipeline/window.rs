@@ -63,28 +63,24 @@ impl Windows {
             .with_region(&Region::register(IN, &self.inbound)?)
             .with_region(&Region::register(OUT, &self.outbound)?))
     }
-
-    pub(super) fn suit(&self, comm: &Comm) -> Result<()> {
-        require_device("the windows' memory", self.inbound.device(), comm.device())
-    }
 }
 
-/// The one-sided way from this rank's out window to a peer's in window.
+/// A link that writes from this rank's out window to a peer's in window.
 #[derive(Debug)]
-pub(super) struct Route {
+pub(super) struct WindowLink {
     link: Arc<Link>,
     source: SharedBuffer<u8>,
     target: RemoteRegion,
 }
 
-impl Route {
+impl WindowLink {
     pub(super) fn new(
         comm: &Comm,
         windows: Option<&Windows>,
         peer: usize,
         link: Arc<Link>,
     ) -> Result<Self> {
-        let windows = windows.ok_or_else(no_windows)?;
+        let windows = windows.ok_or_else(no_windows_error)?;
         require_rank(peer, comm.size())?;
         if peer == comm.rank() {
             let message = "a rank writes its own window by a copy; give links to the others only";
@@ -99,9 +95,13 @@ impl Route {
         };
         let target = link.remote_region(IN).map_err(unexposed)?;
         if target.byte_len() != windows.byte_len() {
-            return Err(unequal(peer, target.byte_len(), windows.byte_len()));
+            return Err(window_size_error(
+                peer,
+                target.byte_len(),
+                windows.byte_len(),
+            ));
         }
-        // This moves nothing, but meets any refusal now rather than in a turn.
+        // An empty put makes all of its checks, so a wrong link is refused now and not in a turn.
         let source = windows.outbound.clone();
         drop(link.put(&source, &target, []).map_err(unexposed)?);
         Ok(Self {
@@ -125,11 +125,11 @@ impl Route {
     }
 }
 
-pub(super) fn no_windows() -> Error {
+pub(super) fn no_windows_error() -> Error {
     Error::invalid("the pipeline has no windows; build it `with_windows`")
 }
 
-pub(super) fn unequal(peer: usize, theirs: usize, ours: usize) -> Error {
+pub(super) fn window_size_error(peer: usize, theirs: usize, ours: usize) -> Error {
     Error::invalid(format!(
         "rank {peer}'s windows hold {theirs} bytes, but this rank's {ours}; give all ranks the \
          same size"

@@ -9,11 +9,11 @@ use std::{
 use super::{
     Handle, Pipeline, Windows,
     kind::{AllToAllVWrite, Barrier, BatchWrite},
-    layout::require_apart,
-    op::{Op, Puts, uncapturable},
+    layout::require_no_overlap,
+    op::{Op, Puts, capture_error},
     require_rank,
     task::State,
-    window::{no_windows, unequal},
+    window::{no_windows_error, window_size_error},
 };
 use crate::{
     Comm, DataType, Error, Result, SharedBuffer, Splits, Stream,
@@ -54,7 +54,11 @@ impl Write {
 impl<C> Pipeline<C> {
     /// The windows from [`Builder::with_windows`](super::Builder::with_windows).
     pub fn windows(&self) -> Result<&Windows> {
-        self.core.settings.windows.as_ref().ok_or_else(no_windows)
+        self.core
+            .settings
+            .windows
+            .as_ref()
+            .ok_or_else(no_windows_error)
     }
 
     /// Prepares copies into the ranks' in windows, as one turn, and commits it behind the work on
@@ -74,7 +78,7 @@ impl<C> Pipeline<C> {
         queue: usize,
         writes: &[Write],
     ) -> Result<Handle<BatchWrite>> {
-        self.at_once("batch_write", stream, BatchWrite, || {
+        self.prepare_and_commit("batch_write", stream, BatchWrite, || {
             let windows = self.windows()?.clone();
             require_queue(queue, self.queue_count().max(1))?;
             for (index, write) in writes.iter().enumerate() {
@@ -84,15 +88,15 @@ impl<C> Pipeline<C> {
                     .map_err(|error| error.with_hint(format!("this is write {index}")))?;
             }
             require_disjoint(writes.iter().map(|w| (w.rank, w.target(), self.rank())))?;
-            let state = if self.core.settings.routes.is_empty() {
+            let state = if self.core.settings.links.is_empty() {
                 self.core.comm.check_type(Kind::Directed, DataType::U8)?;
                 let writes = writes.to_vec();
-                State::agreed(Box::new(move |comm, stream| {
-                    swap_writes(comm, stream, &windows, &writes)
+                State::planned_jointly(Box::new(move |comm, stream| {
+                    plan_send_recv(comm, stream, &windows, &writes)
                 }))
             } else {
                 if stream.capture_id()?.is_some() {
-                    return Err(uncapturable());
+                    return Err(capture_error());
                 }
                 State::new([self.one_sided(&windows, writes)])?
             };
@@ -116,7 +120,7 @@ impl<C> Pipeline<C> {
     /// Prepares and commits a turn that ends once every rank has come this far: its earlier tasks
     /// have run, its writes have landed, and its `stream` has done the work so far.
     pub fn barrier(&self, stream: &Stream) -> Result<Handle<Barrier>> {
-        self.at_once("barrier", stream, Barrier, || {
+        self.prepare_and_commit("barrier", stream, Barrier, || {
             State::new([Ok(vec![Op::Barrier])])
         })
     }
@@ -138,7 +142,7 @@ impl<C> Pipeline<C> {
             let windows = self.windows()?.clone();
             self.own_count(splits)?;
             let send = self.side(Kind::Exchange, "send", (send, splits.clone()), 1)?;
-            require_apart("send and the in window", &send.buffer, windows.inbound())?;
+            require_no_overlap("send and the in window", &send.buffer, windows.inbound())?;
             let mut row = vec![window_offset];
             for len in (0..self.size()).map(|rank| send.range(0, rank).len()) {
                 let target = window_offset..window_offset.saturating_add(len);
@@ -149,8 +153,8 @@ impl<C> Pipeline<C> {
             let received = Arc::new(OnceLock::new());
             let sent = send.splits(0, None)?;
             let agreed = received.clone();
-            let state = State::agreed(Box::new(move |comm, stream| {
-                let rows = swap_rows(comm, stream, &windows, row)?;
+            let state = State::planned_jointly(Box::new(move |comm, stream| {
+                let rows = all_gather_rows(comm, stream, &windows, row)?;
                 let part = |row: &[usize], to: usize| row[0]..row[0] + row[1 + to];
                 require_disjoint(rows.iter().enumerate().flat_map(|(from, row)| {
                     (0..comm.size()).map(move |to| (to, part(row, to), from))
@@ -166,7 +170,7 @@ impl<C> Pipeline<C> {
     }
 
     /// Prepares a task, and commits it.
-    fn at_once<K>(
+    fn prepare_and_commit<K>(
         &self,
         name: &'static str,
         stream: &Stream,
@@ -194,32 +198,32 @@ impl<C> Pipeline<C> {
         }
         let mut puts = Puts::default();
         for (rank, extents) in extents {
-            let route = self.core.settings.routes.get(&rank).ok_or_else(|| {
+            let link = self.core.settings.links.get(&rank).ok_or_else(|| {
                 Error::invalid(format!(
                     "the pipeline has links, but none to rank {rank}; add one by `with_link`"
                 ))
             })?;
-            puts.add(route.clone(), extents);
+            puts.add(link.clone(), extents);
         }
         ops.push(Op::Puts(puts));
         Ok(ops)
     }
 }
 
-/// Plans the portable form of a batch, as sends and receives.
-fn swap_writes(
+/// Plans a batch without links, as sends and receives.
+fn plan_send_recv(
     comm: &Comm,
     stream: &Stream,
     windows: &Windows,
     writes: &[Write],
 ) -> Result<Vec<Op>> {
-    let counts = swap_rows(comm, stream, windows, vec![writes.len()])?;
+    let counts = all_gather_rows(comm, stream, windows, vec![writes.len()])?;
     let longest = counts.iter().map(|row| row[0]).max().unwrap_or(0);
     let fields = |write: &Write| [write.rank, write.offset, write.source.len()];
     let mut row: Vec<_> = writes.iter().flat_map(fields).collect();
     // The padding reads as writes of no bytes.
     row.resize(3 * longest, 0);
-    let rows = swap_rows(comm, stream, windows, row)?;
+    let rows = all_gather_rows(comm, stream, windows, row)?;
     let all = rows.iter().enumerate().flat_map(|(from, row)| {
         row.chunks(3)
             .map(move |write| (write[0], write[1]..write[1] + write[2], from))
@@ -243,8 +247,9 @@ fn swap_writes(
     Ok(ops)
 }
 
-/// Every rank's `row`, all of one length. Each rank sees all, so that they all refuse alike.
-fn swap_rows(
+/// Gathers every rank's `row`, all of one length. Each rank checks all rows, so all reach the same
+/// verdict.
+fn all_gather_rows(
     comm: &Comm,
     stream: &Stream,
     windows: &Windows,
@@ -256,7 +261,7 @@ fn swap_rows(
     comm.all_gather(stream, &own, &mut all)?;
     let all = stream.download(&all)?;
     let row = |(rank, row): (usize, &[u64])| match row[0] as usize {
-        len if len != windows.byte_len() => Err(unequal(rank, len, windows.byte_len())),
+        len if len != windows.byte_len() => Err(window_size_error(rank, len, windows.byte_len())),
         _ => Ok(row[1..].iter().map(|&number| number as usize).collect()),
     };
     all.chunks(own.len()).enumerate().map(row).collect()

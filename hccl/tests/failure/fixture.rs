@@ -14,9 +14,9 @@ use hccl::{Device, Error, Operand, Result, SharedBuffer, Stream, testing};
 
 pub use test_support::process::{in_both_modes, in_both_modes_with, is_hardware};
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// The deadline of a wait that is expected never to succeed.
-pub const BRIEF: Duration = Duration::from_millis(100);
+pub const SHORT_TIMEOUT: Duration = Duration::from_millis(100);
 /// The code of a kernel that faults on an AI Core.
 pub const AI_CORE_FAULT: i32 = 507015;
 /// What the last request left in a buffer, and what [`produce`] writes over it.
@@ -39,7 +39,7 @@ impl Gate {
         let (arrive, reached) = mpsc::channel();
         testing::kernel(stream, "gate", &[], move |_| {
             let _ = arrive.send(());
-            let _ = opened.recv_timeout(2 * PATIENCE);
+            let _ = opened.recv_timeout(2 * TIMEOUT);
             Ok(())
         })?;
         Ok(Self {
@@ -50,7 +50,7 @@ impl Gate {
 
     /// Blocks until all earlier work of the stream has run, which the library does not learn.
     pub fn wait_until_reached(&self) {
-        self.reached.recv_timeout(PATIENCE).unwrap();
+        self.reached.recv_timeout(TIMEOUT).unwrap();
     }
 }
 
@@ -78,13 +78,13 @@ pub enum Loss {
 pub const LOSSES: [Loss; 2] = [Loss::Fault, Loss::Abort];
 
 /// Work that is held at a gate, and is about to be lost.
-pub struct Doomed {
+pub struct PendingLoss {
     pub gate: Gate,
     loss: Loss,
 }
 
-impl Doomed {
-    /// All that is queued on `stream` after this call is lost by [`strike`](Self::strike).
+impl PendingLoss {
+    /// All that is queued on `stream` after this call is lost by [`trigger`](Self::trigger).
     pub fn new(stream: &Stream, loss: Loss) -> Result<Self> {
         let gate = Gate::new(stream)?;
         if loss == Loss::Fault {
@@ -93,7 +93,7 @@ impl Doomed {
         Ok(Self { gate, loss })
     }
 
-    pub fn strike(self, stream: &Stream) -> Result<()> {
+    pub fn trigger(self, stream: &Stream) -> Result<()> {
         self.gate.wait_until_reached();
         match self.loss {
             Loss::Fault => Ok(()),
@@ -128,7 +128,7 @@ pub fn poll<T>(mut query: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         if let Some(value) = query()? {
             return Ok(value);
         }
-        assert!(start.elapsed() < PATIENCE, "it was polled in vain");
+        assert!(start.elapsed() < TIMEOUT, "it was polled in vain");
         thread::sleep(Duration::from_millis(1));
     }
 }

@@ -10,8 +10,8 @@ use rustix::process::Signal;
 use test_support::{assert_fails, process, process::TestProcess};
 
 use crate::{
-    fixture::{PATIENCE, in_both_modes},
-    link_fixture::{End, assert_works, listen, meet, pattern, secret, whole},
+    fixture::{TIMEOUT, in_both_modes},
+    link_fixture::{End, assert_works, connect_to, listen, pattern, secret, whole},
 };
 
 const PEER: &str = "peer";
@@ -45,7 +45,7 @@ fn a_caller_that_freezes_while_it_connects_holds_up_no_accept() {
             let start = Instant::now();
             let error = listener.accept(timeout).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
-            assert!(start.elapsed() < PATIENCE / 3);
+            assert!(start.elapsed() < TIMEOUT / 3);
             error.to_string().contains("still connecting")
         };
         assert!((0..100).any(|_| accept(Duration::from_millis(300))));
@@ -54,7 +54,7 @@ fn a_caller_that_freezes_while_it_connects_holds_up_no_accept() {
         assert!(accept(Duration::from_millis(300)));
 
         let dial = || ends[1].builder().connect(listener.local_addr(), &secret());
-        let (caller, _accepted) = meet(&listener, dial)?;
+        let (caller, _accepted) = connect_to(&listener, dial)?;
         assert_works(&caller, &ends[1], &ends[0]);
         Ok(())
     });
@@ -75,13 +75,13 @@ fn fence_a_frozen_peer(closes_early: bool) -> Result<()> {
     let end = End::new(0, 16)?;
     let listener = listen(&end.builder().with_peer_timeout(Duration::from_secs(2)));
     let mut peer = start_peer(&listener, "link-delay ms=1500");
-    let link = listener.accept(PATIENCE)?;
+    let link = listener.accept(TIMEOUT)?;
     assert_eq!(peer.next_report(), "queued");
     // The put has then begun its delay, which runs out while the peer is stopped.
     std::thread::sleep(Duration::from_millis(200));
     peer.signal(Signal::STOP);
     if !closes_early {
-        assert_fails(link.notification(PATIENCE), ErrorKind::Disconnected, &[]);
+        assert_fails(link.notification(TIMEOUT), ErrorKind::Disconnected, &[]);
     }
     let error = link.close().unwrap_err();
     assert!(error.to_string().contains("Region::deregister"), "{error}");

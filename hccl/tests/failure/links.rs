@@ -10,7 +10,7 @@ use hccl::{
 use test_support::assert_fails;
 
 use crate::{
-    fixture::{Gate, PATIENCE, *},
+    fixture::{Gate, TIMEOUT, *},
     link_fixture::{End, assert_works, link, pair, pattern, whole},
 };
 
@@ -50,7 +50,7 @@ fn a_failed_transfer_that_is_dropped_fails_close() {
         drop(pull(&near, &ends[0]));
         let _ = near.notify(b"done");
         assert!(near.close().unwrap_err().code().is_some());
-        assert_fails(far.notification(PATIENCE), ErrorKind::Disconnected, &[]);
+        assert_fails(far.notification(TIMEOUT), ErrorKind::Disconnected, &[]);
         Ok(())
     });
 }
@@ -98,7 +98,7 @@ fn a_compute_fault_stops_no_link_that_does_not_wait_for_it() {
         stream.wait_event(&pull(&near, &ends[0])?.record()?)?;
         assert_eq!(stream.download(&ends[0].memory)?, pattern(1, 16));
         near.notify(b"done")?;
-        assert_eq!(far.notification(PATIENCE)?, b"done");
+        assert_eq!(far.notification(TIMEOUT)?, b"done");
         near.close()
     });
 }
@@ -144,7 +144,7 @@ fn each_layer_lands_and_is_announced_while_later_ones_are_held() {
             assert!(!transfer.query()?);
             assert_eq!(far.try_notification()?, None);
             drop(gate);
-            assert_eq!(far.notification(PATIENCE)?, [layer as u8]);
+            assert_eq!(far.notification(TIMEOUT)?, [layer as u8]);
             // A deadline that has passed does not matter to a transfer that has landed.
             transfer.with_timeout(Duration::ZERO).wait()?;
         }
@@ -181,11 +181,11 @@ fn layers_before_a_loss_land_and_are_announced() {
             let (ends, near, far) = pair(LAYERS)?;
             let stream = &ends[0].stream;
             let remote = near.remote_region("kv")?;
-            let mut doomed = None;
+            let mut pending_loss = None;
             let mut transfers = Vec::new();
             for layer in 0..LAYERS {
                 if layer == SOUND {
-                    doomed = Some(Doomed::new(stream, loss)?);
+                    pending_loss = Some(PendingLoss::new(stream, loss)?);
                 }
                 near.wait_event(&stream.record()?)?;
                 let extent = Extent::new(layer, layer, 1);
@@ -193,14 +193,14 @@ fn layers_before_a_loss_land_and_are_announced() {
                 near.notify(&[layer as u8])?;
             }
             for layer in 0..SOUND {
-                assert_eq!(far.notification(PATIENCE)?, [layer as u8]);
+                assert_eq!(far.notification(TIMEOUT)?, [layer as u8]);
             }
-            doomed.unwrap().strike(stream)?;
+            pending_loss.unwrap().trigger(stream)?;
             for transfer in transfers.split_off(SOUND) {
                 assert_lost(transfer.wait(), loss);
             }
             transfers.into_iter().try_for_each(Transfer::wait)?;
-            assert_fails(far.notification(PATIENCE), ErrorKind::Disconnected, &[]);
+            assert_fails(far.notification(TIMEOUT), ErrorKind::Disconnected, &[]);
         }
         Ok(())
     });
@@ -214,15 +214,15 @@ fn a_transfer_that_is_still_pending_survives_the_abort_of_what_a_later_one_waits
         let sound = pull(&near, &ends[0])?;
         near.notify(b"sound")?;
         let producer = near.device().new_stream()?;
-        let doomed = Doomed::new(&producer, Loss::Abort)?;
+        let pending_loss = PendingLoss::new(&producer, Loss::Abort)?;
         near.wait_event(&producer.record()?)?;
         let lost = pull(&near, &ends[0])?;
-        doomed.strike(&producer)?;
+        pending_loss.trigger(&producer)?;
         assert_lost(lost.wait(), Loss::Abort);
         assert!(!sound.query()?);
         drop(gate);
         sound.wait()?;
-        assert_eq!(far.notification(PATIENCE)?, b"sound");
+        assert_eq!(far.notification(TIMEOUT)?, b"sound");
         Ok(())
     });
 }
@@ -243,7 +243,7 @@ fn over_100_000_small_notifications_can_stay_unread() {
         (0..COUNT).try_for_each(|number| near.notify(&number.to_le_bytes()))?;
         near.close()?;
         for number in 0..COUNT {
-            assert_eq!(far.notification(PATIENCE)?, number.to_le_bytes());
+            assert_eq!(far.notification(TIMEOUT)?, number.to_le_bytes());
         }
         assert_fails(far.try_notification(), ErrorKind::Disconnected, &["closed"]);
         Ok(())
@@ -259,13 +259,13 @@ fn notify_is_not_ready_at_the_bound_and_finds_room_once_the_peer_reads() {
         // The documented bound is 32 MiB, and each counts as 64 bytes more than it holds.
         assert_eq!(accepted, (32 << 20) / (4096 + 64));
         assert_works(&near, &ends[0], &ends[1]);
-        assert_eq!(far.notification(PATIENCE)?, message(0));
+        assert_eq!(far.notification(TIMEOUT)?, message(0));
         until(|| match near.notify(&message(accepted)) {
             Err(error) if error.kind() == ErrorKind::NotReady => Ok(false),
             outcome => outcome.map(|()| true),
         })?;
         for number in 1..=accepted {
-            assert!(far.notification(PATIENCE)? == message(number));
+            assert!(far.notification(TIMEOUT)? == message(number));
         }
         near.close()
     });

@@ -20,7 +20,7 @@ impl Set {
 
 /// The work that comes before some point.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Past {
+pub struct Dependencies {
     /// What the program has ordered before it. It must fail if any of this is lost.
     pub required: Set,
     /// That, and what the library may order before it besides.
@@ -30,7 +30,7 @@ pub struct Past {
     pub follows_local_loss: bool,
 }
 
-impl Past {
+impl Dependencies {
     pub fn join(mut self, other: Self) -> Self {
         self.required.add(other.required);
         self.possible.add(other.possible);
@@ -58,7 +58,7 @@ pub struct Cell {
 
 /// What the observers of some work may say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum Expected {
     /// It has nothing to do with the loss.
     Unrelated,
     /// It shares a communicator with lost work.
@@ -73,15 +73,15 @@ pub struct Model {
     /// For each communicator, its operations and all that may come before them.
     communicators: [(Set, Set); 2],
     /// Each with the work up to its writer.
-    pub cells: Vec<(Cell, Past)>,
+    pub cells: Vec<(Cell, Dependencies)>,
 }
 
 impl Model {
     /// Numbers an operation behind `past`, and gives the past that ends with it.
-    pub fn operation(&mut self, past: Past) -> (usize, Past) {
+    pub fn operation(&mut self, past: Dependencies) -> (usize, Dependencies) {
         self.operations += 1;
         let own = Set::of(self.operations);
-        let own = Past {
+        let own = Dependencies {
             required: own,
             possible: own,
             follows_local_loss: false,
@@ -93,14 +93,14 @@ impl Model {
         self.lost.add(Set::of(operation));
     }
 
-    pub fn use_communicator(&mut self, communicator: usize, operation: usize, past: Past) {
+    pub fn use_communicator(&mut self, communicator: usize, operation: usize, past: Dependencies) {
         let (operations, before) = &mut self.communicators[communicator];
         operations.add(Set::of(operation));
         before.add(past.possible);
     }
 
     /// The cells that work of `rank` behind `past` can read. Cell 0 is there from the start.
-    pub fn readable(&self, rank: usize, past: Past) -> Vec<Cell> {
+    pub fn readable(&self, rank: usize, past: Dependencies) -> Vec<Cell> {
         let cells = self.cells.iter().map(|(cell, _)| *cell);
         let is_written =
             |cell: &Cell| cell.rank == rank && past.required.meets(Set::of(cell.index));
@@ -117,7 +117,7 @@ impl Model {
         }
     }
 
-    pub fn fate(&self, past: Past) -> Fate {
+    pub fn expectation(&self, past: Dependencies) -> Expected {
         // A communicator with lost work is poisoned, and that may spread to the other one.
         let mut suspect = self.lost;
         for _ in 0..self.communicators.len() {
@@ -128,11 +128,11 @@ impl Model {
             }
         }
         if past.required.meets(self.lost) {
-            Fate::Lost
+            Expected::Lost
         } else if past.possible.meets(suspect) {
-            Fate::Either
+            Expected::Either
         } else {
-            Fate::Unrelated
+            Expected::Unrelated
         }
     }
 }

@@ -205,8 +205,8 @@ fn spawn_fails_for_a_fault_on_a_stream_that_its_communicator_has_left() {
             let second = comm.device().new_stream()?;
             comm.barrier(&first)?;
             let _behind_barrier = first.record()?;
-            Doomed::new(&first, Loss::Fault)?.strike(&first)?;
-            std::thread::sleep(BRIEF);
+            PendingLoss::new(&first, Loss::Fault)?.trigger(&first)?;
+            std::thread::sleep(SHORT_TIMEOUT);
             comm.barrier(&second)
         });
         assert_lost(outcome, Loss::Fault);

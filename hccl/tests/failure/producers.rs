@@ -24,12 +24,12 @@ fn streams_behind_lost_work_fail_and_never_run() {
             let [first, second, third] = [(); 3].map(|()| device.new_stream().unwrap());
             let x = first.upload(&STALE)?.into_shared();
             let mut y = first.upload(&[0; 4])?;
-            let doomed = Doomed::new(&first, loss)?;
+            let pending_loss = PendingLoss::new(&first, loss)?;
             produce(&first, &x)?;
             second.wait_event(&first.record()?)?;
             third.wait_event(&second.record()?)?;
             third.copy(&x, &mut y)?;
-            doomed.strike(&first)?;
+            pending_loss.trigger(&first)?;
             assert_lost(third.download(&y), loss);
             assert_lost(second.synchronize(), loss);
             drop((first, second, third));
@@ -44,12 +44,12 @@ fn streams_that_have_each_waited_for_the_other_report_the_loss() {
     in_both_modes(|| {
         for loss in LOSSES {
             let streams = [(); 2].map(|()| Device::new(0).unwrap().new_stream().unwrap());
-            let doomed = Doomed::new(&streams[0], loss)?;
+            let pending_loss = PendingLoss::new(&streams[0], loss)?;
             for turn in 0..4 {
                 streams[1 - turn % 2].wait_event(&streams[turn % 2].record()?)?;
             }
-            doomed.strike(&streams[0])?;
-            thread::sleep(BRIEF);
+            pending_loss.trigger(&streams[0])?;
+            thread::sleep(SHORT_TIMEOUT);
             assert_lost(streams[0].synchronize(), loss);
             assert_lost(streams[1].synchronize(), loss);
         }
@@ -64,9 +64,9 @@ fn a_wait_that_is_queued_after_the_loss_fails_too() {
             let device = Device::new(0)?;
             let producer = device.new_stream()?;
             let older = device.new_stream()?;
-            let doomed = Doomed::new(&producer, loss)?;
+            let pending_loss = PendingLoss::new(&producer, loss)?;
             let event = producer.record()?;
-            doomed.strike(&producer)?;
+            pending_loss.trigger(&producer)?;
             assert_lost(
                 older.wait_event(&event).and_then(|()| older.synchronize()),
                 loss,
@@ -92,16 +92,16 @@ fn decode_gets_neither_data_nor_done_from_a_prefill_that_failed() {
                 &Link::builder(decode).with_region(&Region::register("kv", &theirs)?),
             )?;
             near.notify(b"starting")?;
-            let doomed = Doomed::new(&stream, loss)?;
+            let pending_loss = PendingLoss::new(&stream, loss)?;
             produce(&stream, &ours)?;
             near.wait_event(&stream.record()?)?;
             let transfer = near.put(&ours, &near.remote_region("kv")?, whole(16))?;
             near.notify(b"done")?;
-            doomed.strike(&stream)?;
+            pending_loss.trigger(&stream)?;
 
             // Prefill waits for nothing meanwhile, so its link must find the failure by itself.
-            assert_eq!(far.notification(PATIENCE)?, b"starting");
-            let heard = far.notification(PATIENCE);
+            assert_eq!(far.notification(TIMEOUT)?, b"starting");
+            let heard = far.notification(TIMEOUT);
             assert_fails(heard, ErrorKind::Disconnected, &[]);
             assert_lost(transfer.wait(), loss);
             assert_lost(near.close(), loss);
@@ -121,14 +121,14 @@ fn assert_no_rank_gets_a_sum(
             let rank = comm.rank();
             let compute = comm.device().new_stream()?;
             let x = compute.upload(&STALE)?.into_shared();
-            let mut doomed = (rank == 1).then(|| Doomed::new(&compute, loss).unwrap());
+            let mut pending_loss = (rank == 1).then(|| PendingLoss::new(&compute, loss).unwrap());
             produce(&compute, &x)?;
-            let mut strike = || {
-                if let Some(doomed) = doomed.take() {
-                    doomed.strike(&compute).unwrap();
+            let mut trigger = || {
+                if let Some(pending_loss) = pending_loss.take() {
+                    pending_loss.trigger(&compute).unwrap();
                 }
             };
-            let error = sum(comm, &compute, &x, &mut strike).expect_err("it rests on lost work");
+            let error = sum(comm, &compute, &x, &mut trigger).expect_err("it rests on lost work");
             if rank == 1 { Err(error) } else { Ok(()) }
         });
         assert_lost(outcome, loss);
@@ -139,11 +139,11 @@ fn assert_no_rank_gets_a_sum(
 #[test]
 fn a_collective_behind_lost_work_fails_on_every_rank() {
     in_both_modes(|| {
-        assert_no_rank_gets_a_sum(|comm, compute, x, strike| {
+        assert_no_rank_gets_a_sum(|comm, compute, x, trigger| {
             let network = comm.device().new_stream()?;
             network.wait_event(&compute.record()?)?;
             comm.all_reduce_in_place(&network, &mut x.view_mut(), Sum)?;
-            strike();
+            trigger();
             network.download(x)
         })
     });
@@ -152,12 +152,12 @@ fn a_collective_behind_lost_work_fails_on_every_rank() {
 #[test]
 fn a_pipeline_behind_lost_work_fails_on_every_rank() {
     in_both_modes(|| {
-        assert_no_rank_gets_a_sum(|comm, compute, x, strike| {
+        assert_no_rank_gets_a_sum(|comm, compute, x, trigger| {
             let y = compute.upload(&[0; 4])?.into_shared();
             let pipeline = Pipeline::new(comm)?;
             let sum = pipeline.all_reduce(x, &y, Tiles::new(4), Sum)?;
             pipeline.commit(compute, &sum)?;
-            strike();
+            trigger();
             assert!(pipeline.wait_blocking(&sum).is_err());
             assert!(pipeline.query(&sum).is_err());
             pipeline.finalize()?.device().new_stream()?.download(&y)
@@ -187,7 +187,7 @@ fn an_abort_during_another_threads_call_gives_no_peer_stale_data() {
             scope.spawn(move || {
                 stream.enqueue(&[], |raw| {
                     enter.send(()).unwrap();
-                    let _ = resumed.recv_timeout(PATIENCE);
+                    let _ = resumed.recv_timeout(TIMEOUT);
                     let all_reduce = api().HcclAllReduce.unwrap();
                     let int32 = cann_sys::HcclDataType::HCCL_DATA_TYPE_INT32;
                     let add = cann_sys::HcclReduceOp::HCCL_REDUCE_SUM;
@@ -199,14 +199,14 @@ fn an_abort_during_another_threads_call_gives_no_peer_stale_data() {
                     Ok(())
                 })
             });
-            entered.recv_timeout(PATIENCE).unwrap();
+            entered.recv_timeout(TIMEOUT).unwrap();
             stream.abort().unwrap();
             drop(resume);
         });
         drop(gate);
         assert_lost(stream.synchronize(), Loss::Abort);
         // The work may have run before it was discarded, but then all of it did.
-        peer.set_timeout(5 * BRIEF);
+        peer.set_timeout(5 * SHORT_TIMEOUT);
         if let Ok(sum) = peer.download(&sum) {
             assert_eq!(sum, [84; 4]);
         }

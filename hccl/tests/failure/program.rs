@@ -17,9 +17,9 @@ use proptest::{
 };
 
 use crate::{
-    fixture::{Doomed, LOSSES, Loss},
+    fixture::{LOSSES, Loss, PendingLoss},
     link_fixture,
-    model::{Cell, Model, Past},
+    model::{Cell, Dependencies, Model},
 };
 
 pub const CELLS: usize = 128;
@@ -45,7 +45,7 @@ impl Random {
 }
 
 /// Something that tells how work has ended. A `Cell` is read once it has said Ok.
-pub enum Witness {
+pub enum Observable {
     /// The call that was to queue the work has failed.
     Refusal(hccl::Error),
     Event(Event, Option<Cell>),
@@ -59,7 +59,7 @@ pub enum Witness {
 
 pub struct Rank {
     pub memory: SharedBuffer<i32>,
-    pub streams: Vec<(Stream, Past)>,
+    pub streams: Vec<(Stream, Dependencies)>,
     pub comm: Comm,
     pub pipeline: Pipeline<Comm>,
     /// The stream of the communicator's last work.
@@ -72,12 +72,12 @@ pub struct Program {
     pub ranks: Vec<Rank>,
     /// The ends at ranks 0 and 1.
     pub link: (Link, Link),
-    pub link_past: Past,
-    pub pipeline_past: Past,
-    collective_past: Past,
+    pub link_past: Dependencies,
+    pub pipeline_past: Dependencies,
+    collective_past: Dependencies,
     /// Whether a rank has missed a collective, so that its next would meet the wrong one.
     ranks_disagree: bool,
-    pub witnesses: Vec<(Witness, Past)>,
+    pub observables: Vec<(Observable, Dependencies)>,
     pub loss: Loss,
     /// The steps so far, for the message of a failed test.
     pub log: Vec<String>,
@@ -90,14 +90,14 @@ impl Program {
         let mut builders = Vec::new();
         for (comm, piped) in group()?.into_iter().zip(group()?) {
             let device = comm.device();
-            let streams = (0..STREAMS).map(|_| Ok((device.new_stream()?, Past::default())));
+            let streams = (0..STREAMS).map(|_| Ok((device.new_stream()?, Dependencies::default())));
             let streams = streams.collect::<Result<Vec<_>>>()?;
             let memory = device.alloc_aligned(CELLS)?;
             let mut cells = [UNWRITTEN; CELLS];
             cells[0] = Model::constant(comm.rank()).value;
             streams[0].0.upload_into(&cells, &mut memory.view_mut())?;
             builders.push(Link::builder(device).with_region(&Region::register("cells", &memory)?));
-            let pipeline = Pipeline::builder().with_timeout(crate::fixture::BRIEF * 5);
+            let pipeline = Pipeline::builder().with_timeout(crate::fixture::SHORT_TIMEOUT * 5);
             ranks.push(Rank {
                 memory,
                 streams,
@@ -113,16 +113,16 @@ impl Program {
             model: Model::default(),
             ranks,
             link: link_fixture::link(&builders[0], &builders[1])?,
-            link_past: Past::default(),
-            pipeline_past: Past::default(),
-            collective_past: Past::default(),
+            link_past: Dependencies::default(),
+            pipeline_past: Dependencies::default(),
+            collective_past: Dependencies::default(),
             ranks_disagree: false,
-            witnesses: Vec::new(),
+            observables: Vec::new(),
             log: Vec::new(),
         })
     }
 
-    /// Queues all steps. The loss is planted at one, and strikes at a later one or after the last.
+    /// Queues all steps. The loss is planted at one, and happens at a later one or after the last.
     pub fn run(&mut self) -> Result<()> {
         let planted = 4 + self.random.below(STEPS / 2);
         let struck = STEPS.min(planted + self.random.below(2 * STEPS));
@@ -130,9 +130,9 @@ impl Program {
         (0..planted).for_each(|_| self.step());
         let (stream, past) = &mut self.ranks[victim].streams[0];
         // A stream that fails loses all its work after its last completed event.
-        self.witnesses
-            .push((Witness::Event(stream.record()?, None), *past));
-        let doomed = Doomed::new(stream, self.loss)?;
+        self.observables
+            .push((Observable::Event(stream.record()?, None), *past));
+        let pending_loss = PendingLoss::new(stream, self.loss)?;
         let operation;
         (operation, *past) = self.model.operation(*past);
         past.follows_local_loss = true;
@@ -140,12 +140,13 @@ impl Program {
         self.log
             .push(format!("{operation}: the loss, on {victim}.0"));
         (planted..struck).for_each(|_| self.step());
-        self.log.push("it strikes".into());
-        doomed.strike(&self.ranks[victim].streams[0].0)?;
+        self.log.push("the loss happens".into());
+        pending_loss.trigger(&self.ranks[victim].streams[0].0)?;
         (struck..STEPS).for_each(|_| self.step());
         for (rank, Rank { streams, .. }) in self.ranks.iter().enumerate() {
             for (index, (_, past)) in streams.iter().enumerate() {
-                self.witnesses.push((Witness::Stream(rank, index), *past));
+                self.observables
+                    .push((Observable::Stream(rank, index), *past));
             }
         }
         Ok(())
@@ -166,11 +167,11 @@ impl Program {
         }
     }
 
-    fn past(&self, rank: usize, stream: usize) -> Past {
+    fn past(&self, rank: usize, stream: usize) -> Dependencies {
         self.ranks[rank].streams[stream].1
     }
 
-    fn input(&mut self, rank: usize, past: Past) -> Cell {
+    fn input(&mut self, rank: usize, past: Dependencies) -> Cell {
         let readable = self.model.readable(rank, past);
         readable[readable.len() - 1 - self.random.below(readable.len().min(3))]
     }
@@ -181,16 +182,22 @@ impl Program {
     }
 
     /// The result of a call for work behind `past`, unless it failed.
-    fn accepted<T>(&mut self, outcome: Result<T>, past: Past) -> Option<T> {
+    fn accepted<T>(&mut self, outcome: Result<T>, past: Dependencies) -> Option<T> {
         let refuse = |error| {
             self.log.push("  was refused".into());
-            self.witnesses.push((Witness::Refusal(error), past));
+            self.observables.push((Observable::Refusal(error), past));
         };
         outcome.map_err(refuse).ok()
     }
 
     /// Notes that a call has tried to move a stream on to `past`, by work that writes `cell`.
-    fn advance(&mut self, at: (usize, usize), past: Past, outcome: Result<()>, cell: Option<Cell>) {
+    fn advance(
+        &mut self,
+        at: (usize, usize),
+        past: Dependencies,
+        outcome: Result<()>,
+        cell: Option<Cell>,
+    ) {
         let (rank, index) = at;
         let is_queued = self.accepted(outcome, past).is_some();
         let (stream, own) = &mut self.ranks[rank].streams[index];
@@ -201,7 +208,8 @@ impl Program {
         let recorded = stream.record();
         self.model.cells.extend(cell.map(|cell| (cell, past)));
         if let Some(event) = self.accepted(recorded, past) {
-            self.witnesses.push((Witness::Event(event, cell), past));
+            self.observables
+                .push((Observable::Event(event, cell), past));
         }
     }
 
@@ -252,7 +260,8 @@ impl Program {
         let mut pinned = queue.device().alloc_pinned(1).unwrap();
         let outcome = queue.copy(&self.share(cell), &mut pinned);
         if self.accepted(outcome, past).is_some() {
-            self.witnesses.push((Witness::Pinned(pinned, cell), past));
+            self.observables
+                .push((Observable::Pinned(pinned, cell), past));
         }
     }
 
@@ -262,8 +271,8 @@ impl Program {
     fn sum(
         &mut self,
         streams: [usize; 2],
-        earlier: Past,
-    ) -> (usize, Past, [(Cell, Cell, Past); 2]) {
+        earlier: Dependencies,
+    ) -> (usize, Dependencies, [(Cell, Cell, Dependencies); 2]) {
         let pasts = [0, 1].map(|rank| self.past(rank, streams[rank]));
         let inputs = [0, 1].map(|rank| self.input(rank, pasts[rank]));
         let (operation, mut past) = self.model.operation(earlier.join(pasts[0]).join(pasts[1]));
@@ -337,7 +346,8 @@ impl Program {
                 let past = past.join(self.past(rank, consumer));
                 self.advance((rank, consumer), past, outcome, None);
             } else {
-                self.witnesses.push((Witness::Turn(task, output), past));
+                self.observables
+                    .push((Observable::Turn(task, output), past));
             }
             self.model.cells.push((output, past));
         }
@@ -399,21 +409,21 @@ impl Program {
         self.announce(transfer, output, past);
     }
 
-    fn announce(&mut self, transfer: Result<Transfer>, output: Cell, past: Past) {
+    fn announce(&mut self, transfer: Result<Transfer>, output: Cell, past: Dependencies) {
         let Some(transfer) = self.accepted(transfer, past) else {
             return;
         };
         self.model.cells.push((output, past));
-        self.witnesses
-            .push((Witness::Transfer(transfer, output), past));
+        self.observables
+            .push((Observable::Transfer(transfer, output), past));
         let outcome = self.link.0.notify(&[output.index as u8]);
         if self.accepted(outcome, past).is_some() {
-            let at_peer = Past {
+            let at_peer = Dependencies {
                 follows_local_loss: false,
                 ..past
             };
-            self.witnesses
-                .push((Witness::Notification(output), at_peer));
+            self.observables
+                .push((Observable::Notification(output), at_peer));
         }
     }
 }

@@ -14,12 +14,12 @@ use pollster::block_on;
 
 use crate::{
     fixture::*,
-    model::{Cell, Fate, Model, Past},
-    program::{Program, Rank, UNWRITTEN, Witness},
+    model::{Cell, Dependencies, Expected, Model},
+    program::{Observable, Program, Rank, UNWRITTEN},
 };
 
 /// The deadline of a wait for work that may be stuck behind the loss.
-const GLANCE: Duration = Duration::from_millis(10);
+const STUCK_TIMEOUT: Duration = Duration::from_millis(10);
 /// What the mock leaves in the destination of work that failed halfway.
 const POISON: i32 = -1;
 
@@ -60,30 +60,34 @@ fn await_transfer(transfer: Transfer, how: usize, timeout: Duration) -> Result<(
     }
 }
 
-fn deadline(fate: Fate) -> Duration {
-    match fate {
-        Fate::Unrelated => PATIENCE / 2,
-        Fate::Either | Fate::Lost => GLANCE,
+fn deadline(expectation: Expected) -> Duration {
+    match expectation {
+        Expected::Unrelated => TIMEOUT / 2,
+        Expected::Either | Expected::Lost => STUCK_TIMEOUT,
     }
 }
 
 /// Compares an observer's answer with the model.
 #[track_caller]
-fn judge<T>(what: &str, fate: Fate, outcome: Result<T>) -> Option<T> {
-    match (fate, &outcome) {
-        (Fate::Lost, Ok(_)) => panic!("{what} said Ok of lost work"),
-        (Fate::Unrelated, Err(error)) if !is_hardware() => {
+fn check_outcome<T>(what: &str, expectation: Expected, outcome: Result<T>) -> Option<T> {
+    match (expectation, &outcome) {
+        (Expected::Lost, Ok(_)) => panic!("{what} said Ok of lost work"),
+        (Expected::Unrelated, Err(error)) if !is_hardware() => {
             panic!("{what} failed for unrelated work: {error:?}")
         }
         _ => outcome.ok(),
     }
 }
 
-/// Asks one witness. `heard` has the notifications that have been read.
-fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<u8>) {
-    let fate = program.model.fate(past);
+/// Asks one observable. `heard` has the notifications that have been read.
+fn observe(program: &mut Program, observable: Observable, past: Dependencies, heard: &mut Vec<u8>) {
+    let expectation = program.model.expectation(past);
     let is_known_here = past.follows_local_loss;
-    let timeout = deadline(if is_known_here { Fate::Unrelated } else { fate });
+    let timeout = deadline(if is_known_here {
+        Expected::Unrelated
+    } else {
+        expectation
+    });
     let start = Instant::now();
     let how = program.random.below(3);
     let ranks = &program.ranks;
@@ -91,21 +95,21 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
         stream.set_timeout(timeout);
     }
     let read = |cell: Cell| Some((cell, peek(&ranks[cell.rank].memory, cell.index)));
-    let (what, outcome) = match witness {
-        Witness::Refusal(error) => ("a call", Err(error)),
-        Witness::Event(event, cell) => {
+    let (what, outcome) = match observable {
+        Observable::Refusal(error) => ("a call", Err(error)),
+        Observable::Event(event, cell) => {
             let outcome = await_event(&event, how, timeout);
             ("an event", outcome.map(|()| cell.and_then(read)))
         }
-        Witness::Pinned(pinned, cell) => {
+        Observable::Pinned(pinned, cell) => {
             let outcome = pinned.as_slice().map(|slice| Some((cell, slice[0])));
             ("a pinned slice", outcome)
         }
-        Witness::Transfer(transfer, cell) => {
+        Observable::Transfer(transfer, cell) => {
             let outcome = await_transfer(transfer, how, timeout);
             ("a transfer", outcome.map(|()| read(cell)))
         }
-        Witness::Notification(cell) => {
+        Observable::Notification(cell) => {
             let outcome = within(timeout, || {
                 if !heard.contains(&(cell.index as u8)) {
                     heard.extend(program.link.1.try_notification()?.unwrap_or_default());
@@ -114,12 +118,12 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
             });
             ("a notification", outcome.map(|()| read(cell)))
         }
-        Witness::Turn(task, cell) => {
+        Observable::Turn(task, cell) => {
             let pipeline = &ranks[cell.rank].pipeline;
             let query = || within(timeout, || Ok(pipeline.query(&task)? == 1));
             let outcome = match how {
                 // The pipeline's own deadline is too short for work that must not time out.
-                0 if timeout == GLANCE => pipeline.wait_blocking(&task),
+                0 if timeout == STUCK_TIMEOUT => pipeline.wait_blocking(&task),
                 0 | 1 => query(),
                 _ => pipeline
                     .wait_async(&task)
@@ -127,7 +131,7 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
             };
             ("a pipeline's turn", outcome.map(|()| read(cell)))
         }
-        Witness::Stream(rank, index) => {
+        Observable::Stream(rank, index) => {
             let stream = &ranks[rank].streams[index].0;
             let cell = *program.model.readable(rank, past).last().unwrap();
             let download = || stream.download(&ranks[rank].memory.slice(cell.index..=cell.index)?);
@@ -145,23 +149,24 @@ fn observe(program: &mut Program, witness: Witness, past: Past, heard: &mut Vec<
         !(is_known_here && has_timed_out),
         "{what} was never told of the loss"
     );
-    if let Some(Some((cell, found))) = judge(&what, fate, outcome) {
+    if let Some(Some((cell, found))) = check_outcome(&what, expectation, outcome) {
         assert_eq!(found, cell.value, "{what} said Ok of a wrong {cell:?}");
     }
 }
 
 fn observe_all(program: &mut Program) {
-    let mut witnesses = std::mem::take(&mut program.witnesses);
-    for last in 1..witnesses.len() {
-        witnesses.swap(last, program.random.below(last + 1));
+    let mut observables = std::mem::take(&mut program.observables);
+    for last in 1..observables.len() {
+        observables.swap(last, program.random.below(last + 1));
     }
     // A wait that runs out ends a link, and with it transfers that would have landed.
     if !is_hardware() {
-        witnesses.sort_by_key(|(_, past)| program.model.fate(*past) != Fate::Unrelated);
+        observables
+            .sort_by_key(|(_, past)| program.model.expectation(*past) != Expected::Unrelated);
     }
     let mut heard = Vec::new();
-    for (witness, past) in witnesses {
-        observe(program, witness, past, &mut heard);
+    for (observable, past) in observables {
+        observe(program, observable, past, &mut heard);
     }
 }
 
@@ -170,8 +175,8 @@ fn close_all(program: Program) -> Model {
     let model = program.model;
     let (near, far) = program.link;
     thread::scope(|scope| {
-        let link_fate = model.fate(program.link_past);
-        scope.spawn(move || judge("a link's close", link_fate, near.close()));
+        let link_fate = model.expectation(program.link_past);
+        scope.spawn(move || check_outcome("a link's close", link_fate, near.close()));
         for Rank {
             streams,
             pipeline,
@@ -179,12 +184,14 @@ fn close_all(program: Program) -> Model {
             ..
         } in program.ranks
         {
-            let fate = model.fate(program.pipeline_past);
-            scope.spawn(move || judge("finalize", fate, pipeline.finalize().map(drop)));
+            let expectation = model.expectation(program.pipeline_past);
+            scope.spawn(move || {
+                check_outcome("finalize", expectation, pipeline.finalize().map(drop))
+            });
             for (stream, past) in streams {
-                let fate = model.fate(past);
-                stream.set_timeout(deadline(fate));
-                scope.spawn(move || judge("a stream's close", fate, stream.close()));
+                let expectation = model.expectation(past);
+                stream.set_timeout(deadline(expectation));
+                scope.spawn(move || check_outcome("a stream's close", expectation, stream.close()));
             }
             scope.spawn(move || drop(comm));
         }
@@ -205,7 +212,7 @@ impl Drop for Listing {
     }
 }
 
-/// Returns how many of its cells have each [`Fate`].
+/// Returns how many of its cells have each [`Expected`].
 fn check_program(seed: u64, devices: [Device; 2]) -> Result<[usize; 3]> {
     let mut program = Program::new(seed, devices)?;
     program.run()?;
@@ -216,19 +223,19 @@ fn check_program(seed: u64, devices: [Device; 2]) -> Result<[usize; 3]> {
     let mut counts = [0; 3];
     for &(cell, past) in &model.cells {
         let found = peek(&memories[cell.rank], cell.index);
-        let fate = model.fate(past);
-        let is_right = found == cell.value && fate != Fate::Lost;
+        let expectation = model.expectation(past);
+        let is_right = found == cell.value && expectation != Expected::Lost;
         let is_empty = found == UNWRITTEN || found == POISON;
         assert!(
             is_right || is_empty,
-            "{cell:?} is {fate:?}, and holds {found}"
+            "{cell:?} is {expectation:?}, and holds {found}"
         );
-        counts[fate as usize] += 1;
+        counts[expectation as usize] += 1;
     }
     Ok(counts)
 }
 
-/// Runs the programs in four lanes, each with two devices of its own.
+/// Runs the programs in four threads, each with two devices of its own.
 fn for_seeds<R: Send>(count: u64, check: impl Fn(u64, [Device; 2]) -> R + Sync) -> Vec<R> {
     let count = count
         * if env::var_os("HCCL_TEST_LONG").is_some() {
@@ -236,17 +243,21 @@ fn for_seeds<R: Send>(count: u64, check: impl Fn(u64, [Device; 2]) -> R + Sync) 
         } else {
             1
         };
-    let run = |lane: usize| {
-        let devices = [0, 1].map(|rank| Device::new(2 * lane + rank).unwrap());
+    let run = |worker: usize| {
+        let devices = [0, 1].map(|rank| Device::new(2 * worker + rank).unwrap());
         Vec::from_iter(
-            (lane as u64..count)
+            (worker as u64..count)
                 .step_by(4)
                 .map(|seed| check(seed, devices)),
         )
     };
     thread::scope(|scope| {
-        let lanes = [0, 1, 2, 3].map(|lane| scope.spawn(move || run(lane)));
-        Vec::from_iter(lanes.into_iter().flat_map(|lane| lane.join().unwrap()))
+        let threads = [0, 1, 2, 3].map(|worker| scope.spawn(move || run(worker)));
+        Vec::from_iter(
+            threads
+                .into_iter()
+                .flat_map(|worker| worker.join().unwrap()),
+        )
     })
 }
 
@@ -254,9 +265,15 @@ fn for_seeds<R: Send>(count: u64, check: impl Fn(u64, [Device; 2]) -> R + Sync) 
 fn observers_of_random_programs_agree_with_the_model() {
     in_both_modes(|| {
         let counts = for_seeds(40, |seed, devices| check_program(seed, devices).unwrap());
-        for fate in [Fate::Unrelated, Fate::Lost] {
-            let cells: usize = counts.iter().map(|counts| counts[fate as usize]).sum();
-            assert!(cells > 2 * counts.len(), "only {cells} cells were {fate:?}");
+        for expectation in [Expected::Unrelated, Expected::Lost] {
+            let cells: usize = counts
+                .iter()
+                .map(|counts| counts[expectation as usize])
+                .sum();
+            assert!(
+                cells > 2 * counts.len(),
+                "only {cells} cells were {expectation:?}"
+            );
         }
         Ok(())
     });
@@ -270,9 +287,9 @@ fn spawn_fails_for_a_random_program_whose_fault_nobody_observed() {
             let outcome = hccl::spawn_with(&devices[..1], &Config::new(), |_| {
                 let mut program = Program::new(seed, devices).unwrap();
                 program.run().unwrap();
-                let is_refusal = |(witness, _): &_| matches!(witness, Witness::Refusal(_));
+                let is_refusal = |(observable, _): &_| matches!(observable, Observable::Refusal(_));
                 let is_told =
-                    program.loss == Loss::Abort || program.witnesses.iter().any(is_refusal);
+                    program.loss == Loss::Abort || program.observables.iter().any(is_refusal);
                 is_untold.set(!is_told).unwrap();
                 let streams = program
                     .ranks
@@ -280,7 +297,7 @@ fn spawn_fails_for_a_random_program_whose_fault_nobody_observed() {
                     .flat_map(|rank| rank.streams.drain(..));
                 thread::scope(|scope| {
                     for (stream, _) in streams {
-                        stream.set_timeout(5 * BRIEF);
+                        stream.set_timeout(5 * SHORT_TIMEOUT);
                         scope.spawn(move || drop(stream));
                     }
                 });

@@ -12,7 +12,7 @@ use crate::{
 
 /// For a handle that had no part in a failed task. Only hardware fails its whole context.
 #[track_caller]
-fn assert_bystander<T: std::fmt::Debug>(outcome: Result<T>) {
+fn assert_unrelated_handle<T: std::fmt::Debug>(outcome: Result<T>) {
     if is_hardware() {
         assert_lost(outcome, Loss::Fault);
     } else {
@@ -37,10 +37,10 @@ fn kept_handles_work_or_name_the_cause() {
 
         suffer_fault(device, AI_CORE_FAULT)?;
         let stream = device.new_stream()?;
-        assert_bystander(kept.download(&weights));
-        assert_bystander(graph.replay(&stream));
-        assert_bystander(comms[0].barrier(&stream));
-        assert_bystander(comms[0].check());
+        assert_unrelated_handle(kept.download(&weights));
+        assert_unrelated_handle(graph.replay(&stream));
+        assert_unrelated_handle(comms[0].barrier(&stream));
+        assert_unrelated_handle(comms[0].check());
 
         event.synchronize()?;
         stream.wait_event(&event)?;
@@ -94,10 +94,10 @@ fn a_foreign_streams_fault_reaches_what_waits_for_it_and_a_new_one_works() {
         let foreign = raw.adopt(device)?;
         let ours = device.new_stream()?;
         let x = ours.upload(&STALE)?.into_shared();
-        let doomed = Doomed::new(&foreign, Loss::Fault)?;
+        let pending_loss = PendingLoss::new(&foreign, Loss::Fault)?;
         produce(&foreign, &x)?;
         ours.wait_event(&foreign.record()?)?;
-        doomed.strike(&foreign)?;
+        pending_loss.trigger(&foreign)?;
         assert_lost(ours.download(&x), Loss::Fault);
         assert_lost(foreign.close(), Loss::Fault);
         let again = raw.adopt(device).and_then(|stream| stream.download(&x));
@@ -118,9 +118,9 @@ fn a_foreign_stream_behind_lost_work_fails() {
             let device = Device::new(0)?;
             let ours = device.new_stream()?;
             let foreign = RawStream::new(device)?.adopt(device)?;
-            let doomed = Doomed::new(&ours, loss)?;
+            let pending_loss = PendingLoss::new(&ours, loss)?;
             foreign.wait_event(&ours.record()?)?;
-            doomed.strike(&ours)?;
+            pending_loss.trigger(&ours)?;
             assert_lost(foreign.synchronize(), loss);
         }
         Ok(())

@@ -72,7 +72,7 @@ struct SlowOwner {
 impl Drop for SlowOwner {
     fn drop(&mut self) {
         let _ = self.entered.send(());
-        let _ = self.resumed.get_mut().unwrap().recv_timeout(2 * PATIENCE);
+        let _ = self.resumed.get_mut().unwrap().recv_timeout(2 * TIMEOUT);
     }
 }
 
@@ -97,16 +97,16 @@ fn a_slow_destructor_holds_up_no_future() {
         drop(x);
         let start = std::time::Instant::now();
         block_on(stream.completion()?)?;
-        has_entered.recv_timeout(PATIENCE).unwrap();
+        has_entered.recv_timeout(TIMEOUT).unwrap();
         for stream in others.iter().chain([&stream]) {
             // The kernel keeps the future pending for a while, so that the poller has to wake it.
             hccl::testing::kernel(stream, "slow", &[], |_| {
-                std::thread::sleep(BRIEF / 5);
+                std::thread::sleep(SHORT_TIMEOUT / 5);
                 Ok(())
             })?;
             block_on(stream.completion()?)?;
         }
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         drop(resume);
         Ok(())
     });

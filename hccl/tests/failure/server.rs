@@ -44,7 +44,7 @@ const KINDS: [Fault; 10] = [
 ];
 
 impl Fault {
-    /// What the mock injects. It strikes the second all-reduce of a group.
+    /// What the mock injects. It hits the second all-reduce of a group.
     fn spec(self, victim: usize) -> Option<String> {
         match self {
             Self::LostRank => Some(format!("lose rank={victim} nth=2")),
@@ -157,13 +157,13 @@ impl<'a> Worker<'a> {
             }
             Fault::KernelBeforeTransfer => {
                 let link = link.unwrap();
-                let doomed = Doomed::new(side_stream, Loss::Fault)?;
+                let pending_loss = PendingLoss::new(side_stream, Loss::Fault)?;
                 link.wait_event(&side_stream.record()?)?;
                 let spare = Extent::new(0, 4 * (FAULTS + 1), 4);
                 let transfer =
                     link.put(&self.shard.cache, &link.remote_region("cache")?, [spare])?;
                 stream.wait_event(&transfer.record()?)?;
-                doomed.strike(side_stream)
+                pending_loss.trigger(side_stream)
             }
             Fault::StreamAbort => stream.abort(),
             Fault::CommAbort => self.comm.abort(),

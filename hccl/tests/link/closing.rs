@@ -17,9 +17,9 @@ fn closing_delivers_what_was_queued() -> Result<()> {
     near.notify(b"done")?;
     near.close()?;
     assert_eq!(b.read(), pattern(0, 64));
-    assert_eq!(far.notification(PATIENCE)?, b"done");
+    assert_eq!(far.notification(TIMEOUT)?, b"done");
     assert_fails(
-        far.notification(PATIENCE),
+        far.notification(TIMEOUT),
         ErrorKind::Disconnected,
         &["closed the link"],
     );
@@ -77,7 +77,7 @@ fn a_stream_that_waited_for_a_good_transfer_is_not_harmed_when_the_peer_leaves()
     a.stream.wait_event(&transfer.record()?)?;
     far.close()?;
     assert_fails(
-        near.notification(PATIENCE),
+        near.notification(TIMEOUT),
         ErrorKind::Disconnected,
         &["closed"],
     );
@@ -120,7 +120,7 @@ fn every_drop_order_moves_the_data_and_frees_the_memory() -> Result<()> {
         }
         assert_eq!(b.read(), pattern(0, 64));
         assert_eq!(
-            freed.recv_timeout(PATIENCE),
+            freed.recv_timeout(TIMEOUT),
             Err(mpsc::RecvTimeoutError::Disconnected)
         );
     }
@@ -136,6 +136,6 @@ fn a_panic_drops_a_link_without_waiting() -> Result<()> {
         std::panic::resume_unwind(Box::new("the application failed"));
     });
     assert!(panicking.join().is_err());
-    assert_fails(far.notification(PATIENCE), ErrorKind::Disconnected, &[]);
+    assert_fails(far.notification(TIMEOUT), ErrorKind::Disconnected, &[]);
     Ok(())
 }

@@ -45,7 +45,7 @@ fn a_link_that_breaks_within_a_get_gives_an_error_and_poison() -> Result<()> {
         );
         assert_eq!(a.read()[512..], [POISON; 512]);
         assert_fails(near.notify(b"done"), Disconnected, &["broken"]);
-        assert_fails(far.notification(PATIENCE), Disconnected, &[]);
+        assert_fails(far.notification(TIMEOUT), Disconnected, &[]);
     }
     Ok(())
 }
@@ -64,8 +64,8 @@ fn a_failure_that_nobody_waited_for_fails_what_follows_and_is_never_announced() 
     near.notify(b"third")?;
     let last = put(3)?;
     drop(gate);
-    assert_eq!(far.notification(PATIENCE)?, b"first");
-    assert_fails(far.notification(PATIENCE), Disconnected, &[]);
+    assert_eq!(far.notification(TIMEOUT)?, b"first");
+    assert_fails(far.notification(TIMEOUT), Disconnected, &[]);
     assert_fails(last.wait(), Disconnected, &["broken"]);
     first.wait()?;
     assert_eq!(b.read()[..3], [pattern(0, 2), vec![POISON]].concat());
@@ -120,7 +120,7 @@ fn the_heartbeat_finds_a_silent_peer_while_other_links_go_on() -> Result<()> {
     let (_near, healthy) = link(&a.builder(), &b.builder())?;
     let listener = listen(&b.builder().with_peer_timeout(Duration::from_secs(2)));
     let relay = Relay::new(listener.local_addr(), usize::MAX);
-    let (_frozen, far) = meet(&listener, || a.builder().connect(relay.address, &secret()))?;
+    let (_frozen, far) = connect_to(&listener, || a.builder().connect(relay.address, &secret()))?;
     let gate = gate(&far)?;
     let transfer = far.get(
         &mut b.memory.view_mut(),
@@ -146,7 +146,7 @@ fn a_failure_while_connecting_is_told_to_the_other_end() -> Result<()> {
         "HcclCommPrepare",
     ] {
         let listener = listen(&b.builder());
-        let (near, _far) = meet(&listener, || {
+        let (near, _far) = connect_to(&listener, || {
             let faults = inject_faults(&format!("fail call={call}"))?;
             let failed = a.builder().connect(listener.local_addr(), &secret());
             assert_fails(failed, ErrorKind::Vendor, &[call]);
@@ -161,12 +161,12 @@ fn a_failure_while_connecting_is_told_to_the_other_end() -> Result<()> {
 #[test]
 fn a_waker_that_panics_leaves_the_link_working() -> Result<()> {
     let (_ends, ours, theirs) = pair(8)?;
-    let mut notification = pin!(theirs.notification_async(PATIENCE));
+    let mut notification = pin!(theirs.notification_async(TIMEOUT));
     let woken = poll_with_panicking_waker(notification.as_mut());
     ours.notify(b"first")?;
-    woken.recv_timeout(PATIENCE).unwrap();
+    woken.recv_timeout(TIMEOUT).unwrap();
     ours.notify(b"second")?;
     assert_eq!(pollster::block_on(notification)?, b"first");
-    assert_eq!(theirs.notification(PATIENCE)?, b"second");
+    assert_eq!(theirs.notification(TIMEOUT)?, b"second");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Ends, links between them, and work that waits to be let go.
+//! Devices with a region, links between them, and a kernel that blocks a link's work.
 
 use std::{sync::mpsc, thread, time::Duration};
 
@@ -8,7 +8,7 @@ use hccl::{
     testing,
 };
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// What the mock leaves in the destination of a failed transfer.
 pub const POISON: u8 = 0xff;
 
@@ -51,7 +51,7 @@ impl End {
 
     pub fn builder(&self) -> LinkBuilder {
         let builder = Link::builder(self.stream.device()).with_region(&self.region);
-        builder.with_timeout(PATIENCE).with_peer_timeout(PATIENCE)
+        builder.with_timeout(TIMEOUT).with_peer_timeout(TIMEOUT)
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
@@ -70,16 +70,19 @@ pub fn listen(builder: &LinkBuilder) -> Listener {
 }
 
 /// Runs `dial` on this thread, which keeps its injected faults, while `listener` accepts.
-pub fn meet(listener: &Listener, dial: impl FnOnce() -> Result<Link>) -> Result<(Link, Link)> {
+pub fn connect_to(
+    listener: &Listener,
+    dial: impl FnOnce() -> Result<Link>,
+) -> Result<(Link, Link)> {
     thread::scope(|scope| {
-        let accepting = scope.spawn(|| listener.accept(PATIENCE));
+        let accepting = scope.spawn(|| listener.accept(TIMEOUT));
         Ok((dial()?, accepting.join().unwrap()?))
     })
 }
 
 pub fn link(caller: &LinkBuilder, host: &LinkBuilder) -> Result<(Link, Link)> {
     let listener = listen(host);
-    meet(&listener, || {
+    connect_to(&listener, || {
         caller.connect(listener.local_addr(), &secret())
     })
 }
@@ -101,7 +104,7 @@ pub fn gate(link: &Link) -> Result<Gate> {
     let stream = link.device().new_stream()?;
     let (opener, opened) = mpsc::channel();
     testing::kernel(&stream, "gate", &[], move |_| {
-        let _ = opened.recv_timeout(PATIENCE);
+        let _ = opened.recv_timeout(TIMEOUT);
         Ok(())
     })?;
     link.wait_event(&stream.record()?)?;

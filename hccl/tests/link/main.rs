@@ -7,7 +7,7 @@ mod names;
 mod paged;
 mod processes;
 mod regions;
+mod rejections;
 mod relay;
-mod strangers;
 mod tables;
 mod transfers;

@@ -43,16 +43,16 @@ fn two_threads_pair_again_with_one_late() -> Result<()> {
 }
 
 #[test]
-fn links_of_one_name_on_other_cards_pair_again_in_turn() -> Result<()> {
+fn links_of_one_name_on_other_cards_pair_again_in_any_order() -> Result<()> {
     let ends = Result::<Vec<_>>::from_iter((0..4).map(|card| End::new(card, 8)))?;
     let form = |first: usize| {
         let cards = [first as u32, first as u32 + 1];
         both(|rank| pair_as("turns", &ends[first + rank], cards, rank)).map(Vec::from)
     };
     let mut pairs = [form(0)?, form(2)?];
-    for turn in [0, 1, 1, 0] {
-        pairs[turn].drain(..).try_for_each(Link::close)?;
-        pairs[turn] = form(2 * turn)?;
+    for index in [0, 1, 1, 0] {
+        pairs[index].drain(..).try_for_each(Link::close)?;
+        pairs[index] = form(2 * index)?;
         for (links, ends) in pairs.iter().zip(ends.chunks(2)) {
             assert_works(&links[0], &ends[0], &ends[1]);
         }

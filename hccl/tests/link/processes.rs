@@ -29,7 +29,7 @@ fn role_prefill() -> Result<()> {
     let link = builder.connect(roles::setting("DECODE"), &secret())?;
     link.notify(&[seed as u8])?;
     assert_fails(
-        link.notification(PATIENCE),
+        link.notification(TIMEOUT),
         ErrorKind::Disconnected,
         &["closed the link"],
     );
@@ -53,9 +53,9 @@ struct Prefill {
 
 impl Prefill {
     fn accept(listener: &Listener) -> Result<Self> {
-        let link = listener.accept(PATIENCE)?;
+        let link = listener.accept(TIMEOUT)?;
         Ok(Self {
-            seed: link.notification(PATIENCE)?[0].into(),
+            seed: link.notification(TIMEOUT)?[0].into(),
             cache: link.remote_cache("cache")?,
             link,
         })

@@ -1,4 +1,4 @@
-//! A faulty cable between a caller and a listener of this test.
+//! A TCP relay between a caller and a listener of this test, which can drop or replace bytes.
 
 use std::{
     io::{self, Read, Write},

@@ -58,7 +58,7 @@ fn four_ranks_join_and_one_leaves_and_comes_back() -> Result<()> {
         }
         for (link, peer) in links.iter().zip((0..4).filter(|&peer| peer != rank)) {
             assert_eq!(link.peer_rank(), Some(peer));
-            assert_eq!(link.notification(PATIENCE)?, [peer as u8]);
+            assert_eq!(link.notification(TIMEOUT)?, [peer as u8]);
         }
         assert_eq!(end.read(), [0, 1, 2, 3]);
         Ok(links)

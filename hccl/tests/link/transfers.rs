@@ -167,7 +167,7 @@ fn a_notification_waits_for_the_data() -> Result<()> {
     near.notify(b"last")?;
     assert_invalid(near.notify(&[0; 4097]), &["4097 bytes", "4096"]);
 
-    assert_eq!(far.notification(PATIENCE)?, b"");
+    assert_eq!(far.notification(TIMEOUT)?, b"");
     let early = far.notification(Duration::from_millis(50));
     assert_fails(early, ErrorKind::Timeout, &["no notification"]);
     let early = pollster::block_on(far.notification_async(Duration::from_millis(20)));
@@ -175,11 +175,11 @@ fn a_notification_waits_for_the_data() -> Result<()> {
     assert_eq!(far.try_notification()?, None);
     drop(gate);
     assert_eq!(
-        pollster::block_on(far.notification_async(PATIENCE))?,
+        pollster::block_on(far.notification_async(TIMEOUT))?,
         [255; 4096]
     );
     assert_eq!(b.read(), pattern(0, 4096));
-    assert_eq!(far.notification(PATIENCE)?, b"last");
+    assert_eq!(far.notification(TIMEOUT)?, b"last");
     Ok(())
 }
 

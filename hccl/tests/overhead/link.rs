@@ -40,6 +40,17 @@ fn a_warm_put_allocates_nothing() -> Result<()> {
     Ok(())
 }
 
+/// A trace token would take an allocation or more for each.
+#[test]
+fn a_notification_formats_nothing_without_the_mock() -> Result<()> {
+    LazyLock::force(&VENDOR_CALLS);
+    let [end, _peer] = ends(1, 8)?;
+    let (allocations, _) = cost(|| end.link.notify(&[]));
+    // The worker's channel grows by one block for every 31 jobs.
+    assert!(allocations <= ROUNDS / 10, "{allocations}");
+    Ok(())
+}
+
 #[test]
 fn neighbours_are_merged_and_batches_are_full() -> Result<()> {
     LazyLock::force(&VENDOR_CALLS);

@@ -72,18 +72,18 @@ fn nor_does_one_that_is_held_back_or_follows_another_pipeline() -> Result<()> {
     let early = sum(&p)?;
     let late = sum(&p)?;
     q.order_after(&late)?;
-    let follower = sum(&q)?;
+    let dependent = sum(&q)?;
     let decode = || {
-        q.commit_all(&s, &follower)?;
+        q.commit_all(&s, &dependent)?;
         (0..TURNS).try_for_each(|_| p.commit(&s, &late))?;
         (0..TURNS).try_for_each(|_| p.commit(&s, &early))?;
         for task in [&early, &late] {
             p.wait_all(&s, task)?;
             p.restart(task)?;
         }
-        q.wait_all(&s, &follower)?;
+        q.wait_all(&s, &dependent)?;
         q.order_after(&late)?;
-        q.restart(&follower)?;
+        q.restart(&dependent)?;
         s.synchronize()
     };
     decode()?;

@@ -2,7 +2,7 @@ use std::{sync::mpsc, time::Duration};
 
 use hccl::{Comm, Config, Element, Operand, Result, SharedBuffer, Stream, View, ViewMut, testing};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What a buffer holds where nothing may write.
 pub const GAP: i32 = -1;
@@ -11,7 +11,7 @@ pub const GAP: i32 = -1;
 pub fn ranks<R: Send>(size: usize, body: impl Fn(Comm, &Stream) -> Result<R> + Sync) -> Vec<R> {
     let outcome = hccl::spawn(size, |comm| {
         let stream = comm.device().new_stream()?;
-        stream.set_timeout(PATIENCE);
+        stream.set_timeout(TIMEOUT);
         body(comm, &stream)
     });
     outcome.unwrap()
@@ -47,14 +47,14 @@ pub fn consume<T: Element>(
         let _ = sender.send(m.read(0)?);
         Ok(())
     })?;
-    Ok(move || receiver.recv_timeout(PATIENCE).unwrap())
+    Ok(move || receiver.recv_timeout(TIMEOUT).unwrap())
 }
 
 /// Holds `stream` up until the result is dropped.
 pub fn hold(stream: &Stream) -> Result<mpsc::Sender<()>> {
     let (sender, receiver) = mpsc::channel();
     testing::kernel(stream, "hold", &[], move |_| {
-        let _ = receiver.recv_timeout(PATIENCE);
+        let _ = receiver.recv_timeout(TIMEOUT);
         Ok(())
     })?;
     Ok(sender)

@@ -47,22 +47,22 @@ fn a_pipeline_follows_all_turns_of_another_groups_task() {
         let z = gaps(s, 2)?;
         let b = Pipeline::new(twin(&comm)?)?;
         let a = Pipeline::new(comm)?;
-        let leader = a.all_reduce(&x, &y, Tiles::new(1).with_repeat(2), Sum)?;
+        let predecessor = a.all_reduce(&x, &y, Tiles::new(1).with_repeat(2), Sum)?;
         let before = sum(&b, s, 1)?;
-        // Rank 0 asks before the leader is committed, and rank 1 after.
+        // Rank 0 asks before the predecessor is committed, and rank 1 after.
         if a.rank() == 1 {
-            a.commit_all(s, &leader)?;
+            a.commit_all(s, &predecessor)?;
         }
-        b.order_after(&leader)?;
+        b.order_after(&predecessor)?;
         let after = b.all_reduce(&y, &z, Tiles::new(2), Sum)?;
         b.commit(s, &after)?;
         b.commit(s, &before)?;
         b.wait_blocking(&before)?;
         if a.rank() == 0 {
-            a.commit(s, &leader)?;
+            a.commit(s, &predecessor)?;
             assert_fails(b.wait(s, &after), ErrorKind::NotReady, "follows task 0");
-            a.commit(s, &leader)?;
-            // Nothing but the leader's commit has queued it, since a query queues nothing.
+            a.commit(s, &predecessor)?;
+            // Nothing but the predecessor's commit has queued it, since a query queues nothing.
             while b.query(&after)? == 0 {
                 thread::yield_now();
             }
@@ -74,23 +74,28 @@ fn a_pipeline_follows_all_turns_of_another_groups_task() {
 }
 
 #[test]
-fn the_leader_may_be_committed_on_another_thread_and_restarted() {
+fn the_predecessor_may_be_committed_on_another_thread_and_restarted() {
     ranks(2, |comm, s| {
         let x = shared(s, &[1])?;
         let y = gaps(s, 1)?;
         let z = gaps(s, 1)?;
         let b = Pipeline::new(twin(&comm)?)?;
         let a = Pipeline::new(comm)?;
-        let leader = a.all_reduce(&x, &y, Tiles::new(1), Sum)?;
+        let predecessor = a.all_reduce(&x, &y, Tiles::new(1), Sum)?;
         let before = sum(&b, s, 1)?;
-        b.order_after(&leader)?;
+        b.order_after(&predecessor)?;
         let after = b.all_reduce(&y, &z, Tiles::new(1), Sum)?;
         b.commit(s, &after)?;
         let other = s.device().new_stream()?;
         let held = hold(&other)?;
-        thread::scope(|scope| scope.spawn(|| a.commit(&other, &leader)).join().unwrap())?;
-        a.wait(&other, &leader)?;
-        a.restart(&leader)?;
+        thread::scope(|scope| {
+            scope
+                .spawn(|| a.commit(&other, &predecessor))
+                .join()
+                .unwrap()
+        })?;
+        a.wait(&other, &predecessor)?;
+        a.restart(&predecessor)?;
         b.commit(s, &before)?;
         b.wait_blocking(&before)?;
         assert_eq!(b.query(&after)?, 0);
@@ -125,17 +130,17 @@ fn two_pipelines_can_follow_each_other_in_turn() {
 }
 
 #[test]
-fn a_leader_that_ends_early_fails_its_followers() {
+fn a_predecessor_that_ends_early_fails_its_dependents() {
     ranks(1, |comm, s| {
         let b = Pipeline::new(twin(&comm)?)?;
         let c = Pipeline::new(twin(&comm)?)?;
         let a = Pipeline::new(comm)?;
-        let leader = sum(&a, s, 1)?;
-        b.order_after(&leader)?;
+        let predecessor = sum(&a, s, 1)?;
+        b.order_after(&predecessor)?;
         let after = sum(&b, s, 1)?;
         drop(a);
         assert_fails(b.commit(s, &after), ErrorKind::Poisoned, "this one follows");
-        assert_invalid(c.order_after(&leader), "will never finish");
+        assert_invalid(c.order_after(&predecessor), "will never finish");
         c.finalize().map(drop)
     });
 }

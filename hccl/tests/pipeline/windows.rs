@@ -11,7 +11,7 @@ use hccl::{
 use test_support::{assert_fails, assert_invalid};
 
 use crate::{
-    fixture::{PATIENCE, produce, ranks, shared},
+    fixture::{TIMEOUT, produce, ranks, shared},
     progress::sum,
 };
 
@@ -23,7 +23,7 @@ fn link(comm: &Comm, s: &Stream, windows: &Windows, peer: usize) -> Result<Link>
         let listener = builder.listen("127.0.0.1:0", &secret)?;
         comm.send(s, &s.upload(&[listener.local_addr().port()])?, peer)?;
         s.synchronize()?;
-        return listener.accept(PATIENCE);
+        return listener.accept(TIMEOUT);
     }
     let mut port = s.zeros::<u16>(1)?;
     comm.recv(s, &mut port, peer)?;
@@ -180,7 +180,7 @@ fn a_link_must_suit_the_windows_and_the_write() {
         drop(pipeline);
         // Neither end closes the link while the other still builds on it.
         link.notify(b"done")?;
-        link.notification(PATIENCE).map(drop)
+        link.notification(TIMEOUT).map(drop)
     });
 }
 

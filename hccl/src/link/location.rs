@@ -1,4 +1,4 @@
-//! Where the two ends of a link are, and so which way their data takes.
+//! Where the devices at the two ends of a link are, which decides the path of their data.
 
 use std::{fmt, net::IpAddr};
 
@@ -26,13 +26,13 @@ pub enum Path {
 impl Path {
     /// What HCCL chooses for a table of two ranks (hcomm 9.0.0, `IsUsedRdma`).
     pub(super) fn of(device: Device, table: &RankTable) -> Self {
-        let near = |a: &Entry, b: &Entry| match device.chip() {
+        let share_hccs = |a: &Entry, b: &Entry| match device.chip() {
             Some(Chip::A2) => a.server_id() == b.server_id(),
             Some(Chip::A3) => a.super_pod_id() == b.super_pod_id(),
             _ => false,
         };
         match table.ranks() {
-            [a, b] if near(a, b) && !roce_is_forced() => Self::Hccs,
+            [a, b] if share_hccs(a, b) && !roce_is_forced() => Self::Hccs,
             _ => Self::Roce,
         }
     }
@@ -51,9 +51,9 @@ fn roce_is_forced() -> bool {
     std::env::var_os("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1")
 }
 
-/// One end's row of the rank table.
+/// Where one end's device is. It becomes that end's entry in the link's rank table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct Location {
     /// If the user names none, the listener fills in the IP address that it sees.
     pub(super) server: Option<String>,
     card: u32,
@@ -64,7 +64,7 @@ pub(super) struct Place {
     forces_roce: bool,
 }
 
-impl Place {
+impl Location {
     pub(super) fn find(options: &LinkBuilder) -> Result<Self> {
         let device = options.device;
         let card = device.physical_id()?;
@@ -77,25 +77,28 @@ impl Place {
                 named => named,
             },
             port: options.device_port,
-            pod: ((device.chip() == Some(Chip::A3)).then(|| super_pod(device))).transpose()?,
+            pod: match device.chip() {
+                Some(Chip::A3) => Some(super_pod(device)?),
+                _ => None,
+            },
             forces_roce: roce_is_forced(),
         })
     }
 
-    /// The table that both ends arrive at, and this end's rank in it.
+    /// The rank table, which both ends compute alike, and this end's rank in it.
     pub(super) fn table(&self, peer: &Self) -> Result<(RankTable, usize)> {
         if self.forces_roce != peer.forces_roce {
             return Err(Error::invalid(
                 "only one end has HCCL_INTRA_ROCE_ENABLE=1; give both the same",
             ));
         }
-        if self.order() == peer.order() {
+        if self.sort_key() == peer.sort_key() {
             return Err(Error::invalid(format!(
                 "both ends are on card {} of one server; give one of them another device",
                 self.card
             )));
         }
-        let rank = usize::from(self.order() > peer.order());
+        let rank = usize::from(self.sort_key() > peer.sort_key());
         let format = match self.pod.and(peer.pod) {
             Some(_) => Format::V1_2,
             None => Format::V1_0,
@@ -105,7 +108,7 @@ impl Place {
         Ok((table.map_err(|error| error.with_hint(hint))?, rank))
     }
 
-    fn order(&self) -> impl Ord {
+    fn sort_key(&self) -> impl Ord {
         (&self.server, self.card)
     }
 

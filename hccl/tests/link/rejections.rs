@@ -31,15 +31,15 @@ fn bad_frames() -> [(Vec<u8>, ErrorKind, &'static str); 5] {
 }
 
 #[test]
-fn strangers_at_the_door_harm_neither_links_nor_later_callers() -> Result<()> {
+fn rejected_callers_harm_neither_links_nor_later_callers() -> Result<()> {
     let a = End::new(0, 64)?;
     let b = End::new(1, 64)?;
     let listener = listen(&b.builder());
     let caller = a.builder();
     let address = listener.local_addr();
-    let (near, far) = meet(&listener, || caller.connect(address, &secret()))?;
+    let (near, far) = connect_to(&listener, || caller.connect(address, &secret()))?;
 
-    let (later, _far) = meet(&listener, || {
+    let (later, _far) = connect_to(&listener, || {
         let _silent = TcpStream::connect(address).unwrap();
         for junk in [&b"\x16\x03\x01 a TLS hello"[..], b"hccl-r", &[0; 100_000]] {
             let _ = TcpStream::connect(address).unwrap().write_all(junk);
@@ -87,7 +87,7 @@ fn a_bad_message_ends_its_own_link_only() -> Result<()> {
     let a = End::new(0, 64)?;
     let b = End::new(1, 64)?;
     let listener = listen(&b.builder());
-    let (_near, healthy) = meet(&listener, || {
+    let (_near, healthy) = connect_to(&listener, || {
         a.builder().connect(listener.local_addr(), &secret())
     })?;
     let long = format!(
@@ -97,11 +97,11 @@ fn a_bad_message_ends_its_own_link_only() -> Result<()> {
     let long = (message(&long), ErrorKind::Refused, "4097 bytes");
     for (bytes, kind, clue) in bad_frames().into_iter().chain([long]) {
         let relay = Relay::new(listener.local_addr(), usize::MAX);
-        let (near, far) = meet(&listener, || a.builder().connect(relay.address, &secret()))?;
+        let (near, far) = connect_to(&listener, || a.builder().connect(relay.address, &secret()))?;
         relay.silence();
         near.notify(b"lost")?;
         relay.end_with(&bytes);
-        assert_fails(far.notification(PATIENCE), kind, &[clue]);
+        assert_fails(far.notification(TIMEOUT), kind, &[clue]);
         assert_works(&healthy, &b, &a);
     }
     Ok(())
@@ -131,7 +131,7 @@ fn two_ends_on_one_card_are_told_the_remedy() -> Result<()> {
     let b = End::new(2, 8)?;
     let listener = listen(&b.builder());
     thread::scope(|scope| {
-        let accepting = scope.spawn(|| listener.accept(PATIENCE));
+        let accepting = scope.spawn(|| listener.accept(TIMEOUT));
         let called = a.builder().connect(listener.local_addr(), &secret());
         for outcome in [called, accepting.join().unwrap()] {
             assert_invalid(outcome, &["card 2", "another device"]);
