@@ -53,8 +53,12 @@ impl<'a> OneSided<'a> {
 
 fn link(plan: &Plan<'_>, comm: &Comm, mut builder: LinkBuilder) -> Result<Link> {
     let Some(table) = &plan.args.ranks.rank_table else {
-        return pair_link::link(comm, &builder)
-            .map_err(|error| errors::with_hint(&error, "between hosts, give --rank-table"));
+        let hint = if plan.args.ranks.threads {
+            "without --threads, each rank is a process"
+        } else {
+            "between hosts, give --rank-table"
+        };
+        return pair_link::link(comm, &builder).map_err(|error| errors::with_hint(&error, hint));
     };
     if Runtime::get()?.backend() == Backend::Mock {
         // It plays all of the table's servers on this host.

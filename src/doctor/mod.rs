@@ -54,6 +54,9 @@ fn run(args: &Args) -> Result<bool> {
     if let Some(first) = args.selftest.worker_from {
         return selftest::work(&args.selftest, first).map(|()| true);
     }
+    if let Some((role, address)) = args.selftest.peer_role.zip(args.selftest.peer_address) {
+        return selftest::run_peer(role, address);
+    }
     let cases = args.selftest.cases()?;
     let print_text = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };
     let install = Install::inspect();

@@ -112,6 +112,24 @@ fn every_case_passes_on_the_mock() {
 }
 
 #[test]
+fn the_cases_that_link_two_devices_pass_on_8_5() {
+    let flags = "--selftest --time-limit 300 --only one-sided,messaging/device";
+    let report = report(flags, &[("HCCL_MOCK_RELEASE", "8.5.0")]);
+    let expected = ["one-sided/push-and-pull", "messaging/device"];
+    assert_eq!(cases(&report, "passed"), expected, "{report}");
+}
+
+#[test]
+fn a_failure_in_the_peer_process_fails_the_case_with_its_cause() {
+    let fault = ("HCCL_MOCK_FAULT", "fail call=HcclCommPrepare rank=1");
+    let report = report("--selftest --time-limit 12 --only one-sided", &[fault]);
+    assert_eq!(cases(&report, "failed"), ["one-sided/push-and-pull"]);
+    let detail = report["selftest"]["cases"][0]["detail"].as_str().unwrap();
+    assert!(detail.contains("on device 1: "), "{detail}");
+    assert!(detail.contains("HcclCommPrepare"), "{detail}");
+}
+
+#[test]
 fn what_a_chip_or_a_lone_device_lacks_is_neither_a_pass_nor_a_failure() {
     let flags = "--selftest -p 2 --only collectives/broadcast,collectives/all-gather";
     let on_310p = report(flags, &[("HCCL_MOCK_SOC", "Ascend310P3")]);

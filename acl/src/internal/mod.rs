@@ -26,7 +26,7 @@ pub use crate::{
     context::Context,
     error::log_failure,
     hccl_threads::InitGuard,
-    memory::Span,
+    memory::{HOST_PAGE, Span},
     status::{Status, missing},
     unseen::quietly,
 };

@@ -16,6 +16,8 @@ use crate::{
 
 /// Memory that peers reach over HCCS must start on a huge page.
 const HUGE_PAGE: usize = 2 << 20;
+/// Host memory that is registered must start on a page, and many Ascend hosts have pages of 64 KiB.
+pub const HOST_PAGE: usize = 64 << 10;
 
 pub(crate) enum Kind {
     Device,
@@ -25,7 +27,7 @@ pub(crate) enum Kind {
     Foreign(#[expect(dead_code, reason = "only dropped")] Box<dyn Send + Sync>),
     /// Pinned memory that the host borrows between copies.
     Pinned(PinnedUses),
-    /// Pinned memory that the host only copies from and to.
+    /// Pinned memory that the host only copies from and to. It starts on a [`HOST_PAGE`].
     SharedHost,
 }
 
@@ -69,8 +71,9 @@ impl Allocation {
             fresh_bytes: bytes.max(1).into(),
         };
         if allocation.is_host() {
-            // SAFETY: `aclrtMallocHost` gave `bytes` of host memory, which nobody else knows yet.
-            unsafe { base.raw().cast::<u8>().write_bytes(0, bytes) };
+            let start = base.raw().cast::<u8>().with_addr(allocation.start());
+            // SAFETY: `aclrtMallocHost` gave `bytes` from `start` on, which nobody else knows yet.
+            unsafe { start.write_bytes(0, bytes) };
         }
         Ok(allocation)
     }
@@ -102,6 +105,7 @@ impl Allocation {
         let base = self.base.raw().addr();
         match self.kind {
             Kind::Aligned => base.next_multiple_of(HUGE_PAGE),
+            Kind::SharedHost => base.next_multiple_of(HOST_PAGE),
             _ => base,
         }
     }
@@ -120,7 +124,8 @@ fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<RawHandle> {
     // SAFETY: `base` is valid for a write. `bytes` is at most `isize::MAX`, so the sum fits.
     unsafe {
         match kind {
-            Kind::Pinned(_) | Kind::SharedHost => call!(api, aclrtMallocHost(&mut base, bytes)),
+            Kind::Pinned(_) => call!(api, aclrtMallocHost(&mut base, bytes)),
+            Kind::SharedHost => call!(api, aclrtMallocHost(&mut base, bytes + HOST_PAGE)),
             Kind::Aligned => {
                 let policy = Policy::ACL_MEM_MALLOC_HUGE_ONLY;
                 call!(api, aclrtMalloc(&mut base, bytes + HUGE_PAGE, policy))

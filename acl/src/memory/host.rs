@@ -22,7 +22,8 @@ castable!(SharedHostBuffer);
 shared!(SharedHostBuffer);
 
 impl Device {
-    /// Allocates `len` zeros of host memory that can be registered for one-sided transfer.
+    /// Allocates `len` zeros of host memory that can be registered for one-sided transfer. It
+    /// starts on a 64 KiB boundary, for which it takes 64 KiB more.
     pub fn alloc_shared_host<T: Element>(self, len: usize) -> Result<SharedHostBuffer<T>> {
         OwnedSpan::allocate(self, Kind::SharedHost, T::DATA_TYPE, len).map(SharedHostBuffer::of)
     }

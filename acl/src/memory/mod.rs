@@ -10,6 +10,7 @@ mod pinned;
 mod span;
 mod view;
 
+pub use allocation::HOST_PAGE;
 pub(crate) use allocation::{Allocation, Kind};
 pub use buffer::{DeviceBuffer, SharedBuffer};
 pub use host::SharedHostBuffer;

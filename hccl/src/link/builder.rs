@@ -4,13 +4,15 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 
 use acl::{Device, internal::prelude::*};
 
-use super::{Link, PagedCache, Region, catalog::Catalog, raw};
+use super::{Link, PagedCache, Region, catalog::Catalog, support};
 use crate::{Error, Result};
 
 /// Regions and options, from which any number of links can be made.
 ///
 /// HCCL exposes only what was bound before a link connects, so a [`Link`] takes no more regions.
 /// Wrong options are reported by the call that connects or listens.
+///
+/// On CANN 8.5, all links that a process ever makes must be of one device.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LinkBuilder {
@@ -145,7 +147,7 @@ impl LinkBuilder {
 
     /// Makes all checks that need no peer, and lists the memory to expose.
     pub(super) fn offer(&self) -> Result<Offer> {
-        raw::require_support(self.device)?;
+        support::require_one_sided(self.device)?;
         if let Some(class) = self.traffic_class.filter(|class| class % 4 != 0) {
             let message = format!("the RDMA traffic class {class} is no multiple of 4");
             return Err(Error::invalid(message));
@@ -171,6 +173,7 @@ impl LinkBuilder {
             region.registration().check()?;
         }
         let catalog = Catalog::new(&self.regions, &self.caches)?;
+        support::claim_device(self.device)?;
         let mut regions = self.regions.clone();
         regions.sort_by_key(|region| region.bytes().start);
         regions.dedup_by_key(|region| region.handle());

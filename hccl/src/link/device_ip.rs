@@ -1,6 +1,8 @@
 //! Finding the address of a card's network port, where the vendor's HIXL looks for it.
 
-use std::{fs, io, net::IpAddr, process::Command};
+use std::{fmt, fs, io, net::IpAddr, process::Command};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, PhysicalId, Result};
 use acl::internal::prelude::*;
@@ -8,11 +10,33 @@ use acl::internal::prelude::*;
 const CONF: &str = "/etc/hccn.conf";
 const TOOLS: [&str; 2] = ["/usr/local/Ascend/driver/tools/hccn_tool", "hccn_tool"];
 
-/// `None` if the card has no address, which only links that leave its server need.
-pub(super) fn find(card: PhysicalId) -> Result<Option<IpAddr>> {
+/// Where a card's address was taken from, and so where a wrong one must be corrected.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum IpSource {
+    Conf,
+    Tool,
+    Builder,
+    RankTable,
+}
+
+impl fmt::Display for IpSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Conf => CONF,
+            Self::Tool => "hccn_tool",
+            Self::Builder => "`with_device_ip`",
+            Self::RankTable => "the rank table",
+        })
+    }
+}
+
+/// The address is `None` if the card has none. Only a link over RoCE needs one.
+pub(super) fn find(card: PhysicalId) -> Result<(Option<IpAddr>, IpSource)> {
     match fs::read(CONF) {
-        Ok(conf) => parse_conf(&conf, card),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(ask_tool(card)),
+        Ok(conf) => parse_conf(&conf, card).map(|ip| (ip, IpSource::Conf)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Ok((ask_tool(card), IpSource::Tool))
+        }
         Err(error) => Err(Error::io(format!("reading {CONF}"), error)),
     }
     .map_err(|error| error.with_hint("or name the address with `with_device_ip`"))

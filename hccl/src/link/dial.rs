@@ -24,7 +24,7 @@ use super::{
     builder::Offer,
     catalog::{Catalog, LinkId},
     handle::Parts,
-    location::Location,
+    location::{Location, explain_prepare_error},
     raw::RawComm,
     trace::TraceToken,
 };
@@ -182,9 +182,9 @@ impl End {
             let (table, rank) = location.table(&peer.location)?;
             let comm = RawComm::new(options, &table, rank, &id.to_string(), &offer.regions)?;
             signal(TraceToken::Bound(id, rank));
-            Ok((comm, rank, Path::of(options.device, &table)))
+            Ok((comm, rank, table))
         };
-        let (comm, rank, path) = agree(&mut channel, build(), deadline)?;
+        let (comm, rank, table) = agree(&mut channel, build(), deadline)?;
         awaited(TraceToken::Bound(id, 1 - rank));
         let socket = channel.socket();
         let watch = || {
@@ -194,13 +194,16 @@ impl End {
                 Ok(())
             }
         };
-        let prepared = comm.prepare(deadline, watch);
+        let mut sources = [peer.location.ip_source; 2];
+        sources[rank] = location.ip_source;
+        let explain = |error| explain_prepare_error(error, options.device, &table, sources);
+        let prepared = comm.prepare(deadline, watch).map_err(explain);
         let parts = Parts {
             comm: agree(&mut channel, prepared, deadline)?,
             channel,
             id,
             rank,
-            path,
+            path: Path::of(options.device, &table),
             peer_rank: None,
             peer: peer.catalog,
         };

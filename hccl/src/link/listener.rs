@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::{Deadline, ThreadState, prelude::*, spawn_named};
+use acl::internal::{CancelToken, Deadline, ThreadState, prelude::*, spawn_named};
 use parking_lot::Mutex;
 
 use super::{
@@ -116,6 +116,7 @@ impl Listener {
                 Some(outcome) => return outcome,
                 None => {}
             }
+            CancelToken::check_current()?;
             if deadline.passed() {
                 return Err(self.timed_out(last_rejection));
             }

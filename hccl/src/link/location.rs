@@ -6,9 +6,12 @@ use acl::{Chip, Device, call, internal::prelude::*};
 use cann_sys::aclrtDevAttr;
 use serde::{Deserialize, Serialize};
 
-use super::{LinkBuilder, device_ip};
+use super::{
+    LinkBuilder,
+    device_ip::{self, IpSource},
+};
 use crate::{
-    Error, PhysicalId, Result,
+    Error, ErrorKind, PhysicalId, Result,
     ranktable::{Entry, Format, RankTable},
 };
 
@@ -47,6 +50,46 @@ impl fmt::Display for Path {
     }
 }
 
+/// Adds the likely cause to an error of `HcclCommPrepare`, which names no card and no address.
+/// `sources` says, by rank, where the addresses in `table` came from.
+pub(super) fn explain_prepare_error(
+    error: Error,
+    device: Device,
+    table: &RankTable,
+    sources: [IpSource; 2],
+) -> Error {
+    let [first, second] = table.ranks() else {
+        return error;
+    };
+    match (Path::of(device, table), error.kind()) {
+        (Path::Hccs, ErrorKind::Unsupported) if device.chip() == Some(Chip::A2) => {
+            error.with_hint(format!(
+                "cards {} and {} of this server may have no HCCS between them, which `npu-smi \
+                 info -t topo` shows; link cards that have, or set HCCL_INTRA_ROCE_ENABLE=1 at \
+                 both ends",
+                first.physical_id(),
+                second.physical_id()
+            ))
+        }
+        (Path::Roce, ErrorKind::Timeout | ErrorKind::Vendor) => error.with_hint(format!(
+            "RoCE must connect {} with {}; check on each server that `hccn_tool -i CARD -ip -g` \
+             gives that address",
+            describe_address(first, sources[0]),
+            describe_address(second, sources[1])
+        )),
+        _ => error,
+    }
+}
+
+fn describe_address(entry: &Entry, source: IpSource) -> String {
+    let card = entry.physical_id();
+    let server = entry.server_id().unwrap_or("?");
+    match entry.device_ip() {
+        Some(ip) => format!("card {card} of server {server} at {ip} (from {source})"),
+        None => format!("card {card} of server {server} (for which {source} gave no address)"),
+    }
+}
+
 fn roce_is_forced() -> bool {
     std::env::var_os("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1")
 }
@@ -58,6 +101,7 @@ pub(super) struct Location {
     pub(super) server: Option<String>,
     card: u32,
     ip: Option<IpAddr>,
+    pub(super) ip_source: IpSource,
     port: Option<u16>,
     /// The super pod, and the device's id in it.
     pod: Option<(i64, u32)>,
@@ -69,13 +113,15 @@ impl Location {
         let device = options.device;
         let card = device.physical_id()?;
         let look_up = move || device_ip::find(card);
+        let (ip, ip_source) = match options.device_ip {
+            None => device.detached("hccn_tool", options.timeout, look_up)?,
+            named => (named, IpSource::Builder),
+        };
         Ok(Self {
             server: options.server_id.clone(),
             card: card.0,
-            ip: match options.device_ip {
-                None => device.detached("hccn_tool", options.timeout, look_up)?,
-                named => named,
-            },
+            ip,
+            ip_source,
             port: options.device_port,
             pod: match device.chip() {
                 Some(Chip::A3) => Some(super_pod(device)?),
@@ -147,4 +193,23 @@ fn super_pod(device: Device) -> Result<(i64, u32)> {
         let id = ask(aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_DEVICE_ID)?;
         Ok((ask(aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_ID)?, id as u32))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_described_with_its_source() {
+        let entry = Entry::new(0, PhysicalId(3)).with_server_id("node");
+        assert_eq!(
+            describe_address(&entry, IpSource::Tool),
+            "card 3 of server node (for which hccn_tool gave no address)"
+        );
+        let entry = entry.with_device_ip([192, 0, 2, 7].into());
+        assert_eq!(
+            describe_address(&entry, IpSource::Conf),
+            "card 3 of server node at 192.0.2.7 (from /etc/hccn.conf)"
+        );
+    }
 }

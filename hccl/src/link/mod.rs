@@ -21,7 +21,7 @@
 //! let stream = prefill.new_stream()?;
 //! stream.copy(&stream.upload(&[1u8, 2, 3, 4])?, &mut source.view_mut())?;
 //!
-//! // Usually in two processes.
+//! // Usually in two processes, which CANN 8.5 requires.
 //! let sending = Link::builder(prefill).with_region(&Region::register("kv", &source)?);
 //! let receiving = Link::builder(decode).with_region(&Region::register("kv", &target)?);
 //! let listener = receiving.listen("127.0.0.1:0", &secret)?;
@@ -47,8 +47,9 @@
 //
 // - Memory: `region` and `paged` are the user's handles, `registry` counts the registrations, and
 //   `catalog` describes them to the peer.
-// - Connecting: `builder` has the options. `dial` and `listener` link by address, with the help of
-//   `location` and `device_ip`, and `table` links by rank table. `raw` makes HCCL's communicator.
+// - Connecting: `builder` has the options, and `support` the limits of each release and chip.
+//   `dial` and `listener` link by address, with the help of `location` and `device_ip`, and `table`
+//   links by rank table. `raw` makes HCCL's communicator.
 // - Transfers: `handle` checks the arguments, `plan` merges the ranges, and `queue` submits them.
 //   `transfer` waits for them on the host, and `bridge` on another stream.
 // - Notifications, the heartbeat and closing: `control`.
@@ -68,6 +69,7 @@ mod queue;
 mod raw;
 mod region;
 mod registry;
+mod support;
 mod table;
 mod trace;
 mod transfer;

@@ -3,7 +3,7 @@
 use std::{ffi::CString, mem, ptr, sync::Arc, time::Duration};
 
 use acl::{
-    Chip, Device, Feature, Runtime, call,
+    Device, call,
     internal::{
         Context, Deadline, InitGuard, RawHandle, VendorComm, log_failure, prelude::*, run_detached,
     },
@@ -13,27 +13,13 @@ use parking_lot::Mutex;
 
 use super::{LinkBuilder, Region};
 use crate::{
-    Config, Error, ErrorKind, Result,
+    Config, Error, Result,
     comm::names::{Name, Request, Source},
     ranktable::RankTable,
 };
 
 /// How much longer than a call's own timeout we wait for it, because its error says more than ours.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(2);
-
-pub(super) fn require_support(device: Device) -> Result<()> {
-    let runtime = Runtime::get()?;
-    let why = if runtime.supports(Feature::OneSided) {
-        return Ok(());
-    } else if device.chip() == Some(Chip::Ascend950) {
-        "Ascend 950, where HCCL cannot bind memory to a link; use `Comm::send` and `recv`".into()
-    } else {
-        let release = runtime.release().unwrap_or("of unknown release");
-        format!("CANN {release}, which lacks its calls; use CANN 8.5 or later")
-    };
-    let message = format!("one-sided transfer is unsupported on {why}");
-    Err(Error::new(ErrorKind::Unsupported, message))
-}
 
 /// Makes `calls` under one lock for the whole process, because HCCL keeps its one-sided state in
 /// global tables that it does not lock.

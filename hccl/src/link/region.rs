@@ -10,6 +10,7 @@ use acl::{
 use super::{
     raw,
     registry::{self, Memory, Registration},
+    support,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -18,7 +19,8 @@ const MAX_NAME: usize = 256;
 /// Memory that is registered for one-sided transfer, under the name by which peers know it.
 ///
 /// The buffer stays usable in kernels and collectives. Register one large buffer and cut tensors
-/// from it: any view within a region can be transferred, and CANN 8.5 allows only 256 regions.
+/// from it: any view within a region can be transferred, and CANN 8.5 allows a process only 256
+/// regions.
 ///
 /// Clones, links and caches share the registration, which keeps the memory. It ends with the last.
 #[derive(Clone)]
@@ -53,7 +55,8 @@ impl Region {
         Self::new(memory, Box::new(buffer.clone().into_dyn()))
     }
 
-    /// Registers pinned host memory, for links of the device that allocated it.
+    /// Registers pinned host memory, for links of the device that allocated it. It must start on a
+    /// 64 KiB boundary, as that of [`Device::alloc_shared_host`] does.
     ///
     /// A peer reaches it only over [`Path::Roce`](super::Path::Roce).
     ///
@@ -75,7 +78,7 @@ impl Region {
 
     fn new(memory: Memory, buffer: Box<dyn Send + Sync>) -> Result<Self> {
         let device = memory.device;
-        raw::require_support(device)?;
+        support::require_one_sided(device)?;
         check_name(&memory.name)?;
         raw::with_global_lock(device, "HcclRegisterGlobalMem", move || {
             let registration =

@@ -13,12 +13,12 @@ use std::{
 
 use acl::{
     Device, call,
-    internal::{RawHandle, prelude::*, quietly},
+    internal::{HOST_PAGE, RawHandle, prelude::*, quietly},
 };
 use cann_sys::{HcclMem, HcclMemType};
 use parking_lot::Mutex;
 
-use super::{queue::Queue, raw};
+use super::{queue::Queue, raw, support};
 use crate::{Error, ErrorKind, Result};
 
 /// HCCS maps device memory by huge pages.
@@ -111,12 +111,7 @@ pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<A
             )));
         }
     }
-    if !memory.host && !start.is_multiple_of(HUGE_PAGE) {
-        return Err(Error::invalid(format!(
-            "the region {memory} does not start on a 2 MiB boundary, as device memory must; \
-             register all of a buffer from `Device::alloc_aligned`, and transfer views of it"
-        )));
-    }
+    require_aligned(memory)?;
     let mem = to_hccl_mem(&memory.bytes, memory.host);
     let mut handle = ptr::null_mut();
     // SAFETY: both pointers are valid, and the entry keeps the memory for as long as the handle.
@@ -127,11 +122,22 @@ pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<A
         )
     };
     registered.map_err(|error| match error.kind() {
-        ErrorKind::Unavailable => error.with_hint(format!(
-            "{memory} would be region {} of this device, and CANN limits their number (8.5 to \
-             256); register one buffer from `Device::alloc_aligned`, and cut the tensors from it",
-            registry.range((device, 0)..(device + 1, 0)).count() + 1
-        )),
+        ErrorKind::Unavailable => {
+            let (count, scope) = if support::is_per_process() {
+                (registry.len(), "process")
+            } else {
+                (
+                    registry.range((device, 0)..(device + 1, 0)).count(),
+                    "device",
+                )
+            };
+            error.with_hint(format!(
+                "{memory} would be region {} of this {scope}, and CANN limits their number (8.5 \
+                 to 256); register one buffer from `Device::alloc_aligned`, and cut the tensors \
+                 from it",
+                count + 1
+            ))
+        }
         _ => error,
     })?;
     let registration = Arc::new(Registration {
@@ -146,6 +152,23 @@ pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<A
     };
     registry.insert(memory.key(), entry);
     Ok(registration)
+}
+
+/// HCCL would notice only while a link connects. The rule for host memory is that of the largest
+/// page, so that a program which works on one host works on all.
+fn require_aligned(memory: &Memory) -> Result<()> {
+    let (alignment, size, kind, allocator) = if memory.host {
+        (HOST_PAGE, "64 KiB", "host", "alloc_shared_host")
+    } else {
+        (HUGE_PAGE, "2 MiB", "device", "alloc_aligned")
+    };
+    if memory.bytes.start.is_multiple_of(alignment) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the region {memory} does not start on a {size} boundary, as {kind} memory must; register \
+         all of a buffer from `Device::{allocator}`, and transfer views of it"
+    )))
 }
 
 /// Counts one more user of the registration that has all of `bytes`.

@@ -20,8 +20,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     Link, LinkBuilder, Path,
     catalog::{Catalog, LinkId},
+    device_ip::IpSource,
     dial::{PROTOCOL, agree},
     handle::Parts,
+    location::explain_prepare_error,
     raw::RawComm,
     trace::TraceToken,
 };
@@ -114,7 +116,9 @@ impl LinkBuilder {
                 ),
                 _ => error,
             })?;
-        let comm = comm.prepare(deadline, || Ok(()))?;
+        let comm = comm.prepare(deadline, || Ok(())).map_err(|error| {
+            explain_prepare_error(error, self.device, &table, [IpSource::RankTable; 2])
+        })?;
         let ours = serde_json::to_vec(&host.as_ref().map(|(_, invitation)| invitation));
         let ours = ours.map_err(Error::other)?;
         let device = self.device;

@@ -5,6 +5,7 @@ mod failures;
 mod fixture;
 mod names;
 mod paged;
+mod platforms;
 mod processes;
 mod regions;
 mod rejections;

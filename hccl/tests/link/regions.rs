@@ -9,6 +9,7 @@ use test_support::{assert_fails, assert_invalid, roles};
 use crate::fixture::*;
 
 const HUGE_PAGE: usize = 2 << 20;
+const HOST_PAGE: usize = 64 << 10;
 
 #[test]
 fn an_identical_range_is_shared_and_counted() -> Result<()> {
@@ -53,6 +54,22 @@ fn misaligned_empty_and_nameless_memory_is_refused() -> Result<()> {
 }
 
 #[test]
+fn shared_host_memory_starts_on_the_largest_page_and_a_host_region_must() -> Result<()> {
+    for len in [1, 100, HOST_PAGE, 3 * HUGE_PAGE] {
+        let memory = Device::new(0)?.alloc_shared_host::<u8>(len)?;
+        assert_eq!(memory.as_raw().addr() % HOST_PAGE, 0);
+        assert!(memory.to_vec()? == vec![0; len]);
+        Region::register_host("whole", &memory)?;
+    }
+    let memory = Device::new(0)?.alloc_shared_host::<u8>(2 * HOST_PAGE)?;
+    for start in [64, 4096] {
+        let region = Region::register_host("part", &memory.share(start..)?);
+        assert_invalid(region, &["64 KiB", "alloc_shared_host"]);
+    }
+    Region::register_host("part", &memory.share(HOST_PAGE..)?).map(drop)
+}
+
+#[test]
 fn three_hundred_tensors_travel_as_views_of_one_region() -> Result<()> {
     let a = End::new(0, 300 * 8)?;
     let b = End::new(1, 300 * 8)?;
@@ -82,8 +99,11 @@ fn the_region_limit_follows_the_release_and_the_setting() {
 #[ignore = "a role that another test starts"]
 fn role_over_the_limit() -> Result<()> {
     let limit: usize = roles::setting("LIMIT").parse().unwrap();
-    let memory = Device::new(0)?.alloc_shared_host::<u8>(300)?;
-    let register = |n| Region::register_host(&format!("tensor {n}"), &memory.share(n..=n)?);
+    let memory = Device::new(0)?.alloc_shared_host::<u8>((limit + 1) * HOST_PAGE)?;
+    let register = |n: usize| {
+        let start = n * HOST_PAGE;
+        Region::register_host(&format!("tensor {n}"), &memory.share(start..=start)?)
+    };
     let mut regions = (0..limit).map(register).collect::<Result<Vec<_>>>()?;
     let clues = [&format!("region {}", limit + 1), "register one buffer"];
     assert_fails(register(limit), ErrorKind::Unavailable, &clues);

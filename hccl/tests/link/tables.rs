@@ -12,13 +12,13 @@ use test_support::{assert_fails, assert_invalid};
 
 use crate::fixture::*;
 
-fn one_server(cards: &[u32]) -> RankTable {
+pub fn one_server(cards: &[u32]) -> RankTable {
     let entry = |(rank, &card)| Entry::new(rank, PhysicalId(card)).with_server_id("node");
     RankTable::build(Format::V1_0, cards.iter().enumerate().map(entry)).unwrap()
 }
 
 /// Cards 0 and 1, in super pods of their own, so that only RoCE joins them.
-fn two_pods() -> RankTable {
+pub fn two_pods() -> RankTable {
     let entry = |rank: u8| {
         Entry::new(rank.into(), PhysicalId(rank.into()))
             .with_server_id(format!("node{rank}"))

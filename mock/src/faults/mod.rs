@@ -119,7 +119,7 @@ pub(crate) fn inject_at_init(rank: u32) -> Result {
     ))
 }
 
-/// Whether LCCL finds the devices linked by PCIe.
+/// Whether LCCL and one-sided links find the devices linked by PCIe.
 pub(crate) fn links_are_pcie() -> bool {
     current().is_some_and(|faults| faults.of(FaultKind::Pcie).next().is_some())
 }

@@ -83,9 +83,9 @@ pub(crate) fn refresh_device() -> Result<u32> {
     Ok(device)
 }
 
-/// The stream behind `handle`, if this thread may enqueue on it for `comm`, which is on `device`.
+/// The stream behind `handle`, if it is of this thread's context and of `comm`'s `device`.
 #[inline]
-pub(crate) fn stream_for(
+pub(crate) fn stream_on(
     handle: aclrtStream,
     device: u32,
     comm: &dyn Display,
@@ -99,6 +99,13 @@ pub(crate) fn stream_for(
             "{comm} is on device {device}, so it cannot use {stream}"
         )));
     }
+    Ok(stream)
+}
+
+/// Like [`stream_on`], for a call that uses the device which HCCL remembers for this thread.
+#[inline]
+fn stream_for(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<Arc<Stream>> {
+    let stream = stream_on(handle, device, comm)?;
     let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
     REMEMBERED_DEVICE.set(Some(remembered));
     if remembered != device {

@@ -35,6 +35,20 @@ impl FreeList {
         Some(taken)
     }
 
+    /// Like [`take`](Self::take), but the start is a multiple of 64 and never of a page.
+    /// `aclrtMallocHost` promises no more, so a program must not come to rely on more.
+    pub(super) fn take_off_page(&mut self, bytes: u64, align: u64) -> Option<u64> {
+        const SHIFT: u64 = 64;
+        let start = self.take(bytes + SHIFT, align)?;
+        if start.is_multiple_of(4096) {
+            self.release(start..start + SHIFT);
+            Some(start + SHIFT)
+        } else {
+            self.release(start + bytes..start + bytes + SHIFT);
+            Some(start)
+        }
+    }
+
     /// Returns the free range that `range` has become part of.
     pub(super) fn release(&mut self, mut range: Range<u64>) -> Range<u64> {
         // Segments meet at the powers of two.

@@ -154,10 +154,11 @@ impl Heap {
             .ok_or_else(exhausted)?;
         let reserved = padded.next_multiple_of(64);
         let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 64 };
-        let offset = table
-            .free
-            .take(reserved as u64, align as u64)
-            .ok_or_else(exhausted)?;
+        let offset = match location {
+            MemoryLocation::Device(_) => table.free.take(reserved as u64, align as u64),
+            MemoryLocation::Host => table.free.take_off_page(reserved as u64, align as u64),
+        };
+        let offset = offset.ok_or_else(exhausted)?;
         table.last_id += 1;
         let allocation = Allocation {
             id: table.last_id,
@@ -281,12 +282,14 @@ unsafe fn prepare(start: *mut u8, bytes: usize) {
                 .write_bytes(FILL_BYTE, HUGE_PAGE);
             return;
         }
-        let huge = bytes / HUGE_PAGE * HUGE_PAGE;
+        let skipped = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+        let huge = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if huge > 0 {
+            let first = start.add(skipped);
             (0..huge)
                 .step_by(HUGE_PAGE)
-                .for_each(|page| start.add(page).write_volatile(FILL_BYTE));
-            libc::madvise(start.cast(), huge, MADV_COLLAPSE);
+                .for_each(|page| first.add(page).write_volatile(FILL_BYTE));
+            libc::madvise(first.cast(), huge, MADV_COLLAPSE);
         }
         start.write_bytes(FILL_BYTE, bytes);
     }

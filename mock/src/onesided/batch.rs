@@ -102,7 +102,8 @@ fn enqueue(
         Some(whole) => hccl::require_resumed(&whole.comm.is_suspended, &service)?,
         None => hccl::require_resumed(&service.is_suspended, &service)?,
     }
-    let stream = hccl::stream_for(stream, service.device, &service)?;
+    // Unlike a collective, a batch does not use the device that HCCL remembers for the thread.
+    let stream = hccl::stream_on(stream, service.device, &service)?;
     if count > MAX_DESCRIPTORS {
         return Err(invalid(format!(
             "a batch holds {MAX_DESCRIPTORS} descriptors, not {count}"

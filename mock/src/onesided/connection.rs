@@ -97,7 +97,8 @@ impl Connection {
         let pipe = pipe.map_err(|error| runtime(Fail::os("reach another rank", error)))?;
         let pipe = pipe.ok_or_else(|| {
             let message = format!(
-                "rank {peer} of {service} did not connect; it needs the same name and rank table"
+                "rank {peer} of {service} did not connect; it needs the same name, the same \
+                 cards, addresses and ports in its rank table, and the same HCCL_INTRA_ROCE_ENABLE"
             );
             hide_peer_failure(deadline, timed_out(message))
         })?;

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     ffi::c_void,
-    ptr,
+    fmt, ptr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -29,6 +29,7 @@ use crate::{
     faults,
     handle::Handles,
     hccl::{invalid, refresh_device, unsupported},
+    health::hide_peer_failure,
     platform::{Chip, Release},
     settings::settings,
 };
@@ -36,13 +37,29 @@ use crate::{
 const FENCE_TIMEOUT: Duration = Duration::from_secs(2);
 
 static REGISTRATIONS: Handles<Registration> = Handles::new(11);
-/// The range and the handle of each, by device, type and address.
-type Registry = BTreeMap<(u32, bool, usize), (MemoryRange, usize)>;
+/// The range and the handle of each, by [owner](registry_owner), type and address.
+type Registry = BTreeMap<(Owner, bool, usize), (MemoryRange, usize)>;
 static REGISTRY: Mutex<Registry> = Mutex::new(BTreeMap::new());
+
+/// Whose registry a region is in.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Owner {
+    Process,
+    Device(u32),
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Process => f.write_str("this process"),
+            Self::Device(device) => write!(f, "device {device}"),
+        }
+    }
+}
 
 pub(super) struct Registration {
     pub(super) range: MemoryRange,
-    device: u32,
+    owner: Owner,
     /// To how many communicators it is bound.
     bindings: AtomicUsize,
     /// It is set from the first prepare on.
@@ -68,8 +85,34 @@ fn device() -> Result<u32> {
     }
 }
 
+/// CANN 8.5 has one registry for the process. Later releases have one for each device, and the
+/// thread's current device picks it.
+fn registry_owner() -> Result<Owner> {
+    let device = device()?;
+    Ok(match settings().release {
+        Release::V8_5 => Owner::Process,
+        _ => Owner::Device(device),
+    })
+}
+
+/// CANN 8.5 opens all one-sided sockets on the device of the process's first prepare, for as long
+/// as the process lives. So no peer reaches another device, and its prepare times out.
+fn require_first_device(device: u32, deadline: Instant) -> Result {
+    static FIRST: OnceCell<u32> = OnceCell::new();
+    let first = *FIRST.get_or_init(|| device);
+    if settings().release != Release::V8_5 || device == first {
+        return Ok(());
+    }
+    let message = format!(
+        "CANN 8.5.0 connects only the first device that a process prepares, which was {first}; \
+         give device {device} a process of its own"
+    );
+    let cause = Fail::hccl(HcclResult::HCCL_E_TIMEOUT, message);
+    Err(hide_peer_failure(deadline, cause))
+}
+
 /// Fails if `count` regions leave no room for one more.
-fn require_room(count: impl FnOnce() -> usize, holder: impl std::fmt::Display) -> Result {
+fn require_room(count: impl FnOnce() -> usize, holder: impl fmt::Display) -> Result {
     let usual = (settings().release == Release::V8_5).then_some(256);
     match settings().regions.or(usual) {
         Some(limit) if count() >= limit as usize => Err(Fail::hccl(
@@ -82,12 +125,12 @@ fn require_room(count: impl FnOnce() -> usize, holder: impl std::fmt::Display) -
 
 fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
     let range = MemoryRange::of(mem.get());
-    let device = device()?;
+    let owner = registry_owner()?;
     if range.address == 0 || range.bytes == 0 {
         return Err(invalid(format!("{range} are no region")));
     }
     let mut registry = REGISTRY.lock();
-    let key = |address| (device, range.is_host, address);
+    let key = |address| (owner, range.is_host, address);
     let below = registry.range(key(0)..key(range.address.saturating_add(range.bytes)));
     match below.map(|(_, entry)| *entry).next_back() {
         Some((other, known)) if other == range => {
@@ -99,14 +142,13 @@ fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
         _ => {}
     }
     let count = || {
-        registry
-            .range((device, false, 0)..(device + 1, false, 0))
-            .count()
+        let all = (owner, false, 0)..=(owner, true, usize::MAX);
+        registry.range(all).count()
     };
-    require_room(count, format_args!("device {device}"))?;
+    require_room(count, owner)?;
     let registration = Registration {
         range,
-        device,
+        owner,
         bindings: AtomicUsize::new(0),
         exposure: OnceCell::new(),
     };
@@ -118,15 +160,14 @@ fn register(mem: In<HcclMem>, handle: Out<*mut c_void>) -> Result {
     handle.put(new)
 }
 
-/// Each device has a registry of its own, and the thread's current device picks it.
 fn registration(handle: *mut c_void) -> Result<Arc<Registration>> {
-    let device = device()?;
+    let owner = registry_owner()?;
     let found = REGISTRATIONS
         .get(handle)
-        .filter(|found| found.device == device);
+        .filter(|found| found.owner == owner);
     found.ok_or_else(|| {
         invalid(format!(
-            "{handle:p} is not registered on this thread's device {device}; note that one \
+            "{handle:p} is not registered with {owner}; note that one \
              deregistration undoes all registrations of a range"
         ))
     })
@@ -136,7 +177,7 @@ fn deregister(handle: *mut c_void) -> Result {
     let registration = registration(handle)?;
     let Registration {
         range,
-        device,
+        owner,
         ref bindings,
         ref exposure,
     } = *registration;
@@ -150,7 +191,7 @@ fn deregister(handle: *mut c_void) -> Result {
     }
     REGISTRY
         .lock()
-        .remove(&(device, range.is_host, range.address));
+        .remove(&(owner, range.is_host, range.address));
     REGISTRATIONS.remove(handle);
     Ok(())
 }
@@ -202,12 +243,16 @@ fn unbind(comm: HcclComm, handle: In<c_void>) -> Result {
 
 fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Result {
     let service = Service::get(comm)?;
-    let _ = device()?;
+    let device = device()?;
     faults::inject_for_rank(service.rank)?;
     let linking = deadline(seconds)?;
     if service.state.lock().is_prepared {
         return Ok(());
     }
+    service
+        .peers()
+        .try_for_each(|peer| service.require_path(peer))?;
+    require_first_device(device, linking)?;
     if config.get().topoType != HcclTopoType::HCCL_TOPO_FULLMESH {
         service.state.lock().is_prepared = true;
         return Ok(());

@@ -9,6 +9,7 @@ mod global;
 mod grant;
 mod per_peer;
 mod service;
+mod topology;
 mod window;
 
 use cann_sys::{Api, HcclResult};

@@ -52,6 +52,7 @@ fn register(
         )));
     }
     service.require_rank(peer)?;
+    service.require_path(peer)?;
     let range = MemoryRange {
         address: address.as_ptr().addr(),
         bytes: bytes as usize,

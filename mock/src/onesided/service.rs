@@ -10,26 +10,25 @@ use std::{
 
 use cann_sys::*;
 use parking_lot::Mutex;
-use serde_json::Value;
 
 use super::{
     connection::Connection,
     global::Registration,
+    topology::{self, needs_roce},
     window::{Exposure, Windows},
 };
 use crate::{
     context::Context,
-    engine::digest,
     entry::{Bind, In, Out},
     error::{Fail, Result},
     faults::{self, Faults},
     handle::Handles,
     hccl::{
         Communicator, config, dispatchers::DispatcherContext, invalid, refresh_device, runtime,
-        table::RankTable,
+        table::RankTable, unsupported,
     },
     platform::Chip,
-    settings::{settings, variable},
+    settings::settings,
     trace,
 };
 
@@ -90,7 +89,8 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
             "device {device} has a communicator {name:?} already"
         )));
     }
-    let table = RankTable::parse(table.text().as_bytes())?;
+    let text = table.text();
+    let table = RankTable::parse(text.as_bytes())?;
     let size = table.ranks.len();
     let physical = settings().visible[device as usize];
     match table.ranks.get(rank as usize) {
@@ -108,8 +108,11 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         }
     }
     let servers = Vec::from_iter(table.ranks.iter().map(|&(server, _)| server));
+    let entries = topology::entries(text.as_bytes(), size);
+    let pods = Vec::from_iter(entries.iter().map(|entry| entry.super_pod));
+    let needs_roce = needs_roce(rank, &servers, &pods);
     let service = Arc::new(Service {
-        id: digest(format!("{name} {}", table.text).into_bytes()),
+        id: topology::link_id(&name, &entries, needs_roce.contains(&true)),
         name,
         rank,
         size: size as u32,
@@ -118,45 +121,13 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         timeout: options.timeout,
         is_suspended: AtomicBool::new(false),
         faults: faults::current(),
-        needs_roce: needs_roce(rank, &servers, &super_pods(&table)),
+        needs_roce,
         state: Mutex::default(),
     });
     trace::linked(&service);
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");
     let context = DispatcherContext::new(&service.name);
     handle.put(context.give_to(LINKS.insert(service).ok_or_else(full)?))
-}
-
-/// By rank, the index of its super pod, if the table lists one.
-fn super_pods(table: &RankTable) -> Vec<Option<usize>> {
-    fn list<'a>(object: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
-        object[key].as_array().into_iter().flatten()
-    }
-    let document: Value = serde_json::from_str(&table.text).unwrap_or_default();
-    let mut pods = vec![None; table.ranks.len()];
-    for server in list(&document, "server_list") {
-        let is_this = |member: &Value| member["server_id"] == server["server_id"];
-        let pod =
-            list(&document, "super_pod_list").position(|pod| list(pod, "server_list").any(is_this));
-        let ranks = list(server, "device").filter_map(|device| device["rank_id"].as_str());
-        for rank in ranks.filter_map(|rank| rank.parse::<usize>().ok()) {
-            pods.get_mut(rank).into_iter().for_each(|own| *own = pod);
-        }
-    }
-    pods
-}
-
-/// HCCS spans an A2 server or an A3 super pod.
-fn needs_roce(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
-    let is_forced = variable("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1");
-    let uses_roce = |peer: usize| match settings().chip {
-        Chip::A2 => servers[peer] != servers[rank as usize],
-        Chip::A3 => pods.get(peer) != pods.get(rank as usize),
-        _ => true,
-    };
-    (0..servers.len())
-        .map(|peer| is_forced || uses_roce(peer))
-        .collect()
 }
 
 impl Service {
@@ -229,6 +200,17 @@ impl Service {
 
     pub(super) fn is_roce(&self, peer: u32) -> bool {
         self.needs_roce[peer as usize]
+    }
+
+    /// Within an A2 server, HCCL does not fall back to RoCE for cards that have no HCCS.
+    pub(super) fn require_path(&self, peer: u32) -> Result {
+        if settings().chip == Chip::A2 && !self.is_roce(peer) && faults::links_are_pcie() {
+            return Err(unsupported(format!(
+                "ranks {} and {peer} are in one server, but are linked by PCIe (injected)",
+                self.rank
+            )));
+        }
+        Ok(())
     }
 
     pub(super) fn peers(&self) -> impl Iterator<Item = u32> {

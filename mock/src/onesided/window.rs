@@ -12,6 +12,8 @@ use crate::{
     error::{Fail, Result},
     memory::{MemoryLocation, Span, heap},
     os::{self, HUGE_PAGE},
+    platform::Chip,
+    settings::settings,
 };
 
 /// A range of addresses, as its owner registered it.
@@ -191,7 +193,9 @@ impl Exposure {
         } else {
             Span::on_device(address, range.bytes, device)
         };
-        let expose = |memory: Span| {
+        let memory = memory.map_err(|fail| cannot_register(range, &fail))?;
+        require_host_page(range)?;
+        let expose = || {
             heap()?.share()?;
             let grant = OwnGrant::new(memory)?;
             let window = Window {
@@ -205,9 +209,7 @@ impl Exposure {
                 grant,
             })
         };
-        memory
-            .and_then(expose)
-            .map_err(|fail| internal(format!("cannot register {range}: {}", fail.message())))
+        expose().map_err(|fail| cannot_register(range, &fail))
     }
 
     /// HCCS maps device memory by huge pages, which a whole allocation is taken to start on.
@@ -236,4 +238,22 @@ impl Exposure {
         };
         descriptor.encode()
     }
+}
+
+fn cannot_register(range: MemoryRange, cause: &Fail) -> Fail {
+    internal(format!("cannot register {range}: {}", cause.message()))
+}
+
+/// On A2 and A3, HCCL passes host memory to `aclrtHostRegister`, which needs a page boundary.
+fn require_host_page(range: MemoryRange) -> Result {
+    let page = rustix::param::page_size();
+    let is_mapped = range.is_host && matches!(settings().chip, Chip::A2 | Chip::A3);
+    if is_mapped && !range.address.is_multiple_of(page) {
+        let message = format!(
+            "cannot register {range}: it must start on a page boundary ({page} bytes on this \
+             host), and aclrtMallocHost promises only 64 bytes; allocate more, and round up"
+        );
+        return Err(Fail::hccl(HcclResult::HCCL_E_RUNTIME, message));
+    }
+    Ok(())
 }

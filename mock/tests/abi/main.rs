@@ -14,6 +14,7 @@ mod hccd;
 mod limits;
 mod names;
 mod onesided;
+mod onesided_rules;
 mod platforms;
 mod processes;
 mod reports;

@@ -16,12 +16,22 @@ pub const AI_CPU_EXPANSION: u32 = 2;
 pub fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i32, String)> {
     let device = |rank| format!(r#"{{"device_id": "{rank}", "rank_id": "{rank}"}}"#);
     let devices = Vec::from_iter((0..size).map(device)).join(",");
-    let table = CString::new(format!(
+    let table = format!(
         r#"{{"status": "completed", "version": "1.0",
             "server_list": [{{"server_id": "{}", "device": [{devices}]}}]}}"#,
         process::id()
-    ));
-    let table = table.unwrap();
+    );
+    init_from(&table, name, rank, size, expansion)
+}
+
+pub fn init_from(
+    table: &str,
+    name: &str,
+    rank: u32,
+    size: u32,
+    expansion: u32,
+) -> Result<Rank, (i32, String)> {
+    let table = CString::new(table).unwrap();
     let mut config = HcclCommConfig::portable(12);
     config.hcclOpExpansionMode = expansion;
     config

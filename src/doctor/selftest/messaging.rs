@@ -1,14 +1,14 @@
-//! Tagged messages, between two threads on this host.
+//! Tagged messages, between two threads or processes on this host.
 
 use std::{
     env,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     thread,
     time::Duration,
 };
 
 use hccl::{
-    Backend, Device, Error, ErrorKind, Feature, PhysicalId, Result, Runtime, Secret,
+    Backend, Device, Error, ErrorKind, Feature, PhysicalId, Result, Runtime, Secret, SharedBuffer,
     link::{Link, Region},
     messaging::{Config, Endpoint, Listener},
     ranktable::{Entry, Format, RankTable},
@@ -18,6 +18,7 @@ use super::{
     Case,
     case::{PART, data, need_peer},
     expect,
+    peer::{PeerRole, random_secret, with_peer},
 };
 
 pub const CASES: &[Case] = &[
@@ -42,14 +43,13 @@ fn config() -> Config {
     Config::new().with_timeout(WAIT)
 }
 
-fn over_tcp([first, second]: [Config; 2]) -> Result<[Endpoint; 2]> {
-    let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
-    let secret = Secret::new(random.to_string())?;
+fn over_tcp() -> Result<[Endpoint; 2]> {
+    let secret = Secret::new(random_secret()?)?;
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr();
     both(
-        || listener.accept(&first, WAIT),
-        || Endpoint::connect(address, &secret, &second),
+        || listener.accept(&config(), WAIT),
+        || Endpoint::connect(address, &secret, &config()),
     )
 }
 
@@ -70,27 +70,40 @@ fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
 }
 
 fn tcp(_: usize) -> Result<()> {
-    exchange(over_tcp([config(), config()])?)
+    exchange(over_tcp()?)
 }
 
+/// A pool that holds the device's input, and the config of an endpoint that uses it.
+fn pool(index: usize) -> Result<(SharedBuffer<f32>, Config)> {
+    let device = Device::new(index)?;
+    let stream = device.new_stream()?;
+    let pool = device.alloc_aligned::<f32>(PART)?;
+    stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
+    stream.synchronize()?;
+    let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
+    Ok((pool, config().with_device_pools(link)))
+}
+
+/// Sends device 0's pool to device 1, which is in another process.
 fn device(devices: usize) -> Result<()> {
     need_peer(devices)?;
-    let pool = |index| -> Result<_> {
-        let device = Device::new(index)?;
-        let stream = device.new_stream()?;
-        let pool = device.alloc_aligned::<f32>(PART)?;
-        stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
-        stream.synchronize()?;
-        let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
-        Ok((stream, pool, config().with_device_pools(link)))
-    };
-    let (_, source, first) = pool(0)?;
-    let (stream, target, second) = pool(1)?;
-    let [from, to] = over_tcp([first, second])?;
-    let mut send = from.isend(source, 1, 0)?;
-    let target = to.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;
-    send.wait(WAIT)?;
-    expect("the message", &stream.download(&target)?, data(0, PART))
+    let (source, config) = pool(0)?;
+    let secret = random_secret()?;
+    let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &Secret::new(&secret)?)?;
+    with_peer(PeerRole::Messaging, listener.local_addr(), &secret, || {
+        let endpoint = listener.accept(&config, WAIT)?;
+        endpoint.isend(source, 1, 0)?.wait(WAIT)?;
+        Ok(())
+    })
+}
+
+/// The other half of [`device`].
+pub fn device_peer(address: SocketAddr, secret: &Secret) -> Result<()> {
+    let (target, config) = pool(1)?;
+    let endpoint = Endpoint::connect(address, secret, &config)?;
+    let target = endpoint.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;
+    let got = target.device().new_stream()?.download(&target)?;
+    expect("the message", &got, data(0, PART))
 }
 
 fn hccd(devices: usize) -> Result<()> {

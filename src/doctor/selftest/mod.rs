@@ -13,16 +13,20 @@ mod lccl_ops;
 mod memory;
 mod messaging;
 mod one_sided;
+mod peer;
 mod pipelines;
 mod point_to_point;
 mod supervisor;
 mod worker;
+
+use std::net::SocketAddr;
 
 use hccl::Result;
 
 use case::{Case, expect};
 
 use crate::errors;
+pub use peer::run_peer;
 pub use supervisor::{Summary, run};
 pub use worker::work;
 
@@ -33,10 +37,10 @@ const FEATURES: &[&[Case]] = &[
     collectives::CASES,
     in_place::CASES,
     point_to_point::CASES,
-    one_sided::CASES,
     groups::CASES,
     asynchronous::CASES,
     graphs::CASES,
+    one_sided::CASES,
     messaging::CASES,
     pipelines::CASES,
     lccl_ops::CASES,
@@ -78,6 +82,14 @@ pub struct Args {
     /// Be the process that runs the cases, from this one on
     #[arg(long, hide = true, requires = "npus")]
     pub worker_from: Option<usize>,
+
+    /// Be the second process of a case, and connect to the worker at this address
+    #[arg(long, hide = true, requires = "peer_role")]
+    pub peer_address: Option<SocketAddr>,
+
+    /// Which case that is
+    #[arg(long, hide = true, requires = "peer_address")]
+    pub peer_role: Option<peer::PeerRole>,
 }
 
 impl Args {

@@ -265,10 +265,10 @@ fn links(cell: Cell) -> Result<()> {
         let sending = Link::builder(near).with_region(&Region::register("kv", &source)?);
         let receiving = Link::builder(far).with_region(&Region::register("kv", &target)?);
         let listener = receiving.listen("127.0.0.1:0", &secret())?;
-        let [sender, _receiver] = ranks(|rank| match rank {
-            0 => sending.connect(listener.local_addr(), &secret()),
-            _ => listener.accept(WAIT),
-        })?;
+        let address = listener.local_addr();
+        let accepting = thread::spawn(move || listener.accept(WAIT));
+        let sender = sending.connect(address, &secret())?;
+        let _receiver = accepting.join().unwrap()?;
         let halves = [Extent::new(0, 2, 2), Extent::new(2, 0, 2)];
         sender
             .put(&source, &sender.remote_region("kv")?, halves)?
@@ -276,8 +276,8 @@ fn links(cell: Cell) -> Result<()> {
         far.new_stream()?.download(&target)
     };
     verdict(
-        "a link",
-        cell.release >= V8_5 && cell.chip != A950,
+        "a link within one process",
+        cell.release >= V9_0 && cell.chip != A950,
         put(),
         vec![3, 4, 1, 2],
     );
