@@ -138,8 +138,8 @@ impl<C> Pipeline<C> {
             let predecessor = &predecessor.task;
             if self.core.owns(predecessor) {
                 return Err(Error::invalid(format!(
-                    "{predecessor} is this pipeline's own, and later tasks follow it anyway; pass a \
-                     task of another pipeline"
+                    "{predecessor} is this pipeline's own, and later tasks follow it anyway; \
+                     pass a task of another pipeline"
                 )));
             }
             require_device("the task", predecessor.device, self.device())?;

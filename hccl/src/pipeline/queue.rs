@@ -113,8 +113,8 @@ impl Core {
                     .is_none_or(|core| core.failure.get().is_some())
                 {
                     outcome = Err(Error::invalid(format!(
-                        "{predecessor} will never finish, since its pipeline has ended; follow a task \
-                         of a live one"
+                        "{predecessor} will never finish, since its pipeline has ended; follow a \
+                         task of a live one"
                     )));
                     return;
                 }
@@ -122,7 +122,11 @@ impl Core {
             }
             let predecessor = predecessor.clone();
             queue.next_dependency += 1;
-            queue.entries.push_back(Entry::Dependency { id, predecessor, end });
+            queue.entries.push_back(Entry::Dependency {
+                id,
+                predecessor,
+                end,
+            });
         })?;
         outcome
     }
