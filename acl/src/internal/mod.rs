@@ -27,7 +27,7 @@ pub use crate::{
     error::log_failure,
     hccl_threads::InitGuard,
     launcher::Launcher,
-    memory::Span,
+    memory::{HOST_PAGE, Span},
     status::{Status, missing},
     unseen::quietly,
 };
