@@ -28,7 +28,7 @@ enum Node {
 type Tree = Option<Rc<Node>>;
 
 /// For each chain, the last tick that is known to have happened.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Clock {
     root: Tree,
     /// Levels of branches above the leaves.
@@ -40,6 +40,7 @@ fn child(chain: u32, level: u32) -> usize {
 }
 
 impl Clock {
+    /// A clock that need not grow for this many chains.
     pub fn new(chains: usize) -> Self {
         let bits = chains.next_power_of_two().ilog2();
         Self {
@@ -48,7 +49,24 @@ impl Clock {
         }
     }
 
+    fn has_room_for(&self, chain: u32) -> bool {
+        u64::from(chain) >> (LEAF_BITS + BRANCH_BITS * self.height) == 0
+    }
+
+    /// Adds a level above the root.
+    fn grow(&mut self) {
+        self.height += 1;
+        self.root = self.root.take().map(|root| {
+            let mut children: [Tree; 1 << BRANCH_BITS] = Default::default();
+            children[0] = Some(root);
+            Rc::new(Node::Branch(children))
+        });
+    }
+
     pub fn get(&self, chain: u32) -> u32 {
+        if !self.has_room_for(chain) {
+            return 0;
+        }
         let mut tree = &self.root;
         let mut level = self.height;
         loop {
@@ -68,6 +86,9 @@ impl Clock {
     pub fn observe(&mut self, epoch: Epoch) {
         if self.has_seen(epoch) {
             return;
+        }
+        while !self.has_room_for(epoch.chain) {
+            self.grow();
         }
         let mut tree = &mut self.root;
         let mut level = self.height;
@@ -90,6 +111,13 @@ impl Clock {
     }
 
     pub fn join(&mut self, other: &Clock) {
+        let mut other = other.clone();
+        while self.height < other.height {
+            self.grow();
+        }
+        while other.height < self.height {
+            other.grow();
+        }
         self.root = joined(&self.root, &other.root);
     }
 }
@@ -142,7 +170,8 @@ mod tests {
             chains in prop::sample::select(vec![1usize, 32, 33, 512, 513, 9000]),
             steps in prop::collection::vec((0..4usize, 0..4usize, any::<u32>(), 1..50u32), 0..80),
         ) {
-            let mut clocks = vec![Clock::new(chains); 4];
+            let mut clocks = vec![Clock::default(); 4];
+            clocks[0] = Clock::new(chains);
             let mut plain = vec![vec![0; chains]; 4];
             for (to, from, chain, tick) in steps {
                 let chain = chain % chains as u32;

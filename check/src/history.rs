@@ -32,9 +32,9 @@ impl Mode {
 
 /// One step's use of a range of a buffer.
 #[derive(Clone, Debug)]
-pub(crate) struct Access {
-    /// The step that makes the access, in the caller's numbering.
-    pub step: u32,
+pub(crate) struct Access<S = u32> {
+    /// The step that makes the access.
+    pub step: S,
     pub epoch: Epoch,
     pub mode: Mode,
     /// Never empty.
@@ -43,20 +43,27 @@ pub(crate) struct Access {
 
 /// The latest access to each byte, by one chain in one mode. Older ones can be dropped: a step that
 /// races with an older access also races with the one that replaced it.
-struct ChainAccesses {
+struct ChainAccesses<S> {
     mode: Mode,
     newest: Epoch,
     /// For each byte, the tick and the step of its latest access.
-    bytes: RangeMap<u64, (u32, u32)>,
+    bytes: RangeMap<u64, (u32, S)>,
 }
 
 /// The accesses to one buffer. They must arrive in an order that happens-before allows.
-#[derive(Default)]
-pub(crate) struct History {
-    by_chain: Vec<ChainAccesses>,
+pub(crate) struct History<S = u32> {
+    by_chain: Vec<ChainAccesses<S>>,
 }
 
-impl History {
+impl<S> Default for History<S> {
+    fn default() -> Self {
+        Self {
+            by_chain: Vec::new(),
+        }
+    }
+}
+
+impl<S: Clone + Eq> History<S> {
     /// The accesses to `range` that conflict with `mode` and that `clock` has not seen, each cut
     /// to `range`.
     pub fn unordered(
@@ -64,7 +71,7 @@ impl History {
         range: &Range<u64>,
         mode: Mode,
         clock: &Clock,
-    ) -> impl Iterator<Item = Access> {
+    ) -> impl Iterator<Item = Access<S>> {
         let unseen = self.by_chain.iter().filter(move |accesses| {
             accesses.mode.conflicts_with(mode) && !clock.has_seen(accesses.newest)
         });
@@ -74,17 +81,17 @@ impl History {
             let pieces = accesses.bytes.overlapping(range);
             pieces
                 .filter(move |(_, (tick, _))| *tick > seen)
-                .map(move |(piece, &(tick, step))| Access {
-                    step,
-                    epoch: Epoch { chain, tick },
+                .map(move |(piece, (tick, step))| Access {
+                    step: step.clone(),
+                    epoch: Epoch { chain, tick: *tick },
                     mode: accesses.mode,
                     range: overlap(piece, range),
                 })
         })
     }
 
-    pub fn record(&mut self, access: &Access) {
-        let same_chain_and_mode = |accesses: &ChainAccesses| {
+    pub fn record(&mut self, access: &Access<S>) {
+        let same_chain_and_mode = |accesses: &ChainAccesses<S>| {
             accesses.newest.chain == access.epoch.chain && accesses.mode == access.mode
         };
         let found = self
@@ -101,8 +108,37 @@ impl History {
             });
         let accesses = &mut self.by_chain[found];
         accesses.newest = access.epoch;
-        let tick_and_step = (access.epoch.tick, access.step);
+        let tick_and_step = (access.epoch.tick, access.step.clone());
         accesses.bytes.insert(access.range.clone(), tick_and_step);
+    }
+
+    /// The number of ranges that it holds.
+    pub fn len(&self) -> usize {
+        self.by_chain.iter().map(|it| it.bytes.len()).sum()
+    }
+
+    /// Joins neighbouring ranges of a chain whose accesses have the same `class`, and keeps the
+    /// later access for both.
+    pub fn merge<C: PartialEq>(&mut self, mut class: impl FnMut(Epoch, &S) -> C) {
+        for accesses in &mut self.by_chain {
+            let chain = accesses.newest.chain;
+            let mut merged: Vec<(Range<u64>, (u32, S))> = Vec::new();
+            let mut last_class = None;
+            for (range, (tick, step)) in std::mem::take(&mut accesses.bytes) {
+                let class = Some(class(Epoch { chain, tick }, &step));
+                match merged.last_mut() {
+                    Some((last, kept)) if last.end == range.start && last_class == class => {
+                        last.end = range.end;
+                        if tick > kept.0 {
+                            *kept = (tick, step);
+                        }
+                    }
+                    _ => merged.push((range, (tick, step))),
+                }
+                last_class = class;
+            }
+            accesses.bytes = merged.into_iter().collect();
+        }
     }
 }
 

@@ -31,6 +31,7 @@ mod clock;
 mod error;
 mod history;
 mod input;
+mod memory;
 mod report;
 mod schedule;
 mod trace;

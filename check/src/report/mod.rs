@@ -41,6 +41,8 @@ named! {
         UnwrittenRead = "unwritten-read",
         /// Ranks disagree on a collective, or a send and its receive on the data.
         CallMismatch = "call-mismatch",
+        /// Tasks or calls are missing from the input, so it may hide any other fault.
+        Incomplete = "incomplete",
     }
 }
 
@@ -115,6 +117,13 @@ impl Findings {
             witness,
             bytes,
         });
+    }
+
+    /// Adds a finding for each message that says what the input lacks.
+    pub fn add_gaps(&mut self, gaps: &[String]) {
+        for gap in gaps {
+            self.add(FindingKind::Incomplete, || (gap.clone(), Vec::new(), None));
+        }
     }
 
     pub fn append(&mut self, other: Findings) {

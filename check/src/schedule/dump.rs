@@ -1,8 +1,11 @@
 //! Finds the task dumps in a log.
 
 use super::parse::Cursor;
-use super::{MAX_QUEUES, Schedule};
+use super::{MAX_QUEUES, Schedule, Task};
 use crate::error::{Error, Result, bail};
+
+const NOT_ALONE: &str = "a dump's lines must stand alone; remove the timestamps or other text \
+                         around them, and end each with a line feed";
 
 /// A line that belongs to a dump.
 enum DumpLine<'a> {
@@ -94,6 +97,8 @@ struct Reader {
     announced: Option<(usize, usize)>,
     /// The index that the current queue's next task should have.
     next_index: usize,
+    /// A line that holds a task of that index among other text.
+    skipped_task: Option<usize>,
     /// Ranks and queues of all dumps so far.
     ranks_and_queues: usize,
 }
@@ -111,11 +116,42 @@ impl Reader {
         Ok((schedule, rank, queue))
     }
 
+    /// Looks at a line that is taken for other output, in case it is a damaged line of a dump.
+    fn skip(&mut self, text: &str, number: usize) -> Result<()> {
+        if text.contains("stream/queue id is") || text.contains(", taskNum :") {
+            bail!("{NOT_ALONE}");
+        }
+        // The vendor's errors quote tasks too, but only those that have been printed.
+        let next = self.next_index;
+        if let Ok((_, rank, Some(queue))) = self.current()
+            && text.contains("Id:")
+            && let Some((before, task)) = text.split_once(&format!("queueId:{queue}, index:{next}]"))
+            && (!before.contains("rankId:") || before.ends_with(&format!("rankId:{rank}, ")))
+            && task.trim_start().starts_with(char::is_uppercase)
+            && !task.parse().is_ok_and(|task: Task| task.is_derived())
+        {
+            self.skipped_task.get_or_insert(number);
+        }
+        if let Some((_, name)) = text.split_once("[ RUN      ]") {
+            self.test = Some(uncoloured(name.trim()).trim().to_owned());
+        }
+        Ok(())
+    }
+
+    /// Fails if the task that was due stood in a line that was skipped.
+    fn require_none_skipped(&mut self) -> Result<()> {
+        match self.skipped_task {
+            Some(number) => Err(Error::new(NOT_ALONE).at(number)),
+            None => Ok(()),
+        }
+    }
+
     fn close_queue(&mut self) -> Result<()> {
+        self.require_none_skipped()?;
         let found = std::mem::take(&mut self.next_index);
         if let Some((line, count)) = self.announced.take().filter(|(_, count)| *count != found) {
             let text = format!("line {line} announces {count} tasks, but {found} follow");
-            self.current()?.0.add_input_note(text);
+            self.current()?.0.add_gap(text);
         }
         Ok(())
     }
@@ -151,20 +187,27 @@ impl Reader {
         }
         schedule.grow_to(rank)?;
         if rank > expected {
-            schedule.add_input_note(format!(
-                "line {number} skips rank {expected}, which is taken as idle"
+            schedule.add_gap(format!(
+                "line {number} skips rank {expected}; if that rank is idle, add its header"
             ));
         }
         self.count_ranks_and_queues(rank + 1 - expected)
     }
 
-    fn open_queue(&mut self, queue: u32) -> Result<()> {
+    fn open_queue(&mut self, queue: u32, number: usize) -> Result<()> {
         self.close_queue()?;
         let (schedule, rank, last) = self.current()?;
         if let Some(last) = last.filter(|last| queue <= *last) {
             bail!("queue {queue} follows queue {last} of rank {rank}; is a rank's header missing?");
         }
         schedule.queue_mut(rank, queue)?;
+        let expected = last.map_or(0, |last| last + 1);
+        if queue > expected {
+            schedule.add_gap(format!(
+                "line {number} skips queue {expected} of rank {rank}; if that queue is empty, add \
+                 its header"
+            ));
+        }
         self.count_ranks_and_queues(queue - last.unwrap_or(0))
     }
 
@@ -177,12 +220,7 @@ impl Reader {
         let line = match classify(text) {
             Ok(Some(line)) => line,
             Err(error) if !quoted => return Err(error),
-            _ => {
-                if let Some((_, name)) = text.split_once("[ RUN      ]") {
-                    self.test = Some(uncoloured(name.trim()).trim().to_owned());
-                }
-                return Ok(());
-            }
+            _ => return self.skip(text, number),
         };
         match line {
             DumpLine::Rank(rank) => {
@@ -190,7 +228,7 @@ impl Reader {
                 self.open_rank(rank, number)
             }
             DumpLine::Queue { queue, tasks } => {
-                self.open_queue(queue)?;
+                self.open_queue(queue, number)?;
                 self.announced = tasks.map(|tasks| (number, tasks));
                 Ok(())
             }
@@ -205,8 +243,12 @@ impl Reader {
                 let open = self.current().map(|(_, rank, queue)| (rank, queue));
                 let in_open_queue = open == Ok((rank, Some(queue)));
                 if quoted && !(in_open_queue && in_sequence) {
-                    return Ok(());
+                    return self.skip(raw, number);
                 }
+                if !in_sequence {
+                    self.require_none_skipped()?;
+                }
+                self.skipped_task = None;
                 let schedule = self.current()?.0;
                 if !in_open_queue {
                     bail!(
@@ -215,8 +257,9 @@ impl Reader {
                 }
                 schedule.append(rank, queue, text.parse()?, Some(number))?;
                 if let Some(index) = index.filter(|_| !in_sequence) {
-                    schedule.add_input_note(format!(
-                        "line {number} has index {index} where {expected} was due; tasks are taken in the order of their lines"
+                    schedule.add_gap(format!(
+                        "line {number} has index {index} where {expected} was due, so lines were \
+                         lost or moved; if you edited the dump, number its tasks again"
                     ));
                 }
                 self.next_index = index.unwrap_or(expected).saturating_add(1);
@@ -232,20 +275,27 @@ pub(super) fn read(log: &str) -> Result<Vec<Schedule>> {
     for (number, line) in (1..).zip(log.lines()) {
         reader
             .line(line, number)
-            .map_err(|error| error.at(number))?;
+            .map_err(|error| {
+                let line = error.line().unwrap_or(number);
+                error.at(line)
+            })?;
     }
     reader.close_queue()?;
     if reader.schedules.is_empty() {
         let header = |line: &str| line.contains("rank id is 0") || line.contains("rankId is : 0");
         return Err(match log.lines().position(header) {
-            Some(index) => Error::new(
-                "a dump's lines must stand alone; remove the timestamps or other text around them, and end each with a line feed",
-            )
-            .at(index + 1),
+            Some(index) => Error::new(NOT_ALONE).at(index + 1),
             None => Error::new(
-                "found neither a task dump (which starts with `rank id is 0` or `rankId is : 0`) nor a JSON schedule (which starts with `{`)",
+                "found neither a task dump (which starts with `rank id is 0` or `rankId is : 0`) \
+                 nor a JSON schedule (which starts with `{`)",
             ),
         });
+    }
+    let unfinished = log.rsplit('\n').next().unwrap_or_default().trim();
+    let starts = ["[rankId:", "rankIdx:", "rank id is", "rankId is", "stream/queue id", "threadIdx"];
+    if !unfinished.is_empty() && starts.iter().any(|start| start.starts_with(unfinished)) {
+        let error = Error::new("the file is cut short in the middle of a dump");
+        return Err(error.at(log.lines().count()));
     }
     reader
         .schedules

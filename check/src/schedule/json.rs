@@ -52,6 +52,8 @@ pub(super) fn read(text: &str) -> Result<Schedule> {
         }
         None => bail!("this JSON is not a schedule: it lacks `\"version\": {VERSION}`"),
     }
+    // A task takes more room in memory than as text.
+    crate::memory::require(text.len())?;
     let document: Document = serde_json::from_str(text)?;
     let mut schedule = Schedule::new(document.ranks.len().try_into().unwrap_or(u32::MAX))?;
     schedule.name = document.name;

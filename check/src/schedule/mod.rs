@@ -19,14 +19,15 @@ pub use task::{Shadow, Signal, Task, Transfer};
 pub use values::{Buffer, BufferSizes, DataType, Link, Notify, ReduceOp, Reduction, Slice};
 
 use crate::error::{Error, Result, bail};
+use crate::memory;
 use crate::report::Site;
 
 const MAX_RANKS: u32 = 1 << 16;
 /// Over all ranks.
 const MAX_QUEUES: usize = 1 << 18;
 const MAX_TASKS: usize = 1 << 24;
-/// Notes about the input beyond this many are dropped.
-const MAX_INPUT_NOTES: usize = 10;
+/// Gaps in the input beyond this many are not listed.
+const MAX_GAPS: usize = 10;
 
 /// The position of a task in its schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -65,8 +66,8 @@ pub struct Schedule {
     ranks: Vec<Rank>,
     queue_count: usize,
     task_count: usize,
-    /// Irregularities of the input file, which become notes of the report.
-    pub(crate) input_notes: Vec<String>,
+    /// What the dump that it was read from is known to lack.
+    gaps: Vec<String>,
 }
 
 impl Schedule {
@@ -78,7 +79,7 @@ impl Schedule {
             ranks: Vec::new(),
             queue_count: 0,
             task_count: 0,
-            input_notes: Vec::new(),
+            gaps: Vec::new(),
         }
     }
 
@@ -144,6 +145,12 @@ impl Schedule {
     pub fn buffer_size(&self, rank: u32, buffer: Buffer) -> Option<u64> {
         let own = self.ranks.get(rank as usize)?.buffers.get(buffer);
         own.or(self.buffers.get(buffer))
+    }
+
+    /// The signs that lines are missing from the dump that it was read from. Each becomes a finding,
+    /// but is lost if the schedule is printed.
+    pub fn gaps(&self) -> &[String] {
+        &self.gaps
     }
 
     /// The number of ranks.
@@ -250,16 +257,21 @@ impl Schedule {
         if self.task_count == MAX_TASKS {
             bail!("the schedule is past the limit of {MAX_TASKS} tasks");
         }
+        if (self.task_count + 1).is_multiple_of(memory::INTERVAL) {
+            memory::require_margin()?;
+        }
         let queue = self.queue_mut(rank, queue)?;
+        let reserved = queue.tasks.try_reserve(1);
+        reserved.map_err(|_| memory::exhausted())?;
         queue.tasks.push(task);
         queue.lines.extend(line.map(|line| line as u32));
         self.task_count += 1;
         Ok(())
     }
 
-    fn add_input_note(&mut self, text: String) {
-        if self.input_notes.len() < MAX_INPUT_NOTES {
-            self.input_notes.push(text);
+    fn add_gap(&mut self, text: String) {
+        if self.gaps.len() < MAX_GAPS {
+            self.gaps.push(text);
         }
     }
 

@@ -8,7 +8,11 @@ use super::Trace;
 use super::record::Action;
 use super::steps::Steps;
 use crate::error::Result;
+use crate::memory;
 use crate::report::Findings;
+
+/// About what the events of one call take as text.
+const BYTES_PER_CALL: usize = 500;
 
 fn microseconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e3
@@ -22,28 +26,26 @@ impl Trace {
     /// # Errors
     /// As [`check`](Self::check).
     pub fn to_chrome(&self) -> Result<String> {
-        let steps = Steps::new(self, &mut Findings::default())?;
+        let steps = Steps::new(self, true, &mut Findings::default())?;
         let mut events = Vec::new();
         let mut spans = BTreeMap::new();
-        let mut origin = u64::MAX;
+        let starts = self.processes.iter().map(|process| process.first_call);
+        let origin = starts.min().unwrap_or(0);
+        memory::require(steps.calls.len() * BYTES_PER_CALL)?;
         let mut emit = |event: Value| events.push(event.to_string());
         for (pid, process) in (1..).zip(&self.processes) {
             let name = format!("{} ({})", process.header.program, process.name);
             emit(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}));
-            for record in &process.records {
-                origin = origin.min(record.began());
-                if let (&Action::Ran { stream }, Some(task)) = (&record.action, record.task) {
-                    spans.insert((pid, stream, task), (record.began(), record.t));
-                }
+        }
+        for (process, record) in &steps.task_runs {
+            if let (&Action::Ran { stream }, Some(task)) = (&record.action, record.task) {
+                spans.insert((process + 1, stream, task), (record.began, record.t));
             }
         }
         let mut tracks = HashMap::new();
-        for (id, call) in (0..)
-            .zip(&steps.calls)
-            .filter(|(_, call)| call.replay.is_none())
-        {
-            let lane = steps.lane_of(id);
-            let record = call.record;
+        for call in steps.calls.iter().filter(|call| call.replay.is_none()) {
+            let lane = steps.lane_of(call);
+            let record = &call.record;
             let pid = lane.device_key.0 + 1;
             let mut slice = |lane, (start, end): (u64, u64), flow: Option<&str>| {
                 let next = tracks.len() + self.processes.len() + 1;
@@ -61,7 +63,7 @@ impl Trace {
                     "args": {"detail": record.detail, "line": record.line},
                 });
                 if let Some(flow) = flow {
-                    event["bind_id"] = (id + 1).into();
+                    event["bind_id"] = (call.number + 1).into();
                     event[flow] = true.into();
                 }
                 emit(event);
@@ -79,7 +81,7 @@ impl Trace {
                 let ran = spans.extract_if(tasks, |_, _| true).map(|(_, span)| span);
                 ran.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
             });
-            slice(thread, (record.began(), record.t), ran.map(|_| "flow_out"));
+            slice(thread, (record.began, record.t), ran.map(|_| "flow_out"));
             if let Some(span) = ran {
                 slice(lane, span, Some("flow_in"));
             }

@@ -1,160 +1,279 @@
 //! Finds races, early frees and reads of unwritten memory, with vector clocks over the graph.
 
 use std::collections::{HashMap, HashSet};
+use std::mem;
 use std::ops::Range;
+use std::rc::Rc;
 
 use rangemap::RangeSet;
 
-use super::dag::{Edge, Traversal};
+use super::dag::{Dag, State};
 use super::record::{Action, Memory};
-use super::steps::{Effect, MemoryUse, Steps};
-use crate::clock::Clock;
+use super::steps::{Allocation, Call, Effect, Region, Steps};
+use crate::clock::{Clock, Epoch};
 use crate::history::{Access, History, Mode};
 use crate::report::{Bytes, FindingKind, Findings, counted};
 
+/// A history with fewer ranges is never merged, so that its findings name the exact calls.
+const MIN_RANGES_TO_MERGE: usize = 512;
+/// The most pairs of calls that get a note for being ordered only by a query.
+const MAX_QUERY_NOTES: usize = 4;
+
+/// One call's use of a range.
+#[derive(Clone)]
+struct MemoryUse {
+    number: u64,
+    call: Rc<Call>,
+    effect: Effect,
+    /// Whether a peer's put or get does it.
+    remote: bool,
+}
+
+impl PartialEq for MemoryUse {
+    fn eq(&self, other: &Self) -> bool {
+        self.number == other.number
+    }
+}
+
+impl Eq for MemoryUse {}
+
+/// What stays the same when a loop repeats a use: its lane, function and effect.
+type DedupKey = (u32, String, Effect);
+
+impl MemoryUse {
+    fn dedup_key(&self) -> DedupKey {
+        (self.call.lane, self.call.record.call.clone(), self.effect)
+    }
+
+    /// Whether it can conflict with `other`. Within one call only the items of a batch can, since
+    /// they are written in any order.
+    fn can_conflict_with(&self, other: &Self) -> bool {
+        let is_batch = matches!(self.call.record.action, Action::Work { peers: Some(_), .. });
+        let both_write = self.effect == Effect::Write && other.effect == Effect::Write;
+        self.call.number != other.call.number || (is_batch && both_write)
+    }
+}
+
 /// A fault, and how often a loop has repeated it.
 struct Hazard {
+    allocation: Rc<Allocation>,
     /// The use that came first in this run, unless the fault needs only one.
-    earlier: Option<u32>,
-    later: u32,
+    earlier: Option<MemoryUse>,
+    later: MemoryUse,
     range: Range<u64>,
     /// The last call that repeated it.
-    last_call: u32,
+    last_call: usize,
     repeats: usize,
 }
 
-/// What stays the same when a loop repeats a use: its lane, function, allocation and effect.
-type DedupKey<'a> = (u32, &'a str, u32, Effect);
-
 #[derive(Default)]
-struct AllocationState {
-    history: History,
+pub(super) struct AllocationState {
+    history: History<MemoryUse>,
+    /// The number of ranges that the last merge of the history left.
+    merged_len: usize,
+    awaits_merge: bool,
     written: RangeSet<u64>,
     /// The use that freed it.
-    freed: Option<u32>,
+    freed: Option<MemoryUse>,
 }
 
-struct RaceDetector<'a> {
-    steps: &'a Steps<'a>,
-    /// By allocation.
-    states: Vec<AllocationState>,
+impl AllocationState {
+    /// The first bytes of `range` that are wrong to read. A kernel is given whole buffers, such as
+    /// a cache, and reads only their filled part. So any written byte is enough for a kernel.
+    fn unwritten(&self, range: &Range<u64>, call: &Call) -> Option<Range<u64>> {
+        let gap = self.written.gaps(range).next()?;
+        (gap == *range || !call.record.is_kernel()).then_some(gap)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct RaceDetector {
+    use_count: u64,
     hazards: Vec<Hazard>,
-    known: HashMap<(Option<DedupKey<'a>>, DedupKey<'a>), usize>,
+    /// Positions in `hazards`, by the allocation's number and the two uses.
+    known: HashMap<(usize, Option<DedupKey>, DedupKey), usize>,
+    /// The uses in races with a write.
+    racing: HashSet<u64>,
+    /// Pairs of uses that would race but for another thread's query.
+    ordered_by_query: Vec<[MemoryUse; 2]>,
+    /// The allocations whose histories have doubled since they were last merged.
+    to_merge: Vec<Rc<Allocation>>,
+    /// The `use_count` at the last merge.
+    merged_at: u64,
 }
 
-impl<'a> RaceDetector<'a> {
-    fn use_at(&self, number: u32) -> &'a MemoryUse {
-        &self.steps.uses[number as usize]
-    }
-
-    fn dedup_key(&self, number: u32) -> DedupKey<'a> {
-        let MemoryUse { region, call, .. } = self.use_at(number);
-        let call = self.steps.calls[*call as usize];
-        (
-            call.lane,
-            &call.record.call,
-            region.allocation,
-            region.effect,
-        )
-    }
-
-    fn add(&mut self, earlier: Option<u32>, later: u32, range: Range<u64>) {
-        let a = earlier.map(|it| self.dedup_key(it));
-        let b = self.dedup_key(later);
-        let key = a.map_or((None, b), |a| (Some(a.min(b)), a.max(b)));
-        let last_call = self.use_at(later).call;
+impl RaceDetector {
+    fn add(
+        &mut self,
+        allocation: &Rc<Allocation>,
+        earlier: Option<MemoryUse>,
+        later: &MemoryUse,
+        range: Range<u64>,
+    ) {
+        let key = match (earlier.as_ref().map(MemoryUse::dedup_key), later.dedup_key()) {
+            (Some(a), b) if a > b => (allocation.number, Some(b), a),
+            (a, b) => (allocation.number, a, b),
+        };
+        let last_call = later.call.number;
         let position = *self.known.entry(key).or_insert(self.hazards.len());
-        match self.hazards.get_mut(position) {
-            Some(hazard) => {
-                if hazard.last_call != last_call {
-                    hazard.last_call = last_call;
-                    hazard.repeats += 1;
-                }
-            }
-            None => self.hazards.push(Hazard {
-                earlier,
-                later,
-                range,
-                last_call,
-                repeats: 0,
-            }),
+        if let Some(hazard) = self.hazards.get_mut(position) {
+            hazard.repeats += usize::from(hazard.last_call != last_call);
+            hazard.last_call = last_call;
+            return;
+        }
+        if let Some(earlier) = &earlier
+            && [earlier.effect, later.effect].contains(&Effect::Write)
+        {
+            self.racing.extend([earlier.number, later.number]);
+        }
+        self.hazards.push(Hazard {
+            allocation: allocation.clone(),
+            earlier,
+            later: later.clone(),
+            range,
+            last_call,
+            repeats: 0,
+        });
+    }
+
+    fn add_ordered_by_query(&mut self, pair: [MemoryUse; 2]) {
+        let keys = |pair: &[MemoryUse; 2]| pair.each_ref().map(MemoryUse::dedup_key);
+        let known = &mut self.ordered_by_query;
+        if known.len() < MAX_QUERY_NOTES && known.iter().all(|it| keys(it) != keys(&pair)) {
+            known.push(pair);
         }
     }
 
-    /// Whether two uses by one call conflict. The items of a batch are written in any order.
-    fn conflict_within_call(&self, a: &MemoryUse, b: &MemoryUse) -> bool {
-        let action = &self.steps.calls[a.call as usize].record.action;
-        matches!(action, Action::Work { peers: Some(_), .. })
-            && [a, b].iter().all(|it| it.region.effect == Effect::Write)
-    }
-
-    /// Checks one use, and records it. `host_clock` is what all threads of the process together
-    /// have waited for; it orders only accesses to pinned host memory.
-    fn apply(&mut self, number: u32, clock: &Clock, host_clock: Option<&Clock>) {
-        let this = self.use_at(number);
-        let region = &this.region;
-        let epoch = this.epoch;
-        let memory = self.steps.allocations[region.allocation as usize].memory;
-        let host_clock = host_clock.filter(|_| memory == Memory::Host && !region.remote);
-        let mode = if region.effect == Effect::Read {
-            Mode::Read
-        } else {
-            Mode::Write
-        };
-        let state = &self.states[region.allocation as usize];
-        if let Some(free) = state.freed {
-            return self.add(Some(free), number, region.range.clone());
-        }
-        let conflicts = |access: &Access| {
-            let other = self.use_at(access.step);
-            let handed_over =
-                !other.region.remote && host_clock.is_some_and(|it| it.has_seen(access.epoch));
-            !handed_over && (other.call != this.call || self.conflict_within_call(other, this))
-        };
-        let unordered: Vec<_> = state
-            .history
-            .unordered(&region.range, mode, clock)
-            .filter(conflicts)
-            .collect();
-        let gap = (mode == Mode::Read && memory == Memory::Device)
-            .then(|| state.written.gaps(&region.range).next());
-        if let Some(gap) = gap.flatten() {
-            self.add(None, number, gap);
-        }
-        for access in unordered {
-            self.add(Some(access.step), number, access.range);
-        }
-        let state = &mut self.states[region.allocation as usize];
-        let range = region.range.clone();
-        match region.effect {
-            Effect::Free => {
-                *state = AllocationState {
-                    freed: Some(number),
-                    ..AllocationState::default()
+    /// Checks the uses of a node that has just been reached, and records them.
+    pub fn visit(&mut self, node: &State) {
+        if let (Some(call), Some((epoch, regions))) = (&node.step.starts, &node.step.uses) {
+            for region in regions.iter() {
+                self.use_count += 1;
+                let this = MemoryUse {
+                    number: self.use_count,
+                    call: call.clone(),
+                    effect: region.effect,
+                    remote: region.remote,
                 };
+                self.apply(this, region, *epoch, node);
+            }
+        }
+    }
+
+    fn apply(&mut self, this: MemoryUse, region: &Region, epoch: Epoch, node: &State) {
+        let Region {
+            allocation, range, ..
+        } = region;
+        let state = &mut *allocation.state.borrow_mut();
+        if let Some(free) = &state.freed {
+            return self.add(allocation, Some(free.clone()), &this, range.clone());
+        }
+        let mode = match this.effect {
+            Effect::Read => Mode::Read,
+            Effect::Write | Effect::Free => Mode::Write,
+        };
+        if mode == Mode::Read
+            && allocation.memory == Memory::Device
+            && let Some(gap) = state.unwritten(range, &this.call)
+        {
+            self.add(allocation, None, &this, gap);
+        }
+        let is_free = this.effect == Effect::Free;
+        let is_pinned = allocation.memory == Memory::Host && !this.remote;
+        // What any thread of the process has waited for orders accesses to pinned host memory.
+        let races = |access: &Access<MemoryUse>, host: &Clock| {
+            let handed_over = is_pinned && !access.step.remote && host.has_seen(access.epoch);
+            let released = is_free && node.local.internal.has_seen(access.epoch);
+            !handed_over && !released && this.can_conflict_with(&access.step)
+        };
+        let host = &node.local.host;
+        for access in state.history.unordered(range, mode, node.clocks.certain()) {
+            if !node.clocks.all.has_seen(access.epoch) && races(&access, &host.all) {
+                self.add(allocation, Some(access.step), &this, access.range);
+            } else if !is_free && races(&access, host.certain()) {
+                // A free gets no note: whichever thread drops the last reference makes it.
+                self.add_ordered_by_query([access.step, this.clone()]);
+            }
+        }
+        match this.effect {
+            Effect::Free => {
+                *state = AllocationState::default();
+                state.freed = Some(this);
                 return;
             }
             Effect::Write => state.written.insert(range.clone()),
             Effect::Read => {}
         }
         state.history.record(&Access {
-            step: number,
+            step: this,
             epoch,
             mode,
-            range,
+            range: range.clone(),
         });
+        if state.history.len() > MIN_RANGES_TO_MERGE.max(2 * state.merged_len)
+            && !mem::replace(&mut state.awaits_merge, true)
+        {
+            self.to_merge.push(allocation.clone());
+        }
     }
 
-    fn on_host(&self, it: &MemoryUse) -> bool {
-        self.steps.lane_of(it.call).stream.is_none()
+    /// Shortens long histories, such as that of a cache which gets an entry for each token.
+    ///
+    /// Every later clock is a join of live ones. So if no live clock has seen just one of two
+    /// accesses of a chain, no later clock will, and one access can stand for both.
+    pub fn merge_histories(&mut self, dag: &Dag) {
+        // Looking at the live clocks must not cost more than the uses since the last look.
+        if self.to_merge.is_empty() || self.use_count - self.merged_at < dag.live_count() as u64 {
+            return;
+        }
+        self.merged_at = self.use_count;
+        let clocks = dag.live_clocks();
+        let mut ticks_by_chain = HashMap::new();
+        for allocation in mem::take(&mut self.to_merge) {
+            let state = &mut *allocation.state.borrow_mut();
+            state.history.merge(|Epoch { chain, tick }, it| {
+                let ticks = ticks_by_chain.entry(chain).or_insert_with(|| {
+                    let mut ticks: Vec<_> = clocks.iter().map(|it| it.get(chain)).collect();
+                    ticks.sort_unstable();
+                    ticks
+                });
+                let unaware_clocks = ticks.partition_point(|&seen| seen < tick);
+                (unaware_clocks, it.dedup_key(), it.remote)
+            });
+            state.merged_len = state.history.len();
+            state.awaits_merge = false;
+        }
     }
 
+    /// Adds the faults to `findings`, and returns notes.
+    pub fn report(&self, steps: &Steps, findings: &mut Findings) -> Vec<String> {
+        for hazard in &self.hazards {
+            // A read that races with a write is reported as a race, and not also as unwritten.
+            if hazard.earlier.is_some() || !self.racing.contains(&hazard.later.number) {
+                hazard.report(steps, findings);
+            }
+        }
+        let note = |[earlier, later]: &[MemoryUse; 2]| {
+            format!(
+                "only another thread's query orders {} after {}; unless that thread passes the \
+                 answer on, they race. If it does, declare that with `signal` and `awaited`",
+                steps.site(&later.call),
+                steps.site(&earlier.call),
+            )
+        };
+        self.ordered_by_query.iter().map(note).collect()
+    }
+}
+
+impl Hazard {
     /// The kind of fault, and the remedy.
-    fn diagnose(&self, uses: &[&MemoryUse]) -> (FindingKind, &'static str) {
+    fn diagnose(steps: &Steps, uses: &[&MemoryUse]) -> (FindingKind, &'static str) {
+        let on_host = |it: &MemoryUse| steps.lane_of(&it.call).stream.is_none();
         let any = |test: &dyn Fn(&MemoryUse) -> bool| uses.iter().any(|it| test(it));
-        let remedy = if any(&|it| it.region.remote) {
-            "a put or get tells nobody, so let one side wait for its stream and then notify the other"
-        } else if any(&|it| self.on_host(it)) {
+        let remedy = if any(&|it| it.remote) {
+            "a put or get tells nobody, so let one side wait for its stream and then notify the \
+             other"
+        } else if any(&on_host) {
             "the host's call does not wait for streams, so synchronize first"
         } else {
             "record an event on one stream and wait for it on the other"
@@ -164,29 +283,23 @@ impl<'a> RaceDetector<'a> {
                 FindingKind::UnwrittenRead,
                 "fresh device memory holds rubbish, so fill it first",
             ),
-            [a, b] if a.call == b.call => (
+            [a, b] if a.call.number == b.call.number => (
                 FindingKind::MemoryConflict,
                 "the parts of one call land in any order",
             ),
-            _ if any(&|it| it.region.effect == Effect::Free) => (FindingKind::EarlyFree, remedy),
-            _ if any(&|it| self.on_host(it)) => (FindingKind::EarlyCopy, remedy),
+            _ if any(&|it| it.effect == Effect::Free) => (FindingKind::EarlyFree, remedy),
+            _ if any(&on_host) => (FindingKind::EarlyCopy, remedy),
             _ => (FindingKind::MemoryConflict, remedy),
         }
     }
 
-    fn report(&self, hazard: &Hazard, findings: &mut Findings) {
-        let steps = self.steps;
-        let uses: Vec<_> = hazard
-            .earlier
-            .iter()
-            .chain([&hazard.later])
-            .map(|&it| self.use_at(it))
-            .collect();
-        let (kind, remedy) = self.diagnose(&uses);
+    fn report(&self, steps: &Steps, findings: &mut Findings) {
+        let uses: Vec<_> = self.earlier.iter().chain([&self.later]).collect();
+        let (kind, remedy) = Self::diagnose(steps, &uses);
         findings.add(kind, || {
-            let allocation = &steps.allocations[uses[0].region.allocation as usize];
+            let allocation = &self.allocation;
             let Range { start, end } = &allocation.addresses;
-            let range = hazard.range.clone();
+            let range = self.range.clone();
             let memory = if allocation.memory == Memory::Host {
                 "host"
             } else {
@@ -199,26 +312,26 @@ impl<'a> RaceDetector<'a> {
                 end - start
             );
             let describe = |it: &MemoryUse| {
-                let verb = match it.region.effect {
+                let verb = match it.effect {
                     Effect::Read => "reads",
                     Effect::Write => "writes",
                     Effect::Free => "frees",
                 };
-                format!("{} {verb}", steps.calls[it.call as usize].record.call)
+                format!("{} {verb}", it.call.record.call)
             };
             let fault = match uses[..] {
-                [a, b] if a.region.effect == Effect::Free => {
+                [a, b] if a.effect == Effect::Free => {
                     format!("and {} them even so", describe(b))
                 }
                 [_, b] => format!("{} them, and nothing orders the two", describe(b)),
                 _ => "which nothing has written".to_owned(),
             };
             let mut message = format!("{} {location}, {fault}; {remedy}", describe(uses[0]));
-            if hazard.repeats > 0 {
-                message += &format!(" ({} like it)", counted(hazard.repeats, "more call"));
+            if self.repeats > 0 {
+                message += &format!(" ({} like it)", counted(self.repeats, "more call"));
             }
             let rank = steps.ranks.get(&allocation.device_key).copied();
-            let witness = uses.iter().map(|it| steps.site(it.call)).collect();
+            let witness = uses.iter().map(|it| steps.site(&it.call)).collect();
             (
                 message,
                 witness,
@@ -232,56 +345,3 @@ impl<'a> RaceDetector<'a> {
     }
 }
 
-pub(super) fn check(steps: &Steps, traversal: &Traversal, findings: &mut Findings) {
-    let mut detector = RaceDetector {
-        steps,
-        states: steps
-            .allocations
-            .iter()
-            .map(|_| AllocationState::default())
-            .collect(),
-        hazards: Vec::new(),
-        known: HashMap::new(),
-    };
-    // Each node's clock, and how many nodes have yet to look at it.
-    let mut clocks: Vec<Option<(Clock, usize)>> = vec![None; steps.dag.len()];
-    for &node in &traversal.order {
-        let mut clock = Clock::new(steps.chain_count as usize);
-        let mut host_clock = None;
-        for &(earlier, edge) in traversal.before.of(node) {
-            let slot = &mut clocks[earlier as usize];
-            let (known, readers) = slot.as_mut().expect("it ran earlier");
-            match edge {
-                Edge::Order => clock.join(known),
-                Edge::HostOnly => host_clock = Some(known.clone()),
-                Edge::MayWait => {}
-            }
-            *readers -= 1;
-            slot.take_if(|(_, readers)| *readers == 0);
-        }
-        let step = &steps.steps[node as usize];
-        step.uses
-            .clone()
-            .for_each(|number| detector.apply(number, &clock, host_clock.as_ref()));
-        step.epoch
-            .into_iter()
-            .for_each(|epoch| clock.observe(epoch));
-        let readers = traversal.after.of(node).len();
-        clocks[node as usize] = (readers > 0).then_some((clock, readers));
-    }
-    // A read that races with a write is reported as a race, and not also as an unwritten read.
-    let pairs = detector
-        .hazards
-        .iter()
-        .filter_map(|it| Some([it.earlier?, it.later]));
-    let pairs = pairs.filter(|pair| {
-        pair.iter()
-            .any(|&it| detector.use_at(it).region.effect == Effect::Write)
-    });
-    let racing: HashSet<u32> = pairs.flatten().collect();
-    for hazard in &detector.hazards {
-        if hazard.earlier.is_some() || !racing.contains(&hazard.later) {
-            detector.report(hazard, findings);
-        }
-    }
-}

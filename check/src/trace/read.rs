@@ -1,42 +1,30 @@
-//! Reads the files of a trace.
+//! Finds the files of a trace, and reads each for the first time.
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
-
-use super::record::{FORMAT, Header, Record, Signature, VERSION};
+use super::merge::Watermark;
+use super::parse::Parser;
+use super::record::{Action, Header};
 use super::{Process, Trace};
 use crate::error::{Error, Result, bail};
+use crate::{input, memory};
 
-/// Over all files.
-const MAX_RECORDS: usize = 1 << 24;
-
-/// The line's value, or `None` if it is the file's last and was cut short.
-fn parse<T: DeserializeOwned>(line: &str, number: usize, last: bool) -> Result<Option<T>> {
-    match serde_json::from_str(line) {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if last && error.is_eof() => Ok(None),
-        Err(error) => Err(Error::from(error).at(number)),
-    }
+/// Where a process's records can be read again.
+#[derive(Clone, Debug)]
+pub(super) enum Source {
+    File(PathBuf),
+    Bytes(Arc<Vec<u8>>),
 }
 
-fn header(line: &str, number: usize, last: bool) -> Result<Option<Header>> {
-    match parse::<Signature>(line, number, last) {
-        Ok(None) => Ok(None),
-        Ok(Some(Signature { format, version })) if format.as_deref() == Some(FORMAT) => {
-            match version.unwrap_or_default() {
-                version if version == VERSION => parse(line, number, last),
-                version => bail!(
-                    "the trace has version {version}, and this release reads the number {VERSION}"
-                ),
-            }
+impl Source {
+    pub fn parser(&self) -> Result<(Parser<'_>, Option<Header>)> {
+        match self {
+            Self::File(path) => Parser::new(File::open(path).map_err(Error::new)?),
+            Self::Bytes(bytes) => Parser::new(&bytes[..]),
         }
-        _ => Err(Error::new(format!(
-            "this is not a trace as the mock writes it, with `\"format\":\"{FORMAT}\"` in a first line of its own"
-        ))
-        .at(number)),
     }
 }
 
@@ -44,7 +32,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries =
         fs::read_dir(folder).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
     let mut files: Vec<PathBuf> = entries.map_err(Error::new)?;
-    files.retain(|file| Trace::is_named_like(file) && file.is_file());
+    files.retain(|file| Trace::is_named_like(file) && !file.is_dir());
     files.sort();
     Ok(files)
 }
@@ -55,7 +43,8 @@ fn name_of(file: &Path) -> String {
 }
 
 impl Trace {
-    /// Reads a folder that `HCCL_MOCK_TRACE` named, or a single file of one.
+    /// Reads a folder that `HCCL_MOCK_TRACE` named, or a single file of one. The records are not
+    /// kept in memory, so the files must stay until the trace has been checked.
     ///
     /// # Errors
     /// If the folder holds no trace, or a file cannot be [added](Self::add).
@@ -72,11 +61,11 @@ impl Trace {
         let mut trace = Self::default();
         for file in files {
             let name = name_of(&file);
-            let input = File::open(file).map_err(|error| Error::new(error).in_file(&name))?;
-            trace.add(&name, input)?;
+            let added = trace.add_file(&name, &file);
+            added.map_err(|error| error.in_file(&name))?;
         }
         if trace.processes.is_empty() {
-            bail!("the trace is empty; was the disk full when the program ran?");
+            bail!("the trace is empty; was the disk full, or did the program make no call?");
         }
         Ok(trace)
     }
@@ -89,57 +78,89 @@ impl Trace {
     }
 
     /// Adds the trace of one process, which may be compressed with gzip. Messages call it `name`.
-    /// A last line that was cut short is left out, with a note in the report.
+    /// A last line that was cut short is left out, with a note in the report. The input is kept in
+    /// memory, so give a long trace to [`open`](Self::open) instead.
     ///
     /// # Errors
-    /// If a line is malformed, which is named; if the process was added before; or if all processes
-    /// together have more than 16,777,216 records.
+    /// If a line is malformed or out of sequence, which is named; if the process was added before;
+    /// or if the input has more than 1 GiB.
     pub fn add(&mut self, name: &str, input: impl Read) -> Result<()> {
-        crate::input::with_text(input, |text| self.add_text(name, text))
+        self.add_bytes(name, input)
             .map_err(|error| error.in_file(name))
     }
 
-    fn add_text(&mut self, name: &str, text: &str) -> Result<()> {
-        // A file system that lost power leaves zeros where the last writes would have been.
-        let lines = (1..).zip(text.trim_end_matches('\0').lines());
-        let mut lines = lines.filter(|(_, line)| !line.trim().is_empty()).peekable();
-        let header = match lines.next() {
-            Some((number, line)) => header(line, number, lines.peek().is_none())?,
-            None => None,
-        };
+    fn add_bytes(&mut self, name: &str, input: impl Read) -> Result<()> {
+        self.add_source(name, Source::Bytes(Arc::new(input::read_all(input)?)))
+    }
+
+    fn add_file(&mut self, name: &str, path: &Path) -> Result<()> {
+        if path.is_file() {
+            let path = path::absolute(path).map_err(Error::new)?;
+            self.add_source(name, Source::File(path))
+        } else {
+            // A pipe can be read only once.
+            self.add_bytes(name, File::open(path).map_err(Error::new)?)
+        }
+    }
+
+    fn add_source(&mut self, name: &str, source: Source) -> Result<()> {
+        let (mut parser, header) = source.parser()?;
         let Some(header) = header else {
-            self.input_notes
-                .push(format!("{name} ends before its first call"));
+            self.gaps.push(format!(
+                "{name} lacks even its first line, so all calls of a process are lost; make room \
+                 on the disk, and record again"
+            ));
             return Ok(());
         };
         if let Some(duplicate) = self.processes.iter().find(|it| it.header == header) {
             bail!("it is a copy of {}; remove one of them", duplicate.name);
         }
-        let mut records = Vec::new();
-        while let Some((number, line)) = lines.next() {
-            if self.record_count + records.len() == MAX_RECORDS {
-                bail!("the trace is past the limit of {MAX_RECORDS} records; record a shorter run");
-            }
-            match parse::<Record>(line, number, lines.peek().is_none())? {
-                Some(record) => {
-                    record.validate().map_err(|error| error.at(number))?;
-                    records.push(Record {
-                        line: number,
-                        ..record
-                    });
+        let mut watermark = Watermark::default();
+        let mut late_records = Vec::new();
+        let mut first_call = u64::MAX;
+        let mut last_time = header.t;
+        let mut has_exited = false;
+        let mut has_calls = false;
+        while let Some(record) = parser.next()? {
+            first_call = first_call.min(record.began);
+            last_time = last_time.max(record.t);
+            let is_exit = matches!(record.action, Action::Exit);
+            has_exited |= is_exit;
+            has_calls |= !is_exit;
+            if watermark.is_late(&record) {
+                let reserved = late_records.try_reserve(1);
+                reserved.map_err(|_| memory::exhausted())?;
+                late_records.push(record);
+                if late_records.len().is_multiple_of(memory::INTERVAL) {
+                    memory::require_margin()?;
                 }
-                None => self
-                    .input_notes
-                    .push(format!("{name} is cut short in line {number}")),
             }
         }
-        self.record_count += records.len();
-        let name = name.to_owned();
-        self.processes.push(Process {
-            name,
-            header,
-            records,
-        });
+        if header.lost != 0 {
+            self.gaps.push(format!(
+                "the mock could not write all records of {name}, and said why on the program's \
+                 stderr; make room for the trace, and record again"
+            ));
+        } else if let Some(line) = parser.cut_line {
+            self.input_notes
+                .push(format!("{name} is cut short in line {line}"));
+        } else if header.version > 1 && !has_exited {
+            self.input_notes.push(format!(
+                "{name} ends before its process exits: it crashed, was killed or still runs"
+            ));
+        }
+        drop(parser);
+        if has_calls {
+            self.processes.push(Process {
+                name: name.to_owned(),
+                header,
+                source,
+                record_count: watermark.count,
+                first_call,
+                last_time,
+                late_records,
+            });
+        }
         Ok(())
     }
 }

@@ -1,13 +1,14 @@
 //! The lines of a trace file.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
+use std::sync::Arc;
 
 use serde::Deserialize;
 
 use crate::error::{Error, Result, bail};
 
 pub(super) const FORMAT: &str = "hccl-mock-trace";
-pub(super) const VERSION: u64 = 1;
+pub(super) const NEWEST_VERSION: u64 = 2;
 const MAX_RANKS: u32 = 1 << 16;
 
 /// The first line, as far as every version agrees on it.
@@ -19,9 +20,13 @@ pub(super) struct Signature {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub(super) struct Header {
+    pub version: u64,
     pub pid: u32,
     pub program: String,
     pub t: u64,
+    /// The mock overwrites the 0 when it cannot write a record.
+    #[serde(default)]
+    pub lost: u8,
 }
 
 /// An address and a size in bytes.
@@ -111,6 +116,12 @@ pub(super) enum Peers {
     },
 }
 
+impl Peers {
+    pub fn is_single_send(&self) -> bool {
+        matches!(self, Self::Messages { sends, recvs } if sends.len() == 1 && recvs.is_empty())
+    }
+}
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub(super) enum Action {
@@ -178,33 +189,108 @@ pub(super) enum Action {
     Ran {
         stream: u32,
     },
+    /// The process has called `exit`.
+    Exit,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-pub(super) struct Record {
-    /// When the call took effect, in nanoseconds of the host's monotonic clock.
-    pub t: u64,
-    /// When a call that waits began.
-    pub since: Option<u64>,
+/// A line that is an object.
+#[derive(Deserialize)]
+pub(super) struct FullLine {
+    /// Its number among the records, from 1. Version 1 has none.
+    pub n: Option<u64>,
+    /// The number by which later lines repeat its body.
+    pub id: Option<u16>,
+    t: u64,
+    since: Option<u64>,
+    task: Option<u64>,
+    thread: u32,
+    device: Option<u32>,
+    #[serde(default)]
+    call: String,
+    #[serde(default)]
+    detail: String,
+    #[serde(default)]
+    internal: bool,
+    #[serde(flatten)]
+    action: Action,
+}
+
+impl FullLine {
+    pub fn into_record(self, line: usize) -> Result<Record> {
+        if self.since > Some(self.t) {
+            bail!("`since` is later than `t`");
+        }
+        let body = Body {
+            thread: self.thread,
+            device: self.device,
+            call: self.call,
+            detail: self.detail,
+            internal: self.internal,
+            action: self.action,
+        };
+        body.validate()?;
+        Ok(Record {
+            t: self.t,
+            began: self.since.unwrap_or(self.t),
+            task: self.task,
+            line,
+            body: Arc::new(body),
+        })
+    }
+}
+
+/// What stays the same when a loop repeats a call.
+#[derive(Debug)]
+pub(super) struct Body {
     pub thread: u32,
     /// The device of its stream, or else the thread's current one.
     pub device: Option<u32>,
     /// The C function.
-    #[serde(default)]
     pub call: String,
-    #[serde(default)]
     pub detail: String,
+    /// Whether a library made this wait, signal or await for itself, unknown to the program.
+    pub internal: bool,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Record {
+    /// When the call took effect, in nanoseconds of the host's monotonic clock.
+    pub t: u64,
+    /// When the call began. It is earlier than `t` if the call waits.
+    pub began: u64,
     /// The position on its stream of the last task that the call queued.
     pub task: Option<u64>,
-    #[serde(flatten)]
-    pub action: Action,
-    #[serde(skip)]
     pub line: usize,
+    pub body: Arc<Body>,
+}
+
+impl Deref for Record {
+    type Target = Body;
+
+    fn deref(&self) -> &Body {
+        &self.body
+    }
 }
 
 impl Record {
-    pub fn began(&self) -> u64 {
-        self.since.unwrap_or(self.t)
+    /// When it first matters. A wait covers the work that was queued when it began.
+    pub fn first_time(&self) -> u64 {
+        if self.is_wait() { self.began } else { self.t }
+    }
+}
+
+impl Body {
+    pub fn is_wait(&self) -> bool {
+        matches!(self.action, Action::Sync { .. } | Action::EndStream { .. })
+    }
+
+    pub fn is_query(&self) -> bool {
+        matches!(&*self.call, "aclrtQueryEventStatus" | "aclrtStreamQuery")
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        self.call == "hcclMockLaunchKernel"
     }
 
     /// The call, in a line.
@@ -215,10 +301,7 @@ impl Record {
         }
     }
 
-    pub fn validate(&self) -> Result<()> {
-        if self.began() > self.t {
-            bail!("`since` is later than `t`");
-        }
+    fn validate(&self) -> Result<()> {
         let Action::Work {
             member,
             peers: Some(peers),

@@ -1,6 +1,5 @@
 //! Lays a trace out for drawing.
 
-use super::dag::{Edge, Node, Traversal};
 use super::record::{Action, Peers};
 use super::steps::Steps;
 use crate::report::{Arrow, Mark, Row, Shape, Timeline};
@@ -22,7 +21,8 @@ fn shape(action: &Action) -> Shape {
     }
 }
 
-pub(super) fn timeline(steps: &Steps, traversal: &Traversal) -> Timeline {
+pub(super) fn timeline(steps: &Steps) -> Timeline {
+    let drawing = steps.dag.drawing.as_ref().expect("the graph was kept");
     let mut sorted: Vec<_> = steps.lanes.iter().enumerate().collect();
     sorted.sort_by_key(|(_, lane)| (steps.ranks.get(&lane.device_key), **lane));
     let mut timeline = Timeline::default();
@@ -40,35 +40,29 @@ pub(super) fn timeline(steps: &Steps, traversal: &Traversal) -> Timeline {
             .marks
             .push(mark);
     }
-    let position = |call: u32| {
-        let call = steps.calls[call as usize];
+    let position = |call: usize| {
+        let call = &steps.calls[call];
         (rows[call.lane as usize], call.index)
     };
     // The first column after each node, and the latest call that the node comes after.
-    let mut after: Vec<(u32, Option<u32>)> = vec![(0, None); steps.dag.len()];
-    let stuck = (0..steps.dag.len() as Node).filter(|&node| !traversal.ran[node as usize]);
-    for node in traversal.order.iter().copied().chain(stuck) {
-        let step = &steps.steps[node as usize];
-        let causes = traversal
-            .before
-            .of(node)
-            .iter()
-            .filter(|(_, edge)| *edge != Edge::HostOnly);
-        let causes: Vec<_> = causes
-            .map(|&(earlier, _)| after[earlier as usize])
-            .collect();
-        after[node as usize] = causes.iter().copied().max().unwrap_or_default();
-        let Some(call) = step.starts.or(step.ends) else {
+    let mut after: Vec<(u32, Option<usize>)> = vec![(0, None); steps.dag.len()];
+    for &number in drawing.order.iter().chain(steps.dag.waiting.keys()) {
+        let (node, before) = &drawing.nodes[number];
+        let step = &node.state().step;
+        let causes: Vec<_> = before.iter().map(|&earlier| after[earlier]).collect();
+        after[number] = causes.iter().copied().max().unwrap_or_default();
+        let Some(call) = step.starts.as_ref().or(step.ends.as_ref()) else {
             continue;
         };
+        let call = call.number;
         let (row, index) = position(call);
         let mark = &mut timeline.lanes[row as usize].marks[index as usize];
         if step.starts.is_some() {
-            mark.column = after[node as usize].0;
-            after[node as usize].0 += 1;
+            mark.column = after[number].0;
+            after[number].0 += 1;
         }
-        mark.ran = traversal.ran[node as usize];
-        after[node as usize].1 = Some(call);
+        mark.ran = node.is_reached();
+        after[number].1 = Some(call);
         if step.ends.is_some() && matches!(mark.shape, Shape::Wait | Shape::Transfer) {
             let others = causes
                 .iter()

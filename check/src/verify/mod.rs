@@ -25,6 +25,9 @@ use crate::error::Result;
 use crate::report::{Bytes, Findings, Report, counted};
 use crate::schedule::{Buffer, Schedule, Task};
 
+/// About what the analysis needs, beside the schedule itself.
+const BYTES_PER_TASK: usize = 128;
+
 /// A range's name in a message, and its form in a finding.
 fn bytes(rank: u32, buffer: Buffer, range: Range<u64>) -> (String, Option<Bytes>) {
     let name = format!("{buffer}[{range:?}] of rank {rank}");
@@ -56,8 +59,8 @@ impl Schedule {
     /// result needs the [collective](Self::collective); the report's notes say what was left out.
     ///
     /// # Errors
-    /// If the collective's arguments do not fit the number of ranks, or the schedule holds derived
-    /// or opaque tasks.
+    /// If the collective's arguments do not fit the number of ranks, the schedule holds derived or
+    /// opaque tasks, or memory is too short for it.
     pub fn check(&self, options: &Options) -> Result<Report> {
         self.require_known_effects()?;
         let mut subject = self
@@ -75,10 +78,12 @@ impl Schedule {
         subject += &format!("{ranks}, {queues}, {tasks}");
 
         let mut findings = Findings::default();
+        findings.add_gaps(self.gaps());
+        crate::memory::require(self.task_count() * BYTES_PER_TASK)?;
         tasks::check_shapes(self, &mut findings);
         let without_size = tasks::check_slices(self, &mut findings);
         let analysis = Analysis::new(self, self.collective.as_ref(), options)?;
-        let mut notes = [self.input_notes.clone(), analysis.notes()].concat();
+        let mut notes = analysis.notes();
         if !without_size.is_empty() {
             let names: Vec<_> = without_size.iter().map(|buffer| buffer.name()).collect();
             notes.push(format!(

@@ -1,10 +1,11 @@
 //! Calls of the host: synchronizations, and the signals that a program declares.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use super::streams::Event;
-use super::{Builder, DeviceKey, Lane, TraceLine};
-use crate::trace::dag::Node;
+use super::{Builder, Call, DeviceKey, Lane, TraceLine};
+use crate::trace::dag::{Edge, Node};
 use crate::trace::record::Action;
 
 /// A signal whose token starts with this orders less than others do: only what its own thread has
@@ -16,6 +17,11 @@ pub(super) struct Thread {
     last: Option<Node>,
     /// A node after all stream work that this thread has waited for.
     waited: Option<Node>,
+    /// A node after all work that its queries have found finished. It is kept apart from `last`,
+    /// which other threads of the device are ordered after.
+    queried: Option<Node>,
+    /// A node after all that a library has waited for on this thread, unknown to the program.
+    waited_internally: Option<Node>,
     devices: BTreeSet<Option<u32>>,
 }
 
@@ -34,7 +40,7 @@ pub(super) struct Device {
     pub failed_at: Option<u64>,
 }
 
-impl<'a> Builder<'a> {
+impl Builder<'_> {
     pub(super) fn device(&mut self, (process, device): DeviceKey) -> &mut Device {
         self.process(process).devices.entry(device).or_default()
     }
@@ -52,46 +58,67 @@ impl<'a> Builder<'a> {
         device_keys: &[DeviceKey],
         awaited: &[Node],
     ) -> Node {
-        let node = self.out.dag.len() as Node;
+        let node = self.out.dag.add(awaited);
         let thread = self.thread(line);
         thread
             .devices
             .extend(device_keys.iter().map(|device_key| device_key.1));
-        let mut earlier = awaited.to_vec();
-        earlier.extend(thread.last.replace(node));
-        for &device_key in device_keys {
-            let last = self.device(device_key).last.replace(node);
-            earlier.extend(last.filter(|last| *last != node && earlier.last() != Some(last)));
+        let own_last = thread.last.replace(node.clone());
+        let known = [Some(node.number()), own_last.as_ref().map(Node::number)];
+        if let Some(last) = &own_last {
+            self.out.dag.add_edge(last, &node, Edge::Order);
         }
-        self.node(earlier)
+        for &device_key in device_keys {
+            let last = self.device(device_key).last.replace(node.clone());
+            if let Some(last) = last.filter(|last| !known.contains(&Some(last.number()))) {
+                self.out.dag.add_edge(&last, &node, Edge::Order);
+            }
+        }
+        node
+    }
+
+    /// A node after all work that the queries of the line's thread have found finished.
+    pub(super) fn queried(&mut self, line: TraceLine) -> Option<Node> {
+        self.thread(line).queried.clone()
+    }
+
+    /// Tells `node` what libraries in the process have waited for, and says whether there is any.
+    pub(super) fn add_internal_edge(&mut self, process: u32, node: &Node) -> bool {
+        let waits = &self.processes[process as usize].after_internal_waits;
+        if let Some(waits) = waits {
+            self.out.dag.add_edge(waits, node, Edge::Internal);
+        }
+        waits.is_some()
     }
 
     /// Records `node` as a call of its thread, and moves the process's `after_host_calls` behind
     /// it.
     pub(super) fn host_call(
         &mut self,
-        line: TraceLine<'a>,
+        line: TraceLine,
         device_key: DeviceKey,
-        node: Node,
-    ) -> u32 {
-        let stream = None;
-        let thread = Some(line.record.thread);
-        let call = self.call(
-            Lane {
-                device_key,
-                stream,
-                thread,
-            },
-            line,
-            None,
-        );
-        let step = self.step(node);
-        step.starts = Some(call);
-        step.ends = Some(call);
-        let known = self.process(line.process).after_host_calls;
-        self.process(line.process).after_host_calls =
-            Some(self.node(known.into_iter().chain([node])));
+        node: &Node,
+    ) -> Rc<Call> {
+        let lane = Lane {
+            device_key,
+            stream: None,
+            thread: Some(line.record.thread),
+        };
+        let call = self.call(lane, line, None);
+        node.step().starts = Some(call.clone());
+        node.step().ends = Some(call.clone());
+        let process = &mut self.processes[line.process as usize];
+        self.out.dag.extend(&mut process.after_host_calls, node);
         call
+    }
+
+    /// Notes that a library has waited for `awaited`. The program's calls are not ordered by it.
+    fn add_internal_wait(&mut self, line: TraceLine, awaited: &Node) {
+        let process = &mut self.processes[line.process as usize];
+        let thread = process.threads.entry(line.record.thread).or_default();
+        let dag = &mut self.out.dag;
+        dag.extend(&mut thread.waited_internally, awaited);
+        dag.extend(&mut process.after_internal_waits, awaited);
     }
 
     /// The device that a wait is for, and the streams' nodes that it covers as of now.
@@ -104,17 +131,17 @@ impl<'a> Builder<'a> {
             } => {
                 let stream = self.stream(line, stream);
                 let stream = &self.streams[stream];
-                (stream.device_key, stream.last.into_iter().collect())
+                (stream.device_key, stream.last.iter().cloned().collect())
             }
             Action::Sync {
                 event: Some(event), ..
             } => match self.process(line.process).events.get(&event) {
-                Some(&Event::Recorded(device_key, node)) => (device_key, vec![node]),
+                Some(Event::Recorded(device_key, node)) => (*device_key, vec![node.clone()]),
                 _ => (line.device_key(), Vec::new()),
             },
             _ => {
                 let streams = self.device(line.device_key()).streams.clone();
-                let ends = streams.iter().filter_map(|&it| self.streams[it].last);
+                let ends = streams.iter().filter_map(|&it| self.streams[it].last.clone());
                 (line.device_key(), ends.collect())
             }
         }
@@ -122,7 +149,7 @@ impl<'a> Builder<'a> {
 
     pub(super) fn begin_wait(&mut self, line: TraceLine) {
         let (device_key, nodes) = self.covered(line);
-        let end = self.node(nodes);
+        let end = self.out.dag.add(&nodes);
         let stream = match line.record.action {
             Action::Sync {
                 stream: Some(id), ..
@@ -134,31 +161,59 @@ impl<'a> Builder<'a> {
         waits.insert(line.record.line, (device_key, end, stream));
     }
 
-    pub(super) fn end_wait(&mut self, line: TraceLine<'a>) {
+    pub(super) fn end_wait(&mut self, line: TraceLine) {
         let waits = &mut self.process(line.process).waits;
         let (device_key, end, stream) = waits
             .remove(&line.record.line)
             .expect("a wait begins first");
-        let node = self.host_node(line, &[device_key], &[end]);
-        self.host_call(line, device_key, node);
-        let waited = self.thread(line).waited;
-        self.thread(line).waited = Some(self.node(waited.into_iter().chain([end])));
-        if stream.is_some_and(|it| self.streams[it].is_one_sided) {
-            let earlier = self.device(device_key).transfers;
-            self.device(device_key).transfers = Some(self.node(earlier.into_iter().chain([end])));
+        if line.record.internal {
+            self.add_internal_wait(line, &end);
+        } else {
+            self.add_program_wait(line, device_key, &end, stream);
         }
         if let (Some(stream), Action::EndStream { .. }) = (stream, &line.record.action) {
+            self.streams[stream].last = None;
+            self.streams[stream].tasks.clear();
             let chain = self.streams[stream].chain;
             let device = self.device(device_key);
             device.streams.remove(&stream);
-            device.spare_chains.push(chain);
+            // Later streams are not ordered after an internal wait, so they need another chain.
+            device
+                .spare_chains
+                .extend((!line.record.internal).then_some(chain));
         }
     }
 
-    pub(super) fn failure(&mut self, line: TraceLine<'a>) {
+    fn add_program_wait(
+        &mut self,
+        line: TraceLine,
+        device_key: DeviceKey,
+        end: &Node,
+        stream: Option<usize>,
+    ) {
+        let node = self.host_node(line, &[device_key], &[]);
+        self.host_call(line, device_key, &node);
+        let process = &mut self.processes[line.process as usize];
+        let thread = process.threads.entry(line.record.thread).or_default();
+        let dag = &mut self.out.dag;
+        if line.record.is_query() {
+            dag.add_edge(end, &node, Edge::Queried);
+            dag.extend(&mut thread.queried, end);
+        } else {
+            dag.add_edge(end, &node, Edge::Order);
+        }
+        dag.extend(&mut thread.waited, end);
+        if stream.is_some_and(|it| self.streams[it].is_one_sided) {
+            let device = process.devices.entry(device_key.1).or_default();
+            dag.extend(&mut device.transfers, end);
+        }
+    }
+
+    pub(super) fn failure(&mut self, line: TraceLine) {
         self.device(line.device_key()).failed_at = Some(line.record.t);
         let node = self.host_node(line, &[line.device_key()], &[]);
-        self.host_call(line, line.device_key(), node);
+        let call = self.host_call(line, line.device_key(), &node);
+        self.out.first_failure.get_or_insert(call);
     }
 
     /// The devices that a thread's signals and awaits apply to: those that it has used, or else all
@@ -172,37 +227,53 @@ impl<'a> Builder<'a> {
         devices.into_iter().map(|it| (line.process, it)).collect()
     }
 
-    pub(super) fn signal(&mut self, line: TraceLine<'a>, token: &'a str, stream: Option<u32>) {
+    /// What a signal of the program passes on.
+    fn signalled(&mut self, line: TraceLine, token: &str, stream: Option<u32>) -> Vec<Node> {
         let devices = self.devices_of(line).into_iter();
         let mut known: Vec<_> = devices
-            .filter_map(|device_key| self.device(device_key).last)
+            .filter_map(|device_key| self.device(device_key).last.clone())
             .collect();
         if let Some((id, task)) = stream.zip(line.record.task) {
             let stream = self.stream(line, id);
-            known.extend(self.streams[stream].tasks.get(&task));
+            known.extend(self.streams[stream].tasks.get(&task).cloned());
         }
         let node = self.host_node(line, &[], &known);
-        self.host_call(line, line.device_key(), node);
-        let earlier = self.tokens.get(token).copied();
+        self.host_call(line, line.device_key(), &node);
         let sources = if token.starts_with(OWN_PREFIX) {
             [
-                self.thread(line).waited,
-                self.device(line.device_key()).transfers,
+                self.thread(line).waited.clone(),
+                self.device(line.device_key()).transfers.clone(),
             ]
         } else {
-            [Some(node), None]
+            [Some(node), self.queried(line)]
         };
-        let all = self.node(earlier.into_iter().chain(sources.into_iter().flatten()));
-        self.tokens.insert(token, all);
+        sources.into_iter().flatten().collect()
     }
 
-    pub(super) fn awaited(&mut self, line: TraceLine<'a>, token: &str) {
-        let signals = self.tokens.get(token).copied();
+    pub(super) fn signal(&mut self, line: TraceLine, token: &str, stream: Option<u32>) {
+        let sources = if line.record.internal {
+            Vec::from_iter(self.thread(line).waited_internally.clone())
+        } else {
+            self.signalled(line, token, stream)
+        };
+        let signals = self.tokens.entry(token.to_owned()).or_default();
+        *signals = Some(self.out.dag.add(signals.iter().chain(&sources)));
+    }
+
+    pub(super) fn awaited(&mut self, line: TraceLine, token: &str) {
+        let signals = self.tokens.get(token).cloned().flatten();
+        if line.record.internal {
+            if let Some(signals) = signals {
+                self.add_internal_wait(line, &signals);
+            }
+            return;
+        }
         let node = self.host_node(line, &[], signals.as_slice());
-        self.host_call(line, line.device_key(), node);
-        for device_key in self.devices_of(line) {
-            let last = self.device(device_key).last;
-            self.device(device_key).last = Some(self.node(last.into_iter().chain([node])));
+        self.host_call(line, line.device_key(), &node);
+        for (process, device) in self.devices_of(line) {
+            let devices = &mut self.processes[process as usize].devices;
+            let device = devices.entry(device).or_default();
+            self.out.dag.extend(&mut device.last, &node);
         }
     }
 }

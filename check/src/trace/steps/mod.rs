@@ -11,57 +11,74 @@ mod peers;
 mod streams;
 
 use std::collections::HashMap;
-use std::ops::Range;
+use std::rc::Rc;
 
 use rangemap::RangeMap;
 
-pub(super) use memory::{Allocation, Effect, MemoryUse};
+pub(super) use memory::{Allocation, Effect, Region};
 pub(super) use names::{Call, Lane};
 pub(super) use peers::UnmatchedCall;
 
-use super::dag::{Dag, Node};
+use super::dag::{Dag, Drawing, Node};
+use super::hazards::RaceDetector;
+use super::merge::Merge;
 use super::record::{Action, Record};
 use super::{Process, Trace};
 use crate::clock::Epoch;
 use crate::error::{Result, bail};
 use crate::report::Findings;
 
-/// The limit on nodes, on pairs of edges, and on uses of memory. It is needed because each replay
-/// of a captured graph adds all of its steps again.
-const MAX_STEPS: usize = 1 << 25;
+/// A call takes up to two ticks of a chain, which are 32-bit numbers.
+const MAX_CALLS: usize = 1 << 30;
 
 /// A process, and one of its devices.
 pub(super) type DeviceKey = (u32, Option<u32>);
 
 /// What happens at a node.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Step {
     /// The call, if it starts here.
-    pub starts: Option<u32>,
+    pub starts: Option<Rc<Call>>,
     /// The call, if it ends here.
-    pub ends: Option<u32>,
+    pub ends: Option<Rc<Call>>,
+    /// If an operation with peers ends here, the node at which it starts.
+    pub peer_op_start: Option<Node>,
+    /// Whether the trace shows that the stream ran this call to its end, with no failure.
+    pub has_succeeded: bool,
     /// The point on a chain that later nodes have seen.
     pub epoch: Option<Epoch>,
-    /// Positions in [`Steps::uses`]. They may begin as soon as the node is reached.
-    pub uses: Range<u32>,
+    /// The memory that the call may use from the moment this node is reached until the epoch.
+    pub uses: Option<(Epoch, Rc<[Region]>)>,
 }
 
+impl Step {
+    /// Drops what a node no longer needs once it is reached.
+    pub fn forget(&mut self, keeps_calls: bool) {
+        self.peer_op_start = None;
+        self.uses = None;
+        if !keeps_calls {
+            self.starts = None;
+            self.ends = None;
+        }
+    }
+}
+
+/// What is left when all records have been added and walked.
 #[derive(Default)]
 pub(super) struct Steps<'a> {
     pub processes: &'a [Process],
     pub dag: Dag,
-    /// By node.
-    pub steps: Vec<Step>,
-    pub calls: Vec<Call<'a>>,
+    pub races: RaceDetector,
     pub lanes: Vec<Lane>,
-    pub allocations: Vec<Allocation>,
-    pub uses: Vec<MemoryUse>,
-    pub chain_count: u32,
+    pub call_count: usize,
+    /// Every call, if the graph is kept to be drawn.
+    pub calls: Vec<Rc<Call>>,
+    /// The `ran` records and their processes, if the graph is kept to be drawn.
+    pub task_runs: Vec<(u32, Record)>,
     /// The rank that each device has in its first communicator.
     pub ranks: HashMap<DeviceKey, u32>,
-    /// For each operation with peers, the nodes at which it starts and ends.
-    pub peer_ops: Vec<(Node, Node)>,
     pub unmatched_calls: Vec<UnmatchedCall>,
+    pub first_failure: Option<Rc<Call>>,
 }
 
 /// A record and its process.
@@ -79,16 +96,18 @@ impl TraceLine<'_> {
 
 /// The objects of one process, as of the record that is being added.
 #[derive(Default)]
-struct ProcessState<'a> {
+struct ProcessState {
     /// Freed device memory stays until its addresses are used again.
-    addresses: RangeMap<u64, u32>,
+    addresses: RangeMap<u64, Rc<Allocation>>,
     threads: HashMap<u32, host::Thread>,
     devices: HashMap<Option<u32>, host::Device>,
     /// A node after every host call of the process so far.
     after_host_calls: Option<Node>,
+    /// A node after all that a library in the process has waited for, unknown to the program.
+    after_internal_waits: Option<Node>,
     streams: HashMap<u32, usize>,
     events: HashMap<u64, streams::Event>,
-    graphs: HashMap<u64, std::rc::Rc<[streams::Captured<'a>]>>,
+    graphs: HashMap<u64, Rc<[streams::Captured]>>,
     /// The waits that have begun and not ended, by line number. Each has its device, the node that
     /// it awaits, and its stream, if it waits for one.
     waits: HashMap<usize, (DeviceKey, Node, Option<usize>)>,
@@ -97,46 +116,54 @@ struct ProcessState<'a> {
 #[derive(Default)]
 struct Builder<'a> {
     out: Steps<'a>,
-    processes: Vec<ProcessState<'a>>,
+    processes: Vec<ProcessState>,
     streams: Vec<streams::Stream>,
-    captures: Vec<streams::Capture<'a>>,
+    captures: Vec<streams::Capture>,
+    allocation_count: usize,
+    /// Each chain's last tick.
+    ticks: Vec<u32>,
     /// Each lane's number, and how many calls it has.
     lane_numbers: HashMap<Lane, (u32, u32)>,
     /// For each token, a node after all of its signals so far.
-    tokens: HashMap<&'a str, Node>,
-    peers: peers::PeerOps<'a>,
+    tokens: HashMap<String, Option<Node>>,
+    peers: peers::PeerOps,
+    /// How many nodes and allocations there were when the free memory was last looked at.
+    size_at_memory_check: usize,
 }
 
-impl<'a> Builder<'a> {
-    fn process(&mut self, process: u32) -> &mut ProcessState<'a> {
+impl Builder<'_> {
+    fn process(&mut self, process: u32) -> &mut ProcessState {
         &mut self.processes[process as usize]
     }
 
-    fn node(&mut self, earlier: impl IntoIterator<Item = Node>) -> Node {
-        self.out.steps.push(Step::default());
-        self.out.dag.add(earlier)
-    }
-
-    fn step(&mut self, node: Node) -> &mut Step {
-        &mut self.out.steps[node as usize]
-    }
-
     fn new_chain(&mut self) -> u32 {
-        self.out.chain_count += 1;
-        self.out.chain_count - 1
+        self.ticks.push(0);
+        self.ticks.len() as u32 - 1
     }
 
-    fn check_limit(&self, more: usize) -> Result<()> {
-        let Steps { dag, uses, .. } = &self.out;
-        let nodes = dag.len();
-        let edge_pairs = (dag.edge_count() + self.peers.pending_edges) / 2;
-        if nodes.max(edge_pairs).max(uses.len() + more) > MAX_STEPS {
-            bail!("the trace is past the limit of {MAX_STEPS} steps; record a shorter run");
+    fn next_epoch(&mut self, chain: u32) -> Epoch {
+        let tick = &mut self.ticks[chain as usize];
+        *tick += 1;
+        Epoch { chain, tick: *tick }
+    }
+
+    /// Checks all that has been added, as far as it does not wait for calls still to come.
+    fn walk(&mut self) -> Result<()> {
+        let Steps { dag, races, .. } = &mut self.out;
+        dag.walk(|node| races.visit(node));
+        races.merge_histories(dag);
+        let size = dag.len() + self.allocation_count;
+        if size - self.size_at_memory_check >= crate::memory::INTERVAL {
+            self.size_at_memory_check = size;
+            crate::memory::require_margin()?;
+        }
+        if self.out.call_count > MAX_CALLS {
+            bail!("the trace is past the limit of {MAX_CALLS} calls; record a shorter run");
         }
         Ok(())
     }
 
-    fn add_record(&mut self, line: TraceLine<'a>) -> Result<()> {
+    fn add_record(&mut self, line: TraceLine) -> Result<()> {
         match &line.record.action {
             &Action::Alloc { span, memory } => self.allocate(line, span, memory),
             &Action::Free { address } => self.free(line, address),
@@ -147,51 +174,44 @@ impl<'a> Builder<'a> {
             Action::Sync { .. } | Action::EndStream { .. } => self.end_wait(line),
             Action::Failure => self.failure(line),
             &Action::Join { member } => self.join(line, member),
-            &Action::Leave { member } => self.leave(member),
+            &Action::Leave { member } => self.leave(line, member),
             Action::Signal { token, stream } => self.signal(line, token, *stream),
             Action::Await { token } => self.awaited(line, token),
             &Action::Capture { stream } => self.begin_capture(line, stream),
             &Action::Graph { stream, graph } => self.end_capture(line, stream, graph),
             &Action::Replay { stream, graph } => self.replay(line, stream, graph)?,
-            Action::Ran { .. } => {}
+            &Action::Ran { stream } => self.ran(line, stream),
+            Action::Exit => {}
         }
         Ok(())
     }
 }
 
 impl<'a> Steps<'a> {
-    /// Adds to `findings` where ranks disagree on a call.
-    pub fn new(trace: &'a Trace, findings: &mut Findings) -> Result<Self> {
+    /// Adds to `findings` where ranks disagree on a call, and which ranks' calls are missing.
+    pub fn new(trace: &'a Trace, keeps_graph: bool, findings: &mut Findings) -> Result<Self> {
         let mut builder = Builder::default();
         builder.out.processes = &trace.processes;
+        builder.out.dag.drawing = keeps_graph.then(Drawing::default);
         builder
             .processes
             .resize_with(trace.processes.len(), ProcessState::default);
-        // A wait is handled twice: its beginning fixes the work that it covers, and its end orders
-        // the host after that work.
-        let mut by_time = Vec::with_capacity(trace.record_count);
-        for (process, file) in (0..).zip(&trace.processes) {
-            for record in &file.records {
-                let line = TraceLine { process, record };
-                if matches!(
-                    record.action,
-                    Action::Sync { .. } | Action::EndStream { .. }
-                ) {
-                    by_time.push((record.began(), true, line));
-                }
-                by_time.push((record.t, false, line));
-            }
-        }
-        by_time.sort_by_key(|&(time, ..)| time);
-        for (_, begins, line) in by_time {
-            if begins {
+        let mut entries = Merge::new(&trace.processes);
+        while let Some(entry) = entries.next()? {
+            let line = TraceLine {
+                process: entry.process,
+                record: &entry.record,
+            };
+            // A wait is handled twice: its beginning fixes the work that it covers, and its end
+            // orders the host after that work.
+            if entry.begins_wait {
                 builder.begin_wait(line);
             } else {
                 builder.add_record(line)?;
             }
-            builder.check_limit(0)?;
+            builder.walk()?;
         }
-        builder.match_peer_ops(findings);
+        builder.finish_peer_ops(findings);
         Ok(builder.out)
     }
 }

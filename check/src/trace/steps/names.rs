@@ -1,5 +1,7 @@
 //! Calls and lanes, as reports name them.
 
+use std::rc::Rc;
+
 use super::{Builder, DeviceKey, Steps, TraceLine};
 use crate::report::Site;
 use crate::trace::record::Record;
@@ -13,45 +15,43 @@ pub(in crate::trace) struct Lane {
     pub thread: Option<u32>,
 }
 
-#[derive(Clone, Copy)]
-pub(in crate::trace) struct Call<'a> {
-    pub record: &'a Record,
+pub(in crate::trace) struct Call {
+    /// Its position among all calls.
+    pub number: usize,
+    pub record: Record,
     pub lane: u32,
-    /// The replay that it is a part of.
-    pub replay: Option<&'a Record>,
+    /// The line of the replay that it is a part of.
+    pub replay: Option<usize>,
     /// Its position in the lane.
     pub index: u32,
 }
 
-impl<'a> Builder<'a> {
-    pub(super) fn call(
-        &mut self,
-        lane: Lane,
-        line: TraceLine<'a>,
-        replay: Option<&'a Record>,
-    ) -> u32 {
+impl Builder<'_> {
+    pub(super) fn call(&mut self, lane: Lane, line: TraceLine, replay: Option<usize>) -> Rc<Call> {
         let out = &mut self.out;
         let (lane, count) = self.lane_numbers.entry(lane).or_insert_with(|| {
             out.lanes.push(lane);
             (out.lanes.len() as u32 - 1, 0)
         });
-        let record = line.record;
-        let lane = *lane;
-        let index = *count;
-        *count += 1;
-        out.calls.push(Call {
-            record,
-            lane,
+        let call = Rc::new(Call {
+            number: out.call_count,
+            record: line.record.clone(),
+            lane: *lane,
             replay,
-            index,
+            index: *count,
         });
-        out.calls.len() as u32 - 1
+        *count += 1;
+        out.call_count += 1;
+        if out.dag.drawing.is_some() {
+            out.calls.push(call.clone());
+        }
+        call
     }
 }
 
 impl Steps<'_> {
-    pub fn lane_of(&self, call: u32) -> Lane {
-        self.lanes[self.calls[call as usize].lane as usize]
+    pub fn lane_of(&self, call: &Call) -> Lane {
+        self.lanes[call.lane as usize]
     }
 
     /// `rank 1`, or the device where there is no communicator.
@@ -83,9 +83,8 @@ impl Steps<'_> {
         }
     }
 
-    pub fn site(&self, call: u32) -> Site {
+    pub fn site(&self, call: &Call) -> Site {
         let lane = self.lane_of(call);
-        let call = self.calls[call as usize];
         Site {
             lane: self.lane_name(lane),
             rank: self.ranks.get(&lane.device_key).copied(),
@@ -97,10 +96,10 @@ impl Steps<'_> {
     }
 }
 
-impl Call<'_> {
+impl Call {
     pub fn text(&self) -> String {
         match self.replay {
-            Some(replay) => format!("{}, replayed in line {}", self.record.text(), replay.line),
+            Some(line) => format!("{}, replayed in line {line}", self.record.text()),
             None => self.record.text(),
         }
     }

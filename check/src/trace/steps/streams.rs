@@ -1,10 +1,10 @@
 //! Work on streams, events, and the capture and replay of graphs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
 use super::memory::Region;
 use super::{Builder, DeviceKey, Lane, TraceLine};
-use crate::clock::Epoch;
 use crate::error::Result;
 use crate::trace::dag::Node;
 use crate::trace::record::{Action, Member, Peers, Record};
@@ -15,8 +15,8 @@ pub(super) struct Stream {
     pub last: Option<Node>,
     /// Whether it has been given a put or get.
     pub is_one_sided: bool,
-    /// Where each local task ends, for a signal that it gives.
-    pub tasks: HashMap<u64, Node>,
+    /// Where each task that has yet to run ends.
+    pub tasks: BTreeMap<u64, Node>,
     /// As in [`Lane::stream`].
     name: (u32, u32),
     /// The capture that it is in, and its branch there.
@@ -25,34 +25,34 @@ pub(super) struct Stream {
     branches: Vec<usize>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) enum Event {
     Recorded(DeviceKey, Node),
     /// Recorded in this capture. A stream that waits for it joins the capture.
     Captured(usize),
 }
 
-pub(super) struct Captured<'a> {
-    line: TraceLine<'a>,
+pub(super) struct Captured {
+    record: Record,
     branch: usize,
-    regions: Vec<Region>,
+    regions: Rc<[Region]>,
 }
 
 #[derive(Default)]
-pub(super) struct Capture<'a> {
+pub(super) struct Capture {
     /// The stream of each branch. It is empty once the capture has ended.
     streams: Vec<usize>,
-    calls: Vec<Captured<'a>>,
+    calls: Vec<Captured>,
 }
 
-impl<'a> Builder<'a> {
+impl Builder<'_> {
     fn add_stream(&mut self, device_key: DeviceKey, name: (u32, u32), chain: u32) -> usize {
         self.streams.push(Stream {
             device_key,
             chain,
             last: None,
             is_one_sided: false,
-            tasks: HashMap::new(),
+            tasks: BTreeMap::new(),
             name,
             capture: None,
             branches: Vec::new(),
@@ -73,7 +73,7 @@ impl<'a> Builder<'a> {
         stream
     }
 
-    fn work_regions(&self, line: TraceLine) -> Result<Vec<Region>> {
+    fn work_regions(&mut self, line: TraceLine) -> Result<Vec<Region>> {
         let Action::Work {
             ranges,
             member,
@@ -84,24 +84,27 @@ impl<'a> Builder<'a> {
             return Ok(Vec::new());
         };
         let mut regions = self.regions(line.process, ranges, false)?;
-        if let (Some(member), Some(Peers::Remote { peer, ranges })) = (member, peers)
-            && let Some((process, _)) = self.peers.device_of(Member {
+        if let (Some(member), Some(Peers::Remote { peer, ranges })) = (member, peers) {
+            let peer = Member {
                 rank: *peer,
                 ..*member
-            })
-        {
-            regions.extend(self.regions(process, ranges, true)?);
+            };
+            match self.peers.device_of(peer) {
+                Some((process, _)) => regions.extend(self.regions(process, ranges, true)?),
+                None => self.peers.add_untraced_target(peer, line),
+            }
         }
         Ok(regions)
     }
 
-    pub(super) fn enqueue(&mut self, line: TraceLine<'a>, id: u32) -> Result<()> {
+    pub(super) fn enqueue(&mut self, line: TraceLine, id: u32) -> Result<()> {
         let stream = self.stream(line, id);
-        let regions = self.work_regions(line)?;
+        let regions = self.work_regions(line)?.into();
         let device_key = self.streams[stream].device_key;
         let mut earlier = vec![self.host_node(line, &[device_key], &[])];
+        earlier.extend(self.queried(line));
         if let Action::Wait { event, .. } = line.record.action {
-            match self.process(line.process).events.get(&event).copied() {
+            match self.process(line.process).events.get(&event).cloned() {
                 Some(Event::Recorded(_, node)) => earlier.push(node),
                 Some(Event::Captured(capture)) if !self.captures[capture].streams.is_empty() => {
                     self.enter_capture(stream, capture);
@@ -112,7 +115,7 @@ impl<'a> Builder<'a> {
         let state = match self.streams[stream].capture {
             Some((capture, branch)) => {
                 self.captures[capture].calls.push(Captured {
-                    line,
+                    record: line.record.clone(),
                     branch,
                     regions,
                 });
@@ -120,7 +123,7 @@ impl<'a> Builder<'a> {
             }
             None => Event::Recorded(
                 device_key,
-                self.add_stream_call(stream, line, None, &earlier, &regions),
+                self.add_stream_call(stream, line, None, &earlier, regions),
             ),
         };
         if let Action::Record { event, .. } = line.record.action {
@@ -133,15 +136,14 @@ impl<'a> Builder<'a> {
     fn add_stream_call(
         &mut self,
         stream: usize,
-        line: TraceLine<'a>,
-        replay: Option<&'a Record>,
+        line: TraceLine,
+        replay: Option<usize>,
         earlier: &[Node],
-        regions: &[Region],
+        regions: Rc<[Region]>,
     ) -> Node {
         let Stream {
             device_key,
             chain,
-            last,
             name,
             ..
         } = self.streams[stream];
@@ -154,32 +156,55 @@ impl<'a> Builder<'a> {
             line,
             replay,
         );
-        let start = self.node(earlier.iter().copied().chain(last));
-        let (end, over) = match &line.record.action {
-            Action::Work {
-                member: Some(member),
-                peers: Some(peers),
-                ..
-            } => self.add_peer_op(*member, peers, call, start),
-            _ => (start, start),
-        };
-        self.step(start).starts = Some(call);
-        self.step(end).ends = Some(call);
-        let epoch = |node: Node| Epoch {
-            chain,
-            tick: node + 1,
-        };
-        self.step(start).epoch = Some(epoch(start));
-        self.step(end).epoch = Some(epoch(end));
-        self.add_uses(line.process, start, call, epoch(over), regions);
-        if let (Action::Work { peers: None, .. }, Some(task)) =
-            (&line.record.action, line.record.task)
+        let last = self.streams[stream].last.take();
+        let start = self.out.dag.add(earlier.iter().chain(&last));
+        let mut over = self.next_epoch(chain);
+        start.step().epoch = Some(over);
+        let mut end = start.clone();
+        if let Action::Work {
+            member: Some(member),
+            peers: Some(peers @ (Peers::Collective { .. } | Peers::Messages { .. })),
+            ..
+        } = &line.record.action
         {
-            self.streams[stream].tasks.insert(task, end);
+            end = self.add_peer_op(line.process, *member, peers, &call, &start);
+            let epoch = self.next_epoch(chain);
+            end.step().epoch = Some(epoch);
+            // Once a single send has been received, the receiver knows that its buffer was read.
+            if !peers.is_single_send() {
+                over = epoch;
+            }
         }
-        self.streams[stream].is_one_sided |= regions.iter().any(|region| region.remote);
-        self.streams[stream].last = Some(end);
+        start.step().starts = Some(call.clone());
+        end.step().ends = Some(call);
+        let stream = &mut self.streams[stream];
+        if let (Action::Work { .. }, Some(task), None) =
+            (&line.record.action, line.record.task, replay)
+        {
+            stream.tasks.insert(task, end.clone());
+        }
+        stream.is_one_sided |= regions.iter().any(|region| region.remote);
+        stream.last = Some(end.clone());
+        self.add_uses(line.process, &start, over, regions);
         end
+    }
+
+    /// The stream `id` has run its tasks up to that of `line`.
+    pub(super) fn ran(&mut self, line: TraceLine, id: u32) {
+        if self.out.dag.drawing.is_some() {
+            self.out.task_runs.push((line.process, line.record.clone()));
+        }
+        let stream = self.process(line.process).streams.get(&id).copied();
+        let Some((stream, task)) = stream.zip(line.record.task) else {
+            return;
+        };
+        let device_key = self.streams[stream].device_key;
+        let has_failed = self.device(device_key).failed_at.is_some();
+        let tasks = &mut self.streams[stream].tasks;
+        while let Some(first) = tasks.first_entry().filter(|first| *first.key() <= task) {
+            let (number, end) = first.remove_entry();
+            end.step().has_succeeded = number == task && !has_failed;
+        }
     }
 
     fn enter_capture(&mut self, stream: usize, capture: usize) {
@@ -228,37 +253,42 @@ impl<'a> Builder<'a> {
             .map_or(stream, |it| self.streams[stream].branches[it])
     }
 
-    pub(super) fn replay(&mut self, line: TraceLine<'a>, id: u32, graph: u64) -> Result<()> {
+    pub(super) fn replay(&mut self, line: TraceLine, id: u32, graph: u64) -> Result<()> {
         let stream = self.stream(line, id);
         let issued = self.host_node(line, &[self.streams[stream].device_key], &[]);
-        let start = self.add_stream_call(stream, line, None, &[issued], &[]);
+        let earlier = Vec::from_iter(self.queried(line).into_iter().chain([issued]));
+        let start = self.add_stream_call(stream, line, None, &earlier, Rc::default());
         let calls = self.process(line.process).graphs.get(&graph).cloned();
         let mut events = HashMap::new();
-        let mut ends = vec![start];
+        let mut ends = vec![start.clone()];
         for captured in calls.iter().flat_map(|calls| calls.iter()) {
-            let mut earlier = vec![start];
-            if let Action::Wait { event, .. } = captured.line.record.action {
+            let mut earlier = vec![start.clone()];
+            if let Action::Wait { event, .. } = captured.record.action {
                 let outside = match self.process(line.process).events.get(&event) {
-                    Some(&Event::Recorded(_, node)) => Some(node),
+                    Some(Event::Recorded(_, node)) => Some(node),
                     _ => None,
                 };
-                earlier.extend(events.get(&event).copied().or(outside));
+                earlier.extend(events.get(&event).or(outside).cloned());
             }
             let branch = self.branch(stream, captured.branch);
+            let captured_line = TraceLine {
+                record: &captured.record,
+                ..line
+            };
             let end = self.add_stream_call(
                 branch,
-                captured.line,
-                Some(line.record),
+                captured_line,
+                Some(line.record.line),
                 &earlier,
-                &captured.regions,
+                captured.regions.clone(),
             );
-            if let Action::Record { event, .. } = captured.line.record.action {
-                events.insert(event, end);
+            if let Action::Record { event, .. } = captured.record.action {
+                events.insert(event, end.clone());
             }
             ends.push(end);
-            self.check_limit(0)?;
+            self.walk()?;
         }
-        self.streams[stream].last = Some(self.node(ends));
+        self.streams[stream].last = Some(self.out.dag.add(&ends));
         Ok(())
     }
 }
