@@ -1,22 +1,18 @@
 //! Opaque C handles. They are numbers, so a stale or foreign one is an error, never a crash.
 
 use std::{
-    cell::RefCell,
     ffi::c_void,
     ptr,
-    rc::Rc,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
-    thread::LocalKey,
 };
 
-use crate::os::lock::Mutex;
+use parking_lot::Mutex;
 
 const INDEX_BITS: u32 = 20;
 const CHUNK: usize = 256;
-const RECENT: usize = 32;
 const SERIAL_BITS: u32 = 32;
 
 /// On a cache line of its own, because each rank's thread locks its own slots on every call.
@@ -34,28 +30,14 @@ impl<T> Slot<T> {
     }
 }
 
-/// A share in an object that costs no atomic operation to take or drop.
-pub(crate) type Lent<T> = Rc<Arc<T>>;
-
-/// The objects that a thread has used lately. It may keep a few alive after they are removed.
-pub(crate) struct Recent<T>([RefCell<Option<Entry<T>>>; RECENT]);
-/// A handle and its object.
-type Entry<T> = (usize, Lent<T>);
-
-impl<T> Recent<T> {
-    pub(crate) const fn new() -> Self {
-        Self([const { RefCell::new(None) }; _])
-    }
-}
-
 /// The live objects of one kind.
 pub(crate) struct Handles<T> {
     kind: u8,
     chunks: [OnceLock<Box<[Slot<T>]>>; (1 << INDEX_BITS) / CHUNK],
-    spare: Mutex<Spare>,
+    free: Mutex<FreeSlots>,
 }
 
-struct Spare {
+struct FreeSlots {
     indices: Vec<usize>,
     used: usize,
     serial: u32,
@@ -67,7 +49,7 @@ impl<T> Handles<T> {
         Self {
             kind,
             chunks: [const { OnceLock::new() }; _],
-            spare: Mutex::new(Spare {
+            free: Mutex::new(FreeSlots {
                 indices: Vec::new(),
                 used: 0,
                 serial: 0,
@@ -77,8 +59,8 @@ impl<T> Handles<T> {
 
     /// `None` if a million are live.
     pub(crate) fn insert(&self, object: Arc<T>) -> Option<*mut c_void> {
-        let mut spare = self.spare.lock();
-        let index = spare.indices.pop().unwrap_or(spare.used);
+        let mut free = self.free.lock();
+        let index = free.indices.pop().unwrap_or(free.used);
         let empty = || {
             (0..CHUNK)
                 .map(|_| Slot {
@@ -88,9 +70,9 @@ impl<T> Handles<T> {
                 .collect()
         };
         let chunk = self.chunks.get(index / CHUNK)?.get_or_init(empty);
-        spare.used = spare.used.max(index + 1);
-        spare.serial = spare.serial.wrapping_add(1);
-        let tag = usize::from(self.kind) << SERIAL_BITS | spare.serial as usize;
+        free.used = free.used.max(index + 1);
+        free.serial = free.serial.wrapping_add(1);
+        let tag = usize::from(self.kind) << SERIAL_BITS | free.serial as usize;
         let handle = tag << INDEX_BITS | index;
         let slot = &chunk[index % CHUNK];
         let mut held = slot.object.lock();
@@ -120,35 +102,13 @@ impl<T> Handles<T> {
         self.slot(handle.addr()).is_some_and(|slot| slot.is(handle))
     }
 
-    /// As [`get`](Self::get), for objects that hold little once they are removed.
-    #[inline]
-    pub(crate) fn lend(
-        &self,
-        handle: *mut c_void,
-        recent: &'static LocalKey<Recent<T>>,
-    ) -> Option<Lent<T>> {
-        let fetch = || self.get(handle).map(Rc::new);
-        let remembered = recent.try_with(|recent| {
-            let entry = &recent.0[handle.addr() % RECENT];
-            if let Some((owner, lent)) = &*entry.borrow()
-                && *owner == handle.addr()
-            {
-                return self.contains(handle).then(|| lent.clone());
-            }
-            let lent = fetch()?;
-            entry.replace(Some((handle.addr(), lent.clone())));
-            Some(lent)
-        });
-        remembered.unwrap_or_else(|_| fetch())
-    }
-
     pub(crate) fn remove(&self, handle: *mut c_void) -> Option<Arc<T>> {
         let slot = self.slot(handle.addr())?;
         let mut held = slot.object.lock();
         let object = held.take_if(|_| slot.is(handle))?;
         slot.owner.store(0, Ordering::Relaxed);
         drop(held);
-        self.spare
+        self.free
             .lock()
             .indices
             .push(handle.addr() % (1 << INDEX_BITS));

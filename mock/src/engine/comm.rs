@@ -11,41 +11,41 @@ use std::{
     time::{Duration, Instant},
 };
 
-use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, HcclDataType};
+use cann_sys::ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
-use super::{Action, Call, Collective, Kind, Op, region::Region};
+use super::{Action, Collective, Op, region::Region};
 use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    memory::{Peer, Pin, Span, keep_while},
+    memory::{Peer, ReuseGuard, keep_while},
     os::{self, ProcessId},
     settings::settings,
     stream::{Stream, Task},
     trace,
 };
 
-/// How long a failing rank waits for peers to leave its buffers.
-const RETREAT: Duration = Duration::from_secs(1);
+/// How long a failing rank waits for its peers to stop using its buffers.
+const QUIESCE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a rank brings to a group.
-pub(crate) struct Identity {
-    /// For messages.
+/// The options with which a rank joins a group.
+pub(crate) struct CommOptions {
+    /// The name that error messages use.
     pub(crate) name: String,
-    /// The logical id.
+    /// The device's logical id.
     pub(crate) device: u32,
     /// How long an operation waits for its peers. `None` is for ever.
     pub(crate) timeout: Option<Duration>,
-    /// Whether nothing runs behind a failed operation, as behind a kernel that never ends.
+    /// Whether a failed operation blocks all later work, as a kernel that never ends would.
     pub(crate) stops_stream: bool,
     /// Whether the AI CPU runs its operations. HCCL then sets stop mode.
     pub(crate) on_ai_cpu: bool,
 }
 
 pub(crate) struct Comm {
-    pub(crate) identity: Identity,
+    pub(crate) options: CommOptions,
     pub(crate) rank: u32,
     pub(crate) size: u32,
     /// The same on every rank, and different for every group.
@@ -58,11 +58,12 @@ pub(crate) struct Comm {
     pub(super) processes: Box<[ProcessId]>,
     peers: Box<[OnceCell<Arc<Peer>>]>,
     /// Ranks per CPU, rounded up. All ranks have the same figure.
-    pub(super) crowding: u32,
+    pub(super) ranks_per_cpu: u32,
     /// Operations run in the order of their tickets, whichever streams they are on.
-    pub(super) tickets: AtomicU64,
-    pub(super) turn: AtomicU64,
-    /// How many collectives have started. Like `messages`, only the operation in turn writes it.
+    pub(super) issued_ops: AtomicU64,
+    pub(super) finished_ops: AtomicU64,
+    /// How many collectives have started. Like `messages`, only the operation that holds the
+    /// current ticket writes it.
     pub(super) collectives: AtomicU64,
     /// By peer, how many sends and how many receives have started.
     pub(super) messages: Box<[[AtomicU64; 2]]>,
@@ -77,12 +78,12 @@ impl Comm {
         region: Region,
         rank: u32,
         processes: Box<[ProcessId]>,
-        crowding: u32,
-        identity: Identity,
+        ranks_per_cpu: u32,
+        options: CommOptions,
     ) -> Arc<Self> {
         let inode = rustix::fs::fstat(&region.file).map_or(0, |file| file.st_ino);
         let comm = Arc::new(Self {
-            identity,
+            options,
             rank,
             size: region.size,
             id: super::join::digest(
@@ -97,9 +98,9 @@ impl Comm {
             messages: processes.iter().map(|_| Default::default()).collect(),
             region,
             processes,
-            crowding,
-            tickets: AtomicU64::new(0),
-            turn: AtomicU64::new(0),
+            ranks_per_cpu,
+            issued_ops: AtomicU64::new(0),
+            finished_ops: AtomicU64::new(0),
             collectives: AtomicU64::new(0),
             last_stream: AtomicU32::new(0),
             splits: Mutex::default(),
@@ -113,22 +114,21 @@ impl Comm {
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
         // By default the context is left as it is, since other tests may share it.
-        if self.identity.on_ai_cpu && settings().as_hardware {
+        if self.options.on_ai_cpu && settings().as_hardware {
             stream.health.stops.store(true, SeqCst);
         }
         let mut op = Op::new(self, action);
         if let Some(faults) = op.comm.faults.clone() {
-            op.doom = faults.strike_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
+            op.injected_failure =
+                faults.inject_at_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }
         Self::enqueue(op, stream)
     }
 
     /// Enqueues an operation that fails the group with `cause` when its turn comes.
     pub(crate) fn submit_failure(self: Arc<Self>, stream: &Arc<Stream>, cause: Fail) -> Result {
-        let call = Call::new(Kind::Barrier, HcclDataType::HCCL_DATA_TYPE_INT8, 0);
-        let nothing = Collective::even(call, Span::EMPTY, Span::EMPTY);
-        let mut op = Op::new(self, Action::Collective(nothing));
-        op.doom = Some(cause);
+        let mut op = Op::new(self, Action::Collective(Collective::barrier()));
+        op.injected_failure = Some(cause);
         Self::enqueue(op, stream)
     }
 
@@ -160,11 +160,12 @@ impl Comm {
 
     /// Fails if `rank` has destroyed its communicator, or its process has ended.
     pub(crate) fn check_present(&self, rank: u32) -> Result {
-        let (seat, process) = (self.region.seat(rank), self.processes[rank as usize]);
-        let what = if seat.left.load(SeqCst) {
+        let rank_state = self.region.rank_state(rank);
+        let process = self.processes[rank as usize];
+        let what = if rank_state.left.load(SeqCst) {
             "destroyed its communicator".into()
         } else if process != self.processes[self.rank as usize] && !process.is_alive() {
-            match seat.pid.load(Relaxed) {
+            match rank_state.pid.load(Relaxed) {
                 0 => "died".into(),
                 pid => format!("died (process {pid})"),
             }
@@ -177,30 +178,31 @@ impl Comm {
         ))
     }
 
-    /// Ends this rank's part, without waiting. Ranks that wait for it fail.
+    /// Leaves the group without waiting. Ranks that wait for this one fail.
     pub(crate) fn leave(&self) {
         trace::left(self);
-        self.region.seat(self.rank).left.store(true, SeqCst);
+        self.region.rank_state(self.rank).left.store(true, SeqCst);
     }
 
     /// Runs `work`, which touches peers' buffers, unless the group has failed.
     #[inline]
     pub(super) fn working<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        let working = &self.region.seat(self.rank).working.0;
+        let working = &self.region.rank_state(self.rank).working.0;
         working.store(true, SeqCst);
         let outcome = self.check().and_then(|()| work());
         working.store(false, Release);
         outcome
     }
 
-    /// After the group has failed, waits until no peer can still touch this rank's buffers. If a
-    /// peer is frozen in mid-copy, `pins` keep them from a new owner until it has finished.
-    pub(super) fn retreat(self: &Arc<Self>, pins: Vec<Pin>) {
+    /// After the group has failed, waits until no peer can still access this rank's buffers. If a
+    /// peer is stopped in the middle of a copy, `guards` keep the memory from reuse until it has
+    /// finished.
+    pub(super) fn quiesce(self: &Arc<Self>, guards: Vec<ReuseGuard>) {
         let start = Instant::now();
         while self.has_working_peer() {
-            if start.elapsed() >= RETREAT {
+            if start.elapsed() >= QUIESCE_TIMEOUT {
                 let comm = self.clone();
-                return keep_while(pins, move || comm.has_working_peer());
+                return keep_while(guards, move || comm.has_working_peer());
             }
             thread::sleep(Duration::from_micros(200));
         }
@@ -209,7 +211,7 @@ impl Comm {
     fn has_working_peer(&self) -> bool {
         (0..self.size).any(|rank| {
             rank != self.rank
-                && self.region.seat(rank).working.0.load(SeqCst)
+                && self.region.rank_state(rank).working.0.load(SeqCst)
                 && self.processes[rank as usize].is_alive()
         })
     }
@@ -219,7 +221,7 @@ impl Drop for Comm {
     fn drop(&mut self) {
         self.leave();
         let region = &self.region;
-        if region.header().gone.fetch_add(1, SeqCst) + 1 == self.size && self.is_sub_group() {
+        if region.header().detached.fetch_add(1, SeqCst) + 1 == self.size && self.is_sub_group() {
             os::discard(&region.file, region.offset, Region::bytes(self.size) as u64);
         }
     }
@@ -233,6 +235,6 @@ impl Comm {
 
 impl fmt::Display for Comm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "communicator {:?}", self.identity.name)
+        write!(f, "communicator {:?}", self.options.name)
     }
 }

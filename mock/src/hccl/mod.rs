@@ -1,6 +1,5 @@
 //! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
 
-mod claims;
 mod collectives;
 pub(crate) mod config;
 pub(crate) mod dispatchers;
@@ -10,6 +9,7 @@ mod queries;
 mod suspend;
 pub(crate) mod table;
 mod transfers;
+mod uniqueness;
 
 use std::{
     cell::Cell,
@@ -25,7 +25,7 @@ use crate::{
     context::Context,
     engine::{Action, Call, Comm},
     error::{Fail, Result},
-    handle::{Handles, Lent},
+    handle::Handles,
     memory::Span,
     onesided::Service,
     platform::Topology,
@@ -49,7 +49,7 @@ pub(crate) fn install(api: &mut Api) {
 pub(crate) static COMMUNICATORS: Handles<Communicator> = Handles::new(5);
 
 thread_local! {
-    /// The device that HCCL takes this thread to be on. Only init and destroy look again.
+    /// The thread's device, as HCCL caches it. Only init and destroy refresh it.
     static REMEMBERED_DEVICE: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
@@ -89,11 +89,11 @@ pub(crate) fn stream_for(
     handle: aclrtStream,
     device: u32,
     comm: &dyn Display,
-) -> Result<Lent<Stream>> {
+) -> Result<Arc<Stream>> {
     if handle.is_null() {
         return Err(null("stream"));
     }
-    let stream = Stream::lend_current(handle).map_err(runtime)?;
+    let stream = Stream::current(handle).map_err(runtime)?;
     if stream.device() != device {
         return Err(invalid(format!(
             "{comm} is on device {device}, so it cannot use {stream}"
@@ -113,23 +113,26 @@ pub(crate) fn stream_for(
 impl Communicator {
     #[inline]
     pub(crate) fn get(handle: HcclComm) -> Result<Arc<Self>> {
-        COMMUNICATORS
-            .get(handle)
-            .ok_or_else(|| match handle.is_null() {
-                true => null("comm"),
-                false if Service::link(handle).is_some() => unsupported(
-                    "a communicator from HcclCommInitClusterInfoMemConfig takes only one-sided calls",
-                ),
-                false => invalid(format!(
+        COMMUNICATORS.get(handle).ok_or_else(|| {
+            if handle.is_null() {
+                null("comm")
+            } else if Service::link(handle).is_some() {
+                unsupported(
+                    "a communicator from HcclCommInitClusterInfoMemConfig takes only one-sided \
+                     calls",
+                )
+            } else {
+                invalid(format!(
                     "{handle:p} is not a communicator, or it was destroyed"
-                )),
-            })
+                ))
+            }
+        })
     }
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
-    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Lent<Stream>> {
+    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
         require_resumed(&self.comm.is_suspended, &self.comm)?;
-        let stream = stream_for(handle, self.comm.identity.device, &self.comm)?;
+        let stream = stream_for(handle, self.comm.options.device, &self.comm)?;
         if *self.comm.context.get_or_init(|| stream.context) != stream.context {
             let message = format!(
                 "{} has streams of its own in another context than {stream}; make all its calls \
@@ -144,7 +147,8 @@ impl Communicator {
     /// Checks a call's count, type, operation and root or peer.
     #[inline]
     fn check(&self, call: &Call) -> Result {
-        let (size, Settings { chip, soc, .. }) = (self.comm.size, settings());
+        let size = self.comm.size;
+        let Settings { chip, soc, .. } = settings();
         if call.count > MAX_COUNT {
             return Err(invalid(format!(
                 "the count is {}, above the limit of {MAX_COUNT}",
@@ -195,7 +199,7 @@ impl Communicator {
                 "{name} is {address:p}, which is not aligned to its elements"
             )));
         }
-        let span = Span::on_device(address, bytes, self.comm.identity.device);
+        let span = Span::on_device(address, bytes, self.comm.options.device);
         span.map_err(|fail| fail.about(name).into_hccl(HcclResult::HCCL_E_PARA))
     }
 

@@ -40,10 +40,9 @@ pub(super) fn install(api: &mut Api) {
 #[inline]
 fn checked(communicator: &Communicator, call: Call, buffer: *mut c_void) -> Result<Transfer> {
     communicator.check(&call)?;
-    Ok(Transfer::new(
-        call,
-        communicator.buffer("the buffer", buffer, call.bytes(), &call)?,
-    ))
+    let span = communicator.buffer("the buffer", buffer, call.bytes(), &call)?;
+    // SAFETY: the span was just made with the call's bytes.
+    Ok(unsafe { Transfer::new(call, span) })
 }
 
 #[inline]
@@ -92,7 +91,8 @@ fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtS
             .filter(|item| (item.call.kind, item.call.root) == (kind, communicator.comm.rank))
             .count()
     };
-    let (sends, receives) = (own(Kind::Send), own(Kind::Recv));
+    let sends = own(Kind::Send);
+    let receives = own(Kind::Recv);
     if sends != receives {
         return Err(invalid(format!(
             "the batch has {sends} sends to its own rank, but {receives} receives from it"

@@ -1,7 +1,8 @@
 //! LCCL's C functions, and the methods of its class `Lcal::Lccl`, on the engine that HCCL uses.
 //!
 //! They refuse what LCCL refuses, with its codes, which is little. Where LCCL would return success
-//! and then hang or write wrong data, the call succeeds here too, and its stream fails and says why.
+//! and then hang or write wrong data, the call succeeds here too, and its stream fails and says
+//! why.
 
 mod blocks;
 mod calls;
@@ -42,10 +43,10 @@ pub(crate) fn install(api: &mut Api) {
     init::install(api);
 }
 
-static COMMUNICATORS: Handles<Communicator> = Handles::new(30);
+static COMMUNICATORS: Handles<LcclCommunicator> = Handles::new(30);
 
 /// What an `LcalCommPtr` stands for.
-struct Communicator {
+struct LcclCommunicator {
     /// `None` if `LcalCommInit` made it.
     joined: Option<Joined>,
     /// The start of `CommArgs`: rank, local rank, size, local size and flags.
@@ -56,14 +57,14 @@ struct Communicator {
 
 struct Joined {
     comm: Arc<Comm>,
-    /// The addresses of the staging buffer, which is only accounted for, and of the device's copy of
-    /// the arguments.
+    /// The addresses of the staging buffer, which is only accounted for, and of the device's copy
+    /// of the arguments.
     memory: [usize; 2],
     /// Whether it was made with another `auto_magic` than the process's first.
     has_wrong_kernels: bool,
 }
 
-impl Communicator {
+impl LcclCommunicator {
     #[inline]
     fn get(handle: LcalCommPtr) -> Result<Arc<Self>> {
         let unknown = || {

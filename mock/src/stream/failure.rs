@@ -1,7 +1,7 @@
 //! What a failed task or an abort does to its stream.
 //!
-//! Either way the queue goes on emptying, with its tasks given up. This file keeps what tells that
-//! from success: which tasks were discarded, and whether the host knows yet.
+//! In both cases the queue goes on emptying, and its tasks are discarded. This file keeps what
+//! distinguishes that from success: which tasks were discarded, and whether the host knows yet.
 
 use std::{
     ops::RangeInclusive,
@@ -40,7 +40,7 @@ pub(super) struct Failures {
     stopped_at: AtomicU64,
     /// The position of a failed task whose report the host has not read.
     unreported: AtomicU64,
-    /// Tasks up to this position are given up.
+    /// Tasks up to this position are discarded.
     cancel_through: AtomicU64,
     /// Tasks up to this position read as finished, even behind a kernel that cannot be interrupted.
     aborted_through: AtomicU64,
@@ -95,7 +95,7 @@ impl Stream {
         if !settings().as_hardware {
             failures.known.set(cause.clone());
         }
-        let never_ends = matches!(task, Task::Comm(op) if op.comm.identity.stops_stream);
+        let never_ends = matches!(task, Task::Comm(op) if op.comm.options.stops_stream);
         if never_ends || self.stops_on_failure() {
             failures.stopped_at.store(position, SeqCst);
         }
@@ -169,7 +169,7 @@ impl Stream {
             || position <= failures.aborted_through.load(SeqCst)
     }
 
-    /// Why tasks are being given up.
+    /// Why tasks are being discarded.
     #[cold]
     pub(super) fn cancellation(&self) -> Fail {
         self.check().err().unwrap_or_else(|| self.aborted())
@@ -197,7 +197,7 @@ impl Stream {
         if next <= issued {
             failures.aborted.lock().push(next..=issued);
             failures.cancel_through.fetch_max(issued, SeqCst);
-            self.queue.kick();
+            self.queue.request_run();
             if !self.runs_user_code() {
                 self.run_until(issued, Some(ABORT_TIMEOUT));
             }

@@ -1,4 +1,4 @@
-//! Streams: ordered queues of tasks that run behind the caller's back.
+//! Streams: ordered queues of tasks that run asynchronously.
 //!
 //! Every task enters through [`Stream::submit`], and every host wait through [`Stream::wait`].
 
@@ -25,21 +25,21 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 pub(crate) use stall::{SharedStall, Stall};
-pub(crate) use task::{Job, Mark, Task};
+pub(crate) use task::{Job, StreamPoint, Task};
 pub(crate) use value::Value;
 
 use self::{
     capture::Capture,
     failure::{ABORT_TIMEOUT, Failures},
     queue::Queue,
-    run::Slow,
+    run::SlowTask,
     task::Runner,
 };
 use crate::{
     context::Context,
     error::{Fail, Result},
     faults::{self, Faults},
-    handle::{Handles, Lent, Recent},
+    handle::Handles,
     health::ContextHealth,
     settings::{MAX_DEVICES, settings},
 };
@@ -48,14 +48,14 @@ use crate::{
 mod sync {
     pub(super) use std::sync::atomic::AtomicU64;
 
-    pub(super) use crate::os::lock::{Condvar, Mutex, MutexGuard};
+    pub(super) use parking_lot::{Condvar, Mutex, MutexGuard};
 }
 
 pub(crate) static STREAMS: Handles<Stream> = Handles::new(2);
 /// How many streams each device has, apart from default ones.
 static COUNTS: [AtomicU32; MAX_DEVICES as usize] = [const { AtomicU32::new(0) }; _];
 
-/// The runtime reads the reports of failed tasks at every so many tasks that it enqueues.
+/// The runtime reads the reports of failed tasks each time that it has enqueued this many tasks.
 const TASKS_PER_REPORT_READ: u64 = 64;
 
 pub(crate) struct Stream {
@@ -69,7 +69,7 @@ pub(crate) struct Stream {
     /// The length of the worker's tick, in milliseconds.
     tick: AtomicU32,
     /// The next task to end, if it has taken a while.
-    slow: Mutex<Option<Slow>>,
+    slow: Mutex<Option<SlowTask>>,
     is_slow: AtomicBool,
     /// The last time that the stream was stuck.
     stall: Mutex<Option<Stall>>,
@@ -81,9 +81,8 @@ pub(crate) struct Stream {
 }
 
 thread_local! {
-    static RECENT: Recent<Stream> = const { Recent::new() };
     /// The streams that this thread has enqueued on since it last waited.
-    static FED: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
+    static USED_STREAMS: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Stream {
@@ -117,7 +116,7 @@ impl Stream {
         let served = stream.clone();
         let worker = thread::Builder::new()
             .name("mock-stream".into())
-            .spawn(move || served.serve());
+            .spawn(move || served.run_worker());
         let worker = worker.map_err(|error| {
             Self::destroy(handle, true);
             Fail::os("start a stream's thread", error)
@@ -142,7 +141,7 @@ impl Stream {
         settings().chip.streams() - 1 - COUNTS[device as usize].load(Relaxed)
     }
 
-    /// Lets the queued work finish or, with `force`, gives it up.
+    /// Lets the queued work finish or, with `force`, discards it.
     pub(crate) fn destroy(handle: aclrtStream, force: bool) {
         let Some(stream) = STREAMS.remove(handle) else {
             return;
@@ -165,19 +164,14 @@ impl Stream {
     }
 
     /// The stream behind a handle. Null is the current context's default stream.
-    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
-        Self::lend(handle).map(Lent::unwrap_or_clone)
-    }
-
-    /// As [`get`](Self::get), for a call that keeps no share.
     #[inline]
-    pub(crate) fn lend(handle: aclrtStream) -> Result<Lent<Self>> {
+    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
         let handle = if handle.is_null() {
             Context::current()?.default_stream()?
         } else {
             handle
         };
-        STREAMS.lend(handle, &RECENT).ok_or_else(|| {
+        STREAMS.get(handle).ok_or_else(|| {
             Fail::new(
                 ACL_ERROR_RT_STREAM_CONTEXT,
                 format!("{handle:p} is not a stream, or it was destroyed"),
@@ -186,13 +180,10 @@ impl Stream {
     }
 
     /// As [`get`](Self::get), for a call that needs the stream's context to be current.
-    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
-        Self::lend_current(handle).map(Lent::unwrap_or_clone)
-    }
-
     #[inline]
-    pub(crate) fn lend_current(handle: aclrtStream) -> Result<Lent<Self>> {
-        let (context, stream) = (Context::selected()?, Self::lend(handle)?);
+    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
+        let context = Context::selected()?;
+        let stream = Self::get(handle)?;
         if stream.context != context {
             let message = format!(
                 "{stream} belongs to another context than this thread's, which is on device {}",
@@ -248,16 +239,16 @@ impl Stream {
             cause
         })?;
         if urgent {
-            self.queue.kick();
+            self.queue.request_run();
         }
         if position.is_multiple_of(TASKS_PER_REPORT_READ) {
             self.health.device.read_reports();
         }
-        let _ = FED.try_with(|fed| {
-            let mut fed = fed.borrow_mut();
-            if !fed.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
-                fed.retain(|other| other.strong_count() > 0);
-                fed.push(Arc::downgrade(self));
+        let _ = USED_STREAMS.try_with(|used| {
+            let mut used = used.borrow_mut();
+            if !used.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
+                used.retain(|other| other.strong_count() > 0);
+                used.push(Arc::downgrade(self));
             }
         });
         Ok(position)
@@ -265,12 +256,12 @@ impl Stream {
 
     /// What this thread is about to wait for may depend on its other streams, so they start now.
     #[inline]
-    fn kick_others(&self) {
-        let _ = FED.try_with(|fed| {
-            fed.borrow_mut().retain(|other| {
+    fn start_other_streams(&self) {
+        let _ = USED_STREAMS.try_with(|used| {
+            used.borrow_mut().retain(|other| {
                 let is_this = other.as_ptr() == std::ptr::from_ref(self);
                 if !is_this && let Some(other) = other.upgrade() {
-                    other.queue.kick();
+                    other.queue.request_run();
                 }
                 is_this
             });

@@ -12,17 +12,17 @@ use super::{
     value::{Value, ValueWait},
 };
 use crate::{
-    engine::{Op, Stores},
+    engine::{Op, StoreMode},
     error::{Fail, Result},
-    memory::{Pin, Span},
+    memory::{ReuseGuard, Span},
     settings::settings,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
-const BRIEF_BYTES: usize = 64 << 10;
-/// From this size, a copy or a fill pins its destination.
-const PINNED_BYTES: usize = 16 << 20;
-/// How often a task looks again when nothing would wake it.
+const SMALL_TASK_BYTES: usize = 64 << 10;
+/// From this size, a copy or a fill holds a reuse guard on its destination.
+const GUARDED_BYTES: usize = 16 << 20;
+/// How often a task polls when nothing would wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Work that runs to its end without waiting for a peer. A graph runs it once per replay.
@@ -38,23 +38,23 @@ pub(crate) trait Job: Send + Sync {
 
     fn run(&self) -> Result;
 
-    /// Runs in place of `run` if the job is given up.
+    /// Runs in place of `run` if the job is discarded.
     fn cancel(&self) {}
 
     /// If hardware would not notice `_cause`, the task that hangs in this job's place.
-    fn unnoticed(&self, _cause: &Fail) -> Option<Task> {
+    fn hang_on_hardware(&self, _cause: &Fail) -> Option<Task> {
         None
     }
 }
 
 /// A position on a stream.
 #[derive(Clone)]
-pub(crate) struct Mark {
+pub(crate) struct StreamPoint {
     pub(crate) stream: Arc<Stream>,
     pub(crate) position: u64,
 }
 
-impl Mark {
+impl StreamPoint {
     pub(crate) fn is_reached(&self) -> bool {
         self.stream.queue.completed() >= self.position
     }
@@ -99,23 +99,23 @@ pub(crate) enum Task {
         to: Span,
         byte: u8,
     },
-    /// Stamps an event's recording of this number.
+    /// Marks an event's recording of this number as done, and notes the time.
     Record(Arc<Event>, u64),
-    Wait(Mark),
+    Wait(StreamPoint),
     /// Waits for an event's recording of this number, which was not yet enqueued.
     Await(Arc<Event>, u64),
     WriteValue(Value),
     WaitValue(Box<ValueWait>),
     /// Waits for a peer that will never come, until the device gives up with this code.
     Hang(Option<Instant>, i32),
-    /// Holds the stream for a while. It knows its end once it has started.
+    /// Delays the stream. The end time is set when the task starts.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
     /// A collective, a send, a receive or a batch. Boxing it costs less than moving it.
     Comm(Box<Op>),
 }
 
-/// Who would run a task, from the most patient to the least.
+/// The threads that run tasks. Each may block for less time than the one before.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Runner {
     Worker,
@@ -124,39 +124,41 @@ pub(super) enum Runner {
 }
 
 impl Task {
-    /// The least patient thread that may run it.
+    /// The last kind of [`Runner`] that may run this task. The earlier kinds may too.
     #[inline]
     pub(super) fn runner(&self) -> Runner {
         match self {
             Self::Job(job) if job.may_block() => Runner::Worker,
             Self::Job(_) => Runner::Synchronize,
-            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > BRIEF_BYTES => {
+            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > SMALL_TASK_BYTES => {
                 Runner::Synchronize
             }
-            Self::Comm(op) if op.bytes() > BRIEF_BYTES => Runner::Synchronize,
+            Self::Comm(op) if op.bytes() > SMALL_TASK_BYTES => Runner::Synchronize,
             _ => Runner::Query,
         }
     }
 
-    /// Does what can be done now. Returns whether the task is over.
+    /// Makes progress without blocking. Returns whether the task has finished.
     #[inline]
     pub(super) fn poll(&mut self) -> Result<bool> {
         match self {
             Self::Copy { to, from } => {
                 from.check_live().and(to.check_live())?;
-                let _pin = pin_if_large(to)?;
+                let _guard = guard_if_large(to)?;
                 // SAFETY: both spans are mapped, and are of one length.
-                unsafe { Stores::Cached.copy(from.host, to.host, to.bytes) };
+                unsafe { StoreMode::Cached.copy(from.host, to.host, to.bytes) };
             }
             Self::Fill { to, byte } => {
                 to.check_live()?;
-                let _pin = pin_if_large(to)?;
+                let _guard = guard_if_large(to)?;
                 // SAFETY: the span is mapped.
                 unsafe { to.host.write_bytes(*byte, to.bytes) };
             }
-            Self::Record(event, recording) => event.stamp(*recording, Some(Instant::now())),
+            Self::Record(event, recording) => {
+                event.finish_recording(*recording, Some(Instant::now()))
+            }
             Self::Comm(op) => return op.poll(),
-            Self::Wait(mark) => return mark.is_signalled(),
+            Self::Wait(point) => return point.is_signalled(),
             Self::WriteValue(value) => value.write()?,
             Self::WaitValue(wait) => return wait.is_over(),
             Self::Hang(Some(end), code) if Instant::now() >= *end => {
@@ -176,7 +178,7 @@ impl Task {
         Ok(true)
     }
 
-    /// Polls for as long as that is likely to beat sleeping.
+    /// Busy-polls for as long as that is likely to be faster than sleeping.
     #[inline]
     pub(super) fn spin(&mut self) -> Result<bool> {
         match self {
@@ -185,11 +187,11 @@ impl Task {
         }
     }
 
-    /// Sleeps until there may be news, for at most `timeout`, and polls.
+    /// Sleeps until notified, for at most `timeout`, and polls.
     pub(super) fn sleep(&mut self, timeout: Duration) -> Result<bool> {
         match self {
             Self::Comm(op) => return op.sleep(timeout),
-            Self::Wait(mark) if !mark.is_signalled()? => mark.sleep(timeout),
+            Self::Wait(point) if !point.is_signalled()? => point.sleep(timeout),
             Self::WaitValue(wait) if !wait.is_over()? => match wait.writer() {
                 Some(writer) => writer.sleep(timeout),
                 None => std::thread::sleep(timeout.min(POLL_INTERVAL)),
@@ -204,17 +206,17 @@ impl Task {
         self.poll()
     }
 
-    /// Gives the task up, whether or not it has started.
+    /// Discards the task, whether or not it has started.
     pub(super) fn cancel(&mut self, cause: &Fail) {
         match self {
-            Self::Record(event, recording) => event.stamp(*recording, None),
+            Self::Record(event, recording) => event.finish_recording(*recording, None),
             Self::Comm(op) => op.cancel(cause),
             Self::Job(job) => job.cancel(),
             _ => {}
         }
     }
 
-    /// Undoes what was set aside for a task that its stream did not take.
+    /// Releases what was reserved for a task that its stream refused.
     pub(super) fn refuse(&self) {
         if let Self::Record(event, _) = self {
             event.free_id();
@@ -222,33 +224,33 @@ impl Task {
     }
 
     /// If hardware would not notice `cause`, the task that hangs in this one's place.
-    pub(super) fn unnoticed(&self, cause: &Fail) -> Option<Self> {
+    pub(super) fn hang_on_hardware(&self, cause: &Fail) -> Option<Self> {
         match self {
-            Self::Comm(op) => op.unnoticed(),
-            Self::Job(job) => job.unnoticed(cause),
+            Self::Comm(op) => op.hang_on_hardware(),
+            Self::Job(job) => job.hang_on_hardware(cause),
             _ => None,
         }
     }
 
     /// Tells the task that the stream with this id, on which it is, is stuck.
-    pub(super) fn held_up(&self, stall: Stall, stream: u32) {
+    pub(super) fn publish_stall(&self, stall: Stall, stream: u32) {
         if let Self::Comm(op) = self {
-            op.held_up(stall, stream);
+            op.publish_stall(stall, stream);
         }
     }
 
     /// Fails if the task can never end. Otherwise returns the stalls that must end before it can.
-    pub(super) fn watch(&mut self) -> Result<Vec<Stall>> {
+    pub(super) fn check_progress(&mut self) -> Result<Vec<Stall>> {
         match self {
-            Self::Comm(op) => op.watch(),
-            Self::Wait(mark) => Ok(mark.stalls()),
-            Self::WaitValue(wait) => Ok(wait.writer().map(Mark::stalls).unwrap_or_default()),
+            Self::Comm(op) => op.check_progress(),
+            Self::Wait(point) => Ok(point.stalls()),
+            Self::WaitValue(wait) => Ok(wait.writer().map(StreamPoint::stalls).unwrap_or_default()),
             _ => Ok(Vec::new()),
         }
     }
 
-    /// Who is stuck in what, for a line of a cycle.
-    pub(super) fn whereabouts(&self, stream: &Stream) -> String {
+    /// Describes the stream and its task, for one line of a deadlock report.
+    pub(super) fn describe_stall(&self, stream: &Stream) -> String {
         match self {
             Self::Comm(op) => format!("rank {} in {op}", op.comm.rank),
             _ => format!("{stream} in {self}"),
@@ -258,14 +260,15 @@ impl Task {
     /// What the task waits for, as a clause.
     pub(super) fn explain(&self) -> String {
         match self {
-            // Two streams that wait for each other by turns would be explained for ever.
-            Self::Wait(mark) if !mark.is_reached() => format!(
+            // The depth is limited, since two streams that wait for each other would recurse for
+            // ever.
+            Self::Wait(point) if !point.is_reached() => format!(
                 "it waits for an event of {}, where {}",
-                mark.stream,
-                mark.stream.explain()
+                point.stream,
+                point.stream.explain()
             ),
             Self::WaitValue(wait) => match wait.writer() {
-                Some(Mark { stream, .. }) => {
+                Some(StreamPoint { stream, .. }) => {
                     format!(
                         "it waits for a value from {stream}, where {}",
                         stream.explain()
@@ -280,8 +283,10 @@ impl Task {
 }
 
 /// A large write may outlast the wait of an abort, after which its memory may be freed.
-fn pin_if_large(span: &Span) -> Result<Option<Pin>> {
-    (span.bytes >= PINNED_BYTES).then(|| span.pin()).transpose()
+fn guard_if_large(span: &Span) -> Result<Option<ReuseGuard>> {
+    (span.bytes >= GUARDED_BYTES)
+        .then(|| span.reuse_guard())
+        .transpose()
 }
 
 impl fmt::Display for Task {
@@ -290,7 +295,7 @@ impl fmt::Display for Task {
             Self::Copy { to, .. } => write!(f, "a copy of {} bytes", to.bytes),
             Self::Fill { to, .. } => write!(f, "a fill of {} bytes", to.bytes),
             Self::Record(..) => write!(f, "the recording of an event"),
-            Self::Wait(mark) => write!(f, "a wait for an event of {}", mark.stream),
+            Self::Wait(point) => write!(f, "a wait for an event of {}", point.stream),
             Self::Await(..) => write!(f, "a wait for an event that was not yet recorded"),
             Self::WriteValue(_) => write!(f, "a write of a value"),
             Self::WaitValue(_) => write!(f, "a wait for a value"),

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{RECORDER, Recorder, file::now};
 use crate::{
     context::Context,
-    entry::{Arg, conjure},
+    entry::{Arg, zst},
     stream::Stream,
 };
 
@@ -184,8 +184,10 @@ macro_rules! observers {
                     let inner = recorder().inner.$name.expect("only what exists is wrapped");
                     // SAFETY: the caller has the same contract with the inner function.
                     let code = within(call, || unsafe { inner($($p),*) });
+                    // SAFETY: this shim is installed only by a call that was given an `F`.
+                    let observer = unsafe { zst::<F>() };
                     match (code.is_success(), parameters) {
-                        (true, ($(Some($p),)*)) => conjure::<F>()(&call, $($p),*),
+                        (true, ($(Some($p),)*)) => observer(&call, $($p),*),
                         _ if call.name.contains("Synchronize") => call.at_return("failure", json!({})),
                         _ => {}
                     }

@@ -9,17 +9,15 @@ mod contexts;
 mod failures;
 mod faults;
 mod graphs;
+mod hardware_timeouts;
 mod hccd;
 mod limits;
 mod names;
 mod onesided;
 mod platforms;
 mod processes;
-#[path = "../../../cann-sys/tests/relaunch/mod.rs"]
-mod relaunch;
 mod reports;
 mod reuse;
 mod runtime;
-mod silence;
 mod stop_mode;
 mod values;

@@ -1,0 +1,408 @@
+//! A communicator as streams see it: work on it runs serially, it outlives that work, and a
+//! failure poisons it. `docs/streams.md` has the order of its locks.
+
+use std::{
+    ffi::c_void,
+    fmt, mem,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::{
+    Device, Error, ErrorKind, Event, Operand, Result, Stream,
+    comm_health::CommHealth,
+    context::Context,
+    hccl_threads::lock,
+    internal::{CancelToken, ThreadState, log_failure, prelude::*},
+    stream::{Core, KeepAlive, LockedQueue},
+    unseen::quietly,
+};
+
+/// The vendor's object behind a [`CommState`].
+pub trait VendorComm: Send + Sync + 'static {
+    /// The context in which all its work must run, if there is one. It fails with that.
+    fn context(&self) -> Option<Arc<Context>> {
+        None
+    }
+
+    /// Whether its work needs no call of a peer's. What was queued before lost work then still
+    /// finishes, so the loss does not poison it.
+    fn is_one_sided(&self) -> bool {
+        false
+    }
+
+    /// Reports a failure of queued work, without blocking. The device is selected.
+    fn async_error(&self) -> Result<()>;
+
+    /// Called once, when no queued work and no graph uses the object. It must keep its own
+    /// deadline.
+    fn destroy(&mut self) -> Result<()>;
+}
+
+/// What one rank's communicator, LCCL group or link shares with streams and graphs.
+pub struct CommState {
+    health: Arc<CommHealth>,
+    timeout: Duration,
+    /// Held on the slow path, which moves it to another stream. It has the event for that.
+    switching: Mutex<Option<Event>>,
+    /// The stream of the last work. It is written under `switching`, and has a lock of its own so
+    /// that an abort waits for no stuck call.
+    last_stream: Mutex<Option<Arc<Core>>>,
+    /// The address of that stream while it may take the fast path, or 0. It changes only under that
+    /// stream's lock.
+    fast_stream: AtomicUsize,
+    /// The epoch of the last work, written under its stream's lock.
+    last_epoch: AtomicU64,
+    vendor: Option<Box<dyn VendorComm>>,
+    /// The memory of failed work, which peers may reach until the vendor's object is destroyed.
+    failed_memory: Mutex<Vec<KeepAlive>>,
+}
+
+/// The right to queue a communicator's next work on a stream that has been ordered behind its last.
+pub(crate) struct StreamSwitch<'a> {
+    comm: &'a Arc<CommState>,
+    _switching: MutexGuard<'a, Option<Event>>,
+}
+
+impl StreamSwitch<'_> {
+    /// Makes the work that joins `queue` the communicator's last.
+    pub(crate) fn commit(&mut self, queue: &mut LockedQueue<'_>) -> Result<()> {
+        let comm = self.comm;
+        comm.attach(queue)?;
+        if !queue.is_captured() {
+            let previous = comm.last_stream.lock().replace(queue.core().clone());
+            drop(previous);
+            let address = Arc::as_ptr(queue.core()).addr();
+            comm.fast_stream.store(address, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl CommState {
+    /// `timeout` bounds the waits for locks, and the wait in [`drain`](Self::drain).
+    pub fn new(
+        device: Device,
+        rank: usize,
+        timeout: Duration,
+        vendor: impl VendorComm,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            health: CommHealth::new(device, rank, vendor.context(), vendor.is_one_sided()),
+            timeout,
+            switching: Mutex::default(),
+            last_stream: Mutex::default(),
+            fast_stream: AtomicUsize::new(0),
+            last_epoch: AtomicU64::new(0),
+            vendor: Some(Box::new(vendor)),
+            failed_memory: Mutex::default(),
+        })
+    }
+
+    /// The device that it runs on.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.health.device
+    }
+
+    /// Its rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.health.rank
+    }
+
+    /// The context that it is tied to, if it is.
+    fn context(&self) -> Option<&Arc<Context>> {
+        self.health.context.as_ref()
+    }
+
+    /// The deadline of its own waits.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Adds the rank and the device to an error that is on its way to the program.
+    #[cold]
+    pub fn tag_error(&self, error: Error) -> Error {
+        self.health.tag_error(error)
+    }
+
+    /// Runs the body of the public method `name`, which works on `count` elements. It logs the
+    /// call, and adds the method, the rank and the device to its errors.
+    #[inline]
+    pub fn method<R>(
+        &self,
+        name: &'static str,
+        count: usize,
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        tracing::trace!(call = name, rank = self.rank(), count);
+        body().map_err(|error| self.tag_error(error.in_call(name)))
+    }
+
+    /// Makes every later call fail. The first cause counts.
+    pub fn poison(&self, cause: &Error) {
+        self.health.poison(cause);
+    }
+
+    /// Fails if it is poisoned.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.health.check()
+    }
+
+    /// Fails if its own work has, of which the vendor is asked too. Another rank's failure in
+    /// the same `spawn` does not count.
+    pub fn async_error(&self) -> Result<()> {
+        if self.health.cause().is_none() {
+            quietly(|| self.probe());
+        }
+        match self.health.cause() {
+            Some(_) => self.check(),
+            None => Ok(()),
+        }
+    }
+
+    fn probe(&self) {
+        let unfinished = self.unfinished_stream();
+        if let Some(stream) = &unfinished {
+            stream.probe();
+        }
+        if let Some(context) = self.context() {
+            let _ = context.probe();
+        }
+        let ask = || self.vendor.iter().try_for_each(|it| it.async_error());
+        let Err(error) = self.device().with_default_context(ask) else {
+            return;
+        };
+        let error = self.tag_error(error);
+        self.poison(&error);
+        // Calls that differ between ranks may complete, with wrong numbers.
+        if let Some(stream) = unfinished.filter(|_| error.kind() == ErrorKind::Vendor) {
+            stream.fail_from(self.last_epoch.load(Relaxed), &error);
+        }
+    }
+
+    /// Lets `launch` queue work behind the communicator's last, under HCCL's rules for threads. It
+    /// gets the `aclrtStream`. A failure poisons the communicator, unless it was a refusal.
+    #[inline]
+    pub fn enqueue(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        launch: impl FnOnce(*mut c_void) -> Result<()> + Send,
+    ) -> Result<()> {
+        let device = self.device();
+        let here = device.claim_thread();
+        let mut launch = Some(launch);
+        let mut call = || {
+            let launch = || launch.take().map_or(Ok(()), |f| f(stream.as_raw()));
+            device.exclusively(&stream.core.context, here, self.timeout, launch)
+        };
+        let queued = match self.enqueue_on_same_stream(stream, operands, &mut call) {
+            Ok(false) => self.enqueue_on_other_stream(stream, operands, &mut call),
+            outcome => outcome.map(drop),
+        };
+        queued.map_err(|error| {
+            let error = self.tag_error(error);
+            if launch.is_none() && !error.is_refusal() {
+                self.poison(&error);
+            }
+            error
+        })
+    }
+
+    /// The fast path: the last work is on the same stream, whose lock then orders everything.
+    /// Returns false, with nothing done, if it is not.
+    #[inline]
+    fn enqueue_on_same_stream(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        call: &mut impl FnMut() -> Result<()>,
+    ) -> Result<bool> {
+        let is_same = || self.fast_stream.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
+        if !is_same() {
+            return Ok(false);
+        }
+        self.check()?;
+        stream.core.with_queue(|queue| {
+            // Another thread may have moved the communicator meanwhile.
+            if !is_same() {
+                return Ok(false);
+            }
+            queue.launch(operands, |queue| {
+                if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch() {
+                    self.attach(queue)?;
+                }
+                call().map(|()| true)
+            })
+        })
+    }
+
+    /// The slow path: the first work, or the first on another stream.
+    #[inline(never)]
+    fn enqueue_on_other_stream(
+        self: &Arc<Self>,
+        stream: &Stream,
+        operands: &[Operand<'_>],
+        call: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let mut switch = self.switch_to(stream)?;
+        let launch = |queue: &mut LockedQueue<'_>| switch.commit(queue).and_then(|()| call());
+        stream
+            .core
+            .with_queue(|queue| queue.launch(operands, launch))
+    }
+
+    /// Has the stream keep the communicator, and poison it if the work that joins `queue` fails.
+    #[inline]
+    fn attach(self: &Arc<Self>, queue: &mut LockedQueue<'_>) -> Result<()> {
+        if !queue.is_captured() {
+            queue.add_user(&self.health)?;
+            self.last_epoch.store(queue.epoch(), Relaxed);
+        }
+        queue.keep(self);
+        Ok(())
+    }
+
+    /// Orders `stream` behind the communicator's last work. Under a capture, that is the caller's
+    /// duty.
+    pub(crate) fn switch_to<'a>(self: &'a Arc<Self>, stream: &Stream) -> Result<StreamSwitch<'a>> {
+        self.check()?;
+        if stream.device() != self.device() {
+            return Err(Error::invalid(format!(
+                "the stream is of device {}; use one of the communicator's device",
+                stream.device().logical_id()
+            )));
+        }
+        let mut switching = lock(&self.switching, self.timeout, "this communicator")?;
+        let last = self.last_stream.lock().clone();
+        if let Some(last) = last.filter(|last| !Arc::ptr_eq(last, &stream.core)) {
+            last.locked(self.timeout, |_| {
+                self.fast_stream.store(0, Relaxed);
+                Ok(())
+            })?;
+            if self.unfinished_stream().is_some()
+                && stream.capture_id()?.is_none()
+                && let Some(event) = self.record_last(&mut switching)?
+            {
+                stream.wait_event(event)?;
+            }
+        }
+        Ok(StreamSwitch {
+            comm: self,
+            _switching: switching,
+        })
+    }
+
+    /// The stream of the last work, unless that is known to have succeeded.
+    fn unfinished_stream(&self) -> Option<Arc<Core>> {
+        let stream = self.last_stream.lock().clone()?;
+        (!stream.has_confirmed(self.last_epoch.load(Relaxed))).then_some(stream)
+    }
+
+    /// An event behind the last work, unless that has finished or its stream is being captured.
+    fn record_last<'a>(&self, event: &'a mut Option<Event>) -> Result<Option<&'a Event>> {
+        let Some(stream) = self.unfinished_stream() else {
+            return Ok(None);
+        };
+        let record = |queue: &mut LockedQueue<'_>| {
+            match event {
+                _ if queue.is_captured() => return Ok(false),
+                Some(event) => queue.record_into(event)?,
+                None => *event = Some(queue.record(false)?),
+            }
+            Ok(true)
+        };
+        // The failure of the stream's later work is no error here, so the program has not seen it.
+        match quietly(|| stream.with_queue(record)) {
+            Ok(is_recorded) => Ok(event.as_ref().filter(|_| is_recorded)),
+            // The stream finished, and was dropped, meanwhile.
+            Err(_) if self.unfinished_stream().is_none() => Ok(None),
+            Err(error) => {
+                // Nothing can be ordered behind work on a failed stream.
+                if stream.has_failed() {
+                    self.poison(&error);
+                }
+                Err(error.seen())
+            }
+        }
+    }
+
+    /// Poisons it, and aborts the stream of its last work unless that has finished or is foreign.
+    pub fn abort(&self, cause: &Error) -> Result<()> {
+        self.poison(cause);
+        self.unfinished_stream()
+            .map_or(Ok(()), |stream| stream.abort_if_ours(cause))
+    }
+
+    /// Waits for its queued work, unless it is poisoned or the thread is unwinding.
+    pub fn drain(&self) -> Result<()> {
+        self.check()?;
+        if thread::panicking() {
+            return Ok(());
+        }
+        let mut switching = lock(&self.switching, self.timeout, "this communicator")?;
+        let wait = |event: &Event| event.synchronize_timeout(self.timeout.min(event.timeout()));
+        self.record_last(&mut switching)?.map_or(Ok(()), wait)
+    }
+
+    /// Like [`drain`](Self::drain), in a destructor. A failure that the program has not been given
+    /// is logged, and fails the rank that the thread works for. Returns whether there was none.
+    pub fn drain_on_drop(&self) -> bool {
+        let Err(error) = quietly(|| self.drain()) else {
+            return true;
+        };
+        if !error.is_seen() {
+            tracing::warn!("dropping a communicator: {error}");
+            if let Some(log) = ThreadState::failure_log() {
+                log.add(&error);
+            }
+        }
+        false
+    }
+
+    /// Gives up a share. The last one destroys the vendor's object, and learns how that went.
+    pub fn release(self: Arc<Self>) -> Result<()> {
+        Arc::into_inner(self).map_or(Ok(()), |mut comm| comm.destroy())
+    }
+
+    pub(crate) fn keep_until_destroyed(&self, memory: KeepAlive) {
+        self.failed_memory.lock().push(memory);
+    }
+
+    fn destroy(&mut self) -> Result<()> {
+        let Some(mut vendor) = self.vendor.take() else {
+            return Ok(());
+        };
+        // Another rank's failure must not cut this short, or this rank would leak what it holds.
+        CancelToken::ignored(|| vendor.destroy()).map_err(|error| {
+            mem::forget((vendor, mem::take(self.failed_memory.get_mut())));
+            self.tag_error(error)
+                .with_hint("the communicator is leaked")
+        })
+    }
+}
+
+impl Drop for CommState {
+    fn drop(&mut self) {
+        log_failure("destroying a communicator", self.destroy());
+    }
+}
+
+impl fmt::Debug for CommState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CommState")
+            .field("device", &self.device())
+            .field("rank", &self.rank())
+            .field("cause", &self.health.cause())
+            .finish_non_exhaustive()
+    }
+}

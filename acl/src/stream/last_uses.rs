@@ -1,0 +1,143 @@
+//! The things that queued work uses, each with the epoch of its last use.
+
+use std::{
+    any::Any,
+    cmp::Reverse,
+    collections::{BinaryHeap, hash_map::Entry},
+    sync::Arc,
+};
+
+use rustc_hash::FxHashMap;
+
+/// Up to this many things are quicker to scan than to hash.
+const FEW: usize = 8;
+
+/// A share in something that queued work uses.
+pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
+
+/// An `Arc` of any type. Its address identifies it, so it is cloned only at its first use.
+pub(crate) trait AsKeepAlive: Sync {
+    fn address(&self) -> usize;
+    fn to_keep_alive(&self) -> KeepAlive;
+}
+
+impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
+    #[inline]
+    fn address(&self) -> usize {
+        Arc::as_ptr(self).addr()
+    }
+
+    #[inline]
+    fn to_keep_alive(&self) -> KeepAlive {
+        self.clone()
+    }
+}
+
+/// Each thing is in `few` or in `rest`, once.
+#[derive(Default)]
+pub(super) struct LastUses {
+    few: Vec<(u64, KeepAlive)>,
+    rest: FxHashMap<usize, (u64, KeepAlive)>,
+    /// Each key of `rest` once, by the epoch in which to look at it again. That may be earlier than
+    /// its last use, so a repeated use need not touch the heap.
+    due: BinaryHeap<Reverse<(u64, usize)>>,
+}
+
+impl LastUses {
+    /// Returns whether the thing is new here.
+    #[inline]
+    pub(super) fn note_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
+        let key = item.address();
+        let is_it = |(_, keep): &&mut (u64, KeepAlive)| Arc::as_ptr(keep).addr() == key;
+        match self.few.iter_mut().find(is_it) {
+            Some((used, _)) => {
+                *used = epoch;
+                false
+            }
+            None => self.note_other_use(item, epoch),
+        }
+    }
+
+    #[inline(never)]
+    fn note_other_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
+        if self.few.len() < FEW && !self.rest.contains_key(&item.address()) {
+            self.few.push((epoch, item.to_keep_alive()));
+            return true;
+        }
+        match self.rest.entry(item.address()) {
+            Entry::Occupied(entry) => {
+                entry.into_mut().0 = epoch;
+                false
+            }
+            Entry::Vacant(entry) => {
+                self.due.push(Reverse((epoch, *entry.key())));
+                entry.insert((epoch, item.to_keep_alive()));
+                true
+            }
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &KeepAlive> {
+        self.few
+            .iter()
+            .chain(self.rest.values())
+            .map(|(_, keep)| keep)
+    }
+
+    /// Moves to `retired` what no work after `epoch` uses.
+    #[inline]
+    pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
+        for index in (0..self.few.len()).rev() {
+            if self.few[index].0 <= epoch {
+                retired.push(self.few.swap_remove(index).1);
+            }
+        }
+        while let Some(&Reverse((due, key))) = self.due.peek()
+            && due <= epoch
+        {
+            self.due.pop();
+            if let Entry::Occupied(entry) = self.rest.entry(key) {
+                match entry.get().0 {
+                    used if used > epoch => self.due.push(Reverse((used, key))),
+                    _ => retired.push(entry.remove().1),
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// For each epoch: the things that it uses, and by how many epochs the device lags.
+    fn steps() -> impl Strategy<Value = Vec<(Vec<usize>, u64)>> {
+        let used = prop::collection::vec(0..3 * FEW, 0..12);
+        prop::collection::vec((used, 0..4u64), 1..30)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_thing_has_one_share_until_its_last_use_retires(steps in steps()) {
+            let things: Vec<_> = (0..3 * FEW).map(Arc::new).collect();
+            let mut kept = LastUses::default();
+            let mut last_use = [0; 3 * FEW];
+            let mut reached = 0;
+            for (epoch, (used, lag)) in (1u64..).zip(steps) {
+                for thing in used {
+                    kept.note_use(&things[thing], epoch);
+                    last_use[thing] = epoch;
+                }
+                reached = epoch.saturating_sub(lag).max(reached);
+                kept.retire(reached, &mut Vec::new());
+                let shares: Vec<_> = things.iter().map(|it| Arc::strong_count(it) - 1).collect();
+                prop_assert_eq!(kept.iter().count(), shares.iter().sum::<usize>());
+                prop_assert_eq!(shares, last_use.map(|used| usize::from(used > reached)));
+            }
+        }
+    }
+}
