@@ -1471,7 +1471,8 @@ macro_rules! for_each_function {
             [Mock] hcclMockSetFaults = "hcclMockSetFaults" (spec: *const c_char) -> aclError;
             [Mock] hcclMockTraceSignal = "hcclMockTraceSignal" (token: *const c_char) -> ();
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
-            [Mock] hcclMockTraceMute = "hcclMockTraceMute" (muted: u32) -> ();
+            [Mock] hcclMockTraceMute = "hcclMockTraceMute" (mode: u32) -> ();
+            [Mock] hcclMockTraceWaited = "hcclMockTraceWaited" (event: aclrtEvent, isQuery: u32) -> ();
             [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
             [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
             [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;

@@ -1,10 +1,12 @@
 //! Time and peak memory of reading and checking a dump or a trace, at three sizes of each.
 //!
-//! `cargo bench -p hccl-check`. Each measurement is a fresh process. The sizes take turns, and the
-//! median of seven counts.
+//! `cargo bench -p hccl-check --bench scaling`. Each measurement is a fresh process. The sizes take
+//! turns, and the median of seven counts.
 
 #[path = "../tests/checker/algorithms.rs"]
 mod algorithms;
+#[path = "support/usage.rs"]
+mod usage;
 
 use std::process::Command;
 use std::time::Instant;
@@ -32,12 +34,7 @@ fn measure(file: &str, collective: Option<Collective>) {
     };
     assert!(report.unwrap().is_sound());
     let seconds = start.elapsed().as_secs_f64();
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status
-        .split("VmHWM:")
-        .nth(1)
-        .and_then(|rest| rest.split_whitespace().next());
-    println!("[{seconds}, {}]", peak.unwrap());
+    println!("[{seconds}, {}]", usage::peak_kib());
 }
 
 /// A file's text, its number of tasks or calls, and its collective.

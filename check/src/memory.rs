@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 pub(crate) const INTERVAL: usize = 1 << 14;
 /// Room for that many.
 const MARGIN: usize = 32 << 20;
+const BYTES_PER_ENTRY: usize = 128;
 
 pub(crate) fn exhausted() -> Error {
     Error::new(
@@ -62,7 +63,7 @@ pub(crate) fn require(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless there is room for [`INTERVAL`] more items.
-pub(crate) fn require_margin() -> Result<()> {
-    require(MARGIN)
+/// Fails unless there is room for [`INTERVAL`] more items, and for tables of `entries` to double.
+pub(crate) fn require_margin(entries: usize) -> Result<()> {
+    require(MARGIN + entries * BYTES_PER_ENTRY)
 }

@@ -6,9 +6,12 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
 use serde::Serialize;
+use signal_hook::{consts::SIGABRT, flag};
 
 use crate::json;
 
@@ -73,6 +76,9 @@ struct JsonError {
 }
 
 pub fn main(args: Args) -> ExitCode {
+    // The checker stops when memory runs short. Should an allocation fail all the same, Rust says
+    // so and raises this signal, which then gives the exit code of an error.
+    let _ = flag::register_conditional_shutdown(SIGABRT, 2, Arc::new(AtomicBool::new(true)));
     match run(&args) {
         Ok(sound) => ExitCode::from(u8::from(!sound)),
         Err(error) => {
@@ -173,6 +179,11 @@ fn read_schedules(args: &Args) -> Outcome<Vec<Schedule>> {
 }
 
 fn print_schedules(schedules: &[Schedule], form: Form) -> Outcome<()> {
+    if let Some(gap) = schedules.iter().flat_map(Schedule::gaps).next() {
+        Err(format!(
+            "a printed copy would hide that lines are missing: {gap}"
+        ))?;
+    }
     for schedule in schedules {
         print(&match form {
             Form::Classic => schedule.to_dump(DumpFormat::Classic),

@@ -38,9 +38,13 @@ aclError hcclMockSetFaults(const char *spec);
 void hcclMockTraceSignal(const char *token);
 void hcclMockTraceAwait(const char *token);
 
-/* While `muted` is not 0, the trace leaves out the calling thread's waits and queries. For a library
- * that looks for failures, and draws no conclusion from what has finished. */
-void hcclMockTraceMute(uint32_t muted);
+/* Says whose the calling thread's waits and queries are. 0: the program's. 1: a library's, which only
+ * looks for failures, so the trace leaves them out. 2: a library's, so they order only frees. */
+void hcclMockTraceMute(uint32_t mode);
+
+/* Records a wait for `event`, or a query if `isQuery` is not 0, that a library has answered with
+ * success from what it knew already. */
+void hcclMockTraceWaited(aclrtEvent event, uint32_t isQuery);
 
 #ifdef __cplusplus
 }

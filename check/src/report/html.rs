@@ -64,6 +64,14 @@ pub(crate) struct Timeline {
     pub arrows: Vec<Arrow>,
 }
 
+impl Timeline {
+    /// Fails unless a timeline of so many steps, and its page, fit in memory.
+    pub fn require_memory(steps: usize) -> crate::Result<()> {
+        const BYTES_PER_STEP: usize = 600;
+        crate::memory::require(steps * BYTES_PER_STEP)
+    }
+}
+
 impl Report {
     /// A self-contained page with the findings of `reports`. It draws a lane per queue for those
     /// that were made with [`Options::timeline`](crate::Options::timeline).

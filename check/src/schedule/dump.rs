@@ -125,7 +125,8 @@ impl Reader {
         let next = self.next_index;
         if let Ok((_, rank, Some(queue))) = self.current()
             && text.contains("Id:")
-            && let Some((before, task)) = text.split_once(&format!("queueId:{queue}, index:{next}]"))
+            && let Some((before, task)) =
+                text.split_once(&format!("queueId:{queue}, index:{next}]"))
             && (!before.contains("rankId:") || before.ends_with(&format!("rankId:{rank}, ")))
             && task.trim_start().starts_with(char::is_uppercase)
             && !task.parse().is_ok_and(|task: Task| task.is_derived())
@@ -273,12 +274,10 @@ impl Reader {
 pub(super) fn read(log: &str) -> Result<Vec<Schedule>> {
     let mut reader = Reader::default();
     for (number, line) in (1..).zip(log.lines()) {
-        reader
-            .line(line, number)
-            .map_err(|error| {
-                let line = error.line().unwrap_or(number);
-                error.at(line)
-            })?;
+        reader.line(line, number).map_err(|error| {
+            let line = error.line().unwrap_or(number);
+            error.at(line)
+        })?;
     }
     reader.close_queue()?;
     if reader.schedules.is_empty() {
@@ -292,7 +291,14 @@ pub(super) fn read(log: &str) -> Result<Vec<Schedule>> {
         });
     }
     let unfinished = log.rsplit('\n').next().unwrap_or_default().trim();
-    let starts = ["[rankId:", "rankIdx:", "rank id is", "rankId is", "stream/queue id", "threadIdx"];
+    let starts = [
+        "[rankId:",
+        "rankIdx:",
+        "rank id is",
+        "rankId is",
+        "stream/queue id",
+        "threadIdx",
+    ];
     if !unfinished.is_empty() && starts.iter().any(|start| start.starts_with(unfinished)) {
         let error = Error::new("the file is cut short in the middle of a dump");
         return Err(error.at(log.lines().count()));

@@ -258,7 +258,7 @@ impl Schedule {
             bail!("the schedule is past the limit of {MAX_TASKS} tasks");
         }
         if (self.task_count + 1).is_multiple_of(memory::INTERVAL) {
-            memory::require_margin()?;
+            memory::require_margin(0)?;
         }
         let queue = self.queue_mut(rank, queue)?;
         let reserved = queue.tasks.try_reserve(1);

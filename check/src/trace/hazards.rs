@@ -110,7 +110,10 @@ impl RaceDetector {
         later: &MemoryUse,
         range: Range<u64>,
     ) {
-        let key = match (earlier.as_ref().map(MemoryUse::dedup_key), later.dedup_key()) {
+        let key = match (
+            earlier.as_ref().map(MemoryUse::dedup_key),
+            later.dedup_key(),
+        ) {
             (Some(a), b) if a > b => (allocation.number, Some(b), a),
             (a, b) => (allocation.number, a, b),
         };
@@ -134,6 +137,10 @@ impl RaceDetector {
             last_call,
             repeats: 0,
         });
+    }
+
+    pub fn hazard_count(&self) -> usize {
+        self.hazards.len()
     }
 
     fn add_ordered_by_query(&mut self, pair: [MemoryUse; 2]) {
@@ -344,4 +351,3 @@ impl Hazard {
         });
     }
 }
-

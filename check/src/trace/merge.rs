@@ -11,6 +11,7 @@ use super::Process;
 use super::parse::Parser;
 use super::record::Record;
 use crate::error::{Error, Result};
+use crate::memory;
 
 const BLOCK_RECORDS: u64 = 1024;
 
@@ -79,6 +80,7 @@ pub(super) struct Merge<'a> {
     /// The processes with more to read, each after the earliest time that is still to come.
     unread: BinaryHeap<Reverse<(u64, u32)>>,
     entries: BinaryHeap<Reverse<Entry>>,
+    entries_at_memory_check: usize,
 }
 
 impl<'a> Merge<'a> {
@@ -88,6 +90,7 @@ impl<'a> Merge<'a> {
             readers: processes.iter().map(|_| None).collect(),
             unread: BinaryHeap::new(),
             entries: BinaryHeap::new(),
+            entries_at_memory_check: 0,
         };
         for (number, process) in (0..).zip(processes) {
             merge.unread.push(Reverse((process.first_call, number)));
@@ -121,6 +124,10 @@ impl<'a> Merge<'a> {
             Some(reader) => reader,
             None => (process.source.parser()?.0, Watermark::default()),
         };
+        if self.entries.len() > self.entries_at_memory_check + memory::INTERVAL {
+            self.entries_at_memory_check = self.entries.len();
+            memory::require_margin(self.entries.len())?;
+        }
         // A program that still runs may have added records since the first reading.
         for _ in 0..BLOCK_RECORDS.min(process.record_count - watermark.count) {
             let record = parser.next()?;

@@ -21,7 +21,7 @@ use steps::Steps;
 
 use crate::Options;
 use crate::error::Result;
-use crate::report::{Findings, Report, counted};
+use crate::report::{Findings, Report, Timeline, counted};
 
 #[derive(Clone, Debug)]
 struct Process {
@@ -89,7 +89,10 @@ impl Trace {
             counted(steps.call_count, "call"),
         );
         let mut report = findings.into_report(subject, notes);
-        report.timeline = options.timeline.then(|| timeline::timeline(&steps));
+        if options.timeline {
+            Timeline::require_memory(steps.call_count)?;
+            report.timeline = Some(timeline::timeline(&steps));
+        }
         Ok(report)
     }
 

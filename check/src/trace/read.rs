@@ -132,7 +132,7 @@ impl Trace {
                 reserved.map_err(|_| memory::exhausted())?;
                 late_records.push(record);
                 if late_records.len().is_multiple_of(memory::INTERVAL) {
-                    memory::require_margin()?;
+                    memory::require_margin(late_records.len())?;
                 }
             }
         }

@@ -22,7 +22,7 @@ use orders::Analysis;
 
 use crate::Options;
 use crate::error::Result;
-use crate::report::{Bytes, Findings, Report, counted};
+use crate::report::{Bytes, Findings, Report, Timeline, counted};
 use crate::schedule::{Buffer, Schedule, Task};
 
 /// About what the analysis needs, beside the schedule itself.
@@ -98,7 +98,10 @@ impl Schedule {
         }
         findings.append(analysis.findings);
         let mut report = findings.into_report(subject, notes);
-        report.timeline = options.timeline.then(|| timeline::timeline(graph, run));
+        if options.timeline {
+            Timeline::require_memory(self.task_count())?;
+            report.timeline = Some(timeline::timeline(graph, run));
+        }
         Ok(report)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use hccl_check::{DumpFormat, Link, Options, Report, Schedule, Task};
+use hccl_check::{DumpFormat, FindingKind, Link, Options, Report, Schedule, Task};
 
 use crate::algorithms::{assemble, mesh, ring};
 use crate::check;
@@ -83,10 +83,7 @@ fn the_newer_format_has_hexadecimal_slices_and_notify_ids() {
     assert!(matches!(&schedule.tasks(0, 0)[1], Task::Post(signal) if signal.topic == 3));
     assert_eq!(schedule.to_dump(DumpFormat::Newer), dump);
     let short = &read(dump.replace("taskNum : 2", "taskNum : 3"))[0];
-    assert_eq!(
-        check(short).notes[0],
-        "line 3 announces 3 tasks, but 2 follow"
-    );
+    assert_eq!(short.gaps(), ["line 3 announces 3 tasks, but 2 follow"]);
 }
 
 #[test]
@@ -196,7 +193,7 @@ fn a_malformed_line_is_named() {
     }
     assert!(
         refusal(dump.replace('\n', "\n12:00:01 "))
-            .starts_with("line 2: a dump's lines must stand alone")
+            .starts_with("line 4: a dump's lines must stand alone")
     );
     assert!(refusal("").starts_with("found neither"));
 }
@@ -211,8 +208,74 @@ fn a_line_deleted_by_hand_is_a_fault_of_the_schedule() {
                 .collect::<String>(),
         )[0],
     );
-    assert!(report.notes[0].starts_with("line 12 has index 2 where 1 was due"));
+    let gap = report.findings.last().unwrap();
+    assert_eq!(gap.kind, FindingKind::Incomplete);
+    assert!(
+        gap.message
+            .starts_with("line 12 has index 2 where 1 was due")
+    );
     assert_eq!(report.findings[0].witness[0].line, Some(29));
+}
+
+/// Two ranks whose tasks need no other task, so that only the reader can miss one.
+fn independent_tasks() -> Schedule {
+    let mut schedule = Schedule::new(2).unwrap();
+    for rank in [0, 0, 0, 1, 1, 1] {
+        let copy = every_kind()[0].parse().unwrap();
+        schedule.push(rank, 0, copy).unwrap();
+    }
+    assert!(check(&schedule).is_sound());
+    schedule
+}
+
+fn passes(text: &str) -> bool {
+    Schedule::read(text.as_bytes()).is_ok_and(|all| all.iter().all(|it| check(it).is_sound()))
+}
+
+#[test]
+fn a_dump_with_a_damaged_line_never_passes() {
+    for format in [DumpFormat::Classic, DumpFormat::Newer] {
+        let dump = independent_tasks().to_dump(format).repeat(2);
+        assert!(passes(&dump));
+        let lines: Vec<_> = dump.lines().collect();
+        for at in (0..lines.len()).filter(|&at| !lines[at].starts_with(['=', '-'])) {
+            let line = lines[at];
+            for damaged in [
+                format!("[2026-01-02 03:04:05][INFO] {line}"),
+                format!("12:00:01 {line}"),
+                format!("\0\0{line}"),
+                format!("    {}", &line[..line.len() - 3]),
+                line[3..].to_owned(),
+            ] {
+                let mut edited = lines.clone();
+                edited[at] = &damaged;
+                assert!(!passes(&edited.join("\n")), "{damaged}");
+            }
+            let (clean, rest) = lines.split_at(at);
+            let prefixed = format!("{}\nlog: {}", clean.join("\n"), rest.join("\nlog: "));
+            assert!(!passes(&prefixed), "from line {at} on");
+        }
+    }
+}
+
+#[test]
+fn a_dump_that_skips_a_task_a_queue_or_a_rank_never_passes() {
+    let dump = independent_tasks().to_dump(DumpFormat::Classic);
+    let renamed = |pairs: [(&str, &str); 2]| {
+        let replace = |text: String, (from, to)| text.replace(from, to);
+        pairs.into_iter().fold(dump.clone(), replace)
+    };
+    for text in [
+        dump.replace("index:2", "index:3"),
+        renamed([
+            ("queue id is 0", "queue id is 1"),
+            ("queueId:0", "queueId:1"),
+        ]),
+        renamed([("rank id is 1", "rank id is 2"), ("rankId:1", "rankId:2")]),
+    ] {
+        assert!(crate::kinds(&check(&read(text)[0])).contains(&FindingKind::Incomplete));
+    }
+    assert!(refusal(dump + "[rank").contains("cut short"));
 }
 
 #[test]

@@ -193,7 +193,7 @@ fn of(queue: &Queue) -> Value {
     queue.with(json!({"detail": format!("stream {}", queue.id())}))
 }
 
-fn sync_event(call: &Call, event: Address) {
+pub(super) fn sync_event(call: &Call, event: Address) {
     call.at_return("sync", named(event));
 }
 

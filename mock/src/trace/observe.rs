@@ -8,7 +8,10 @@ use std::{cell::Cell, ffi::*, sync::Arc};
 use cann_sys::*;
 use serde_json::{Value, json};
 
-use super::{RECORDER, Recorder, file::now};
+use super::{
+    RECORDER, Recorder, WAIT_MODE, WaitMode,
+    file::{Record, now},
+};
 use crate::{
     context::Context,
     entry::{Arg, zst},
@@ -96,33 +99,47 @@ impl Call {
         CURRENT.get().unwrap_or_else(|| Self::begin("communicator"))
     }
 
-    fn write(&self, mut record: Value, kind: &str, fields: Value) {
+    fn write(&self, time: u64, kind: &str, fields: Value) {
+        let Value::Object(mut body) = fields else {
+            unreachable!("the fields of a record are an object");
+        };
+        let mode = WAIT_MODE.get();
         // The failure of a task is recorded where the task runs, whoever asked.
-        let is_answer = kind == "sync" || (kind == "failure" && self.name != "task");
-        if is_answer && super::MUTED.get() {
+        let is_wait_result = kind == "sync" || (kind == "failure" && self.name != "task");
+        if is_wait_result && mode == WaitMode::Muted {
             return;
         }
-        record["thread"] = rustix::thread::gettid().as_raw_nonzero().get().into();
+        let orders_host = matches!(kind, "sync" | "end_stream" | "leave" | "signal" | "await");
+        if orders_host && mode == WaitMode::Internal {
+            body.insert("internal".into(), true.into());
+        }
         if let Ok(context) = Context::selected() {
-            record["device"] = context.device.into();
+            body.entry("device").or_insert(context.device.into());
         }
-        record["call"] = self.name.into();
-        record["kind"] = kind.into();
-        if let (Some(record), Value::Object(fields)) = (record.as_object_mut(), fields) {
-            record.extend(fields);
-        }
-        recorder().folder.write(&record);
+        body.insert("thread".into(), thread_id().into());
+        body.insert("call".into(), self.name.into());
+        body.insert("kind".into(), kind.into());
+        recorder().writer.write(Record {
+            time,
+            since: self.entered,
+            task: body.remove("task").and_then(|task| task.as_u64()),
+            body: Value::Object(body).to_string(),
+        });
     }
 
     /// Records what may take effect at once, so that it precedes all that it can cause.
     pub(super) fn at_entry(&self, kind: &str, fields: Value) {
-        self.write(json!({"t": self.entered}), kind, fields);
+        self.write(self.entered, kind, fields);
     }
 
     /// Records what holds only now, so that it follows all that has caused it.
     pub(super) fn at_return(&self, kind: &str, fields: Value) {
-        self.write(json!({"t": now(), "since": self.entered}), kind, fields);
+        self.write(now(), kind, fields);
     }
+}
+
+pub(super) fn thread_id() -> i32 {
+    rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 /// A C result that is a code.

@@ -141,7 +141,9 @@ impl Builder<'_> {
             },
             _ => {
                 let streams = self.device(line.device_key()).streams.clone();
-                let ends = streams.iter().filter_map(|&it| self.streams[it].last.clone());
+                let ends = streams
+                    .iter()
+                    .filter_map(|&it| self.streams[it].last.clone());
                 (line.device_key(), ends.collect())
             }
         }

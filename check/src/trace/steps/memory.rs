@@ -116,7 +116,13 @@ impl Builder<'_> {
     }
 
     /// Records that the call which starts at `node` uses `regions` until `epoch`.
-    pub(super) fn add_uses(&mut self, process: u32, node: &Node, epoch: Epoch, regions: Rc<[Region]>) {
+    pub(super) fn add_uses(
+        &mut self,
+        process: u32,
+        node: &Node,
+        epoch: Epoch,
+        regions: Rc<[Region]>,
+    ) {
         // Threads pass host memory to each other under locks that the trace does not show, so it is
         // ordered across devices.
         if regions.iter().any(Region::is_host)

@@ -155,7 +155,8 @@ impl Builder<'_> {
         let size = dag.len() + self.allocation_count;
         if size - self.size_at_memory_check >= crate::memory::INTERVAL {
             self.size_at_memory_check = size;
-            crate::memory::require_margin()?;
+            let entries = dag.live_count() + races.hazard_count() + self.streams.len();
+            crate::memory::require_margin(entries)?;
         }
         if self.out.call_count > MAX_CALLS {
             bail!("the trace is past the limit of {MAX_CALLS} calls; record a shorter run");

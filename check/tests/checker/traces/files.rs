@@ -1,5 +1,6 @@
 //! Traces that are cut short, damaged or strange.
 
+use hccl_check::FindingKind::{Incomplete, MemoryConflict};
 use hccl_check::{Report, Trace};
 use serde_json::{Value, json};
 
@@ -26,7 +27,7 @@ fn sound_job() -> Script {
 fn a_sound_trace_cut_anywhere_stays_sound() {
     let script = sound_job();
     let whole = script.files[1].as_bytes();
-    for end in (0..whole.len()).step_by(3) {
+    for end in (script.files[1].find('\n').unwrap()..whole.len()).step_by(3) {
         let mut trace = Trace::default();
         trace.add("0.jsonl", script.files[0].as_bytes()).unwrap();
         trace
@@ -41,6 +42,80 @@ fn a_sound_trace_cut_anywhere_stays_sound() {
             "{end}: {report}"
         );
     }
+}
+
+/// A race on two streams, in version 2. The second write repeats the first.
+const NUMBERED: &str = r#"{"format":"hccl-mock-trace","version":2,"lost":0,"pid":1,"program":"job","t":0}
+{"n":1,"id":0,"t":10,"thread":1,"kind":"alloc","span":[4096,64],"memory":"device"}
+{"n":2,"id":1,"t":20,"task":1,"thread":1,"kind":"work","stream":1,"writes":[[4096,64]]}
+{"n":3,"id":2,"t":30,"since":25,"thread":1,"kind":"sync","stream":1}
+[4,1,40,0,2]
+{"n":5,"id":3,"t":50,"task":1,"thread":1,"kind":"work","stream":2,"reads":[[4096,64]]}
+{"n":6,"id":4,"t":60,"thread":1,"kind":"exit"}
+"#;
+
+fn check_text(text: &str) -> hccl_check::Result<Report> {
+    let mut trace = Trace::default();
+    trace.add("1.jsonl", text.as_bytes())?;
+    trace.check(&Default::default())
+}
+
+#[test]
+fn a_trace_that_has_lost_records_never_passes() {
+    let whole = check_text(NUMBERED).unwrap();
+    assert_eq!(crate::kinds(&whole), [MemoryConflict]);
+    assert_eq!(whole.findings[0].witness[0].line, Some(5));
+    assert!(whole.notes.is_empty());
+
+    let error = check_text(&NUMBERED.replace("[4,1,40,0,2]\n", "")).unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("line 5: record 5 stands where record 4 was due")
+    );
+
+    let start = &NUMBERED[..NUMBERED.find("[4,1").unwrap()];
+    let crashed = check_text(start).unwrap();
+    assert!(crashed.is_sound() && crashed.notes[0].contains("ends before its process exits"));
+
+    for text in [&start.replace("\"lost\":0", "\"lost\":1"), &start[..20], ""] {
+        assert_eq!(crate::kinds(&check_text(text).unwrap()), [Incomplete]);
+    }
+}
+
+#[test]
+fn a_rank_whose_data_arrived_must_be_in_the_trace() {
+    let reduce = |script: &mut Script, task: u64| {
+        let peers = json!({"collective": {"terms": "sum"}});
+        let call = json!({"stream": 1, "task": task, "member": [7, 0, 2], "peers": peers});
+        script.add(0, "work", call);
+        script.add(0, "ran", json!({"stream": 1, "task": task}));
+    };
+    let lose_file = |script: &mut Script| script.files.truncate(1);
+    let mut script = Script::new(2);
+    reduce(&mut script, 1);
+    // Rank 1 may have crashed between queueing its call and recording it, but only once.
+    assert_eq!(script.then(|_| {}), []);
+    assert_eq!(script.then(|it| reduce(it, 2)), [Incomplete]);
+    assert_eq!(script.then(lose_file), [Incomplete]);
+
+    let mut script = Script::new(2);
+    script.put_to(0, 1, json!([[Y, 8]]));
+    assert_eq!(script.then(lose_file), [Incomplete]);
+}
+
+#[test]
+fn a_line_may_stand_any_distance_from_its_place_in_time() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "writes", X);
+    let early = script.time + 1;
+    for _ in 0..4000 {
+        script.work(0, 2, "reads", X);
+    }
+    let wait = |fields: Value| move |it: &mut Script| _ = it.add(0, "sync", fields);
+    assert_eq!(script.then(wait(json!({"stream": 1, "t": early}))), []);
+    let long_wait = json!({"stream": 1, "since": early});
+    assert_eq!(script.then(wait(long_wait)), [MemoryConflict]);
 }
 
 #[test]
@@ -83,8 +158,8 @@ fn other_files_versions_and_copies_are_refused() {
     trace.add("a.jsonl", file.as_bytes()).unwrap();
     for (text, cause) in [
         (
-            file.replace("\"version\":1", "\"version\":2"),
-            "has version 2",
+            file.replace("\"version\":1", "\"version\":3"),
+            "has version 3",
         ),
         ("{\"op\":\"all-reduce\"}\n".to_owned(), "not a trace"),
         (file, "a copy of a.jsonl"),

@@ -86,6 +86,89 @@ fn only_the_bytes_never_written_are_reported() {
 }
 
 #[test]
+fn a_kernel_may_be_given_a_partly_filled_cache_but_not_an_empty_one() {
+    let attend = |it: &mut Script| {
+        let call = json!({"call": "hcclMockLaunchKernel", "stream": 1, "reads": [[Y, 64]]});
+        it.add(0, "work", call);
+    };
+    let mut script = Script::new(1);
+    assert_eq!(script.then(attend), [UnwrittenRead]);
+    script.add(0, "work", json!({"stream": 1, "writes": [[Y + 8, 8]]}));
+    assert_eq!(script.then(attend), []);
+}
+
+#[test]
+fn a_long_history_still_knows_which_entries_an_event_covers() {
+    const CACHE: u64 = 0x10000;
+    let mut script = Script::new(1);
+    script.add(
+        0,
+        "alloc",
+        json!({"span": [CACHE, 3000], "memory": "device"}),
+    );
+    for entry in 0..3000 {
+        script.add(
+            0,
+            "work",
+            json!({"stream": 1, "writes": [[CACHE + entry, 1]]}),
+        );
+        if entry == 99 {
+            script.add(0, "record", json!({"stream": 1, "event": 5}));
+        }
+    }
+    script.add(0, "wait", json!({"stream": 2, "event": 5}));
+    let read = |len: u64| {
+        move |it: &mut Script| _ = it.add(0, "work", json!({"stream": 2, "reads": [[CACHE, len]]}))
+    };
+    assert_eq!(script.then(read(100)), []);
+    assert_eq!(script.then(read(101)), [MemoryConflict]);
+}
+
+#[test]
+fn a_wait_of_a_library_orders_only_frees_and_its_own_signals() {
+    let mut script = Script::new(1);
+    script.work(0, 1, "writes", Y);
+    script.add(0, "sync", json!({"stream": 1, "internal": true}));
+    script.add(0, "signal", json!({"token": "over", "internal": true}));
+    script.add(0, "await", json!({"token": "over", "internal": true}));
+    let read = |it: &mut Script| _ = it.work(0, 2, "reads", Y);
+    assert_eq!(script.then(read), [MemoryConflict]);
+    assert_eq!(
+        script.then(|it| _ = it.add(0, "free", json!({"address": Y}))),
+        []
+    );
+    script.add(0, "await", json!({"token": "over"}));
+    assert_eq!(script.then(read), []);
+}
+
+#[test]
+fn order_that_rests_only_on_another_threads_query_gets_a_note() {
+    let notes = |call: &str, thread: u32, declares: bool| {
+        let mut script = Script::new(1);
+        script.work(0, 1, "writes", X);
+        for _ in 0..2 {
+            script.add(
+                0,
+                "sync",
+                json!({"thread": thread, "call": call, "stream": 1}),
+            );
+        }
+        if declares {
+            script.add(0, "signal", json!({"thread": thread, "token": "over"}));
+            script.add(0, "await", json!({"token": "over"}));
+        }
+        script.work(0, 2, "reads", X);
+        let report = script.check();
+        assert!(report.is_sound(), "{report}");
+        report.notes
+    };
+    assert!(notes("aclrtStreamQuery", 2, false)[0].starts_with("only another thread's query"));
+    assert!(notes("aclrtStreamQuery", 2, true).is_empty());
+    assert!(notes("aclrtStreamQuery", 1, false).is_empty());
+    assert!(notes("aclrtSynchronizeStream", 2, false).is_empty());
+}
+
+#[test]
 fn a_read_racing_with_its_write_is_not_also_an_unwritten_read() {
     let mut script = Script::new(1);
     script.work(0, 1, "reads", Y);
