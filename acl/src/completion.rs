@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Event, Result, Stream,
-    internal::{CancelToken, Deadline, prelude::*, wake},
+    internal::{CancelToken, Deadline, prelude::*, trace_hooks, wake},
     poller,
     stream::Release,
 };
@@ -74,6 +74,9 @@ impl Completion {
     pub fn query(&self) -> Result<bool> {
         let is_complete = poll_until(&self.event, self.deadline, Release::Now)?;
         self.is_taken.fetch_or(is_complete, Relaxed);
+        if is_complete {
+            trace_hooks::queried(&self.event);
+        }
         Ok(is_complete)
     }
 
@@ -187,6 +190,9 @@ impl Future for Completion {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let outcome = std::task::ready!(self.poll_outcome(context));
         self.is_taken.store(true, Relaxed);
+        if outcome.is_ok() {
+            trace_hooks::waited(&self.event);
+        }
         Poll::Ready(outcome.map_err(crate::Error::seen))
     }
 }

@@ -201,7 +201,7 @@ impl Context {
     /// since the vendor gives its message only once.
     pub(crate) fn probe_after(self: &Arc<Self>, error: Option<&Error>) -> Result<()> {
         if self.failure.get().is_none()
-            && let Some(found) = unseen::probing(self.device, || self.ask_vendor())
+            && let Some(found) = unseen::probing(|| self.ask_vendor())
         {
             let error = error.filter(|error| error.code() == found.code());
             let cause = self.failure.set(error.unwrap_or(&found));

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::{
     Device, Error, Result, Stream,
     context::Context,
-    internal::{Deadline, RawHandle, log_failure, prelude::*},
+    internal::{Deadline, RawHandle, log_failure, prelude::*, trace_hooks},
     stream::{Core, LockedQueue, Release, Waitable},
     unseen::quietly,
 };
@@ -202,7 +202,11 @@ impl Event {
     /// Whether the event is complete. It does not wait for the work.
     #[doc(alias = "aclrtQueryEventStatus")]
     pub fn query(&self) -> Result<bool> {
-        self.poll(Release::Now)
+        let is_complete = self.poll(Release::Now)?;
+        if is_complete {
+            trace_hooks::queried(self);
+        }
+        Ok(is_complete)
     }
 
     /// Blocks until the event is complete, up to its stream's deadline.
@@ -219,7 +223,11 @@ impl Event {
         let unfinished = self.ask(None, |core, epoch, raw| {
             core.wait_by_blocking(epoch, raw, timeout)
         })?;
-        unfinished.map_or(Ok(()), |deadline| self.wait_by_polling(deadline))
+        match unfinished {
+            Some(deadline) => return self.wait_by_polling(deadline),
+            None => trace_hooks::waited(self),
+        }
+        Ok(())
     }
 
     /// Waits for both events, and gives the device's time from `start` to this one.
@@ -292,14 +300,18 @@ impl Event {
     pub(crate) fn wait_by_polling(&self, deadline: Deadline) -> Result<()> {
         self.ask((), |core, epoch, raw| {
             core.wait_by_polling(epoch, raw, deadline)
-        })
+        })?;
+        trace_hooks::waited(self);
+        Ok(())
     }
 
     /// Ends a wait that has been polled for `timeout`.
     pub(crate) fn expire(&self, timeout: Duration, release: Release) -> Result<()> {
         self.ask((), |core, epoch, raw| {
             core.expire(epoch, raw, timeout, release)
-        })
+        })?;
+        trace_hooks::waited(self);
+        Ok(())
     }
 
     pub(crate) fn stream(&self) -> &Arc<Core> {
@@ -318,7 +330,7 @@ impl Event {
     /// incomplete.
     pub(crate) fn completes_by(&self, deadline: Deadline) -> bool {
         loop {
-            match quietly(|| self.query()) {
+            match trace_hooks::internal(|| quietly(|| self.query())) {
                 Ok(false) if deadline.pause(Duration::from_millis(1)) => {}
                 outcome => return matches!(outcome, Ok(true)),
             }

@@ -14,7 +14,10 @@ use std::{
 use once_cell::sync::OnceCell;
 
 use crate::{
-    Device, Error, Event, Result, completion::Waiter, internal::spawn_named, stream::Release,
+    Device, Error, Event, Result,
+    completion::Waiter,
+    internal::{spawn_named, trace_hooks},
+    stream::Release,
     unseen::quietly,
 };
 
@@ -58,7 +61,8 @@ fn watch(device: Device, watched: Watched) -> Result<()> {
     let sender = device.0.poller.0.get_or_try_init(|| {
         let (sender, arrivals) = mpsc::channel();
         let name = format!("hccl-futures-{}", device.logical_id());
-        spawn_named(name, move || quietly(|| poll_for_ever(&arrivals)))?;
+        let poll = move || quietly(|| poll_for_ever(&arrivals));
+        spawn_named(name, || trace_hooks::internal(poll))?;
         Ok::<_, Error>(sender)
     })?;
     // The thread never ends, so the channel stays open.

@@ -9,7 +9,7 @@ use std::{cell::Cell, sync::Arc};
 use parking_lot::Mutex;
 
 use crate::{
-    Device, Error,
+    Error,
     internal::{prelude::*, trace_hooks},
 };
 
@@ -36,8 +36,8 @@ pub(crate) fn is_quiet() -> bool {
 }
 
 /// Runs vendor queries that only look for a failure, and that the program has not asked for.
-pub(crate) fn probing<R>(device: Device, f: impl FnOnce() -> R) -> R {
-    trace_hooks::muted(device, || quietly(f))
+pub(crate) fn probing<R>(f: impl FnOnce() -> R) -> R {
+    trace_hooks::muted(|| quietly(f))
 }
 
 /// The failures of one rank's work.

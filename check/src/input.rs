@@ -63,6 +63,9 @@ pub(crate) fn read_all(mut reader: impl Read) -> Result<Vec<u8>> {
             return Ok(bytes);
         }
         memory::require(CHUNK_BYTES as usize)?;
+        // With no byte to spare, `read_to_end` would grow the vector in a way that can abort.
+        let reserved = bytes.try_reserve_exact(CHUNK_BYTES as usize + 1);
+        reserved.map_err(|_| memory::exhausted())?;
     }
 }
 

@@ -1,6 +1,8 @@
 //! `hccl-rs check`, on files and on the traces of real programs.
 
 mod command;
+mod library_waits;
+mod limits;
 mod links;
 mod programs;
 

@@ -3,15 +3,24 @@
 //! Real CANN has none of these calls. There a hook tests one pointer, and formats nothing.
 
 use std::{
+    cell::Cell,
     ffi::{CString, c_char},
     fmt::Display,
 };
 
 use cann_sys::Api;
 
-use crate::{Device, Runtime, internal::prelude::*};
+use crate::{Event, Runtime, internal::prelude::*};
 
 type Hook = unsafe extern "C" fn(*const c_char);
+
+/// The modes of `hcclMockTraceMute`.
+const MUTED: u32 = 1;
+const INTERNAL: u32 = 2;
+
+thread_local! {
+    static MODE: Cell<u32> = const { Cell::new(0) };
+}
 
 /// Whether the hooks can have an effect. Ask before you spend time on making a token.
 #[inline]
@@ -41,16 +50,54 @@ fn declare(token: impl Display, hook: fn(&Api) -> Option<Hook>) {
     }
 }
 
-/// Leaves the vendor queries in `f` out of the trace. They would count as waits of the program, and
-/// so hide its races.
-pub fn muted<R>(device: Device, f: impl FnOnce() -> R) -> R {
-    let Some(mute) = device.api().hcclMockTraceMute else {
+/// Leaves the vendor queries in `f` out of the trace. It suits those that only look for a failure.
+pub fn muted<R>(f: impl FnOnce() -> R) -> R {
+    with_mode(MUTED, f)
+}
+
+/// Marks the waits, signals and awaits in `f` as ours. The program does not learn of them, so they
+/// order only the frees that we make, and hide none of its races.
+pub fn internal<R>(f: impl FnOnce() -> R) -> R {
+    with_mode(INTERNAL, f)
+}
+
+fn with_mode<R>(mode: u32, f: impl FnOnce() -> R) -> R {
+    struct Restore(unsafe extern "C" fn(u32), u32);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            MODE.set(self.1);
+            // SAFETY: the call takes a number.
+            unsafe { self.0(self.1) };
+        }
+    }
+
+    let Some(set_mode) = Runtime::loaded().and_then(|it| it.api().hcclMockTraceMute) else {
         return f();
     };
+    let _restore = Restore(set_mode, MODE.replace(mode));
     // SAFETY: the call takes a number.
-    unsafe { mute(1) };
-    let result = f();
-    // SAFETY: as above.
-    unsafe { mute(0) };
-    result
+    unsafe { set_mode(mode) };
+    f()
+}
+
+/// Says that a wait for `event` has succeeded. If one of our threads had found the event complete
+/// before, the wait made no vendor call, and the trace would not show it.
+#[inline]
+pub(crate) fn waited(event: &Event) {
+    declare_complete(event, false);
+}
+
+/// As [`waited`], for a query.
+#[inline]
+pub(crate) fn queried(event: &Event) {
+    declare_complete(event, true);
+}
+
+#[inline]
+fn declare_complete(event: &Event, is_query: bool) {
+    if let Some(hook) = event.device().api().hcclMockTraceWaited {
+        // SAFETY: the call uses the handle only as a number.
+        unsafe { hook(event.as_raw(), is_query.into()) };
+    }
 }

@@ -20,6 +20,7 @@ use crate::{
     context::Context,
     event::RawEvent,
     internal::prelude::*,
+    internal::trace_hooks,
     unseen::{probing, quietly},
 };
 
@@ -66,7 +67,10 @@ impl Tracked for Core {
         let finished = quietly(|| match &self.origin {
             // A failed context answers no query, but its memory can still be read.
             Origin::Relay(word) => super::relay::read(word).ok(),
-            _ => self.context.enter(|| Ok(self.last_complete_event())).ok()?,
+            _ => {
+                let ask = || Ok(trace_hooks::internal(|| self.last_complete_event()));
+                self.context.enter(ask).ok()?
+            }
         });
         if let Some(epoch) = finished {
             let _ = self.confirm(epoch, Release::Later);
@@ -188,7 +192,7 @@ impl Core {
             })
         };
         // A stream that is busy, captured or closed gives no answer this time.
-        probing(self.device, || self.context.enter(ask)).ok()?
+        probing(|| self.context.enter(ask)).ok()?
     }
 
     /// The error for a call that could not queue its work. A failed stream or context refuses all

@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 use super::{Core, LockedQueue, core::report, in_flight::Retired, progress};
 use crate::{
     Result,
-    internal::{log_failure, spawn_named},
+    internal::{log_failure, spawn_named, trace_hooks},
     unseen::quietly,
 };
 
@@ -101,7 +101,8 @@ impl Core {
         let sender = self.device.0.releaser.0.get_or_try_init(|| {
             let (sender, streams) = mpsc::channel::<Arc<Self>>();
             let serve = move || quietly(|| streams.iter().for_each(Self::release_in_background));
-            spawn_named(format!("hccl-release-{}", self.device.logical_id()), serve)?;
+            let name = format!("hccl-release-{}", self.device.logical_id());
+            spawn_named(name, || trace_hooks::internal(serve))?;
             Ok::<_, crate::Error>(sender)
         })?;
         self.releases.has_been_queued.store(true, SeqCst);

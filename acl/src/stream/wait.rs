@@ -164,7 +164,7 @@ impl Core {
             Ok(false) => {}
             Err(error) => return self.end_wait(epoch, error, Duration::ZERO).map(|()| true),
         }
-        probing(self.device, || self.read_reports_if_stalled(target));
+        probing(|| self.read_reports_if_stalled(target));
         self.probe_upstream(epoch);
         self.check_epoch(epoch)?;
         CancelToken::check_current()?;

@@ -8,7 +8,7 @@
 use std::{
     mem,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
@@ -21,7 +21,7 @@ use acl::internal::{
     Deadline,
     prelude::*,
     quietly,
-    trace_hooks::{awaited, signal},
+    trace_hooks::{self, awaited, signal},
 };
 use serde::{Deserialize, Serialize};
 
@@ -83,16 +83,21 @@ pub(super) struct Control {
     totals: Arc<Totals>,
     jobs: Sender<Job>,
     worker: JoinHandle<Result<()>>,
+    /// The token of our goodbye.
+    goodbye: u64,
+    /// The token of the peer's goodbye, once it has come.
+    peer_goodbye: Arc<OnceLock<u64>>,
 }
 
 fn name(token: u64) -> String {
     format!("hccl-rs-link-message-{token:016x}")
 }
 
-/// The trace's name for the landing of the transfers before a notification. The prefix tells the
-/// checker that the worker waited only for those.
-fn landing(token: u64) -> String {
-    format!("own:{}-landed", name(token))
+/// Orders the program after the peer's transfers, if the peer has said that they are done.
+fn trace_goodbye(token: &OnceLock<u64>) {
+    if let Some(&token) = token.get() {
+        awaited(name(token));
+    }
 }
 
 fn size_of_notification(bytes: &[u8]) -> Result<u64> {
@@ -142,6 +147,8 @@ impl Control {
         comm: RawComm,
         rank: usize,
     ) -> Result<(Self, Arc<Queue>)> {
+        let goodbye = random()?;
+        let peer_goodbye = Arc::new(OnceLock::new());
         let (jobs, inbox) = mpsc::channel();
         let failures = jobs.clone();
         let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
@@ -150,13 +157,17 @@ impl Control {
         let screen = {
             let jobs = jobs.clone();
             let totals = totals.clone();
+            let peer_goodbye = peer_goodbye.clone();
             move |message: &Message| {
                 match message {
                     Message::Notification { bytes, .. } => {
                         totals.admit(size_of_notification(bytes)?)?
                     }
                     Message::Read { total } => _ = totals.read_by_peer.fetch_max(*total, SeqCst),
-                    Message::Goodbye { token } => _ = jobs.send(Job::Answer(*token)),
+                    Message::Goodbye { token } => {
+                        let _ = peer_goodbye.set(*token);
+                        let _ = jobs.send(Job::Answer(*token));
+                    }
                 }
                 Ok(matches!(message, Message::Notification { .. }))
             }
@@ -171,16 +182,19 @@ impl Control {
             inbox,
             peer_timeout: options.peer_timeout,
             has_heard_goodbye: false,
+            goodbye,
         };
         let worker = thread::Builder::new()
             .name("hccl-link".into())
-            .spawn(move || quietly(|| worker.run()))
+            .spawn(move || trace_hooks::internal(|| quietly(|| worker.run())))
             .map_err(|error| Error::io("starting a link's thread", error))?;
         let control = Self {
             connection,
             totals,
             jobs,
             worker,
+            goodbye,
+            peer_goodbye,
         };
         Ok((control, queue))
     }
@@ -227,14 +241,20 @@ impl Control {
             total: self.totals.read.load(SeqCst),
         });
         awaited(name(token));
-        awaited(landing(token));
         bytes
+    }
+
+    /// Call it when the program is told that the link has ended.
+    pub(super) fn trace_end(&self) {
+        trace_goodbye(&self.peer_goodbye);
     }
 
     /// Finishes the work and notifications so far, and takes leave of the peer.
     pub(super) fn close(self) -> Result<()> {
+        signal(name(self.goodbye));
         let _ = self.jobs.send(Job::Leave);
         let outcome = self.worker.join();
+        trace_goodbye(&self.peer_goodbye);
         outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
     }
 }
@@ -245,6 +265,7 @@ struct Worker {
     inbox: Receiver<Job>,
     peer_timeout: Duration,
     has_heard_goodbye: bool,
+    goodbye: u64,
 }
 
 impl Worker {
@@ -280,7 +301,7 @@ impl Worker {
             match self.inbox.recv_timeout(PROBE_INTERVAL) {
                 Ok(Job::Notify(ticket, token, bytes)) => self.announce(&ticket, token, bytes)?,
                 Ok(Job::Answer(token)) => {
-                    self.hear(token)?;
+                    self.hear(token);
                     let closed = format!("the peer at {} closed the link", self.connection.peer());
                     return self.say_goodbye(Error::new(ErrorKind::Disconnected, closed));
                 }
@@ -295,14 +316,6 @@ impl Worker {
         }
     }
 
-    /// Tells a trace of an order, which holds for all threads of the device.
-    fn declare(&self, half: fn(String), token: String) -> Result<()> {
-        self.queue.comm_context().enter(|| {
-            half(token);
-            Ok(())
-        })
-    }
-
     fn finish(&self, ticket: &Ticket) -> Result<()> {
         let landed = ticket.event.synchronize();
         landed.map_err(|error| self.queue.fail_transfer(error))
@@ -310,14 +323,14 @@ impl Worker {
 
     fn announce(&self, ticket: &Ticket, token: u64, bytes: Vec<u8>) -> Result<()> {
         self.finish(ticket)?;
-        self.declare(signal, landing(token))?;
+        signal(name(token));
         self.connection
             .send(&Message::Notification { token, bytes })
     }
 
-    fn hear(&mut self, goodbye: u64) -> Result<()> {
+    fn hear(&mut self, goodbye: u64) {
         self.has_heard_goodbye = true;
-        self.declare(awaited, name(goodbye))
+        awaited(name(goodbye));
     }
 
     fn say_goodbye(&mut self, cause: Error) -> Result<()> {
@@ -327,13 +340,13 @@ impl Worker {
         for job in later {
             match job {
                 Job::Notify(ticket, token, bytes) => self.announce(&ticket, token, bytes)?,
-                Job::Answer(token) => self.hear(token)?,
+                Job::Answer(token) => self.hear(token),
                 Job::Leave | Job::Fail(_) => {}
             }
         }
         self.finish(&last)?;
-        let token = random()?;
-        self.declare(signal, name(token))?;
+        let token = self.goodbye;
+        signal(name(token));
         // A peer that has gone already needs no answer.
         let _ = self.connection.send(&Message::Goodbye { token });
         Ok(())
@@ -350,7 +363,7 @@ impl Worker {
                 Duration::ZERO
             };
             match (self.inbox.recv_timeout(wait), connected) {
-                (Ok(Job::Answer(token)), _) => self.hear(token)?,
+                (Ok(Job::Answer(token)), _) => self.hear(token),
                 (Ok(_), _) => {}
                 (Err(_), Err(_)) if self.connection.is_closed_by_peer() => break,
                 (Err(_), Err(lost)) => return Err(lost),

@@ -96,7 +96,8 @@ impl Link {
 
     /// Fails if the link has. It does not wait for any transfer.
     pub fn check(&self) -> Result<()> {
-        self.queue().probe()
+        let outcome = self.queue().probe();
+        outcome.inspect_err(|_| self.control().trace_end())
     }
 
     /// The peer's region of this name.
@@ -257,6 +258,7 @@ impl Link {
 
     /// Why the link has ended, of which the loss of its control channel may be only a result.
     fn cause(&self, lost: Error) -> Error {
+        self.control().trace_end();
         self.queue().check().err().unwrap_or(lost).seen()
     }
 

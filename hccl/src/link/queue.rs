@@ -12,7 +12,7 @@ use std::{
 
 use acl::{
     Event, Stream, call,
-    internal::{CommState, Context, Deadline, RawHandle, prelude::*, quietly},
+    internal::{CommState, Deadline, RawHandle, prelude::*, quietly, trace_hooks},
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
 use parking_lot::{Mutex, MutexGuard};
@@ -86,8 +86,6 @@ pub(super) struct Queue {
     tail: Mutex<Tail>,
     state: Arc<CommState>,
     comm: RawHandle,
-    /// That of the communicator, in which no transfer runs.
-    comm_context: Arc<Context>,
     /// Why no more work is taken.
     ended: OnceLock<Error>,
     /// Tells the link's worker of a failure.
@@ -101,8 +99,7 @@ impl Queue {
         timeout: Duration,
         on_failure: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
-        let comm_context = comm.comm_context().clone();
-        let device = comm_context.device();
+        let device = comm.comm_context().device();
         let stream = Stream::isolated(device)?;
         stream.set_timeout(timeout);
         let regions = comm.regions().to_vec();
@@ -116,7 +113,6 @@ impl Queue {
                 batch: Batch(Vec::with_capacity(BATCH)),
             }),
             comm: comm.handle(),
-            comm_context,
             state: CommState::new(device, rank, timeout, comm),
             ended: OnceLock::new(),
             on_failure: Box::new(on_failure),
@@ -134,10 +130,6 @@ impl Queue {
     /// The communicator, which is live as long as `self`.
     pub(super) fn comm(&self) -> RawHandle {
         self.comm
-    }
-
-    pub(super) fn comm_context(&self) -> &Context {
-        &self.comm_context
     }
 
     /// Fails if the link is known to have ended.
@@ -299,7 +291,7 @@ impl Queue {
             return true;
         };
         let is_complete = |last: &Ticket| matches!(quietly(|| last.event.query()), Ok(true));
-        tail.has_more || !tail.tickets.back().is_none_or(is_complete)
+        tail.has_more || !trace_hooks::internal(|| tail.tickets.back().is_none_or(is_complete))
     }
 
     /// Waits for the transfers that come before the link's failure.

@@ -171,7 +171,9 @@ impl Owner {
 
     fn take_event(&self, task: &Task) -> Result<(usize, Event)> {
         // The query refuses an event that the host cannot wait for, before the turn is taken.
-        self.take(task, Turns::Next, |done| done.query().map(|_| done.clone()))
+        self.take(task, Turns::Next, |done| {
+            acl::internal::trace_hooks::internal(|| done.query()).map(|_| done.clone())
+        })
     }
 
     /// Counts `turns` as waited for, if `wait` succeeds on the event behind the last of them.

@@ -8,7 +8,7 @@ use std::{
 use cann_sys::*;
 use serde_json::{Value, json};
 
-use super::observe::{Address, Call, Observers, Queue};
+use super::observe::{Address, Call, Observers, StreamArg};
 use crate::{
     entry::{Arg, In},
     memory::{MemoryLocation, Span},
@@ -16,14 +16,14 @@ use crate::{
 
 type Pointer = In<*mut c_void>;
 
-pub(super) fn install(on: &mut Observers) {
+pub(super) fn install(observers: &mut Observers) {
     let on_device = |call: &Call, address, bytes, _: aclrtMemMallocPolicy| {
         allocate(call, address, bytes, "device")
     };
-    on.aclrtMalloc(on_device);
-    on.aclrtMallocAlign32(on_device);
-    on.aclrtMallocHost(|call, address, bytes| allocate(call, address, bytes, "host"));
-    on.aclrtHostRegister(
+    observers.aclrtMalloc(on_device);
+    observers.aclrtMallocAlign32(on_device);
+    observers.aclrtMallocHost(|call, address, bytes| allocate(call, address, bytes, "host"));
+    observers.aclrtHostRegister(
         |call, address: Address, bytes: u64, _: aclrtHostRegisterType, _: Address| {
             call.at_return(
                 "alloc",
@@ -31,7 +31,7 @@ pub(super) fn install(on: &mut Observers) {
             );
         },
     );
-    on.aclrtMapMem(
+    observers.aclrtMapMem(
         |call, address: Address, bytes: usize, _: usize, _: Address, _: u64| {
             call.at_return(
                 "alloc",
@@ -39,68 +39,71 @@ pub(super) fn install(on: &mut Observers) {
             );
         },
     );
-    on.aclrtFree(free);
-    on.aclrtFreeHost(free);
-    on.aclrtHostUnregister(free);
-    on.aclrtUnmapMem(free);
+    observers.aclrtFree(free);
+    observers.aclrtFreeHost(free);
+    observers.aclrtHostUnregister(free);
+    observers.aclrtUnmapMem(free);
 
-    on.aclrtMemcpy(|call, to, _: usize, from, bytes, _: aclrtMemcpyKind| {
+    observers.aclrtMemcpy(|call, to, _: usize, from, bytes, _: aclrtMemcpyKind| {
         call.at_entry("copy", copy(to, from, bytes))
     });
-    on.aclrtMemset(|call, to, _: usize, _: i32, bytes| call.at_entry("copy", fill(to, bytes)));
-    on.aclrtMemcpyAsync(copy_async);
-    on.aclrtMemsetAsync(|call, to, _: usize, _: i32, bytes, queue: Queue| {
-        call.at_entry("work", queue.with(fill(to, bytes)))
+    observers
+        .aclrtMemset(|call, to, _: usize, _: i32, bytes| call.at_entry("copy", fill(to, bytes)));
+    observers.aclrtMemcpyAsync(copy_async);
+    observers.aclrtMemsetAsync(|call, to, _: usize, _: i32, bytes, stream: StreamArg| {
+        call.at_entry("work", stream.add_to(fill(to, bytes)))
     });
-    on.hcclMockLaunchKernel(kernel);
-    on.aclrtLaunchHostFunc(|call, queue, _: aclrtHostFunc, _: Address| callback(call, queue));
-    on.aclrtLaunchCallback(
-        |call, _: aclrtCallback, _: Address, _: aclrtCallbackBlockType, queue| {
-            callback(call, queue)
+    observers.hcclMockLaunchKernel(kernel);
+    observers
+        .aclrtLaunchHostFunc(|call, stream, _: aclrtHostFunc, _: Address| callback(call, stream));
+    observers.aclrtLaunchCallback(
+        |call, _: aclrtCallback, _: Address, _: aclrtCallbackBlockType, stream| {
+            callback(call, stream)
         },
     );
 
-    on.aclrtRecordEvent(|call, event, queue: Queue| {
-        call.at_entry("record", queue.with(named(event)))
+    observers.aclrtRecordEvent(|call, event, stream: StreamArg| {
+        call.at_entry("record", stream.add_to(event_fields(event)))
     });
-    on.aclrtStreamWaitEvent(|call, queue: Queue, event| {
-        call.at_entry("wait", queue.with(named(event)))
+    observers.aclrtStreamWaitEvent(|call, stream: StreamArg, event| {
+        call.at_entry("wait", stream.add_to(event_fields(event)))
     });
     // A word that is written before it is waited for orders two streams as an event does.
-    on.aclrtValueWrite(|call, word, _: u64, _: u32, queue: Queue| {
-        call.at_entry("record", queue.with(named(word)))
+    observers.aclrtValueWrite(|call, word, _: u64, _: u32, stream: StreamArg| {
+        call.at_entry("record", stream.add_to(event_fields(word)))
     });
-    on.aclrtValueWait(|call, word, _: u64, _: u32, queue: Queue| {
-        call.at_entry("wait", queue.with(named(word)))
+    observers.aclrtValueWait(|call, word, _: u64, _: u32, stream: StreamArg| {
+        call.at_entry("wait", stream.add_to(event_fields(word)))
     });
-    on.aclrtSynchronizeEvent(sync_event);
-    on.aclrtSynchronizeEventWithTimeout(|call, event, _: i32| sync_event(call, event));
-    on.aclrtQueryEventStatus(|call, event, status: In<aclrtEventRecordedStatus>| {
+    observers.aclrtSynchronizeEvent(sync_event);
+    observers.aclrtSynchronizeEventWithTimeout(|call, event, _: i32| sync_event(call, event));
+    observers.aclrtQueryEventStatus(|call, event, status: In<aclrtEventRecordedStatus>| {
         if *status.get() == aclrtEventRecordedStatus::ACL_EVENT_RECORDED_STATUS_COMPLETE {
             sync_event(call, event);
         }
     });
-    on.aclrtSynchronizeStream(sync_stream);
-    on.aclrtSynchronizeStreamWithTimeout(|call, queue, _: i32| sync_stream(call, queue));
-    on.aclrtStreamQuery(|call, queue, status: In<aclrtStreamStatus>| {
+    observers.aclrtSynchronizeStream(sync_stream);
+    observers.aclrtSynchronizeStreamWithTimeout(|call, stream, _: i32| sync_stream(call, stream));
+    observers.aclrtStreamQuery(|call, stream, status: In<aclrtStreamStatus>| {
         if *status.get() == aclrtStreamStatus::ACL_STREAM_STATUS_COMPLETE {
-            sync_stream(call, queue);
+            sync_stream(call, stream);
         }
     });
-    on.aclrtSynchronizeDevice(|call| call.at_return("sync", json!({})));
-    on.aclrtSynchronizeDeviceWithTimeout(|call, _: i32| call.at_return("sync", json!({})));
-    let destroy = |call: &Call, queue: Queue| call.at_return("end_stream", of(&queue));
-    on.aclrtDestroyStream(destroy);
-    on.aclrtDestroyStreamForce(destroy);
+    observers.aclrtSynchronizeDevice(|call| call.at_return("sync", json!({})));
+    observers.aclrtSynchronizeDeviceWithTimeout(|call, _: i32| call.at_return("sync", json!({})));
+    let destroy =
+        |call: &Call, stream: StreamArg| call.at_return("end_stream", sync_fields(&stream));
+    observers.aclrtDestroyStream(destroy);
+    observers.aclrtDestroyStreamForce(destroy);
 
-    on.aclmdlRICaptureBegin(|call, queue: Queue, _: aclmdlRICaptureMode| {
-        call.at_entry("capture", queue.with(json!({})))
+    observers.aclmdlRICaptureBegin(|call, stream: StreamArg, _: aclmdlRICaptureMode| {
+        call.at_entry("capture", stream.add_to(json!({})))
     });
-    on.aclmdlRICaptureEnd(|call, queue: Queue, graph: Pointer| {
-        call.at_entry("graph", queue.with(json!({"graph": graph.get().addr()})));
+    observers.aclmdlRICaptureEnd(|call, stream: StreamArg, graph: Pointer| {
+        call.at_entry("graph", stream.add_to(json!({"graph": graph.get().addr()})));
     });
-    on.aclmdlRIExecuteAsync(|call, graph: Address, queue: Queue| {
-        call.at_entry("replay", queue.with(json!({"graph": graph.0})))
+    observers.aclmdlRIExecuteAsync(|call, graph: Address, stream: StreamArg| {
+        call.at_entry("replay", stream.add_to(json!({"graph": graph.0})))
     });
 }
 
@@ -119,13 +122,13 @@ fn free(call: &Call, address: Address) {
 }
 
 /// `None` for pageable memory.
-fn place(address: Address) -> Option<MemoryLocation> {
+fn location(address: Address) -> Option<MemoryLocation> {
     let span = Span::find(ptr::without_provenance(address.0 as usize), 1);
     span.ok().flatten().map(|span| span.location)
 }
 
 fn copy(to: Address, from: Address, bytes: usize) -> Value {
-    let [source, target] = [from, to].map(|end| match place(end) {
+    let [source, target] = [from, to].map(|end| match location(end) {
         Some(MemoryLocation::Host) | None => "host",
         Some(_) => "device",
     });
@@ -144,19 +147,19 @@ fn copy_async(
     from: Address,
     bytes: usize,
     _: aclrtMemcpyKind,
-    queue: Queue,
+    stream: StreamArg,
 ) {
-    call.at_entry("work", queue.with(copy(to, from, bytes)));
+    call.at_entry("work", stream.add_to(copy(to, from, bytes)));
     // With pageable memory the call returns only when the copy is done.
-    if place(to).and(place(from)).is_none() {
-        sync_stream(call, queue);
+    if location(to).and(location(from)).is_none() {
+        sync_stream(call, stream);
     }
 }
 
 #[allow(clippy::too_many_arguments)]
 fn kernel(
     call: &Call,
-    queue: Queue,
+    stream: StreamArg,
     name: *const c_char,
     accesses: *const hcclMockAccess,
     count: u32,
@@ -178,25 +181,25 @@ fn kernel(
     let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
     let fields =
         json!({"detail": name, "reads": spans(|it| it.reads), "writes": spans(|it| it.writes)});
-    call.at_entry("work", queue.with(fields));
+    call.at_entry("work", stream.add_to(fields));
 }
 
-fn callback(call: &Call, queue: Queue) {
-    call.at_entry("work", queue.with(json!({})));
+fn callback(call: &Call, stream: StreamArg) {
+    call.at_entry("work", stream.add_to(json!({})));
 }
 
-fn named(event: Address) -> Value {
+fn event_fields(event: Address) -> Value {
     json!({"event": event.0})
 }
 
-fn of(queue: &Queue) -> Value {
-    queue.with(json!({"detail": format!("stream {}", queue.id())}))
+fn sync_fields(stream: &StreamArg) -> Value {
+    stream.add_to(json!({"detail": format!("stream {}", stream.id())}))
 }
 
 pub(super) fn sync_event(call: &Call, event: Address) {
-    call.at_return("sync", named(event));
+    call.at_return("sync", event_fields(event));
 }
 
-pub(super) fn sync_stream(call: &Call, queue: Queue) {
-    call.at_return("sync", of(&queue));
+pub(super) fn sync_stream(call: &Call, stream: StreamArg) {
+    call.at_return("sync", sync_fields(&stream));
 }

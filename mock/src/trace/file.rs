@@ -170,7 +170,7 @@ impl TraceWriter {
             return;
         }
         // If a child cannot make its own file, its parent's is marked.
-        let mut write = || {
+        let write = || {
             if state.pid != process::id() {
                 state.file = TraceFile::create(&self.folder)?;
                 state.pid = process::id();

@@ -1,4 +1,4 @@
-//! Puts an observer in front of a C function.
+//! Wraps a C function, so that an observer sees its calls.
 //!
 //! `observers.aclrtFree(|call, address: Address| ...)` runs the closure after each call that
 //! succeeds. Its parameters are made before the call, while the handles are still valid.
@@ -40,35 +40,40 @@ impl<T> Arg<*const T> for Address {
     }
 }
 
-/// A stream, and how many tasks it had been given before the call.
+/// The stream that a call names.
 #[derive(Clone)]
-pub(super) struct Queue(Arc<Stream>, u64);
+pub(super) struct StreamArg {
+    stream: Arc<Stream>,
+    /// How many tasks it had been given before the call.
+    issued: u64,
+}
 
-impl Arg<aclrtStream> for Queue {
+impl Arg<aclrtStream> for StreamArg {
     fn from_c(raw: aclrtStream) -> Option<Self> {
         Stream::get(raw).ok().map(Self::new)
     }
 }
 
-impl Queue {
+impl StreamArg {
     pub(super) fn new(stream: Arc<Stream>) -> Self {
         let issued = stream.issued();
-        Self(stream, issued)
+        Self { stream, issued }
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.0.capture().is_some()
+        self.stream.capture().is_some()
     }
 
     pub(super) fn id(&self) -> u32 {
-        self.0.id
+        self.stream.id
     }
 
-    /// `fields`, and those that say which stream and which of its tasks are meant.
-    pub(super) fn with(&self, mut fields: Value) -> Value {
-        (fields["stream"], fields["device"]) = (self.0.id.into(), self.0.device().into());
-        if self.0.issued() > self.1 {
-            fields["task"] = self.0.issued().into();
+    /// Adds the stream, its device and the last task that the call queued.
+    pub(super) fn add_to(&self, mut fields: Value) -> Value {
+        fields["stream"] = self.stream.id.into();
+        fields["device"] = self.stream.device().into();
+        if self.stream.issued() > self.issued {
+            fields["task"] = self.stream.issued().into();
         }
         fields
     }
@@ -143,17 +148,17 @@ pub(super) fn thread_id() -> i32 {
 }
 
 /// A C result that is a code.
-pub(super) trait Outcome: Copy {
+pub(super) trait ReturnCode: Copy {
     fn is_success(self) -> bool;
 }
 
-impl Outcome for i32 {
+impl ReturnCode for i32 {
     fn is_success(self) -> bool {
         self == 0
     }
 }
 
-impl Outcome for HcclResult {
+impl ReturnCode for HcclResult {
     fn is_success(self) -> bool {
         self == Self::HCCL_SUCCESS
     }
@@ -162,7 +167,7 @@ impl Outcome for HcclResult {
 pub(super) struct Observers<'a>(&'a mut Api);
 
 /// Runs `body` as the thread's current call.
-fn within<R>(call: Call, body: impl FnOnce() -> R) -> R {
+fn as_current_call<R>(call: Call, body: impl FnOnce() -> R) -> R {
     let outer = CURRENT.replace(Some(call));
     let result = body();
     CURRENT.set(outer);
@@ -173,13 +178,13 @@ macro_rules! observers {
     ($([$library:ident] $name:ident = $symbol:literal ($($p:ident: $t:ty),*) -> $ret:ty;)*) => {
         #[allow(non_snake_case, non_camel_case_types, dead_code)]
         impl<'t> Observers<'t> {
-            /// Has each function of HCCL and LCCL leave its name for the engine's reports.
+            /// Has each function of HCCL and LCCL set the thread's current call, for the engine.
             pub(super) fn new(api: &'t mut Api) -> Self {
                 $(if matches!(Library::$library, Library::Hccl | Library::Hcomm | Library::Lcal) {
                     unsafe extern "C" fn shim($($p: $t),*) -> $ret {
                         let inner = recorder().inner.$name.expect("only what exists is wrapped");
                         // SAFETY: the caller has the same contract with the inner function.
-                        within(Call::begin(stringify!($name)), || unsafe { inner($($p),*) })
+                        as_current_call(Call::begin(stringify!($name)), || unsafe { inner($($p),*) })
                     }
                     api.$name = api.$name.and(Some(shim));
                 })*
@@ -189,23 +194,25 @@ macro_rules! observers {
             $(pub(super) fn $name<F, $($p: Arg<$t>),*>(&mut self, _: F)
             where
                 F: Fn(&Call, $($p),*) + Copy,
-                for<'a> $ret: Outcome,
+                for<'a> $ret: ReturnCode,
             {
                 unsafe extern "C" fn shim<F, $($p: Arg<$t>),*>($($p: $t),*) -> $ret
                 where
                     F: Fn(&Call, $($p),*) + Copy,
-                    for<'a> $ret: Outcome,
+                    for<'a> $ret: ReturnCode,
                 {
                     let call = Call::begin(stringify!($name));
                     let parameters = ($(<$p as Arg<$t>>::from_c($p),)*);
                     let inner = recorder().inner.$name.expect("only what exists is wrapped");
                     // SAFETY: the caller has the same contract with the inner function.
-                    let code = within(call, || unsafe { inner($($p),*) });
+                    let code = as_current_call(call, || unsafe { inner($($p),*) });
                     // SAFETY: this shim is installed only by a call that was given an `F`.
                     let observer = unsafe { zst::<F>() };
                     match (code.is_success(), parameters) {
                         (true, ($(Some($p),)*)) => observer(&call, $($p),*),
-                        _ if call.name.contains("Synchronize") => call.at_return("failure", json!({})),
+                        _ if call.name.contains("Synchronize") => {
+                            call.at_return("failure", json!({}));
+                        }
                         _ => {}
                     }
                     code

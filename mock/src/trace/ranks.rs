@@ -1,4 +1,4 @@
-//! Records what passes between ranks.
+//! Records communicators, collectives, messages, puts and gets.
 //!
 //! HCCL and LCCL share one engine, which reports its communicators and operations here.
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{
     acl::sync_stream,
     is_on,
-    observe::{Address, Call, Observers, Queue},
+    observe::{Address, Call, Observers, StreamArg},
 };
 use crate::{
     engine::{Action, Collective, Comm, Kind, Op},
@@ -23,40 +23,40 @@ use crate::{
 
 thread_local! {
     /// The streams that `HcclGroupEnd` has enqueued on, and so waits for.
-    static GROUPED: RefCell<Vec<Queue>> = const { RefCell::new(Vec::new()) };
+    static GROUP_STREAMS: RefCell<Vec<StreamArg>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The rank of each communicator of libhccd.
 static HCCD_RANKS: Mutex<BTreeMap<u64, u32>> = Mutex::new(BTreeMap::new());
 
-struct Member(Arc<Service>);
+struct LinkArg(Arc<Service>);
 
-impl Arg<HcclComm> for Member {
+impl Arg<HcclComm> for LinkArg {
     fn from_c(raw: HcclComm) -> Option<Self> {
         Service::get(raw).ok().map(Self)
     }
 }
 
-pub(super) fn install(on: &mut Observers) {
-    on.HcclGroupEnd(|call| {
-        let waited = GROUPED
+pub(super) fn install(observers: &mut Observers) {
+    observers.HcclGroupEnd(|call| {
+        let waited = GROUP_STREAMS
             .take()
             .into_iter()
-            .filter(|queue| !queue.is_capturing());
-        waited.for_each(|queue| sync_stream(&Call::begin(call.name), queue));
+            .filter(|stream| !stream.is_capturing());
+        waited.for_each(|stream| sync_stream(&Call::begin(call.name), stream));
     });
-    on.HcclBatchPut(|call, member, peer, items, count, queue| {
-        batch(call, member, peer, items, count, queue)
+    observers.HcclBatchPut(|call, member, peer, items, count, stream| {
+        batch(call, member, peer, items, count, stream)
     });
-    on.HcclBatchGet(|call, member, peer, items, count, queue| {
-        batch(call, member, peer, items, count, queue)
+    observers.HcclBatchGet(|call, member, peer, items, count, stream| {
+        batch(call, member, peer, items, count, stream)
     });
-    on.HcclCommPrepare(|call, Member(comm), _: Address, _: i32| {
-        meet(call, comm.id, comm.device, "prepare")
+    observers.HcclCommPrepare(|call, LinkArg(comm), _: Address, _: i32| {
+        record_barrier(call, comm.id, comm.device, "prepare")
     });
-    on.HcclExchangeMemDesc(
-        |call, Member(comm), peer: u32, _: Address, _: i32, _: Address, _: Address| {
-            meet(
+    observers.HcclExchangeMemDesc(
+        |call, LinkArg(comm), peer: u32, _: Address, _: i32, _: Address, _: Address| {
+            record_barrier(
                 call,
                 comm.id,
                 comm.device,
@@ -64,10 +64,10 @@ pub(super) fn install(on: &mut Observers) {
             );
         },
     );
-    on.HcclInitComm(|_, _: Address, rank: u32, _: Address, comm: In<HcclComm>| {
+    observers.HcclInitComm(|_, _: Address, rank: u32, _: Address, comm: In<HcclComm>| {
         HCCD_RANKS.lock().insert(comm.get().addr() as u64, rank);
     });
-    on.HcclIsend(
+    observers.HcclIsend(
         |call, _: Address, _: i32, _: HcclDataType, to: i32, tag: i32, comm, _: Address| {
             call.at_entry(
                 "signal",
@@ -75,7 +75,7 @@ pub(super) fn install(on: &mut Observers) {
             );
         },
     );
-    on.HcclImprobe(
+    observers.HcclImprobe(
         |call, from: i32, tag: i32, comm, found: In<i32>, _: Address, _: Address| {
             if *found.get() != 0 {
                 call.at_return(
@@ -96,7 +96,7 @@ fn member(comm: &Comm) -> Value {
 }
 
 /// Records a call that returns only after the other ranks have entered it.
-fn meet(call: &Call, comm: u64, device: u32, purpose: &str) {
+fn record_barrier(call: &Call, comm: u64, device: u32, purpose: &str) {
     let fields = json!({"device": device, "token": format!("{comm:x} {purpose}")});
     call.at_entry("signal", fields.clone());
     call.at_return("await", fields);
@@ -111,12 +111,12 @@ pub(crate) fn joined(comm: &Comm) {
             json!({"device": comm.options.device, "member": member(comm)}),
         );
         if !comm.is_sub_group() {
-            meet(&call, comm.id, comm.options.device, "init");
+            record_barrier(&call, comm.id, comm.options.device, "init");
         }
     }
 }
 
-/// `link` has just been made, without meeting its peers.
+/// `link` has just been made, without waiting for its peers.
 pub(crate) fn linked(link: &Service) {
     if is_on() {
         let member = json!([link.id, link.rank, link.size]);
@@ -133,11 +133,11 @@ pub(crate) fn left(comm: &Comm) {
 
 fn batch(
     call: &Call,
-    Member(comm): Member,
+    LinkArg(comm): LinkArg,
     peer: u32,
     items: In<HcclOneSideOpDesc>,
     count: u32,
-    queue: Queue,
+    stream: StreamArg,
 ) {
     // SAFETY: the array holds `count` items.
     let items = unsafe { items.array(count as usize) };
@@ -151,18 +151,18 @@ fn batch(
         .iter()
         .map(|item| json!([item.remoteAddr.addr(), bytes(item)]))
         .collect();
-    let (here, there, way) = match call.name {
+    let (local_key, remote_key, direction) = match call.name {
         "HcclBatchPut" => ("reads", "writes", "to"),
         _ => ("writes", "reads", "from"),
     };
     let total: u64 = items.iter().map(bytes).sum();
     let fields = json!({
-        "detail": format!("{total} bytes {way} rank {peer}"),
-        here: local,
+        "detail": format!("{total} bytes {direction} rank {peer}"),
+        local_key: local,
         "member": [comm.id, comm.rank, comm.size],
-        "peers": {"remote": {"peer": peer, there: remote}},
+        "peers": {"remote": {"peer": peer, remote_key: remote}},
     });
-    call.at_entry("work", queue.with(fields));
+    call.at_entry("work", stream.add_to(fields));
 }
 
 /// The ranks whose data reaches `rank`, unless those are all.
@@ -182,7 +182,11 @@ fn sources(collective: &Collective, rank: u32) -> Option<Vec<u32>> {
 }
 
 /// An operation that is about to be enqueued.
-pub(crate) struct Operation(Call, Queue, Value);
+pub(crate) struct Operation {
+    call: Call,
+    stream: StreamArg,
+    fields: Value,
+}
 
 impl Operation {
     /// `None` unless a trace is being recorded.
@@ -193,7 +197,8 @@ impl Operation {
 
     #[cold]
     fn describe(op: &Op, stream: &Arc<Stream>) -> Box<Self> {
-        let (mut reads, mut writes) = (Vec::new(), Vec::new());
+        let mut reads = Vec::new();
+        let mut writes = Vec::new();
         op.accesses(|access| {
             let list = if access.writes {
                 &mut writes
@@ -209,10 +214,8 @@ impl Operation {
                 if collective.call.kind.reduces() {
                     writes.dedup();
                 }
-                let (terms, from) = (
-                    collective.call.to_string(),
-                    sources(collective, op.comm.rank),
-                );
+                let terms = collective.call.to_string();
+                let from = sources(collective, op.comm.rank);
                 let arguments = terms
                     .trim_end_matches(')')
                     .split_once('(')
@@ -225,34 +228,46 @@ impl Operation {
             }
             _ => messages(op),
         };
-        let fields = json!({"detail": detail, "reads": reads, "writes": writes, "member": member(&op.comm), "peers": peers});
-        Box::new(Self(
-            Call::begin(Call::current().name),
-            Queue::new(stream.clone()),
+        let fields = json!({
+            "detail": detail,
+            "reads": reads,
+            "writes": writes,
+            "member": member(&op.comm),
+            "peers": peers,
+        });
+        Box::new(Self {
+            call: Call::begin(Call::current().name),
+            stream: StreamArg::new(stream.clone()),
             fields,
-        ))
+        })
     }
 
     /// It has been enqueued.
     #[cold]
     pub(crate) fn end(self) {
-        let Self(call, queue, fields) = self;
-        call.at_entry("work", queue.with(fields));
+        let Self {
+            call,
+            stream,
+            fields,
+        } = self;
+        call.at_entry("work", stream.add_to(fields));
         if call.name == "HcclGroupEnd" {
-            GROUPED.with_borrow_mut(|queues| queues.push(queue));
+            GROUP_STREAMS.with_borrow_mut(|streams| streams.push(stream));
         }
     }
 }
 
 fn messages(op: &Op) -> (String, Value) {
-    let (mut sends, mut recvs, mut details) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sends = Vec::new();
+    let mut recvs = Vec::new();
+    let mut details = Vec::new();
     for call in op.transfers().iter().map(|item| item.call) {
         let data = format!("{} x {}", call.count, type_name(call.data_type));
-        let (list, way) = match call.kind {
+        let (list, direction) = match call.kind {
             Kind::Send => (&mut sends, "to"),
             _ => (&mut recvs, "from"),
         };
-        details.push(format!("{data} {way} rank {}", call.root));
+        details.push(format!("{data} {direction} rank {}", call.root));
         list.push((call.root, data));
     }
     if details.len() > 4 {

@@ -139,6 +139,11 @@ impl Peer {
 
     /// Ends the device receives whose bytes have landed.
     pub(super) fn reap(&mut self, notices: &mut Notices) -> Result<()> {
+        // The program learns of a receive only when it takes that request's outcome.
+        acl::internal::trace_hooks::internal(|| self.finish_landed_gets(notices))
+    }
+
+    fn finish_landed_gets(&mut self, notices: &mut Notices) -> Result<()> {
         while let Some(get) = self.gets.as_mut().map_or(Ok(None), Gets::landed)? {
             // A sender that has hung up may have used its buffer again before it was read.
             if self.socket.is_closed() {
