@@ -1,7 +1,7 @@
 //! Time and peak memory of checking the trace of a long decode, with 4 ranks and 32 layers.
 //!
 //! `cargo bench -p hccl-check --bench decode -- 5000 50000` takes the numbers of tokens. The trace
-//! is generated in the mock's format, and needs about 75 KB of disk for each token.
+//! is generated in the mock's format, and needs 63 KB of disk for each token.
 
 use std::collections::HashMap;
 use std::env;

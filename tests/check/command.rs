@@ -1,4 +1,4 @@
-//! The command's flags, outputs and exit codes, on the stored version-1 files.
+//! The command's flags, outputs and exit codes, on the stored files.
 
 use std::{fs, path::PathBuf, process::Command};
 
@@ -76,6 +76,12 @@ fn each_verdict_has_its_exit_code() {
             "--chrome unused.json",
             2,
             "--chrome needs a trace",
+        ),
+        (
+            "trace-v2",
+            "",
+            1,
+            "memory-conflict: HcclBatchPut reads bytes 0..32",
         ),
         ("trace-v1", op, 2, "this is a trace"),
         ("absent.log", "--json", 2, "\"error\":"),

@@ -12,6 +12,7 @@ use std::{
 use hccl::{
     Device, Operand, ReduceOp, Result, Secret, SharedBuffer, Stream,
     link::{Extent, Link, Region},
+    messaging::{Config, Endpoint, Listener},
     testing,
 };
 
@@ -81,8 +82,12 @@ fn linked(
     })
 }
 
-fn wait_for_notification(end: End) -> Result<()> {
-    end.link.notification(TIMEOUT).map(drop)
+/// Takes one notification, reads the buffer, and keeps the link until the peer closes it.
+fn read_when_notified(end: End) -> Result<()> {
+    end.link.notification(TIMEOUT)?;
+    end.stream.download(&end.buffer)?;
+    assert!(end.link.notification(TIMEOUT).is_err());
+    Ok(())
 }
 
 #[test]
@@ -104,10 +109,7 @@ fn a_notification_does_not_free_the_source_of_a_put() {
             }
             end.stream.fill(&mut end.buffer.view_mut(), 7)
         };
-        linked(send, |end| {
-            end.link.notification(TIMEOUT)?;
-            end.stream.download(&end.buffer).map(drop)
-        })
+        linked(send, read_when_notified)
     });
 }
 
@@ -123,7 +125,7 @@ fn a_second_get_does_not_finish_the_first() {
             second.wait()?;
             end.link.notify(b"done")
         };
-        linked(fetch, wait_for_notification)
+        linked(fetch, read_when_notified)
     });
 }
 
@@ -150,6 +152,40 @@ fn a_peer_that_has_closed_orders_only_a_program_that_learns_of_it() {
                 _ => {}
             }
             end.stream.download(&end.buffer).map(drop)
+        })
+    });
+}
+
+#[test]
+fn a_receive_orders_nothing_until_its_outcome_is_taken() {
+    expect(&[("left", &["early-copy"]), ("taken", &[])], |variant| {
+        let secret = Secret::new("a secret of this test")?;
+        let new_pool = |index| {
+            let stream = Device::new(index)?.new_stream()?;
+            let pool = stream.device().alloc_aligned::<u8>(64)?;
+            stream.upload_into(&[index as u8; 64], &mut pool.view_mut())?;
+            let link =
+                Link::builder(stream.device()).with_region(&Region::register("pool", &pool)?);
+            Ok::<_, hccl::Error>((stream, pool, Config::new().with_device_pools(link)))
+        };
+        let (stream, pool, config) = new_pool(0)?;
+        let mut listener = Listener::bind("127.0.0.1:0", &secret)?;
+        let address = listener.local_addr();
+        thread::scope(|scope| {
+            let sender = scope.spawn(|| {
+                let (_, pool, config) = new_pool(1)?;
+                let endpoint = Endpoint::connect(address, &secret, &config)?;
+                endpoint.send(pool, 0, 0, TIMEOUT)?;
+                Ok::<_, hccl::Error>(endpoint)
+            });
+            let endpoint = listener.accept(&config, TIMEOUT)?;
+            let mut request = endpoint.probe(1, 0, TIMEOUT)?.recv(pool.clone())?;
+            // The send ends only when the receiver's endpoint has seen the bytes land.
+            let _sender = sender.join().unwrap()?;
+            if variant == "taken" {
+                request.wait(TIMEOUT)?;
+            }
+            stream.download(&pool).map(drop)
         })
     });
 }

@@ -280,6 +280,8 @@ impl Hazard {
         let remedy = if any(&|it| it.remote) {
             "a put or get tells nobody, so let one side wait for its stream and then notify the \
              other"
+        } else if any(&|it| it.call.record.is_one_sided()) {
+            "a put or get uses its local memory until it is over, so wait for it first"
         } else if any(&on_host) {
             "the host's call does not wait for streams, so synchronize first"
         } else {

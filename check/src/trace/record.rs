@@ -289,6 +289,16 @@ impl Body {
         matches!(&*self.call, "aclrtQueryEventStatus" | "aclrtStreamQuery")
     }
 
+    pub fn is_one_sided(&self) -> bool {
+        matches!(
+            self.action,
+            Action::Work {
+                peers: Some(Peers::Remote { .. }),
+                ..
+            }
+        )
+    }
+
     pub fn is_kernel(&self) -> bool {
         self.call == "hcclMockLaunchKernel"
     }
