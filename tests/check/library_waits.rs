@@ -1,5 +1,5 @@
-//! Races that the library's own waits must not hide. Each program also has a sound variant, in which
-//! the library has seen the work finish before the program waits for it.
+//! Races that the library's own waits must not hide. Each program also has a sound variant, in
+//! which the library has seen the work finish before the program waits for it.
 
 use std::{
     pin::pin,

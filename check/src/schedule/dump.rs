@@ -108,7 +108,8 @@ impl Reader {
     fn current(&mut self) -> Result<(&mut Schedule, u32, Option<u32>)> {
         let Some(schedule) = self.schedules.last_mut() else {
             bail!(
-                "no `rank id is 0` line comes before this one; was it cut off, or does it share its line with other text?"
+                "no `rank id is 0` line comes before this one; was it cut off, or does it share \
+                 its line with other text?"
             );
         };
         let rank = schedule.ranks() - 1;
@@ -253,7 +254,8 @@ impl Reader {
                 let schedule = self.current()?.0;
                 if !in_open_queue {
                     bail!(
-                        "a task of rank {rank} queue {queue} stands under another header; is a header missing, or are two outputs mixed?"
+                        "a task of rank {rank} queue {queue} stands under another header; is a \
+                         header missing, or are two outputs mixed?"
                     );
                 }
                 schedule.append(rank, queue, text.parse()?, Some(number))?;

@@ -147,8 +147,8 @@ impl Schedule {
         own.or(self.buffers.get(buffer))
     }
 
-    /// The signs that lines are missing from the dump that it was read from. Each becomes a finding,
-    /// but is lost if the schedule is printed.
+    /// The signs that lines are missing from the dump that it was read from. Each becomes a
+    /// finding, but is lost if the schedule is printed.
     pub fn gaps(&self) -> &[String] {
         &self.gaps
     }

@@ -55,7 +55,8 @@ impl Trace {
         };
         if files.is_empty() {
             bail!(
-                "the folder holds no trace (*.jsonl); run the program on the mock with HCCL_MOCK_TRACE set to it"
+                "the folder holds no trace (*.jsonl); run the program on the mock with \
+                 HCCL_MOCK_TRACE set to it"
             );
         }
         let mut trace = Self::default();

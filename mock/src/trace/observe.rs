@@ -183,8 +183,9 @@ macro_rules! observers {
                 $(if matches!(Library::$library, Library::Hccl | Library::Hcomm | Library::Lcal) {
                     unsafe extern "C" fn shim($($p: $t),*) -> $ret {
                         let inner = recorder().inner.$name.expect("only what exists is wrapped");
+                        let call = Call::begin(stringify!($name));
                         // SAFETY: the caller has the same contract with the inner function.
-                        as_current_call(Call::begin(stringify!($name)), || unsafe { inner($($p),*) })
+                        as_current_call(call, || unsafe { inner($($p),*) })
                     }
                     api.$name = api.$name.and(Some(shim));
                 })*
