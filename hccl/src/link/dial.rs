@@ -26,7 +26,7 @@ use super::{
     handle::Parts,
     location::{Location, explain_prepare_error},
     raw::RawComm,
-    trace::TraceToken,
+    trace::Bound,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
@@ -181,11 +181,11 @@ impl End {
             peer.catalog.check()?;
             let (table, rank) = location.table(&peer.location)?;
             let comm = RawComm::new(options, &table, rank, &id.to_string(), &offer.regions)?;
-            signal(TraceToken::Bound(id, rank));
+            signal(Bound(id, rank));
             Ok((comm, rank, table))
         };
         let (comm, rank, table) = agree(&mut channel, build(), deadline)?;
-        awaited(TraceToken::Bound(id, 1 - rank));
+        awaited(Bound(id, 1 - rank));
         let socket = channel.socket();
         let watch = || {
             if socket.is_closed() {

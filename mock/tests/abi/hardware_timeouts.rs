@@ -146,7 +146,9 @@ fn a_first_call_blocks_until_its_peer_comes() {
         two(0, |me| {
             if me.rank == 0 {
                 let x = Buffer::filled(0, 1);
-                times_out(R::HCCL_E_TIMEOUT, || me.sum(&x));
+                let start = Instant::now();
+                fails(me.sum(&x), R::HCCL_E_TIMEOUT, &["connecting timed out"]);
+                assert!(start.elapsed() >= TIMEOUT);
             }
         })
     });
