@@ -10,8 +10,13 @@ impl Lccl {
     /// The time that `calls` rounds of `call` and a synchronize of `stream` take on the slowest
     /// rank. Every rank calls it, they start together, and all get the same figure.
     ///
-    /// LCCL declares a `BandwidthTest`, but has no code for it. This stands in, for any operation.
+    /// LCCL declares a `BandwidthTest`, but has no code for it. This replaces it, and times
+    /// any operation.
     ///
+    /// # Errors
+    /// The first error of `call`, or of a wait for `stream`.
+    ///
+    /// # Examples
     /// ```
     /// lccl::spawn(2, |lccl| {
     ///     let stream = lccl.device().new_stream()?;

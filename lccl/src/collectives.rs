@@ -4,7 +4,7 @@ use hccl::{
     AnyView, AnyViewMut, Collectives, Device, ReduceOp, Result, Stream, internal::SealedCollectives,
 };
 
-use crate::{Lccl, issue::Pair};
+use crate::{Lccl, issue::Buffers};
 
 impl SealedCollectives for Lccl {}
 
@@ -28,7 +28,7 @@ impl Collectives for Lccl {
         recv: &mut dyn AnyViewMut,
         op: ReduceOp,
     ) -> Result<()> {
-        self.all_reduce_of(stream, &Pair::new(send, recv), op)
+        self.all_reduce_untyped(stream, &Buffers::new(send, recv), op)
     }
 
     fn reduce_scatter(
@@ -38,7 +38,7 @@ impl Collectives for Lccl {
         recv: &mut dyn AnyViewMut,
         op: ReduceOp,
     ) -> Result<()> {
-        self.reduce_scatter_of(stream, &Pair::new(send, recv), op)
+        self.reduce_scatter_untyped(stream, &Buffers::new(send, recv), op)
     }
 
     fn all_gather(
@@ -47,7 +47,7 @@ impl Collectives for Lccl {
         send: &dyn AnyView,
         recv: &mut dyn AnyViewMut,
     ) -> Result<()> {
-        self.all_gather_of(stream, &Pair::new(send, recv))
+        self.all_gather_untyped(stream, &Buffers::new(send, recv))
     }
 
     fn all_to_all(
@@ -56,7 +56,7 @@ impl Collectives for Lccl {
         send: &dyn AnyView,
         recv: &mut dyn AnyViewMut,
     ) -> Result<()> {
-        self.all_to_all_of(stream, &Pair::new(send, recv))
+        self.all_to_all_untyped(stream, &Buffers::new(send, recv))
     }
 
     fn broadcast(&self, stream: &Stream, buffer: &mut dyn AnyViewMut, root: usize) -> Result<()> {

@@ -10,11 +10,13 @@ use std::{
 
 use hccl::{Error, ErrorKind, Result, Runtime};
 
-/// The least buffer, which is also the default, and the most whose bytes LCCL counts correctly.
-const BUFFER_MB: [u32; 2] = [200, 2043];
+/// LCCL refuses a smaller buffer. It is also the default.
+const MIN_BUFFER_MB: u32 = 200;
+/// LCCL adds 4 MiB and counts the bytes in an `int`, which overflows above this.
+const MAX_BUFFER_MB: u32 = 2043;
 pub(crate) const DEFAULT_PORT: u16 = 10067;
 
-/// The options of a group. All its ranks need the same, but for the timeout.
+/// The options of a group. All its ranks need the same ones, except for the timeout.
 ///
 /// A value is checked when a group is started with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,7 +33,7 @@ impl Config {
         Self::default()
     }
 
-    /// What tells the group from others that start on this host at the same time.
+    /// A number that separates the group from others that start on this host at the same time.
     ///
     /// Processes use TCP port 10067 + `domain` of 127.0.0.1 while they start; `LCAL_COMM_ID` moves
     /// that base. If it is unset, [`from_rank`](crate::Lccl::from_rank) takes domain 0, and the
@@ -75,20 +77,20 @@ impl Config {
     }
 
     pub(crate) fn buffer_mb(&self) -> u32 {
-        self.buffer_mb.unwrap_or(BUFFER_MB[0])
+        self.buffer_mb.unwrap_or(MIN_BUFFER_MB)
     }
 
-    /// Whether it needs the one init call that takes more than a domain.
+    /// Whether it needs `LcalCommInitRankWithCustDomainSize`, which ATB 8.1 lacks.
     pub(crate) fn is_custom(&self) -> bool {
-        self.graphs || self.buffer_mb() != BUFFER_MB[0]
+        self.graphs || self.buffer_mb() != MIN_BUFFER_MB
     }
 
     pub(crate) fn check(&self, size: usize) -> Result<()> {
-        let [least, most] = BUFFER_MB;
         let megabytes = self.buffer_mb();
-        if !(least..=most).contains(&megabytes) {
+        if !(MIN_BUFFER_MB..=MAX_BUFFER_MB).contains(&megabytes) {
             return Err(Error::invalid(format!(
-                "the config's buffer size is {megabytes} MiB, but must be from {least} to {most}"
+                "the config's buffer size is {megabytes} MiB, but must be from {MIN_BUFFER_MB} \
+                 to {MAX_BUFFER_MB}"
             )));
         }
         if self.graphs && size > 1 && !size.is_multiple_of(2) {
@@ -119,7 +121,8 @@ impl Config {
     }
 }
 
-/// LCCL takes these two spellings, and any other as "off".
+/// LCCL takes only these two spellings as "on". It does not trim the value, so this cannot use
+/// `env::variable`.
 fn is_on(variable: &str) -> bool {
     env::var_os(variable).is_some_and(|value| value == "1" || value == "true")
 }

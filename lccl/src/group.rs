@@ -1,4 +1,4 @@
-//! One rank's end of a group.
+//! One rank's communicator.
 
 use std::{
     ffi::c_void,
@@ -13,11 +13,12 @@ use hccl::{Device, Error, Result, Runtime, SharedBuffer, internal::RankInfo};
 
 use crate::{
     Kernel, Topology, config,
-    handle::{Handle, Library, Parting, Peers, Raw, Tenure},
+    handle::{CloseMode, LcclHandle, Ownership, Peers},
+    raw::{Library, RawComm},
     rules::{self, Rules},
 };
 
-/// One rank's end of an LCCL group.
+/// One rank's communicator in an LCCL group.
 ///
 /// Every operation queues work on a [`Stream`](hccl::Stream) of the group's device and returns. All
 /// ranks must make the same calls in the same order, with the same type, count, op and root: LCCL
@@ -27,18 +28,38 @@ use crate::{
 /// failure poisons it: later calls fail at once, and the survivors drop it and form a new one. With
 /// one rank, each operation is a copy.
 ///
-/// Dropping it lets its queued work finish, up to its [timeout](Self::timeout). LCCL's object goes
-/// once every rank has done so, or died, since peers read each other's buffers.
+/// Dropping it lets its queued work finish, up to its [timeout](Self::timeout). Peers read each
+/// other's buffers, so LCCL's object is destroyed only after every rank has done so, or died.
+///
+/// # Errors of every start
+/// A start that fails on one rank fails on all, with the same kind.
+/// - `Unavailable`: `liblcal.so` is missing, or the port of the domain is taken.
+/// - `Unsupported`: LCCL cannot run on this chip, these links, this number of ranks or with these
+///   options. HCCL can.
+/// - `InvalidInput`: an option or a variable is bad or differs between ranks, or two ranks have the
+///   same device.
+/// - `OutOfMemory`: the device has no room for the staging buffer.
+/// - `Timeout`: a rank did not come.
+///
+/// # Errors of every operation
+/// - `InvalidInput`: a buffer is host memory, is on another device or overlaps another, or the
+///   stream is of another device.
+/// - `Unsupported`: the stream is being captured and the group has no
+///   [graphs](crate::Config::with_graphs), or the call has 100 MiB or more with `LCCL_PARALLEL`.
+/// - `Poisoned`: earlier work has failed, timed out or was aborted.
+/// - `Vendor`: LCCL could not launch its kernel. This poisons the communicator.
+///
+/// A failure of the queued work is reported by the next wait on its stream.
 #[doc(alias = "LcalComm", alias = "LcalCommPtr")]
 pub struct Lccl {
     pub(crate) state: Arc<CommState>,
-    pub(crate) raw: Raw,
+    pub(crate) raw: RawComm,
     pub(crate) rules: Rules,
-    /// One element for each rank and one more, which a barrier gathers.
+    /// The buffers of a barrier's all-gather: one element to send, then one for each rank.
     pub(crate) scratch: SharedBuffer<i32>,
     /// The other ranks, if they are processes.
     peers: Option<Peers>,
-    parting: Arc<OnceLock<Parting>>,
+    close_mode: Arc<OnceLock<CloseMode>>,
 }
 
 /// The memory of [`Lccl::scratch`].
@@ -53,21 +74,21 @@ pub(crate) fn new_scratch(info: RankInfo) -> Result<SharedBuffer<i32>> {
 }
 
 impl Lccl {
-    /// Takes charge of `raw`. It cannot fail, since the ranks have agreed that the group started.
-    pub(crate) fn assemble(
+    /// It must not fail, because the ranks have already agreed that the group has started.
+    pub(crate) fn from_parts(
         info: RankInfo,
-        raw: Raw,
-        tenure: Tenure,
+        raw: RawComm,
+        ownership: Ownership,
         topology: Topology,
         graphs: bool,
         scratch: SharedBuffer<i32>,
     ) -> Self {
-        let peers = match &tenure {
-            Tenure::Process(_, peers) => Some(peers.clone()),
+        let peers = match &ownership {
+            Ownership::Process(_, peers) => Some(peers.clone()),
             _ => None,
         };
-        let handle = Handle::new(tenure);
-        let parting = handle.parting.clone();
+        let handle = LcclHandle::new(ownership);
+        let close_mode = handle.close_mode.clone();
         let state = CommState::new(info.device, info.rank, info.timeout, handle);
         Self {
             scratch,
@@ -79,11 +100,15 @@ impl Lccl {
                 graphs,
                 parallel: config::parallel(),
             },
-            parting,
+            close_mode,
         }
     }
 
-    /// Takes in a communicator that another library made, such as ATB. It is never destroyed here.
+    /// Wraps a communicator that another library made, such as ATB. It is never destroyed here.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the communicator is not initialised, and `Unsupported` if LCCL has no
+    /// kernels for this chip or number of ranks.
     ///
     /// # Safety
     /// `raw` must be an initialised `LcalComm` on `device`, and stay valid for as long as `owner`
@@ -94,7 +119,7 @@ impl Lccl {
         raw: *mut c_void,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let raw = Raw::new(Library::get()?, raw);
+        let raw = RawComm::new(Library::get()?, raw);
         // SAFETY: the caller vouches for the communicator.
         let (rank, topology) = unsafe { Topology::of(raw) }?;
         let size = topology.size();
@@ -104,10 +129,11 @@ impl Lccl {
             return Err(Error::invalid(message));
         }
         rules::check_group(Runtime::get()?, size)?;
-        // Only a communicator that counts its calls on the device launches two cores as one block.
-        // SAFETY: as above.
-        let pair = || unsafe { Topology::new(2).blocks(raw, Kernel::Broadcast, 0) };
-        let graphs = matches!(device.with_context(pair), Ok(1));
+        // LCCL has no query for graph support. But a broadcast on two ranks takes two cores, and
+        // only a communicator with that support counts them as one block.
+        // SAFETY: the caller vouches for the communicator.
+        let blocks = || unsafe { Topology::new(2).blocks(raw, Kernel::Broadcast, 0) };
+        let graphs = matches!(device.with_context(blocks), Ok(1));
         let info = RankInfo {
             device,
             rank,
@@ -116,16 +142,18 @@ impl Lccl {
         };
         let scratch = new_scratch(info)?;
         let _owner = Box::new(owner);
-        let tenure = Tenure::Foreign { _owner };
-        Ok(Self::assemble(info, raw, tenure, topology, graphs, scratch))
+        let ownership = Ownership::Foreign { _owner };
+        Ok(Self::from_parts(
+            info, raw, ownership, topology, graphs, scratch,
+        ))
     }
 
     /// The `LcalComm`, which is valid while `self` lives.
     pub fn as_raw(&self) -> *mut c_void {
-        self.raw.get()
+        self.raw.as_ptr()
     }
 
-    /// This end's number, from 0. It need not be that of its device.
+    /// This rank's number, from 0. It need not be that of its device.
     #[inline]
     pub fn rank(&self) -> usize {
         self.state.rank()
@@ -137,7 +165,7 @@ impl Lccl {
         self.rules.topology.size()
     }
 
-    /// The device that this end runs on.
+    /// The device that this rank runs on.
     #[inline]
     pub fn device(&self) -> Device {
         self.state.device()
@@ -148,22 +176,25 @@ impl Lccl {
         self.state.timeout()
     }
 
-    /// Fails if this end is poisoned, or if another rank's process has died, which poisons it. It
-    /// does not block.
+    /// Tells whether the communicator is still usable. It does not block.
     ///
     /// `Ok` does not show that the peers are making their calls: only a deadline does.
+    ///
+    /// # Errors
+    /// `Poisoned` after a failure or an abort. `Disconnected` if another rank's process has died,
+    /// which poisons it.
     pub fn check(&self) -> Result<()> {
         self.state.check()?;
-        let alive = self
-            .peers
-            .as_ref()
-            .map_or(Ok(()), |peers| peers.lock().check());
+        let Some(peers) = &self.peers else {
+            return Ok(());
+        };
+        let alive = peers.lock().check();
         alive
             .map_err(|error| self.state.tag_error(error))
             .inspect_err(|error| self.state.poison(error))
     }
 
-    /// Poisons this end from any thread, and [aborts](hccl::Stream::abort) the stream of its
+    /// Poisons this rank from any thread, and [aborts](hccl::Stream::abort) the stream of its
     /// unfinished work unless that is foreign. The peers are not told.
     pub fn abort(&self) -> Result<()> {
         self.state.abort(&Error::intended("it was aborted"))
@@ -173,13 +204,17 @@ impl Lccl {
     ///
     /// A rank that has a process to itself also waits, up to its timeout, until the others have
     /// closed or dropped theirs. A drop waits a second for that, and leaves the rest to a thread.
+    ///
+    /// # Errors
+    /// The failure of its queued work, `Poisoned` after an earlier failure, or `Timeout` if other
+    /// processes have not closed theirs in time.
     #[doc(alias = "LcclCommDestroy")]
     pub fn close(self) -> Result<()> {
         let drained = self.state.drain();
         let state = self.state.clone();
-        self.parting.get_or_init(|| match drained {
-            Ok(()) => Parting::Closed,
-            Err(_) => Parting::Failed,
+        self.close_mode.get_or_init(|| match drained {
+            Ok(()) => CloseMode::Closed,
+            Err(_) => CloseMode::Failed,
         });
         drop(self);
         drained.and(state.release())
@@ -188,11 +223,12 @@ impl Lccl {
 
 impl Drop for Lccl {
     fn drop(&mut self) {
-        if self.parting.get().is_some() {
+        // `close` has already waited for the queued work.
+        if self.close_mode.get().is_some() {
             return;
         }
         if !self.state.drain_on_drop() || thread::panicking() {
-            self.parting.get_or_init(|| Parting::Failed);
+            self.close_mode.get_or_init(|| CloseMode::Failed);
         }
     }
 }

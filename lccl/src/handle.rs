@@ -1,239 +1,190 @@
-//! The life of an `LcalComm`. Peers read a rank's staging buffer, and `LcclCommDestroy` frees it
-//! without asking them, so a handle is destroyed only once every rank has drained.
+//! Who owns an `LcalComm`, and when it is destroyed.
+//!
+//! The peers' kernels read a rank's staging buffer, and `LcclCommDestroy` frees that buffer without
+//! waiting for them. So a communicator is destroyed only after every rank has finished its work.
 
 use std::{
-    ffi::c_void,
-    mem::{self, MaybeUninit},
+    mem::{self, ManuallyDrop},
+    ptr,
     sync::{Arc, OnceLock, Weak},
-    thread,
     time::Duration,
 };
 
-use acl::internal::{CancelToken, RawHandle, ThreadState, VendorComm, prelude::*};
-use cann_sys::Api;
-use hccl::{Device, Error, Result, Runtime, internal::HostGroup};
+use acl::internal::{
+    CancelToken, FirstError, ThreadState, VendorComm, log_failure, prelude::*, spawn_named,
+};
+use hccl::{Device, Result, internal::HostGroup};
 use parking_lot::Mutex;
 
-/// How long a process that drops its end waits for the others, before it leaves that to a thread.
-const GRACE: Duration = Duration::from_secs(1);
+use crate::raw::RawComm;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Library {
-    pub(crate) lcal: &'static Api,
-    pub(crate) acl: &'static Api,
-}
+/// How long a drop waits for the other processes. After that, a background thread waits.
+const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Library {
-    pub(crate) fn get() -> Result<Self> {
-        let runtime = Runtime::get()?;
-        let unavailable = |error: Error| error.with_hint("HCCL works without it");
-        Ok(Self {
-            lcal: runtime.lcal_api().map_err(unavailable)?,
-            acl: runtime.api(),
-        })
-    }
-}
-
-/// An `LcalComm`, which any thread may pass to LCCL.
-#[derive(Clone, Copy)]
-pub(crate) struct Raw {
-    pub(crate) library: Library,
-    handle: RawHandle,
-}
-
-impl Raw {
-    pub(crate) fn new(library: Library, comm: *mut c_void) -> Self {
-        let handle = RawHandle::new(comm);
-        Self { library, handle }
-    }
-
-    #[inline]
-    pub(crate) fn get(self) -> *mut c_void {
-        self.handle.raw()
-    }
-
-    /// Lends `method` an `Lcal::Lccl`, which lives for one call, as in the vendor's own C API.
-    ///
-    /// # Safety
-    /// The communicator must be valid.
-    #[inline]
-    pub(crate) unsafe fn with_object<R>(
-        self,
-        method: impl FnOnce(*const c_void) -> Result<R>,
-    ) -> Result<R> {
-        // The class has 16 bytes. The rest is room for a release that adds fields.
-        let mut object = MaybeUninit::<[u128; 16]>::uninit();
-        let this = object.as_mut_ptr().cast();
-        // SAFETY: `this` is large and aligned enough, and the caller vouches for the communicator.
-        unsafe { symbol!(self.library, LcclConstruct)?(this, self.get()) };
-        let outcome = method(this);
-        if let Some(destruct) = self.library.lcal.LcclDestruct {
-            // SAFETY: the object was constructed, and with a communicator it leaves that alone.
-            unsafe { destruct(this) };
-        }
-        outcome
-    }
-}
-
-/// A communicator that we made, whole or not. Dropping it destroys it.
-pub(crate) struct Owned {
-    pub(crate) raw: Raw,
+/// A communicator that we made, even if its init failed. Dropping it destroys it.
+pub(crate) struct OwnedComm {
+    pub(crate) raw: RawComm,
     pub(crate) device: Device,
     pub(crate) timeout: Duration,
 }
 
-impl Owned {
+impl OwnedComm {
     fn destroy(&mut self) -> Result<()> {
-        let raw = self.raw;
-        self.raw.handle = RawHandle::new(std::ptr::null_mut());
-        if raw.get().is_null() {
+        let null = RawComm::new(self.raw.library, ptr::null_mut());
+        let raw = mem::replace(&mut self.raw, null);
+        if raw.as_ptr().is_null() {
             return Ok(());
         }
-        // SAFETY: no rank uses it any more, and its address has just been given up.
-        let destroy = move || unsafe { lcal!(raw.library, LcclCommDestroy(raw.get())) };
+        // SAFETY: no rank uses it any more. `self` now holds null, so it is destroyed only once.
+        let destroy = move || unsafe { lcal!(raw.library, LcclCommDestroy(raw.as_ptr())) };
         self.device
             .detached("LcclCommDestroy", self.timeout, destroy)
     }
 }
 
-impl Drop for Owned {
+impl Drop for OwnedComm {
     fn drop(&mut self) {
-        if let Err(error) = self.destroy() {
-            tracing::warn!("destroying an LCCL communicator: {error}");
-        }
+        log_failure("destroying an LCCL communicator", self.destroy());
     }
 }
 
-/// The communicators of a group of threads. They go together, with the last rank's share.
-pub(crate) struct Team {
+/// The communicators of a group whose ranks are threads. Each rank holds an `Arc` of it, so the
+/// last rank to finish destroys them all.
+pub(crate) struct ThreadGroup {
     id: i64,
-    members: Mutex<Vec<Owned>>,
-    /// The first init that failed, and the group that it interrupts.
-    failure: (OnceLock<Error>, CancelToken),
+    comms: Mutex<Vec<OwnedComm>>,
+    init_error: FirstError,
+    /// Ends the other ranks' waits when one rank's init fails.
+    cancel_init: CancelToken,
 }
 
-impl Team {
-    /// A share in the team `id`.
-    pub(crate) fn of(id: i64) -> Arc<Self> {
-        static TEAMS: Mutex<Vec<(i64, Weak<Team>)>> = Mutex::new(Vec::new());
-        let mut teams = TEAMS.lock();
-        teams.retain(|(_, team)| team.strong_count() > 0);
-        let known = teams.iter().find(|&&(other, _)| other == id);
-        known
-            .and_then(|(_, team)| team.upgrade())
-            .unwrap_or_else(|| {
-                let members = Mutex::default();
-                let team = Arc::new(Self {
-                    id,
-                    members,
-                    failure: Default::default(),
-                });
-                teams.push((id, Arc::downgrade(&team)));
-                team
-            })
+impl ThreadGroup {
+    /// The group with this id. The first rank that asks creates it.
+    pub(crate) fn with_id(id: i64) -> Arc<Self> {
+        static GROUPS: Mutex<Vec<(i64, Weak<ThreadGroup>)>> = Mutex::new(Vec::new());
+        let mut groups = GROUPS.lock();
+        groups.retain(|(_, group)| group.strong_count() > 0);
+        let known = groups.iter().find(|&&(other, _)| other == id);
+        if let Some(group) = known.and_then(|(_, group)| group.upgrade()) {
+            return group;
+        }
+        let group = Arc::new(Self {
+            id,
+            comms: Mutex::default(),
+            init_error: FirstError::default(),
+            cancel_init: CancelToken::default(),
+        });
+        groups.push((id, Arc::downgrade(&group)));
+        group
     }
 
-    /// LCCL never forgets a uid, so each must be new.
+    /// The name by which LCCL's threads find each other. It must be new for each group, because
+    /// LCCL keeps the entries of an old name, and would give them to the new group.
     pub(crate) fn uid(&self) -> String {
         format!("hccl-rs-{:016x}", self.id)
     }
 
-    /// Runs `init`, whose waits end when another rank's fails: LCCL would have this one wait ten
-    /// minutes for it. The calling thread must be new.
-    pub(crate) fn fail_together<R>(&self, init: impl FnOnce() -> Result<R>) -> Result<R> {
-        let (first, group) = &self.failure;
+    /// Runs one rank's `init`. If any rank's fails, the waits of all end with that error, where
+    /// LCCL would wait ten minutes. It replaces the thread's cancel token, so use a new thread.
+    pub(crate) fn run_init<R>(&self, init: impl FnOnce() -> Result<R>) -> Result<R> {
         ThreadState::current()
-            .with_cancel_token(group.clone())
+            .with_cancel_token(self.cancel_init.clone())
             .adopt()?;
         init().map_err(|error| {
-            let first = first.get_or_init(|| error);
-            group.cancel(first);
+            let first = self.init_error.set(&error);
+            self.cancel_init.cancel(first);
             first.clone()
         })
     }
 
-    pub(crate) fn add(&self, member: Owned) {
-        self.members.lock().push(member);
+    pub(crate) fn add(&self, comm: OwnedComm) {
+        self.comms.lock().push(comm);
     }
 }
 
+/// The host connections to the other ranks, when those are processes.
 pub(crate) type Peers = Arc<Mutex<HostGroup>>;
 
 /// Who destroys a communicator, and when.
-pub(crate) enum Tenure {
-    Thread(Arc<Team>),
-    Process(Owned, Peers),
+pub(crate) enum Ownership {
+    /// The ranks are threads, and the last one destroys the communicators of all.
+    Thread(Arc<ThreadGroup>),
+    /// The ranks are processes. Each destroys its own, after all have finished or died.
+    Process(OwnedComm, Peers),
+    /// Another library made it, and destroys it.
     Foreign { _owner: Box<dyn Send + Sync> },
 }
 
-/// How a process takes its leave, if not by a plain drop.
+/// How long a process waits for the others at teardown. A plain drop sets no mode, and waits for
+/// [`DROP_TIMEOUT`].
 #[derive(Clone, Copy)]
-pub(crate) enum Parting {
-    /// It waits for nobody.
+pub(crate) enum CloseMode {
+    /// Its work has failed, so it does not wait.
     Failed,
-    /// It waits up to the deadline, and reports who is missing.
+    /// The program called `close`. It waits up to the timeout, and reports the missing ranks.
     Closed,
 }
 
-pub(crate) struct Handle {
-    tenure: Option<Tenure>,
-    pub(crate) parting: Arc<OnceLock<Parting>>,
+/// The part of an [`Lccl`](crate::Lccl) that streams and graphs keep alive.
+pub(crate) struct LcclHandle {
+    /// `None` after teardown.
+    ownership: Option<Ownership>,
+    pub(crate) close_mode: Arc<OnceLock<CloseMode>>,
 }
 
-impl Handle {
-    pub(crate) fn new(tenure: Tenure) -> Self {
+impl LcclHandle {
+    pub(crate) fn new(ownership: Ownership) -> Self {
         Self {
-            tenure: Some(tenure),
-            parting: Arc::default(),
+            ownership: Some(ownership),
+            close_mode: Arc::default(),
         }
     }
 
-    fn part(&self, mut owned: Owned, peers: Peers) -> Result<()> {
+    /// Tells the other processes that this rank has finished, and destroys `owned` after they have.
+    fn teardown_process(&self, mut owned: OwnedComm, peers: Peers) -> Result<()> {
         peers.lock().leave(owned.timeout);
-        let parting = self.parting.get();
-        let drained = peers.lock().wait_for_all(match parting {
-            None => GRACE.min(owned.timeout),
-            Some(Parting::Failed) => Duration::ZERO,
-            Some(Parting::Closed) => owned.timeout,
+        let close_mode = self.close_mode.get();
+        let drained = peers.lock().wait_for_all(match close_mode {
+            None => DROP_TIMEOUT.min(owned.timeout),
+            Some(CloseMode::Failed) => Duration::ZERO,
+            Some(CloseMode::Closed) => owned.timeout,
         });
         let Err(error) = drained else {
             return owned.destroy();
         };
-        // It must leak, not be destroyed, if the thread cannot start.
-        let owned = mem::ManuallyDrop::new(owned);
-        let outlast = move || {
+        // Peers may still read its buffer, so it must leak if the thread cannot start.
+        let owned = ManuallyDrop::new(owned);
+        spawn_named("lccl-destroy", move || {
             if peers.lock().wait_for_all(Duration::MAX).is_ok() {
-                drop(mem::ManuallyDrop::into_inner(owned));
+                drop(ManuallyDrop::into_inner(owned));
             }
-        };
-        thread::Builder::new()
-            .name("lccl-destroy".into())
-            .spawn(outlast)
-            .map_err(|error| Error::io("starting a thread", error))?;
-        match parting {
-            Some(Parting::Closed) => Err(error.with_hint("close or drop it on every rank")),
+        })?;
+        match close_mode {
+            Some(CloseMode::Closed) => Err(error.with_hint("close or drop it on every rank")),
             _ => Ok(()),
         }
     }
 }
 
-impl VendorComm for Handle {
-    /// LCCL has no such query. Its kernels do not fail: they wait.
+impl VendorComm for LcclHandle {
+    /// LCCL has no such query. When a peer fails, its kernels keep waiting and report nothing.
     fn async_error(&self) -> Result<()> {
         Ok(())
     }
 
     fn destroy(&mut self) -> Result<()> {
         let _span = tracing::info_span!("destroy").entered();
-        match self.tenure.take() {
-            Some(Tenure::Thread(team)) => Arc::into_inner(team).map_or(Ok(()), |team| {
-                team.members
-                    .into_inner()
+        match self.ownership.take() {
+            Some(Ownership::Thread(group)) => match Arc::into_inner(group) {
+                Some(last) => last
+                    .comms
+                    .lock()
                     .iter_mut()
-                    .try_for_each(Owned::destroy)
-            }),
-            Some(Tenure::Process(owned, peers)) => self.part(owned, peers),
-            Some(Tenure::Foreign { .. }) | None => Ok(()),
+                    .try_for_each(OwnedComm::destroy),
+                None => Ok(()),
+            },
+            Some(Ownership::Process(owned, peers)) => self.teardown_process(owned, peers),
+            Some(Ownership::Foreign { .. }) | None => Ok(()),
         }
     }
 }

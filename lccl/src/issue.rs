@@ -8,16 +8,16 @@ use hccl::{
     internal::arguments::{require_same_type, span_of},
 };
 
-use crate::{Lccl, handle::Library};
+use crate::{Lccl, raw::Library};
 
 /// The two buffers of a call.
-pub(crate) struct Pair<'a> {
+pub(crate) struct Buffers<'a> {
     pub(crate) operands: [Operand<'a>; 2],
     pub(crate) send: Span<'a>,
     pub(crate) recv: Span<'a>,
 }
 
-impl<'a> Pair<'a> {
+impl<'a> Buffers<'a> {
     #[inline]
     pub(crate) fn new(
         send: &'a (impl AnyView + ?Sized),
@@ -32,14 +32,19 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Requires device memory, in which `send` holds `parts.0` parts and `recv` holds `parts.1`.
+    /// Requires device memory, with lengths in the ratio `send_parts : recv_parts`. `rule` says so
+    /// in the error.
     #[inline]
-    pub(crate) fn fit(&self, parts: (usize, usize), rule: fmt::Arguments<'_>) -> Result<()> {
+    pub(crate) fn require_len_ratio(
+        &self,
+        (send_parts, recv_parts): (usize, usize),
+        rule: fmt::Arguments<'_>,
+    ) -> Result<()> {
         self.send.require_device("send")?;
         self.recv.require_device("recv")?;
         let sent = self.send.len();
         let received = self.recv.len();
-        if sent.checked_mul(parts.1) != received.checked_mul(parts.0) {
+        if sent.checked_mul(recv_parts) != received.checked_mul(send_parts) {
             return Err(Error::invalid(format!(
                 "send holds {sent} elements and recv holds {received}, but {rule}"
             )));
@@ -47,15 +52,21 @@ impl<'a> Pair<'a> {
         Ok(())
     }
 
+    /// Requires device memory of one length.
+    #[inline]
+    pub(crate) fn require_same_len(&self) -> Result<()> {
+        self.require_len_ratio((1, 1), format_args!("they must be of one length"))
+    }
+
     /// Requires device memory of one type and length.
     #[inline]
-    pub(crate) fn alike(&self) -> Result<()> {
-        self.of_one_type()?;
-        self.fit((1, 1), format_args!("they must be of one length"))
+    pub(crate) fn require_same_type_and_len(&self) -> Result<()> {
+        self.require_same_type()?;
+        self.require_same_len()
     }
 
     #[inline]
-    pub(crate) fn of_one_type(&self) -> Result<()> {
+    pub(crate) fn require_same_type(&self) -> Result<()> {
         require_same_type(self.send, self.recv)
     }
 }
@@ -80,30 +91,29 @@ impl Lccl {
         counted: Span<'_>,
         call: impl FnOnce(Target) -> Result<()> + Send,
     ) -> Result<()> {
-        self.rules.any(counted.byte_len())?;
+        self.rules.check_call_size(counted.byte_len())?;
         if !self.rules.graphs && self.size() > 1 {
             require_uncaptured(stream)?;
         }
         let raw = self.raw;
         let count = counted.len() as i64;
         self.state.enqueue(stream, operands, move |stream| {
-            let library = raw.library;
-            let comm = raw.get();
-            match count {
-                0 => Ok(()),
-                _ => call(Target {
-                    library,
-                    comm,
-                    stream,
-                    count,
-                }),
+            if count == 0 {
+                return Ok(());
             }
+            call(Target {
+                library: raw.library,
+                comm: raw.as_ptr(),
+                stream,
+                count,
+            })
         })
     }
 }
 
-/// A graph would repeat the call's number, and a replay would take the flags that the last one left
-/// for its peers' signal.
+/// LCCL numbers its calls, and a kernel waits until its peers have written that number to a flag. A
+/// graph replays the same number, so the kernel would see the flags of the last replay and not
+/// wait.
 #[inline]
 pub(crate) fn require_uncaptured(stream: &Stream) -> Result<()> {
     match stream.capture_id()? {

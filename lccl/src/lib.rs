@@ -20,6 +20,12 @@
 //! It checks few of its arguments, and answers many bad ones with success and wrong output. This
 //! crate refuses those before the call.
 
+// A map of the crate:
+// - `start` makes a group, `group` is the `Lccl` type, and `handle` destroys its communicator.
+// - `reduction`, `movement` and `quantized` are the operations. Each checks its arguments, asks
+//   `rules` whether LCCL's kernels can run it, and queues it through `issue`.
+// - `raw` and `status` make the C calls, and `topology` describes the hardware as LCCL sees it.
+
 #[macro_use]
 mod status;
 
@@ -31,6 +37,7 @@ mod handle;
 mod issue;
 mod movement;
 mod quantized;
+mod raw;
 mod reduction;
 mod rules;
 mod start;

@@ -7,13 +7,17 @@ use hccl::{
 
 use crate::{
     Lccl,
-    issue::Pair,
-    rules::{Exchange, moved_as},
+    issue::Buffers,
+    rules::{AllToAllKernel, copy_type},
 };
 use acl::internal::prelude::*;
 
 impl Lccl {
     /// Copies `root`'s `buffer` over every other rank's. It takes at most 8 ranks.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `root` is no rank, and `Unsupported` on more than 8 ranks. It also fails
+    /// as [every operation](Self#errors-of-every-operation) can.
     #[doc(alias = "LcclBroadcast")]
     pub fn broadcast(
         &self,
@@ -26,20 +30,32 @@ impl Lccl {
         self.state.method("broadcast", buffer.len(), || {
             buffer.require_device("the buffer")?;
             require_member("the root", root, self.size())?;
-            self.rules.broadcast()?;
-            let t = moved_as(buffer.data_type());
+            self.rules.check_broadcast()?;
+            let c_type = copy_type(buffer.data_type());
             let root = root as i32;
-            // SAFETY: the buffer holds `count` elements as wide as `t`.
-            self.issue(stream, &[operand], buffer, |to| unsafe {
+            // SAFETY: the buffer holds `count` elements as wide as `c_type`.
+            self.issue(stream, &[operand], buffer, |target| unsafe {
                 lcal!(
-                    to.library,
-                    LcclBroadcast(buffer.as_ptr(), to.count, t, root, to.comm, to.stream)
+                    target.library,
+                    LcclBroadcast(
+                        buffer.as_ptr(),
+                        target.count,
+                        c_type,
+                        root,
+                        target.comm,
+                        target.stream
+                    )
                 )
             })
         })
     }
 
     /// Puts rank `i`'s `send` into the `i`th of [`size`](Self::size) equal parts of every `recv`.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `recv` is `size` times as long as `send`. `Unsupported` if `recv` is
+    /// above 100 MiB with `LCCL_PARALLEL`. It also fails as [every operation](Self#errors-of-every-
+    /// operation) can.
     #[doc(alias = "LcclAllGather")]
     #[inline]
     pub fn all_gather<T: ElementOrDyn>(
@@ -48,31 +64,34 @@ impl Lccl {
         send: &(impl AsView<T> + ?Sized),
         recv: &mut (impl AsViewMut<T> + ?Sized),
     ) -> Result<()> {
-        self.all_gather_of(stream, &Pair::new(send, recv))
+        self.all_gather_untyped(stream, &Buffers::new(send, recv))
     }
 
-    pub(crate) fn all_gather_of(&self, stream: &Stream, pair: &Pair) -> Result<()> {
-        self.state.method("all_gather", pair.send.len(), || {
+    pub(crate) fn all_gather_untyped(&self, stream: &Stream, buffers: &Buffers) -> Result<()> {
+        self.state.method("all_gather", buffers.send.len(), || {
             let size = self.size();
-            pair.of_one_type()?;
-            pair.fit((1, size), format_args!("recv needs {size} ranks x send"))?;
-            self.rules.all_gather(pair.recv.byte_len())?;
-            let t = moved_as(pair.send.data_type());
-            // SAFETY: `send` holds `count` elements as wide as `t`, and `recv` as many for each
-            // rank.
-            self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-                let send = pair.send.as_ptr();
-                let recv = pair.recv.as_ptr();
+            buffers.require_same_type()?;
+            buffers.require_len_ratio((1, size), format_args!("recv needs {size} ranks x send"))?;
+            self.rules.check_all_gather(buffers.recv.byte_len())?;
+            let c_type = copy_type(buffers.send.data_type());
+            // SAFETY: `send` holds `count` elements as wide as `c_type`, and `recv` as many for
+            // each rank.
+            self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
+                let send = buffers.send.as_ptr();
+                let recv = buffers.recv.as_ptr();
                 lcal!(
-                    to.library,
-                    LcclAllGather(send, recv, to.count, t, to.comm, to.stream)
+                    target.library,
+                    LcclAllGather(send, recv, target.count, c_type, target.comm, target.stream)
                 )
             })
         })
     }
 
-    /// Holds up the stream until every rank's stream has come this far. It is an all-gather of one
-    /// element. For the host to wait too, synchronize the stream.
+    /// Blocks the stream until every rank's stream has reached its barrier. It is an all-gather of
+    /// one element. For the host to wait too, synchronize the stream.
+    ///
+    /// # Errors
+    /// Those of [every operation](Self#errors-of-every-operation).
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         let (send, mut recv) = self.scratch.split_at_mut(1)?;
         self.all_gather(stream, &send, &mut recv)
@@ -83,6 +102,11 @@ impl Lccl {
     ///
     /// It takes one rank or an even number. Atlas A2 has no kernel for it, so there it is
     /// [`all_to_all_strided`](Self::all_to_all_strided) of a single row, with that one's limits.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the buffers differ in length or type, or the ranks cannot share them
+    /// evenly. `Unsupported` outside those limits. It also fails as [every operation](Self#errors-
+    /// of-every-operation) can.
     #[doc(alias = "All2All")]
     #[inline]
     pub fn all_to_all<T: ElementOrDyn>(
@@ -91,29 +115,31 @@ impl Lccl {
         send: &(impl AsView<T> + ?Sized),
         recv: &mut (impl AsViewMut<T> + ?Sized),
     ) -> Result<()> {
-        self.all_to_all_of(stream, &Pair::new(send, recv))
+        self.all_to_all_untyped(stream, &Buffers::new(send, recv))
     }
 
-    pub(crate) fn all_to_all_of(&self, stream: &Stream, pair: &Pair) -> Result<()> {
-        let count = pair.send.len();
-        let data_type = pair.send.data_type();
+    pub(crate) fn all_to_all_untyped(&self, stream: &Stream, buffers: &Buffers) -> Result<()> {
+        let count = buffers.send.len();
+        let data_type = buffers.send.data_type();
         let raw = self.raw;
         self.state.method("all_to_all", count, || {
-            pair.alike()?;
-            self.shares_evenly("send", count)?;
-            if let Exchange::OneRow = self.rules.all_to_all(count, data_type.size())? {
-                return self.issue_strided(stream, pair, count);
+            buffers.require_same_type_and_len()?;
+            self.require_even_share("send", count)?;
+            if let AllToAllKernel::Strided =
+                self.rules.all_to_all_kernel(count, data_type.size())?
+            {
+                return self.issue_strided(stream, buffers, count);
             }
-            // SAFETY: both buffers hold `count` elements as wide as `t`, which the ranks share
+            // SAFETY: both buffers hold `count` elements as wide as `c_type`, which the ranks share
             // evenly.
-            self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-                let send = pair.send.as_ptr();
-                let recv = pair.recv.as_ptr();
-                let t = moved_as(data_type);
+            self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
+                let send = buffers.send.as_ptr();
+                let recv = buffers.recv.as_ptr();
+                let c_type = copy_type(data_type);
                 raw.with_object(|this| {
                     lcal!(
-                        to.library,
-                        LcclAll2All(this, send, recv, to.count, t, to.stream)
+                        target.library,
+                        LcclAll2All(this, send, recv, target.count, c_type, target.stream)
                     )
                 })
             })
@@ -128,6 +154,12 @@ impl Lccl {
     /// 11520 of 8 bytes. Above 1 MiB, Atlas A3 takes only some shapes, among them any multiple of
     /// 16 rows on 2, 4 or 8 ranks.
     ///
+    /// # Errors
+    /// `InvalidInput` if the buffers differ in length or type, hold no whole rows, or the ranks
+    /// cannot share a row evenly. `Unsupported` outside those limits. It also fails as [every
+    /// operation](Self#errors-of-every-operation) can.
+    ///
+    /// # Examples
     /// ```
     /// let bands = lccl::spawn(2, |lccl| {
     ///     let stream = lccl.device().new_stream()?;
@@ -148,47 +180,56 @@ impl Lccl {
         recv: &mut (impl AsViewMut<T> + ?Sized),
         stride: usize,
     ) -> Result<()> {
-        let pair = Pair::new(send, recv);
-        let count = pair.send.len();
-        let width = pair.send.data_type().size();
+        let buffers = Buffers::new(send, recv);
+        let count = buffers.send.len();
+        let width = buffers.send.data_type().size();
         self.state.method("all_to_all_strided", count, || {
-            pair.alike()?;
+            buffers.require_same_type_and_len()?;
             if stride == 0 || !count.is_multiple_of(stride) {
                 return Err(Error::invalid(format!(
                     "send holds {count} elements, which make no whole rows of {stride}; give the \
                      length of a row as the stride"
                 )));
             }
-            self.shares_evenly("a row", stride)?;
-            self.rules.strided(count, stride, width)?;
-            self.issue_strided(stream, &pair, stride)
+            self.require_even_share("a row", stride)?;
+            self.rules.check_strided(count, stride, width)?;
+            self.issue_strided(stream, &buffers, stride)
         })
     }
 
-    /// The shape has passed the rules.
-    fn issue_strided(&self, stream: &Stream, pair: &Pair, stride: usize) -> Result<()> {
-        // Only with one rank can a row be longer than this, and LCCL then copies without looking.
-        let [burst, stride] =
-            [stride / self.size(), stride].map(|n| n.try_into().unwrap_or(i32::MAX));
-        let t = moved_as(pair.send.data_type());
+    /// The caller must have checked the shape with `Rules::check_strided`.
+    fn issue_strided(&self, stream: &Stream, buffers: &Buffers, stride: usize) -> Result<()> {
+        // A row can exceed `i32` only with one rank, and LCCL then ignores both numbers.
+        let burst = i32::try_from(stride / self.size()).unwrap_or(i32::MAX);
+        let stride = i32::try_from(stride).unwrap_or(i32::MAX);
+        let c_type = copy_type(buffers.send.data_type());
         let raw = self.raw;
-        // SAFETY: both buffers hold `count` elements as wide as `t`, in rows that the kernel can
-        // take.
-        self.issue(stream, &pair.operands, pair.send, |to| unsafe {
-            let send = pair.send.as_ptr();
-            let recv = pair.recv.as_ptr();
+        // SAFETY: both buffers hold `count` elements as wide as `c_type`, in rows that the kernel
+        // can take.
+        self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
+            let send = buffers.send.as_ptr();
+            let recv = buffers.recv.as_ptr();
             raw.with_object(|this| {
                 lcal!(
-                    to.library,
-                    LcclAll2AllStrided(this, send, recv, to.count, burst, stride, t, to.stream)
+                    target.library,
+                    LcclAll2AllStrided(
+                        this,
+                        send,
+                        recv,
+                        target.count,
+                        burst,
+                        stride,
+                        c_type,
+                        target.stream
+                    )
                 )
             })
         })
     }
 
-    /// LCCL would drop the remainder.
+    /// LCCL would leave out the remainder without an error.
     #[inline]
-    fn shares_evenly(&self, name: &str, len: usize) -> Result<()> {
+    fn require_even_share(&self, name: &str, len: usize) -> Result<()> {
         even_share(name, len, self.size(), "`all_to_all_vc`").map(drop)
     }
 
@@ -196,6 +237,10 @@ impl Lccl {
     /// [`Comm::all_to_all_vc`] on `via`, an HCCL communicator of the same ranks.
     ///
     /// [`from_comm`](Self::from_comm) makes such a pair.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `via` has another rank, size or device, and otherwise as
+    /// [`Comm::all_to_all_vc`].
     #[doc(alias = "All2AllVC")]
     pub fn all_to_all_vc<T: ElementOrDyn>(
         &self,
@@ -205,12 +250,16 @@ impl Lccl {
         counts: &CountMatrix,
         via: &Comm,
     ) -> Result<()> {
-        self.state.method("all_to_all_vc", counts.sent_by(self.rank()), || {
+        let count = counts.sent_by(self.rank());
+        self.state.method("all_to_all_vc", count, || {
             self.state.check()?;
-            if (via.rank(), via.size(), via.device()) != (self.rank(), self.size(), self.device()) {
+            let is_same_rank = via.rank() == self.rank()
+                && via.size() == self.size()
+                && via.device() == self.device();
+            if !is_same_rank {
                 return Err(Error::invalid(format!(
-                    "{via:?} does not stand where {self:?} does; pass a communicator of the same \
-                     ranks"
+                    "{via:?} has another rank, size or device than {self:?}; pass a communicator \
+                     of the same ranks"
                 )));
             }
             via.all_to_all_vc(stream, send, recv, counts)

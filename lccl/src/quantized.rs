@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     Lccl,
-    issue::{Pair, require_uncaptured},
+    issue::{Buffers, require_uncaptured},
 };
 
 const MAX_SCALES: usize = 1 << 22;
@@ -26,7 +26,8 @@ const SCALE_STEP: usize = 16;
 pub struct Quantization {
     scales: DeviceBuffer<f16>,
     offset: DeviceBuffer<f16>,
-    group: Weak<CommState>,
+    /// The communicator that compared the values with its peers'.
+    comm: Weak<CommState>,
 }
 
 impl fmt::Debug for Quantization {
@@ -41,8 +42,12 @@ impl Lccl {
     /// Prepares `scales` and `offset` for [`all_reduce_quantized`](Self::all_reduce_quantized).
     /// Every rank calls it, and it blocks.
     ///
-    /// Give one scale, or one for each column of a row, in a multiple of 16 up to 2²². It fails
-    /// unless all ranks give the same values, since each rank applies its own to the others' data.
+    /// Give one scale, or one for each column of a row, in a multiple of 16 up to 2²². All
+    /// ranks must give the same values, since each rank applies its own to the others' data.
+    ///
+    /// # Errors
+    /// `InvalidInput` for another number of scales, or if the ranks' values differ. `Unsupported`
+    /// over PCIe, with graphs, or on 16 Ascend 910B2C. `Timeout` if a rank does not call it.
     pub fn quantization(
         &self,
         stream: &Stream,
@@ -51,7 +56,7 @@ impl Lccl {
     ) -> Result<Quantization> {
         let count = scales.len();
         self.state.method("quantization", count, || {
-            self.rules.quantizes()?;
+            self.rules.check_quantization()?;
             if count != 1
                 && !((1..=MAX_SCALES).contains(&count) && count.is_multiple_of(SCALE_STEP))
             {
@@ -69,9 +74,9 @@ impl Lccl {
             let quantization = Quantization {
                 scales: stream.upload(scales)?,
                 offset: stream.upload(&[offset])?,
-                group: Arc::downgrade(&self.state),
+                comm: Arc::downgrade(&self.state),
             };
-            // The download comes last, so that the values are ready for any stream.
+            // The download also waits for the two uploads, so any stream can then use the values.
             let digests = stream.download(&digests)?;
             match digests
                 .chunks(digest.len())
@@ -92,6 +97,12 @@ impl Lccl {
     /// `send` holds whole rows, if there is a scale for each column. It cannot be captured, or run
     /// over PCIe, and one rank alone takes at most 512 Ki elements.
     ///
+    /// # Errors
+    /// `InvalidInput` if the buffers differ in length or hold no whole rows, or if another
+    /// communicator made `quantization`. It also fails as [every operation](Self#errors-of-every-
+    /// operation) can.
+    ///
+    /// # Examples
     /// ```
     /// use hccl::f16;
     ///
@@ -114,55 +125,56 @@ impl Lccl {
         recv: &mut (impl AsViewMut<f16> + ?Sized),
         quantization: &Quantization,
     ) -> Result<()> {
-        let pair = Pair::new(send, recv);
+        let buffers = Buffers::new(send, recv);
         let raw = self.raw;
         let Quantization {
             scales,
             offset,
-            group,
+            comm,
         } = quantization;
-        let count = pair.send.len();
+        let count = buffers.send.len();
         let columns = scales.len();
         self.state.method("all_reduce_quantized", count, || {
-            if group.as_ptr() != Arc::as_ptr(&self.state) {
-                let message = "the quantization is of another group or rank; make one with this";
+            if comm.as_ptr() != Arc::as_ptr(&self.state) {
+                let message = "the quantization is of another group or rank; make one here";
                 return Err(Error::invalid(message));
             }
-            pair.fit((1, 1), format_args!("they must be of one length"))?;
+            buffers.require_same_len()?;
             if !count.is_multiple_of(columns) {
                 return Err(Error::invalid(format!(
                     "send holds {count} elements, which make no whole rows of {columns}, the \
                      number of scales"
                 )));
             }
-            self.rules.quantized(count)?;
+            self.rules.check_quantized_count(count)?;
+            // Unlike the other operations, this one launches a kernel even for one rank.
             if self.size() == 1 {
                 require_uncaptured(stream)?;
             }
-            let [input, output] = pair.operands;
+            let [input, output] = buffers.operands;
             let operands = [
                 input,
                 output,
                 Operand::input(scales),
                 Operand::input(offset),
             ];
-            let from = DataType::I8.to_c();
-            let to_type = DataType::F16.to_c();
+            let input_type = DataType::I8.to_c();
+            let output_type = DataType::F16.to_c();
             // SAFETY: `send` holds `count` of i8 and `recv` as many of f16, in whole rows of the
             // scales, and the offset is one f16.
-            self.issue(stream, &operands, pair.send, |to| unsafe {
+            self.issue(stream, &operands, buffers.send, |target| unsafe {
                 raw.with_object(|this| {
                     lcal!(
-                        to.library,
+                        target.library,
                         LcclAllReduceQuant(
                             this,
-                            pair.send.as_ptr(),
-                            pair.recv.as_ptr(),
-                            to.count,
-                            from,
+                            buffers.send.as_ptr(),
+                            buffers.recv.as_ptr(),
+                            target.count,
+                            input_type,
                             ReduceOp::Sum.to_c(),
-                            to.stream,
-                            to_type,
+                            target.stream,
+                            output_type,
                             scales.as_raw(),
                             columns as i64,
                             offset.as_raw(),

@@ -6,13 +6,17 @@ use hccl::{
     internal::{arguments::span_of, prelude::*},
 };
 
-use crate::{Lccl, issue::Pair, rules::reduced_as};
+use crate::{Lccl, issue::Buffers, rules::reduction_type};
 
 impl Lccl {
     /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
     ///
     /// It takes the sum, maximum or minimum of `i8`, `i16`, `i32`, `f16`, `bf16` or `f32`. The
     /// order of a sum varies from run to run, unless `LCCL_DETERMINISTIC` is 1.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the buffers differ in length or type, and `Unsupported` for another type
+    /// or operator. It also fails as [every operation](Self#errors-of-every-operation) can.
     #[doc(alias = "LcclAllReduce")]
     #[inline]
     pub fn all_reduce<T: ElementOrDyn>(
@@ -22,18 +26,26 @@ impl Lccl {
         recv: &mut (impl AsViewMut<T> + ?Sized),
         op: ReduceOp,
     ) -> Result<()> {
-        self.all_reduce_of(stream, &Pair::new(send, recv), op)
+        self.all_reduce_untyped(stream, &Buffers::new(send, recv), op)
     }
 
-    pub(crate) fn all_reduce_of(&self, stream: &Stream, pair: &Pair, op: ReduceOp) -> Result<()> {
-        self.state.method("all_reduce", pair.send.len(), || {
-            pair.alike()?;
-            self.issue_all_reduce(stream, &pair.operands, pair.send, pair.recv, op)
+    pub(crate) fn all_reduce_untyped(
+        &self,
+        stream: &Stream,
+        buffers: &Buffers,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.state.method("all_reduce", buffers.send.len(), || {
+            buffers.require_same_type_and_len()?;
+            self.issue_all_reduce(stream, &buffers.operands, buffers.send, buffers.recv, op)
         })
     }
 
     /// [`all_reduce`](Self::all_reduce) within one buffer of less than 2 MiB, and without
     /// `LCCL_DETERMINISTIC`. LCCL's other kernels are not known to allow it.
+    ///
+    /// # Errors
+    /// `Unsupported` outside those limits, and otherwise as [`all_reduce`](Self::all_reduce).
     pub fn all_reduce_in_place<T: ElementOrDyn>(
         &self,
         stream: &Stream,
@@ -44,12 +56,12 @@ impl Lccl {
         let buffer = span_of(&operand);
         self.state.method("all_reduce", buffer.len(), || {
             buffer.require_device("the buffer")?;
-            self.rules.in_place(buffer.byte_len())?;
+            self.rules.check_in_place(buffer.byte_len())?;
             self.issue_all_reduce(stream, &[operand], buffer, buffer, op)
         })
     }
 
-    /// `send` and `recv` are of `operands`, and of one type and length.
+    /// `send` and `recv` must be the memory of `operands`, and have one type and length.
     fn issue_all_reduce(
         &self,
         stream: &Stream,
@@ -58,15 +70,23 @@ impl Lccl {
         recv: Span<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        let t = reduced_as(send.data_type(), op)?;
-        // SAFETY: both buffers hold `count` elements of type `t`.
-        self.issue(stream, operands, send, |to| unsafe {
+        let c_type = reduction_type(send.data_type(), op)?;
+        // SAFETY: both buffers hold `count` elements of type `c_type`.
+        self.issue(stream, operands, send, |target| unsafe {
             let send = send.as_ptr();
             let recv = recv.as_ptr();
             let op = op.to_c();
             lcal!(
-                to.library,
-                LcclAllReduce(send, recv, to.count, t, op, to.comm, to.stream)
+                target.library,
+                LcclAllReduce(
+                    send,
+                    recv,
+                    target.count,
+                    c_type,
+                    op,
+                    target.comm,
+                    target.stream
+                )
             )
         })
     }
@@ -75,6 +95,11 @@ impl Lccl {
     /// parts in `recv`. Types and operators are those of [`all_reduce`](Self::all_reduce).
     ///
     /// It has no in-place form, since LCCL's would race.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `send` is `size` times as long as `recv`. `Unsupported` for another
+    /// type or operator, or on 16 Ascend 910B2C. It also fails as [every operation](Self#errors-of-
+    /// every-operation) can.
     #[doc(alias = "LcclReduceScatter")]
     #[inline]
     pub fn reduce_scatter<T: ElementOrDyn>(
@@ -84,29 +109,38 @@ impl Lccl {
         recv: &mut (impl AsViewMut<T> + ?Sized),
         op: ReduceOp,
     ) -> Result<()> {
-        self.reduce_scatter_of(stream, &Pair::new(send, recv), op)
+        self.reduce_scatter_untyped(stream, &Buffers::new(send, recv), op)
     }
 
-    pub(crate) fn reduce_scatter_of(
+    pub(crate) fn reduce_scatter_untyped(
         &self,
         stream: &Stream,
-        pair: &Pair,
+        buffers: &Buffers,
         op: ReduceOp,
     ) -> Result<()> {
-        self.state.method("reduce_scatter", pair.send.len(), || {
+        self.state.method("reduce_scatter", buffers.send.len(), || {
             let size = self.size();
-            pair.of_one_type()?;
-            pair.fit((size, 1), format_args!("send needs {size} ranks x recv"))?;
-            self.rules.every_peer_is_mapped("reduce-scatter")?;
-            let t = reduced_as(pair.send.data_type(), op)?;
-            // SAFETY: `recv` holds `count` elements of type `t`, and `send` as many for each rank.
-            self.issue(stream, &pair.operands, pair.recv, |to| unsafe {
-                let send = pair.send.as_ptr();
-                let recv = pair.recv.as_ptr();
+            buffers.require_same_type()?;
+            buffers.require_len_ratio((size, 1), format_args!("send needs {size} ranks x recv"))?;
+            self.rules.check_peers_mapped("reduce-scatter")?;
+            let c_type = reduction_type(buffers.send.data_type(), op)?;
+            // SAFETY: `recv` holds `count` elements of type `c_type`, and `send` as many for each
+            // rank.
+            self.issue(stream, &buffers.operands, buffers.recv, |target| unsafe {
+                let send = buffers.send.as_ptr();
+                let recv = buffers.recv.as_ptr();
                 let op = op.to_c();
                 lcal!(
-                    to.library,
-                    LcclReduceScatter(send, recv, to.count, t, op, to.comm, to.stream)
+                    target.library,
+                    LcclReduceScatter(
+                        send,
+                        recv,
+                        target.count,
+                        c_type,
+                        op,
+                        target.comm,
+                        target.stream
+                    )
                 )
             })
         })

@@ -1,5 +1,4 @@
-//! What LCCL's kernels really do, as read from their source. The library itself checks little of
-//! it.
+//! The limits of LCCL's kernels, as read from their source. The library checks few of them.
 
 use cann_sys::HcclDataType;
 use hccl::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
@@ -9,15 +8,16 @@ use acl::internal::prelude::*;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-/// One half of the staging buffer. It does not grow with the buffer.
-const STAGING: usize = 100 * MIB;
-/// The peers that most kernels have room for.
-const PEERS: usize = 8;
-/// From here on, all-reduce runs its pipelined kernels.
+/// What one call can use of the staging buffer, whatever `Config::with_buffer_mb` says.
+const STAGING_BYTES: usize = 100 * MIB;
+/// Most kernels keep the ranks' addresses in an array of this length.
+const MAX_KERNEL_RANKS: usize = 8;
+/// From this many bytes on, all-reduce runs its pipelined kernels.
 const LARGE_ALL_REDUCE: usize = 2 * MIB;
-/// A piece of a strided row passes through the core's own memory whole, and must stay below this.
-/// ATB reckons at least four bytes to the element.
+/// The strided kernel copies one rank's part of a row through the core's local memory in one step,
+/// so that part must stay below this. ATB counts each element as at least four bytes.
 const BURST_BYTES: usize = 90 * KIB;
+/// With one rank, the quantized kernel applies the scale only up to this many elements.
 const ONE_RANK_QUANTIZED: usize = 512 * KIB;
 
 fn unsupported<T>(why: impl std::fmt::Display) -> Result<T> {
@@ -40,11 +40,11 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
                 "LCCL is unsupported on {chip}: it has kernels for Atlas A2 and A3, not for {soc}"
             ));
         }
-        // On a chip that this version does not know, LCCL decides. But its destructor indexes by
-        // the rank, even after it has refused the group.
+        // On a chip that this version does not know, LCCL decides. But it must not see more than
+        // its maximum, because its destructor indexes an array by rank even after a refusal.
         None => (size <= MAX_RANKS, "1 to 128"),
     };
-    if size <= PEERS || fits {
+    if size <= MAX_KERNEL_RANKS || fits {
         Ok(())
     } else {
         unsupported(format!("LCCL takes {sizes} ranks on {soc}, not {size}"))
@@ -55,20 +55,22 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {
     pub(crate) topology: Topology,
+    /// Whether calls may be captured.
     pub(crate) graphs: bool,
+    /// Whether `LCCL_PARALLEL` is on.
     pub(crate) parallel: bool,
 }
 
 /// The kernel that serves a plain all-to-all.
-pub(crate) enum Exchange {
+pub(crate) enum AllToAllKernel {
     Plain,
-    /// The strided one, on a single row.
-    OneRow,
+    /// The strided kernel, with the whole buffer as one row.
+    Strided,
 }
 
-/// The type to give a reduction.
+/// The C type of a reduction, if LCCL has a kernel for it.
 #[inline]
-pub(crate) fn reduced_as(data_type: DataType, op: ReduceOp) -> Result<HcclDataType> {
+pub(crate) fn reduction_type(data_type: DataType, op: ReduceOp) -> Result<HcclDataType> {
     use DataType::{Bf16, F16, F32, I8, I16, I32};
     if !matches!(op, ReduceOp::Sum | ReduceOp::Max | ReduceOp::Min) {
         return unsupported(format!("LCCL reduces by sum, max and min, not by {op}"));
@@ -81,18 +83,19 @@ pub(crate) fn reduced_as(data_type: DataType, op: ReduceOp) -> Result<HcclDataTy
     }
 }
 
-/// The type to give a call that only moves elements: one of the same width that has a kernel.
+/// The C type of a call that only copies. Unsigned types have no kernel, so any type of the same
+/// width is used.
 #[inline]
-pub(crate) fn moved_as(data_type: DataType) -> HcclDataType {
+pub(crate) fn copy_type(data_type: DataType) -> HcclDataType {
     use DataType::{Bf16, F16, F32, I8, I16, I32, I64};
-    let stand_in = match (data_type, data_type.size()) {
+    let same_width = match (data_type, data_type.size()) {
         (F16 | Bf16 | F32, _) => data_type,
         (_, 1) => I8,
         (_, 2) => I16,
         (_, 4) => I32,
         _ => I64,
     };
-    stand_in.to_c()
+    same_width.to_c()
 }
 
 impl Rules {
@@ -101,10 +104,10 @@ impl Rules {
         self.topology.size()
     }
 
-    /// For every call whose count stands for `bytes`.
+    /// Applies to every operation. `bytes` is its count times the size of an element.
     #[inline]
-    pub(crate) fn any(&self, bytes: usize) -> Result<()> {
-        if self.parallel && self.size() > 1 && bytes >= STAGING {
+    pub(crate) fn check_call_size(&self, bytes: usize) -> Result<()> {
+        if self.parallel && self.size() > 1 && bytes >= STAGING_BYTES {
             return unsupported(format!(
                 "with LCCL_PARALLEL, a call must stay below 100 MiB, and this has {bytes} bytes"
             ));
@@ -112,19 +115,20 @@ impl Rules {
         Ok(())
     }
 
-    /// Of 16 Ascend 910B2C, each maps only the eight of its own board and one of the other.
+    /// Refuses an operation that reads every peer's memory, where that is not mapped. Each of 16
+    /// Ascend 910B2C maps only the cards of its own board, and one card of the other board.
     #[inline]
-    pub(crate) fn every_peer_is_mapped(&self, what: &str) -> Result<()> {
-        if self.size() > PEERS && !self.topology.is_a3() {
+    pub(crate) fn check_peers_mapped(&self, what: &str) -> Result<()> {
+        if self.size() > MAX_KERNEL_RANKS && !self.topology.is_a3() {
             return unsupported(format!(
-                "LCCL's {what} takes at most {PEERS} ranks on Atlas A2"
+                "LCCL's {what} takes at most {MAX_KERNEL_RANKS} ranks on Atlas A2"
             ));
         }
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn in_place(&self, bytes: usize) -> Result<()> {
+    pub(crate) fn check_in_place(&self, bytes: usize) -> Result<()> {
         if self.size() > 1 && (bytes >= LARGE_ALL_REDUCE || self.topology.is_deterministic()) {
             let message = format!(
                 "LCCL is known to all-reduce in place only below 2 MiB and without \
@@ -136,8 +140,8 @@ impl Rules {
     }
 
     #[inline]
-    pub(crate) fn all_gather(&self, recv_bytes: usize) -> Result<()> {
-        if self.parallel && self.size() > 1 && recv_bytes > STAGING {
+    pub(crate) fn check_all_gather(&self, recv_bytes: usize) -> Result<()> {
+        if self.parallel && self.size() > 1 && recv_bytes > STAGING_BYTES {
             return unsupported(format!(
                 "with LCCL_PARALLEL, an all-gather overruns above 100 MiB of output, and this has \
                  {recv_bytes} bytes"
@@ -147,41 +151,41 @@ impl Rules {
     }
 
     #[inline]
-    pub(crate) fn broadcast(&self) -> Result<()> {
+    pub(crate) fn check_broadcast(&self) -> Result<()> {
         match self.size() {
-            ..=PEERS => Ok(()),
+            ..=MAX_KERNEL_RANKS => Ok(()),
             size => unsupported(format!(
-                "LCCL broadcasts to at most {PEERS} ranks, not {size}"
+                "LCCL broadcasts to at most {MAX_KERNEL_RANKS} ranks, not {size}"
             )),
         }
     }
 
     /// For `count` elements in all, of `width` bytes each.
     #[inline]
-    pub(crate) fn all_to_all(&self, count: usize, width: usize) -> Result<Exchange> {
-        self.even()?;
+    pub(crate) fn all_to_all_kernel(&self, count: usize, width: usize) -> Result<AllToAllKernel> {
+        self.check_even_ranks()?;
         if self.size() == 1 || self.topology.is_a3() || count == 0 {
-            return Ok(Exchange::Plain);
+            return Ok(AllToAllKernel::Plain);
         }
-        // With a second row, the strided form would deal the elements out differently.
+        // Only with a single row does the strided kernel give the result of the plain one.
         let why =
             "on Atlas A2, LCCL's plain all-to-all writes nothing, so it runs as one strided row";
-        self.strided(count, count, width)
+        self.check_strided(count, count, width)
             .map_err(|error| error.with_hint(why))?;
-        Ok(Exchange::OneRow)
+        Ok(AllToAllKernel::Strided)
     }
 
     /// For `count` elements in whole rows of `stride`, which the ranks share evenly.
-    pub(crate) fn strided(&self, count: usize, stride: usize, width: usize) -> Result<()> {
+    pub(crate) fn check_strided(&self, count: usize, stride: usize, width: usize) -> Result<()> {
         let size = self.size();
         let bytes = count * width;
-        self.even()?;
+        self.check_even_ranks()?;
         if size == 1 {
             return Ok(());
         }
-        if size > PEERS {
+        if size > MAX_KERNEL_RANKS {
             return unsupported(format!(
-                "LCCL's strided all-to-all takes at most {PEERS} ranks, not {size}"
+                "LCCL's strided all-to-all takes at most {MAX_KERNEL_RANKS} ranks, not {size}"
             ));
         }
         let burst = stride / size;
@@ -192,12 +196,13 @@ impl Rules {
                  rank, not {burst}"
             ));
         }
-        if bytes > STAGING {
+        if bytes > STAGING_BYTES {
             return unsupported(format!(
                 "LCCL's strided all-to-all overruns above 100 MiB, and this has {bytes} bytes"
             ));
         }
-        // Two cores serve each rank, which suits any number of rows, except where A3 launches 32.
+        // The cores of each rank share the rows, and the last core must not start past the end.
+        // That always holds for two cores a rank, but for these sizes A3 launches 32 in all.
         if self.topology.is_a3() && bytes > MIB && bytes.is_multiple_of(64 * size) {
             let rows = count / stride;
             let cores = 32 / size;
@@ -213,7 +218,7 @@ impl Rules {
     }
 
     #[inline]
-    fn even(&self) -> Result<()> {
+    fn check_even_ranks(&self) -> Result<()> {
         match self.size() {
             size if size == 1 || size.is_multiple_of(2) => Ok(()),
             size => unsupported(format!(
@@ -223,24 +228,21 @@ impl Rules {
     }
 
     /// Whether the group can quantize at all.
-    pub(crate) fn quantizes(&self) -> Result<()> {
+    pub(crate) fn check_quantization(&self) -> Result<()> {
         let why = if self.topology.is_pcie() {
             "over PCIe, LCCL ignores quantization and writes i8"
         } else if self.graphs {
             "LCCL's switch to quantization resets the call counter of a group with graphs"
         } else {
-            return self.every_peer_is_mapped("quantized all-reduce");
+            return self.check_peers_mapped("quantized all-reduce");
         };
         let message = format!("{why}; convert to f16 first, and use `all_reduce`");
         Err(Error::new(ErrorKind::Unsupported, message))
     }
 
-    pub(crate) fn quantized(&self, count: usize) -> Result<()> {
-        let limit = match self.size() {
-            1 => ONE_RANK_QUANTIZED,
-            _ => return Ok(()),
-        };
-        if count > limit {
+    pub(crate) fn check_quantized_count(&self, count: usize) -> Result<()> {
+        let limit = ONE_RANK_QUANTIZED;
+        if self.size() == 1 && count > limit {
             let message = format!(
                 "with one rank, LCCL drops the scale and offset above {limit} elements, and this \
                  has {count}; use several calls"

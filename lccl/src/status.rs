@@ -33,6 +33,7 @@ pub(crate) fn missing(call: &'static str) -> Error {
     Error::new(ErrorKind::Unsupported, message).in_call(call)
 }
 
+/// What a function of LCCL returns.
 #[derive(Clone, Copy)]
 pub(crate) struct Code(pub(crate) i32);
 
@@ -41,8 +42,8 @@ impl Status for Code {
         self.0
     }
 
-    /// No code counts as a mere refusal. LCCL may have advanced this rank's call counter before it
-    /// failed, and the ranks then no longer agree.
+    /// No code maps to `InvalidInput` or `Unsupported`, so every failed call poisons the group.
+    /// LCCL may have advanced this rank's call counter before it failed, and the ranks then differ.
     #[cold]
     fn meaning(self) -> (ErrorKind, &'static str) {
         use ErrorKind::{OutOfMemory, Timeout, Vendor};

@@ -1,23 +1,26 @@
-//! What LCCL chooses its kernels by, and how many cores they take.
+//! The hardware as LCCL sees it, and how many cores its kernels take there.
 
 use std::ptr;
 
 use cann_sys::LcalType;
 use hccl::{Error, ErrorKind, Result};
 
-use crate::{Lccl, handle::Raw};
+use crate::{Lccl, raw::RawComm};
 use acl::internal::prelude::*;
 
+// The bits of LCCL's `extraFlag`.
 const ASCEND_910B2C: u32 = 1 << 1;
 const A3: u32 = 1 << 2;
 const DETERMINISTIC: u32 = 1 << 3;
 const QUANTIZED: u32 = 1 << 4;
 const PCIE: u32 = 1 << 9;
 const OVER_40_CORES: u32 = 1 << 16;
+
+/// The length of LCCL's arrays of ranks.
 pub(crate) const MAX_RANKS: usize = 128;
 
-/// What LCCL chooses its kernels by: [that of a group](Lccl::topology), or one to ask
-/// [`Lccl::block_count`] about.
+/// The chips, links and options by which LCCL chooses its kernels. Get [a group's](Lccl::topology),
+/// or build one to pass to [`Lccl::block_count`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Topology {
     size: usize,
@@ -93,7 +96,11 @@ impl Topology {
     }
 
     fn with(mut self, flag: u32, on: bool) -> Self {
-        self.flags = self.flags & !flag | if on { flag } else { 0 };
+        if on {
+            self.flags |= flag;
+        } else {
+            self.flags &= !flag;
+        }
         self
     }
 
@@ -101,12 +108,15 @@ impl Topology {
     ///
     /// # Safety
     /// The communicator must be valid, and in no other call.
-    pub(crate) unsafe fn of(raw: Raw) -> Result<(usize, Self)> {
+    pub(crate) unsafe fn of(raw: RawComm) -> Result<(usize, Self)> {
         let mut arguments = ptr::null_mut();
         // SAFETY: the caller vouches for the communicator. The result points into it, at a struct
         // that starts with five 32-bit fields.
         let [rank, _local_rank, size, local_size, flags] = unsafe {
-            lcal!(raw.library, LcalGetCommArgsHost(raw.get(), &mut arguments))?;
+            lcal!(
+                raw.library,
+                LcalGetCommArgsHost(raw.as_ptr(), &mut arguments)
+            )?;
             arguments.cast::<[u32; 5]>().read()
         };
         let topology = Self {
@@ -117,11 +127,11 @@ impl Topology {
         Ok((rank as usize, topology))
     }
 
-    /// LCCL's answer, which is 0 for a kernel that it cannot launch.
+    /// Calls `GetBlockNum`, which gives 0 for a kernel that it cannot launch.
     ///
     /// # Safety
     /// The communicator must be valid.
-    pub(crate) unsafe fn blocks(self, raw: Raw, kernel: Kernel, bytes: i64) -> Result<u32> {
+    pub(crate) unsafe fn blocks(self, raw: RawComm, kernel: Kernel, bytes: i64) -> Result<u32> {
         let flags = self
             .with(QUANTIZED, kernel == Kernel::QuantizedAllReduce)
             .flags;
@@ -192,17 +202,23 @@ impl Lccl {
         self.rules.topology
     }
 
-    /// The cores that LCCL would launch for `kernel` on `topology`. They spin until the peers come,
-    /// so other kernels cannot have them.
+    /// The cores that LCCL would launch for `kernel` on `topology`. They busy-wait for the peers,
+    /// so other kernels cannot use them meanwhile.
     ///
     /// `bytes` is the size of `send`, or of `recv` for a reduce-scatter. A group with
-    /// [graphs](crate::Config::with_graphs) counts pairs of vector cores. It fails if LCCL could
-    /// not launch the kernel from this thread.
+    /// [graphs](crate::Config::with_graphs) counts pairs of vector cores.
     ///
+    /// # Errors
+    /// `Unsupported` if LCCL could not launch the kernel from this thread, and `InvalidInput` if
+    /// `bytes` or the topology is out of range.
+    ///
+    /// # Examples
     /// ```
     /// use lccl::Kernel;
     ///
-    /// let cores = lccl::spawn(4, |lccl| lccl.block_count(Kernel::AllReduce, 1024, lccl.topology()))?;
+    /// let cores = lccl::spawn(4, |lccl| {
+    ///     lccl.block_count(Kernel::AllReduce, 1024, lccl.topology())
+    /// })?;
     /// assert_eq!(cores[0], 4);
     /// # Ok::<(), hccl::Error>(())
     /// ```
@@ -212,8 +228,8 @@ impl Lccl {
             let Topology {
                 size, local_size, ..
             } = topology;
-            // LCCL multiplies the size by 8.
             let fits = size <= MAX_RANKS && (1..=size).contains(&local_size);
+            // LCCL multiplies the bytes by 8, which must not overflow.
             let most = 1 << 56;
             if !fits || bytes > most {
                 return Err(Error::invalid(format!(

@@ -13,12 +13,13 @@ use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime, SharedBuffer, intern
 
 use crate::{
     Config, Lccl, Topology, config,
-    handle::{Library, Owned, Raw, Team, Tenure},
+    handle::{OwnedComm, Ownership, ThreadGroup},
+    raw::{Library, RawComm},
     rules,
 };
 use acl::internal::prelude::*;
 
-/// A group that this host and its LCCL can serve, as far as one rank can tell alone.
+/// The size and options of a group, after the checks that one rank can make alone.
 pub(super) struct Plan {
     library: Library,
     size: usize,
@@ -48,8 +49,9 @@ impl Plan {
         }
     }
 
-    /// LCCL loads one of its sets of kernels at a process's first init, and runs every later group
-    /// on that set, with a wrong count of cores if it is the other.
+    /// LCCL has one set of kernels for groups with graphs and one for those without. A process
+    /// loads only the set of its first group, so a group of the other kind would get the wrong
+    /// kernels.
     pub(super) fn choose_kernels(&self) -> Result<()> {
         static GRAPHS: OnceLock<bool> = OnceLock::new();
         match *GRAPHS.get_or_init(|| self.config.graphs) {
@@ -64,33 +66,36 @@ impl Plan {
         }
     }
 
-    pub(super) fn init_thread(&self, info: RankInfo, team: &Arc<Team>) -> Result<Raw> {
+    pub(super) fn init_thread(&self, info: RankInfo, group: &Arc<ThreadGroup>) -> Result<RawComm> {
         let init = || {
             self.choose_kernels()?;
-            let uid = CString::new(team.uid()).map_err(Error::other)?;
+            let uid = CString::new(group.uid()).map_err(Error::other)?;
             let library = self.library;
             let rank = info.rank as i32;
             let size = info.size as i32;
             let name = "LcalCommInitThread";
-            let own = team.clone();
-            let waiting = team.clone();
+            let group_in_call = group.clone();
+            let group = group.clone();
             let call = move || {
                 // SAFETY: the uid is a C string, and the result is valid for a write.
-                let (owned, outcome) = make(library, info, |comm| unsafe {
+                let (owned, outcome) = call_init(library, info, |comm| unsafe {
                     lcal!(library, LcalCommInitThread(rank, size, uid.as_ptr(), comm))
                 });
                 let raw = owned.raw;
-                // Even a failed one: its destructor erases what the other threads are reading.
-                own.add(owned);
+                // The group keeps a failed communicator too, because destroying it would erase a
+                // table that the other ranks' inits are still reading.
+                group_in_call.add(owned);
                 outcome.map(|()| raw).map_err(|error| info.tag_error(error))
             };
+            // The inner thread makes the C call, which cannot be interrupted. The outer one waits
+            // for it under the group's cancel token, so the caller's own token still works too.
             let wait = move || info.device.detached(name, info.timeout, call);
-            self.detached(info, name, move || waiting.fail_together(wait))
+            self.detached(info, name, move || group.run_init(wait))
         };
         init().map_err(|error| info.tag_error(error))
     }
 
-    pub(super) fn init_process(&self, info: RankInfo, domain: u16) -> Result<Owned> {
+    pub(super) fn init_process(&self, info: RankInfo, domain: u16) -> Result<OwnedComm> {
         let library = self.library;
         let rank = info.rank as i32;
         let size = info.size as i32;
@@ -101,7 +106,7 @@ impl Plan {
         self.detached(info, "LcalCommInitRankWithDomain", move || {
             // SAFETY: the rank and the buffer size are in range, and the result is valid for a
             // write.
-            let (owned, outcome) = make(library, info, |comm| unsafe {
+            let (owned, outcome) = call_init(library, info, |comm| unsafe {
                 if !custom {
                     lcal!(
                         library,
@@ -120,16 +125,18 @@ impl Plan {
         })
     }
 
+    /// Wraps a communicator whose init has succeeded on all ranks.
     pub(super) fn finish(
         &self,
         info: RankInfo,
-        raw: Raw,
-        tenure: Tenure,
+        raw: RawComm,
+        ownership: Ownership,
         scratch: SharedBuffer<i32>,
     ) -> Lccl {
-        // SAFETY: the communicator is new, and `tenure` keeps it.
+        // SAFETY: the communicator is new, and `ownership` keeps it.
         let found = unsafe { Topology::of(raw) }.map(|(_, topology)| topology);
-        // A library that cannot tell may be on PCIe wherever it would start on it.
+        // An old library lacks the query. Two A2 ranks may then be on PCIe, so assume that they
+        // are.
         let topology = found.unwrap_or_else(|_| {
             let a3 = info.device.chip() == Some(Chip::A3);
             Topology::new(info.size)
@@ -137,9 +144,10 @@ impl Plan {
                 .with_pcie(!a3 && info.size == 2)
                 .with_deterministic(config::deterministic())
         });
-        Lccl::assemble(info, raw, tenure, topology, self.config.graphs, scratch)
+        Lccl::from_parts(info, raw, ownership, topology, self.config.graphs, scratch)
     }
 
+    /// Makes an init call on its own thread, and adds the likely cause to its errors.
     fn detached<R: Send + 'static>(
         &self,
         info: RankInfo,
@@ -155,7 +163,7 @@ impl Plan {
         device
             .detached(name, self.timeout, call)
             .map_err(|error| match error.kind() {
-                // It is the one refusal of this code that the checks before the call leave.
+                // Our own checks rule out the other refusals that have this code.
                 _ if size > 2 && error.code() == Some(LCAL_ERROR_INTERNAL) => {
                     error.with_kind(ErrorKind::Unsupported).with_hint(pcie)
                 }
@@ -167,16 +175,17 @@ impl Plan {
     }
 }
 
-/// A failed init can leave a communicator too, which must be destroyed.
-fn make(
+/// Runs `init` and takes ownership of its communicator. A failed init can leave one too, which must
+/// be destroyed.
+fn call_init(
     library: Library,
     info: RankInfo,
     init: impl FnOnce(&mut *mut c_void) -> Result<()>,
-) -> (Owned, Result<()>) {
+) -> (OwnedComm, Result<()>) {
     let mut comm = ptr::null_mut();
     let outcome = init(&mut comm);
-    let owned = Owned {
-        raw: Raw::new(library, comm),
+    let owned = OwnedComm {
+        raw: RawComm::new(library, comm),
         device: info.device,
         timeout: info.timeout,
     };

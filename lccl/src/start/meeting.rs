@@ -13,7 +13,7 @@ use super::{init::Plan, port::Claim, random, verdict::Ranks};
 use crate::{
     Config, Lccl, config,
     group::new_scratch,
-    handle::{Peers, Team, Tenure},
+    handle::{Ownership, Peers, ThreadGroup},
 };
 use acl::internal::prelude::*;
 
@@ -126,9 +126,9 @@ impl Ready {
         let (hellos, mut ranks) = info.device.detached("meeting", patience, greet)?;
         if are_threads(&hellos)? {
             plan.config.check_for_threads(info.size)?;
-            let team = Team::of(hellos[0].team);
+            let team = ThreadGroup::with_id(hellos[0].team);
             let raw = ranks.agree_on_init(|| plan.init_thread(info, &team))?;
-            return Ok(plan.finish(info, raw, Tenure::Thread(team), scratch));
+            return Ok(plan.finish(info, raw, Ownership::Thread(team), scratch));
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)
@@ -139,8 +139,8 @@ impl Ready {
         let domain = ranks.agree(claim.as_ref().map(domain).map_err(Error::clone))?[0];
         let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
-        let tenure = Tenure::Process(owned, Peers::new(ranks.peers.into()));
-        Ok(plan.finish(info, raw, tenure, scratch))
+        let ownership = Ownership::Process(owned, Peers::new(ranks.peers.into()));
+        Ok(plan.finish(info, raw, ownership, scratch))
     }
 }
 

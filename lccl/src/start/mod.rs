@@ -18,29 +18,36 @@ use hccl::{
 use crate::{
     Config, Lccl,
     group::new_scratch,
-    handle::{Team, Tenure},
+    handle::{Ownership, ThreadGroup},
     topology::MAX_RANKS,
 };
 use init::Plan;
 use meeting::Ready;
 
-/// How long a rank waits to tell the others of a failure, if the runtime cannot give it a deadline,
-/// or if no other rank need ever come because they would all be refused alike.
-const BRIEF: Duration = Duration::from_secs(5);
+/// How long a rank that cannot start waits to tell the others why, in two cases: the runtime did
+/// not load and so gives no timeout, or all ranks probably have the same error and none may ever
+/// come.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Stands for the host of a rank that cannot tell it.
+/// The host id of a rank that could not read its own.
 const UNKNOWN_HOST: i64 = 0;
 
 /// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
 /// rank order.
 ///
-/// The first error or panic poisons the group, so that the other ranks' waits end, and is returned.
+/// # Errors
+/// The first error or panic of `body`, which also poisons the group so that the other ranks' waits
+/// end. It also fails as [every start](Lccl#errors-of-every-start) can.
 pub fn spawn<R: Send>(size: usize, body: impl Fn(Lccl) -> Result<R> + Sync) -> Result<Vec<R>> {
+    // A size that LCCL cannot run should be reported as that, and not as a missing device.
     Plan::new(size, &Config::new())?;
     spawn_with(&first_devices(size)?, &Config::new(), body)
 }
 
 /// Like [`spawn`], with rank `i` on `devices[i]`, and with options.
+///
+/// # Errors
+/// As [`spawn`].
 #[doc(alias = "LcalCommInitThread")]
 pub fn spawn_with<R: Send>(
     devices: &[Device],
@@ -54,9 +61,9 @@ pub fn spawn_with<R: Send>(
     let ranks = ThreadRanks::lock(devices, plan.timeout)?;
     let id = random()?;
     let init = |info, _guard| {
-        let team = Team::of(id);
-        let raw = plan.init_thread(info, &team)?;
-        let lccl = plan.finish(info, raw, Tenure::Thread(team), new_scratch(info)?);
+        let group = ThreadGroup::with_id(id);
+        let raw = plan.init_thread(info, &group)?;
+        let lccl = plan.finish(info, raw, Ownership::Thread(group), new_scratch(info)?);
         let state = lccl.state.clone();
         Ok((lccl, state))
     };
@@ -68,6 +75,9 @@ impl Lccl {
     /// blocks until all have come.
     ///
     /// Launchers and the choice of device are those of [`Comm::from_env`].
+    ///
+    /// # Errors
+    /// Those of [every start](Self#errors-of-every-start), and those of [`Launch::from_env`].
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
     }
@@ -93,13 +103,17 @@ impl Lccl {
     ///
     /// In a job of several hosts, pass a [sub-group](Comm::sub_group) that lies within one.
     ///
-    /// If any rank cannot start, all get an error of the same kind, and `comm` stays usable.
+    /// # Errors
+    /// Those of [every start](Self#errors-of-every-start). `comm` stays usable, unless its own all-
+    /// gather failed.
     ///
+    /// # Examples
     /// ```
     /// use hccl::{Collectives, ErrorKind};
+    /// use lccl::{Config, Lccl};
     ///
     /// hccl::spawn(4, |comm| {
-    ///     let group: Box<dyn Collectives> = match lccl::Lccl::from_comm(&comm, &lccl::Config::new()) {
+    ///     let group: Box<dyn Collectives> = match Lccl::from_comm(&comm, &Config::new()) {
     ///         Ok(lccl) => Box::new(lccl),
     ///         Err(error) if error.kind() == ErrorKind::Unsupported => Box::new(comm),
     ///         Err(error) => return Err(error),
@@ -123,9 +137,14 @@ impl Lccl {
     /// Joins the `size` ranks on this host that have the config's [domain](Config::with_domain). It
     /// blocks until all have come.
     ///
-    /// They are all threads of one process, or each has its own. Nothing but the domain tells their
+    /// They are all threads of one process, or each has its own. Only the domain separates their
     /// group from another that starts at the same time.
     ///
+    /// # Errors
+    /// Those of [every start](Self#errors-of-every-start), and `InvalidInput` unless `rank` is
+    /// below `size`.
+    ///
+    /// # Examples
     /// ```
     /// use lccl::{Config, Lccl};
     ///
@@ -147,17 +166,20 @@ impl Lccl {
     pub fn from_rank(rank: usize, size: usize, device: Device, config: &Config) -> Result<Self> {
         let domain = config.domain.unwrap_or(0);
         let config = config.clone().with_domain(domain);
-        // LCCL's destructor indexes by the rank, even after it has refused it.
+        // LCCL's destructor indexes an array by rank, even after its init has refused the rank.
         require_rank(rank, size)?;
         check_size(size, &config)?;
         let port = port::of(domain);
+        // With a bad `LCAL_COMM_ID`, the rank goes to the default port's meeting to report that.
         let name = format!(
             "lccl/port-{}",
             port.clone().unwrap_or(port::by_default(domain))
         );
         let ready = port.and_then(|_| Ready::new(rank, size, device, &config));
         let timeout = match ready.as_ref().map_err(Error::kind) {
-            Err(ErrorKind::InvalidInput | ErrorKind::Unsupported) => config.timeout()?.min(BRIEF),
+            Err(ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+                config.timeout()?.min(REPORT_TIMEOUT)
+            }
             _ => config.timeout()?,
         };
         meeting::join(name, rank, size, timeout, ready)
@@ -165,6 +187,10 @@ impl Lccl {
 
     /// Makes all ranks of a group in this process: rank `i` on `devices[i]`.
     ///
+    /// # Errors
+    /// Those of [every start](Self#errors-of-every-start).
+    ///
+    /// # Examples
     /// ```
     /// let ranks = lccl::Lccl::from_devices(&hccl::Device::all()?, &lccl::Config::new())?;
     /// assert_eq!(ranks[1].rank(), 1);
@@ -181,8 +207,8 @@ fn device_of(launch: &Launch, config: &Config) -> Result<Device> {
     device_of_launch(launch, table.as_ref())
 }
 
-/// Refuses a size that no chip takes. Every rank sees that by itself, which spares the sockets of a
-/// meeting.
+/// Refuses a size that no chip takes. Every rank finds that alone, so they need not connect first,
+/// which would take a socket for each rank.
 fn check_size(size: usize, config: &Config) -> Result<()> {
     if size > MAX_RANKS {
         Plan::new(size, config)?;
@@ -190,8 +216,9 @@ fn check_size(size: usize, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// Joins ranks that can already talk. `all_gather` gives each the host and a random number of all.
-/// Every rank calls it, whatever has failed, since the ranks' next calls would otherwise not match.
+/// Starts a group of ranks that already have an all-gather, over which they exchange their host ids
+/// and a random name. A rank calls `all_gather` even after a failure, because its next collective
+/// would otherwise be matched with this one of its peers.
 fn join_through(
     rank: usize,
     size: usize,
@@ -200,8 +227,8 @@ fn join_through(
     all_gather: impl FnOnce(Duration, [i64; 2]) -> Result<Vec<[i64; 2]>>,
 ) -> Result<Lccl> {
     check_size(size, config)?;
-    let timeout = config.timeout().unwrap_or(BRIEF);
-    let words = host().and_then(|host| Ok([host, random()?]));
+    let timeout = config.timeout().unwrap_or(REPORT_TIMEOUT);
+    let words = host_id().and_then(|host| Ok([host, random()?]));
     let own = words.clone().unwrap_or([UNKNOWN_HOST, 0]);
     let name = all_gather(timeout, own).and_then(|ranks| meeting_name(&ranks));
     let name = name.map_err(|error| error.on_rank(rank))?;
@@ -211,6 +238,7 @@ fn join_through(
     meeting::join(name, rank, size, timeout, ready)
 }
 
+/// The name under which the ranks meet, from each rank's host id and random number.
 fn meeting_name(ranks: &[[i64; 2]]) -> Result<String> {
     let mut known = ranks
         .iter()
@@ -229,8 +257,8 @@ fn meeting_name(ranks: &[[i64; 2]]) -> Result<String> {
     }
 }
 
-/// What tells this host from others: its boot id, which LCCL goes by too.
-fn host() -> Result<i64> {
+/// The last 64 bits of the host's boot id. LCCL identifies hosts by the boot id too.
+fn host_id() -> Result<i64> {
     let path = "/proc/sys/kernel/random/boot_id";
     let id = std::fs::read_to_string(path).map_err(|error| Error::io(path, error))?;
     let digits = id.chars().filter_map(|digit| digit.to_digit(16));

@@ -8,7 +8,7 @@ use crate::{
     examples,
     fixture::*,
     properties,
-    refusals::{buffers, refusing, strided},
+    refusals::{buffers, ranks_then_all_reduce, strided},
 };
 
 pub const A2: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B3");
@@ -19,16 +19,16 @@ fn a2_runs_the_plain_all_to_all_as_one_strided_row() {
     with_variables(&[A2], || {
         examples::all_to_all_plain_and_with_strides_8_4_and_2();
         properties::all_to_all();
-        refusing(2, |lccl, s| {
+        ranks_then_all_reduce(2, |lccl, stream| {
             let [x, mut y] = buffers::<f16>(lccl, 2 * 23040, 2 * 23040);
             assert_fails(
-                lccl.all_to_all(s, &x, &mut y),
+                lccl.all_to_all(stream, &x, &mut y),
                 Unsupported,
                 "writes nothing",
             );
-            lccl.all_to_all(s, &x.slice(2..)?, &mut y.slice_mut(2..)?)?;
+            lccl.all_to_all(stream, &x.slice(2..)?, &mut y.slice_mut(2..)?)?;
             // Only A3 launches 32 cores.
-            strided::<f32>(lccl, s, 17, 8192)
+            strided::<f32>(lccl, stream, 17, 8192)
         });
     });
 }
@@ -48,16 +48,16 @@ fn a2_takes_at_most_8_ranks() {
 fn a_910b2c_takes_16_ranks_for_all_reduce_and_all_gather() {
     with_variables(&[("HCCL_MOCK_SOC", "Ascend910B2C"), SIXTEEN], || {
         assert_fails(lccl::spawn(12, Ok), Unsupported, "1 to 8, or 16 ranks");
-        refusing(16, |lccl, s| {
+        ranks_then_all_reduce(16, |lccl, stream| {
             let [mut part, mut all] = buffers::<f32>(lccl, 1, 16);
-            lccl.all_gather(s, &part, &mut all)?;
+            lccl.all_gather(stream, &part, &mut all)?;
             assert_fails(
-                lccl.reduce_scatter(s, &all, &mut part, Sum),
+                lccl.reduce_scatter(stream, &all, &mut part, Sum),
                 Unsupported,
                 "at most 8 ranks",
             );
             assert_fails(
-                lccl.quantization(s, &[f16::ONE], f16::ZERO),
+                lccl.quantization(stream, &[f16::ONE], f16::ZERO),
                 Unsupported,
                 "at most 8 ranks",
             );
@@ -76,21 +76,21 @@ fn a3_takes_an_even_number_up_to_16_but_not_for_every_call() {
         );
     }
     with_variables(&[SIXTEEN], || {
-        refusing(10, |lccl, s| {
-            let mut x = s.upload(&[lccl.rank() as u8; 10])?;
-            let mut y = s.zeros(10)?;
+        ranks_then_all_reduce(10, |lccl, stream| {
+            let mut x = stream.upload(&[lccl.rank() as u8; 10])?;
+            let mut y = stream.zeros(10)?;
             assert_fails(
-                lccl.broadcast(s, &mut x, 0),
+                lccl.broadcast(stream, &mut x, 0),
                 Unsupported,
                 "at most 8 ranks, not 10",
             );
             assert_fails(
-                strided::<f32>(lccl, s, 2, 2),
+                strided::<f32>(lccl, stream, 2, 2),
                 Unsupported,
                 "at most 8 ranks, not 10",
             );
-            lccl.all_to_all(s, &x, &mut y)?;
-            assert_eq!(s.download(&y)?, Vec::from_iter(0..10));
+            lccl.all_to_all(stream, &x, &mut y)?;
+            assert_eq!(stream.download(&y)?, Vec::from_iter(0..10));
             Ok(())
         });
     });

@@ -35,14 +35,14 @@ pub fn all_to_all_plain_and_with_strides_8_4_and_2() {
 #[track_caller]
 fn assert_quantized(inputs: &[&[i8]], scales: &[f32], offset: f32, sum: &[f32]) {
     let outputs = ranks(inputs.len(), |lccl, stream| {
-        let scales = halves(scales.iter().copied());
+        let scales = f16s(scales.iter().copied());
         let quantization = lccl.quantization(stream, &scales, f16::from_f32(offset))?;
         let x = stream.upload(inputs[lccl.rank()])?;
         let mut y = stream.zeros(sum.len())?;
         lccl.all_reduce_quantized(stream, &x, &mut y, &quantization)?;
         stream.download(&y)
     });
-    assert_eq!(outputs, vec![halves(sum.iter().copied()); inputs.len()]);
+    assert_eq!(outputs, vec![f16s(sum.iter().copied()); inputs.len()]);
 }
 
 #[test]

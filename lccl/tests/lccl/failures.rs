@@ -1,20 +1,14 @@
-//! Failed work in both of the mock's modes: no observer calls it a success, and a new group works.
+//! Failed work in both of the mock's modes: no wait or query reports success, and a new group
+//! works.
 
 use std::time::Duration;
 
 use hccl::{Error, PinnedBuffer, ReduceOp::Sum, Result, Stream, testing};
+use test_support::process::{in_both_modes, is_hardware};
 
 use crate::fixture::*;
 
 const AI_CORE_FAULT: i32 = 507015;
-
-/// Runs `body` in a process for each mode.
-fn in_both_modes(body: impl FnOnce() -> Result<()>) {
-    let mode = |index: usize| vec![("HCCL_MOCK_MODE", ["default", "hardware"][index].into())];
-    start_processes(2, mode, |_| body())
-        .iter()
-        .for_each(assert_finished);
-}
 
 #[test]
 fn a_lost_rank_fails_every_observer() {
@@ -66,7 +60,7 @@ fn a_group_that_is_kept_through_a_fault_works_or_names_the_cause() {
         }
         for outcome in threads(2, |rank| assert_works(&kept[rank])) {
             if let Err(error) = outcome {
-                assert_eq!(std::env::var("HCCL_MOCK_MODE").unwrap(), "hardware");
+                assert!(is_hardware());
                 assert_eq!(error.code(), Some(AI_CORE_FAULT), "{error}");
             }
         }

@@ -1,4 +1,4 @@
-//! Running ranks and processes, and judging errors.
+//! Running a test's body as the ranks of a group, in threads or in processes.
 
 use std::{
     env,
@@ -42,7 +42,7 @@ pub fn ranks<R: Send>(size: usize, body: impl Fn(&Lccl, &Stream) -> Result<R> + 
     try_ranks(size, body).unwrap()
 }
 
-/// Each rank's outcome, from threads that do not fail together.
+/// Runs `body` on plain threads. Unlike in `spawn`, one rank's failure does not end the others.
 pub fn threads<R: Send>(size: usize, body: impl Fn(usize) -> R + Sync) -> Vec<R> {
     let body = &body;
     thread::scope(|scope| {
@@ -62,11 +62,12 @@ pub fn assert_works(lccl: &Lccl) -> Result<()> {
     Ok(())
 }
 
-pub fn halves(values: impl IntoIterator<Item = f32>) -> Vec<f16> {
+pub fn f16s(values: impl IntoIterator<Item = f32>) -> Vec<f16> {
     values.into_iter().map(f16::from_f32).collect()
 }
 
-/// A domain that no other test has, nor is likely to in another run. Its port is not ephemeral.
+/// A domain that no other test of this run has. The pid makes a clash with another run unlikely,
+/// and its port is below those that the system assigns.
 pub fn fresh_domain() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     (2000 + process::id() % 240 * 32 + NEXT.fetch_add(1, Relaxed)) as u16

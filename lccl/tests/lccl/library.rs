@@ -15,15 +15,16 @@ const I8: Type = Type::HCCL_DATA_TYPE_INT8;
 const F16: Type = Type::HCCL_DATA_TYPE_FP16;
 const SUM: Op = Op::HCCL_REDUCE_SUM;
 /// The bytes in each buffer.
-const ROOM: usize = 2 * MIB;
+const BUFFER_BYTES: usize = 2 * MIB;
 
 fn api() -> &'static Api {
     Runtime::get().unwrap().lcal_api().unwrap()
 }
 
-/// A rank's arguments. Whatever a test passes besides, the mock checks before it touches memory.
+/// A rank's valid arguments. A test may pass bad ones with them, because the mock checks every
+/// argument before it touches memory.
 #[derive(Clone, Copy)]
-struct C {
+struct CallArgs {
     rank: usize,
     this: *const c_void,
     comm: *mut c_void,
@@ -36,12 +37,12 @@ struct C {
 
 macro_rules! c {
     ($name:ident($($argument:expr),*)) => {
-        // SAFETY: the pointers are those of `C`, or null.
+        // SAFETY: the pointers are those of `CallArgs`, or null.
         unsafe { api().$name.unwrap()($($argument),*) }
     };
 }
 
-impl C {
+impl CallArgs {
     fn quantized(
         self,
         count: i64,
@@ -81,6 +82,7 @@ impl C {
         ))
     }
 
+    /// The address of an f16 with the value 1.
     fn one(self) -> *const c_void {
         self.scales.wrapping_byte_add(2)
     }
@@ -91,17 +93,17 @@ fn call_on(
     lccl: &Lccl,
     stream: &Stream,
     input: &[i8],
-    call: impl Fn(C) -> i32,
+    call: impl Fn(CallArgs) -> i32,
 ) -> Result<(i32, Vec<i8>)> {
-    let mut x = lccl.device().alloc::<i8>(ROOM)?;
-    let mut y = lccl.device().alloc::<i8>(ROOM)?;
+    let mut x = lccl.device().alloc::<i8>(BUFFER_BYTES)?;
+    let mut y = lccl.device().alloc::<i8>(BUFFER_BYTES)?;
     stream.upload_into(input, &mut x.slice_mut(..input.len())?)?;
     stream.fill(&mut y.slice_mut(..8)?, -1)?;
-    let scales = stream.upload(&halves([0.5, 1.0].repeat(16)))?;
+    let scales = stream.upload(&f16s([0.5, 1.0].repeat(16)))?;
     let mut object = [0u64; 2];
     c!(LcclConstruct(object.as_mut_ptr().cast(), lccl.as_raw()));
     assert_eq!(object[1], (lccl.size() << 32 | lccl.rank()) as u64);
-    let arguments = C {
+    let arguments = CallArgs {
         rank: lccl.rank(),
         this: object.as_ptr().cast(),
         comm: lccl.as_raw(),
@@ -120,13 +122,13 @@ fn call_on(
 }
 
 #[track_caller]
-fn assert_code(size: usize, code: i32, call: impl Fn(C) -> i32 + Sync) {
+fn assert_code(size: usize, code: i32, call: impl Fn(CallArgs) -> i32 + Sync) {
     let outcomes = ranks(size, |lccl, stream| call_on(lccl, stream, &[0], &call));
     assert_eq!(outcomes, vec![(code, vec![-1; 8]); size]);
 }
 
 #[track_caller]
-fn assert_hazard(size: usize, words: &str, call: impl Fn(C) -> i32 + Sync) {
+fn assert_hazard(size: usize, words: &str, call: impl Fn(CallArgs) -> i32 + Sync) {
     let accepted = |c| {
         assert_eq!(call(c), 0);
         0
@@ -187,13 +189,13 @@ fn a_null_offset_skips_the_scale_too() {
     });
     for (code, bytes) in outputs {
         let sum: [f16; 2] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&bytes[..4]));
-        assert_eq!((code, sum.to_vec()), (0, halves([200.0, -256.0])));
+        assert_eq!((code, sum.to_vec()), (0, f16s([200.0, -256.0])));
     }
 }
 
 #[test]
 fn the_remainder_is_dropped_and_the_burst_is_only_a_flag() {
-    let first = |call: fn(C) -> i32| {
+    let first = |call: fn(CallArgs) -> i32| {
         let input = |rank| Vec::from_iter((0..8).map(|index| index + 10 * rank as i8));
         ranks(2, |lccl, stream| {
             call_on(lccl, stream, &input(lccl.rank()), call)
@@ -219,7 +221,7 @@ fn what_would_go_wrong_in_silence_fails_the_stream() {
     assert_hazard(2, "no rank 2", |c| {
         c!(LcclBroadcast(c.y, 4, I8, 2, c.comm, c.stream))
     });
-    let long = ROOM as i64;
+    let long = BUFFER_BYTES as i64;
     assert_hazard(2, "overrun their allocation", |c| {
         c!(LcclAllGather(c.x, c.y, long, I8, c.comm, c.stream))
     });

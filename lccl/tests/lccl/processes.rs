@@ -50,9 +50,9 @@ fn the_cxx_methods_reach_other_processes() {
         let mut sum = stream.zeros(4)?;
         lccl.all_to_all_strided(&stream, &x, &mut bands, 2)?;
         assert_eq!(stream.download(&bands)?, [[1, 3, 5, 7], [2, 4, 6, 8]][rank]);
-        let halve = lccl.quantization(&stream, &halves([0.5]), f16::ONE)?;
+        let halve = lccl.quantization(&stream, &f16s([0.5]), f16::ONE)?;
         lccl.all_reduce_quantized(&stream, &x, &mut sum, &halve)?;
-        assert_eq!(stream.download(&sum)?, halves([4.0, 5.0, 6.0, 7.0]));
+        assert_eq!(stream.download(&sum)?, f16s([4.0, 5.0, 6.0, 7.0]));
         Ok(())
     });
 }

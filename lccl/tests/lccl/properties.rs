@@ -14,6 +14,8 @@ use test_support::assert_fails;
 
 use crate::fixture::*;
 
+type Buffer = DeviceBuffer<Dyn>;
+
 const CASES_PER_SIZE: u32 = 6;
 const REDUCED: &[DataType] = {
     use DataType::*;
@@ -43,7 +45,7 @@ fn lengths() -> impl Strategy<Value = (usize, u64)> {
     (prop_oneof![0..40usize, 500..1500usize], any::<u64>())
 }
 
-fn noise(seed: u64, rank: usize, len: usize) -> Vec<u8> {
+fn random_bytes(seed: u64, rank: usize, len: usize) -> Vec<u8> {
     let byte = |index: usize| {
         let mixed = (seed ^ (rank << 32 | index) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         ((mixed ^ mixed >> 31).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 56) as u8
@@ -56,7 +58,7 @@ fn run(
     inputs: &[Vec<u8>],
     data_type: DataType,
     len: usize,
-    call: impl Fn(&Lccl, &Stream, &mut DeviceBuffer<Dyn>, &mut DeviceBuffer<Dyn>) -> Result<()> + Sync,
+    call: impl Fn(&Lccl, &Stream, &mut Buffer, &mut Buffer) -> Result<()> + Sync,
 ) -> Result<Vec<Vec<u8>>> {
     try_ranks(inputs.len(), |lccl, stream| {
         let mut x = stream.upload(&inputs[lccl.rank()])?.cast_dyn(data_type)?;
@@ -76,7 +78,7 @@ fn encode(data_type: DataType, values: &[i32]) -> Vec<u8> {
     values.iter().flat_map(bytes).collect()
 }
 
-/// Inputs of small whole numbers, whose reduction is exact in every type and order, and that.
+/// The ranks' inputs and their reduction. Small whole numbers make it exact in any type and order.
 fn reduction(
     size: usize,
     len: usize,
@@ -86,7 +88,7 @@ fn reduction(
 ) -> (Vec<Vec<u8>>, Vec<u8>) {
     let small = |rank| {
         Vec::from_iter(
-            noise(seed, rank, len)
+            random_bytes(seed, rank, len)
                 .iter()
                 .map(|&b| i32::from(b % 31) - 15),
         )
@@ -137,8 +139,10 @@ fn reduce_scatter() {
     });
 }
 
-fn noises(size: usize, seed: u64, len: usize) -> Vec<Vec<u8>> {
-    (0..size).map(|rank| noise(seed, rank, len)).collect()
+fn random_inputs(size: usize, seed: u64, len: usize) -> Vec<Vec<u8>> {
+    (0..size)
+        .map(|rank| random_bytes(seed, rank, len))
+        .collect()
 }
 
 #[test]
@@ -146,7 +150,7 @@ fn all_gather() {
     for_all_sizes(
         |_| (lengths(), select(DataType::ALL)),
         |size, ((len, seed), t)| {
-            let inputs = noises(size, seed, len * t.size());
+            let inputs = random_inputs(size, seed, len * t.size());
             let outputs = run(&inputs, t, size * len * t.size(), |lccl, stream, x, y| {
                 lccl.all_gather(stream, x, y)
             });
@@ -159,7 +163,7 @@ fn all_gather() {
 fn broadcast() {
     let cases = |size| (lengths(), select(DataType::ALL), 0..size);
     for_all_sizes(cases, |size, ((len, seed), t, root)| {
-        let inputs = noises(size, seed, len * t.size());
+        let inputs = random_inputs(size, seed, len * t.size());
         let outputs = run(&inputs, t, len * t.size(), |lccl, stream, x, y| {
             lccl.broadcast(stream, x, root)?;
             stream.copy(x, y)
@@ -172,7 +176,7 @@ fn broadcast() {
 fn check_all_to_all(size: usize, rows: Option<usize>, band: usize, seed: u64, t: DataType) {
     let height = rows.unwrap_or(1);
     let width = band * t.size();
-    let inputs = noises(size, seed, height * size * width);
+    let inputs = random_inputs(size, seed, height * size * width);
     let outputs = run(
         &inputs,
         t,
@@ -216,7 +220,8 @@ fn all_to_all_strided() {
 fn all_to_all_vc() {
     let cases = |size| (vec(0..9usize, size * size), any::<u64>());
     for_all_sizes(cases, |size, (counts, seed)| {
-        let part = |from: usize, to: usize| noise(seed, from * size + to, counts[from * size + to]);
+        let part =
+            |from: usize, to: usize| random_bytes(seed, from * size + to, counts[from * size + to]);
         let ran = hccl::spawn(size, |comm| {
             let lccl = Lccl::from_comm(&comm, &config())?;
             let rank = comm.rank();
@@ -244,9 +249,9 @@ fn all_reduce_quantized() {
     let scales = select(&[1, 16, 48][..]).prop_flat_map(|count| vec(-4.0..4.0f32, count));
     let cases = |_| (scales.clone(), -9.0..9.0f32, 0..20usize, any::<u64>());
     for_all_sizes(cases, |size, (scales, offset, rows, seed)| {
-        let scales = halves(scales);
+        let scales = f16s(scales);
         let offset = f16::from_f32(offset);
-        let inputs = noises(size, seed, rows * scales.len());
+        let inputs = random_inputs(size, seed, rows * scales.len());
         let outputs = ranks(size, |lccl, stream| {
             let quantization = lccl.quantization(stream, &scales, offset)?;
             let x = stream.upload(&inputs[lccl.rank()])?.cast::<i8>()?;

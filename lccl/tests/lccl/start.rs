@@ -16,7 +16,7 @@ use test_support::assert_fails;
 
 use crate::fixture::*;
 
-fn in_domain() -> Config {
+fn config_with_fresh_domain() -> Config {
     config().with_domain(fresh_domain())
 }
 
@@ -46,7 +46,7 @@ fn ranks_need_not_be_on_the_devices_of_their_numbers() {
 
 #[test]
 fn threads_of_the_user_meet_by_domain_again_and_again() {
-    let configs = [in_domain(), in_domain()];
+    let configs = [config_with_fresh_domain(), config_with_fresh_domain()];
     threads(6, |thread| {
         for _ in 0..3 {
             let lccl =
@@ -74,7 +74,7 @@ fn sub_groups_of_an_hccl_job_get_a_group_each() {
 #[test]
 fn a_rank_that_never_comes_is_named_by_the_deadline() {
     for (present, missing) in [(0, 1), (1, 0)] {
-        let config = in_domain().with_timeout(SHORT);
+        let config = config_with_fresh_domain().with_timeout(SHORT);
         let start = Instant::now();
         let outcome = Lccl::from_rank(present, 2, device(present), &config);
         assert_fails(
@@ -99,7 +99,7 @@ fn an_init_that_does_not_return_is_left_behind() {
 }
 
 #[test]
-fn bad_places_and_options() {
+fn bad_ranks_and_options() {
     let start = |rank, size, config: Config| {
         Lccl::from_rank(rank, size, device(0), &config.with_timeout(SHORT))
     };
@@ -152,7 +152,7 @@ fn assert_all_fail(
     kind: ErrorKind,
     words: &str,
 ) {
-    let config = in_domain();
+    let config = config_with_fresh_domain();
     for outcome in threads(2, |rank| join(rank, &config)) {
         assert_fails(outcome, kind, words);
     }
@@ -185,7 +185,7 @@ fn ranks_that_disagree_are_all_told_why() {
 
 #[test]
 fn four_ranks_over_pcie_are_all_pointed_to_hccl() {
-    let config = in_domain();
+    let config = config_with_fresh_domain();
     let outcomes = threads(4, |rank| {
         let _pcie = testing::inject_faults("pcie").unwrap();
         Lccl::from_rank(rank, 4, device(rank), &config)
@@ -204,7 +204,7 @@ fn four_ranks_over_pcie_are_all_pointed_to_hccl() {
 /// With two islands of linked cards, LCCL refuses some ranks, and the others wait for those.
 #[test]
 fn ranks_that_wait_for_a_refused_one_are_pointed_to_hccl_too() {
-    let config = in_domain();
+    let config = config_with_fresh_domain();
     let outcomes = threads(3, |rank| {
         let stuck = "delay call=LcalCommInitThread ms=600000";
         let _fault = testing::inject_faults([stuck, stuck, "pcie"][rank]).unwrap();
@@ -217,7 +217,7 @@ fn ranks_that_wait_for_a_refused_one_are_pointed_to_hccl_too() {
 
 #[test]
 fn a_second_claim_to_a_rank_is_told_to_take_another_domain() {
-    let config = in_domain();
+    let config = config_with_fresh_domain();
     let join = |rank| Lccl::from_rank(rank, 2, device(rank), &config);
     // The one that is turned away then joins the other as its rank 1.
     threads(2, |_| {

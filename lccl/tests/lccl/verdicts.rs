@@ -16,7 +16,7 @@ use crate::fixture::*;
 const SIZE: usize = 3;
 
 /// What goes wrong on one rank, and what all are then told.
-struct Trouble {
+struct StartFailure {
     fault: &'static str,
     config: fn(Config) -> Config,
     kind: ErrorKind,
@@ -24,14 +24,14 @@ struct Trouble {
 }
 
 /// `init` is a fault in the init call that these ranks use.
-fn troubles(init: &'static str) -> [Trouble; 4] {
-    let by_fault = |fault, kind, cause| Trouble {
+fn start_failures(init: &'static str) -> [StartFailure; 4] {
+    let by_fault = |fault, kind, cause| StartFailure {
         fault,
         config: |config| config,
         kind,
         cause,
     };
-    let by_config = |config, kind, cause| Trouble {
+    let by_config = |config, kind, cause| StartFailure {
         fault: "",
         config,
         kind,
@@ -45,33 +45,34 @@ fn troubles(init: &'static str) -> [Trouble; 4] {
     ]
 }
 
-/// Meets each trouble on the first and on the last rank, and runs `after` each time.
+/// Causes each failure on the first and on the last rank, and runs `after` each time.
 fn assert_same_verdicts(
     rank: usize,
     init: &'static str,
     start: impl Fn(Config) -> Result<Lccl>,
     after: impl Fn() -> Result<()>,
 ) -> Result<()> {
-    for trouble in troubles(init) {
-        for unlucky in [0, SIZE - 1] {
+    for failure in start_failures(init) {
+        for failing_rank in [0, SIZE - 1] {
             let began = Instant::now();
-            let outcome = if rank == unlucky {
-                let _fault = inject_faults(trouble.fault)?;
-                start((trouble.config)(config()))
+            let outcome = if rank == failing_rank {
+                let _fault = inject_faults(failure.fault)?;
+                start((failure.config)(config()))
             } else {
                 start(config())
             };
             assert!(began.elapsed() < DEADLINE, "it waited for its deadline");
             let error = outcome.unwrap_err();
-            assert_fails::<()>(Err(error.clone()), trouble.kind, trouble.cause);
-            assert_fails::<()>(Err(error), trouble.kind, &format!("rank {unlucky}"));
+            assert_fails::<()>(Err(error.clone()), failure.kind, failure.cause);
+            assert_fails::<()>(Err(error), failure.kind, &format!("rank {failing_rank}"));
             after()?;
         }
     }
     assert_works(&start(config())?)
 }
 
-/// As many bytes as the exchange of `from_comm`, which it would silently pair with.
+/// Gathers as many bytes as `from_comm` does. If a rank had skipped that all-gather, this one would
+/// be matched with it and give wrong data.
 fn assert_gathers(comm: &Comm) -> Result<()> {
     let stream = comm.device().new_stream()?;
     let own = stream.upload(&[comm.rank() as u8; 16])?;
