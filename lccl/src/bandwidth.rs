@@ -42,10 +42,11 @@ impl Lccl {
             stream.synchronize()?;
         }
         let seconds = start.elapsed().as_secs_f32();
-        let (own, all) = self.scratch.split_at_mut(1)?;
+        let (own, all) = self.scratch.barrier.split_at_mut(1)?;
+        // Each element of the barrier's buffer has room for two of f32.
         let mut own = own.cast::<f32>()?;
         let mut slowest = all.into_slice(..1)?.cast::<f32>()?;
-        stream.upload_into(&[seconds], &mut own)?;
+        stream.upload_into(&[seconds; 2], &mut own)?;
         self.all_reduce(stream, &own, &mut slowest, ReduceOp::Max)?;
         Duration::try_from_secs_f32(stream.download(&slowest)?[0]).map_err(hccl::Error::other)
     }

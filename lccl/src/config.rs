@@ -1,12 +1,7 @@
 //! The options of a group, and LCCL's own environment variables.
 
 use acl::internal::prelude::*;
-use std::{
-    env,
-    net::{Ipv4Addr, SocketAddrV4},
-    sync::LazyLock,
-    time::Duration,
-};
+use std::{env, sync::LazyLock, time::Duration};
 
 use hccl::{Error, ErrorKind, Result, Runtime};
 
@@ -127,6 +122,22 @@ fn is_on(variable: &str) -> bool {
     env::var_os(variable).is_some_and(|value| value == "1" || value == "true")
 }
 
+/// Refuses a value such as `True` or `on`, which LCCL would take as "off" without a word.
+pub(crate) fn check_switches() -> Result<()> {
+    for variable in ["LCCL_DETERMINISTIC", "LCCL_PARALLEL"] {
+        let value = env::var_os(variable).unwrap_or_default();
+        let word = value.to_string_lossy().trim().to_ascii_lowercase();
+        let means_off = ["", "0", "false", "off", "no"].contains(&word.as_str());
+        if !means_off && !is_on(variable) {
+            return Err(Error::invalid(format!(
+                "{variable} is {value:?}, which LCCL takes as off; set it to exactly 1 or true to \
+                 turn it on, or to 0"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// LCCL reads it at each init.
 pub(crate) fn deterministic() -> bool {
     is_on("LCCL_DETERMINISTIC")
@@ -142,14 +153,15 @@ pub(crate) fn parallel() -> bool {
 pub(crate) fn base_port() -> Result<u16> {
     let value = env::var_os("LCAL_COMM_ID").unwrap_or_default();
     let text = value.to_string_lossy();
-    if text.is_empty() {
+    if text.trim().is_empty() {
         return Ok(DEFAULT_PORT);
     }
-    // LCCL compares the address as text, and stops reading after the port's digits.
-    match text.trim_end().parse::<SocketAddrV4>() {
-        Ok(address) if *address.ip() == Ipv4Addr::LOCALHOST => Ok(address.port()),
-        _ => Err(Error::invalid(format!(
+    // LCCL compares the address as text, and skips spaces around the port. Where it finds no port,
+    // it uses its default without a word, which is not what the user asked for.
+    let port = text.strip_prefix("127.0.0.1:");
+    port.and_then(|port| port.trim_ascii().parse().ok()).ok_or_else(|| {
+        Error::invalid(format!(
             "LCAL_COMM_ID is {text:?}, but LCCL takes only 127.0.0.1:PORT; between hosts, use HCCL"
-        ))),
-    }
+        ))
+    })
 }

@@ -9,13 +9,14 @@ use std::{
 };
 
 use acl::internal::{CommState, prelude::*};
-use hccl::{Device, Error, Result, Runtime, SharedBuffer, internal::RankInfo};
+use hccl::{Device, Error, Result, Runtime, internal::RankInfo};
 
 use crate::{
     Kernel, Topology, config,
     handle::{CloseMode, LcclHandle, Ownership, Peers},
     raw::{Library, RawComm},
     rules::{self, Rules},
+    scratch::Scratch,
 };
 
 /// One rank's communicator in an LCCL group.
@@ -35,7 +36,7 @@ use crate::{
 /// A start that fails on one rank fails on all, with the same kind.
 /// - `Unavailable`: `liblcal.so` is missing, or the port of the domain is taken.
 /// - `Unsupported`: LCCL cannot run on this chip, these links, this number of ranks or with these
-///   options. HCCL can.
+///   options, or the processes do not see the same cards. HCCL can.
 /// - `InvalidInput`: an option or a variable is bad or differs between ranks, or two ranks have the
 ///   same device.
 /// - `OutOfMemory`: the device has no room for the staging buffer.
@@ -55,22 +56,10 @@ pub struct Lccl {
     pub(crate) state: Arc<CommState>,
     pub(crate) raw: RawComm,
     pub(crate) rules: Rules,
-    /// The buffers of a barrier's all-gather: one element to send, then one for each rank.
-    pub(crate) scratch: SharedBuffer<i32>,
+    pub(crate) scratch: Scratch,
     /// The other ranks, if they are processes.
     peers: Option<Peers>,
     close_mode: Arc<OnceLock<CloseMode>>,
-}
-
-/// The memory of [`Lccl::scratch`].
-pub(crate) fn new_scratch(info: RankInfo) -> Result<SharedBuffer<i32>> {
-    let scratch = info.device.alloc(info.size + 1)?.into_shared();
-    let api = info.device.api();
-    let bytes = scratch.byte_len();
-    // SAFETY: the buffer is new, and holds `bytes`.
-    let clear = || unsafe { acl::call!(api, aclrtMemset(scratch.as_raw(), bytes, 0, bytes)) };
-    info.device.with_context(clear)?;
-    Ok(scratch)
 }
 
 impl Lccl {
@@ -81,7 +70,7 @@ impl Lccl {
         ownership: Ownership,
         topology: Topology,
         graphs: bool,
-        scratch: SharedBuffer<i32>,
+        scratch: Scratch,
     ) -> Self {
         let peers = match &ownership {
             Ownership::Process(_, peers) => Some(peers.clone()),
@@ -99,6 +88,7 @@ impl Lccl {
                 topology,
                 graphs,
                 parallel: config::parallel(),
+                has_old_kernels: Runtime::get().is_ok_and(rules::has_old_kernels),
             },
             close_mode,
         }
@@ -140,7 +130,7 @@ impl Lccl {
             size,
             timeout,
         };
-        let scratch = new_scratch(info)?;
+        let scratch = Scratch::new(info)?;
         let _owner = Box::new(owner);
         let ownership = Ownership::Foreign { _owner };
         Ok(Self::from_parts(

@@ -2,10 +2,14 @@
 
 use std::{ffi::c_void, fmt};
 
-use acl::internal::{Span, prelude::*};
+use acl::internal::Span;
+use cann_sys::HcclDataType;
 use hccl::{
-    AnyView, AnyViewMut, Error, ErrorKind, Operand, Result, Stream,
-    internal::arguments::{require_same_type, span_of},
+    AnyView, AnyViewMut, Error, ErrorKind, Operand, ReduceOp, Result, Stream,
+    internal::{
+        arguments::{require_same_type, span_of},
+        prelude::*,
+    },
 };
 
 use crate::{Lccl, raw::Library};
@@ -78,6 +82,53 @@ pub(crate) struct Target {
     pub(crate) comm: *mut c_void,
     pub(crate) stream: *mut c_void,
     pub(crate) count: i64,
+}
+
+impl Target {
+    /// # Safety
+    /// Both addresses must hold `count` elements of `c_type` until the work has run, and the rules
+    /// must allow a call of that size.
+    #[inline]
+    pub(crate) unsafe fn all_reduce(
+        self,
+        send: *mut c_void,
+        recv: *mut c_void,
+        count: usize,
+        c_type: HcclDataType,
+        op: ReduceOp,
+    ) -> Result<()> {
+        let count = count as i64;
+        let op = op.to_c();
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            lcal!(
+                self.library,
+                LcclAllReduce(send, recv, count, c_type, op, self.comm, self.stream)
+            )
+        }
+    }
+
+    /// # Safety
+    /// `buffer` must hold `count` elements of `c_type` until the work has run, which must be an
+    /// even number of bytes unless there is only one rank. `root` must be a rank.
+    #[inline]
+    pub(crate) unsafe fn broadcast(
+        self,
+        buffer: *mut c_void,
+        count: usize,
+        c_type: HcclDataType,
+        root: usize,
+    ) -> Result<()> {
+        let count = count as i64;
+        let root = root as i32;
+        // SAFETY: the caller vouches for the memory and the root.
+        unsafe {
+            lcal!(
+                self.library,
+                LcclBroadcast(buffer, count, c_type, root, self.comm, self.stream)
+            )
+        }
+    }
 }
 
 impl Lccl {

@@ -18,12 +18,13 @@
 //!
 //! `liblcal.so` ships with ATB, and is found through `ATB_HOME_PATH` when the first group starts.
 //! It checks few of its arguments, and answers many bad ones with success and wrong output. This
-//! crate refuses those before the call.
+//! crate splits such a call into ones that LCCL gets right, or else refuses it.
 
 // A map of the crate:
 // - `start` makes a group, `group` is the `Lccl` type, and `handle` destroys its communicator.
 // - `reduction`, `movement` and `quantized` are the operations. Each checks its arguments, asks
 //   `rules` whether LCCL's kernels can run it, and queues it through `issue`.
+// - `workarounds` builds an operation from several calls, with memory from `scratch`.
 // - `raw` and `status` make the C calls, and `topology` describes the hardware as LCCL sees it.
 
 #[macro_use]
@@ -40,8 +41,10 @@ mod quantized;
 mod raw;
 mod reduction;
 mod rules;
+mod scratch;
 mod start;
 mod topology;
+mod workarounds;
 
 pub use config::Config;
 pub use group::Lccl;

@@ -9,6 +9,7 @@ use crate::{
     Lccl,
     issue::Buffers,
     rules::{AllToAllKernel, copy_type},
+    workarounds::BROADCAST_UNIT,
 };
 use acl::internal::prelude::*;
 
@@ -31,21 +32,14 @@ impl Lccl {
             buffer.require_device("the buffer")?;
             require_member("the root", root, self.size())?;
             self.rules.check_broadcast()?;
+            if self.size() > 1 && !buffer.byte_len().is_multiple_of(BROADCAST_UNIT) {
+                return self.broadcast_odd(stream, operand, root);
+            }
             let c_type = copy_type(buffer.data_type());
-            let root = root as i32;
-            // SAFETY: the buffer holds `count` elements as wide as `c_type`.
+            // SAFETY: the buffer's elements are as wide as `c_type`, and its length and the root
+            // were checked above.
             self.issue(stream, &[operand], buffer, |target| unsafe {
-                lcal!(
-                    target.library,
-                    LcclBroadcast(
-                        buffer.as_ptr(),
-                        target.count,
-                        c_type,
-                        root,
-                        target.comm,
-                        target.stream
-                    )
-                )
+                target.broadcast(buffer.as_ptr(), buffer.len(), c_type, root)
             })
         })
     }
@@ -73,6 +67,9 @@ impl Lccl {
             buffers.require_same_type()?;
             buffers.require_len_ratio((1, size), format_args!("recv needs {size} ranks x send"))?;
             self.rules.check_all_gather(buffers.recv.byte_len())?;
+            if !self.rules.has_all_gather_kernel(buffers.send.byte_len()) {
+                return self.all_gather_by_sum(stream, buffers);
+            }
             let c_type = copy_type(buffers.send.data_type());
             // SAFETY: `send` holds `count` elements as wide as `c_type`, and `recv` as many for
             // each rank.
@@ -93,7 +90,7 @@ impl Lccl {
     /// # Errors
     /// Those of [every operation](Self#errors-of-every-operation).
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        let (send, mut recv) = self.scratch.split_at_mut(1)?;
+        let (send, mut recv) = self.scratch.barrier.split_at_mut(1)?;
         self.all_gather(stream, &send, &mut recv)
     }
 

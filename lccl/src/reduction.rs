@@ -57,6 +57,10 @@ impl Lccl {
         self.state.method("all_reduce", buffer.len(), || {
             buffer.require_device("the buffer")?;
             self.rules.check_in_place(buffer.byte_len())?;
+            if self.rules.in_place_needs_copy() {
+                let c_type = reduction_type(buffer.data_type(), op)?;
+                return self.all_reduce_from_copy(stream, operand, c_type, op);
+            }
             self.issue_all_reduce(stream, &[operand], buffer, buffer, op)
         })
     }
@@ -71,23 +75,16 @@ impl Lccl {
         op: ReduceOp,
     ) -> Result<()> {
         let c_type = reduction_type(send.data_type(), op)?;
-        // SAFETY: both buffers hold `count` elements of type `c_type`.
+        let piece = self.rules.max_all_reduce_bytes() / send.data_type().size();
+        // SAFETY: both buffers hold `send.len()` elements of `c_type`, and each piece lies within.
         self.issue(stream, operands, send, |target| unsafe {
-            let send = send.as_ptr();
-            let recv = recv.as_ptr();
-            let op = op.to_c();
-            lcal!(
-                target.library,
-                LcclAllReduce(
-                    send,
-                    recv,
-                    target.count,
-                    c_type,
-                    op,
-                    target.comm,
-                    target.stream
-                )
-            )
+            let mut start = 0;
+            while start < send.len() {
+                let count = piece.min(send.len() - start);
+                target.all_reduce(send.ptr_at(start), recv.ptr_at(start), count, c_type, op)?;
+                start += count;
+            }
+            Ok(())
         })
     }
 

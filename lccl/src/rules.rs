@@ -11,14 +11,16 @@ const MIB: usize = 1 << 20;
 /// What one call can use of the staging buffer, whatever `Config::with_buffer_mb` says.
 const STAGING_BYTES: usize = 100 * MIB;
 /// Most kernels keep the ranks' addresses in an array of this length.
-const MAX_KERNEL_RANKS: usize = 8;
+pub(crate) const MAX_KERNEL_RANKS: usize = 8;
 /// From this many bytes on, all-reduce runs its pipelined kernels.
-const LARGE_ALL_REDUCE: usize = 2 * MIB;
+pub(crate) const LARGE_ALL_REDUCE: usize = 2 * MIB;
 /// The strided kernel copies one rank's part of a row through the core's local memory in one step,
 /// so that part must stay below this. ATB counts each element as at least four bytes.
 const BURST_BYTES: usize = 90 * KIB;
-/// With one rank, the quantized kernel applies the scale only up to this many elements.
-const ONE_RANK_QUANTIZED: usize = 512 * KIB;
+/// Above this many bytes, Atlas A3 runs all-reduce kernels that work on pairs of ranks.
+const PAIRED_ALL_REDUCE: usize = 32 * MIB;
+/// The cores among which the all-gather of more than 8 Atlas A3 ranks divides a rank's bytes.
+const RING_GATHER_CORES: usize = 8;
 
 fn unsupported<T>(why: impl std::fmt::Display) -> Result<T> {
     let message = format!("{why}; use HCCL, whose `Comm` takes the same calls");
@@ -51,6 +53,17 @@ pub(crate) fn check_group(runtime: &Runtime, size: usize) -> Result<()> {
     }
 }
 
+/// Whether LCCL may lack the fixes of ATB 8.5. ATB does not tell its version, so this goes by the
+/// CANN release that it is installed with.
+pub(crate) fn has_old_kernels(runtime: &Runtime) -> bool {
+    let mut numbers = runtime.release().unwrap_or_default().split('.');
+    let mut next = || numbers.next()?.parse::<u32>().ok();
+    match (next(), next()) {
+        (Some(major), Some(minor)) => (major, minor) < (8, 5),
+        _ => true,
+    }
+}
+
 /// The rules of one group.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {
@@ -59,6 +72,8 @@ pub(crate) struct Rules {
     pub(crate) graphs: bool,
     /// Whether `LCCL_PARALLEL` is on.
     pub(crate) parallel: bool,
+    /// See [`has_old_kernels`].
+    pub(crate) has_old_kernels: bool,
 }
 
 /// The kernel that serves a plain all-to-all.
@@ -137,6 +152,40 @@ impl Rules {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Ok(())
+    }
+
+    /// The old kernel for two Atlas A3 ranks starts to write its output before all of the input has
+    /// been sent.
+    #[inline]
+    pub(crate) fn in_place_needs_copy(&self) -> bool {
+        self.has_old_kernels && self.size() == 2 && self.topology.is_a3()
+    }
+
+    /// The most bytes for one all-reduce call. In a larger one, the last of an odd number of Atlas
+    /// A3 ranks would use the memory of a partner that does not exist. `LCCL_DETERMINISTIC` and
+    /// `LCCL_PARALLEL` select other kernels.
+    #[inline]
+    pub(crate) fn max_all_reduce_bytes(&self) -> usize {
+        let has_unpaired_rank = self.size() > 1 && !self.size().is_multiple_of(2);
+        let uses_pairs =
+            self.topology.is_a3() && !self.topology.is_deterministic() && !self.parallel;
+        if has_unpaired_rank && uses_pairs {
+            PAIRED_ALL_REDUCE
+        } else {
+            usize::MAX
+        }
+    }
+
+    /// Whether LCCL's all-gather works for `send_bytes` from each rank.
+    #[inline]
+    pub(crate) fn has_all_gather_kernel(&self, send_bytes: usize) -> bool {
+        if self.size() <= MAX_KERNEL_RANKS || !self.topology.is_a3() {
+            return true;
+        }
+        // `LCCL_PARALLEL` selects a kernel for 8 ranks. In the old form of the other kernel, a core
+        // that gets no bytes waits for ever.
+        let has_idle_core = self.has_old_kernels && send_bytes < RING_GATHER_CORES;
+        !self.parallel && !has_idle_core
     }
 
     #[inline]
@@ -238,17 +287,5 @@ impl Rules {
         };
         let message = format!("{why}; convert to f16 first, and use `all_reduce`");
         Err(Error::new(ErrorKind::Unsupported, message))
-    }
-
-    pub(crate) fn check_quantized_count(&self, count: usize) -> Result<()> {
-        let limit = ONE_RANK_QUANTIZED;
-        if self.size() == 1 && count > limit {
-            let message = format!(
-                "with one rank, LCCL drops the scale and offset above {limit} elements, and this \
-                 has {count}; use several calls"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        Ok(())
     }
 }

@@ -126,6 +126,16 @@ fn what_a_chip_or_a_lone_device_lacks_is_neither_a_pass_nor_a_failure() {
 }
 
 #[test]
+fn libhccd_is_tested_on_the_release_that_has_it() {
+    let release = ("HCCL_MOCK_RELEASE", "8.1.RC1");
+    let some_cards = ("ASCEND_RT_VISIBLE_DEVICES", "2,5");
+    for machine in [&[release][..], &[release, some_cards]] {
+        let report = report("--selftest --only messaging/hccd", machine);
+        assert_eq!(cases(&report, "passed"), ["messaging/hccd"], "{report}");
+    }
+}
+
+#[test]
 fn a_filter_that_matches_no_case_is_refused() {
     assert_eq!(doctor("--selftest --only memroy", &[]), (1, String::new()));
     assert_eq!(doctor("--selftest -p 0", &[]).0, 1);

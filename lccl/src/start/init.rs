@@ -9,13 +9,14 @@ use std::{
 };
 
 use cann_sys::LCAL_ERROR_INTERNAL;
-use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime, SharedBuffer, internal::RankInfo};
+use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime, internal::RankInfo};
 
 use crate::{
     Config, Lccl, Topology, config,
     handle::{OwnedComm, Ownership, ThreadGroup},
     raw::{Library, RawComm},
     rules,
+    scratch::Scratch,
 };
 use acl::internal::prelude::*;
 
@@ -31,6 +32,7 @@ impl Plan {
     pub(super) fn new(size: usize, config: &Config) -> Result<Self> {
         rules::check_group(Runtime::get()?, size)?;
         config.check(size)?;
+        config::check_switches()?;
         Ok(Self {
             library: Library::get()?,
             size,
@@ -131,7 +133,7 @@ impl Plan {
         info: RankInfo,
         raw: RawComm,
         ownership: Ownership,
-        scratch: SharedBuffer<i32>,
+        scratch: Scratch,
     ) -> Lccl {
         // SAFETY: the communicator is new, and `ownership` keeps it.
         let found = unsafe { Topology::of(raw) }.map(|(_, topology)| topology);

@@ -4,16 +4,22 @@
 use std::{process, sync::OnceLock, time::Duration};
 
 use hccl::{
-    Device, Error, ErrorKind, Result, SharedBuffer,
+    Device, Error, ErrorKind, Result,
     internal::{HostGroup, RankInfo},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{init::Plan, port::Claim, random, verdict::Ranks};
+use super::{
+    init::Plan,
+    placement::{self, Placement},
+    port::Claim,
+    random,
+    verdict::Ranks,
+};
 use crate::{
     Config, Lccl, config,
-    group::new_scratch,
     handle::{Ownership, Peers, ThreadGroup},
+    scratch::Scratch,
 };
 use acl::internal::prelude::*;
 
@@ -27,6 +33,7 @@ struct Hello {
     process: (u32, i64),
     device: String,
     card: Option<u32>,
+    placement: Placement,
     /// Names and values of what must be the same on all ranks.
     settings: Vec<(String, String)>,
     /// Rank 0's names the team, if the ranks are threads.
@@ -50,6 +57,7 @@ impl Hello {
             process: (process::id(), *PROCESS.get_or_init(|| team)),
             device: info.device.logical_id().to_string(),
             card: info.device.physical_id().ok().map(|card| card.0),
+            placement: Placement::of(info.device)?,
             settings: settings.map(|(name, value)| (name.into(), value)).into(),
             team,
         })
@@ -85,6 +93,7 @@ fn are_threads(ranks: &[Hello]) -> Result<bool> {
             }
         }
     }
+    placement::check(ranks.iter().map(|rank| &rank.placement))?;
     Ok(threads && ranks.len() > 1)
 }
 
@@ -93,7 +102,7 @@ pub(super) struct Ready {
     plan: Plan,
     info: RankInfo,
     hello: Hello,
-    scratch: SharedBuffer<i32>,
+    scratch: Scratch,
 }
 
 impl Ready {
@@ -103,7 +112,7 @@ impl Ready {
             let info = plan.rank_info(rank, device);
             Ok(Self {
                 hello: Hello::new(&plan, info)?,
-                scratch: new_scratch(info)?,
+                scratch: Scratch::new(info)?,
                 plan,
                 info,
             })

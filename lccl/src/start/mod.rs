@@ -2,6 +2,7 @@
 
 mod init;
 mod meeting;
+mod placement;
 mod port;
 mod verdict;
 
@@ -17,12 +18,13 @@ use hccl::{
 
 use crate::{
     Config, Lccl,
-    group::new_scratch,
     handle::{Ownership, ThreadGroup},
+    scratch::Scratch,
     topology::MAX_RANKS,
 };
 use init::Plan;
 use meeting::Ready;
+use placement::Placement;
 
 /// How long a rank that cannot start waits to tell the others why, in two cases: the runtime did
 /// not load and so gives no timeout, or all ranks probably have the same error and none may ever
@@ -59,11 +61,13 @@ pub fn spawn_with<R: Send>(
     let plan = Plan::new(size, config)?;
     config.check_for_threads(size)?;
     let ranks = ThreadRanks::lock(devices, plan.timeout)?;
+    let placements = devices.iter().map(|&device| Placement::of(device));
+    placement::check(&placements.collect::<Result<Vec<_>>>()?)?;
     let id = random()?;
     let init = |info, _guard| {
         let group = ThreadGroup::with_id(id);
         let raw = plan.init_thread(info, &group)?;
-        let lccl = plan.finish(info, raw, Ownership::Thread(group), new_scratch(info)?);
+        let lccl = plan.finish(info, raw, Ownership::Thread(group), Scratch::new(info)?);
         let state = lccl.state.clone();
         Ok((lccl, state))
     };
@@ -74,7 +78,8 @@ impl Lccl {
     /// Joins the group of all the processes that a launcher started, which must be on one host. It
     /// blocks until all have come.
     ///
-    /// Launchers and the choice of device are those of [`Comm::from_env`].
+    /// Launchers and the choice of device are those of [`Comm::from_env`]. Unlike HCCL, LCCL needs
+    /// every process to see all the group's cards, under the same numbers.
     ///
     /// # Errors
     /// Those of [every start](Self#errors-of-every-start), and those of [`Launch::from_env`].

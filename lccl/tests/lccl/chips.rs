@@ -12,7 +12,12 @@ use crate::{
 };
 
 pub const A2: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B3");
-const SIXTEEN: (&str, &str) = ("HCCL_MOCK_DEVICES", "16");
+pub const B2C: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B2C");
+pub const SIXTEEN: (&str, &str) = ("HCCL_MOCK_DEVICES", "16");
+pub const RELEASE_8_1: [(&str, &str); 2] = [
+    ("HCCL_MOCK_RELEASE", "8.1.RC1"),
+    ("HCCL_RS_BACKEND", "mock"),
+];
 
 #[test]
 fn a2_runs_the_plain_all_to_all_as_one_strided_row() {
@@ -46,7 +51,7 @@ fn a2_takes_at_most_8_ranks() {
 
 #[test]
 fn a_910b2c_takes_16_ranks_for_all_reduce_and_all_gather() {
-    with_variables(&[("HCCL_MOCK_SOC", "Ascend910B2C"), SIXTEEN], || {
+    with_variables(&[B2C, SIXTEEN], || {
         assert_fails(lccl::spawn(12, Ok), Unsupported, "1 to 8, or 16 ranks");
         ranks_then_all_reduce(16, |lccl, stream| {
             let [mut part, mut all] = buffers::<f32>(lccl, 1, 16);
@@ -118,16 +123,9 @@ fn a_950_is_pointed_to_hccl() {
 
 #[test]
 fn release_8_1_lacks_only_the_buffer_size() {
-    processes(
-        2,
-        &[
-            ("HCCL_MOCK_RELEASE", "8.1.RC1"),
-            ("HCCL_RS_BACKEND", "mock"),
-        ],
-        |_| {
-            let large = lccl::Lccl::from_env_with(&config().with_buffer_mb(300));
-            assert_fails(large, Unsupported, "lacks the call; use a newer ATB");
-            assert_works(&lccl::Lccl::from_env()?)
-        },
-    );
+    processes(2, &RELEASE_8_1, |_| {
+        let large = lccl::Lccl::from_env_with(&config().with_buffer_mb(300));
+        assert_fails(large, Unsupported, "lacks the call; use a newer ATB");
+        assert_works(&lccl::Lccl::from_env()?)
+    });
 }

@@ -9,7 +9,10 @@ use hccl::{Operand, Result, Runtime, Stream, f16, testing};
 use lccl::Lccl;
 use test_support::assert_fails;
 
-use crate::{chips::A2, fixture::*};
+use crate::{
+    chips::{A2, RELEASE_8_1, SIXTEEN},
+    fixture::*,
+};
 
 const I8: Type = Type::HCCL_DATA_TYPE_INT8;
 const F16: Type = Type::HCCL_DATA_TYPE_FP16;
@@ -17,7 +20,7 @@ const SUM: Op = Op::HCCL_REDUCE_SUM;
 /// The bytes in each buffer.
 const BUFFER_BYTES: usize = 2 * MIB;
 
-fn api() -> &'static Api {
+pub fn api() -> &'static Api {
     Runtime::get().unwrap().lcal_api().unwrap()
 }
 
@@ -251,6 +254,68 @@ fn what_would_go_wrong_in_silence_fails_the_stream() {
 #[test]
 fn the_plain_all_to_all_of_a2_fails_the_stream() {
     with_variables(&[A2], || assert_hazard(2, "writes nothing", |c| c.plain(8)));
+}
+
+#[test]
+fn a_large_all_reduce_on_an_odd_number_of_a3_ranks_fails_the_stream() {
+    let count = 32 * MIB as i64 + 1;
+    for size in [3, 5, 7] {
+        assert_hazard(size, &format!("there is no rank {size}"), |c| {
+            c!(LcclAllReduce(c.x, c.y, count, I8, SUM, c.comm, c.stream))
+        });
+    }
+}
+
+#[test]
+fn a_parallel_all_gather_on_more_than_8_a3_ranks_fails_the_stream() {
+    with_variables(&[SIXTEEN, ("LCCL_PARALLEL", "1")], || {
+        assert_hazard(10, "no room for 10 ranks", |c| {
+            c!(LcclAllGather(c.x, c.y, 8, I8, c.comm, c.stream))
+        });
+    });
+}
+
+#[test]
+fn the_faults_of_the_kernels_before_8_5_fail_the_stream() {
+    with_variables(&[RELEASE_8_1[0], RELEASE_8_1[1], SIXTEEN], || {
+        assert_hazard(10, "hangs on fewer than 8 bytes", |c| {
+            c!(LcclAllGather(c.x, c.y, 7, I8, c.comm, c.stream))
+        });
+        assert_hazard(2, "races when it runs in place", |c| {
+            c!(LcclAllReduce(c.x, c.x, 8, I8, SUM, c.comm, c.stream))
+        });
+    });
+}
+
+#[test]
+fn a_quantized_all_reduce_with_many_scales_fails_the_stream() {
+    assert_hazard(8, "reduces 2 blocks and the others 0", |c| {
+        c.quantized(7 << 18, c.scales, 1 << 18, c.one())
+    });
+    assert_hazard(4, "divides by zero", |c| {
+        c.quantized(3_276_816, c.scales, 3_276_816, c.one())
+    });
+}
+
+#[test]
+fn an_odd_broadcast_writes_one_byte_more() {
+    let outputs = ranks(2, |lccl, stream| {
+        call_on(lccl, stream, &[1, 2, 3, 4, 5], |c| {
+            c!(LcclBroadcast(
+                [c.x, c.y][c.rank],
+                3,
+                I8,
+                0,
+                c.comm,
+                c.stream
+            ))
+        })
+    });
+    assert_eq!(outputs[1], (0, vec![1, 2, 3, 4, -1, -1, -1, -1]));
+    assert_hazard(2, "overrun their allocation", |c| {
+        let last_byte = c.y.wrapping_byte_add(BUFFER_BYTES - 1);
+        c!(LcclBroadcast(last_byte, 1, I8, 0, c.comm, c.stream))
+    });
 }
 
 #[test]

@@ -341,25 +341,6 @@ fn a_quantization_or_a_communicator_of_another_group() {
 }
 
 #[test]
-fn one_rank_would_drop_the_scale_above_512_kib() {
-    ranks_then_all_reduce(1, |lccl, stream| {
-        let quantization = lccl.quantization(stream, &f16s([3.0]), f16::ONE)?;
-        let x = stream.zeros::<i8>(MIB / 2 + 1)?;
-        let mut y = stream.zeros::<f16>(MIB / 2 + 1)?;
-        let outcome = lccl.all_reduce_quantized(stream, &x, &mut y, &quantization);
-        assert_fails(outcome, Unsupported, "drops the scale and offset");
-        lccl.all_reduce_quantized(
-            stream,
-            &x.slice(1..)?,
-            &mut y.slice_mut(1..)?,
-            &quantization,
-        )?;
-        assert_eq!(stream.download(&y.slice(MIB / 2..)?)?, f16s([3.0]));
-        Ok(())
-    });
-}
-
-#[test]
 fn quantizing_over_pcie() {
     let _pcie = testing::inject_faults("pcie").unwrap();
     ranks_then_all_reduce(2, |lccl, stream| {

@@ -76,7 +76,7 @@ impl Comm {
             return Err(own.clone());
         }
         let deadline = Instant::now() + rendezvous.timeout;
-        let registered = register_rank(rendezvous, rank, size, options.as_ref().err(), deadline);
+        let registered = register_rank(rendezvous, rank, size, &options, deadline);
         let (region, file_server) = registered.map_err(|fail| match &options {
             Err(own) => own.clone(),
             // An error of the host's OS is reported at once, even in hardware mode.
@@ -107,13 +107,19 @@ impl Comm {
             }
         }
     }
+
+    /// The logical id that `rank` passed to [`join`](Self::join), and the card behind it.
+    pub(crate) fn device_and_card(&self, rank: u32) -> (u32, u32) {
+        let state = self.region.rank_state(rank);
+        (state.device.load(Relaxed), state.card.load(Relaxed))
+    }
 }
 
 fn register_rank(
     rendezvous: &Rendezvous<'_>,
     rank: u32,
     size: u32,
-    failure: Option<&Fail>,
+    options: &Result<CommOptions>,
     deadline: Instant,
 ) -> Result<(Region, Option<FileServer>)> {
     let system = |fail: Fail| fail.into_hccl(HcclResult::HCCL_E_SYSCALL);
@@ -123,7 +129,7 @@ fn register_rank(
     let name = format!("group/{:016x}", digest(rendezvous.name.bytes()));
     while Instant::now() < deadline {
         if let Some((region, file_server)) = open(&name, size).map_err(system)?
-            && claim_rank(&region, heap.process, rank, failure)?
+            && claim_rank(&region, heap.process, rank, options)?
         {
             return Ok((region, file_server));
         }
@@ -159,7 +165,7 @@ fn claim_rank(
     region: &Region,
     process: ProcessId,
     rank: u32,
-    failure: Option<&Fail>,
+    options: &Result<CommOptions>,
 ) -> Result<bool> {
     let header = region.header();
     let rank_state = region.rank_state(rank);
@@ -211,7 +217,13 @@ fn claim_rank(
             word.fetch_or(bits.map(|bit| 1 << bit).sum(), Relaxed);
         }
     }
-    if let Some(failure) = failure {
+    if let Ok(CommOptions { device, .. }) = *options {
+        rank_state.device.store(device, Relaxed);
+        rank_state
+            .card
+            .store(settings().visible[device as usize], Relaxed);
+    }
+    if let Err(failure) = options {
         region.fail(
             failure
                 .clone()

@@ -53,6 +53,9 @@ pub(super) struct RankState {
     pub(super) pid: AtomicU32,
     /// The rank has destroyed its communicator.
     pub(super) left: AtomicBool,
+    /// The logical id that the rank joined with, in its own process, and the card behind it.
+    pub(super) device: AtomicU32,
+    pub(super) card: AtomicU32,
     /// The stall that holds up the rank's current or next operation in this group.
     pub(super) blocked_by: SharedStall,
     /// The latest stall of the stream that the rank last used in this group.

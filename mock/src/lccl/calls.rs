@@ -192,6 +192,11 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
         0
     };
     let stream = Stream::current(stream).map_err(not_launched)?;
+    // The broadcast kernel rounds its length up to an even number of bytes.
+    let count = match request.form {
+        Form::Broadcast(_) if width == 1 => count.next_multiple_of(2),
+        _ => count,
+    };
     let hazard = hazards::find(&communicator, joined, &stream, request, width, cores);
     let comm = joined.comm.clone();
     match hazard.and_then(|()| collective(joined, request, count)) {

@@ -4,7 +4,7 @@
 use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclReduceOp};
 
 use super::{
-    Joined, LcclCommunicator, PARALLEL, STAGING,
+    Joined, LcclCommunicator, MIB, PARALLEL, STAGING,
     calls::{Form, Request},
     flag,
 };
@@ -12,6 +12,8 @@ use crate::{
     engine::{Call, Kind},
     error::{Fail, Result},
     memory::Span,
+    platform::Release,
+    settings::settings,
     stream::Stream,
 };
 
@@ -59,6 +61,11 @@ pub(super) fn find(
     if joined.has_wrong_kernels {
         return hazard("it keeps the kernels of a process's first isEnableAutoMagicNum");
     }
+    if let Some(peer) = joined.unreachable_peer {
+        return hazard(format!(
+            "its init enabled peer access by logical id, which left out the card of rank {peer}"
+        ));
+    }
     if !communicator.auto_magic && stream.capture().is_some() {
         return hazard("without isEnableAutoMagicNum, a graph's replay reads stale data");
     }
@@ -76,6 +83,9 @@ pub(super) fn find(
         ));
     }
     let bytes = count.saturating_mul(width as u64);
+    // Either variable selects other all-reduce kernels than those made for Atlas A3.
+    let reduces_as_a3 = a3 && !*PARALLEL && !communicator.has(flag::DETERMINISTIC);
+    let is_before_8_5 = settings().release < Release::V8_5;
     match request.form {
         Form::AllReduce { op, scales, .. } if request.is_quantized() => {
             quantized(communicator, count, op, scales)
@@ -84,6 +94,22 @@ pub(super) fn find(
             if op.0 > HcclReduceOp::HCCL_REDUCE_MIN.0 =>
         {
             hazard(format!("{} is no operator", op.0))
+        }
+        Form::AllReduce { .. } if reduces_as_a3 && size % 2 == 1 && bytes > 32 * MIB => {
+            hazard(format!(
+                "above 32 MiB on Atlas A3, the kernel pairs the ranks, and there is no rank {size}"
+            ))
+        }
+        Form::AllReduce { .. }
+            if reduces_as_a3 && is_before_8_5 && size == 2 && request.send == request.recv =>
+        {
+            hazard("before 8.5, the kernel for two Atlas A3 ranks races when it runs in place")
+        }
+        Form::AllGather if a3 && size > 8 && *PARALLEL => hazard(format!(
+            "with LCCL_PARALLEL, the kernel has no room for {size} ranks"
+        )),
+        Form::AllGather if a3 && size > 8 && is_before_8_5 && bytes < 8 => {
+            hazard("before 8.5, the kernel for more than 8 ranks hangs on fewer than 8 bytes")
         }
         Form::AllGather if *PARALLEL && bytes * size > STAGING => {
             hazard("with LCCL_PARALLEL, an output above 100 MiB overruns")
@@ -114,9 +140,36 @@ fn quantized(communicator: &LcclCommunicator, count: u64, op: HcclReduceOp, scal
         ))
     } else if scales > 0 && communicator.size() == 1 && count > 512 << 10 {
         hazard("with one rank, it drops the scale and the offset above 512 KiB")
+    } else if count > 512 << 10 {
+        large_quantized(communicator.size().into(), count, scales.max(1))
     } else {
         Ok(())
     }
+}
+
+/// The pipelined kernel. Each rank reduces a share of the elements, in blocks that fill a quarter
+/// of its queue in the staging buffer. Shares and blocks are rounded down to a multiple of
+/// `scales`.
+fn large_quantized(size: u64, count: u64, scales: u64) -> Result {
+    let block = STAGING / size / 4 / 2 / scales * scales;
+    if block == 0 {
+        return hazard(format!(
+            "{scales} scales do not fit in a block on {size} ranks, so the kernel divides by zero"
+        ));
+    }
+    // From 8.5 on, so many scales are applied in a first pass, and the shares are not rounded.
+    if settings().release >= Release::V8_5 && scales * size > 12 * MIB {
+        return Ok(());
+    }
+    let share = count / size / scales * scales;
+    let blocks = share.div_ceil(block);
+    let last_blocks = (count - share * (size - 1)).div_ceil(block);
+    if last_blocks > blocks + 1 {
+        return hazard(format!(
+            "the last rank reduces {last_blocks} blocks and the others {blocks}, so the kernel hangs"
+        ));
+    }
+    Ok(())
 }
 
 fn strided(size: u64, count: u64, stride: i32, width: usize, cores: u64) -> Result {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    env,
     ffi::{c_char, c_void},
     process, ptr, slice,
     sync::{
@@ -15,7 +16,10 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use super::{COMMUNICATORS, Joined, LcclCommunicator, MIB, blocks, flag, internal, invalid, is_on};
+use super::{
+    COMMUNICATORS, Joined, LcclCommunicator, MIB, blocks, flag, internal, invalid, is_on,
+    peer_access,
+};
 use crate::{
     context::{self, Context},
     engine::{Comm, CommOptions, Rendezvous},
@@ -24,7 +28,7 @@ use crate::{
     faults,
     memory::{Span, heap},
     platform::{Chip, Release},
-    settings::{settings, variable},
+    settings::settings,
 };
 
 const MAX_RANKS: i32 = 128;
@@ -115,14 +119,11 @@ fn process(
             "the buffer is {megabytes} MiB, below {DEFAULT_MB}"
         )));
     }
-    let setting = variable("LCAL_COMM_ID").unwrap_or_default();
-    let address = setting
-        .split_once(':')
-        .and_then(|(ip, port)| Some((ip, port.parse().ok()?)));
-    let (ip, base): (_, u16) = address.unwrap_or(("127.0.0.1", 10067));
+    let setting = env::var("LCAL_COMM_ID").unwrap_or_default();
+    let (ip, base) = parse_address(&setting).unwrap_or(("127.0.0.1", 10067));
     if ip != "127.0.0.1" && rank > 0 {
         return Err(internal(format!(
-            "LCAL_COMM_ID names {ip}, but LCCL takes only 127.0.0.1"
+            "LCAL_COMM_ID names {ip:?}, but LCCL takes only 127.0.0.1"
         )));
     }
     let start = JoinRequest {
@@ -133,6 +134,21 @@ fn process(
         timeout: Duration::from_secs(1800),
     };
     comm.put(join(&start, rank, size, current_device())?)
+}
+
+/// Reads `LCAL_COMM_ID` as LCCL does. The address is not trimmed. The port is read as C++ streams
+/// read a `uint16_t`: after any spaces and a sign, up to the first character that is no digit.
+fn parse_address(text: &str) -> Option<(&str, u16)> {
+    let (ip, port) = text.split_once(':')?;
+    let port = port.trim_ascii_start();
+    let unsigned = port.strip_prefix(['+', '-']).unwrap_or(port);
+    let digits = unsigned.split(|c: char| !c.is_ascii_digit()).next()?;
+    let number: u16 = digits.parse().ok()?;
+    if port.starts_with('-') {
+        Some((ip, number.wrapping_neg()))
+    } else {
+        Some((ip, number))
+    }
 }
 
 fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCommPtr> {
@@ -239,7 +255,13 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
         };
         Fail::new(code, fail.message())
     })?;
+    let unreachable_peer = peer_access::unreachable_peer(&comm).inspect_err(|fail| {
+        comm.fail(fail.clone());
+        comm.leave();
+        free(memory);
+    })?;
     let joined = Joined {
+        unreachable_peer,
         comm,
         memory,
         has_wrong_kernels: *FIRST_AUTO_MAGIC.get_or_init(|| start.auto_magic) != start.auto_magic,
@@ -303,4 +325,26 @@ fn destroy(handle: LcalCommPtr) -> Result {
         free(joined.memory);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_address;
+
+    #[test]
+    fn the_address_is_read_as_a_cxx_stream_reads_it() {
+        for (text, read) in [
+            ("127.0.0.1:2000", Some(("127.0.0.1", 2000))),
+            ("127.0.0.1: +02000\r", Some(("127.0.0.1", 2000))),
+            ("127.0.0.1:2000,2001", Some(("127.0.0.1", 2000))),
+            ("127.0.0.1:-1", Some(("127.0.0.1", 65535))),
+            (" localhost:2000", Some((" localhost", 2000))),
+            ("127.0.0.1:65536", None),
+            ("127.0.0.1:", None),
+            ("[::1]:2000", None),
+            ("2000", None),
+        ] {
+            assert_eq!(parse_address(text), read, "{text:?}");
+        }
+    }
 }

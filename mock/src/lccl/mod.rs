@@ -9,6 +9,7 @@ mod calls;
 mod class;
 mod hazards;
 mod init;
+mod peer_access;
 
 use std::sync::{
     Arc, LazyLock,
@@ -62,6 +63,8 @@ struct Joined {
     memory: [usize; 2],
     /// Whether it was made with another `auto_magic` than the process's first.
     has_wrong_kernels: bool,
+    /// A peer whose memory this rank's kernels cannot reach.
+    unreachable_peer: Option<u32>,
 }
 
 impl LcclCommunicator {

@@ -101,30 +101,56 @@ fn hccd(devices: usize) -> Result<()> {
             "this host has no libhccd.so",
         ));
     }
+    let server = server_table()?;
     let entry = |rank| -> Result<_> {
-        let card = Device::new(rank)?.physical_id()?;
+        let card = card_of(rank, server.as_ref())?;
         let entry = Entry::new(rank, card).with_server_id("this one");
-        Ok(entry.with_device_ip(address_of(card)?))
+        Ok(entry.with_device_ip(address_of(card, server.as_ref())?))
     };
     let table = RankTable::build(Format::V1_0, [entry(0)?, entry(1)?])?;
     let connect = |rank| Endpoint::over_hccd(&table, rank, &config());
     exchange(both(|| connect(0), || connect(1))?)
 }
 
+/// The table in `RANK_TABLE_FILE`, if it describes one server. The mock needs none.
+fn server_table() -> Result<Option<RankTable>> {
+    if Runtime::get()?.backend() == Backend::Mock {
+        return Ok(None);
+    }
+    let table = env::var_os("RANK_TABLE_FILE")
+        .map(RankTable::read)
+        .transpose()?;
+    Ok(table.filter(|table| table.server_count() == Some(1)))
+}
+
+/// The card of device `index`.
+fn card_of(index: usize, server: Option<&RankTable>) -> Result<PhysicalId> {
+    match Device::new(index)?.physical_id() {
+        Err(error) if error.kind() == ErrorKind::Unsupported => {}
+        found => return found,
+    }
+    // CANN 8.1, the release that has libhccd, cannot convert ids. Visible cards are numbered in
+    // ascending order, so a table of just those cards gives the id. Otherwise the variable does.
+    let entries = server.iter().flat_map(|table| table.ranks());
+    let mut cards = Vec::from_iter(entries.map(Entry::physical_id));
+    if cards.len() == Device::all()?.len() {
+        cards.sort();
+        return Ok(cards[index]);
+    }
+    let visible = env::var("ASCEND_RT_VISIBLE_DEVICES").unwrap_or_default();
+    let listed = visible.split([',', ' ']).nth(index);
+    let card = listed.and_then(|id| id.parse().ok());
+    Ok(PhysicalId(card.unwrap_or(index as u32)))
+}
+
 /// libhccd moves everything by RDMA, so on hardware a loopback address will not do.
-fn address_of(card: PhysicalId) -> Result<IpAddr> {
+fn address_of(card: PhysicalId, server: Option<&RankTable>) -> Result<IpAddr> {
     if Runtime::get()?.backend() == Backend::Mock {
         // Each process has addresses of its own, so that two selftests can run at once.
         let [_, a, b, c] = std::process::id().to_be_bytes();
         return Ok([0xfd00, 0, 0, 0, a.into(), b.into(), c.into(), card.0 as u16].into());
     }
-    let table = env::var_os("RANK_TABLE_FILE")
-        .map(RankTable::read)
-        .transpose()?;
-    let mut entries = table
-        .iter()
-        .filter(|it| it.server_count() == Some(1))
-        .flat_map(RankTable::ranks);
+    let mut entries = server.iter().flat_map(|table| table.ranks());
     let entry = entries.find(|entry| entry.physical_id() == card);
     entry.and_then(Entry::device_ip).ok_or_else(|| {
         let message = "it needs the cards' addresses; set RANK_TABLE_FILE to this server's table";

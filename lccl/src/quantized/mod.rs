@@ -1,5 +1,7 @@
 //! The all-reduce that sends `i8` and sums in `f16`.
 
+mod pieces;
+
 use std::{
     fmt,
     sync::{Arc, Weak},
@@ -8,7 +10,7 @@ use std::{
 use acl::internal::CommState;
 use hccl::{
     AsView, AsViewMut, DataType, DeviceBuffer, Error, Operand, ReduceOp, Result, Stream, f16,
-    internal::prelude::*,
+    internal::{arguments::span_of, prelude::*},
 };
 use sha2::{Digest, Sha256};
 
@@ -16,6 +18,7 @@ use crate::{
     Lccl,
     issue::{Buffers, require_uncaptured},
 };
+use pieces::pieces;
 
 const MAX_SCALES: usize = 1 << 22;
 /// The kernel repeats the scales in steps of 32 bytes.
@@ -95,7 +98,7 @@ impl Lccl {
     /// `recv[i]`. Each step rounds to `f16`, and only the `i8` cross the links.
     ///
     /// `send` holds whole rows, if there is a scale for each column. It cannot be captured, or run
-    /// over PCIe, and one rank alone takes at most 512 Ki elements.
+    /// over PCIe. `LCCL_DETERMINISTIC` does not fix the order of its sum.
     ///
     /// # Errors
     /// `InvalidInput` if the buffers differ in length or hold no whole rows, or if another
@@ -146,7 +149,6 @@ impl Lccl {
                      number of scales"
                 )));
             }
-            self.rules.check_quantized_count(count)?;
             // Unlike the other operations, this one launches a kernel even for one rank.
             if self.size() == 1 {
                 require_uncaptured(stream)?;
@@ -160,26 +162,29 @@ impl Lccl {
             ];
             let input_type = DataType::I8.to_c();
             let output_type = DataType::F16.to_c();
-            // SAFETY: `send` holds `count` of i8 and `recv` as many of f16, in whole rows of the
-            // scales, and the offset is one f16.
+            let scales = span_of(&operands[2]);
+            // SAFETY: `send` holds `count` of i8 and `recv` as many of f16. Each piece lies within
+            // them and within the scales, and the offset is one f16.
             self.issue(stream, &operands, buffers.send, |target| unsafe {
                 raw.with_object(|this| {
-                    lcal!(
-                        target.library,
-                        LcclAllReduceQuant(
-                            this,
-                            buffers.send.as_ptr(),
-                            buffers.recv.as_ptr(),
-                            target.count,
-                            input_type,
-                            ReduceOp::Sum.to_c(),
-                            target.stream,
-                            output_type,
-                            scales.as_raw(),
-                            columns as i64,
-                            offset.as_raw(),
+                    pieces(self.size(), columns, count).try_for_each(|piece| {
+                        lcal!(
+                            target.library,
+                            LcclAllReduceQuant(
+                                this,
+                                buffers.send.ptr_at(piece.elements.start),
+                                buffers.recv.ptr_at(piece.elements.start),
+                                piece.elements.len() as i64,
+                                input_type,
+                                ReduceOp::Sum.to_c(),
+                                target.stream,
+                                output_type,
+                                scales.ptr_at(piece.scales.start),
+                                piece.scales.len() as i64,
+                                offset.as_raw(),
+                            )
                         )
-                    )
+                    })
                 })
             })
         })
