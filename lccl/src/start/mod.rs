@@ -109,8 +109,8 @@ impl Lccl {
     /// In a job of several hosts, pass a [sub-group](Comm::sub_group) that lies within one.
     ///
     /// # Errors
-    /// Those of [every start](Self#errors-of-every-start). `comm` stays usable, unless its own all-
-    /// gather failed.
+    /// Those of [every start](Self#errors-of-every-start). `comm` stays usable, unless its own
+    /// all-gather failed.
     ///
     /// # Examples
     /// ```

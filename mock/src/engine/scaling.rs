@@ -1,6 +1,6 @@
 //! LCCL's quantized all-reduce: each rank's `i8` are offset, scaled and summed, all in `f16`.
 
-use std::{ops::Range, slice};
+use std::{array, ops::Range, slice};
 
 use half::f16;
 
@@ -26,14 +26,15 @@ impl Scaling {
         )
     }
 
-    fn apply(&self, value: f16, index: usize) -> f16 {
-        let scale = self.scale.host.cast::<f16>();
-        let offset = self.offset.host.cast::<f16>();
-        // SAFETY: the spans stay mapped, and each holds at least one element.
-        unsafe {
-            let scale = scale.add(index % (self.scale.bytes / 2));
-            (value + offset.read_unaligned()) * scale.read_unaligned()
-        }
+    fn offset(&self) -> f16 {
+        // SAFETY: the span stays mapped, and holds one element.
+        unsafe { self.offset.host.cast::<f16>().read_unaligned() }
+    }
+
+    fn scale_at(&self, index: usize) -> f16 {
+        let scales = self.scale.host.cast::<f16>();
+        // SAFETY: the span stays mapped, and holds at least one element.
+        unsafe { scales.add(index % (self.scale.bytes / 2)).read_unaligned() }
     }
 }
 
@@ -47,11 +48,15 @@ pub(super) unsafe fn sum(
     outputs: &[*mut u8],
     range: Range<usize>,
 ) {
+    // Conversions from f16 take most of the time, so each byte's offset value is converted once.
+    let offset = scaling.map_or(f16::ZERO, Scaling::offset);
+    let shifted: [f32; 256] = array::from_fn(|byte| (f16::from(byte as i8) + offset).to_f32());
     for index in range {
+        let scale = scaling.map_or(1.0, |scaling| scaling.scale_at(index).to_f32());
         let term = |input: &*mut u8| {
             // SAFETY: the caller vouches for the range.
-            let value = f16::from(unsafe { input.cast::<i8>().add(index).read() });
-            scaling.map_or(value, |scaling| scaling.apply(value, index))
+            let byte = unsafe { *input.add(index) };
+            f16::from_f32(shifted[byte as usize] * scale)
         };
         let total = inputs.iter().map(term).reduce(|sum, term| sum + term);
         for output in outputs {

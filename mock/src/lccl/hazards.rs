@@ -166,7 +166,8 @@ fn large_quantized(size: u64, count: u64, scales: u64) -> Result {
     let last_blocks = (count - share * (size - 1)).div_ceil(block);
     if last_blocks > blocks + 1 {
         return hazard(format!(
-            "the last rank reduces {last_blocks} blocks and the others {blocks}, so the kernel hangs"
+            "the last rank reduces {last_blocks} blocks and the others {blocks}, so the kernel \
+             hangs"
         ));
     }
     Ok(())
