@@ -15,6 +15,7 @@ mod refusals;
 mod retries;
 mod root_info;
 mod shuffle;
+mod timeouts;
 
 use hccl::{Comm, ReduceOp, Result, Stream};
 
@@ -24,4 +25,13 @@ fn triangle(comm: &Comm, stream: &Stream) -> Result<usize> {
     let mut y = stream.zeros::<i32>(1)?;
     comm.all_reduce(stream, &x, &mut y, ReduceOp::Sum)?;
     Ok(stream.download(&y)?[0] as usize)
+}
+
+/// A group on the first `size` devices whose ranks have each made `call` once, so that one thread
+/// can make it for all of them.
+fn connected(size: usize, call: impl Fn(&Comm, &Stream) -> Result<()> + Sync) -> Result<Vec<Comm>> {
+    hccl::spawn(size, |comm| {
+        call(&comm, &comm.device().new_stream()?)?;
+        Ok(comm)
+    })
 }
