@@ -18,11 +18,10 @@
 //! CANN is loaded at run time, so building needs no toolkit. The `mock` feature compiles in a CPU
 //! backend, which [`Runtime::get`] takes only on a machine with no CANN and no Ascend driver.
 
+mod bootstrap;
 mod comm;
-mod host_group;
 #[doc(hidden)]
 pub mod internal;
-mod launch;
 pub mod link;
 pub mod messaging;
 mod net;
@@ -38,10 +37,10 @@ pub use acl::{
     Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
 };
 pub use acl::{bf16, f16};
+pub use bootstrap::Launch;
 pub use comm::{
     Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, SendRecv,
     Splits,
 };
-pub use launch::Launch;
 pub use net::Secret;
 pub use spawn::{spawn, spawn_with};

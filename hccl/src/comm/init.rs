@@ -62,10 +62,10 @@ impl Comm {
                 return Self::init_by_table(&table, rank, Some(device), config);
             }
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
-            let meeting = launch.share(timeout, make)?;
-            let joined = RootInfo::from_bytes(&meeting.bytes)
+            let (root, session) = launch.broadcast_root_info(timeout, make)?;
+            let joined = RootInfo::from_bytes(&root)
                 .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
-            meeting.conclude(joined, timeout)
+            session.agree(joined, timeout)
         };
         join().map_err(|error| error.on_rank(rank))
     }

@@ -14,14 +14,17 @@ pub use digest::digest;
 pub use rank_info::{RankInfo, require_rank};
 pub use thread_ranks::{ThreadRanks, first_devices};
 
-pub use crate::{comm::SealedCollectives, host_group::HostGroup};
+pub use crate::{
+    bootstrap::{HostGroup, WireError},
+    comm::SealedCollectives,
+};
 
 /// The methods that our crates add to the public types, `acl`'s too.
 pub mod prelude {
     pub use acl::internal::prelude::*;
 
     pub use crate::{
+        bootstrap::LaunchExt as _,
         comm::{CommExt as _, ReduceOpExt as _},
-        launch::LaunchExt as _,
     };
 }

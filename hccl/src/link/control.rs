@@ -255,7 +255,7 @@ impl Worker {
             self.queue.finish_sound_work();
             if let Err(unstopped) = self.queue.stop(error.clone()) {
                 // Hanging up would tell the peer that our transfers have stopped.
-                self.connection.fall_silent(error.clone());
+                self.connection.fail(error.clone());
                 mem::forget(self.connection);
                 return Err(unstopped.with_hint("the link's transfers may still run"));
             }
@@ -270,7 +270,7 @@ impl Worker {
             });
         }
         if let Err(cause) = self.queue.check() {
-            self.connection.hang_up(cause);
+            self.connection.close(cause);
         }
         outcome
     }

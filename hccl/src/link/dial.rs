@@ -7,10 +7,7 @@
 //! both     -> outcome     of HcclCommPrepare
 //! ```
 
-use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
-    time::Duration,
-};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use acl::internal::{
     Deadline,
@@ -28,14 +25,15 @@ use super::{
     raw::RawComm,
 };
 use crate::{
-    Error, ErrorKind, Result, Secret,
+    ErrorKind, Result, Secret,
+    bootstrap::{self, resolve},
     net::{self, Address, Channel, Protocol},
 };
 
 /// The largest message is a catalog, and this holds one of 100,000 tensors.
 pub(crate) const PROTOCOL: Protocol = Protocol {
     name: "link",
-    version: 2,
+    version: 3,
     max_message: 4 << 20,
 };
 
@@ -89,20 +87,6 @@ impl LinkBuilder {
     }
 }
 
-pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    let wrong = |why: &dyn std::fmt::Display| {
-        Error::invalid(format!(
-            "the address is wrong: {why}; give a host and a port, such as 192.0.2.1:7000"
-        ))
-    };
-    let addresses = Vec::from_iter(address.to_socket_addrs().map_err(|error| wrong(&error))?);
-    if addresses.is_empty() {
-        Err(wrong(&"it names no host"))
-    } else {
-        Ok(addresses)
-    }
-}
-
 /// The server of an end that has `address`.
 fn server_at(address: Option<SocketAddr>) -> String {
     let ip = address.map(|address| address.ip().to_canonical());
@@ -149,14 +133,21 @@ impl End {
             caller_server: peer.place.server.clone(),
         };
         channel.send(&welcome, deadline)?;
-        self.establish(channel, welcome.id, &welcome.hello.place, peer, deadline)
+        self.establish(
+            channel,
+            welcome.id,
+            &welcome.hello.place,
+            peer,
+            true,
+            deadline,
+        )
     }
 
     fn follow(&self, mut channel: Channel, deadline: Deadline) -> Result<Link> {
         let welcome: Welcome = channel.recv(deadline)?;
         let mut place = self.place.clone();
         place.server = welcome.caller_server;
-        self.establish(channel, welcome.id, &place, welcome.hello, deadline)
+        self.establish(channel, welcome.id, &place, welcome.hello, false, deadline)
     }
 
     fn establish(
@@ -165,6 +156,7 @@ impl End {
         id: LinkId,
         place: &Place,
         peer: Hello,
+        leads: bool,
         deadline: Deadline,
     ) -> Result<Link> {
         let Self { options, offer, .. } = self;
@@ -175,7 +167,7 @@ impl End {
             signal(format!("{id}-{rank}"));
             Ok((comm, rank, Path::of(options.device, &table)))
         };
-        let (comm, rank, path) = agree(&mut channel, build(), deadline)?;
+        let (comm, rank, path) = agree(&mut channel, build(), leads, deadline)?;
         awaited(format!("{id}-{}", 1 - rank));
         let socket = channel.socket();
         let watch = || {
@@ -187,7 +179,7 @@ impl End {
         };
         let prepared = comm.prepare(deadline, watch);
         let parts = Parts {
-            comm: agree(&mut channel, prepared, deadline)?,
+            comm: agree(&mut channel, prepared, leads, deadline)?,
             channel,
             id,
             rank,
@@ -200,16 +192,22 @@ impl End {
 }
 
 /// Tells the peer how a step went, and fails unless it went well at both ends.
-pub(super) fn agree<T>(channel: &mut Channel, outcome: Result<T>, deadline: Deadline) -> Result<T> {
-    let ours = outcome.as_ref().err().map(Error::to_string);
-    let theirs = channel.send(&ours, deadline).and_then(|()| match &outcome {
-        // Reading the peer's report first keeps the kernel from discarding ours on close.
-        Err(_) => channel.recv(deadline.min(Deadline::after(Duration::from_millis(200)))),
-        Ok(_) => channel.recv::<Option<String>>(deadline),
-    });
-    match (outcome, theirs) {
-        (Err(error), _) if error.kind() != ErrorKind::Disconnected => Err(error),
-        (_, Ok(Some(why))) => Err(channel.socket().refuse(format!("could not link: {why}"))),
-        (outcome, theirs) => outcome.and_then(|value| theirs.map(|_| value)),
-    }
+///
+/// The end that `leads` reports the peer's failure as `Refused`, so that a listener goes on to its
+/// next client.
+pub(super) fn agree<T>(
+    channel: &mut Channel,
+    outcome: Result<T>,
+    leads: bool,
+    deadline: Deadline,
+) -> Result<T> {
+    let context = format!("the peer at {} could not link", channel.socket().peer());
+    bootstrap::agree(channel, outcome, deadline, |failure| {
+        let kind = if leads {
+            ErrorKind::Refused
+        } else {
+            failure.kind()
+        };
+        failure.to_error(context).with_kind(kind)
+    })
 }

@@ -19,10 +19,11 @@ use parking_lot::Mutex;
 
 use super::{
     Link, LinkBuilder,
-    dial::{End, PROTOCOL, resolve},
+    dial::{End, PROTOCOL},
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
+    bootstrap::resolve,
     net::{self},
 };
 

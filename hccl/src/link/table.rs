@@ -124,7 +124,7 @@ impl LinkBuilder {
             }
         };
         signal(format!("{id}-{side}"));
-        agree(&mut channel, catalog.check(), deadline)?;
+        agree(&mut channel, catalog.check(), false, deadline)?;
         awaited(format!("{id}-{}", 1 - side));
         let parts = Parts {
             comm,
@@ -172,9 +172,7 @@ impl LinkBuilder {
         let in_table = entry.host_ip().or_else(|| entry.server_id()?.parse().ok());
         let remedy = "name this host's address by `with_host_ip`";
         let address = match (self.host_ip, in_table) {
-            (None, _) if table.server_count() == Some(1) => {
-                Address::Local(String::new()).beside()?
-            }
+            (None, _) if table.server_count() == Some(1) => Address::unique_local()?,
             (Some(ip), _) | (None, Some(ip)) => SocketAddr::new(ip, 0).into(),
             (None, None) => {
                 let message = "the table has no host_ip for this rank, nor an IP as its server_id";

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    net::{Pulse, lock},
+    net::{Heartbeat, lock},
 };
 use acl::internal::{Deadline, prelude::*, wake};
 
@@ -117,7 +117,7 @@ impl Engine {
             inner.alarm = Some(alarm);
             if !inner.has_leader {
                 self.needed.notify_one();
-            } else if alarm == deadline && timeout < Pulse::INTERVAL {
+            } else if alarm == deadline && timeout < Heartbeat::INTERVAL {
                 self.poller.ring();
             }
             self.release(inner);

@@ -1,4 +1,4 @@
-//! An authenticated connection with no thread, for the dialogue that sets things up.
+//! An authenticated connection with no thread, for the messages of set-up.
 
 use std::time::Duration;
 
@@ -13,12 +13,12 @@ use super::{
 use crate::{Error, ErrorKind, Result};
 use acl::internal::{Deadline, prelude::*};
 
-/// How long one address may hold up the others.
+/// How long an address that does not answer may delay the next one.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
-/// Connects to the first of `addresses` that answers, proves `secret` and sends `greeting`.
+/// Connects to the first of `addresses` that answers, proves `secret` and sends `request`.
 ///
 /// It keeps trying while nobody listens, so the two sides may start in either order. A listener
 /// with another secret or protocol is `Refused` at once.
@@ -26,37 +26,64 @@ pub(crate) fn connect(
     addresses: &[Address],
     protocol: Protocol,
     secret: &Secret,
-    greeting: &impl Serialize,
+    request: &impl Serialize,
     deadline: Deadline,
 ) -> Result<Channel> {
-    let attempt = |address| {
-        let socket = Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
-            .map_err(|error| Error::io(address, error))?;
-        handshake::call(&socket, protocol, secret, deadline)?;
-        let channel = Channel::new(socket, protocol);
-        channel.send(greeting, deadline)?;
-        Ok::<_, Error>(channel)
-    };
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = Backoff::default();
     loop {
-        let mut failures = Vec::new();
-        for address in addresses {
-            match attempt(address) {
-                Err(error) if is_passing(&error) => failures.push(error.to_string()),
-                outcome => return outcome,
+        match try_connect(addresses, protocol, secret, || request, deadline)? {
+            Ok(channel) => return Ok(channel),
+            Err(_) if backoff.pause(deadline) => {}
+            Err(why) => {
+                let message = format!("could not connect in time ({why})");
+                return Err(Error::new(ErrorKind::Timeout, message));
             }
         }
-        if !deadline.pause(pause) {
-            let message = format!("could not connect in time ({})", failures.join("; "));
-            return Err(Error::new(ErrorKind::Timeout, message));
-        }
-        pause = LONGEST_PAUSE.min(pause * 3 / 2);
     }
 }
 
-fn is_passing(error: &Error) -> bool {
+/// Like [`connect`], but tries each address once. The inner error says why none answered, and means
+/// that a later attempt may succeed.
+pub(crate) fn try_connect<R: Serialize>(
+    addresses: &[Address],
+    protocol: Protocol,
+    secret: &Secret,
+    request: impl Fn() -> R,
+    deadline: Deadline,
+) -> Result<Result<Channel, String>> {
+    let attempt = |address| {
+        let socket = Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
+            .map_err(|error| Error::io(address, error))?;
+        handshake::as_client(&socket, protocol, secret, deadline)?;
+        let channel = Channel::new(socket, protocol);
+        channel.send(&request(), deadline)?;
+        Ok::<_, Error>(channel)
+    };
+    let mut failures = Vec::new();
+    for address in addresses {
+        match attempt(address) {
+            Err(error) if is_transient(&error) => failures.push(error.to_string()),
+            outcome => return outcome.map(Ok),
+        }
+    }
+    Ok(Err(failures.join("; ")))
+}
+
+fn is_transient(error: &Error) -> bool {
     use ErrorKind::{Disconnected, Io, Timeout};
     matches!(error.kind(), Io | Disconnected | Timeout)
+}
+
+/// The growing pause between attempts to connect.
+#[derive(Default)]
+pub(crate) struct Backoff(Duration);
+
+impl Backoff {
+    /// Sleeps. Returns false, at once, if there is no time for another attempt.
+    pub(crate) fn pause(&mut self, deadline: Deadline) -> bool {
+        self.0 = (self.0 * 3 / 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        deadline.pause(self.0)
+    }
 }
 
 /// An authenticated connection that sends and receives serde types, and blocks to do so.
@@ -85,13 +112,13 @@ impl Channel {
         self.socket
     }
 
-    /// Sends a message. After a timeout, part of it may be gone, so drop the channel.
+    /// Sends a message. After a timeout, part of it may have been sent, so drop the channel.
     pub(crate) fn send(&self, message: &impl Serialize, deadline: Deadline) -> Result<()> {
         self.socket
             .write_all(&frame::encode(message, self.limit)?, deadline)
     }
 
-    /// Waits for the next message. A timeout loses nothing.
+    /// Waits for the next message. It can be called again after a timeout.
     pub(crate) fn recv<M: DeserializeOwned>(&mut self, deadline: Deadline) -> Result<M> {
         loop {
             match self.reader.read(&self.socket, self.limit)? {

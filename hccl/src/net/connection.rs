@@ -2,28 +2,28 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::Arc,
     task::{Context, Poll, Waker},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Address, Channel, Header, Pulse, Socket,
+    Address, Channel, Header, Heartbeat, Socket,
     frame::{self, Frame, Reader},
-    lock,
     socket::poll,
 };
 use crate::{Error, ErrorKind, Result};
-use acl::internal::{Deadline, prelude::*, wake};
+use acl::internal::{Deadline, FirstError, prelude::*, wake};
 
 /// A connection that carries messages of type `M` both ways, and notices a dead or frozen peer.
 ///
 /// Every method takes `&self`. The first failure is final; messages that arrived before it can
-/// still be received. The socket stays open until [`hang_up`](Self::hang_up). Dropping closes the
+/// still be received. The socket stays open until [`close`](Self::close). Dropping closes the
 /// connection and never waits for the peer.
 #[derive(Debug)]
 pub(crate) struct Connection<M> {
@@ -35,41 +35,35 @@ pub(crate) struct Connection<M> {
 struct Shared<M> {
     socket: Socket,
     limit: u32,
-    patience: Duration,
+    timeout: Duration,
     /// Held while a frame is written.
     writing: Mutex<()>,
     /// A message for the connection's thread to send.
     posted: Mutex<Option<M>>,
     inbox: Mutex<Inbox<M>>,
+    /// Set only while `inbox` is locked, so that a receiver cannot miss the wake-up.
+    failure: FirstError,
     changed: Condvar,
 }
 
 #[derive(Debug)]
 struct Inbox<M> {
     messages: VecDeque<M>,
-    failure: Option<Error>,
     wakers: Vec<Waker>,
     /// The earliest deadline among the wakers.
-    alarm: Option<Deadline>,
-}
-
-impl<M> Inbox<M> {
-    fn take(&mut self) -> Option<Result<M>> {
-        let message = self.messages.pop_front().map(Ok);
-        message.or_else(|| self.failure.clone().map(Err))
-    }
+    wake_at: Option<Deadline>,
 }
 
 impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
-    /// Starts the heartbeat. A peer that is silent for `patience` counts as dead.
+    /// Starts the heartbeat. A peer that is silent for `timeout` counts as dead.
     ///
-    /// Both closures run on the connection's thread. `screen` says whether to queue a message, or
+    /// Both closures run on the connection's thread. `filter` says whether to queue a message, or
     /// refuses it, which is the only bound on the queue. `on_failure` runs once, when the peer is
     /// lost or misbehaves, but not for a connection that is dropped first.
     pub(crate) fn start(
         channel: Channel,
-        patience: Duration,
-        screen: impl Fn(&M) -> Result<bool> + Send + 'static,
+        timeout: Duration,
+        filter: impl Fn(&M) -> Result<bool> + Send + 'static,
         on_failure: impl FnOnce(&Error) + Send + 'static,
     ) -> Result<Self> {
         let Channel {
@@ -80,20 +74,20 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
         let shared = Arc::new(Shared {
             socket,
             limit,
-            patience,
+            timeout,
             writing: Mutex::new(()),
             posted: Mutex::new(None),
             inbox: Mutex::new(Inbox {
                 messages: VecDeque::new(),
-                failure: None,
                 wakers: Vec::new(),
-                alarm: None,
+                wake_at: None,
             }),
+            failure: FirstError::default(),
             changed: Condvar::new(),
         });
         let served = Arc::clone(&shared);
         let serve = move || {
-            let Err(error) = served.serve(reader, screen);
+            let Err(error) = served.serve(reader, filter);
             let error = served.fail(error);
             if error.kind() != ErrorKind::Poisoned {
                 on_failure(&error);
@@ -113,36 +107,36 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 
     /// The failure that ended the connection, if one has.
     pub(crate) fn check(&self) -> Result<()> {
-        lock(&self.shared.inbox).failure.clone().map_or(Ok(()), Err)
+        self.shared.failure.check()
     }
 
     /// Ends the connection with `cause`, unless it has ended, and closes the socket.
-    pub(crate) fn hang_up(&self, cause: Error) {
-        self.fall_silent(cause);
+    pub(crate) fn close(&self, cause: Error) {
+        self.fail(cause);
         self.shared.socket.shut_down();
     }
 
-    /// Like [`hang_up`](Self::hang_up), with the socket left open.
-    pub(crate) fn fall_silent(&self, cause: Error) {
+    /// Like [`close`](Self::close), with the socket left open.
+    pub(crate) fn fail(&self, cause: Error) {
         self.shared.fail(cause);
     }
 
-    /// Whether the peer has closed its end, or died. Ask before hanging up.
+    /// Whether the peer has closed its end, or died. Call it before [`close`](Self::close).
     pub(crate) fn is_closed_by_peer(&self) -> bool {
         self.shared.socket.is_closed()
     }
 
     /// Has the connection's thread send a message soon, in place of any that is still waiting.
     pub(crate) fn post(&self, message: impl FnOnce() -> M) {
-        let mut posted = lock(&self.shared.posted);
+        let mut posted = self.shared.posted.lock();
         *posted = Some(message());
     }
 
-    /// Sends a message. It blocks only while the peer's buffers are full, and at most `patience`.
+    /// Sends a message. It blocks only while the peer's buffers are full, and at most `timeout`.
     pub(crate) fn send(&self, message: &M) -> Result<()> {
         self.check()?;
         let frame = frame::encode(message, self.shared.limit)?;
-        let _writing = lock(&self.shared.writing);
+        let _writing = self.shared.writing.lock();
         self.shared
             .write(&frame)
             .map_err(|error| self.shared.fail(error))
@@ -150,28 +144,33 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 
     /// The next message, or `None` if none has come by the deadline.
     pub(crate) fn recv(&self, deadline: Deadline) -> Result<Option<M>> {
-        let idle = |inbox: &mut Inbox<M>| inbox.messages.is_empty() && inbox.failure.is_none();
-        let (mut inbox, _) = self
-            .shared
+        let shared = &*self.shared;
+        let idle =
+            |inbox: &mut Inbox<M>| inbox.messages.is_empty() && shared.failure.get().is_none();
+        let mut inbox = shared.inbox.lock();
+        shared
             .changed
-            .wait_timeout_while(lock(&self.shared.inbox), deadline.remaining(), idle)
-            .unwrap_or_else(PoisonError::into_inner);
-        inbox.take().transpose()
+            .wait_while_for(&mut inbox, idle, deadline.remaining());
+        shared.take(&mut inbox)
     }
 
-    /// Like [`recv`](Self::recv), for a future on any executor. The connection's thread keeps the
-    /// deadline, to within half a heartbeat.
+    /// Like [`recv`](Self::recv), for a future on any executor. The connection's thread wakes it at
+    /// the deadline, at most half a heartbeat interval late.
     pub(crate) fn poll_recv(
         &self,
         context: &Context<'_>,
         deadline: Deadline,
     ) -> Poll<Result<Option<M>>> {
-        let mut inbox = lock(&self.shared.inbox);
-        let outcome = inbox.take();
-        if outcome.is_some() || deadline.passed() {
-            return Poll::Ready(outcome.transpose());
+        let mut inbox = self.shared.inbox.lock();
+        let outcome = self.shared.take(&mut inbox);
+        if !matches!(outcome, Ok(None)) || deadline.passed() {
+            return Poll::Ready(outcome);
         }
-        inbox.alarm = Some(inbox.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
+        inbox.wake_at = Some(
+            inbox
+                .wake_at
+                .map_or(deadline, |wake_at| wake_at.min(deadline)),
+        );
         if !inbox
             .wakers
             .iter()
@@ -184,40 +183,48 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 }
 
 impl<M> Shared<M> {
+    /// The next message. The failure is reported only after the messages that arrived before it.
+    fn take(&self, inbox: &mut Inbox<M>) -> Result<Option<M>> {
+        match inbox.messages.pop_front() {
+            Some(message) => Ok(Some(message)),
+            None => self.failure.check().map(|()| None),
+        }
+    }
+
     fn serve(
         &self,
         mut reader: Reader,
-        screen: impl Fn(&M) -> Result<bool>,
+        filter: impl Fn(&M) -> Result<bool>,
     ) -> Result<std::convert::Infallible>
     where
         M: Serialize + DeserializeOwned,
     {
-        let mut pulse = Pulse::new(self.patience);
+        let mut heartbeat = Heartbeat::new(self.timeout);
         loop {
-            lock(&self.inbox).failure.clone().map_or(Ok(()), Err)?;
+            self.failure.check()?;
             let now = Instant::now();
             let mut fds = [PollFd::new(&self.socket, PollFlags::IN)];
-            poll(&mut fds, Pulse::INTERVAL / 2);
+            poll(&mut fds, Heartbeat::INTERVAL / 2);
             if !fds[0].revents().is_empty() {
-                pulse.hear(Instant::now());
+                heartbeat.record_activity(Instant::now());
                 if let Some(Frame::Message(message)) = reader.read(&self.socket, self.limit)?
-                    && screen(&message)
+                    && filter(&message)
                         .map_err(|why| self.socket.refuse(format!("was refused: {why}")))?
                 {
                     self.update(|inbox| inbox.messages.push_back(message));
                 }
             }
-            if lock(&self.inbox).alarm.is_some_and(Deadline::passed) {
+            if self.inbox.lock().wake_at.is_some_and(Deadline::passed) {
                 self.update(|_| ());
             }
-            // A frame that is being written tells the peer as much as a heartbeat would.
-            let is_due = pulse.beat(&self.socket, now)?;
-            // This thread must go on reading, so it writes only when there is room.
-            if (is_due || lock(&self.posted).is_some())
-                && let Ok(_writing) = self.writing.try_lock()
+            let is_due = heartbeat.is_due_on(&self.socket, now)?;
+            // This thread must go on reading, so it writes only when there is room. If another
+            // thread is writing, its frame serves as the heartbeat.
+            if (is_due || self.posted.lock().is_some())
+                && let Some(_writing) = self.writing.try_lock()
                 && self.has_room()
             {
-                let posted = lock(&self.posted).take();
+                let posted = self.posted.lock().take();
                 match posted {
                     Some(message) => self.write(&frame::encode(&message, self.limit)?)?,
                     None => self.write(&Header::HEARTBEAT.to_bytes())?,
@@ -233,20 +240,20 @@ impl<M> Shared<M> {
     }
 
     fn write(&self, frame: &[u8]) -> Result<()> {
-        let written = self.socket.write_all(frame, Deadline::after(self.patience));
+        let written = self.socket.write_all(frame, Deadline::after(self.timeout));
         written.map_err(|error| error.with_kind(ErrorKind::Disconnected))
     }
 
     /// Ends the connection, and returns the first failure.
     fn fail(&self, error: Error) -> Error {
-        self.update(|inbox| inbox.failure.get_or_insert(error).clone())
+        self.update(|_| self.failure.set(&error).clone())
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut Inbox<M>) -> T) -> T {
-        let mut inbox = lock(&self.inbox);
+        let mut inbox = self.inbox.lock();
         let outcome = change(&mut inbox);
         let wakers = std::mem::take(&mut inbox.wakers);
-        inbox.alarm = None;
+        inbox.wake_at = None;
         drop(inbox);
         self.changed.notify_all();
         wakers.into_iter().for_each(wake);

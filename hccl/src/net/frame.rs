@@ -1,6 +1,4 @@
-//! Frames, and the heartbeat that travels in them. The handshake carries their version.
-
-use std::time::{Duration, Instant};
+//! The frames on a connection. The handshake carries their version.
 
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -92,53 +90,5 @@ impl Reader {
             Ok(message) => Ok(Some(Frame::Message(message))),
             Err(error) => Err(socket.refuse(format!("sent a malformed message: {error}"))),
         }
-    }
-}
-
-/// Tells when to send a heartbeat, and when the peer has been silent for too long.
-#[derive(Debug)]
-pub(crate) struct Pulse {
-    patience: Duration,
-    heard: Instant,
-    beaten: Instant,
-}
-
-impl Pulse {
-    /// Fixed, so that the two ends need not agree on their patience.
-    pub(crate) const INTERVAL: Duration = Duration::from_millis(250);
-
-    /// `patience` is the silence after which the peer counts as dead: at least three intervals.
-    pub(crate) fn new(patience: Duration) -> Self {
-        let now = Instant::now();
-        Self {
-            patience: patience.max(3 * Self::INTERVAL),
-            heard: now,
-            beaten: now,
-        }
-    }
-
-    pub(crate) fn hear(&mut self, now: Instant) {
-        self.heard = now;
-    }
-
-    /// Whether a heartbeat is due. Call it after reading, with a time from before, so that a pause
-    /// of this process is not taken for the peer's silence.
-    pub(crate) fn beat(&mut self, socket: &Socket, now: Instant) -> Result<bool> {
-        self.is_due(now).map_err(|why| socket.lost(why))
-    }
-
-    /// [`beat`](Self::beat) for a peer that has no socket.
-    pub(crate) fn is_due(&mut self, now: Instant) -> Result<bool, String> {
-        if now.saturating_duration_since(self.heard) > self.patience {
-            return Err(format!(
-                "it has been silent for {:?}, so it is frozen or cut off",
-                self.patience
-            ));
-        }
-        let due = now.saturating_duration_since(self.beaten) >= Self::INTERVAL;
-        if due {
-            self.beaten = now;
-        }
-        Ok(due)
     }
 }

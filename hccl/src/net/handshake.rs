@@ -1,23 +1,24 @@
 //! The mutual challenge with which every connection starts.
 //!
 //! ```text
-//! caller   -> hello             magic, versions, protocol, whether it has a secret, nonce
-//! listener -> hello
-//! caller   -> proof             HMAC(secret, "caller", both hellos)
-//! listener -> proof             HMAC(secret, "listener", both hellos), or zeros to refuse
+//! client -> hello     magic, versions, protocol, whether it has a secret, nonce
+//! server -> hello
+//! client -> proof     HMAC(secret, "caller", both hellos)
+//! server -> proof     HMAC(secret, "listener", both hellos), or zeros to refuse
 //! ```
 //!
-//! The caller proves first, so merely connecting yields nothing to try guesses against.
+//! The client sends its proof first. So a stranger who connects gets no proof against which to test
+//! guesses of the secret.
 
 use hmac::{Hmac, Mac};
 use rustix::event::PollFlags;
 use sha2::Sha256;
 
 use super::{Secret, Socket};
-use crate::{Error, Result};
+use crate::{Error, Result, internal::random};
 use acl::internal::Deadline;
 
-/// What the two ends talk about. They must agree on the name and the version.
+/// What a connection is for. They must agree on the name and the version.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Protocol {
     /// At most 16 bytes.
@@ -53,11 +54,9 @@ impl Hello {
             name: [b' '; 16],
             version: protocol.version,
             has_secret: u8::from(!secret.is_waived()),
-            nonce: [0; 32],
+            nonce: random::bytes()?,
         };
         hello.name[..protocol.name.len()].copy_from_slice(protocol.name.as_bytes());
-        getrandom::fill(&mut hello.nonce)
-            .map_err(|error| Error::other(format!("drawing a random challenge: {error}")))?;
         Ok(hello)
     }
 
@@ -66,7 +65,7 @@ impl Hello {
         format!("{name} {}.{}", self.wire_version, self.version)
     }
 
-    /// Reads the peer's hello into `received`, and refuses a stranger at its first wrong byte.
+    /// Reads the peer's hello into `received`, and refuses another protocol at its first wrong byte.
     fn read(socket: &Socket, received: &mut Vec<u8>) -> Result<Option<Self>> {
         let complete = socket.fill(received, HELLO_LEN);
         if received.iter().zip(MAGIC).any(|(got, magic)| got != magic) {
@@ -75,7 +74,7 @@ impl Hello {
         Ok(complete?.then(|| bytemuck::pod_read_unaligned(&received[..HELLO_LEN])))
     }
 
-    fn agree(&self, theirs: &Self, socket: &Socket) -> Result<()> {
+    fn check_matches(&self, theirs: &Self, socket: &Socket) -> Result<()> {
         let why = if theirs.protocol() != self.protocol() {
             format!(
                 "speaks {}, and this end {}; check the port, and use one version of hccl-rs",
@@ -95,22 +94,22 @@ impl Hello {
 
 /// The two proofs of one handshake.
 struct Proofs {
-    caller: Hmac<Sha256>,
-    listener: Hmac<Sha256>,
+    client: Hmac<Sha256>,
+    server: Hmac<Sha256>,
 }
 
 impl Proofs {
-    fn new(secret: &Secret, caller: &Hello, listener: &Hello) -> Self {
+    fn new(secret: &Secret, client: &Hello, server: &Hello) -> Self {
         let proof = |role: &str| {
             secret
                 .mac()
                 .chain_update(role)
-                .chain_update(bytemuck::bytes_of(caller))
-                .chain_update(bytemuck::bytes_of(listener))
+                .chain_update(bytemuck::bytes_of(client))
+                .chain_update(bytemuck::bytes_of(server))
         };
         Self {
-            caller: proof("caller"),
-            listener: proof("listener"),
+            client: proof("caller"),
+            server: proof("listener"),
         }
     }
 }
@@ -119,8 +118,8 @@ fn wrong_secret(socket: &Socket) -> Error {
     socket.refuse("has another shared secret; give both ends the same")
 }
 
-/// The caller's side, which blocks.
-pub(super) fn call(
+/// The client's side, which blocks.
+pub(super) fn as_client(
     socket: &Socket,
     protocol: Protocol,
     secret: &Secret,
@@ -135,28 +134,28 @@ pub(super) fn call(
             None => socket.wait(PollFlags::IN, deadline)?,
         }
     };
-    ours.agree(&theirs, socket)?;
+    ours.check_matches(&theirs, socket)?;
     let proofs = Proofs::new(secret, &ours, &theirs);
-    socket.write_all(&proofs.caller.finalize().into_bytes(), deadline)?;
+    socket.write_all(&proofs.client.finalize().into_bytes(), deadline)?;
     while !socket.fill(&mut received, HELLO_LEN + PROOF_LEN)? {
         socket.wait(PollFlags::IN, deadline)?;
     }
     proofs
-        .listener
+        .server
         .verify_slice(&received[HELLO_LEN..])
         .map_err(|_| wrong_secret(socket))
 }
 
-/// The listener's side, which never blocks.
+/// The server's side, which never blocks.
 #[derive(Debug, Default)]
-pub(super) struct Answer {
+pub(super) struct ServerHandshake {
     received: Vec<u8>,
     sent: Option<Hello>,
     proved: bool,
 }
 
-impl Answer {
-    /// Handles what has arrived, and says whether the caller has proved itself.
+impl ServerHandshake {
+    /// Handles what has arrived, and says whether the client has proved itself.
     pub(super) fn advance(
         &mut self,
         socket: &Socket,
@@ -174,10 +173,10 @@ impl Answer {
         let ours = match self.sent {
             Some(ours) => ours,
             None => {
-                // Sent even to a caller that disagrees, so that it can tell its user why.
+                // Sent even to a client that disagrees, so that it can tell its user why.
                 let ours = *self.sent.insert(Hello::new(protocol, secret)?);
                 send(bytemuck::bytes_of(&ours))?;
-                ours.agree(&theirs, socket)?;
+                ours.check_matches(&theirs, socket)?;
                 ours
             }
         };
@@ -186,14 +185,14 @@ impl Answer {
         }
         let proofs = Proofs::new(secret, &theirs, &ours);
         if proofs
-            .caller
+            .client
             .verify_slice(&self.received[HELLO_LEN..])
             .is_err()
         {
             send(&[0; PROOF_LEN])?;
             return Err(wrong_secret(socket));
         }
-        send(&proofs.listener.finalize().into_bytes())?;
+        send(&proofs.server.finalize().into_bytes())?;
         self.proved = true;
         Ok(true)
     }

@@ -1,4 +1,4 @@
-//! A listener that takes many callers through the handshake at once, and returns the good ones.
+//! A listener that takes many clients through the handshake at once, and returns the good ones.
 
 use std::{
     collections::VecDeque,
@@ -16,15 +16,16 @@ use rustix::{
 use serde::de::DeserializeOwned;
 
 use super::{
-    Address, Channel, Protocol, Secret, Socket, frame::Frame, handshake::Answer, socket::poll,
+    Address, Channel, Protocol, Secret, Socket, frame::Frame, handshake::ServerHandshake,
+    socket::poll,
 };
 use crate::{Error, ErrorKind, Result};
 use acl::internal::{Deadline, prelude::*};
 
-/// Unfinished handshakes that are kept. One more evicts the oldest, whose caller tries again.
+/// Unfinished handshakes that are kept. One more evicts the oldest, whose client tries again.
 const MAX_PENDING: usize = 128;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// Every rank of a large job may call at once. The kernel lowers this to its own limit.
+/// Every rank of a large job may connect at once. The kernel lowers this to its own limit.
 const BACKLOG: i32 = 4096;
 
 /// A bound address. It has no thread: handshakes advance while someone is in `accept`.
@@ -41,26 +42,26 @@ pub(crate) struct Listener {
 #[derive(Debug)]
 struct Pending {
     channel: Channel,
-    answer: Answer,
+    handshake: ServerHandshake,
     expiry: Deadline,
 }
 
 impl Pending {
-    /// Handles what has arrived, and returns the greeting once it is there.
-    fn advance<G: DeserializeOwned>(
+    /// Handles what has arrived, and returns the request once it is there.
+    fn advance<R: DeserializeOwned>(
         &mut self,
         protocol: Protocol,
         secret: &Secret,
-    ) -> Result<Option<G>> {
+    ) -> Result<Option<R>> {
         let Channel {
             socket,
             reader,
             limit,
         } = &mut self.channel;
-        if self.answer.advance(socket, protocol, secret)? {
+        if self.handshake.advance(socket, protocol, secret)? {
             match reader.read(socket, *limit)? {
                 Some(Frame::Message(message)) => return Ok(Some(message)),
-                Some(Frame::Heartbeat) => return Err(socket.refuse("sent no greeting")),
+                Some(Frame::Heartbeat) => return Err(socket.refuse("sent no request")),
                 None => {}
             }
         }
@@ -88,29 +89,29 @@ impl Listener {
         &self.address
     }
 
-    /// Why a caller was last turned away: often the reason why an expected peer is missing.
+    /// Why a client was last refused: often the reason why an expected peer is missing.
     pub(crate) fn last_refusal(&self) -> Option<&Error> {
         self.last_refusal.as_ref()
     }
 
-    /// Waits for a caller that proves the secret and sends a greeting of type `G`.
+    /// Waits for a client that proves the secret and sends a request of type `R`.
     ///
-    /// Other callers are dropped and logged. A timeout loses nothing.
-    pub(crate) fn accept<G: DeserializeOwned>(
+    /// Other clients are dropped and logged. It can be called again after a timeout.
+    pub(crate) fn accept<R: DeserializeOwned>(
         &mut self,
         deadline: Deadline,
-    ) -> Result<(Channel, G)> {
+    ) -> Result<(Channel, R)> {
         loop {
-            let (has_callers, readable) = self.wait(deadline);
+            let (has_clients, readable) = self.wait(deadline);
             for index in readable.into_iter().rev() {
                 match self.pending[index].advance(self.protocol, &self.secret) {
                     Ok(None) => {}
-                    Ok(Some(greeting)) => {
-                        let caller = self.pending.remove(index).expect("it was just advanced");
-                        return Ok((caller.channel, greeting));
+                    Ok(Some(request)) => {
+                        let client = self.pending.remove(index).expect("it was just advanced");
+                        return Ok((client.channel, request));
                     }
                     Err(error) => {
-                        tracing::debug!(address = %self.address, %error, "dropped a caller");
+                        tracing::debug!(address = %self.address, %error, "dropped a client");
                         self.pending.remove(index);
                         if error.kind() == ErrorKind::Refused {
                             self.last_refusal = Some(error);
@@ -118,9 +119,9 @@ impl Listener {
                     }
                 }
             }
-            self.pending.retain(|caller| !caller.expiry.passed());
-            if has_callers {
-                self.admit()?;
+            self.pending.retain(|client| !client.expiry.passed());
+            if has_clients {
+                self.accept_socket()?;
             }
             if deadline.passed() {
                 let message = format!("nobody connected to {} in time", self.address);
@@ -133,40 +134,40 @@ impl Listener {
         }
     }
 
-    /// Sleeps, then tells whether someone new is calling, and which pending callers have spoken.
+    /// Sleeps, then returns whether a new client is waiting, and which pending clients have sent data.
     fn wait(&self, deadline: Deadline) -> (bool, Vec<usize>) {
-        let sockets = self.pending.iter().map(|caller| caller.channel.socket());
+        let sockets = self.pending.iter().map(|client| client.channel.socket());
         let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         fds.push(PollFd::new(&self.fd, PollFlags::IN));
         let oldest = self
             .pending
             .front()
-            .map_or(deadline, |caller| caller.expiry);
+            .map_or(deadline, |client| client.expiry);
         poll(&mut fds, deadline.min(oldest).remaining());
         let is_ready = |index: &usize| !fds[*index].revents().is_empty();
         let count = self.pending.len();
         (is_ready(&count), (0..count).filter(is_ready).collect())
     }
 
-    /// Takes one new caller, so that a flood cannot evict those who answer promptly.
-    fn admit(&mut self) -> Result<()> {
+    /// Accepts only one connection, so that a flood of them cannot evict a client that answers promptly.
+    fn accept_socket(&mut self) -> Result<()> {
         let (fd, from) = match rustix::net::acceptfrom_with(&self.fd, SocketFlags::CLOEXEC) {
             Ok(accepted) => accepted,
             Err(errno @ (Errno::MFILE | Errno::NFILE)) if self.pending.pop_front().is_none() => {
                 let error = Error::io(format!("accepting on {}", self.address), errno.into());
                 return Err(error.with_hint("raise `ulimit -n`"));
             }
-            // The caller has gone already, or room has just been made for it.
+            // The client has gone already, or room has just been made for it.
             Err(_) => return Ok(()),
         };
         let from = from.and_then(|from| from.try_into().ok());
         match Socket::new(fd, from.map_or_else(|| self.address.clone(), Address::Tcp)) {
             Ok(socket) => self.pending.push_back(Pending {
                 channel: Channel::new(socket, self.protocol),
-                answer: Answer::default(),
+                handshake: ServerHandshake::default(),
                 expiry: Deadline::after(HANDSHAKE_TIMEOUT),
             }),
-            Err(error) => tracing::debug!(address = %self.address, %error, "dropped a caller"),
+            Err(error) => tracing::debug!(address = %self.address, %error, "dropped a client"),
         }
         if self.pending.len() > MAX_PENDING {
             self.pending.pop_front();

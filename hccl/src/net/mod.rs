@@ -1,38 +1,40 @@
 //! The host-side sockets under the rendezvous, the one-sided control channel and messaging.
 //!
-//! A conversation has three steps.
+//! A connection has three phases.
 //!
-//! 1. **Meeting.** One side binds a [`Listener`] and the other calls [`connect`]. Both name the
-//!    same [`Protocol`] and prove the same [`Secret`] to each other. The caller then sends one
-//!    message, its *greeting*, and only now does [`Listener::accept`] return it. So a stray, silent
-//!    or oversized connection never reaches the code that accepts, and never delays a good one.
+//! 1. **Handshake.** The server binds a [`Listener`] and the client calls [`connect`]. Both name
+//!    the same [`Protocol`] and prove the same [`Secret`] to each other. The client then sends its
+//!    first message, the *request*, and only now does [`Listener::accept`] return. So a connection
+//!    that is foreign, silent or oversized never reaches the code that accepts, and delays no other.
 //! 2. **Set-up.** Each side holds a [`Channel`], which sends and receives any serde type, blocks up
-//!    to a deadline, and has no thread. The caller may wait here for as long as it takes the
-//!    other side to accept, so it should receive an answer before it goes on.
-//! 3. **Service.** Both sides turn their channel into a [`Connection`] at the same point of the
-//!    dialogue. Its thread sends heartbeats, queues incoming messages, and fails the connection
-//!    when the peer closes its end or falls silent. Messaging instead takes the channel's
-//!    [`Socket`], to move payloads without a copy, and keeps the same [`Header`] and [`Pulse`].
+//!    to a deadline, and has no thread. The server may accept long after the client has connected,
+//!    so the client should receive an answer before it goes on.
+//! 3. **Service.** Both sides turn their channel into a [`Connection`] after the same message. Its
+//!    thread sends heartbeats, queues incoming messages, and fails the connection when the peer
+//!    closes its end or stops sending. Messaging instead takes the channel's [`Socket`], to move
+//!    payloads without a copy, and uses the same [`Header`] and [`Heartbeat`].
 //!
 //! Errors have the kinds `Timeout` (a deadline passed), `Refused` (wrong secret, protocol or
 //! message), `Disconnected` (closed or silent) and `Unavailable` (the address is taken).
 //!
-//! The secret authenticates the two ends when they meet. Frames are neither encrypted nor signed.
+//! The secret authenticates the two ends in the handshake. Frames are neither encrypted nor signed.
 
 mod channel;
 mod connection;
 mod frame;
 mod handshake;
+mod heartbeat;
 mod listener;
 mod secret;
 mod socket;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use channel::{Channel, connect};
+pub(crate) use channel::{Backoff, Channel, connect, try_connect};
 pub(crate) use connection::Connection;
-pub(crate) use frame::{Header, Pulse};
+pub(crate) use frame::Header;
 pub(crate) use handshake::Protocol;
+pub(crate) use heartbeat::Heartbeat;
 pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};

@@ -17,7 +17,7 @@ use rustix::{
     },
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, internal::random};
 use acl::internal::{Deadline, prelude::*};
 
 /// Where a listener is.
@@ -36,13 +36,9 @@ impl Address {
         }
     }
 
-    /// An address of the same kind and interface that is free to bind.
-    pub(crate) fn beside(&self) -> Result<Self> {
-        if let Self::Tcp(address) = self {
-            return Ok(SocketAddr::new(address.ip(), 0).into());
-        }
-        let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
-        Ok(Self::Local(format!("hccl-rs/{random:016x}")))
+    /// A local address that nobody else uses.
+    pub(crate) fn unique_local() -> Result<Self> {
+        Ok(Self::Local(format!("hccl-rs/{:016x}", random::u64()?)))
     }
 }
 
@@ -82,7 +78,7 @@ impl Socket {
                 Self::new(stream.into(), address.clone())
             }
             Address::Local(name) => {
-                // A blocking connect would wait for good on a frozen listener with a full backlog.
+                // A blocking connect would wait for ever on a frozen listener with a full backlog.
                 let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
                 let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
                 net::connect(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -223,7 +219,7 @@ impl AsFd for Socket {
 
 /// Sleeps until one of `fds` is ready, the time is up, or a signal arrives.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) {
-    // Every caller looks again in a loop that has its own deadline, so a failure is an early
-    // return.
+    // Every caller checks its condition again in a loop with a deadline, so an error only makes
+    // this return early.
     let _ = rustix::event::poll(fds, Timespec::try_from(timeout).ok().as_ref());
 }

@@ -32,20 +32,20 @@ fn listen() -> (Listener, [Address; 1]) {
     (listener, [address])
 }
 
-/// Runs `intrude` against a listener, and then requires a good caller to be the one accepted.
+/// Runs `intrude` against a listener, and then requires a good client to be the one accepted.
 fn pair_after<T: Send>(intrude: impl FnOnce(&[Address; 1]) -> T + Send) -> (Channel, Channel) {
     let (mut listener, address) = listen();
     thread::scope(|scope| {
-        let caller = scope.spawn(|| {
+        let client = scope.spawn(|| {
             let intruders = intrude(&address);
             (
                 connect(&address, PROTOCOL, &secret(), &7, soon()).unwrap(),
                 intruders,
             )
         });
-        let (accepted, greeting) = listener.accept::<u32>(soon()).unwrap();
-        assert_eq!(greeting, 7);
-        (accepted, caller.join().unwrap().0)
+        let (accepted, request) = listener.accept::<u32>(soon()).unwrap();
+        assert_eq!(request, 7);
+        (accepted, client.join().unwrap().0)
     })
 }
 
@@ -56,18 +56,18 @@ fn raw([address]: &[Address; 1], bytes: &[u8]) -> TcpStream {
 }
 
 #[test]
-fn stray_silent_and_truncated_callers_do_not_keep_out_a_good_one() {
+fn foreign_silent_and_truncated_clients_do_not_keep_out_a_good_one() {
     pair_after(|address| {
-        let mut strays: Vec<_> = (0..150).map(|_| raw(address, b"")).collect();
-        strays.push(raw(address, b"GET / HTTP/1.1\r\n\r\n"));
-        strays.push(raw(address, b"hccl-rs\x01te"));
+        let mut intruders: Vec<_> = (0..150).map(|_| raw(address, b"")).collect();
+        intruders.push(raw(address, b"GET / HTTP/1.1\r\n\r\n"));
+        intruders.push(raw(address, b"hccl-rs\x01te"));
         drop(raw(address, b"hccl"));
-        strays
+        intruders
     });
 }
 
 #[test]
-fn callers_that_know_the_secret_but_do_not_greet_are_passed_over() {
+fn clients_that_know_the_secret_but_send_no_valid_request_are_skipped() {
     pair_after(|[address]| {
         let oversized = Header {
             kind: 1,
@@ -82,7 +82,7 @@ fn callers_that_know_the_secret_but_do_not_greet_are_passed_over() {
         ]
         .map(|bytes| {
             let socket = Socket::dial(address, soon()).unwrap();
-            handshake::call(&socket, PROTOCOL, &secret(), soon()).unwrap();
+            handshake::as_client(&socket, PROTOCOL, &secret(), soon()).unwrap();
             socket.write_all(bytes, soon()).unwrap();
             socket
         })
@@ -90,7 +90,7 @@ fn callers_that_know_the_secret_but_do_not_greet_are_passed_over() {
 }
 
 #[test]
-fn a_caller_is_told_why_it_is_refused() {
+fn a_client_is_told_why_it_is_refused() {
     pair_after(|address| {
         let newer = Protocol {
             version: 2,
@@ -113,7 +113,7 @@ fn a_caller_is_told_why_it_is_refused() {
 }
 
 #[test]
-fn a_listener_that_echoes_the_callers_proof_is_refused() {
+fn a_listener_that_echoes_the_clients_proof_is_refused() {
     let impostor = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let address = [impostor.local_addr().unwrap().into()];
     thread::spawn(move || {
@@ -157,16 +157,20 @@ fn messages_sent_before_a_close_arrive_in_order() -> Result<()> {
 
 #[test]
 fn a_frozen_peer_is_found_and_an_idle_one_is_not() -> Result<()> {
-    let patience = Duration::from_secs(2);
+    let timeout = Duration::from_secs(2);
     let (near, far) = pair_after(|_| ());
-    let idle = Connection::<u8>::start(near, patience, |_| Ok(true), |_| ())?;
-    let _beating = Connection::<u8>::start(far, patience, |_| Ok(true), |_| ())?;
+    let idle = Connection::<u8>::start(near, timeout, |_| Ok(true), |_| ())?;
+    let _beating = Connection::<u8>::start(far, timeout, |_| Ok(true), |_| ())?;
 
     let (near, _frozen) = pair_after(|_| ());
     let (report, reported) = mpsc::channel();
     let on_failure = move |error: &crate::Error| report.send(error.clone()).unwrap();
-    let watching =
-        Connection::<u8>::start(near, patience + Pulse::INTERVAL, |_| Ok(true), on_failure)?;
+    let watching = Connection::<u8>::start(
+        near,
+        timeout + Heartbeat::INTERVAL,
+        |_| Ok(true),
+        on_failure,
+    )?;
     let error = reported.recv_timeout(soon().remaining()).unwrap();
     assert!(error.to_string().contains("silent"), "{error}");
     assert_eq!(

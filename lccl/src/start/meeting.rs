@@ -170,7 +170,7 @@ pub(super) fn join(
 
 fn meet(name: &str, rank: usize, size: usize, timeout: Duration) -> Result<Ranks> {
     Ok(Ranks {
-        peers: HostGroup::meet(name, rank, size, timeout).map_err(with_remedy)?,
+        peers: HostGroup::connect(name, rank, size, timeout).map_err(with_remedy)?,
         rank,
         size,
         timeout,

@@ -84,7 +84,7 @@ impl Lccl {
     }
 
     fn launched(launch: &Launch, device: Result<Device>, config: &Config) -> Result<Self> {
-        let all_gather = |timeout, own| launch.all_gather(timeout, own);
+        let all_gather = |timeout, own| launch.all_gather("LCCL", timeout, own);
         join_through(launch.rank(), launch.size(), device, config, all_gather)
     }
 

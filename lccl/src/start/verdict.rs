@@ -8,7 +8,10 @@ use std::{
 };
 
 use acl::internal::{CancelToken, ThreadState, prelude::*};
-use hccl::{Error, ErrorKind, Result, internal::HostGroup};
+use hccl::{
+    Error, ErrorKind, Result,
+    internal::{HostGroup, WireError},
+};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// How often a rank whose init is running looks for a failure of the others.
@@ -17,46 +20,23 @@ const POLL: Duration = Duration::from_millis(10);
 /// How long past the deadline of its init a rank may take to report.
 const MARGIN: Duration = Duration::from_secs(5);
 
-/// The kinds of error, numbered as on the wire. A change needs a new version of [`HostGroup`]'s
-/// protocol.
-const KINDS: [ErrorKind; 13] = [
-    ErrorKind::Other,
-    ErrorKind::InvalidInput,
-    ErrorKind::Unsupported,
-    ErrorKind::Unavailable,
-    ErrorKind::NotReady,
-    ErrorKind::Timeout,
-    ErrorKind::Poisoned,
-    ErrorKind::Disconnected,
-    ErrorKind::Refused,
-    ErrorKind::OutOfMemory,
-    ErrorKind::Vendor,
-    ErrorKind::Io,
-    ErrorKind::Panic,
-];
-
 /// A rank's failure, as its peers hear of it.
 #[derive(Serialize, Deserialize)]
 struct Failure {
     rank: usize,
-    kind: usize,
-    cause: String,
+    error: WireError,
 }
 
 impl Failure {
     fn new(rank: usize, error: &Error) -> Self {
         Self {
             rank: error.rank().unwrap_or(rank),
-            kind: KINDS
-                .iter()
-                .position(|&kind| kind == error.kind())
-                .unwrap_or_default(),
-            cause: error.to_string(),
+            error: WireError::new(error),
         }
     }
 
     fn kind(&self) -> ErrorKind {
-        KINDS.get(self.kind).copied().unwrap_or(ErrorKind::Other)
+        self.error.kind()
     }
 
     /// The least is the verdict. Kinds that may only follow from another rank's failure come last.
@@ -69,8 +49,8 @@ impl Failure {
     }
 
     fn to_error(&self) -> Error {
-        let Self { rank, cause, .. } = self;
-        Error::new(self.kind(), format!("rank {rank} could not start: {cause}"))
+        let context = format!("rank {} could not start", self.rank);
+        self.error.to_error(context)
     }
 }
 
@@ -139,7 +119,7 @@ impl Ranks {
 
     /// Fails if another rank has failed or died. It does not block.
     fn poll(&mut self, reports: &mut Reports<()>) -> Result<()> {
-        match self.peers.hear(reports, Duration::ZERO) {
+        match self.peers.recv_from_all(reports, Duration::ZERO) {
             Err(error) if error.kind() != ErrorKind::Timeout => Err(error),
             _ => verdict(reports).map_or(Ok(()), |failure| Err(failure.to_error())),
         }
@@ -153,16 +133,16 @@ impl Ranks {
     ) -> Result<Vec<T>> {
         let own_error = own.as_ref().err().cloned();
         let report = own.map_err(|error| Failure::new(self.rank, &error));
-        self.peers.tell(&report, timeout);
+        self.peers.send_to_all(&report, timeout);
         reports[self.rank] = Some(report);
-        let heard = self.peers.hear(&mut reports, timeout);
+        let heard = self.peers.recv_from_all(&mut reports, timeout);
         let error = match verdict(&reports) {
             // An init that was interrupted says less than the loss of the peer does.
             Some(failure) if failure.kind() != ErrorKind::Poisoned => failure.to_error(),
             Some(failure) => heard.err().unwrap_or_else(|| failure.to_error()),
             None => return heard.map(|()| reports.into_iter().flatten().flatten().collect()),
         };
-        // This rank's own error also has the vendor's code.
+        // This rank's own error also names its call and device.
         Err(own_error
             .filter(|own| own.kind() == error.kind())
             .unwrap_or(error))

@@ -25,7 +25,7 @@ use super::{
     poller::Poller,
     transport::{Id, Notice, Route, Transport as _},
 };
-use crate::{Error, ErrorKind, Result, net::Pulse, ranktable::RankTable};
+use crate::{Error, ErrorKind, Result, net::Heartbeat, ranktable::RankTable};
 use acl::internal::{Deadline, prelude::*};
 
 /// That of labels and heartbeats.
@@ -55,7 +55,7 @@ enum Purpose {
 }
 
 struct Peer {
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     /// Known from its first heartbeat.
     max_message: Option<usize>,
     beats_sent: u64,
@@ -104,7 +104,7 @@ impl Hccd {
         let no_rank = || Error::invalid(format!("there is no rank {rank} among {size} ranks"));
         let device = table.rank(rank).ok_or_else(no_rank)?.physical_id();
         let peer = || Peer {
-            pulse: Pulse::new(config.peer_timeout),
+            heartbeat: Heartbeat::new(config.peer_timeout),
             max_message: None,
             beats_sent: 0,
             beats_taken: 0,
@@ -240,7 +240,7 @@ impl Hccd {
             return;
         };
         self.last_activity = Instant::now();
-        peer.pulse.hear(self.last_activity);
+        peer.heartbeat.record_activity(self.last_activity);
         match purpose {
             Purpose::Request(id) => self.notices.push_back(Notice::Finished(id, buffer)),
             Purpose::LabelIn(tag, number) => {
@@ -303,7 +303,7 @@ impl Hccd {
         // Until it has first spoken, the connect timeout applies.
         if peer.max_message.is_some()
             && self.beat.stage != CLOSED
-            && peer.pulse.is_due(since).map_err(lost)?
+            && peer.heartbeat.is_due(since).map_err(lost)?
         {
             self.send_beat(rank);
         }

@@ -12,7 +12,7 @@ use crate::{
         payload::{Held, Label},
         transport::{Id, Notice, Registration, Route, Teardown, Transport},
     },
-    net::Pulse,
+    net::Heartbeat,
 };
 use acl::internal::Deadline;
 
@@ -87,7 +87,7 @@ impl Transport for Hccd {
     }
 
     fn close(&mut self, error: &Error) -> Teardown {
-        let deadline = Deadline::after(Pulse::INTERVAL);
+        let deadline = Deadline::after(Heartbeat::INTERVAL);
         let is_discarding =
             |comm: &Comm<_>| comm.purposes().any(|it| matches!(it, Purpose::Discard));
         while self.comm.as_ref().is_some_and(is_discarding) && deadline.pause(self.nap()) {
@@ -98,7 +98,7 @@ impl Transport for Hccd {
         Vec::from_iter(self.peers.keys().copied())
             .into_iter()
             .for_each(|rank| self.send_beat(rank));
-        let deadline = Deadline::after(Pulse::INTERVAL);
+        let deadline = Deadline::after(Heartbeat::INTERVAL);
         while self.is_unheard() && deadline.pause(self.nap()) {
             self.poll(Instant::now());
         }

@@ -11,13 +11,14 @@ use std::{
 
 use super::{
     door::{CallAgain, Door},
-    mesh::{Mesh, resolve},
+    mesh::Mesh,
     wire::PROTOCOL,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
+    bootstrap::resolve,
     messaging::{Config, Endpoint},
-    net::{self, Pulse},
+    net::{self, Heartbeat},
 };
 use acl::internal::{Deadline, prelude::*};
 
@@ -53,7 +54,7 @@ struct Client {
 impl Listener {
     /// Listens on exactly `address`. Port 0 takes a free one.
     pub fn bind(address: impl ToSocketAddrs, secret: &Secret) -> Result<Self> {
-        let listener = net::Listener::bind(&resolve(address)?[0], PROTOCOL, secret)?;
+        let listener = net::Listener::bind(&resolve(address)?[0].into(), PROTOCOL, secret)?;
         Ok(Self {
             address: listener.address().as_tcp().expect("it was bound to one"),
             door: Door::new(listener),
@@ -129,7 +130,7 @@ impl Listener {
             deadline = deadline.min(Deadline::after(TURN));
         }
         let mut mesh = Mesh::new(SERVER, 2, config)?;
-        mesh.answer(&mut self.door, deadline)?;
+        mesh.connect(Some(&mut self.door), &[], &self.secret, deadline)?;
         mesh.start_link(CLIENT)?;
         self.clients.push(Client {
             mesh,
@@ -182,7 +183,7 @@ impl Client {
         if !self.mesh.wait_link(CLIENT, deadline)? {
             return Ok(false);
         }
-        let patience = self.mesh.config().peer_timeout.max(3 * Pulse::INTERVAL);
+        let patience = self.mesh.config().peer_timeout.max(3 * Heartbeat::INTERVAL);
         let expiry = *self.expiry.get_or_insert(Deadline::after(patience));
         match self.mesh.channel(CLIENT).recv::<()>(deadline) {
             Ok(()) => Ok(true),

@@ -1,8 +1,6 @@
-//! Connecting every rank to every other.
-//!
-//! Each rank calls all lower ranks, and then answers all higher ones.
+//! Making an endpoint: the full mesh of connections, the links between device pools, and the start.
 
-use std::{collections::HashMap, net::ToSocketAddrs, ops::Range, sync::Arc};
+use std::{collections::HashMap, net::ToSocketAddrs, sync::Arc};
 
 use super::{
     Peer, Tcp,
@@ -12,6 +10,8 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
+    bootstrap::{FullMesh, MeshPeer, resolve},
+    internal::random,
     messaging::{Config, Endpoint, poller::Poller},
     net::{Address, Channel},
 };
@@ -45,20 +45,22 @@ impl Endpoint {
     /// start first.
     pub fn connect(address: impl ToSocketAddrs, secret: &Secret, config: &Config) -> Result<Self> {
         let deadline = Deadline::after(config.timeout()?);
-        Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret, deadline)
+        let server = resolve(address)?.into_iter().map(Address::Tcp).collect();
+        Mesh::new(1, 2, config)?.form(None, &[server], secret, deadline)
     }
 }
 
-/// At least one address.
-pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
-    let found = address
-        .to_socket_addrs()
-        .map_err(|error| Error::io("looking up the address", error));
-    let addresses = Vec::from_iter(found?.map(Address::Tcp));
-    if addresses.is_empty() {
-        Err(Error::invalid("the name has no address"))
-    } else {
-        Ok(addresses)
+impl MeshPeer for Contact {
+    fn rank(&self) -> usize {
+        self.hello.rank
+    }
+
+    fn size(&self) -> usize {
+        self.hello.size
+    }
+
+    fn channel(&self) -> &Channel {
+        &self.channel
     }
 }
 
@@ -67,8 +69,7 @@ pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
 pub(super) struct Mesh {
     ours: Hello,
     config: Config,
-    /// By rank.
-    peers: Vec<Option<Contact>>,
+    peers: FullMesh<Contact>,
     links: HashMap<usize, PendingLink>,
 }
 
@@ -85,15 +86,10 @@ impl Mesh {
                 rank,
                 size,
                 max_message: config.max_message,
-                link: config
-                    .pools
-                    .as_ref()
-                    .map(|_| getrandom::u64())
-                    .transpose()
-                    .map_err(|error| Error::other(error.to_string()))?,
+                link: config.pools.is_some().then(random::u64).transpose()?,
             },
             config: config.clone(),
-            peers: (0..size).map(|_| None).collect(),
+            peers: FullMesh::new(rank, size),
             links: HashMap::new(),
         })
     }
@@ -113,13 +109,7 @@ impl Mesh {
         let _span = tracing::info_span!("messaging", rank, size).entered();
         let config = self.config.clone();
         let form = || loop {
-            for (peer, addresses) in lower.iter().enumerate() {
-                self.call(peer, addresses, secret, deadline)
-                    .map_err(|error| tag_error(error, peer))?;
-            }
-            if let Some(door) = &mut door {
-                (rank + 1..size).try_for_each(|_| self.answer(door, deadline))?;
-            }
+            self.connect(door.as_deref_mut(), lower, secret, deadline)?;
             // All go through their peers in rank order, so no two wait for each other.
             self.each_peer(|mesh, peer| mesh.link(peer, deadline))?;
             match self.agree_to_start(deadline)? {
@@ -130,48 +120,30 @@ impl Mesh {
         form().map_err(|error: Error| error.on_rank(rank))
     }
 
-    fn call(
+    /// Connects to the `lower` ranks, and accepts the higher ones. Only the highest rank may lack a
+    /// listener.
+    pub(super) fn connect(
         &mut self,
-        peer: usize,
-        addresses: &[Address],
+        mut door: Option<&mut Door>,
+        lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
     ) -> Result<()> {
-        let contact = door::call(addresses, secret, self.ours, deadline)?;
-        self.seat(contact, peer..peer + 1)
-    }
-
-    pub(super) fn answer(&mut self, door: &mut Door, deadline: Deadline) -> Result<()> {
-        let higher = self.ours.rank + 1..self.ours.size;
-        let contact = door.answer(self.ours, deadline).map_err(|error| {
-            let missing = Vec::from_iter(higher.clone().filter(|&peer| self.peers[peer].is_none()));
-            error.with_hint(format!("still missing are the ranks {missing:?}"))
-        })?;
-        self.seat(contact, higher)
-    }
-
-    fn seat(&mut self, contact: Contact, expected: Range<usize>) -> Result<()> {
         let ours = self.ours;
-        let Hello { rank, size, .. } = contact.hello;
-        if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
-            return Err(Error::invalid(format!(
-                "the peer at {} is rank {rank} of {size}, which rank {} of {} does not expect \
-                 there; give all ranks the same addresses, and each a rank of its own",
-                contact.channel.socket().peer(),
-                ours.rank,
-                ours.size
-            )));
-        }
-        self.peers[rank] = Some(contact);
-        Ok(())
-    }
-
-    fn contact(&mut self, peer: usize) -> &mut Contact {
-        self.peers[peer].as_mut().expect("the peer has been seated")
+        let connect = |peer: usize| {
+            door::call(&lower[peer], secret, ours, deadline).map_err(|error| tag_error(error, peer))
+        };
+        let accept = |missing: &[usize]| {
+            let door = door.as_mut().expect("a rank below the highest listens");
+            door.answer(ours, deadline).map_err(|error| {
+                error.with_hint(format!("still missing are the ranks {missing:?}"))
+            })
+        };
+        self.peers.connect_all(connect, accept)
     }
 
     pub(super) fn channel(&mut self, peer: usize) -> &mut Channel {
-        &mut self.contact(peer).channel
+        &mut self.peers.peer(peer).channel
     }
 
     fn each_peer(&mut self, mut action: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
@@ -184,7 +156,7 @@ impl Mesh {
 
     /// Begins the link to a peer, if both ends have device pools.
     pub(super) fn start_link(&mut self, peer: usize) -> Result<()> {
-        let contact = self.contact(peer);
+        let contact = self.peers.peer(peer);
         let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
         if let Some((pools, channel)) = self.config.pools.clone().zip(channel) {
             let pools = pools.with_peer_timeout(self.config.peer_timeout);
@@ -209,7 +181,8 @@ impl Mesh {
         Err(Error::new(ErrorKind::Timeout, message))
     }
 
-    /// No rank may listen for heartbeats while another is still connecting.
+    /// A barrier. A rank that is still connecting sends no heartbeats, so it would look dead to one
+    /// that had started.
     fn agree_to_start(&mut self, deadline: Deadline) -> Result<Option<CallAgain>> {
         self.each_peer(|mesh, peer| mesh.channel(peer).send(&(), deadline))?;
         let mut again = None;
@@ -236,7 +209,7 @@ impl Mesh {
             }
             None => (None, 0),
         };
-        let (peers, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
+        let (peers, limits): (_, Vec<_>) = self.peers.into_peers().into_iter().map(split).unzip();
         let poller = Arc::new(Poller::new()?);
         let transport = Tcp::new(peers, Arc::clone(&poller), config)?;
         Endpoint::start(transport, poller, self.ours.rank, &limits, config)

@@ -28,7 +28,7 @@ use super::{
     poller::Poller,
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
-use crate::{Error, Result, link::Link, net::Pulse};
+use crate::{Error, Result, link::Link, net::Heartbeat};
 use acl::internal::{Deadline, prelude::*};
 
 /// How long closing waits for peers to close their ends too.
@@ -206,7 +206,7 @@ impl Transport for Tcp {
             .polled
             .iter()
             .filter_map(|&rank| self.gets(rank)?.nap());
-        naps.min().unwrap_or(Pulse::INTERVAL / 2)
+        naps.min().unwrap_or(Heartbeat::INTERVAL / 2)
     }
 
     fn progress(&mut self, ready: &[usize], since: Instant) {
@@ -220,7 +220,7 @@ impl Transport for Tcp {
                 .extend(self.gets(rank).and_then(Gets::nap).map(|_| rank));
         }
         if now >= self.next_round {
-            self.next_round = now + Pulse::INTERVAL / 4;
+            self.next_round = now + Heartbeat::INTERVAL / 4;
             self.tend_all(|peer| peer.beat(since));
         }
     }

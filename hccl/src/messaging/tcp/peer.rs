@@ -21,7 +21,7 @@ use crate::{
         state::MAX_UNFINISHED,
         transport::{Id, Notice, Route},
     },
-    net::{Header, Pulse, Socket},
+    net::{Header, Heartbeat, Socket},
 };
 
 /// Reads before other peers and threads get their turn.
@@ -50,8 +50,8 @@ struct Pull {
 pub(super) struct Peer {
     rank: usize,
     pub(super) socket: Socket,
-    pulse: Pulse,
-    /// Whether anything has arrived since the pulse was last taken.
+    heartbeat: Heartbeat,
+    /// Whether anything has arrived since the heartbeat was last taken.
     has_spoken: bool,
     pub(super) sender: Sender,
     /// Whether the poller reports room to write.
@@ -78,7 +78,7 @@ impl Peer {
         Self {
             rank,
             socket,
-            pulse: Pulse::new(config.peer_timeout),
+            heartbeat: Heartbeat::new(config.peer_timeout),
             has_spoken: false,
             sender: Sender::default(),
             is_blocked: false,
@@ -98,9 +98,9 @@ impl Peer {
     /// Queues a heartbeat if one is due, and fails if the peer was silent for too long at `since`.
     pub(super) fn beat(&mut self, since: Instant) -> Result<()> {
         if std::mem::take(&mut self.has_spoken) {
-            self.pulse.hear(Instant::now());
+            self.heartbeat.record_activity(Instant::now());
         }
-        if self.pulse.beat(&self.socket, since)? && self.sender.is_idle() {
+        if self.heartbeat.is_due_on(&self.socket, since)? && self.sender.is_idle() {
             self.sender.frames.begin(Header::HEARTBEAT.kind, 0);
         }
         Ok(())

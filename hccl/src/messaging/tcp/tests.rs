@@ -148,7 +148,7 @@ fn connect_gives_up_on_a_server_that_stops_after_its_answer() -> Result<()> {
 #[test]
 fn a_local_call_gives_up_on_a_full_backlog_and_reaches_a_listener() -> Result<()> {
     let secret = Secret::new("open sesame")?;
-    let address = [Address::Local(String::new()).beside()?];
+    let address = [Address::unique_local()?];
     let listen_without_room = |name: &str| -> rustix::io::Result<OwnedFd> {
         let fd = rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?;
         rustix::net::bind(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -162,7 +162,7 @@ fn a_local_call_gives_up_on_a_full_backlog_and_reaches_a_listener() -> Result<()
         assert_eq!(error.kind(), ErrorKind::Timeout);
     }
 
-    let address = [address[0].beside()?];
+    let address = [Address::unique_local()?];
     let deadline = Deadline::after(LONG);
     let mut door = Door::new(net::Listener::bind(&address[0], wire::PROTOCOL, &secret)?);
     let client = thread::spawn(move || door::call(&address, &secret, CLIENT, deadline));

@@ -21,7 +21,7 @@ use crate::{
 
 pub(in crate::messaging) const PROTOCOL: Protocol = Protocol {
     name: "messaging",
-    version: 2,
+    version: 3,
     // The channel of a one-sided link is opened under this protocol too.
     max_message: crate::link::PROTOCOL.max_message,
 };

@@ -3,7 +3,8 @@
 use std::os::unix::ffi::OsStringExt;
 
 use super::{
-    Launch, Venue,
+    Launch,
+    address::RendezvousAddr,
     variables::{Number, Variables},
 };
 use crate::{Error, Result, net::Secret};
@@ -12,8 +13,8 @@ use acl::internal::prelude::*;
 /// Sixteen times the largest rank table.
 const MAX_RANKS: usize = 1 << 20;
 
-/// What one launcher's variables say.
-struct Claim {
+/// A process's rank and job, according to one launcher's variables.
+struct Placement {
     launcher: &'static str,
     rank: Number,
     size: Number,
@@ -25,36 +26,36 @@ struct Claim {
 pub(super) fn detect(variables: Variables<'_>) -> Result<Option<Launch>> {
     // From the launcher that is usually innermost to the one that is usually outermost.
     let launchers = [own, torchrun, mpi, rank_table_script, torch_style, slurm];
-    let mut claims = launchers
+    let mut placements = launchers
         .iter()
         .map(|launcher| launcher(variables).transpose());
-    let Some(claim) = claims.find_map(|claim| claim).transpose()? else {
+    let Some(placement) = placements.find_map(|placement| placement).transpose()? else {
         return Ok(None);
     };
-    claim.check()?;
-    let on_one_host = claim.size.value == 1
-        || claim
+    placement.check()?;
+    let on_one_host = placement.size.value == 1
+        || placement
             .local_size
-            .is_some_and(|local| local.value == claim.size.value);
-    let job = variables.text("HCCL_RS_JOB").unwrap_or(claim.job);
-    let venue = if on_one_host {
-        Venue::on_this_host(&job)
+            .is_some_and(|local| local.value == placement.size.value);
+    let job = variables.text("HCCL_RS_JOB").unwrap_or(placement.job);
+    let address = if on_one_host {
+        RendezvousAddr::on_this_host(&job)
     } else {
-        Venue::across_hosts(variables, &job)?
+        RendezvousAddr::across_hosts(variables, &job)?
     };
-    // `hccl-rs run` starts a job of its own, which a table from around it does not describe.
-    let table = match claim.launcher {
+    // `hccl-rs run` starts a new job, so an inherited RANK_TABLE_FILE describes another one.
+    let table = match placement.launcher {
         OWN => "HCCL_RS_RANK_TABLE",
         _ => "RANK_TABLE_FILE",
     };
     Ok(Some(Launch {
-        launcher: claim.launcher,
-        rank: claim.rank.value,
-        size: claim.size.value,
-        local_rank: claim.local_rank.value,
+        launcher: placement.launcher,
+        rank: placement.rank.value,
+        size: placement.size.value,
+        local_rank: placement.local_rank.value,
         rank_table: variables.path(table),
         job,
-        venue,
+        address,
         secret: match variables.raw(Secret::VARIABLE) {
             Some(secret) => Secret::new(secret.into_vec())?,
             None => Secret::waived(),
@@ -62,8 +63,8 @@ pub(super) fn detect(variables: Variables<'_>) -> Result<Option<Launch>> {
     }))
 }
 
-impl Claim {
-    /// The claim of a launcher whose variables are: rank, size, local rank and local size.
+impl Placement {
+    /// The placement of a launcher whose variables are: rank, size, local rank and local size.
     fn read(
         variables: Variables<'_>,
         launcher: &'static str,
@@ -120,17 +121,17 @@ const OWN: &str = "hccl-rs run";
 const TORCH: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
 const MASTER: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 
-fn own(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn own(variables: Variables<'_>) -> Result<Option<Placement>> {
     let names = [
         "HCCL_RS_RANK",
         "HCCL_RS_SIZE",
         "HCCL_RS_LOCAL_RANK",
         "HCCL_RS_LOCAL_SIZE",
     ];
-    Claim::read(variables, OWN, names, &[])
+    Placement::read(variables, OWN, names, &[])
 }
 
-fn torchrun(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn torchrun(variables: Variables<'_>) -> Result<Option<Placement>> {
     if !variables.has("TORCHELASTIC_RUN_ID") {
         return Ok(None);
     }
@@ -141,10 +142,10 @@ fn torchrun(variables: Variables<'_>) -> Result<Option<Claim>> {
         MASTER[0],
         MASTER[1],
     ];
-    Claim::read(variables, "torchrun", TORCH, &job)
+    Placement::read(variables, "torchrun", TORCH, &job)
 }
 
-fn mpi(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn mpi(variables: Variables<'_>) -> Result<Option<Placement>> {
     match (open_mpi(variables)?, mpich(variables)?) {
         (Some(a), Some(b)) if (a.rank.value, a.size.value) != (b.rank.value, b.size.value) => {
             Err(a.contradiction(&b))
@@ -153,7 +154,7 @@ fn mpi(variables: Variables<'_>) -> Result<Option<Claim>> {
     }
 }
 
-fn open_mpi(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn open_mpi(variables: Variables<'_>) -> Result<Option<Placement>> {
     let names = [
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
@@ -161,7 +162,7 @@ fn open_mpi(variables: Variables<'_>) -> Result<Option<Claim>> {
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ];
     // Before version 5 the namespace has only 16 bits that vary; mpirun's address adds the rest.
-    Claim::read(
+    Placement::read(
         variables,
         "Open MPI",
         names,
@@ -169,23 +170,23 @@ fn open_mpi(variables: Variables<'_>) -> Result<Option<Claim>> {
     )
 }
 
-fn mpich(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn mpich(variables: Variables<'_>) -> Result<Option<Placement>> {
     // srun sets PMI_RANK too, but not this.
     if !variables.has("MPI_LOCALRANKID") {
         return Ok(None);
     }
     let names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
-    let mut claim = Claim::read(variables, "MPICH", names, &["SLURM_JOB_ID"])?;
+    let mut placement = Placement::read(variables, "MPICH", names, &["SLURM_JOB_ID"])?;
     // No variable names the job, but on one host its ranks descend from the same proxy.
-    if let Some(claim) = &mut claim
-        && claim
+    if let Some(placement) = &mut placement
+        && placement
             .local_size
-            .is_some_and(|local| local.value == claim.size.value)
+            .is_some_and(|local| local.value == placement.size.value)
         && let Some(proxy) = hydra_proxy()
     {
-        claim.job = format!("hydra_pmi_proxy {proxy}");
+        placement.job = format!("hydra_pmi_proxy {proxy}");
     }
-    Ok(claim)
+    Ok(placement)
 }
 
 /// The process id of the nearest ancestor that is MPICH's process manager.
@@ -202,7 +203,7 @@ fn hydra_proxy() -> Option<u32> {
 }
 
 /// The convention of Ascend's own start scripts: a table, and `RANK_ID` for each process.
-fn rank_table_script(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn rank_table_script(variables: Variables<'_>) -> Result<Option<Placement>> {
     if !variables.has("RANK_TABLE_FILE") {
         return Ok(None);
     }
@@ -210,7 +211,7 @@ fn rank_table_script(variables: Variables<'_>) -> Result<Option<Claim>> {
         return Ok(None);
     };
     let local_rank = variables.number(&["ASCEND_DEVICE_ID", "DEVICE_ID"])?;
-    Ok(Some(Claim {
+    Ok(Some(Placement {
         launcher: "a rank-table script",
         rank,
         size: variables.required(&["RANK_SIZE", "WORLD_SIZE"], rank.name)?,
@@ -221,7 +222,7 @@ fn rank_table_script(variables: Variables<'_>) -> Result<Option<Claim>> {
 }
 
 /// torchrun's names without torchrun: Ascend's operator, or the user's own script.
-fn torch_style(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn torch_style(variables: Variables<'_>) -> Result<Option<Placement>> {
     if !variables.has("RANK") {
         return Ok(None);
     }
@@ -246,7 +247,7 @@ fn torch_style(variables: Variables<'_>) -> Result<Option<Claim>> {
             .unwrap_or(step.local_rank),
         None => variables.required(&["LOCAL_RANK"], "RANK")?,
     };
-    let claim = Claim {
+    let placement = Placement {
         launcher: "Ascend's operator or a script",
         rank,
         size,
@@ -255,14 +256,14 @@ fn torch_style(variables: Variables<'_>) -> Result<Option<Claim>> {
         job: variables.describe(&MASTER),
     };
     match step {
-        // A Slurm step of the same size is this very job, under two sets of names.
-        Some(step) if step.rank.value != rank.value => Err(claim.contradiction(&step)),
-        Some(step) => Ok(Some(Claim { local_rank, ..step })),
-        None => Ok(Some(claim)),
+        // A Slurm step of the same size is the same job, described by a second set of variables.
+        Some(step) if step.rank.value != rank.value => Err(placement.contradiction(&step)),
+        Some(step) => Ok(Some(Placement { local_rank, ..step })),
+        None => Ok(Some(placement)),
     }
 }
 
-fn slurm(variables: Variables<'_>) -> Result<Option<Claim>> {
+fn slurm(variables: Variables<'_>) -> Result<Option<Placement>> {
     // A batch script has SLURM_PROCID too, although it runs alone. Only srun's tasks have a step.
     if !variables.has("SLURM_STEP_ID") && !variables.has("SLURM_STEP_NUM_TASKS") {
         return Ok(None);
@@ -272,7 +273,7 @@ fn slurm(variables: Variables<'_>) -> Result<Option<Claim>> {
     };
     let size = variables.required(&["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], rank.name)?;
     let hosts = variables.number(&["SLURM_STEP_NUM_NODES", "SLURM_NNODES"])?;
-    Ok(Some(Claim {
+    Ok(Some(Placement {
         launcher: "Slurm",
         rank,
         size,

@@ -1,40 +1,54 @@
-//! Where the ranks of a job meet rank 0.
+//! Host names and ports, and the address at which the ranks of a job reach rank 0.
 
 use std::{
+    io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
     ops::Range,
     time::Duration,
 };
 
-use sha2::{Digest, Sha256};
-
-use super::Variables;
-use crate::{Error, ErrorKind, Result, net::Address};
+use super::variables::Variables;
+use crate::{Error, ErrorKind, Result, internal::digest, net::Address};
 use acl::internal::{Deadline, prelude::*};
 
 /// Below torchrun's usual ports, and below those that Linux gives to outgoing connections.
 const DEFAULT_PORTS: Range<u16> = 20000..29000;
+const DNS_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Looks up a host and port. The result is never empty.
+pub(crate) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    look_up(address).map_err(|why| {
+        Error::invalid(format!(
+            "the address is wrong: {why}; give a host and a port, such as 192.0.2.1:7000"
+        ))
+    })
+}
+
+fn look_up(address: impl ToSocketAddrs) -> io::Result<Vec<SocketAddr>> {
+    let addresses = Vec::from_iter(address.to_socket_addrs()?);
+    if addresses.is_empty() {
+        return Err(io::Error::other("it names no host"));
+    }
+    Ok(addresses)
+}
+
+/// Where rank 0 listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Venue {
-    /// All ranks are on this host.
+pub(super) enum RendezvousAddr {
+    /// The name of a Unix socket, since all ranks are on this host.
     Local(String),
     Tcp {
         host: String,
         port: u16,
     },
-    /// Nothing says where rank 0 is, which matters only to a job that has to meet.
+    /// No variable names rank 0's host. That is an error only if the job needs a rendezvous.
     Unknown,
 }
 
-fn digest(job: &str) -> u128 {
-    bytemuck::pod_read_unaligned(&Sha256::digest(job)[..16])
-}
-
-impl Venue {
+impl RendezvousAddr {
     pub(super) fn on_this_host(job: &str) -> Self {
         let user = rustix::process::geteuid().as_raw();
-        Self::Local(format!("hccl-rs/{user}/{:032x}", digest(job)))
+        Self::Local(format!("hccl-rs/{user}/{:016x}", digest(job)))
     }
 
     pub(super) fn across_hosts(variables: Variables<'_>, job: &str) -> Result<Self> {
@@ -43,9 +57,9 @@ impl Venue {
                 .ok()
                 .filter(|&port| port != 0)
                 .ok_or_else(|| Error::invalid(format!("{port} is not a port from 1 to 65535")))?,
-            None => DEFAULT_PORTS.start + (digest(job) % DEFAULT_PORTS.len() as u128) as u16,
+            None => DEFAULT_PORTS.start + (digest(job) % DEFAULT_PORTS.len() as u64) as u16,
         };
-        // Under mpirun the step is that of its helpers, which leave out mpirun's own host.
+        // Under mpirun, the Slurm step holds mpirun's daemons, and none runs on mpirun's own host.
         let under_mpirun =
             variables.has("OMPI_COMM_WORLD_RANK") || variables.has("MPI_LOCALRANKID");
         let nodes = if under_mpirun {
@@ -63,14 +77,15 @@ impl Venue {
         }))
     }
 
-    /// The addresses that the other ranks call. A cluster's DNS may learn a name late, so it waits.
+    /// The addresses that the other ranks connect to. It retries, since a cluster's DNS may learn a
+    /// new pod's name late.
     pub(super) fn resolve(&self, deadline: Deadline) -> Result<Vec<Address>> {
         match self {
             Self::Local(name) => Ok(vec![Address::Local(name.clone())]),
             Self::Tcp { host, port } => loop {
-                match (host.as_str(), *port).to_socket_addrs() {
-                    Ok(addresses) => return Ok(addresses.map(Address::Tcp).collect()),
-                    Err(_) if deadline.pause(Duration::from_millis(500)) => {}
+                match look_up((host.as_str(), *port)) {
+                    Ok(addresses) => return Ok(addresses.into_iter().map(Address::Tcp).collect()),
+                    Err(_) if deadline.pause(DNS_RETRY_INTERVAL) => {}
                     Err(error) => {
                         let error = Error::io(format!("looking up rank 0's host {host:?}"), error);
                         return Err(error.with_kind(ErrorKind::Timeout).with_hint(
@@ -90,8 +105,9 @@ impl Venue {
     /// The address that rank 0 binds.
     ///
     /// A host's own name may resolve to loopback there, and a Kubernetes service's address is on
-    /// no interface. So unless the job asks for loopback in so many words, it is every interface.
-    pub(super) fn to_bind(&self, deadline: Deadline) -> Result<Address> {
+    /// no interface. So rank 0 listens on every interface, unless its host is given as
+    /// `localhost` or as a loopback address.
+    pub(super) fn bind_address(&self, deadline: Deadline) -> Result<Address> {
         let mut addresses = self.resolve(deadline)?;
         let Self::Tcp { host, port } = self else {
             return Ok(addresses.remove(0));
@@ -106,13 +122,17 @@ impl Venue {
         Ok(SocketAddr::new(ip, *port).into())
     }
 
-    /// A free address of the same reach, for any rank.
-    pub(super) fn to_bind_beside(&self, deadline: Deadline) -> Result<Address> {
-        self.to_bind(deadline)?.beside()
+    /// An address for any rank's own listener: a free port on the interfaces that rank 0 uses.
+    pub(super) fn unused_address(&self, deadline: Deadline) -> Result<Address> {
+        match self.bind_address(deadline)? {
+            Address::Tcp(address) => Ok(SocketAddr::new(address.ip(), 0).into()),
+            Address::Local(_) => Address::unique_local(),
+        }
     }
 
-    /// What a rank that has bound `bound` tells the others. A loopback address stands for rank 0's
-    /// host, which cannot tell by which of its addresses it is known.
+    /// The address that a rank publishes for its listener at `bound`. Rank 0 does not know which of
+    /// its addresses the others use, so it publishes loopback, which [`locate`](Self::locate)
+    /// replaces.
     pub(super) fn advertise(
         &self,
         bound: &Address,
@@ -135,10 +155,10 @@ impl Venue {
         Ok(SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), bound.port()).into())
     }
 
-    /// Where to call a rank that has advertised `address`.
-    pub(super) fn locate(address: Address, first_host: &[Address]) -> Vec<Address> {
+    /// Where to connect to a rank that has advertised `address`.
+    pub(super) fn locate(address: Address, root_addresses: &[Address]) -> Vec<Address> {
         match address {
-            Address::Tcp(at) if at.ip().is_loopback() => first_host
+            Address::Tcp(at) if at.ip().is_loopback() => root_addresses
                 .iter()
                 .filter_map(|host| Some(SocketAddr::new(host.as_tcp()?.ip(), at.port()).into()))
                 .collect(),

@@ -1,20 +1,22 @@
 use std::{
     net::{Ipv4Addr, TcpListener},
+    path::Path,
     thread,
+    time::Duration,
 };
 
-use super::*;
-use crate::ErrorKind;
+use super::{address::RendezvousAddr, variables::Variables, *};
+use crate::{Error, ErrorKind, Result};
 use acl::internal::Deadline;
 
 const LONG: Duration = Duration::from_secs(30);
 
-fn meet(
+fn broadcast(
     launch: &Launch,
     timeout: Duration,
     make: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    rendezvous::meet(launch, "a test", timeout, Value::Null, |_| make()).map(|met| met.bytes)
+    rendezvous::exchange(launch, "a test", timeout, (), |_| make()).map(|(bytes, _)| bytes)
 }
 
 /// Detects from `NAME=value` words. A later word overrides an earlier one.
@@ -157,21 +159,23 @@ fn rank_0_is_found_from_the_launchers_variables() {
         (format!("{SBATCH} {SRUN} {OPEN_MPI}"), "rack1-n07"),
         (format!("{TORCHRUN} HCCL_RS_HOST=[::1]"), "::1"),
     ] {
-        let venue = launch(&words).venue;
-        let found =
-            matches!(&venue, Venue::Tcp { host, port } if host == expected && *port < 29400);
-        assert!(found, "{words}: {venue:?}");
+        let address = launch(&words).address;
+        let found = matches!(&address, RendezvousAddr::Tcp { host, port } if host == expected && *port < 29400);
+        assert!(found, "{words}: {address:?}");
     }
     assert!(matches!(
-        launch(&format!("{TORCHRUN} LOCAL_WORLD_SIZE=16")).venue,
-        Venue::Local(_)
+        launch(&format!("{TORCHRUN} LOCAL_WORLD_SIZE=16")).address,
+        RendezvousAddr::Local(_)
     ));
-    let bound = launch(&format!("{TORCHRUN} MASTER_ADDR=127.0.0.1 HCCL_RS_PORT=7")).venue;
+    let bound = launch(&format!("{TORCHRUN} MASTER_ADDR=127.0.0.1 HCCL_RS_PORT=7")).address;
     assert_eq!(
-        bound.to_bind(Deadline::after(LONG)).unwrap().to_string(),
+        bound
+            .bind_address(Deadline::after(LONG))
+            .unwrap()
+            .to_string(),
         "127.0.0.1:7"
     );
-    let error = meet(&launch(OPEN_MPI), LONG, || unreachable!()).unwrap_err();
+    let error = broadcast(&launch(OPEN_MPI), LONG, || unreachable!()).unwrap_err();
     assert!(error.to_string().contains("HCCL_RS_HOST"), "{error}");
 }
 
@@ -214,7 +218,7 @@ fn each_round_gives_all_ranks_that_rounds_bytes() {
         together(&job, |launch| {
             for round in 1..=5 {
                 let make = || Ok(vec![round + 10 * launch.rank as u8; 4108]);
-                assert_eq!(meet(launch, LONG, make).unwrap(), [round; 4108]);
+                assert_eq!(broadcast(launch, LONG, make).unwrap(), [round; 4108]);
             }
         });
     }
@@ -224,7 +228,7 @@ fn each_round_gives_all_ranks_that_rounds_bytes() {
 fn a_failure_of_rank_0_reaches_every_rank() {
     let job: Vec<_> = (0..3).map(|rank| member("failure", rank, 3, "")).collect();
     for error in together(&job, |launch| {
-        meet(launch, LONG, || Err(Error::other("no NIC")))
+        broadcast(launch, LONG, || Err(Error::other("no NIC")))
     }) {
         assert!(error.unwrap_err().to_string().contains("no NIC"));
     }
@@ -241,7 +245,7 @@ fn every_rank_learns_who_never_came() {
         }
     };
     for outcome in together(&job, |launch| {
-        meet(launch, timeout(launch), || unreachable!())
+        broadcast(launch, timeout(launch), || unreachable!())
     }) {
         let error = outcome.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
@@ -264,7 +268,7 @@ fn ranks_that_disagree_on_the_job_all_fail() {
             .iter()
             .map(|&(rank, size)| member("odd", rank, size, ""))
             .collect();
-        for outcome in together(&job, |launch| meet(launch, LONG, || unreachable!())) {
+        for outcome in together(&job, |launch| broadcast(launch, LONG, || unreachable!())) {
             assert!(outcome.unwrap_err().to_string().contains(why));
         }
     }
@@ -276,28 +280,28 @@ fn neither_an_earlier_attempt_nor_a_wrong_secret_joins() {
     let rank = |rank, more| member("restart", rank, 2, &format!("{tcp} {more}"));
     let restarted = "TORCHELASTIC_RESTART_COUNT=1";
     thread::scope(|scope| {
-        let host = scope.spawn(|| meet(&rank(0, restarted), LONG, || Ok(vec![1])));
+        let root = scope.spawn(|| broadcast(&rank(0, restarted), LONG, || Ok(vec![1])));
         let guesser = rank(1, "TORCHELASTIC_RESTART_COUNT=1 HCCL_RS_SECRET=guess");
-        let error = meet(&guesser, LONG, || unreachable!()).unwrap_err();
+        let error = broadcast(&guesser, LONG, || unreachable!()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Refused);
         let old = rank(1, "TORCHELASTIC_RESTART_COUNT=0");
-        let error = meet(&old, Duration::from_secs(1), || unreachable!()).unwrap_err();
+        let error = broadcast(&old, Duration::from_secs(1), || unreachable!()).unwrap_err();
         assert!(
             error.to_string().contains("TORCHELASTIC_RESTART_COUNT=1"),
             "{error}"
         );
         assert_eq!(
-            meet(&rank(1, restarted), LONG, || unreachable!()).unwrap(),
+            broadcast(&rank(1, restarted), LONG, || unreachable!()).unwrap(),
             [1]
         );
-        host.join().unwrap().unwrap();
+        root.join().unwrap().unwrap();
     });
 }
 
 #[test]
 fn a_taken_port_is_named_with_its_remedy() {
     let (_holder, port) = occupy_port();
-    let error = meet(
+    let error = broadcast(
         &member("taken", 0, 2, &over_tcp(port)),
         LONG,
         || unreachable!(),

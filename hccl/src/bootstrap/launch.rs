@@ -1,29 +1,24 @@
-//! This process's place in a job, as its launcher tells it.
-
-mod detect;
-mod rendezvous;
-#[cfg(test)]
-mod tests;
-mod variables;
-mod venue;
+//! This process's rank in a job, and the exchanges between the job's processes.
 
 use std::{
     path::{Path, PathBuf},
-    sync::Mutex,
     time::Duration,
 };
 
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
 
+use super::{
+    address::RendezvousAddr,
+    detect,
+    rendezvous::{self, Session},
+    variables::Variables,
+};
 use crate::{
     Error, Result,
-    net::{Address, Listener, Protocol, Secret, lock},
+    net::{Address, Listener, Protocol, Secret},
 };
 use acl::internal::{Deadline, prelude::*};
-use rendezvous::Meeting;
-use variables::Variables;
-use venue::Venue;
 
 /// This process's place in a job of one process per device.
 ///
@@ -32,15 +27,15 @@ use venue::Venue;
 /// contacts nobody.
 #[derive(Clone, Debug)]
 pub struct Launch {
-    launcher: &'static str,
-    rank: usize,
-    size: usize,
-    local_rank: usize,
-    rank_table: Option<PathBuf>,
-    /// What tells this job from others, and from its own earlier attempts.
-    job: String,
-    venue: Venue,
-    secret: Secret,
+    pub(super) launcher: &'static str,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) local_rank: usize,
+    pub(super) rank_table: Option<PathBuf>,
+    /// The key that distinguishes this job from others, and from its own earlier attempts.
+    pub(super) job: String,
+    pub(super) address: RendezvousAddr,
+    pub(super) secret: Secret,
 }
 
 impl Launch {
@@ -85,35 +80,30 @@ impl Launch {
         self.rank_table.as_deref()
     }
 
-    /// Gives every rank the root info that rank 0 makes once all have arrived, or its failure.
-    pub(crate) fn share(
+    /// Gives every rank the root info that rank 0 makes once all have arrived, or rank 0's error.
+    pub(crate) fn broadcast_root_info(
         &self,
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<Meeting> {
-        self.meet("HCCL", timeout, Value::Null, |_| make())
+    ) -> Result<(Vec<u8>, Session)> {
+        self.exchange("HCCL", timeout, (), |_| make())
     }
 
-    /// Has every rank listen, and gives each the addresses of all, in rank order.
+    /// Binds a listener on every rank, and gives each the addresses of all, in rank order.
     pub(crate) fn listen(
         &self,
         protocol: Protocol,
         timeout: Duration,
     ) -> Result<(Listener, Vec<Vec<Address>>)> {
         let deadline = Deadline::after(timeout);
-        let listener = Listener::bind(
-            &self.venue.to_bind_beside(deadline)?,
-            protocol,
-            &self.secret,
-        )?;
+        let address = self.address.unused_address(deadline)?;
+        let listener = Listener::bind(&address, protocol, &self.secret)?;
         let ours = self
-            .venue
+            .address
             .advertise(listener.address(), self.rank, deadline)?;
-        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
-        let meeting = self.meet(protocol.name, deadline.remaining(), json!(ours), encode)?;
-        let all: Vec<Address> = decode(&meeting)?;
-        let first_host = self.venue.resolve(deadline)?;
-        let locate = |address| Venue::locate(address, &first_host);
+        let all = self.all_gather(protocol.name, deadline.remaining(), ours)?;
+        let root_addresses = self.address.resolve(deadline)?;
+        let locate = |address| RendezvousAddr::locate(address, &root_addresses);
         Ok((listener, all.into_iter().map(locate).collect()))
     }
 
@@ -121,37 +111,43 @@ impl Launch {
         &self.secret
     }
 
-    fn meet(
+    fn exchange<T, R>(
         &self,
         purpose: &str,
         timeout: Duration,
-        offer: Value,
-        make: impl FnOnce(Vec<Value>) -> Result<Vec<u8>>,
-    ) -> Result<Meeting> {
-        // Rank 0 can listen for only one meeting at a time.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = lock(&TURN);
-        rendezvous::meet(self, purpose, timeout, offer, make)
+        value: T,
+        combine: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<(R, Session)>
+    where
+        T: Serialize + DeserializeOwned,
+        R: Serialize + DeserializeOwned,
+    {
+        // Rank 0 has one address, so it can serve only one round at a time.
+        static IN_PROGRESS: Mutex<()> = Mutex::new(());
+        let _guard = IN_PROGRESS.lock();
+        rendezvous::exchange(self, purpose, timeout, value, combine)
     }
 }
 
-/// What `lccl` needs of a launch.
+/// What our other crates need of a launch.
 pub trait LaunchExt {
-    /// Gives every rank the words of all, in rank order.
-    fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>>;
+    /// Gives every rank the values of all, in rank order, through the host's network. All ranks
+    /// must name the same `purpose`.
+    fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        purpose: &str,
+        timeout: Duration,
+        own: T,
+    ) -> Result<Vec<T>>;
 }
 
 impl LaunchExt for Launch {
-    fn all_gather(&self, timeout: Duration, words: [i64; 2]) -> Result<Vec<[i64; 2]>> {
-        let encode = |all| Ok(Value::Array(all).to_string().into_bytes());
-        decode(&self.meet("LCCL", timeout, json!(words), encode)?)
+    fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        purpose: &str,
+        timeout: Duration,
+        own: T,
+    ) -> Result<Vec<T>> {
+        self.exchange(purpose, timeout, own, Ok).map(|(all, _)| all)
     }
-}
-
-fn decode<T: DeserializeOwned>(meeting: &Meeting) -> Result<T> {
-    serde_json::from_slice(&meeting.bytes).map_err(|error| {
-        Error::invalid(format!(
-            "rank 0's answer at the rendezvous is malformed ({error}); use one version of hccl-rs"
-        ))
-    })
 }

@@ -60,11 +60,11 @@ impl Variables<'_> {
         }
     }
 
-    /// The first of `names` that is set, one of which must come with the variable `beside`.
-    pub(super) fn required(self, names: &[&'static str], beside: &str) -> Result<Number> {
+    /// The first of `names` that is set, which is required because the variable `companion` is.
+    pub(super) fn required(self, names: &[&'static str], companion: &str) -> Result<Number> {
         self.number(names)?.ok_or_else(|| {
             Error::invalid(format!(
-                "{beside} is set, but {} is not; set both or neither",
+                "{companion} is set, but {} is not; set both or neither",
                 names[0]
             ))
         })
