@@ -76,7 +76,7 @@ impl Comm {
             return Err(own.clone());
         }
         let deadline = Instant::now() + rendezvous.timeout;
-        let registered = register_rank(rendezvous, rank, size, options.as_ref().err(), deadline);
+        let registered = register_rank(rendezvous, rank, size, &options, deadline);
         let (region, file_server) = registered.map_err(|fail| match &options {
             Err(own) => own.clone(),
             // An error of the host's OS is reported at once, even in hardware mode.
@@ -107,13 +107,19 @@ impl Comm {
             }
         }
     }
+
+    /// The physical id of each rank's device, in a group that [`join`](Self::join) formed.
+    pub(crate) fn cards(&self) -> Vec<u32> {
+        let card = |rank| self.region.rank_state(rank).card.load(Relaxed);
+        (0..self.size).map(card).collect()
+    }
 }
 
 fn register_rank(
     rendezvous: &Rendezvous<'_>,
     rank: u32,
     size: u32,
-    failure: Option<&Fail>,
+    options: &Result<CommOptions>,
     deadline: Instant,
 ) -> Result<(Region, Option<FileServer>)> {
     let system = |fail: Fail| fail.into_hccl(HcclResult::HCCL_E_SYSCALL);
@@ -123,7 +129,7 @@ fn register_rank(
     let name = format!("group/{:016x}", digest(rendezvous.name.bytes()));
     while Instant::now() < deadline {
         if let Some((region, file_server)) = open(&name, size).map_err(system)?
-            && claim_rank(&region, heap.process, rank, failure)?
+            && claim_rank(&region, heap.process, rank, options)?
         {
             return Ok((region, file_server));
         }
@@ -159,7 +165,7 @@ fn claim_rank(
     region: &Region,
     process: ProcessId,
     rank: u32,
-    failure: Option<&Fail>,
+    options: &Result<CommOptions>,
 ) -> Result<bool> {
     let header = region.header();
     let rank_state = region.rank_state(rank);
@@ -211,12 +217,18 @@ fn claim_rank(
             word.fetch_or(bits.map(|bit| 1 << bit).sum(), Relaxed);
         }
     }
-    if let Some(failure) = failure {
-        region.fail(
-            failure
-                .clone()
-                .about(format_args!("rank {rank} failed to join")),
-        );
+    match options {
+        Ok(options) => {
+            let card = settings().visible[options.device as usize];
+            rank_state.card.store(card, Relaxed);
+        }
+        Err(failure) => {
+            region.fail(
+                failure
+                    .clone()
+                    .about(format_args!("rank {rank} failed to join")),
+            );
+        }
     }
     if header.joined.fetch_add(1, SeqCst) + 1 == size {
         // A failing rank records its failure before it counts itself as arrived.

@@ -51,6 +51,8 @@ pub(super) struct RankState {
     /// A `ProcessId`, or 0 until a process has claimed this rank.
     pub(super) process: AtomicU64,
     pub(super) pid: AtomicU32,
+    /// The physical id of its device. A sub-group leaves it unset.
+    pub(super) card: AtomicU32,
     /// The rank has destroyed its communicator.
     pub(super) left: AtomicBool,
     /// The stall that holds up the rank's current or next operation in this group.

@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::{
-    net::{self, SendFlags, sockopt},
+    net::{self, SendFlags},
     process::geteuid,
 };
 
@@ -84,7 +84,7 @@ pub(super) fn connect(port: &str) -> Option<UnixStream> {
 }
 
 pub(super) fn is_ours(stream: &UnixStream) -> bool {
-    sockopt::socket_peercred(stream).is_ok_and(|peer| peer.uid == geteuid())
+    crate::os::is_same_user(stream)
 }
 
 /// Writes without `SIGPIPE`, which a C program does not ignore.

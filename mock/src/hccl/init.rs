@@ -130,6 +130,7 @@ fn from_root_info(
         config,
         format!("group_{number}"),
     )?;
+    uniqueness::check_cards(&comm.cards()).inspect_err(|_| comm.leave())?;
     let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }

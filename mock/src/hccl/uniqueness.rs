@@ -1,4 +1,5 @@
-//! What a device can have only one of: a communicator of each name, and one from a rank table.
+//! What a device can have only one of: a communicator of each name, one from a rank table, and a
+//! rank of a group from root info.
 
 use std::sync::Arc;
 
@@ -64,6 +65,19 @@ impl ServerDevice {
         );
         Err(Fail::hccl(HcclResult::HCCL_E_UNAVAIL, message))
     }
+}
+
+/// Refuses two ranks on one card. HCCL checks this on every rank, once the root has sent it the
+/// devices of all. So every rank fails at once, and has the reason, in hardware mode too.
+pub(super) fn check_cards(cards: &[u32]) -> Result {
+    for (second, card) in cards.iter().enumerate() {
+        if let Some(first) = cards[..second].iter().position(|other| other == card) {
+            return Err(invalid(format!(
+                "EI0015: ranks {first} and {second} have the same physical device ID {card}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn claim_table(handle: HcclComm) -> HcclComm {

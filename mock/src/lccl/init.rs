@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     ffi::{c_char, c_void},
-    process, ptr, slice,
+    ptr, slice,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -23,6 +23,7 @@ use crate::{
     error::{Fail, Result},
     faults,
     memory::{Span, heap},
+    os::ProcessId,
     platform::{Chip, Release},
     settings::{settings, variable},
 };
@@ -150,7 +151,8 @@ fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCo
         )))
     };
     let start = JoinRequest {
-        key: format!("process {} {uid}", process::id()),
+        // Not the pid, which repeats in other PID namespaces.
+        key: format!("process {:x} {uid}", ProcessId::own()?.0),
         name: format!("lccl_{uid}"),
         megabytes: DEFAULT_MB,
         auto_magic: false,

@@ -1,9 +1,9 @@
 //! Handing a memory file to other processes of the same user, over an abstract socket.
 
 use std::{
-    io::{IoSlice, IoSliceMut},
+    io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -36,8 +36,35 @@ pub(super) fn socket(kind: SocketType) -> rustix::io::Result<OwnedFd> {
     )
 }
 
-pub(super) fn is_same_user(socket: &OwnedFd) -> bool {
-    sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+pub(crate) fn is_same_user(socket: impl AsFd) -> bool {
+    peer_uid(socket.as_fd()).is_ok_and(|uid| uid == geteuid().as_raw())
+}
+
+/// The user of the process at the other end of a Unix socket.
+///
+/// rustix's form of this call cannot be used: the pid of a peer in another PID namespace is 0,
+/// which its `Pid` cannot hold.
+fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `peer` is valid for a write of `len` bytes, and any bytes are a valid `ucred`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    match status {
+        0 => Ok(peer.uid),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Polls `socket` until `deadline`, and returns its events.

@@ -7,7 +7,7 @@ mod process;
 mod shm;
 mod text;
 
-pub(crate) use file_server::{FileServer, Reply, fetch};
+pub(crate) use file_server::{FileServer, Reply, fetch, is_same_user};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
@@ -15,7 +15,7 @@ pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
 pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 
 /// The atomics and the futex that [`Notifier`] is built on. The loom model supplies its own.
 mod sync {

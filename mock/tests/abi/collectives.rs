@@ -300,18 +300,20 @@ fn many_groups_share_the_devices() {
 
 #[test]
 fn a_group_of_256_threads_reduces() {
-    let sums = group(256, |me| {
-        let x = [
-            Buffer::filled(me.rank as i32, 3),
-            Buffer::filled(me.rank as i32, 2000),
-        ];
-        x.iter()
-            .try_for_each(|x| me.sum(x))
-            .and_then(|()| me.stream.sync())
-            .unwrap();
-        x.map(|x| x.read())
+    crate::processes::under(&[&[("HCCL_MOCK_DEVICES", "256")]], |_| {
+        let sums = group(256, |me| {
+            let x = [
+                Buffer::filled(me.rank as i32, 3),
+                Buffer::filled(me.rank as i32, 2000),
+            ];
+            x.iter()
+                .try_for_each(|x| me.sum(x))
+                .and_then(|()| me.stream.sync())
+                .unwrap();
+            x.map(|x| x.read())
+        });
+        assert!(sums.iter().flatten().flatten().all(|&sum| sum == 255 * 128));
     });
-    assert!(sums.iter().flatten().flatten().all(|&sum| sum == 255 * 128));
 }
 
 #[test]

@@ -309,3 +309,18 @@ fn a_rank_table_forms_one_group_after_another() {
         }
     });
 }
+
+#[test]
+fn two_ranks_on_one_card_are_refused_on_every_rank() {
+    crate::processes::under(&[&[DEFAULT], &[HARDWARE]], |_| {
+        let root = root_info();
+        threads(3, |rank| {
+            ok!(aclrtSetDevice([4, 2, 4][rank as usize]));
+            fails(
+                c!(HcclCommInitRootInfo(3, &root, rank, &mut ptr::null_mut())),
+                HcclResult::HCCL_E_PARA,
+                &["EI0015", "ranks 0 and 2", "device ID 4"],
+            );
+        });
+    });
+}

@@ -199,7 +199,7 @@ pub fn root_info() -> HcclRootInfo {
 
 impl Rank {
     pub fn join(root: &HcclRootInfo, rank: u32, size: u32) -> Result<Self, (i32, String)> {
-        let stream = Stream::on(rank % 8);
+        let stream = Stream::on(rank);
         let mut comm = ptr::null_mut();
         c!(HcclCommInitRootInfo(size, root, rank, &mut comm))?;
         Ok(Self {
