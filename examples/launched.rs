@@ -6,23 +6,24 @@
 //! mpirun -n 4 target/debug/examples/launched
 //! torchrun --nproc-per-node 4 --no-python target/debug/examples/launched
 //! ```
+//!
+//! With `--no-device` it only sends the messages, which tests the hosts' network and needs no NPU.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
-use hccl::{Comm, Launch, ReduceOp, messaging::Endpoint};
+use hccl::{Comm, Launch, ReduceOp, Result, messaging::Endpoint};
 
 const WAIT: Duration = Duration::from_secs(60);
 
-fn main() -> hccl::Result<()> {
-    let comm = Comm::from_env()?;
-    let rank = comm.rank();
-    let size = comm.size();
-    let stream = comm.device().new_stream()?;
-    let x = stream.upload(&[rank as i32 + 1; 1024])?;
-    let mut y = stream.zeros::<i32>(1024)?;
-    comm.all_reduce(&stream, &x, &mut y, ReduceOp::Sum)?;
-    let sums = stream.download(&y)?;
-    assert_eq!(sums, [(1..=size as i32).sum::<i32>(); 1024]);
+fn main() -> Result<()> {
+    let launch = Launch::from_env()?;
+    let rank = launch.rank();
+    let size = launch.size();
+    let outcome = if env::args().any(|argument| argument == "--no-device") {
+        "the message arrived".to_owned()
+    } else {
+        format!("the sum is {}", all_reduce()?)
+    };
 
     if size > 1 {
         let endpoint = Endpoint::from_env()?;
@@ -33,11 +34,21 @@ fn main() -> hccl::Result<()> {
         send.wait(WAIT)?;
     }
 
-    let launch = Launch::from_env()?;
     println!(
-        "rank {rank} of {size} under {}: the sum is {}",
-        launch.launcher(),
-        sums[0]
+        "rank {rank} of {size} under {}: {outcome}",
+        launch.launcher()
     );
     Ok(())
+}
+
+/// Sums every rank's number plus one.
+fn all_reduce() -> Result<i32> {
+    let comm = Comm::from_env()?;
+    let stream = comm.device().new_stream()?;
+    let x = stream.upload(&[comm.rank() as i32 + 1; 1024])?;
+    let mut y = stream.zeros::<i32>(1024)?;
+    comm.all_reduce(&stream, &x, &mut y, ReduceOp::Sum)?;
+    let sums = stream.download(&y)?;
+    assert_eq!(sums, [(1..=comm.size() as i32).sum::<i32>(); 1024]);
+    Ok(sums[0])
 }

@@ -22,4 +22,6 @@ jobs:
         with:
           components: clippy, rustfmt
       - uses: mamba-org/setup-micromamba@v2
+      # The containers step makes user namespaces, which Ubuntu restricts.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run

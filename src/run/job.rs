@@ -22,6 +22,8 @@ pub(super) const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 /// HCCL's own default for connecting.
 const TABLE_TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_MOCK_DEVICES: usize = 8;
+/// The start of a secret that we made up. `hccl` does not use such a secret for links by rank table.
+const GENERATED_SECRET: &str = "hccl-rs-run:";
 
 /// Processes to start on this host, one for each rank.
 pub(crate) struct Job {
@@ -119,9 +121,15 @@ impl Job {
         command.arg("--").arg(&self.program).args(&self.args);
 
         if count == 1 {
-            command
-                .env("HCCL_RS_JOB", random_hex()?)
-                .env("HCCL_RS_SECRET", random_hex()?);
+            command.env("HCCL_RS_JOB", random_hex()?);
+            let inherited = env::var_os("HCCL_RS_SECRET").unwrap_or_default();
+            let inherited = inherited.as_encoded_bytes().trim_ascii();
+            if inherited.is_empty() || inherited.starts_with(GENERATED_SECRET.as_bytes()) {
+                command.env(
+                    "HCCL_RS_SECRET",
+                    format!("{GENERATED_SECRET}{}", random_hex()?),
+                );
+            }
         } else if table.is_none() {
             hccl::Secret::from_env().map_err(|error| {
                 errors::with_hint(

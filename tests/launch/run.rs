@@ -74,6 +74,25 @@ fn each_job_has_one_fresh_id_and_secret_and_enough_mock_devices() {
 }
 
 #[test]
+fn a_secret_of_the_user_is_kept_and_one_of_an_outer_launcher_is_not() {
+    let passed_on = |secret| {
+        let mut command = launcher("-n 1 --no-prefix", "printf %s \"$HCCL_RS_SECRET\"");
+        let output = command.env("HCCL_RS_SECRET", secret).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    for secret in ["open sesame", "waived"] {
+        assert_eq!(passed_on(secret), secret);
+    }
+    for unusable in [" ", "hccl-rs-run:1"] {
+        let fresh = passed_on(unusable);
+        assert!(
+            fresh.starts_with("hccl-rs-run:") && fresh.len() > 40,
+            "{fresh}"
+        );
+    }
+}
+
+#[test]
 fn a_rank_table_and_the_node_rank_give_the_ranks() {
     let folder = tempfile::tempdir().unwrap();
     let entries = (0..4).map(|rank| Entry::new(rank, PhysicalId(rank as u32)).with_server_id("a"));

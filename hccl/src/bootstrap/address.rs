@@ -102,24 +102,41 @@ impl RendezvousAddr {
         }
     }
 
-    /// The address that rank 0 binds.
+    /// Rank 0's host, if rank 0 listens on every interface.
     ///
-    /// A host's own name may resolve to loopback there, and a Kubernetes service's address is on
-    /// no interface. So rank 0 listens on every interface, unless its host is given as
-    /// `localhost` or as a loopback address.
+    /// A host's own name may resolve to loopback there, and a Kubernetes Service's address is on no
+    /// interface. So rank 0 listens on all, unless its host is `localhost` or a loopback address.
+    pub(super) fn public_host(&self) -> Option<&str> {
+        match self {
+            Self::Tcp { host, .. } if loopback_ip(host).is_none() => Some(host),
+            _ => None,
+        }
+    }
+
+    /// The address that rank 0 binds.
     pub(super) fn bind_address(&self, deadline: Deadline) -> Result<Address> {
         let mut addresses = self.resolve(deadline)?;
         let Self::Tcp { host, port } = self else {
             return Ok(addresses.remove(0));
         };
         let is_v6 = |address: &Address| matches!(address, Address::Tcp(SocketAddr::V6(_)));
-        let ip: IpAddr = match host.parse::<IpAddr>() {
-            Ok(ip) if ip.is_loopback() => ip,
-            _ if host == "localhost" => Ipv4Addr::LOCALHOST.into(),
-            _ if addresses.iter().any(is_v6) => Ipv6Addr::UNSPECIFIED.into(),
-            _ => Ipv4Addr::UNSPECIFIED.into(),
+        let ip = match loopback_ip(host) {
+            Some(ip) => ip,
+            None if addresses.iter().any(is_v6) => Ipv6Addr::UNSPECIFIED.into(),
+            None => Ipv4Addr::UNSPECIFIED.into(),
         };
         Ok(SocketAddr::new(ip, *port).into())
+    }
+
+    /// Adds the port that must be reachable to the error of a rendezvous that timed out.
+    pub(super) fn with_port_hint(&self, error: Error) -> Error {
+        let Self::Tcp { port, .. } = self else {
+            return error;
+        };
+        error.with_hint(format!(
+            "if a firewall or a Kubernetes Service is in front of rank 0, declare TCP port {port} \
+             there, and give every rank HCCL_RS_PORT={port}"
+        ))
     }
 
     /// An address for any rank's own listener: a free port on the interfaces that rank 0 uses.
@@ -142,29 +159,60 @@ impl RendezvousAddr {
         let Address::Tcp(bound) = bound else {
             return Ok(bound.clone());
         };
-        // Connecting a datagram socket sends nothing, and picks the interface towards rank 0.
-        let towards = |address: &Address| {
-            let socket = UdpSocket::bind((bound.ip(), 0)).ok()?;
-            socket.connect(address.as_tcp()?).ok()?;
-            Some(socket.local_addr().ok()?.ip().to_canonical())
-        };
         let ip = match rank {
             0 => None,
-            _ => self.resolve(deadline)?.iter().find_map(towards),
+            _ => self.resolve(deadline)?.iter().find_map(own_ip_towards),
         };
         Ok(SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), bound.port()).into())
     }
 
-    /// Where to connect to a rank that has advertised `address`.
-    pub(super) fn locate(address: Address, root_addresses: &[Address]) -> Vec<Address> {
+    /// Where to connect to a rank that has published `address`. `root_ips` are those of rank 0's
+    /// host.
+    pub(super) fn locate(address: Address, root_ips: &[IpAddr]) -> Vec<Address> {
         match address {
-            Address::Tcp(at) if at.ip().is_loopback() => root_addresses
+            Address::Tcp(at) if at.ip().is_loopback() => root_ips
                 .iter()
-                .filter_map(|host| Some(SocketAddr::new(host.as_tcp()?.ip(), at.port()).into()))
+                .map(|&ip| SocketAddr::new(ip, at.port()).into())
                 .collect(),
             address => vec![address],
         }
     }
+}
+
+fn loopback_ip(host: &str) -> Option<IpAddr> {
+    if host.eq_ignore_ascii_case("localhost") {
+        return Some(Ipv4Addr::LOCALHOST.into());
+    }
+    host.parse().ok().filter(IpAddr::is_loopback)
+}
+
+/// This host's address on the interface that leads to `peer`.
+pub(super) fn own_ip_towards(peer: &Address) -> Option<IpAddr> {
+    let peer = peer.as_tcp()?;
+    let any: IpAddr = match peer {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    // Connecting a datagram socket chooses the route, and sends nothing.
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect(peer).ok()?;
+    Some(socket.local_addr().ok()?.ip().to_canonical())
+}
+
+/// `MASTER_PORT`, if the rendezvous should use it as a second port.
+///
+/// Under Ascend's operator, `MASTER_ADDR` is a Service that forwards only that port. Elsewhere the
+/// program's own `torch.distributed` may hold it, so it cannot be the only port. torchrun always
+/// holds it.
+pub(super) fn master_port(variables: Variables<'_>) -> Option<u16> {
+    if variables.has("HCCL_RS_PORT") || variables.has("TORCHELASTIC_RUN_ID") {
+        return None;
+    }
+    variables
+        .text("MASTER_PORT")?
+        .parse()
+        .ok()
+        .filter(|&port| port != 0)
 }
 
 /// The first host of a Slurm list: `rack1-n07` for `rack[1-2]-n[07,09-12],spare`.

@@ -1,10 +1,9 @@
 //! Which launcher started this process, and what its variables mean.
 
-use std::os::unix::ffi::OsStringExt;
-
 use super::{
     Launch,
-    address::RendezvousAddr,
+    address::{RendezvousAddr, master_port},
+    attempt::Attempt,
     variables::{Number, Variables},
 };
 use crate::{Error, Result, net::Secret};
@@ -20,6 +19,7 @@ struct Placement {
     size: Number,
     local_rank: Number,
     local_size: Option<Number>,
+    /// The launcher's id for the job, or empty.
     job: String,
 }
 
@@ -37,7 +37,10 @@ pub(super) fn detect(variables: Variables<'_>) -> Result<Option<Launch>> {
         || placement
             .local_size
             .is_some_and(|local| local.value == placement.size.value);
-    let job = variables.text("HCCL_RS_JOB").unwrap_or(placement.job);
+    let job = variables
+        .text("HCCL_RS_JOB")
+        .or(Some(placement.job).filter(|job| !job.is_empty()))
+        .unwrap_or_else(|| job_of_master(variables));
     let address = if on_one_host {
         RendezvousAddr::on_this_host(&job)
     } else {
@@ -52,15 +55,29 @@ pub(super) fn detect(variables: Variables<'_>) -> Result<Option<Launch>> {
         launcher: placement.launcher,
         rank: placement.rank.value,
         size: placement.size.value,
-        local_rank: placement.local_rank.value,
+        local_rank: placement.local_rank,
         rank_table: variables.path(table),
+        table_variable: table,
         job,
         address,
-        secret: match variables.raw(Secret::VARIABLE) {
-            Some(secret) => Secret::new(secret.into_vec())?,
-            None => Secret::waived(),
+        master_port: master_port(variables).filter(|_| !on_one_host),
+        attempt: match placement.launcher {
+            TORCHRUN => Some(Attempt::read(variables)?),
+            _ => None,
         },
+        secret: variables.raw(Secret::VARIABLE).and_then(Secret::parse),
     }))
+}
+
+/// The key of a job whose launcher has no job id. It is empty if there is only `MASTER_ADDR`, which
+/// many jobs share.
+fn job_of_master(variables: Variables<'_>) -> String {
+    // Ascend's operator sets MINDX_TASK_ID to the job's unique id.
+    if variables.has("MINDX_TASK_ID") || variables.has("MASTER_PORT") {
+        variables.describe(&["MINDX_TASK_ID", "MASTER_ADDR", "MASTER_PORT"])
+    } else {
+        String::new()
+    }
 }
 
 impl Placement {
@@ -118,8 +135,8 @@ impl Placement {
 }
 
 const OWN: &str = "hccl-rs run";
+const TORCHRUN: &str = "torchrun";
 const TORCH: [&str; 4] = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
-const MASTER: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 
 fn own(variables: Variables<'_>) -> Result<Option<Placement>> {
     let names = [
@@ -136,13 +153,9 @@ fn torchrun(variables: Variables<'_>) -> Result<Option<Placement>> {
         return Ok(None);
     }
     // The run id is "none" unless the user gives one, so the master's address is part of the key.
-    let job = [
-        "TORCHELASTIC_RUN_ID",
-        "TORCHELASTIC_RESTART_COUNT",
-        MASTER[0],
-        MASTER[1],
-    ];
-    Placement::read(variables, "torchrun", TORCH, &job)
+    // The restart count is not, since it differs between hosts: see `Attempt`.
+    let job = ["TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"];
+    Placement::read(variables, TORCHRUN, TORCH, &job)
 }
 
 fn mpi(variables: Variables<'_>) -> Result<Option<Placement>> {
@@ -184,7 +197,9 @@ fn mpich(variables: Variables<'_>) -> Result<Option<Placement>> {
             .is_some_and(|local| local.value == placement.size.value)
         && let Some(proxy) = hydra_proxy()
     {
-        placement.job = format!("hydra_pmi_proxy {proxy}");
+        // Containers that share a network can have the same pids.
+        let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+        placement.job = format!("hydra_pmi_proxy {proxy} {}", namespace.display());
     }
     Ok(placement)
 }
@@ -217,7 +232,7 @@ fn rank_table_script(variables: Variables<'_>) -> Result<Option<Placement>> {
         size: variables.required(&["RANK_SIZE", "WORLD_SIZE"], rank.name)?,
         local_rank: local_rank.unwrap_or(Number { value: 0, ..rank }),
         local_size: None,
-        job: variables.describe(&MASTER),
+        job: String::new(),
     }))
 }
 
@@ -235,7 +250,7 @@ fn torch_style(variables: Variables<'_>) -> Result<Option<Placement>> {
             "LOCAL_RANK={devices} is a list, so Ascend's operator started one process for the \
              whole pod: its RANK counts pods and its WORLD_SIZE devices; start one process per \
              device with `hccl-rs run -n {count} --nodes $((WORLD_SIZE / {count})) --node-rank \
-             $RANK --rank-table $RANK_TABLE_FILE -- PROGRAM`, or with torchrun"
+             $RANK -- PROGRAM`, or with torchrun"
         )));
     }
     let rank = variables.required(&["RANK"], "RANK")?;
@@ -253,7 +268,7 @@ fn torch_style(variables: Variables<'_>) -> Result<Option<Placement>> {
         size,
         local_rank,
         local_size: variables.number(&["LOCAL_WORLD_SIZE"])?,
-        job: variables.describe(&MASTER),
+        job: String::new(),
     };
     match step {
         // A Slurm step of the same size is the same job, described by a second set of variables.

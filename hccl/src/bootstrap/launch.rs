@@ -1,6 +1,8 @@
 //! This process's rank in a job, and the exchanges between the job's processes.
 
 use std::{
+    collections::BTreeSet,
+    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -9,14 +11,18 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    address::RendezvousAddr,
+    address::{RendezvousAddr, own_ip_towards},
+    attempt::Attempt,
+    card::{Card, check_cards, check_table},
     detect,
     rendezvous::{self, Session},
-    variables::Variables,
+    variables::{Number, Variables},
 };
 use crate::{
-    Error, Result,
+    Device, Error, Result,
+    internal::digest,
     net::{Address, Listener, Protocol, Secret},
+    ranktable::RankTable,
 };
 use acl::internal::{Deadline, prelude::*};
 
@@ -30,12 +36,19 @@ pub struct Launch {
     pub(super) launcher: &'static str,
     pub(super) rank: usize,
     pub(super) size: usize,
-    pub(super) local_rank: usize,
+    pub(super) local_rank: Number,
     pub(super) rank_table: Option<PathBuf>,
-    /// The key that distinguishes this job from others, and from its own earlier attempts.
+    /// The variable that names the rank table under this launcher.
+    pub(super) table_variable: &'static str,
+    /// The key that distinguishes this job from others. It is empty if no variable gives one.
     pub(super) job: String,
     pub(super) address: RendezvousAddr,
-    pub(super) secret: Secret,
+    /// A second port for the rendezvous, which rank 0 takes if it is free.
+    pub(super) master_port: Option<u16>,
+    /// Only under torchrun.
+    pub(super) attempt: Option<Attempt>,
+    /// `None` if the user has neither set nor waived it.
+    pub(super) secret: Option<Secret>,
 }
 
 impl Launch {
@@ -67,7 +80,7 @@ impl Launch {
 
     /// This process's index among the job's processes on this host.
     pub fn local_rank(&self) -> usize {
-        self.local_rank
+        self.local_rank.value
     }
 
     /// The launcher's name, for logs.
@@ -80,13 +93,20 @@ impl Launch {
         self.rank_table.as_deref()
     }
 
+    /// Refuses the job's rank table if it puts two ranks on one card.
+    pub(crate) fn check_cards_of(&self, table: &RankTable, path: &Path) -> Result<()> {
+        let source = format!("the table is {}={}", self.table_variable, path.display());
+        check_table(table).map_err(|error| error.with_hint(source))
+    }
+
     /// Gives every rank the root info that rank 0 makes once all have arrived, or rank 0's error.
     pub(crate) fn broadcast_root_info(
         &self,
+        device: Device,
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, Session)> {
-        self.exchange("HCCL", timeout, (), |_| make())
+        self.exchange("HCCL", Some(device), timeout, (), |_| make())
     }
 
     /// Binds a listener on every rank, and gives each the addresses of all, in rank order.
@@ -96,24 +116,71 @@ impl Launch {
         timeout: Duration,
     ) -> Result<(Listener, Vec<Vec<Address>>)> {
         let deadline = Deadline::after(timeout);
+        self.check_secret()?;
         let address = self.address.unused_address(deadline)?;
-        let listener = Listener::bind(&address, protocol, &self.secret)?;
+        let listener = Listener::bind(&address, protocol, &self.secret())?;
         let ours = self
             .address
             .advertise(listener.address(), self.rank, deadline)?;
-        let all = self.all_gather(protocol.name, deadline.remaining(), ours)?;
-        let root_addresses = self.address.resolve(deadline)?;
-        let locate = |address| RendezvousAddr::locate(address, &root_addresses);
+        // Rank 0's host may be named by a Service, which does not forward the new port. So rank 0
+        // also publishes its own addresses, which are tried first.
+        let add_root_ips = |all: Vec<Address>| {
+            let ips = all.iter().filter_map(own_ip_towards);
+            let ips = BTreeSet::from_iter(ips.filter(|ip| !ip.is_loopback()));
+            Ok((all, Vec::from_iter(ips)))
+        };
+        let timeout = deadline.remaining();
+        let ((all, mut root_ips), _): ((_, Vec<IpAddr>), _) =
+            self.exchange(protocol.name, None, timeout, ours, add_root_ips)?;
+        for named in self.address.resolve(deadline)? {
+            let ip = named.as_tcp().map(|address| address.ip());
+            root_ips.extend(ip.filter(|ip| !root_ips.contains(ip)));
+        }
+        let locate = |address| RendezvousAddr::locate(address, &root_ips);
         Ok((listener, all.into_iter().map(locate).collect()))
     }
 
-    pub(crate) fn secret(&self) -> &Secret {
-        &self.secret
+    /// The secret of the job's connections. [`check_secret`](Self::check_secret) says whether they
+    /// may do without.
+    pub(crate) fn secret(&self) -> Secret {
+        self.secret.clone().unwrap_or_else(Secret::waived)
     }
 
+    /// Fails if other hosts could reach the job's ports, and the secret is neither set nor waived.
+    pub(super) fn check_secret(&self) -> Result<()> {
+        let Some(host) = self.address.public_host().filter(|_| self.secret.is_none()) else {
+            return Ok(());
+        };
+        let mut remedy = Secret::HOW_TO_SET.to_owned();
+        if self.job.is_empty() && self.rank_table.is_none() {
+            remedy.push_str(" and give the job a name of its own in HCCL_RS_JOB");
+        }
+        Err(Error::invalid(format!(
+            "rank 0's host is {host:?} and not localhost, so the job listens on every interface \
+             and needs a shared secret; {remedy}"
+        )))
+    }
+
+    /// The key that every rank must present. Fails if nothing distinguishes this job from another.
+    pub(super) fn job_key(&self, deadline: Deadline) -> Result<String> {
+        if !self.job.is_empty() || !self.secret().is_waived() {
+            return Ok(self.job.clone());
+        }
+        let Some(path) = &self.rank_table else {
+            return Err(Error::invalid(
+                "nothing tells this job's ranks from those of another job; give all its ranks the \
+                 same HCCL_RS_JOB, with a new value for each job",
+            ));
+        };
+        let table = RankTable::wait_for(path, deadline.remaining())?;
+        Ok(format!("rank table {:016x}", digest(table.for_hccl())))
+    }
+
+    /// Runs a round of the rendezvous, which fails if two ranks name devices that are one card.
     fn exchange<T, R>(
         &self,
         purpose: &str,
+        device: Option<Device>,
         timeout: Duration,
         value: T,
         combine: impl FnOnce(Vec<T>) -> Result<R>,
@@ -125,17 +192,23 @@ impl Launch {
         // Rank 0 has one address, so it can serve only one round at a time.
         static IN_PROGRESS: Mutex<()> = Mutex::new(());
         let _guard = IN_PROGRESS.lock();
-        rendezvous::exchange(self, purpose, timeout, value, combine)
+        let card = device.and_then(|device| Card::of(self, device));
+        rendezvous::exchange(self, purpose, timeout, (card, value), |all| {
+            let (cards, values): (Vec<_>, _) = all.into_iter().unzip();
+            check_cards(&cards)?;
+            combine(values)
+        })
     }
 }
 
 /// What our other crates need of a launch.
 pub trait LaunchExt {
     /// Gives every rank the values of all, in rank order, through the host's network. All ranks
-    /// must name the same `purpose`.
+    /// must name the same `purpose`. It fails on all if two name a `device` that is the same card.
     fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         purpose: &str,
+        device: Option<Device>,
         timeout: Duration,
         own: T,
     ) -> Result<Vec<T>>;
@@ -145,9 +218,11 @@ impl LaunchExt for Launch {
     fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         purpose: &str,
+        device: Option<Device>,
         timeout: Duration,
         own: T,
     ) -> Result<Vec<T>> {
-        self.exchange(purpose, timeout, own, Ok).map(|(all, _)| all)
+        let (all, _) = self.exchange(purpose, device, timeout, own, Ok)?;
+        Ok(all)
     }
 }

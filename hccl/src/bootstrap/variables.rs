@@ -10,7 +10,7 @@ use acl::internal::prelude::*;
 pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<OsString>);
 
 /// A number, and the variable that it came from.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Number {
     pub(super) name: &'static str,
     pub(super) value: usize,

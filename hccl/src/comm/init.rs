@@ -6,11 +6,12 @@ use std::{
     os::unix::ffi::OsStrExt,
     path::Path,
     ptr,
+    time::Duration,
 };
 
 use acl::{
     call,
-    internal::{Context, InitGuard, RawHandle, prelude::*},
+    internal::{Context, Deadline, InitGuard, RawHandle, prelude::*, run_detached},
 };
 use cann_sys::{HcclComm, HcclCommConfig};
 use tempfile::NamedTempFile;
@@ -23,6 +24,7 @@ use super::{
 };
 use crate::{
     Device, Error, ErrorKind, Launch, Result,
+    bootstrap::{RootInfoMember, check_table},
     internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
     ranktable::RankTable,
 };
@@ -62,7 +64,7 @@ impl Comm {
                 return Self::init_by_table(&table, rank, Some(device), config);
             }
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
-            let (root, session) = launch.broadcast_root_info(timeout, make)?;
+            let (root, session) = launch.broadcast_root_info(device, timeout, make)?;
             let joined = RootInfo::from_bytes(&root)
                 .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
             session.agree(joined, timeout)
@@ -97,7 +99,16 @@ impl Comm {
         config: &Config,
     ) -> Result<Self> {
         let info = RankInfo::new(device, rank, size, config.timeout()?)?;
-        Self::init_by_root_info(root, info, config, None)
+        let member = RootInfoMember::register(root, info);
+        let root = root.clone();
+        let config = config.clone();
+        let init = move || Self::init_by_root_info(&root, info, &config, None);
+        // The init keeps its own deadline. This wait ends early if another thread names the device.
+        let never = Deadline::after(Duration::MAX);
+        member
+            .check()
+            .and_then(|()| run_detached("from_root_info", never, || member.check(), init))
+            .map_err(|error| error.on_rank(rank))
     }
 
     /// `guard` is the device's, if the caller already holds it.
@@ -172,6 +183,7 @@ impl Comm {
             let message = format!("there is no rank {rank} in the table, which has 0 to {last}");
             return Err(Error::invalid(message));
         };
+        check_table(table).map_err(|error| error.on_rank(rank))?;
         let device = device
             .map_or_else(|| device_of_entry(table, entry), Ok)
             .map_err(|error| error.on_rank(rank))?;
@@ -294,15 +306,21 @@ impl Comm {
 
 /// Adds what to do about the common failures of set-up.
 pub(super) fn with_remedy(error: Error) -> Error {
-    let mut words = error
-        .vendor_message()
-        .unwrap_or_default()
-        .split(|c: char| !c.is_alphabetic());
-    if words.any(|word| word.eq_ignore_ascii_case("port")) {
-        error.with_hint(
-            "if another instance has taken the port, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
-             device's port, or another HCCL_IF_BASE_PORT for the host's",
-        )
+    const SHARED_CARD: &str = "check the device that each rank asks for, its LOCAL_RANK, and its \
+                               ASCEND_RT_VISIBLE_DEVICES, which renumbers the cards from 0";
+    let reason = error.vendor_message().unwrap_or_default();
+    let mut words = reason.split(|c: char| !c.is_alphabetic());
+    // EI0015's wording for this in CANN 8.5, and in 9.0.
+    if reason.contains("same device physic id") || reason.contains("same physical device") {
+        error.with_hint(format!(
+            "two ranks of the group are on one card; {SHARED_CARD}"
+        ))
+    } else if words.any(|word| word.eq_ignore_ascii_case("port")) {
+        error.with_hint(format!(
+            "two processes may be on one card by mistake; {SHARED_CARD}. If another instance is \
+             meant to share the card or the host, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
+             device's port, or another HCCL_IF_BASE_PORT for the host's"
+        ))
     } else if error.kind() == ErrorKind::Timeout {
         error.with_hint("check that every rank has started, and makes the same call")
     } else {

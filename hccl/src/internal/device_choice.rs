@@ -24,6 +24,7 @@ pub fn table_of_launch(launch: &Launch, timeout: Duration) -> Result<Option<Rank
             table.len()
         )));
     }
+    launch.check_cards_of(&table, path)?;
     Ok(Some(table))
 }
 

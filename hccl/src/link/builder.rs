@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 use acl::{Device, internal::prelude::*};
 
 use super::{Link, PagedCache, Region, catalog::Catalog, raw};
-use crate::{Error, Result};
+use crate::{Error, Result, Secret};
 
 /// Regions and options, from which any number of links can be made.
 ///
@@ -26,6 +26,7 @@ pub struct LinkBuilder {
     pub(super) device_port: Option<u16>,
     pub(super) name: String,
     pub(super) host_ip: Option<IpAddr>,
+    pub(super) secret: Option<Secret>,
 }
 
 /// What a link exposes.
@@ -52,6 +53,7 @@ impl Link {
             device_port: None,
             name: "link".into(),
             host_ip: None,
+            secret: None,
         }
     }
 }
@@ -128,6 +130,12 @@ impl LinkBuilder {
     /// table's `host_ip` or `server_id`.
     pub fn with_host_ip(mut self, ip: IpAddr) -> Self {
         self.host_ip = Some(ip);
+        self
+    }
+
+    /// Gives the secret of a link by rank table, in place of `HCCL_RS_SECRET`.
+    pub fn with_secret(mut self, secret: &Secret) -> Self {
+        self.secret = Some(secret.clone());
         self
     }
 

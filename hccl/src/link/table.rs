@@ -3,8 +3,12 @@
 //! Each pair of ranks gets a communicator of its own, so that one peer's death harms no other link.
 //! Once its devices are connected, the lower rank passes the higher an invitation through HCCL: the
 //! address and a fresh secret of the control channel.
+//!
+//! The user's secret is part of the communicator's name, so HCCL connects no peer without it. That
+//! check must come first, because the regions are exposed as soon as the devices are connected. The
+//! control channel's key is derived from both secrets.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use acl::{
     Device, call,
@@ -50,6 +54,9 @@ impl LinkBuilder {
     ///
     /// The builder's device must be the card that the table gives `rank`. The control channels
     /// listen on the table's address for this host, each under a fresh secret that HCCL carries.
+    ///
+    /// All ranks must have the same `HCCL_RS_SECRET`, or [`with_secret`](Self::with_secret). If the
+    /// address is not loopback, they need one, or its waiver.
     pub fn join(&self, table: &RankTable, rank: usize) -> Result<Vec<Link>> {
         if table.len() < 2 {
             let message = "the rank table has one rank, and a link needs two";
@@ -67,7 +74,8 @@ impl LinkBuilder {
         self.link_ranks(table, rank, peer).map_err(|error| {
             let error = match error.kind() {
                 ErrorKind::Timeout => error.with_hint(format!(
-                    "rank {peer} must link with the same table and name, and reach this host"
+                    "rank {peer} must link with the same table, name and secret (HCCL_RS_SECRET), and \
+                     reach this host"
                 )),
                 _ => error,
             };
@@ -81,11 +89,15 @@ impl LinkBuilder {
         self.check_ranks(whole, rank, peer)?;
         let table = whole.pair(rank, peer)?;
         let side = usize::from(rank > peer);
-        let host = (side == 0).then(|| self.invite(&table)).transpose()?;
+        let user_secret = self.user_secret(&table)?;
+        let host = (side == 0)
+            .then(|| self.invite(&table, &user_secret))
+            .transpose()?;
         let low = rank.min(peer);
         let high = rank.max(peer);
         let version = PROTOCOL.version;
         let name = format!("hccl-rs-link{version}-{}-{low}-{high}", self.name);
+        let name = format!("{name}-{:.16}", user_secret.derive(&name));
         let comm =
             RawComm::new(self, &table, side, &name, &offer.regions).map_err(|error| match error
                 .kind()
@@ -116,7 +128,7 @@ impl LinkBuilder {
                     address,
                     secret,
                 } = serde_json::from_slice(&theirs).map_err(|_| stranger())?;
-                let secret = Secret::new(secret)?;
+                let secret = Secret::new(user_secret.derive(&secret))?;
                 let mut channel =
                     net::connect(&[address], PROTOCOL, &secret, &offer.catalog, deadline)?;
                 let catalog = channel.recv(deadline)?;
@@ -166,22 +178,50 @@ impl LinkBuilder {
         }
     }
 
-    /// Listens as rank 0 of a table of two.
-    fn invite(&self, table: &RankTable) -> Result<(net::Listener, Invitation)> {
+    /// The IP address of the control channel of a table of two, unless it is a local socket or
+    /// unknown.
+    fn control_ip(&self, table: &RankTable) -> Option<IpAddr> {
         let entry = &table.ranks()[0];
         let in_table = entry.host_ip().or_else(|| entry.server_id()?.parse().ok());
+        self.host_ip
+            .or(in_table.filter(|_| table.server_count() != Some(1)))
+    }
+
+    fn user_secret(&self, table: &RankTable) -> Result<Secret> {
+        let secret = self.secret.clone().or_else(Secret::set_by_user);
+        match (secret, self.control_ip(table)) {
+            (Some(secret), _) => Ok(secret),
+            (None, Some(ip)) if !ip.is_loopback() => Err(Error::invalid(format!(
+                "the link uses the address {ip}, which other hosts can reach, so it needs a \
+                 secret that you set; {}",
+                Secret::HOW_TO_SET
+            ))),
+            (None, _) => Ok(Secret::waived()),
+        }
+    }
+
+    /// Listens as rank 0 of a table of two.
+    fn invite(
+        &self,
+        table: &RankTable,
+        user_secret: &Secret,
+    ) -> Result<(net::Listener, Invitation)> {
         let remedy = "name this host's address by `with_host_ip`";
-        let address = match (self.host_ip, in_table) {
-            (None, _) if table.server_count() == Some(1) => Address::unique_local()?,
-            (Some(ip), _) | (None, Some(ip)) => SocketAddr::new(ip, 0).into(),
-            (None, None) => {
+        let address = match self.control_ip(table) {
+            Some(ip) => SocketAddr::new(ip, 0).into(),
+            None if table.server_count() == Some(1) => Address::unique_local()?,
+            None => {
                 let message = "the table has no host_ip for this rank, nor an IP as its server_id";
                 return Err(Error::invalid(message).with_hint(remedy));
             }
         };
         let secret = format!("{:016x}{:016x}", random()?, random()?);
-        let listener = net::Listener::bind(&address, PROTOCOL, &Secret::new(&secret)?)
-            .map_err(|error| error.with_hint(remedy))?;
+        let listener = net::Listener::bind(
+            &address,
+            PROTOCOL,
+            &Secret::new(user_secret.derive(&secret))?,
+        )
+        .map_err(|error| error.with_hint(remedy))?;
         let invitation = Invitation {
             id: LinkId::new()?,
             address: listener.address().clone(),

@@ -14,9 +14,9 @@ use hmac::{Hmac, Mac};
 use rustix::event::PollFlags;
 use sha2::Sha256;
 
-use super::{Secret, Socket};
-use crate::{Error, Result, internal::random};
-use acl::internal::Deadline;
+use super::{Address, Secret, Socket};
+use crate::{Error, ErrorKind, Result, internal::random};
+use acl::internal::{Deadline, prelude::*};
 
 /// What a connection is for. They must agree on the name and the version.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,11 @@ pub(crate) struct Protocol {
     /// The largest message, as JSON, that either end sends or accepts.
     pub(crate) max_message: u32,
 }
+
+/// The cause of a refusal when the other end is some other program.
+#[derive(Debug, thiserror::Error)]
+#[error("the peer at {0} is not hccl-rs; check the address and the port")]
+pub(crate) struct ForeignPeer(Address);
 
 const MAGIC: &[u8; 7] = b"hccl-rs";
 /// The version of the handshake and of the framing.
@@ -69,7 +74,8 @@ impl Hello {
     fn read(socket: &Socket, received: &mut Vec<u8>) -> Result<Option<Self>> {
         let complete = socket.fill(received, HELLO_LEN);
         if received.iter().zip(MAGIC).any(|(got, magic)| got != magic) {
-            return Err(socket.refuse("is not hccl-rs; check the address and the port"));
+            let cause = ForeignPeer(socket.peer().clone());
+            return Err(Error::other(cause).with_kind(ErrorKind::Refused));
         }
         Ok(complete?.then(|| bytemuck::pod_read_unaligned(&received[..HELLO_LEN])))
     }

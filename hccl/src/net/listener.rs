@@ -31,7 +31,8 @@ const BACKLOG: i32 = 4096;
 /// A bound address. It has no thread: handshakes advance while someone is in `accept`.
 #[derive(Debug)]
 pub(crate) struct Listener {
-    fd: OwnedFd,
+    /// The first is bound to `address`.
+    fds: Vec<OwnedFd>,
     address: Address,
     protocol: Protocol,
     secret: Secret,
@@ -76,13 +77,19 @@ impl Listener {
             Error::io(format!("listening on {address}"), error).with_kind(ErrorKind::Unavailable)
         })?;
         Ok(Self {
-            fd,
+            fds: vec![fd],
             address,
             protocol,
             secret: secret.clone(),
             pending: VecDeque::new(),
             last_refusal: None,
         })
+    }
+
+    /// Also accepts connections to `address`.
+    pub(crate) fn also_bind(&mut self, address: &Address) -> io::Result<()> {
+        self.fds.push(bind(address)?.0);
+        Ok(())
     }
 
     pub(crate) fn address(&self) -> &Address {
@@ -102,7 +109,7 @@ impl Listener {
         deadline: Deadline,
     ) -> Result<(Channel, R)> {
         loop {
-            let (has_clients, readable) = self.wait(deadline);
+            let (acceptable, readable) = self.wait(deadline);
             for index in readable.into_iter().rev() {
                 match self.pending[index].advance(self.protocol, &self.secret) {
                     Ok(None) => {}
@@ -120,8 +127,8 @@ impl Listener {
                 }
             }
             self.pending.retain(|client| !client.expiry.passed());
-            if has_clients {
-                self.accept_socket()?;
+            for index in acceptable {
+                self.accept_socket(index)?;
             }
             if deadline.passed() {
                 let message = format!("nobody connected to {} in time", self.address);
@@ -134,24 +141,28 @@ impl Listener {
         }
     }
 
-    /// Sleeps, then returns whether a new client is waiting, and which pending clients have sent data.
-    fn wait(&self, deadline: Deadline) -> (bool, Vec<usize>) {
+    /// Sleeps. Returns the indices of the listening sockets that have a new client, and those of
+    /// the pending clients that have sent data.
+    fn wait(&self, deadline: Deadline) -> (Vec<usize>, Vec<usize>) {
         let sockets = self.pending.iter().map(|client| client.channel.socket());
         let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        fds.push(PollFd::new(&self.fd, PollFlags::IN));
+        fds.extend(self.fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
         let oldest = self
             .pending
             .front()
             .map_or(deadline, |client| client.expiry);
         poll(&mut fds, deadline.min(oldest).remaining());
-        let is_ready = |index: &usize| !fds[*index].revents().is_empty();
-        let count = self.pending.len();
-        (is_ready(&count), (0..count).filter(is_ready).collect())
+        let ready = |fds: &[PollFd<'_>]| {
+            Vec::from_iter((0..fds.len()).filter(|&index| !fds[index].revents().is_empty()))
+        };
+        let (pending, listening) = fds.split_at(self.pending.len());
+        (ready(listening), ready(pending))
     }
 
     /// Accepts only one connection, so that a flood of them cannot evict a client that answers promptly.
-    fn accept_socket(&mut self) -> Result<()> {
-        let (fd, from) = match rustix::net::acceptfrom_with(&self.fd, SocketFlags::CLOEXEC) {
+    fn accept_socket(&mut self, index: usize) -> Result<()> {
+        let accepted = rustix::net::acceptfrom_with(&self.fds[index], SocketFlags::CLOEXEC);
+        let (fd, from) = match accepted {
             Ok(accepted) => accepted,
             Err(errno @ (Errno::MFILE | Errno::NFILE)) if self.pending.pop_front().is_none() => {
                 let error = Error::io(format!("accepting on {}", self.address), errno.into());

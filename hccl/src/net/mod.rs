@@ -33,7 +33,7 @@ mod tests;
 pub(crate) use channel::{Backoff, Channel, connect, try_connect};
 pub(crate) use connection::Connection;
 pub(crate) use frame::Header;
-pub(crate) use handshake::Protocol;
+pub(crate) use handshake::{ForeignPeer, Protocol};
 pub(crate) use heartbeat::Heartbeat;
 pub(crate) use listener::Listener;
 pub use secret::Secret;

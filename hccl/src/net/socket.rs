@@ -4,7 +4,7 @@ use std::{
     fmt,
     io::{self, IoSlice},
     net::{SocketAddr, TcpStream},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
@@ -34,6 +34,13 @@ impl Address {
             Self::Tcp(address) => Some(*address),
             Self::Local(_) => None,
         }
+    }
+
+    /// The same host with another port, unless the address is local.
+    pub(crate) fn with_port(&self, port: u16) -> Option<Self> {
+        let mut address = self.as_tcp()?;
+        address.set_port(port);
+        Some(address.into())
     }
 
     /// A local address that nobody else uses.
@@ -92,7 +99,7 @@ impl Socket {
         match peer {
             Address::Tcp(_) => sockopt::set_tcp_nodelay(&fd, true)?,
             Address::Local(_) => {
-                if sockopt::socket_peercred(&fd)?.uid != rustix::process::geteuid() {
+                if peer_uid(fd.as_fd())? != rustix::process::geteuid().as_raw() {
                     return Err(io::Error::other("the other end belongs to another user"));
                 }
             }
@@ -214,6 +221,33 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+/// The user of the process at the other end of a Unix socket.
+///
+/// rustix's form of this call cannot be used: the pid of a peer in another PID namespace is 0,
+/// which its `Pid` cannot hold.
+fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `peer` is valid for a write of `len` bytes, and any bytes are a valid `ucred`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    match status {
+        0 => Ok(peer.uid),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

@@ -14,6 +14,7 @@ mod reference;
 mod refusals;
 mod retries;
 mod root_info;
+mod shared_card;
 mod shuffle;
 
 use hccl::{Comm, ReduceOp, Result, Stream};

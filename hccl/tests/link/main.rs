@@ -8,6 +8,7 @@ mod paged;
 mod processes;
 mod regions;
 mod relay;
+mod secrets;
 mod strangers;
 mod tables;
 mod transfers;

@@ -84,7 +84,8 @@ impl Lccl {
     }
 
     fn launched(launch: &Launch, device: Result<Device>, config: &Config) -> Result<Self> {
-        let all_gather = |timeout, own| launch.all_gather("LCCL", timeout, own);
+        let chosen = device.as_ref().ok().copied();
+        let all_gather = |timeout, own| launch.all_gather("LCCL", chosen, timeout, own);
         join_through(launch.rank(), launch.size(), device, config, all_gather)
     }
 

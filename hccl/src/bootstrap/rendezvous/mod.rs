@@ -14,14 +14,16 @@
 mod client;
 mod root;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use acl::internal::{Deadline, prelude::*};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
     Launch, WireError, agree,
+    attempt::{Attempt, RestartCount},
     wire_error::{Outcome, outcome_of},
 };
 use crate::{
@@ -47,13 +49,18 @@ struct JoinRequest {
     /// The rank's remaining time. Rank 0 gives up when the first rank does, so that every rank
     /// learns which ranks are missing.
     timeout: Duration,
+    /// Under torchrun, the rank's own restart count.
+    restarts: Option<RestartCount>,
+    /// Under torchrun, the restart count of the rank 0 that this rank last completed a round with.
+    root_restarts: Option<RestartCount>,
     /// Untyped, so that rank 0 can read the request of a rank that came for another purpose.
     value: Value,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Reply<R> {
-    Done(R),
+    /// The result, and rank 0's restart count.
+    Done(R, Option<RestartCount>),
     /// This rank 0 is not the client's, which may listen at the same address later.
     Retry(String),
     Failed(WireError),
@@ -62,8 +69,37 @@ enum Reply<R> {
 /// One rank's part in one round.
 struct Round<'a> {
     launch: &'a Launch,
+    job: String,
     purpose: &'a str,
     deadline: Deadline,
+}
+
+/// By job and rank, the restart counts of the peers in this process's last successful round.
+static LAST_PEERS: Mutex<BTreeMap<(String, usize), Vec<RestartCount>>> =
+    Mutex::new(BTreeMap::new());
+
+impl Round<'_> {
+    fn restarts(&self) -> Option<RestartCount> {
+        self.launch.attempt.as_ref().map(|attempt| attempt.restarts)
+    }
+
+    /// Fails if torchrun has replaced this process.
+    fn check_attempt(&self) -> Result<()> {
+        self.launch
+            .attempt
+            .as_ref()
+            .map_or(Ok(()), Attempt::check_current)
+    }
+
+    fn last_peers(&self) -> Vec<RestartCount> {
+        let key = (self.job.clone(), self.launch.rank);
+        LAST_PEERS.lock().get(&key).cloned().unwrap_or_default()
+    }
+
+    fn set_last_peers(&self, peers: impl IntoIterator<Item = RestartCount>) {
+        let key = (self.job.clone(), self.launch.rank);
+        LAST_PEERS.lock().insert(key, peers.into_iter().collect());
+    }
 }
 
 /// Runs one round. Rank 0 calls `combine` with every rank's `value`, in rank order, and all ranks
@@ -80,17 +116,25 @@ where
     R: Serialize + DeserializeOwned,
 {
     let _span = tracing::info_span!("rendezvous", rank = launch.rank, purpose).entered();
-    let round = Round {
-        launch,
-        purpose,
-        deadline: Deadline::after(timeout),
+    let run = || {
+        if launch.size == 1 {
+            return Ok((combine(vec![value])?, Session::Root(Vec::new())));
+        }
+        let deadline = Deadline::after(timeout);
+        launch.check_secret()?;
+        let round = Round {
+            launch,
+            job: launch.job_key(deadline)?,
+            purpose,
+            deadline,
+        };
+        round.check_attempt()?;
+        match launch.rank {
+            0 => root::serve(&round, value, combine),
+            _ => client::join(&round, value),
+        }
     };
-    let outcome = match (launch.rank, launch.size) {
-        (_, 1) => combine(vec![value]).map(|result| (result, Session::Root(Vec::new()))),
-        (0, _) => root::serve(&round, value, combine),
-        _ => client::join(&round, value),
-    };
-    outcome.map_err(|error| error.on_rank(launch.rank))
+    run().map_err(|error| error.on_rank(launch.rank))
 }
 
 /// The connections of a round that has succeeded.

@@ -1,6 +1,6 @@
 //! Rank 0's side of the rendezvous.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use acl::internal::{Deadline, prelude::*};
 use serde::{Serialize, de::DeserializeOwned};
@@ -8,9 +8,18 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{JoinRequest, PROTOCOL, Reply, Round, Session, answer};
 use crate::{
     Error, ErrorKind, Result,
-    bootstrap::{WireError, address::RendezvousAddr},
+    bootstrap::{
+        WireError,
+        address::RendezvousAddr,
+        attempt::{RestartCount, earlier_attempt},
+    },
     net::{Channel, Listener},
 };
+
+/// How often rank 0 checks that torchrun has not replaced it.
+const ATTEMPT_POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long rank 0 waits for that of an earlier attempt to notice, and release the address.
+const REBIND_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A rank that waits for rank 0's reply.
 struct Client {
@@ -22,6 +31,11 @@ impl Client {
     fn has_gone(&self) -> bool {
         self.channel.socket().is_closed()
     }
+
+    fn refuse_as_older_than(&self, newer: RestartCount) {
+        let error = earlier_attempt(format_args!("the job now has {newer}"));
+        answer(&self.channel, &Reply::<()>::Failed(WireError::new(&error)));
+    }
 }
 
 struct Server<'a> {
@@ -29,6 +43,10 @@ struct Server<'a> {
     by_rank: BTreeMap<usize, Client>,
     /// The process whose request made the round fail. It is told the error too.
     rejected: Option<Client>,
+    /// By agent, the highest restart count that has been seen.
+    newest: BTreeMap<usize, RestartCount>,
+    /// Whether torchrun has replaced this process. The clients then wait for the new rank 0.
+    is_replaced: bool,
 }
 
 /// Waits for all other ranks, and sends them the result of `combine`, or the error.
@@ -41,13 +59,25 @@ pub(super) fn serve<T: DeserializeOwned, R: Serialize>(
         round,
         by_rank: BTreeMap::new(),
         rejected: None,
+        newest: BTreeMap::from_iter(
+            round
+                .last_peers()
+                .into_iter()
+                .chain(round.restarts())
+                .map(|it| (it.agent, it)),
+        ),
+        is_replaced: false,
     };
     let result = server
         .accept_all()
         .and_then(|()| server.take_values(own))
         .and_then(combine);
     let reply = match &result {
-        Ok(result) => Reply::Done(result),
+        Ok(result) => {
+            round.set_last_peers(server.newest.values().copied());
+            Reply::Done(result, round.restarts())
+        }
+        Err(_) if server.is_replaced => Reply::Retry("an earlier attempt held its address".into()),
         Err(error) => Reply::Failed(WireError::new(error)),
     };
     for client in server.by_rank.values().chain(&server.rejected) {
@@ -58,29 +88,50 @@ pub(super) fn serve<T: DeserializeOwned, R: Serialize>(
 }
 
 impl Server<'_> {
-    fn accept_all(&mut self) -> Result<()> {
-        let launch = self.round.launch;
-        let mut deadline = self.round.deadline;
+    fn bind(&self) -> Result<Listener> {
+        let Round {
+            launch, deadline, ..
+        } = *self.round;
         let address = launch.address.bind_address(deadline)?;
-        let mut listener = Listener::bind(&address, PROTOCOL, &launch.secret)
-            .map_err(|error| error.with_hint(self.shared_address_remedy()))?;
-        while self.by_rank.len() + 1 < launch.size {
-            let (channel, request) = match listener.accept::<JoinRequest>(deadline) {
-                Err(error) if error.kind() == ErrorKind::Timeout => {
-                    return Err(self.missing_ranks_error(&listener));
-                }
-                accepted => accepted?,
-            };
-            if request.job != launch.job {
-                let why = format!(
-                    "its address is held by the job {:?}, not by {:?}",
-                    launch.job, request.job
-                );
-                answer(&channel, &Reply::<()>::Retry(why));
-                continue;
+        let rebind_deadline = deadline.min(Deadline::after(REBIND_TIMEOUT));
+        let may_be_released =
+            || launch.attempt.is_some() && rebind_deadline.pause(ATTEMPT_POLL_INTERVAL);
+        let mut listener = loop {
+            match Listener::bind(&address, PROTOCOL, &launch.secret()) {
+                Ok(listener) => break listener,
+                Err(_) if may_be_released() => {}
+                Err(error) => return Err(error.with_hint(self.shared_address_remedy())),
             }
-            deadline = deadline.min(Deadline::after(request.timeout));
-            let client = Client { channel, request };
+        };
+        if let Some(second) = launch.master_port.and_then(|port| address.with_port(port))
+            && let Err(error) = listener.also_bind(&second)
+        {
+            tracing::debug!(%error, "not listening on MASTER_PORT");
+        }
+        Ok(listener)
+    }
+
+    fn accept_all(&mut self) -> Result<()> {
+        let round = self.round;
+        let mut deadline = round.deadline;
+        let mut listener = self.bind()?;
+        while self.by_rank.len() + 1 < round.launch.size {
+            let next_poll = deadline.min(Deadline::after(ATTEMPT_POLL_INTERVAL));
+            let client = match listener.accept(next_poll) {
+                Ok((channel, request)) => Some(Client { channel, request }),
+                Err(error) if error.kind() != ErrorKind::Timeout => return Err(error),
+                Err(_) if deadline.passed() => return Err(self.missing_ranks_error(&listener)),
+                Err(_) => None,
+            };
+            if let Err(error) = self.check_own_attempt(client.as_ref()) {
+                self.is_replaced = true;
+                self.rejected = client;
+                return Err(error);
+            }
+            let Some(client) = client.filter(|client| self.admit(client)) else {
+                continue;
+            };
+            deadline = deadline.min(Deadline::after(client.request.timeout));
             if let Err(error) = self.check_rank(&client.request) {
                 self.rejected = Some(client);
                 return Err(error);
@@ -88,6 +139,63 @@ impl Server<'_> {
             self.by_rank.insert(client.request.rank, client);
         }
         Ok(())
+    }
+
+    /// Fails if torchrun has replaced this process, or a rank that it has already worked with.
+    fn check_own_attempt(&self, client: Option<&Client>) -> Result<()> {
+        self.round.check_attempt()?;
+        let of_this_job = client.filter(|client| client.request.job == self.round.job);
+        let Some(theirs) = of_this_job.and_then(|client| client.request.restarts) else {
+            return Ok(());
+        };
+        let mut known = self
+            .round
+            .last_peers()
+            .into_iter()
+            .chain(self.round.restarts());
+        if known.any(|known| theirs.supersedes(known)) {
+            return Err(earlier_attempt(format_args!("the job now has {theirs}")));
+        }
+        Ok(())
+    }
+
+    /// Whether the client belongs to this job and attempt. If not, it is told why. Waiting clients
+    /// that it shows to be of an earlier attempt are removed.
+    fn admit(&mut self, client: &Client) -> bool {
+        let request = &client.request;
+        if request.job != self.round.job {
+            let why = format!(
+                "its address is held by the job {:?}, not by {:?}",
+                self.round.job, request.job
+            );
+            answer(&client.channel, &Reply::<()>::Retry(why));
+            return false;
+        }
+        let (Some(theirs), Some(ours)) = (request.restarts, self.round.restarts()) else {
+            return true;
+        };
+        if request.root_restarts.is_some_and(|root| root != ours) {
+            client.refuse_as_older_than(ours);
+            return false;
+        }
+        let newest = self.newest.entry(theirs.agent).or_insert(theirs);
+        if newest.supersedes(theirs) {
+            client.refuse_as_older_than(*newest);
+            return false;
+        }
+        if theirs.supersedes(*newest) {
+            *newest = theirs;
+            let is_older = |_: &usize, other: &mut Client| {
+                other
+                    .request
+                    .restarts
+                    .is_some_and(|other| theirs.supersedes(other))
+            };
+            for (_, older) in self.by_rank.extract_if(.., is_older) {
+                older.refuse_as_older_than(theirs);
+            }
+        }
+        true
     }
 
     fn check_rank(&self, request: &JoinRequest) -> Result<()> {
@@ -166,7 +274,10 @@ impl Server<'_> {
         let error = Error::new(ErrorKind::Timeout, message);
         match listener.last_refusal() {
             Some(refusal) => error.with_hint(refusal),
-            None => error.with_hint("see whether they started, and can reach that address"),
+            None => {
+                let error = error.with_hint("see whether they started, and can reach that address");
+                self.round.launch.address.with_port_hint(error)
+            }
         }
     }
 }

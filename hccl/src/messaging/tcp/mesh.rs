@@ -22,7 +22,7 @@ impl Endpoint {
     ///
     /// All ranks must make their `from_env` calls, this and [`Comm`](crate::Comm)'s, in the same
     /// order. A job on one host uses Unix sockets. Across hosts each rank listens on a free port
-    /// until the group is complete, and admits anyone unless `HCCL_RS_SECRET` is set.
+    /// until the group is complete, so the job needs `HCCL_RS_SECRET`, or its waiver.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
     }
@@ -36,7 +36,7 @@ impl Endpoint {
         mesh.form(
             Some(&mut Door::new(listener)),
             &addresses[..launch.rank()],
-            launch.secret(),
+            &launch.secret(),
             deadline,
         )
     }

@@ -1,3 +1,6 @@
+mod admission;
+mod restarts;
+
 use std::{
     net::{Ipv4Addr, TcpListener},
     path::Path,
