@@ -135,7 +135,9 @@ impl RootInfoMember {
         *entry = Arc::downgrade(&group);
 
         let mut ranks = group.ranks.lock();
-        if let Some(other) = ranks.iter().find(|other| other.device == info.device)
+        if let Some(other) = ranks
+            .iter()
+            .find(|other| other.device == info.device && other.rank != info.rank)
             && group.failure.get().is_none()
         {
             group.failure.set(&Error::invalid(format!(
