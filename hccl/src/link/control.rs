@@ -8,7 +8,7 @@
 use std::{
     mem,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
@@ -21,7 +21,7 @@ use acl::internal::{
     Deadline,
     prelude::*,
     quietly, spawn_named,
-    trace_hooks::{awaited, signal},
+    trace_hooks::{self, awaited, signal},
 };
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,7 @@ use super::{
     Link, LinkBuilder,
     queue::{Position, Queue},
     raw::RawComm,
-    trace::{MessageId, TraceToken},
+    trace::MessageId,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -86,6 +86,17 @@ pub(super) struct Control {
     flow: Arc<FlowControl>,
     jobs: Sender<Job>,
     worker: JoinHandle<Result<()>>,
+    /// The token of our goodbye.
+    goodbye: MessageId,
+    /// The token of the peer's goodbye, once it has come.
+    peer_goodbye: Arc<OnceLock<MessageId>>,
+}
+
+/// Orders the program after the peer's transfers, if the peer has said that they are done.
+fn trace_goodbye(token: &OnceLock<MessageId>) {
+    if let Some(&token) = token.get() {
+        awaited(token);
+    }
 }
 
 fn size_of_notification(bytes: &[u8]) -> Result<u64> {
@@ -135,6 +146,8 @@ impl Control {
         comm: RawComm,
         rank: usize,
     ) -> Result<(Self, Arc<Queue>)> {
+        let goodbye = MessageId::new()?;
+        let peer_goodbye = Arc::new(OnceLock::new());
         let (jobs, inbox) = mpsc::channel();
         let failures = jobs.clone();
         let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
@@ -144,13 +157,17 @@ impl Control {
         let filter = {
             let jobs = jobs.clone();
             let flow = flow.clone();
+            let peer_goodbye = peer_goodbye.clone();
             move |message: &Message| {
                 match message {
                     Message::Notification { bytes, .. } => {
                         flow.admit(size_of_notification(bytes)?)?
                     }
                     Message::Read { total } => _ = flow.read_by_peer.fetch_max(*total, SeqCst),
-                    Message::Goodbye { token } => _ = jobs.send(Job::PeerGoodbye(*token)),
+                    Message::Goodbye { token } => {
+                        let _ = peer_goodbye.set(*token);
+                        let _ = jobs.send(Job::PeerGoodbye(*token));
+                    }
                 }
                 Ok(matches!(message, Message::Notification { .. }))
             }
@@ -165,13 +182,17 @@ impl Control {
             inbox,
             peer_timeout: options.peer_timeout,
             has_peer_goodbye: false,
+            goodbye,
         };
-        let worker = spawn_named("hccl-link", move || quietly(|| worker.run()))?;
+        let run = move || trace_hooks::internal(|| quietly(|| worker.run()));
+        let worker = spawn_named("hccl-link", run)?;
         let control = Self {
             connection,
             flow,
             jobs,
             worker,
+            goodbye,
+            peer_goodbye,
         };
         Ok((control, queue))
     }
@@ -183,12 +204,13 @@ impl Control {
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
         let size = size_of_notification(bytes)?;
         let token = MessageId::new()?;
-        let position = queue.current_position()?;
-        self.flow.reserve(size)?;
-        signal(TraceToken::Sent(token));
-        let _ = self.jobs.send(Job::Notify(position, token, bytes.to_vec()));
-        // If the link has ended meanwhile, the worker may not get to it.
-        queue.check()
+        // The worker takes the queue's lock before it says goodbye, so it cannot miss this job.
+        queue.with_current_position(|position| {
+            self.flow.reserve(size)?;
+            signal(token);
+            let _ = self.jobs.send(Job::Notify(position, token, bytes.to_vec()));
+            Ok(())
+        })
     }
 
     pub(super) fn recv(&self, deadline: Deadline) -> Result<Option<Vec<u8>>> {
@@ -218,15 +240,21 @@ impl Control {
         self.connection.post(|| Message::Read {
             total: self.flow.read.load(SeqCst),
         });
-        awaited(TraceToken::Sent(token));
-        awaited(TraceToken::Landed(token));
+        awaited(token);
         bytes
+    }
+
+    /// Call it when the program is told that the link has ended.
+    pub(super) fn trace_end(&self) {
+        trace_goodbye(&self.peer_goodbye);
     }
 
     /// Finishes the queued transfers and notifications, and exchanges goodbyes with the peer.
     pub(super) fn close(self) -> Result<()> {
+        signal(self.goodbye);
         let _ = self.jobs.send(Job::Close);
         let outcome = self.worker.join();
+        trace_goodbye(&self.peer_goodbye);
         outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
     }
 }
@@ -237,6 +265,7 @@ struct Worker {
     inbox: Receiver<Job>,
     peer_timeout: Duration,
     has_peer_goodbye: bool,
+    goodbye: MessageId,
 }
 
 impl Worker {
@@ -274,7 +303,7 @@ impl Worker {
                     self.send_notification(&position, token, bytes)?
                 }
                 Ok(Job::PeerGoodbye(token)) => {
-                    self.note_peer_goodbye(token)?;
+                    self.note_peer_goodbye(token);
                     let closed = format!("the peer at {} closed the link", self.connection.peer());
                     return self.send_goodbye(Error::new(ErrorKind::Disconnected, closed));
                 }
@@ -290,14 +319,6 @@ impl Worker {
         }
     }
 
-    /// Calls a trace hook in the device's context, so that it counts for all of its threads.
-    fn declare(&self, hook: fn(TraceToken), token: TraceToken) -> Result<()> {
-        self.queue.comm_context().enter(|| {
-            hook(token);
-            Ok(())
-        })
-    }
-
     fn wait_for_position(&self, position: &Position) -> Result<()> {
         let landed = position.event.synchronize();
         landed.map_err(|error| self.queue.fail_transfer(error))
@@ -310,14 +331,14 @@ impl Worker {
         bytes: Vec<u8>,
     ) -> Result<()> {
         self.wait_for_position(position)?;
-        self.declare(signal, TraceToken::Landed(token))?;
+        signal(token);
         self.connection
             .send(&Message::Notification { token, bytes })
     }
 
-    fn note_peer_goodbye(&mut self, goodbye: MessageId) -> Result<()> {
+    fn note_peer_goodbye(&mut self, goodbye: MessageId) {
         self.has_peer_goodbye = true;
-        self.declare(awaited, TraceToken::Sent(goodbye))
+        awaited(goodbye);
     }
 
     fn send_goodbye(&mut self, cause: Error) -> Result<()> {
@@ -329,13 +350,13 @@ impl Worker {
                 Job::Notify(position, token, bytes) => {
                     self.send_notification(&position, token, bytes)?
                 }
-                Job::PeerGoodbye(token) => self.note_peer_goodbye(token)?,
+                Job::PeerGoodbye(token) => self.note_peer_goodbye(token),
                 Job::Close | Job::Fail(_) => {}
             }
         }
         self.wait_for_position(&last)?;
-        let token = MessageId::new()?;
-        self.declare(signal, TraceToken::Sent(token))?;
+        let token = self.goodbye;
+        signal(token);
         // A peer that has gone already needs no answer.
         let _ = self.connection.send(&Message::Goodbye { token });
         Ok(())
@@ -353,7 +374,7 @@ impl Worker {
                 Duration::ZERO
             };
             match (self.inbox.recv_timeout(wait), connected) {
-                (Ok(Job::PeerGoodbye(token)), _) => self.note_peer_goodbye(token)?,
+                (Ok(Job::PeerGoodbye(token)), _) => self.note_peer_goodbye(token),
                 (Ok(_), _) => {}
                 (Err(_), Err(_)) if self.connection.is_closed_by_peer() => break,
                 (Err(_), Err(lost)) => return Err(lost),

@@ -29,7 +29,7 @@ use super::{
     handle::Parts,
     location::explain_prepare_error,
     raw::RawComm,
-    trace::TraceToken,
+    trace::Bound,
 };
 use crate::{
     Error, ErrorKind, Result, Secret,
@@ -159,9 +159,9 @@ impl LinkBuilder {
                 (id, channel, catalog)
             }
         };
-        signal(TraceToken::Bound(id, side));
+        signal(Bound(id, side));
         agree(&mut channel, catalog.check(), false, deadline)?;
-        awaited(TraceToken::Bound(id, 1 - side));
+        awaited(Bound(id, 1 - side));
         let parts = Parts {
             comm,
             channel,

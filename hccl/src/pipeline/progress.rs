@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Handle, Pipeline, queue::CoreGuard, require_device, task::Task};
 use crate::{Completion, Error, Event, Result, Stream};
 use acl::internal::prelude::*;
+use acl::internal::trace_hooks;
 
 /// How many of a task's turns a call is for.
 #[derive(Clone, Copy)]
@@ -188,7 +189,9 @@ impl CoreGuard {
 
     fn take_event(&self, task: &Task) -> Result<(usize, Event)> {
         // The query refuses an event that the host cannot wait for, before the turn is taken.
-        self.take_turns(task, Turns::Next, |done| done.query().map(|_| done.clone()))
+        self.take_turns(task, Turns::Next, |done| {
+            trace_hooks::internal(|| done.query()).map(|_| done.clone())
+        })
     }
 
     /// Counts `turns` as waited for, if `wait` succeeds on the event behind the last of them.

@@ -4,16 +4,22 @@
 use std::{process, sync::OnceLock, time::Duration};
 
 use hccl::{
-    Device, Error, ErrorKind, Result, SharedBuffer,
+    Device, Error, ErrorKind, Result,
     internal::{HostGroup, RankInfo},
 };
 use serde::{Deserialize, Serialize};
 
-use super::{init::Plan, port::Claim, random, verdict::Ranks};
+use super::{
+    init::Plan,
+    placement::{self, Placement},
+    port::Claim,
+    random,
+    verdict::Ranks,
+};
 use crate::{
     Config, Lccl, config,
-    group::new_scratch,
-    handle::{Peers, Team, Tenure},
+    handle::{Ownership, Peers, ThreadGroup},
+    scratch::Scratch,
 };
 use acl::internal::prelude::*;
 
@@ -27,6 +33,7 @@ struct Hello {
     process: (u32, i64),
     device: String,
     card: Option<u32>,
+    placement: Placement,
     /// Names and values of what must be the same on all ranks.
     settings: Vec<(String, String)>,
     /// Rank 0's names the team, if the ranks are threads.
@@ -50,6 +57,7 @@ impl Hello {
             process: (process::id(), *PROCESS.get_or_init(|| team)),
             device: info.device.logical_id().to_string(),
             card: info.device.physical_id().ok().map(|card| card.0),
+            placement: Placement::of(info.device)?,
             settings: settings.map(|(name, value)| (name.into(), value)).into(),
             team,
         })
@@ -85,6 +93,7 @@ fn are_threads(ranks: &[Hello]) -> Result<bool> {
             }
         }
     }
+    placement::check(ranks.iter().map(|rank| &rank.placement))?;
     Ok(threads && ranks.len() > 1)
 }
 
@@ -93,7 +102,7 @@ pub(super) struct Ready {
     plan: Plan,
     info: RankInfo,
     hello: Hello,
-    scratch: SharedBuffer<i32>,
+    scratch: Scratch,
 }
 
 impl Ready {
@@ -103,7 +112,7 @@ impl Ready {
             let info = plan.rank_info(rank, device);
             Ok(Self {
                 hello: Hello::new(&plan, info)?,
-                scratch: new_scratch(info)?,
+                scratch: Scratch::new(info)?,
                 plan,
                 info,
             })
@@ -126,9 +135,9 @@ impl Ready {
         let (hellos, mut ranks) = info.device.detached("meeting", patience, greet)?;
         if are_threads(&hellos)? {
             plan.config.check_for_threads(info.size)?;
-            let team = Team::of(hellos[0].team);
+            let team = ThreadGroup::with_id(hellos[0].team);
             let raw = ranks.agree_on_init(|| plan.init_thread(info, &team))?;
-            return Ok(plan.finish(info, raw, Tenure::Thread(team), scratch));
+            return Ok(plan.finish(info, raw, Ownership::Thread(team), scratch));
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)
@@ -139,8 +148,8 @@ impl Ready {
         let domain = ranks.agree(claim.as_ref().map(domain).map_err(Error::clone))?[0];
         let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
-        let tenure = Tenure::Process(owned, Peers::new(ranks.peers.into()));
-        Ok(plan.finish(info, raw, tenure, scratch))
+        let ownership = Ownership::Process(owned, Peers::new(ranks.peers.into()));
+        Ok(plan.finish(info, raw, ownership, scratch))
     }
 }
 

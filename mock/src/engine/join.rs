@@ -108,10 +108,10 @@ impl Comm {
         }
     }
 
-    /// The physical id of each rank's device, in a group that [`join`](Self::join) formed.
-    pub(crate) fn cards(&self) -> Vec<u32> {
-        let card = |rank| self.region.rank_state(rank).card.load(Relaxed);
-        (0..self.size).map(card).collect()
+    /// The logical id that `rank` passed to [`join`](Self::join), and the card behind it.
+    pub(crate) fn device_and_card(&self, rank: u32) -> (u32, u32) {
+        let state = self.region.rank_state(rank);
+        (state.device.load(Relaxed), state.card.load(Relaxed))
     }
 }
 
@@ -217,18 +217,18 @@ fn claim_rank(
             word.fetch_or(bits.map(|bit| 1 << bit).sum(), Relaxed);
         }
     }
-    match options {
-        Ok(options) => {
-            let card = settings().visible[options.device as usize];
-            rank_state.card.store(card, Relaxed);
-        }
-        Err(failure) => {
-            region.fail(
-                failure
-                    .clone()
-                    .about(format_args!("rank {rank} failed to join")),
-            );
-        }
+    if let Ok(CommOptions { device, .. }) = *options {
+        rank_state.device.store(device, Relaxed);
+        rank_state
+            .card
+            .store(settings().visible[device as usize], Relaxed);
+    }
+    if let Err(failure) = options {
+        region.fail(
+            failure
+                .clone()
+                .about(format_args!("rank {rank} failed to join")),
+        );
     }
     if header.joined.fetch_add(1, SeqCst) + 1 == size {
         // A failing rank records its failure before it counts itself as arrived.

@@ -151,7 +151,8 @@ fn from_root_info(
         format!("group_{number}"),
     )?;
     SPENT_ROOT_INFOS.lock().insert(number);
-    uniqueness::check_cards(&comm.cards()).inspect_err(|_| comm.leave())?;
+    let cards = Vec::from_iter((0..size).map(|rank| comm.device_and_card(rank).1));
+    uniqueness::check_cards(&cards).inspect_err(|_| comm.leave())?;
     let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }
