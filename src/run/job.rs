@@ -22,7 +22,8 @@ pub(super) const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 /// HCCL's own default for connecting.
 const TABLE_TIMEOUT: Duration = Duration::from_secs(120);
 const DEFAULT_MOCK_DEVICES: usize = 8;
-/// The start of a secret that we made up. `hccl` does not use such a secret for links by rank table.
+/// The start of a secret that we made up. `hccl` does not use such a secret for links by rank
+/// table.
 const GENERATED_SECRET: &str = "hccl-rs-run:";
 
 /// Processes to start on this host, one for each rank.

@@ -95,8 +95,8 @@ impl LinkBuilder {
         self.link_ranks(table, rank, peer).map_err(|error| {
             let error = match error.kind() {
                 ErrorKind::Timeout => error.with_hint(format!(
-                    "rank {peer} must link with the same table, name and secret (HCCL_RS_SECRET), and \
-                     reach this host"
+                    "rank {peer} must link with the same table, name and secret \
+                     (HCCL_RS_SECRET), and reach this host"
                 )),
                 _ => error,
             };

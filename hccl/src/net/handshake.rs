@@ -70,7 +70,8 @@ impl Hello {
         format!("{name} {}.{}", self.wire_version, self.version)
     }
 
-    /// Reads the peer's hello into `received`, and refuses another protocol at its first wrong byte.
+    /// Reads the peer's hello into `received`, and refuses another protocol at its first wrong
+    /// byte.
     fn read(socket: &Socket, received: &mut Vec<u8>) -> Result<Option<Self>> {
         let complete = socket.fill(received, HELLO_LEN);
         if received.iter().zip(MAGIC).any(|(got, magic)| got != magic) {

@@ -159,7 +159,8 @@ impl Listener {
         (ready(listening), ready(pending))
     }
 
-    /// Accepts only one connection, so that a flood of them cannot evict a client that answers promptly.
+    /// Accepts only one connection, so that a flood of them cannot evict a client that answers
+    /// promptly.
     fn accept_socket(&mut self, index: usize) -> Result<()> {
         let accepted = rustix::net::acceptfrom_with(&self.fds[index], SocketFlags::CLOEXEC);
         let (fd, from) = match accepted {

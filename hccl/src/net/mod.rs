@@ -5,7 +5,8 @@
 //! 1. **Handshake.** The server binds a [`Listener`] and the client calls [`connect`]. Both name
 //!    the same [`Protocol`] and prove the same [`Secret`] to each other. The client then sends its
 //!    first message, the *request*, and only now does [`Listener::accept`] return. So a connection
-//!    that is foreign, silent or oversized never reaches the code that accepts, and delays no other.
+//!    that is foreign, silent or oversized never reaches the code that accepts, and delays no
+//!    other.
 //! 2. **Set-up.** Each side holds a [`Channel`], which sends and receives any serde type, blocks up
 //!    to a deadline, and has no thread. The server may accept long after the client has connected,
 //!    so the client should receive an answer before it goes on.

@@ -12,8 +12,8 @@ use crate::{
     net::{self, Address, Backoff, Channel, ForeignPeer},
 };
 
-/// The longest attempt at one port, if there are two. A Service drops the packets for a port that it
-/// does not forward, and another program on `MASTER_PORT` may never answer.
+/// The longest attempt at one port, if there are two. A Service drops the packets for a port that
+/// it does not forward, and another program on `MASTER_PORT` may never answer.
 const PORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// `MASTER_PORT` is tried late and seldom, because PyTorch's store may hold it, and logs every
 /// foreign connection.

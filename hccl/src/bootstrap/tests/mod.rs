@@ -163,7 +163,10 @@ fn rank_0_is_found_from_the_launchers_variables() {
         (format!("{TORCHRUN} HCCL_RS_HOST=[::1]"), "::1"),
     ] {
         let address = launch(&words).address;
-        let found = matches!(&address, RendezvousAddr::Tcp { host, port } if host == expected && *port < 29400);
+        let found = match &address {
+            RendezvousAddr::Tcp { host, port } => host == expected && *port < 29400,
+            _ => false,
+        };
         assert!(found, "{words}: {address:?}");
     }
     assert!(matches!(
