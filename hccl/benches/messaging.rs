@@ -1,6 +1,7 @@
 //! Messaging over loopback TCP, beside a bare socket: `cargo bench -p hccl --bench messaging`.
 //!
-//! The two take turns, so that both meet the same load. Each figure is the median of its turns.
+//! The two alternate, so that both run under the same load. Each figure is the median of its
+//! rounds.
 
 use std::{
     io::{Read, Write},
@@ -17,7 +18,7 @@ use hccl::{
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const WAIT: Duration = Duration::from_secs(60);
-const TURNS: usize = 21;
+const ROUNDS: usize = 21;
 const SMALL: usize = 64;
 const TRIPS: u32 = 2000;
 const LARGE: usize = 4 << 20;
@@ -103,7 +104,7 @@ impl End {
         steps: [fn(&mut Self) -> Result; N],
     ) -> Result<[f64; N]> {
         let mut samples = [(); N].map(|()| Vec::new());
-        for _ in 0..TURNS {
+        for _ in 0..ROUNDS {
             for (step, samples) in steps.iter().zip(&mut samples) {
                 if !self.is_first {
                     self.large.fill(0);
@@ -116,7 +117,7 @@ impl End {
                 assert!(repeats != MESSAGES || self.large == large_pattern());
             }
         }
-        Ok(samples.map(|mut samples| samples.select_nth_unstable(TURNS / 2).1.as_secs_f64()))
+        Ok(samples.map(|mut samples| samples.select_nth_unstable(ROUNDS / 2).1.as_secs_f64()))
     }
 }
 

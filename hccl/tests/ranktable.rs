@@ -138,6 +138,17 @@ fn a_table_as_people_save_it_is_normalised() {
     assert_eq!(written(&parse(&blank).unwrap()).get("status"), None);
 }
 
+#[test]
+fn a_table_in_utf_16_opens() {
+    let text = format!("\u{feff}{:#}", two_super_pods());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes = Vec::from_iter(text.encode_utf16().flat_map(to_bytes));
+        std::fs::write(&file, bytes).unwrap();
+        assert_eq!(written(&RankTable::read(&file).unwrap()), two_super_pods());
+    }
+}
+
 fn assert_refused(document: fn() -> Value, within: &str, cases: &[(&str, Value, &str)]) {
     for (field, value, expected) in cases {
         let pointer = format!("{within}/{field}");

@@ -4,10 +4,10 @@
 
 use std::collections::BTreeMap;
 
-use super::{payload::Held, transport::Id};
+use super::{payload::AnyBuffer, transport::Id};
 
 struct Queued {
-    buffer: Held,
+    buffer: AnyBuffer,
     byte_len: usize,
     is_cancelled: bool,
 }
@@ -16,7 +16,8 @@ struct Queued {
 pub(super) struct Backlog {
     /// Ids rise, so the first is the oldest.
     sends: BTreeMap<Id, Queued>,
-    /// Sends that no caller waits for, and their bytes. Nothing else slows down whoever makes them.
+    /// Sends that no caller waits for, and their bytes. They have a limit of their own, because a
+    /// caller that does not wait could otherwise queue without bound.
     pub(super) cancelled: usize,
     pub(super) cancelled_bytes: usize,
 }
@@ -30,7 +31,7 @@ impl Backlog {
         self.sends.contains_key(&id)
     }
 
-    pub(super) fn push(&mut self, id: Id, buffer: Held, byte_len: usize) {
+    pub(super) fn push(&mut self, id: Id, buffer: AnyBuffer, byte_len: usize) {
         let queued = Queued {
             buffer,
             byte_len,
@@ -39,7 +40,7 @@ impl Backlog {
         self.sends.insert(id, queued);
     }
 
-    /// Notes that nobody waits for a send any more, if it is one of these.
+    /// Marks a send as cancelled, if it is in this backlog. It keeps its position.
     pub(super) fn cancel(&mut self, id: Id) {
         if let Some(queued) = self.sends.get_mut(&id).filter(|it| !it.is_cancelled) {
             queued.is_cancelled = true;
@@ -48,7 +49,7 @@ impl Backlog {
         }
     }
 
-    pub(super) fn remove(&mut self, id: Id) -> Option<Held> {
+    pub(super) fn remove(&mut self, id: Id) -> Option<AnyBuffer> {
         let queued = self.sends.remove(&id)?;
         if queued.is_cancelled {
             self.cancelled -= 1;

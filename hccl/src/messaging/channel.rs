@@ -4,8 +4,8 @@ use std::{collections::VecDeque, fmt, marker::PhantomData, time::Duration};
 
 use super::{
     ChannelId, Endpoint, Envelope, EventKind, Finished, Payload, PayloadMut, Rejected,
-    events::Watch,
-    payload::restore,
+    events::ChannelState,
+    payload::downcast,
     sends::WhenFull,
     state::State,
     transport::{Id, Route, Tag},
@@ -26,7 +26,7 @@ pub struct Channel<B, U = ()> {
     name: String,
     route: Route,
     id: ChannelId,
-    /// The values of the requests in the queues of its `Watch`.
+    /// The user's value for each request, in the order of the queues in its `ChannelState`.
     sends: VecDeque<U>,
     receives: VecDeque<U>,
     buffer: PhantomData<fn(B) -> B>,
@@ -75,21 +75,28 @@ impl<B: Payload, U> Channel<B, U> {
     ///
     /// Without a credit it fails with [`ErrorKind::NotReady`], and
     /// [`EventKind::CongestionRelieved`] follows once there is one.
+    ///
+    /// # Errors
+    /// Those of [`Endpoint::isend`]. The buffer and `user` come back with the error.
     #[doc(alias = "HcclIsendWithEvent")]
     pub fn send(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>> {
         let started = self.endpoint.engine().with(|state| {
             let started = state.send(self.route, Box::new(buffer), WhenFull::Refuse);
-            self.update(state, |watch| {
-                watch.sends.extend(started.as_ref().ok());
-                watch.is_congested = match &started {
+            self.update(state, |channel_state| {
+                channel_state.sends.extend(started.as_ref().ok());
+                channel_state.is_congested = match &started {
                     Ok(_) => false,
-                    Err((error, _)) => watch.is_congested || error.kind() == ErrorKind::NotReady,
+                    Err((error, _)) => {
+                        channel_state.is_congested || error.kind() == ErrorKind::NotReady
+                    }
                 };
             });
             started
         });
-        if let Err((error, held)) = started {
-            return Err(self.endpoint.rejected("send", error, (restore(held), user)));
+        if let Err((error, buffer)) = started {
+            return Err(self
+                .endpoint
+                .rejected("send", error, (downcast(buffer), user)));
         }
         self.sends.push_back(user);
         Ok(())
@@ -98,9 +105,12 @@ impl<B: Payload, U> Channel<B, U> {
     /// The completion of the oldest send, if that is over.
     #[doc(alias = "HcclGetSendCompletion")]
     pub fn finished_send(&mut self) -> Option<Finished<B, U>> {
-        complete(&self.endpoint, self.route, &mut self.sends, |watch| {
-            &mut watch.sends
-        })
+        complete(
+            &self.endpoint,
+            self.route,
+            &mut self.sends,
+            |channel_state| &mut channel_state.sends,
+        )
     }
 
     /// Describes the next message, which stays where it is. Fails if the peer is lost.
@@ -116,7 +126,8 @@ impl<B: Payload, U> Channel<B, U> {
 
     /// Starts to receive the next message into the start of `buffer`.
     ///
-    /// It fails with [`ErrorKind::NotReady`] if there is none. A buffer that is too short, or of
+    /// # Errors
+    /// [`ErrorKind::NotReady`] if there is none. A buffer that is too short, or of
     /// another element type or kind of memory, is handed back and leaves the message where it is.
     #[doc(alias = "HcclIrecvWithEvent")]
     pub fn recv(&mut self, buffer: B, user: U) -> Result<(), Rejected<(B, U)>>
@@ -133,11 +144,13 @@ impl<B: Payload, U> Channel<B, U> {
                 Err(error) => Err((error, Box::new(buffer) as _)),
             }?;
             state.pop(self.route);
-            self.update(state, |watch| watch.receives.push_back(id));
+            self.update(state, |channel_state| channel_state.receives.push_back(id));
             Ok(())
         });
-        if let Err((error, held)) = started {
-            return Err(self.endpoint.rejected("recv", error, (restore(held), user)));
+        if let Err((error, buffer)) = started {
+            return Err(self
+                .endpoint
+                .rejected("recv", error, (downcast(buffer), user)));
         }
         self.receives.push_back(user);
         Ok(())
@@ -158,9 +171,12 @@ impl<B: Payload, U> Channel<B, U> {
     /// The completion of the oldest receive, if that is over.
     #[doc(alias = "HcclGetRecvData")]
     pub fn finished_recv(&mut self) -> Option<Finished<B, U>> {
-        complete(&self.endpoint, self.route, &mut self.receives, |watch| {
-            &mut watch.receives
-        })
+        complete(
+            &self.endpoint,
+            self.route,
+            &mut self.receives,
+            |channel_state| &mut channel_state.receives,
+        )
     }
 
     /// Allows the next event of a kind, which comes at once if there is still something to do.
@@ -173,9 +189,9 @@ impl<B: Payload, U> Channel<B, U> {
             .with(|state| state.rearm(self.route, kind));
     }
 
-    fn update(&self, state: &mut State, change: impl FnOnce(&mut Watch)) {
-        state.watch(self.route).map(change);
-        state.raise(self.route);
+    fn update(&self, state: &mut State, change: impl FnOnce(&mut ChannelState)) {
+        state.channel(self.route).map(change);
+        state.queue_events(self.route);
     }
 }
 
@@ -183,13 +199,13 @@ fn complete<B: Payload, U>(
     endpoint: &Endpoint,
     route: Route,
     users: &mut VecDeque<U>,
-    queue: fn(&mut Watch) -> &mut VecDeque<Id>,
+    queue: fn(&mut ChannelState) -> &mut VecDeque<Id>,
 ) -> Option<Finished<B, U>> {
     users.front()?;
     let ended = endpoint.engine().block(Duration::ZERO, |state| {
-        let oldest = *queue(state.watch(route)?).front()?;
+        let oldest = *queue(state.channel(route)?).front()?;
         let ended = state.collect(oldest)?;
-        queue(state.watch(route)?).pop_front();
+        queue(state.channel(route)?).pop_front();
         Some(ended)
     })?;
     Some(Finished::new(endpoint, ended, users.pop_front()?))

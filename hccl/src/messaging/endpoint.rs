@@ -6,9 +6,9 @@ use acl::{Element, internal::prelude::*};
 
 use super::{
     Channel, ChannelEvent, Config, Failed, Message, Payload, Pool, Rejected, Request,
-    engine::{Engine, Running},
+    engine::{Engine, RunningEngine},
     fetch::Incoming,
-    payload::restore,
+    payload::downcast,
     poller::Poller,
     sends::WhenFull,
     state::{State, Topic},
@@ -28,7 +28,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Endpoint(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
-    engine: Running,
+    engine: RunningEngine,
     rank: usize,
     size: usize,
 }
@@ -42,8 +42,8 @@ impl Endpoint {
         limits: &[usize],
         config: &Config,
     ) -> Result<Self> {
-        let state = State::new(Box::new(transport), rank, limits, config);
-        let engine = Running::start(state, poller, config.peer_timeout)?;
+        let state = State::new(Box::new(transport), rank, limits, config)?;
+        let engine = RunningEngine::start(state, poller, config.peer_timeout)?;
         let size = limits.len();
         Ok(Self(Arc::new(Shared { engine, rank, size })))
     }
@@ -68,6 +68,15 @@ impl Endpoint {
     ///
     /// It never blocks. While [too much](Config::with_max_pending) is unfinished towards this peer
     /// on this tag, it fails with [`ErrorKind::NotReady`].
+    ///
+    /// # Errors
+    /// The buffer comes back with the error.
+    /// - `NotReady` while the route is full.
+    /// - `InvalidInput` if `peer` is no other rank, the message is above [the
+    ///   limit](Config::with_max_message), or device memory lies in no pool.
+    /// - `Unsupported` if the transport cannot carry device memory.
+    /// - `Unavailable` if 2^20 sends to the peer are unfinished.
+    /// - `Disconnected` if the peer is lost, and `Poisoned` after `close`.
     #[doc(alias = "HcclIsend")]
     pub fn isend<B: Payload>(
         &self,
@@ -83,6 +92,9 @@ impl Endpoint {
     ///
     /// While [too much](Config::with_max_pending) is unfinished, it first waits its turn. If the
     /// buffer is missing after a timeout, the message is still on its way.
+    ///
+    /// # Errors
+    /// `Timeout`, and those of [`isend`](Self::isend) except `NotReady`.
     pub fn send<B: Payload>(
         &self,
         buffer: B,
@@ -98,8 +110,9 @@ impl Endpoint {
 
     /// [`send`](Self::send) on any executor.
     ///
-    /// Its first poll gives the message its place. Cancelling it after that ends only the wait: the
-    /// message arrives once and in order, or [`close`](Self::close) fails. So do not send it again.
+    /// Its first poll fixes the message's position in the order. Cancelling it after that ends only
+    /// the wait: the message arrives once and in order, or [`close`](Self::close) fails. So do not
+    /// send it again.
     ///
     /// Cancelled sends that wait for room may themselves come to the limits on
     /// [count](Config::with_max_pending) or [bytes](Config::with_max_pending_bytes). The first poll
@@ -129,6 +142,11 @@ impl Endpoint {
     }
 
     /// Blocks until there is a message from `peer` with `tag`, and takes the oldest.
+    ///
+    /// # Errors
+    /// - `Timeout` if no message comes.
+    /// - `InvalidInput` if `peer` is no other rank.
+    /// - `Disconnected` if the peer is lost, and `Poisoned` after `close`.
     pub fn probe(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Message> {
         let route = Route::new(peer, tag);
         let found = self.engine().block(timeout, take_probed(route));
@@ -151,6 +169,12 @@ impl Endpoint {
     /// The timeout covers the message's bytes too, and loses nothing. A message that has begun to
     /// arrive goes on arriving, and stays the oldest for the next receive or probe. Once all of it
     /// is here its send finishes, and it can be taken even if the sender is then lost.
+    ///
+    /// # Errors
+    /// - `Timeout` if the whole message has not come in time.
+    /// - `InvalidInput` if `peer` is no other rank, or the message is not `T` in host memory.
+    /// - `OutOfMemory` if the vector cannot be allocated.
+    /// - `Disconnected` if the peer is lost, and `Poisoned` after `close`.
     pub fn recv<T: Element>(&self, peer: usize, tag: u32, timeout: Duration) -> Result<Vec<T>> {
         let route = Route::new(peer, tag);
         let found = self.engine().block(timeout, take_whole(route));
@@ -187,16 +211,29 @@ impl Endpoint {
     ///
     /// libhccd would otherwise register each buffer for each transfer. Over TCP a pool only saves
     /// allocations.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the pool would be empty, `OutOfMemory` if it cannot be allocated, and
+    /// `Poisoned` after `close`.
     #[doc(alias = "HcclRegisterMemory", alias = "HcclRegisterBuffer")]
     pub fn pool<T: Element>(&self, blocks: usize, block_len: usize) -> Result<Pool<T>> {
-        let register = |address, size| self.engine().with(|state| state.register(address, size));
+        let register = |address, size| {
+            // SAFETY: a pool registers its own memory, and drops the registration before it.
+            self.engine()
+                .with(|state| unsafe { state.register(address, size) })
+        };
         Pool::new(blocks, block_len, register).map_err(|error| self.context("pool", error))
     }
 
     /// Opens the channel `name` to `peer`, with at most `credits` sends unfinished at a time.
     ///
-    /// It does not block. Messages wait until the peer opens the same name, which is apart from all
-    /// tags.
+    /// It does not block. Messages wait until the peer opens the same name, which never matches a
+    /// tag.
+    ///
+    /// # Errors
+    /// - `InvalidInput` if `peer` is no other rank, or `credits` is 0.
+    /// - `Unavailable` if the name is already open towards this peer.
+    /// - `Disconnected` if the peer is lost, and `Poisoned` after `close`.
     #[doc(alias = "HcclAllocTag")]
     pub fn channel<B: Payload, U>(
         &self,
@@ -216,6 +253,10 @@ impl Endpoint {
     }
 
     /// Blocks until one of this endpoint's channels has an event.
+    ///
+    /// # Errors
+    /// `Timeout` if no armed event comes, and `Poisoned` after `close`. The loss of a peer is an
+    /// event, and no error.
     pub fn next_event(&self, timeout: Duration) -> Result<ChannelEvent> {
         self.event_in(self.engine().block(timeout, next_event), timeout)
     }
@@ -229,7 +270,8 @@ impl Endpoint {
     /// Lets unfinished requests finish for up to [the peer timeout](Config::with_peer_timeout), and
     /// disconnects all clones. It does what dropping the last one does.
     ///
-    /// It fails if a request had to be given up, if one that was dropped has failed, or if a
+    /// # Errors
+    /// If a request had to be given up, if one that was dropped has failed, or if a
     /// [`recv`](Self::recv) began a message that no call took.
     #[doc(alias = "HcclFinalizeComm")]
     pub fn close(self) -> Result<()> {
@@ -249,7 +291,7 @@ impl Endpoint {
         let start = |state: &mut State| state.send(route, Box::new(buffer), when_full);
         match self.engine().with(start) {
             Ok(id) => Ok(Request::new(self, id)),
-            Err((error, held)) => Err(self.rejected(call, error, restore(held))),
+            Err((error, buffer)) => Err(self.rejected(call, error, downcast(buffer))),
         }
     }
 
@@ -261,7 +303,7 @@ impl Endpoint {
     ) -> Result<Vec<T>> {
         let Some(found) = found else {
             let what = self.engine().with(|state| {
-                let fetch = state.lanes.get(&route)?.waiting.front()?.fetch?;
+                let fetch = state.routes.get(&route)?.waiting.front()?.fetch?;
                 Some(state.describe(fetch) + "; a later call receives them")
             });
             return Err(self.timed_out(

@@ -1,14 +1,19 @@
-//! Who drives the transport, and how everyone else waits.
+//! Which thread drives the transport, and how the others wait: the leader/followers pattern.
 //!
-//! One thread at a time, the *leader*, sleeps on the sockets. A thread that has to wait leads if it
-//! can, so a message wakes the very thread that wants it. The endpoint's own thread leads only for
-//! futures, or when no other thread has for a moment; it keeps transfers and heartbeats going.
+//! One thread at a time, the *leader*, waits on the sockets. A thread that has to wait becomes the
+//! leader if there is none, so that a message wakes the thread that wants it with no hand-over. The
+//! others, the *followers*, wait on a condition variable.
+//!
+//! The endpoint also has a progress thread. It leads while futures are pending, or when no user's
+//! thread has waited for [`TICK`]. So transfers and heartbeats go on while the program computes.
+//!
+//! One mutex guards everything. It is released while the leader waits, and before any waker runs.
 
 use std::{
     collections::BTreeMap,
     future::poll_fn,
     ops::Deref,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Poll, Waker},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -18,13 +23,11 @@ use super::{
     poller::Poller,
     state::{State, Topic},
 };
-use crate::{
-    Error, Result,
-    net::{Pulse, lock},
-};
-use acl::internal::{Deadline, prelude::*, wake};
+use crate::{Result, net::Pulse};
+use acl::internal::{Deadline, log_failure, spawn_named, wake};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// How often the endpoint's thread looks whether the others have stopped leading.
+/// How often the progress thread checks whether the user's threads have stopped leading.
 const TICK: Duration = Duration::from_millis(2);
 
 pub(super) struct Engine {
@@ -32,7 +35,7 @@ pub(super) struct Engine {
     poller: Arc<Poller>,
     /// Wakes threads that wait while another leads.
     changed: Condvar,
-    /// Wakes the endpoint's thread.
+    /// Wakes the progress thread.
     needed: Condvar,
 }
 
@@ -41,42 +44,43 @@ struct Inner {
     has_leader: bool,
     followers: usize,
     /// Counts the times that a user's thread has had to wait.
-    turns: u64,
-    rest: Rest,
+    blocking_waits: u64,
+    parked: Parked,
     /// Pending futures, by what they wait for and a serial number.
-    sleepers: BTreeMap<(Topic, u64), (Waker, Deadline)>,
-    /// No sleeper's deadline is earlier.
-    alarm: Option<Deadline>,
+    wakers: BTreeMap<(Topic, u64), (Waker, Deadline)>,
+    /// No pending future has an earlier deadline.
+    next_deadline: Option<Deadline>,
     /// To be woken once the lock is released, since a waker can run any code.
     woken: Vec<Waker>,
 }
 
-/// What the endpoint's thread is doing.
+/// Whether the progress thread is parked, and until when.
 #[derive(Clone, Copy, PartialEq)]
-enum Rest {
-    Awake,
+enum Parked {
+    No,
     ForATick,
-    UntilTheLeaderLeaves,
+    UntilNoLeader,
 }
 
 type Guard<'a> = MutexGuard<'a, Inner>;
 
 impl Engine {
-    /// Runs something that does not wait.
+    /// Runs `action` under the lock, and wakes whoever it concerns. `action` must not block.
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         let outcome = action(&mut inner.state);
         self.release(inner);
         outcome
     }
 
-    /// Repeats `attempt` until it gives something. It looks at the transport at least once.
+    /// Repeats `attempt` until it returns `Some` or the time is up. Even with no time, it polls the
+    /// transport once, or leaves that to the leader.
     pub(super) fn block<R>(
         &self,
         timeout: Duration,
         mut attempt: impl FnMut(&mut State) -> Option<R>,
     ) -> Option<R> {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         let mut deadline = None;
         let outcome = loop {
             let outcome = attempt(&mut inner.state);
@@ -84,7 +88,7 @@ impl Engine {
                 break outcome;
             }
             let left = deadline.get_or_insert(Deadline::after(timeout)).remaining();
-            inner.turns += 1;
+            inner.blocking_waits += 1;
             inner = if !inner.has_leader {
                 self.lead(inner, left)
             } else {
@@ -95,7 +99,7 @@ impl Engine {
         outcome
     }
 
-    /// Repeats `attempt` whenever `topic` is touched. Dropping the future loses nothing.
+    /// Repeats `attempt` whenever `topic` changes. Dropping the future loses nothing.
     pub(super) async fn suspend<R>(
         &self,
         topic: Topic,
@@ -103,22 +107,29 @@ impl Engine {
         mut attempt: impl FnMut(&mut State) -> Option<R>,
     ) -> Option<R> {
         let deadline = Deadline::after(timeout);
-        let seat = Seat(self, (topic, self.with(State::new_id)));
+        let guard = WakerGuard {
+            engine: self,
+            key: (topic, self.with(State::new_id)),
+        };
         poll_fn(|context| {
             let waker = context.waker().clone();
-            let mut inner = lock(&self.inner);
+            let mut inner = self.inner.lock();
             let outcome = attempt(&mut inner.state);
             if outcome.is_some() || deadline.passed() {
                 self.release(inner);
                 return Poll::Ready(outcome);
             }
-            let _replaced = inner.sleepers.insert(seat.1, (waker, deadline));
-            let alarm = inner.alarm.map_or(deadline, |alarm| alarm.min(deadline));
-            inner.alarm = Some(alarm);
+            // Dropping a waker can run any code, so this one outlives the lock.
+            let _replaced = inner.wakers.insert(guard.key, (waker, deadline));
+            let next_deadline = inner
+                .next_deadline
+                .map_or(deadline, |next_deadline| next_deadline.min(deadline));
+            inner.next_deadline = Some(next_deadline);
             if !inner.has_leader {
                 self.needed.notify_one();
-            } else if alarm == deadline && timeout < Pulse::INTERVAL {
-                self.poller.ring();
+            } else if next_deadline == deadline && timeout < Pulse::INTERVAL {
+                // The leader may have planned to sleep past this deadline.
+                self.poller.notify();
             }
             self.release(inner);
             Poll::Pending
@@ -126,65 +137,65 @@ impl Engine {
         .await
     }
 
+    /// Waits on the sockets once, with the lock released, and handles what has arrived.
     fn lead<'a>(&'a self, mut inner: Guard<'a>, timeout: Duration) -> Guard<'a> {
         inner.state.flush();
-        let mut nap = timeout.min(inner.state.nap());
-        if self.spread(&mut inner) {
-            nap = Duration::ZERO;
+        let mut poll_interval = timeout.min(inner.state.poll_interval());
+        if self.notify_waiters(&mut inner) {
+            poll_interval = Duration::ZERO;
         }
-        if let Some(alarm) = inner.alarm {
-            nap = nap.min(alarm.remaining());
+        if let Some(next_deadline) = inner.next_deadline {
+            poll_interval = poll_interval.min(next_deadline.remaining());
         }
         inner.has_leader = true;
         unlock(inner);
         let since = Instant::now();
-        let ready = self.poller.wait(nap);
-        if ready.is_empty() && nap.is_zero() && !timeout.is_zero() {
+        let ready = self.poller.wait(poll_interval);
+        if ready.is_empty() && poll_interval.is_zero() && !timeout.is_zero() {
             thread::yield_now();
         }
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         inner.has_leader = false;
         inner.state.progress(&ready, since);
-        inner.sound_alarm();
-        self.spread(&mut inner);
+        inner.expire_wakers();
+        self.notify_waiters(&mut inner);
         inner
     }
 
+    /// Waits until the leader reports a change or stops leading.
     fn follow<'a>(&'a self, mut inner: Guard<'a>, timeout: Duration) -> Guard<'a> {
-        if self.spread(&mut inner) || !inner.woken.is_empty() || timeout.is_zero() {
+        if self.notify_waiters(&mut inner) || !inner.woken.is_empty() || timeout.is_zero() {
             unlock(inner);
-            return lock(&self.inner);
+            return self.inner.lock();
         }
         inner.followers += 1;
-        let mut inner = wait(&self.changed, inner, timeout);
+        self.changed.wait_for(&mut inner, timeout);
         inner.followers -= 1;
         inner
     }
 
-    /// Tells everyone who waits what has changed, and says whether anything has.
-    fn spread(&self, inner: &mut Inner) -> bool {
+    /// Wakes the threads and futures that wait for a changed topic. Returns whether any changed.
+    fn notify_waiters(&self, inner: &mut Inner) -> bool {
         if inner.has_leader {
-            // The leader will not flush before it wakes.
+            // The leader is asleep, and so cannot send the delayed acknowledgements.
             inner.state.flush();
         }
         let Inner {
             state,
-            sleepers,
+            wakers,
             woken,
             ..
         } = inner;
-        let changed = !state.touched.is_empty();
-        for topic in state.touched.drain(..) {
-            let seats = match topic {
-                Topic::Everything => sleepers.extract_if(.., |_, _| true).collect(),
-                _ => {
-                    Vec::from_iter(sleepers.extract_if((topic, 0)..=(topic, u64::MAX), |_, _| true))
-                }
+        let changed = !state.changed_topics.is_empty();
+        for topic in state.changed_topics.drain(..) {
+            let due = match topic {
+                Topic::Everything => wakers.extract_if(.., |_, _| true).collect(),
+                _ => Vec::from_iter(wakers.extract_if((topic, 0)..=(topic, u64::MAX), |_, _| true)),
             };
-            woken.extend(seats.into_iter().map(|(_, (waker, _))| waker));
+            woken.extend(due.into_iter().map(|(_, (waker, _))| waker));
         }
         if changed && inner.has_leader {
-            self.poller.ring();
+            self.poller.notify();
         }
         if changed && inner.followers > 0 {
             self.changed.notify_all();
@@ -192,42 +203,44 @@ impl Engine {
         changed
     }
 
+    /// Unlocks. If no thread leads, it wakes one that can take over.
     fn release(&self, mut inner: Guard<'_>) {
-        self.spread(&mut inner);
+        self.notify_waiters(&mut inner);
         if !inner.has_leader {
             if inner.followers > 0 {
                 self.changed.notify_one();
             }
-            if inner.rest == Rest::UntilTheLeaderLeaves {
-                inner.rest = Rest::Awake;
+            if inner.parked == Parked::UntilNoLeader {
+                inner.parked = Parked::No;
                 self.needed.notify_one();
             }
         }
         unlock(inner);
     }
 
-    /// The endpoint's own thread.
+    /// The body of the progress thread.
     fn serve(&self) {
         let mut seen = 0;
         loop {
-            let mut inner = lock(&self.inner);
+            let mut inner = self.inner.lock();
             if inner.state.is_closed() {
                 return;
             }
-            let others_lead = inner.turns != seen;
-            seen = inner.turns;
-            if !inner.has_leader && (!others_lead || !inner.sleepers.is_empty()) {
+            let others_lead = inner.blocking_waits != seen;
+            seen = inner.blocking_waits;
+            if !inner.has_leader && (!others_lead || !inner.wakers.is_empty()) {
                 let inner = self.lead(inner, Duration::MAX);
                 self.release(inner);
                 continue;
             }
-            let timeout;
-            (inner.rest, timeout) = if others_lead {
-                (Rest::ForATick, TICK)
+            if others_lead {
+                inner.parked = Parked::ForATick;
+                self.needed.wait_for(&mut inner, TICK);
             } else {
-                (Rest::UntilTheLeaderLeaves, Duration::MAX)
-            };
-            wait(&self.needed, inner, timeout).rest = Rest::Awake;
+                inner.parked = Parked::UntilNoLeader;
+                self.needed.wait(&mut inner);
+            }
+            inner.parked = Parked::No;
         }
     }
 
@@ -252,12 +265,13 @@ impl Engine {
 }
 
 impl Inner {
-    fn sound_alarm(&mut self) {
-        if self.alarm.is_some_and(Deadline::passed) {
+    /// Queues the wakers of the futures whose deadlines have passed.
+    fn expire_wakers(&mut self) {
+        if self.next_deadline.is_some_and(Deadline::passed) {
             let now = Deadline::after(Duration::ZERO);
-            let due = self.sleepers.extract_if(.., |_, (_, end)| *end <= now);
+            let due = self.wakers.extract_if(.., |_, (_, end)| *end <= now);
             self.woken.extend(due.map(|(_, (waker, _))| waker));
-            self.alarm = self.sleepers.values().map(|&(_, end)| end).min();
+            self.next_deadline = self.wakers.values().map(|&(_, end)| end).min();
         }
     }
 }
@@ -268,38 +282,37 @@ fn unlock(mut inner: Guard<'_>) {
     woken.into_iter().for_each(wake);
 }
 
-fn wait<'a>(condvar: &Condvar, inner: Guard<'a>, timeout: Duration) -> Guard<'a> {
-    let waited = condvar.wait_timeout(inner, timeout);
-    waited.unwrap_or_else(PoisonError::into_inner).0
+/// Removes a future's waker from the engine when the future is dropped.
+struct WakerGuard<'a> {
+    engine: &'a Engine,
+    key: (Topic, u64),
 }
 
-/// A future's place among the sleepers.
-struct Seat<'a>(&'a Engine, (Topic, u64));
-
-impl Drop for Seat<'_> {
+impl Drop for WakerGuard<'_> {
     fn drop(&mut self) {
-        let _dropped_unlocked = lock(&self.0.inner).sleepers.remove(&self.1);
+        // Dropping a waker can run any code, so it is kept until the lock is released.
+        let _removed = self.engine.inner.lock().wakers.remove(&self.key);
     }
 }
 
 /// An engine and its thread. Dropping it closes the endpoint.
-pub(super) struct Running {
+pub(super) struct RunningEngine {
     engine: Arc<Engine>,
     thread: Option<JoinHandle<()>>,
     linger: Duration,
 }
 
-impl Running {
+impl RunningEngine {
     pub(super) fn start(state: State, poller: Arc<Poller>, linger: Duration) -> Result<Self> {
         let engine = Arc::new(Engine {
             inner: Mutex::new(Inner {
                 state,
                 has_leader: false,
                 followers: 0,
-                turns: 0,
-                rest: Rest::Awake,
-                sleepers: BTreeMap::new(),
-                alarm: None,
+                blocking_waits: 0,
+                parked: Parked::No,
+                wakers: BTreeMap::new(),
+                next_deadline: None,
                 woken: Vec::new(),
             }),
             poller,
@@ -311,9 +324,7 @@ impl Running {
             thread: None,
             linger,
         };
-        let thread = thread::Builder::new().name("hccl-messaging".into());
-        let thread = thread.spawn(move || engine.serve());
-        running.thread = Some(thread.map_err(|error| Error::io("starting a thread", error))?);
+        running.thread = Some(spawn_named("hccl-messaging", move || engine.serve())?);
         Ok(running)
     }
 
@@ -322,7 +333,7 @@ impl Running {
     }
 }
 
-impl Deref for Running {
+impl Deref for RunningEngine {
     type Target = Engine;
 
     fn deref(&self) -> &Engine {
@@ -330,9 +341,10 @@ impl Deref for Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningEngine {
     fn drop(&mut self) {
-        // A waker may drop the last handle, on the endpoint's own thread and while that leads.
+        // A waker may drop the last handle, on the progress thread and while that leads. The thread
+        // cannot then wait for requests, or join itself.
         let is_other = |own: &mut JoinHandle<()>| own.thread().id() != thread::current().id();
         let thread = self.thread.take_if(is_other);
         let linger = if thread.is_some() && !thread::panicking() {
@@ -340,9 +352,7 @@ impl Drop for Running {
         } else {
             Duration::ZERO
         };
-        if let Err(error) = self.close(linger) {
-            tracing::warn!("{error}");
-        }
+        log_failure("dropping an endpoint", self.close(linger));
         if thread.is_some_and(|thread| thread.join().is_err()) {
             tracing::error!("an endpoint's thread panicked");
         }

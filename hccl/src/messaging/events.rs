@@ -1,4 +1,4 @@
-//! The events of named channels: when each holds, and whether it is armed.
+//! The events of named channels: when the condition of each is true, and whether it is armed.
 
 use std::collections::VecDeque;
 
@@ -31,7 +31,7 @@ const KINDS: [EventKind; 4] = [
     EventKind::CongestionRelieved,
 ];
 
-/// Tells the channels of an endpoint apart. It is never used again.
+/// Identifies a channel within its endpoint. No later channel gets the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId(Id);
 
@@ -53,11 +53,11 @@ pub struct ChannelEvent {
 enum Trigger {
     Armed,
     Queued,
-    Spent,
+    Delivered,
 }
 
 /// The endpoint's side of an open channel.
-pub(super) struct Watch {
+pub(super) struct ChannelState {
     id: ChannelId,
     credits: usize,
     /// Requests whose completions have not been collected, oldest first.
@@ -67,13 +67,13 @@ pub(super) struct Watch {
     triggers: [Trigger; KINDS.len()],
 }
 
-impl Watch {
+impl ChannelState {
     pub(super) fn credits(&self) -> usize {
         self.credits
     }
 }
 
-/// Events that held when they were queued.
+/// Events whose conditions were true when they were queued.
 pub(super) type Events = VecDeque<(Route, EventKind)>;
 
 impl State {
@@ -82,12 +82,12 @@ impl State {
             return Err(Error::invalid("a channel needs at least one credit"));
         }
         self.peek(route)?;
-        if self.watch(route).is_some() {
+        if self.channel(route).is_some() {
             let message = format!("it is open towards rank {} already", route.peer);
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         let id = ChannelId(self.new_id());
-        self.lanes.entry(route).or_default().channel = Some(Watch {
+        self.routes.entry(route).or_default().channel = Some(ChannelState {
             id,
             credits,
             sends: VecDeque::new(),
@@ -95,81 +95,91 @@ impl State {
             is_congested: false,
             triggers: [Trigger::Armed; KINDS.len()],
         });
-        self.raise(route);
+        self.queue_events(route);
         Ok(id)
     }
 
     pub(super) fn close_channel(&mut self, route: Route) {
-        let lane = self.lanes.get_mut(&route);
-        if let Some(watch) = lane.and_then(|lane| lane.channel.take()) {
-            for id in watch.sends.into_iter().chain(watch.receives) {
-                self.hand_over(id, Owner::Nobody);
+        let route_state = self.routes.get_mut(&route);
+        if let Some(channel_state) = route_state.and_then(|route_state| route_state.channel.take())
+        {
+            for id in channel_state
+                .sends
+                .into_iter()
+                .chain(channel_state.receives)
+            {
+                self.set_owner(id, Owner::Nobody);
             }
-            if watch.triggers.contains(&Trigger::Queued) {
+            if channel_state.triggers.contains(&Trigger::Queued) {
                 self.events.retain(|&(queued, _)| queued != route);
             }
         }
-        self.tidy(route);
+        self.remove_if_idle(route);
     }
 
-    pub(super) fn watch(&mut self, route: Route) -> Option<&mut Watch> {
-        self.lanes.get_mut(&route)?.channel.as_mut()
+    pub(super) fn channel(&mut self, route: Route) -> Option<&mut ChannelState> {
+        self.routes.get_mut(&route)?.channel.as_mut()
     }
 
     fn holds(&self, route: Route, kind: EventKind) -> Option<bool> {
-        let lane = self.lanes.get(&route)?;
-        let watch = lane.channel.as_ref()?;
+        let route_state = self.routes.get(&route)?;
+        let channel_state = route_state.channel.as_ref()?;
         Some(match kind {
-            EventKind::SendDone => self.is_finished(*watch.sends.front()?),
-            EventKind::RecvDone => self.is_finished(*watch.receives.front()?),
-            EventKind::CongestionRelieved => watch.is_congested && self.has_room(lane),
+            EventKind::SendDone => self.is_finished(*channel_state.sends.front()?),
+            EventKind::RecvDone => self.is_finished(*channel_state.receives.front()?),
+            EventKind::CongestionRelieved => {
+                channel_state.is_congested && self.has_room(route_state)
+            }
             EventKind::MessageWaiting => {
-                !lane.waiting.is_empty() || self.check_peer(route.peer).is_err()
+                !route_state.waiting.is_empty() || self.check_peer(route.peer).is_err()
             }
         })
     }
 
-    /// Queues those events of a route's channel that are armed and hold.
-    pub(super) fn raise(&mut self, route: Route) {
-        let Some(triggers) = self.watch(route).map(|watch| watch.triggers) else {
+    /// Queues those events of a route's channel that are armed and whose conditions are true.
+    pub(super) fn queue_events(&mut self, route: Route) {
+        let Some(triggers) = self
+            .channel(route)
+            .map(|channel_state| channel_state.triggers)
+        else {
             return;
         };
         for kind in KINDS {
             if triggers[kind as usize] == Trigger::Armed
                 && self.holds(route, kind) == Some(true)
-                && let Some(watch) = self.watch(route)
+                && let Some(channel_state) = self.channel(route)
             {
-                watch.triggers[kind as usize] = Trigger::Queued;
+                channel_state.triggers[kind as usize] = Trigger::Queued;
                 self.events.push_back((route, kind));
-                self.touched.push(Topic::Event);
+                self.changed_topics.push(Topic::Event);
             }
         }
     }
 
     pub(super) fn rearm(&mut self, route: Route, kind: EventKind) {
-        if let Some(watch) = self.watch(route)
-            && watch.triggers[kind as usize] == Trigger::Spent
+        if let Some(channel_state) = self.channel(route)
+            && channel_state.triggers[kind as usize] == Trigger::Delivered
         {
-            watch.triggers[kind as usize] = Trigger::Armed;
-            self.raise(route);
+            channel_state.triggers[kind as usize] = Trigger::Armed;
+            self.queue_events(route);
         }
     }
 
-    /// The oldest event that still holds. Those that no longer do are armed again.
+    /// The oldest event whose condition is still true. Older ones are dropped and armed again.
     pub(super) fn next_event(&mut self) -> Result<Option<ChannelEvent>> {
         self.check_open()?;
         while let Some((route, kind)) = self.events.pop_front() {
             let holds = self.holds(route, kind) == Some(true);
-            let Some(watch) = self.watch(route) else {
+            let Some(channel_state) = self.channel(route) else {
                 continue;
             };
             if !holds {
-                watch.triggers[kind as usize] = Trigger::Armed;
+                channel_state.triggers[kind as usize] = Trigger::Armed;
                 continue;
             }
-            watch.triggers[kind as usize] = Trigger::Spent;
-            watch.is_congested &= kind != EventKind::CongestionRelieved;
-            let channel = watch.id;
+            channel_state.triggers[kind as usize] = Trigger::Delivered;
+            channel_state.is_congested &= kind != EventKind::CongestionRelieved;
+            let channel = channel_state.id;
             let peer = route.peer;
             return Ok(Some(ChannelEvent {
                 channel,

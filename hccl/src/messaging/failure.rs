@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{
     Payload,
-    payload::{Held, restore},
+    payload::{AnyBuffer, downcast},
 };
 use crate::Error;
 
@@ -22,7 +22,7 @@ pub struct Rejected<T> {
 pub struct Failed<B> {
     /// Why.
     pub error: Error,
-    /// The request's buffer; that of a receive holds anything.
+    /// The request's buffer; after a failed receive its contents are unspecified.
     ///
     /// It is missing if the request is still running, or if the network card may still touch it.
     /// The endpoint then frees it when that is safe.
@@ -30,8 +30,8 @@ pub struct Failed<B> {
 }
 
 impl<B: Payload> Failed<B> {
-    pub(super) fn new(error: Error, buffer: Option<Held>) -> Self {
-        let buffer = buffer.map(restore);
+    pub(super) fn new(error: Error, buffer: Option<AnyBuffer>) -> Self {
+        let buffer = buffer.map(downcast);
         Self { error, buffer }
     }
 
@@ -41,7 +41,7 @@ impl<B: Payload> Failed<B> {
     }
 }
 
-macro_rules! like_its_error {
+macro_rules! delegate_to_error {
     ($($name:ident),*) => {$(
         impl<T> From<$name<T>> for Error {
             fn from(failure: $name<T>) -> Self {
@@ -64,4 +64,4 @@ macro_rules! like_its_error {
         impl<T> std::error::Error for $name<T> {}
     )*};
 }
-like_its_error!(Rejected, Failed);
+delegate_to_error!(Rejected, Failed);

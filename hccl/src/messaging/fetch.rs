@@ -1,8 +1,8 @@
 //! Receives into a buffer of the endpoint's own, for `recv` and its other forms.
 //!
 //! Such a call may time out or be cancelled while the bytes are on their way. So it only starts a
-//! *fetch*, and the message stays at the front of its lane until a call takes it whole. That may be
-//! a probe, whose receive then takes over the fetch.
+//! *fetch*, and the message stays at the front of its route's queue until a call takes it whole.
+//! That may be a probe, whose receive then takes over the fetch.
 
 use std::{
     alloc::{self, Layout},
@@ -13,7 +13,7 @@ use acl::Element;
 
 use super::{
     Envelope,
-    payload::{Held, restore},
+    payload::{AnyBuffer, downcast},
     state::{Outcome, Owner, State, Topic},
     transport::{Id, Route},
 };
@@ -28,7 +28,7 @@ pub(super) struct Incoming {
 }
 
 impl State {
-    /// Takes a route's oldest message if all of it is here, and otherwise makes sure that it comes.
+    /// Takes a route's oldest message if all of it is here, and otherwise starts to fetch it.
     pub(super) fn take_whole<T: Element>(&mut self, route: Route) -> Result<Option<Vec<T>>> {
         let Some(Incoming { envelope, fetch }) = self.peek(route)? else {
             return Ok(None);
@@ -36,7 +36,7 @@ impl State {
         if envelope.data_type() != T::DATA_TYPE || envelope.is_on_device() {
             let wanted = T::DATA_TYPE;
             let found = format_args!("{wanted} in host memory was asked for");
-            return Err(envelope.misfit(route, found));
+            return Err(envelope.mismatch(route, found));
         }
         let fetch = match fetch {
             Some(fetch) => fetch,
@@ -48,7 +48,7 @@ impl State {
         };
         self.pop(route);
         match outcome {
-            Ok(buffer) => Ok(Some(restore(buffer))),
+            Ok(buffer) => Ok(Some(downcast(buffer))),
             Err((error, _)) => Err(error),
         }
     }
@@ -61,63 +61,62 @@ impl State {
         self.pop(route);
         if oldest.fetch.is_some() {
             // Calls that waited for this message now want the next.
-            self.touched.push(Topic::Arrival(route));
+            self.changed_topics.push(Topic::Arrival(route));
         }
         Ok(Some(oldest))
     }
 
-    fn start_fetch(&mut self, route: Route, envelope: Envelope, buffer: Held) -> Id {
+    fn start_fetch(&mut self, route: Route, envelope: Envelope, buffer: AnyBuffer) -> Id {
         let id = self.new_id();
-        let lane = self.lanes.get_mut(&route);
-        if let Some(oldest) = lane.and_then(|lane| lane.waiting.front_mut()) {
+        let route_state = self.routes.get_mut(&route);
+        if let Some(oldest) = route_state.and_then(|route_state| route_state.waiting.front_mut()) {
             oldest.fetch = Some(id);
         }
-        self.start_recv(id, route, envelope, buffer, Owner::Lane);
+        self.start_recv(id, route, envelope, buffer, Owner::Fetch);
         id
     }
 
     /// Whether all bytes of a message are here. Its sender has then been told that it arrived, so
-    /// it outlasts the loss of that peer.
+    /// it must stay receivable even if that peer is lost.
     pub(super) fn is_fetched(&self, incoming: Incoming) -> bool {
-        let slot = incoming.fetch.and_then(|id| self.slots.get(&id));
-        slot.is_some_and(|slot| matches!(slot.outcome, Some(Ok(_))))
+        let request = incoming.fetch.and_then(|id| self.requests.get(&id));
+        request.is_some_and(|request| matches!(request.outcome, Some(Ok(_))))
     }
 
     /// Forgets the messages of a lost peer whose bytes will never come.
     pub(super) fn drop_unfetched(&mut self, route: Route) {
-        let waiting = mem::take(&mut self.lanes.entry(route).or_default().waiting);
+        let waiting = mem::take(&mut self.routes.entry(route).or_default().waiting);
         for incoming in waiting {
             if self.is_fetched(incoming) {
-                let lane = self.lanes.entry(route).or_default();
-                lane.waiting.push_back(incoming);
+                let route_state = self.routes.entry(route).or_default();
+                route_state.waiting.push_back(incoming);
             } else if let Some(failed) = incoming.fetch {
-                self.slots.remove(&failed);
+                self.requests.remove(&failed);
             }
         }
     }
 
     /// Makes a fetch an ordinary request, whose bytes end up in `target` if there is one.
-    pub(super) fn take_over(&mut self, fetch: Id, owner: Owner, target: Option<Held>) {
-        let Some(slot) = self.slots.get_mut(&fetch) else {
+    pub(super) fn take_over(&mut self, fetch: Id, owner: Owner, target: Option<AnyBuffer>) {
+        let Some(request) = self.requests.get_mut(&fetch) else {
             return;
         };
-        match slot.outcome.take() {
-            Some(outcome) => slot.outcome = Some(copy_to(target, outcome)),
+        match request.outcome.take() {
+            Some(outcome) => request.outcome = Some(copy_to(target, outcome)),
             None => {
-                slot.target = target;
-                self.peers[slot.route.peer].receives += 1;
+                request.target = target;
+                self.peers[request.route.peer].receives += 1;
             }
         }
-        self.hand_over(fetch, owner);
+        self.set_owner(fetch, owner);
     }
 
     /// Fails if closing would lose a message whose sender has been told, or may yet be told, that
     /// it arrived.
     pub(super) fn check_all_taken(&self) -> Result<()> {
-        let untaken = self
-            .slots
-            .iter()
-            .filter(|(_, slot)| slot.owner == Owner::Lane && !matches!(slot.outcome, Some(Err(_))));
+        let untaken = self.requests.iter().filter(|(_, request)| {
+            request.owner == Owner::Fetch && !matches!(request.outcome, Some(Err(_)))
+        });
         let Some((_, oldest)) = untaken.clone().min_by_key(|&(id, _)| id) else {
             return Ok(());
         };
@@ -131,8 +130,8 @@ impl State {
     }
 }
 
-/// The outcome of a receive into `target`, from that of the fetch which it took over.
-pub(super) fn copy_to(target: Option<Held>, fetched: Outcome) -> Outcome {
+/// The outcome of a receive into `target`, given the outcome of the fetch that it took over.
+pub(super) fn copy_to(target: Option<AnyBuffer>, fetched: Outcome) -> Outcome {
     let Some(mut target) = target else {
         return fetched;
     };

@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref};
 
 use super::{
-    Endpoint, Envelope, PayloadMut, Rejected, Request, fetch::Incoming, payload::restore,
+    Endpoint, Envelope, PayloadMut, Rejected, Request, fetch::Incoming, payload::downcast,
     transport::Route,
 };
 
@@ -41,8 +41,9 @@ impl Message {
 
     /// Starts to receive it into the start of `buffer`, whose length stays as it is.
     ///
-    /// A buffer that is too short, or of another element type or kind of memory, is handed back
-    /// with the message.
+    /// # Errors
+    /// `InvalidInput` if the buffer is too short, or of another element type or kind of memory, and
+    /// `Disconnected` if the peer is lost. The message and the buffer come back with the error.
     #[doc(alias = "HcclImrecv")]
     pub fn recv<B: PayloadMut>(mut self, buffer: B) -> Result<Request<B>, Rejected<(Self, B)>> {
         let endpoint = self.endpoint.clone();
@@ -54,7 +55,7 @@ impl Message {
                 self.is_received = true;
                 Ok(Request::new(&endpoint, id))
             }
-            Err((error, held)) => Err(endpoint.rejected("recv", error, (self, restore(held)))),
+            Err((error, buffer)) => Err(endpoint.rejected("recv", error, (self, downcast(buffer)))),
         }
     }
 }

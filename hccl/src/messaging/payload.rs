@@ -44,11 +44,11 @@ mod sealed {
     }
 }
 
-/// A buffer whose type only its request's handle knows.
-pub(super) type Held = Box<dyn Memory>;
+/// A type-erased buffer. The request's handle knows its type, and restores it with [`downcast`].
+pub(super) type AnyBuffer = Box<dyn Memory>;
 
-pub(super) fn restore<B: Payload>(held: Held) -> B {
-    *(held as Box<dyn Any>)
+pub(super) fn downcast<B: Payload>(buffer: AnyBuffer) -> B {
+    *(buffer as Box<dyn Any>)
         .downcast()
         .expect("a request hands back the buffer that it was given")
 }
@@ -151,11 +151,11 @@ impl Envelope {
         {
             Ok(())
         } else {
-            Err(self.misfit(route, format_args!("the buffer holds {buffer:?}")))
+            Err(self.mismatch(route, format_args!("the buffer holds {buffer:?}")))
         }
     }
 
-    pub(super) fn misfit(&self, Route { peer, tag }: Route, found: fmt::Arguments<'_>) -> Error {
+    pub(super) fn mismatch(&self, Route { peer, tag }: Route, found: fmt::Arguments<'_>) -> Error {
         Error::invalid(format!(
             "the message from rank {peer} on {tag} is {self:?}, but {found}; \
              it can still be received"
@@ -163,13 +163,13 @@ impl Envelope {
     }
 
     /// For a trace: what the sender did before sending precedes what the receiver does next.
-    pub(super) fn sent(&self) -> Token {
-        Token("sent", self.id)
+    pub(super) fn sent(&self) -> TraceToken {
+        TraceToken("sent", self.id)
     }
 
     /// For a trace: the receiver is done with the sender's buffer.
-    pub(super) fn taken(&self) -> Token {
-        Token("taken", self.id)
+    pub(super) fn taken(&self) -> TraceToken {
+        TraceToken("taken", self.id)
     }
 }
 
@@ -180,9 +180,9 @@ impl fmt::Debug for Envelope {
     }
 }
 
-pub(super) struct Token(&'static str, Id);
+pub(super) struct TraceToken(&'static str, Id);
 
-impl fmt::Display for Token {
+impl fmt::Display for TraceToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "message-{:x}-{}", self.1, self.0)
     }
@@ -191,7 +191,7 @@ impl fmt::Display for Token {
 /// An envelope and its tag, as both transports send them. Ascend hosts are all little-endian.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub(super) struct Label {
+pub(super) struct WireEnvelope {
     tag: u64,
     id: u64,
     byte_len: u32,
@@ -199,7 +199,7 @@ pub(super) struct Label {
     is_on_device: u16,
 }
 
-impl Label {
+impl WireEnvelope {
     pub(super) fn new(tag: Tag, envelope: Envelope) -> Self {
         Self {
             tag: tag.0,
@@ -211,7 +211,7 @@ impl Label {
     }
 
     /// The error says what the peer did wrong.
-    pub(super) fn open(self, max_message: usize) -> Result<(Tag, Envelope), String> {
+    pub(super) fn decode(self, max_message: usize) -> Result<(Tag, Envelope), String> {
         let byte_len = self.byte_len as usize;
         if byte_len > max_message {
             return Err(format!(

@@ -1,4 +1,4 @@
-//! Where a thread sleeps until a socket is ready or another thread rings.
+//! Waits until a socket is ready or another thread sends a notification: epoll and an eventfd.
 
 use std::{
     mem::MaybeUninit,
@@ -9,19 +9,18 @@ use std::{
 use rustix::event::{
     EventfdFlags, PollFd, PollFlags, Timespec,
     epoll::{self, CreateFlags, EventData, EventFlags},
-    eventfd,
 };
 use smallvec::SmallVec;
 
 use crate::{Error, Result, net};
 use acl::internal::prelude::*;
 
-const BELL: u64 = u64::MAX;
+const NOTIFICATION: u64 = u64::MAX;
 const BATCH: usize = 32;
 
 pub(super) struct Poller {
     epoll: OwnedFd,
-    bell: OwnedFd,
+    eventfd: OwnedFd,
 }
 
 fn failed(errno: rustix::io::Errno) -> Error {
@@ -31,9 +30,16 @@ fn failed(errno: rustix::io::Errno) -> Error {
 impl Poller {
     pub(super) fn new() -> Result<Self> {
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(failed)?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(failed)?;
-        epoll::add(&epoll, &bell, EventData::new_u64(BELL), EventFlags::IN).map_err(failed)?;
-        Ok(Self { epoll, bell })
+        let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(failed)?;
+        epoll::add(
+            &epoll,
+            &eventfd,
+            EventData::new_u64(NOTIFICATION),
+            EventFlags::IN,
+        )
+        .map_err(failed)?;
+        Ok(Self { epoll, eventfd })
     }
 
     pub(super) fn add(&self, socket: impl AsFd, peer: usize) -> Result<()> {
@@ -42,7 +48,12 @@ impl Poller {
     }
 
     /// Whether room to write also makes the socket ready.
-    pub(super) fn want_room(&self, socket: impl AsFd, peer: usize, wanted: bool) -> Result<()> {
+    pub(super) fn set_write_interest(
+        &self,
+        socket: impl AsFd,
+        peer: usize,
+        wanted: bool,
+    ) -> Result<()> {
         let mut flags = EventFlags::IN;
         flags.set(EventFlags::OUT, wanted);
         epoll::modify(&self.epoll, socket, EventData::new_u64(peer as u64), flags).map_err(failed)
@@ -53,15 +64,15 @@ impl Poller {
         let _ = epoll::delete(&self.epoll, socket);
     }
 
-    /// Ends the present or the next `wait`.
-    pub(super) fn ring(&self) {
-        // It fails only if the bell is ringing already.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    /// Ends the current or the next `wait`.
+    pub(super) fn notify(&self) {
+        // It fails only if the counter is full, and then a notification is already pending.
+        let _ = rustix::io::write(&self.eventfd, &1u64.to_ne_bytes());
     }
 
     /// Returns the peers whose sockets are ready. It may return early, with none.
     pub(super) fn wait(&self, mut timeout: Duration) -> SmallVec<[usize; BATCH]> {
-        // epoll counts in milliseconds.
+        // epoll rounds up to milliseconds, so a shorter wait uses `ppoll` on its descriptor.
         if !timeout.is_zero() && timeout < Duration::from_millis(1) {
             net::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], timeout);
             timeout = Duration::ZERO;
@@ -72,7 +83,7 @@ impl Poller {
         if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
             for event in events {
                 match { event.data }.u64() {
-                    BELL => drop(rustix::io::read(&self.bell, &mut [0; 8])),
+                    NOTIFICATION => drop(rustix::io::read(&self.eventfd, &mut [0; 8])),
                     peer => ready.push(peer as usize),
                 }
             }

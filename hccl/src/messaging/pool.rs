@@ -5,13 +5,14 @@ use std::{
     fmt,
     ops::{Deref, DerefMut},
     slice,
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use acl::{Element, internal::prelude::*};
+use parking_lot::Mutex;
 
 use super::transport::Registration;
-use crate::{Error, ErrorKind, Result, net::lock};
+use crate::{Error, ErrorKind, Result};
 
 /// Equal blocks of host memory, from [`Endpoint::pool`](super::Endpoint::pool).
 ///
@@ -72,7 +73,7 @@ impl<T: Element> Pool<T> {
                 pool.block_len
             )));
         }
-        let start = lock(&pool.free).pop().ok_or_else(|| {
+        let start = pool.free.lock().pop().ok_or_else(|| {
             let message = "all blocks of the pool are in use; drop one first";
             Error::new(ErrorKind::NotReady, message)
         })?;
@@ -81,7 +82,7 @@ impl<T: Element> Pool<T> {
 
     /// The number of blocks that are not lent.
     pub fn available(&self) -> usize {
-        lock(&self.0.free).len()
+        self.0.free.lock().len()
     }
 }
 
@@ -125,7 +126,7 @@ impl<T> DerefMut for Block<T> {
 
 impl<T> Drop for Block<T> {
     fn drop(&mut self) {
-        lock(&self.pool.free).push(self.start);
+        self.pool.free.lock().push(self.start);
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt, marker::PhantomData, sync::Arc, time::Durat
 
 use super::{
     Endpoint, Envelope, Failed, Payload, Rejected,
-    payload::restore,
+    payload::downcast,
     state::{Outcome, Owner, State, Topic},
     transport::Id,
 };
@@ -44,6 +44,10 @@ impl<B: Payload> Request<B> {
     }
 
     /// Blocks until the request is over. After a timeout it goes on, and can be waited for again.
+    ///
+    /// # Errors
+    /// `Timeout` while the request is still running, `Disconnected` if its peer is lost, and
+    /// `InvalidInput` if it has already given its outcome.
     pub fn wait(&mut self, timeout: Duration) -> Result<B, Failed<B>> {
         let outcome = self.endpoint.engine().block(timeout, attempt(self.id));
         self.end(outcome, timeout)
@@ -60,7 +64,7 @@ impl<B: Payload> Request<B> {
         self.end(outcome, timeout)
     }
 
-    /// Takes back a send that is still waiting for room after `failed`, and adds its buffer.
+    /// Cancels a send that timed out while it waited for room, and adds its buffer to `failed`.
     pub(super) fn withdraw(self, failed: Failed<B>) -> Failed<B> {
         let Some(id) = self.id else {
             return failed;
@@ -84,18 +88,18 @@ impl<B: Payload> Request<B> {
 fn attempt(id: Option<Id>) -> impl FnMut(&mut State) -> Option<Outcome> {
     move |state| match id {
         Some(id) => Some(state.collect(id)?.1),
-        None => Some(Err((spent(), None))),
+        None => Some(Err((already_collected(), None))),
     }
 }
 
-fn spent() -> Error {
+fn already_collected() -> Error {
     Error::invalid("this request has given its outcome already")
 }
 
 impl Endpoint {
     pub(super) fn typed<B: Payload>(&self, outcome: Outcome) -> Result<B, Failed<B>> {
         let failed = |(error, buffer): (Error, _)| Failed::new(error.on_rank(self.rank()), buffer);
-        outcome.map(restore).map_err(failed)
+        outcome.map(downcast).map_err(failed)
     }
 }
 
@@ -104,7 +108,7 @@ impl<B> Drop for Request<B> {
         if let Some(id) = self.id {
             self.endpoint
                 .engine()
-                .with(|state| state.hand_over(id, Owner::Nobody));
+                .with(|state| state.set_owner(id, Owner::Nobody));
         }
     }
 }
@@ -142,7 +146,7 @@ impl<B: Payload, U> Finished<B, U> {
 
 /// Many requests of one endpoint, each with a value of the user's.
 ///
-/// Finding those that are over costs nothing for those that are not.
+/// The cost of finding the finished ones does not grow with the number of unfinished ones.
 pub struct RequestSet<B, U = ()> {
     endpoint: Endpoint,
     id: Id,
@@ -170,7 +174,7 @@ impl<B: Payload, U> RequestSet<B, U> {
         let is_ours = Arc::ptr_eq(&request.endpoint.0, &self.endpoint.0);
         let Some(id) = request.id.take_if(|_| is_ours) else {
             let error = if is_ours {
-                spent()
+                already_collected()
             } else {
                 Error::invalid("the request is of another endpoint than the set")
             };
@@ -179,7 +183,7 @@ impl<B: Payload, U> RequestSet<B, U> {
         self.members.insert(id, user);
         self.endpoint
             .engine()
-            .with(|state| state.hand_over(id, Owner::Set(self.id)));
+            .with(|state| state.set_owner(id, Owner::Set(self.id)));
         Ok(())
     }
 
@@ -202,6 +206,9 @@ impl<B: Payload, U> RequestSet<B, U> {
     }
 
     /// Blocks until at least one request is over, unless the set is empty. A timeout loses nothing.
+    ///
+    /// # Errors
+    /// `Timeout` if none is over in time. A request's own failure is in its [`Finished`].
     pub fn wait_some(&mut self, timeout: Duration) -> Result<Vec<Finished<B, U>>> {
         let engine = self.endpoint.engine();
         let attempt = |state: &mut _| take(&self.endpoint, self.id, &mut self.members, state);
@@ -255,7 +262,7 @@ impl<B, U> Drop for RequestSet<B, U> {
             state.sets.remove(&self.id);
             self.members
                 .keys()
-                .for_each(|&id| state.hand_over(id, Owner::Nobody));
+                .for_each(|&id| state.set_owner(id, Owner::Nobody));
         });
     }
 }

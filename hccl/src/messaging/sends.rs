@@ -2,13 +2,13 @@
 
 use super::{
     Envelope,
-    events::Watch,
-    payload::Held,
-    state::{Lane, MAX_UNFINISHED, Owner, State},
+    events::ChannelState,
+    payload::AnyBuffer,
+    state::{MAX_UNFINISHED, Owner, RouteState, State},
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};
-use acl::internal::prelude::*;
+use acl::internal::{prelude::*, trace_hooks};
 
 /// What a send does while its route has no room.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,49 +20,52 @@ pub(super) enum WhenFull {
 }
 
 impl State {
-    pub(super) fn has_room(&self, lane: &Lane) -> bool {
-        let credits = lane.channel.as_ref().map(Watch::credits);
-        lane.sends < credits.unwrap_or(self.max_pending) && lane.send_bytes < self.max_pending_bytes
+    pub(super) fn has_room(&self, route_state: &RouteState) -> bool {
+        let credits = route_state.channel.as_ref().map(ChannelState::credits);
+        route_state.sends < credits.unwrap_or(self.max_pending)
+            && route_state.send_bytes < self.max_pending_bytes
     }
 
     pub(super) fn send(
         &mut self,
         route: Route,
-        buffer: Held,
+        buffer: AnyBuffer,
         when_full: WhenFull,
-    ) -> Result<Id, (Error, Held)> {
+    ) -> Result<Id, (Error, AnyBuffer)> {
         let envelope = Envelope::of(&*buffer, self.new_id());
         if let Err(error) = self.check_send(route, &buffer, envelope.byte_len(), when_full) {
             return Err((error, buffer));
         }
         self.peers[route.peer].sends += 1;
-        self.open_slot(envelope.id, route, envelope, true, Owner::Handle);
-        acl::internal::trace_hooks::signal(envelope.sent());
-        if self.full_lane(route).is_some() {
-            let backlog = &mut self.lanes.entry(route).or_default().backlog;
+        self.add_request(envelope.id, route, envelope, true, Owner::Handle);
+        trace_hooks::signal(envelope.sent());
+        if self.full_route(route).is_some() {
+            let backlog = &mut self.routes.entry(route).or_default().backlog;
             backlog.push(envelope.id, buffer, envelope.byte_len());
         } else {
             self.start_send(route, envelope, buffer);
-            self.absorb();
+            self.process_notices();
         }
         Ok(envelope.id)
     }
 
-    /// A lane with a backlog is always full, so no send overtakes one that waits.
-    fn full_lane(&self, route: Route) -> Option<&Lane> {
-        self.lanes.get(&route).filter(|lane| !self.has_room(lane))
+    /// A route with a backlog is always full, so no send overtakes one that waits.
+    fn full_route(&self, route: Route) -> Option<&RouteState> {
+        self.routes
+            .get(&route)
+            .filter(|route_state| !self.has_room(route_state))
     }
 
     fn check_send(
         &self,
         route: Route,
-        buffer: &Held,
+        buffer: &AnyBuffer,
         size: usize,
         when_full: WhenFull,
     ) -> Result<()> {
         let peer = route.peer;
         self.check_peer(peer)?;
-        self.transport.admit(peer, buffer)?;
+        self.transport.check_buffer(peer, buffer)?;
         let limit = self.peers[peer].max_message;
         if size > limit {
             return Err(Error::invalid(format!(
@@ -81,10 +84,10 @@ impl State {
     }
 
     fn check_room(&self, route: Route, when_full: WhenFull) -> Result<()> {
-        let Some(lane) = self.full_lane(route) else {
+        let Some(route_state) = self.full_route(route) else {
             return Ok(());
         };
-        let backlog = &lane.backlog;
+        let backlog = &route_state.backlog;
         let is_backlog_full = backlog.cancelled >= self.max_pending
             || backlog.cancelled_bytes >= self.max_pending_bytes;
         let behind = match when_full {
@@ -96,21 +99,21 @@ impl State {
         };
         let message = format!(
             "{}{behind}; send again when one has finished",
-            lane.describe_sends(route)
+            route_state.describe_sends(route)
         );
         Err(Error::new(ErrorKind::NotReady, message))
     }
 
-    fn start_send(&mut self, route: Route, envelope: Envelope, buffer: Held) {
-        let lane = self.lanes.entry(route).or_default();
-        lane.sends += 1;
-        lane.send_bytes += envelope.byte_len();
+    fn start_send(&mut self, route: Route, envelope: Envelope, buffer: AnyBuffer) {
+        let route_state = self.routes.entry(route).or_default();
+        route_state.sends += 1;
+        route_state.send_bytes += envelope.byte_len();
         self.transport.send(route, envelope, buffer);
     }
 
     /// Starts the oldest send of a route's backlog if there is room, and says whether it did.
     pub(super) fn start_queued(&mut self, route: Route) -> bool {
-        if self.full_lane(route).is_some() {
+        if self.full_route(route).is_some() {
             return false;
         }
         let Some((id, buffer)) = self.pop_queued(route) else {
@@ -128,23 +131,23 @@ impl State {
         }
     }
 
-    fn pop_queued(&mut self, route: Route) -> Option<(Id, Held)> {
-        let backlog = &mut self.lanes.get_mut(&route)?.backlog;
+    fn pop_queued(&mut self, route: Route) -> Option<(Id, AnyBuffer)> {
+        let backlog = &mut self.routes.get_mut(&route)?.backlog;
         let id = backlog.oldest()?;
         Some((id, backlog.remove(id)?))
     }
 
     /// Takes back a send that still waits for room.
-    pub(super) fn withdraw(&mut self, id: Id) -> Option<Held> {
-        let route = self.slots.get(&id)?.route;
-        let buffer = self.lanes.get_mut(&route)?.backlog.remove(id)?;
-        self.slots.remove(&id);
+    pub(super) fn withdraw(&mut self, id: Id) -> Option<AnyBuffer> {
+        let route = self.requests.get(&id)?.route;
+        let buffer = self.routes.get_mut(&route)?.backlog.remove(id)?;
+        self.requests.remove(&id);
         self.peers[route.peer].sends -= 1;
         Some(buffer)
     }
 }
 
-impl Lane {
+impl RouteState {
     pub(super) fn describe_sends(&self, Route { peer, tag }: Route) -> String {
         format!(
             "rank {peer} has yet to receive {} messages ({} bytes) on {tag}",

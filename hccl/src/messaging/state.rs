@@ -1,4 +1,7 @@
-//! The bookkeeping of one endpoint: matching, limits and outcomes. It never waits.
+//! The state of one endpoint: message matching, limits and the outcomes of requests. It never
+//! waits.
+//!
+//! `sends.rs`, `fetch.rs` and `events.rs` add further methods to [`State`].
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -8,13 +11,13 @@ use std::{
 use super::{
     Config, Envelope,
     backlog::Backlog,
-    events::{Events, Watch},
+    events::{ChannelState, Events},
     fetch::{Incoming, copy_to},
-    payload::Held,
+    payload::AnyBuffer,
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
-use crate::{Error, ErrorKind, Result};
-use acl::internal::prelude::*;
+use crate::{Error, ErrorKind, Result, internal::random};
+use acl::internal::{FirstError, prelude::*, trace_hooks};
 
 /// Unfinished sends to one peer, on all tags. It bounds what a receiver has to remember.
 pub(super) const MAX_UNFINISHED: usize = 1 << 20;
@@ -27,43 +30,47 @@ pub(super) enum Topic {
     /// A route has a new message, or the bytes of its oldest.
     Arrival(Route),
     Event,
-    /// Only the leader need look again.
-    Nap,
+    /// Nothing that a future waits for. The leader must wake, to poll sooner or to finish closing.
+    Progress,
     Everything,
 }
 
 /// Who collects a request's outcome.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Owner {
+    /// The user's `Request` or `Channel`.
     Handle,
     Set(Id),
-    /// It is a fetch, which goes to the call that takes its message.
-    Lane,
+    /// It is a [fetch](super::fetch), whose outcome goes to the call that takes its message.
+    Fetch,
+    /// Its handle was dropped. `close` reports its failure.
     Nobody,
 }
 
 /// A request's buffer, or its failure and the buffer if that is safe to have.
-pub(super) type Outcome = Result<Held, (Error, Option<Held>)>;
+pub(super) type Outcome = Result<AnyBuffer, (Error, Option<AnyBuffer>)>;
 
-pub(super) struct Slot {
+/// A request, from its start until its outcome is collected.
+pub(super) struct RequestState {
     pub(super) route: Route,
     envelope: Envelope,
     is_send: bool,
     pub(super) owner: Owner,
     /// The buffer of a receive that has taken over this unfinished fetch.
-    pub(super) target: Option<Held>,
+    pub(super) target: Option<AnyBuffer>,
     pub(super) outcome: Option<Outcome>,
 }
 
-/// One route. It exists only while something is on it.
+/// The messages and sends of one route. It is removed when the route is idle.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct RouteState {
+    /// Messages that the peer has announced, oldest first.
     pub(super) waiting: VecDeque<Incoming>,
     /// The sends that the transport has, and their bytes.
     pub(super) sends: usize,
     pub(super) send_bytes: usize,
     pub(super) backlog: Backlog,
-    pub(super) channel: Option<Watch>,
+    pub(super) channel: Option<ChannelState>,
 }
 
 #[derive(Default)]
@@ -72,10 +79,11 @@ pub(super) struct Peer {
     pub(super) max_message: usize,
     /// Unfinished sends, with those that wait for room.
     pub(super) sends: usize,
-    /// Unfinished receives. A fetch is none until a call takes it over, so closing does not wait.
+    /// Unfinished receives. A fetch counts only once a call takes it over, so that closing does not
+    /// wait for a message that nobody wants.
     pub(super) receives: usize,
     is_leaving: bool,
-    failure: Option<Error>,
+    failure: FirstError,
 }
 
 pub(super) struct State {
@@ -84,18 +92,18 @@ pub(super) struct State {
     pub(super) max_pending: usize,
     pub(super) max_pending_bytes: usize,
     pub(super) peers: Vec<Peer>,
-    pub(super) lanes: HashMap<Route, Lane>,
-    pub(super) slots: HashMap<Id, Slot>,
+    pub(super) routes: HashMap<Route, RouteState>,
+    pub(super) requests: HashMap<Id, RequestState>,
     /// Routes with a backlog on which a send has just ended.
     unblocked: Vec<Route>,
     /// For each set, its finished requests.
     pub(super) sets: HashMap<Id, Vec<Id>>,
     pub(super) events: Events,
     /// What has changed since the engine last looked.
-    pub(super) touched: Vec<Topic>,
+    pub(super) changed_topics: Vec<Topic>,
     last_id: Id,
     /// The first failure of a request whose outcome nobody collects.
-    unreported: Option<Error>,
+    unreported: FirstError,
     is_closed: bool,
 }
 
@@ -106,28 +114,28 @@ impl State {
         rank: usize,
         limits: &[usize],
         config: &Config,
-    ) -> Self {
+    ) -> Result<Self> {
         let peer = |&limit: &usize| Peer {
             max_message: limit.min(config.max_message),
             ..Peer::default()
         };
-        Self {
+        Ok(Self {
             transport,
             rank,
             max_pending: config.max_pending,
             max_pending_bytes: config.max_pending_bytes,
             peers: limits.iter().map(peer).collect(),
-            lanes: HashMap::new(),
-            slots: HashMap::new(),
+            routes: HashMap::new(),
+            requests: HashMap::new(),
             unblocked: Vec::new(),
             sets: HashMap::new(),
             events: Events::default(),
-            touched: Vec::new(),
-            // A message's id names it in traces, so those of two endpoints must not meet.
-            last_id: getrandom::u64().unwrap_or_default() >> 1,
-            unreported: None,
+            changed_topics: Vec::new(),
+            // Traces identify a message by its id, so two endpoints must not use the same ids.
+            last_id: random::u64()? >> 1,
+            unreported: FirstError::default(),
             is_closed: false,
-        }
+        })
     }
 
     pub(super) fn new_id(&mut self) -> Id {
@@ -149,7 +157,7 @@ impl State {
             Some(_) if peer == self.rank => Err(Error::invalid(format!(
                 "rank {peer} is this endpoint itself; messages go only to other ranks"
             ))),
-            Some(peer) => peer.failure.clone().map_or(Ok(()), Err),
+            Some(peer) => peer.failure.check(),
             None => Err(Error::invalid(format!(
                 "there is no rank {peer} among {} ranks",
                 self.peers.len()
@@ -157,7 +165,7 @@ impl State {
         }
     }
 
-    pub(super) fn open_slot(
+    pub(super) fn add_request(
         &mut self,
         id: Id,
         route: Route,
@@ -165,7 +173,7 @@ impl State {
         is_send: bool,
         owner: Owner,
     ) {
-        let slot = Slot {
+        let request = RequestState {
             route,
             envelope,
             is_send,
@@ -173,19 +181,19 @@ impl State {
             target: None,
             outcome: None,
         };
-        self.slots.insert(id, slot);
+        self.requests.insert(id, request);
     }
 
-    /// The oldest message of a route, which stays there.
+    /// The oldest message of a route, without removing it.
     pub(super) fn peek(&mut self, route: Route) -> Result<Option<Incoming>> {
-        let lane = self.lanes.get(&route);
-        let Some(&oldest) = lane.and_then(|lane| lane.waiting.front()) else {
+        let route_state = self.routes.get(&route);
+        let Some(&oldest) = route_state.and_then(|route_state| route_state.waiting.front()) else {
             self.check_peer(route.peer)?;
             self.transport.watch(route);
             return Ok(None);
         };
         self.check_receivable(route, oldest)?;
-        acl::internal::trace_hooks::awaited(oldest.envelope.sent());
+        trace_hooks::awaited(oldest.envelope.sent());
         Ok(Some(oldest))
     }
 
@@ -197,23 +205,23 @@ impl State {
         }
     }
 
-    /// Takes away the message that `peek` has shown.
+    /// Removes the message that `peek` returned.
     pub(super) fn pop(&mut self, route: Route) {
-        if let Some(lane) = self.lanes.get_mut(&route) {
-            lane.waiting.pop_front();
+        if let Some(route_state) = self.routes.get_mut(&route) {
+            route_state.waiting.pop_front();
         }
-        self.tidy(route);
+        self.remove_if_idle(route);
     }
 
-    pub(super) fn tidy(&mut self, route: Route) {
-        let is_idle = |lane: &Lane| {
-            lane.sends == 0
-                && lane.backlog.oldest().is_none()
-                && lane.waiting.is_empty()
-                && lane.channel.is_none()
+    pub(super) fn remove_if_idle(&mut self, route: Route) {
+        let is_idle = |route_state: &RouteState| {
+            route_state.sends == 0
+                && route_state.backlog.oldest().is_none()
+                && route_state.waiting.is_empty()
+                && route_state.channel.is_none()
         };
-        if self.lanes.get(&route).is_some_and(is_idle) {
-            self.lanes.remove(&route);
+        if self.routes.get(&route).is_some_and(is_idle) {
+            self.routes.remove(&route);
         }
     }
 
@@ -221,12 +229,12 @@ impl State {
         &mut self,
         route: Route,
         incoming: Incoming,
-        buffer: Held,
-    ) -> Result<Id, (Error, Held)> {
+        buffer: AnyBuffer,
+    ) -> Result<Id, (Error, AnyBuffer)> {
         let Incoming { envelope, fetch } = incoming;
         let checked = self
             .check_receivable(route, incoming)
-            .and_then(|()| self.transport.admit(route.peer, &buffer))
+            .and_then(|()| self.transport.check_buffer(route.peer, &buffer))
             .and_then(|()| envelope.check_fits(&Envelope::of(&*buffer, 0), route));
         if let Err(error) = checked {
             return Err((error, buffer));
@@ -246,18 +254,18 @@ impl State {
         id: Id,
         route: Route,
         envelope: Envelope,
-        buffer: Held,
+        buffer: AnyBuffer,
         owner: Owner,
     ) {
-        self.open_slot(id, route, envelope, false, owner);
+        self.add_request(id, route, envelope, false, owner);
         if envelope.is_on_device() {
-            acl::internal::trace_hooks::awaited(envelope.sent());
-            self.touched.push(Topic::Nap);
+            trace_hooks::awaited(envelope.sent());
+            self.changed_topics.push(Topic::Progress);
         } else {
-            acl::internal::trace_hooks::signal(envelope.taken());
+            trace_hooks::signal(envelope.taken());
         }
         self.transport.recv(id, route, envelope, buffer);
-        self.absorb();
+        self.process_notices();
     }
 
     pub(super) fn discard(&mut self, route: Route, Incoming { envelope, fetch }: Incoming) {
@@ -266,59 +274,62 @@ impl State {
                 self.take_over(fetch, Owner::Nobody, None);
             }
         } else if self.check_peer(route.peer).is_ok() {
-            acl::internal::trace_hooks::signal(envelope.taken());
+            trace_hooks::signal(envelope.taken());
             self.transport.discard(route, envelope);
-            self.absorb();
+            self.process_notices();
         }
     }
 
-    pub(super) fn register(&mut self, address: usize, size: usize) -> Result<Registration> {
+    /// # Safety
+    /// The range must stay allocated until the result is dropped.
+    pub(super) unsafe fn register(&mut self, address: usize, size: usize) -> Result<Registration> {
         self.check_open()?;
-        self.transport.register(address, size)
+        // SAFETY: the caller keeps the range allocated.
+        unsafe { self.transport.register(address, size) }
     }
 
     pub(super) fn is_finished(&self, id: Id) -> bool {
-        self.slots
+        self.requests
             .get(&id)
-            .is_some_and(|slot| slot.outcome.is_some())
+            .is_some_and(|request| request.outcome.is_some())
     }
 
-    /// Ends a request that has finished.
+    /// Removes a request that has finished, and returns its outcome.
     pub(super) fn collect(&mut self, id: Id) -> Option<(Envelope, Outcome)> {
-        let outcome = self.slots.get_mut(&id)?.outcome.take()?;
-        let envelope = self.slots.remove(&id)?.envelope;
+        let outcome = self.requests.get_mut(&id)?.outcome.take()?;
+        let envelope = self.requests.remove(&id)?.envelope;
         if outcome.is_ok() {
-            acl::internal::trace_hooks::awaited(envelope.taken());
+            trace_hooks::awaited(envelope.taken());
         }
         Some((envelope, outcome))
     }
 
-    /// Gives a request a new owner, who learns of it at once if it has finished.
-    pub(super) fn hand_over(&mut self, id: Id, owner: Owner) {
-        let Some(slot) = self.slots.get_mut(&id) else {
+    /// Gives a request a new owner, who is notified at once if it has already finished.
+    pub(super) fn set_owner(&mut self, id: Id, owner: Owner) {
+        let Some(request) = self.requests.get_mut(&id) else {
             return;
         };
-        slot.owner = owner;
-        let route = slot.route;
-        if slot.outcome.is_some() {
-            self.tell(id, route, owner);
+        request.owner = owner;
+        let route = request.route;
+        if request.outcome.is_some() {
+            self.notify_owner(id, route, owner);
         } else if owner == Owner::Nobody
-            && let Some(lane) = self.lanes.get_mut(&route)
+            && let Some(route_state) = self.routes.get_mut(&route)
         {
-            lane.backlog.cancel(id);
+            route_state.backlog.cancel(id);
         }
     }
 
     pub(super) fn set_outcome(&mut self, id: Id, outcome: Outcome) {
-        if let Some(slot) = self.slots.get_mut(&id) {
-            slot.outcome = Some(copy_to(slot.target.take(), outcome));
-            let route = slot.route;
-            let owner = slot.owner;
-            self.tell(id, route, owner);
+        if let Some(request) = self.requests.get_mut(&id) {
+            request.outcome = Some(copy_to(request.target.take(), outcome));
+            let route = request.route;
+            let owner = request.owner;
+            self.notify_owner(id, route, owner);
         }
     }
 
-    fn tell(&mut self, id: Id, route: Route, owner: Owner) {
+    fn notify_owner(&mut self, id: Id, route: Route, owner: Owner) {
         let mut topic = Topic::Finished(id);
         match owner {
             Owner::Handle => {}
@@ -326,30 +337,35 @@ impl State {
                 self.sets.entry(set).or_default().push(id);
                 topic = Topic::Finished(set);
             }
-            Owner::Lane => topic = Topic::Arrival(route),
+            Owner::Fetch => topic = Topic::Arrival(route),
             Owner::Nobody => {
-                if let Some(Err((error, _))) = self.slots.remove(&id).and_then(|slot| slot.outcome)
+                if let Some(Err((error, _))) = self
+                    .requests
+                    .remove(&id)
+                    .and_then(|request| request.outcome)
                 {
-                    self.unreported.get_or_insert(error);
+                    self.unreported.set(&error);
                 }
             }
         }
-        self.touched.push(topic);
+        self.changed_topics.push(topic);
     }
 
-    /// What an unfinished request waits for.
+    /// What an unfinished request waits for, in words for an error message.
     pub(super) fn describe(&self, id: Id) -> String {
-        let Some(slot) = self.slots.get(&id) else {
+        let Some(request) = self.requests.get(&id) else {
             return "the request has not finished".to_owned();
         };
-        let lane = self.lanes.get(&slot.route);
-        if let Some(lane) = lane.filter(|lane| lane.backlog.contains(id)) {
-            let ahead = lane.describe_sends(slot.route);
+        let route_state = self.routes.get(&request.route);
+        if let Some(route_state) =
+            route_state.filter(|route_state| route_state.backlog.contains(id))
+        {
+            let ahead = route_state.describe_sends(request.route);
             return format!("{ahead}, so there is no room for another");
         }
-        let Route { peer, tag } = slot.route;
-        let size = slot.envelope.byte_len();
-        if slot.is_send {
+        let Route { peer, tag } = request.route;
+        let size = request.envelope.byte_len();
+        if request.is_send {
             format!("rank {peer} has not received the {size} bytes sent on {tag}")
         } else {
             format!("the {size} bytes from rank {peer} on {tag} are still on their way")
@@ -357,7 +373,7 @@ impl State {
     }
 
     /// Handles what the transport has to report, and starts the sends that now have room.
-    pub(super) fn absorb(&mut self) {
+    pub(super) fn process_notices(&mut self) {
         self.read_notices();
         // A send starts only when no notice is unread, since one may say that its peer is lost.
         while let Some(&route) = self.unblocked.last() {
@@ -373,63 +389,64 @@ impl State {
         while let Some(notice) = self.transport.next_notice() {
             match notice {
                 Notice::Arrived(route, envelope) => {
-                    let lane = self.lanes.entry(route).or_default();
-                    lane.waiting.push_back(Incoming {
+                    let route_state = self.routes.entry(route).or_default();
+                    route_state.waiting.push_back(Incoming {
                         envelope,
                         fetch: None,
                     });
-                    self.touched.push(Topic::Arrival(route));
-                    self.raise(route);
+                    self.changed_topics.push(Topic::Arrival(route));
+                    self.queue_events(route);
                 }
                 Notice::Finished(id, buffer) => self.finish(id, Ok(buffer)),
                 Notice::Failed(id, error, buffer) => self.finish(id, Err((error, buffer))),
                 Notice::Leaving(peer) => {
                     self.peers[peer].is_leaving = true;
-                    self.touched.push(Topic::Nap);
+                    self.changed_topics.push(Topic::Progress);
                 }
-                Notice::Lost(peer, error) => self.lose(peer, error),
+                Notice::Lost(peer, error) => self.fail_peer(peer, error),
             }
         }
     }
 
     fn finish(&mut self, id: Id, outcome: Outcome) {
-        let Some(slot) = self.slots.get(&id) else {
+        let Some(request) = self.requests.get(&id) else {
             return;
         };
-        let route = slot.route;
+        let route = request.route;
         let peer = &mut self.peers[route.peer];
-        match self.lanes.get_mut(&route).filter(|_| slot.is_send) {
-            Some(lane) => {
+        match self.routes.get_mut(&route).filter(|_| request.is_send) {
+            Some(route_state) => {
                 peer.sends -= 1;
-                lane.sends -= 1;
-                lane.send_bytes -= slot.envelope.byte_len();
-                self.unblocked.extend(lane.backlog.oldest().map(|_| route));
+                route_state.sends -= 1;
+                route_state.send_bytes -= request.envelope.byte_len();
+                self.unblocked
+                    .extend(route_state.backlog.oldest().map(|_| route));
             }
-            None if slot.owner == Owner::Lane => {}
+            None if request.owner == Owner::Fetch => {}
             None => peer.receives -= 1,
         }
         self.set_outcome(id, outcome);
-        self.raise(route);
-        self.tidy(route);
+        self.queue_events(route);
+        self.remove_if_idle(route);
     }
 
-    fn lose(&mut self, peer: usize, error: Error) {
+    fn fail_peer(&mut self, peer: usize, error: Error) {
         tracing::debug!(rank = self.rank, peer, %error, "lost a peer");
-        let error = self.peers[peer].failure.get_or_insert(error).clone();
-        let routes = self.lanes.keys().filter(|route| route.peer == peer);
+        let error = self.peers[peer].failure.set(&error).clone();
+        let routes = self.routes.keys().filter(|route| route.peer == peer);
         for route in Vec::from_iter(routes.copied()) {
             self.fail_queued(route, &error);
             self.drop_unfetched(route);
-            self.raise(route);
-            self.tidy(route);
+            self.queue_events(route);
+            self.remove_if_idle(route);
         }
-        self.touched.push(Topic::Everything);
+        self.changed_topics.push(Topic::Everything);
     }
 
     fn drive(&mut self, action: impl FnOnce(&mut dyn Transport)) {
         if !self.is_closed {
             action(&mut *self.transport);
-            self.absorb();
+            self.process_notices();
         }
     }
 
@@ -441,11 +458,11 @@ impl State {
         self.drive(|transport| transport.progress(ready, since));
     }
 
-    pub(super) fn nap(&self) -> Duration {
+    pub(super) fn poll_interval(&self) -> Duration {
         if self.is_closed {
             Duration::from_millis(1)
         } else {
-            self.transport.nap()
+            self.transport.poll_interval()
         }
     }
 
@@ -457,7 +474,7 @@ impl State {
         self.peers.iter().all(|peer| peer.receives == 0)
     }
 
-    /// Whether nothing is left that waiting could finish.
+    /// Whether no request is left that could still finish. A leaving peer receives no more sends.
     pub(super) fn is_drained(&self) -> bool {
         let is_done = |peer: &Peer| peer.receives == 0 && (peer.sends == 0 || peer.is_leaving);
         self.is_closed || self.peers.iter().all(is_done)
@@ -473,25 +490,25 @@ impl State {
             return (Ok(()), Box::new(|| ()));
         }
         let outcome = self.check_finished().and(self.check_all_taken());
-        for route in Vec::from_iter(self.lanes.keys().copied()) {
+        for route in Vec::from_iter(self.routes.keys().copied()) {
             self.fail_queued(route, &closed());
         }
         let teardown = self.transport.close(&closed());
         self.read_notices();
         self.is_closed = true;
-        self.touched.push(Topic::Everything);
+        self.changed_topics.push(Topic::Everything);
         (outcome.map_err(|error| error.on_rank(self.rank)), teardown)
     }
 
     fn check_finished(&self) -> Result<()> {
         let unfinished = self
-            .slots
+            .requests
             .iter()
-            .filter(|(_, slot)| slot.outcome.is_none() && slot.owner != Owner::Lane)
+            .filter(|(_, request)| request.outcome.is_none() && request.owner != Owner::Fetch)
             .map(|(&id, _)| id);
         let count = unfinished.clone().count();
         let oldest = unfinished.min();
-        match (oldest, self.unreported.clone()) {
+        match (oldest, self.unreported.get().cloned()) {
             (Some(id), _) => Err(Error::new(
                 if self.is_drained() {
                     ErrorKind::Disconnected

@@ -2,18 +2,19 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
 
 use super::{
-    payload::Held,
+    payload::AnyBuffer,
     poller::Poller,
     transport::{Id, MockTransport, Notice, Route, Tag},
     *,
 };
-use crate::{Error, ErrorKind, Result, net::lock};
+use crate::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -23,7 +24,7 @@ struct Notices(Arc<Mutex<VecDeque<Notice>>>);
 
 impl Notices {
     fn push(&self, notice: Notice) {
-        lock(&self.0).push_back(notice);
+        self.0.lock().push_back(notice);
     }
 
     fn arrive(&self, route: Route, id: u64) {
@@ -39,10 +40,10 @@ fn scripted(script: impl FnOnce(&mut MockTransport, Notices)) -> (Endpoint, Noti
     let queue = notices.clone();
     transport
         .expect_next_notice()
-        .returning(move || lock(&queue.0).pop_front());
-    transport.expect_admit().returning(|_, _| Ok(()));
+        .returning(move || queue.0.lock().pop_front());
+    transport.expect_check_buffer().returning(|_, _| Ok(()));
     transport
-        .expect_nap()
+        .expect_poll_interval()
         .return_const(Duration::from_millis(1));
     transport.expect_watch().return_const(());
     transport.expect_flush().return_const(());
@@ -64,7 +65,7 @@ fn broken() -> Error {
 #[test]
 fn a_failed_send_returns_its_buffer_only_if_the_transport_does() -> Result<()> {
     let (endpoint, _) = scripted(|transport, notices| {
-        let fail = move |route: Route, envelope: Envelope, buffer: Held| {
+        let fail = move |route: Route, envelope: Envelope, buffer: AnyBuffer| {
             let buffer = (route.peer == 1).then_some(buffer);
             notices.push(Notice::Failed(envelope.id, broken(), buffer));
         };
@@ -103,9 +104,9 @@ fn the_failure_of_a_dropped_request_is_reported_by_close() -> Result<()> {
 fn nothing_refused_reaches_the_transport() -> Result<()> {
     let (endpoint, notices) = scripted(|transport, _| {
         let unreachable = || Error::new(ErrorKind::Unsupported, "out of reach");
-        let is_three_bytes = |_: &usize, buffer: &Held| buffer.bytes().len() == 3;
+        let is_three_bytes = |_: &usize, buffer: &AnyBuffer| buffer.bytes().len() == 3;
         transport
-            .expect_admit()
+            .expect_check_buffer()
             .withf(is_three_bytes)
             .returning(move |_, _| Err(unreachable()));
         transport
@@ -192,7 +193,7 @@ fn a_channel_keeps_its_order_when_a_later_receive_ends_first() -> Result<()> {
 }
 
 /// The receives that the transport has been given.
-type Fetches = mpsc::Receiver<(Id, Held)>;
+type Fetches = mpsc::Receiver<(Id, AnyBuffer)>;
 
 /// An endpoint on which a receive has given up. The transport has its fetch of message 1.
 fn with_unfinished_fetch() -> Result<(Endpoint, Notices, Fetches)> {

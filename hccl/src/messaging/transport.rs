@@ -1,4 +1,4 @@
-//! What the bookkeeping needs from whatever moves the bytes.
+//! The interface between an endpoint's [state](super::state) and its transport: TCP or libhccd.
 
 use std::{
     any::Any,
@@ -6,12 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sha2::{Digest, Sha256};
+use super::{Envelope, payload::AnyBuffer};
+use crate::{Error, Result, internal::digest};
 
-use super::{Envelope, payload::Held};
-use crate::{Error, Result};
-
-/// Names a request within its endpoint. That of a send also names its message.
+/// Identifies a request within its endpoint. A send's id also identifies its message to the peer.
 pub(super) type Id = u64;
 
 /// A user's tag, or a channel's name.
@@ -23,7 +21,7 @@ impl Tag {
 
     /// Both ends derive it, so opening a channel needs no answer from the peer.
     pub(super) fn named(name: &str) -> Self {
-        Self(Self::NAMED | bytemuck::pod_read_unaligned::<u64>(&Sha256::digest(name)[..8]))
+        Self(Self::NAMED | digest(name))
     }
 }
 
@@ -36,7 +34,7 @@ impl fmt::Display for Tag {
     }
 }
 
-/// Messages keep their order within one route.
+/// A peer and a tag. Messages keep their order within one route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Route {
     pub(super) peer: usize,
@@ -55,9 +53,9 @@ pub(super) enum Notice {
     /// The next message of a route can be received.
     Arrived(Route, Envelope),
     /// A request is over, and here is its buffer.
-    Finished(Id, Held),
+    Finished(Id, AnyBuffer),
     /// A request has failed. Its buffer is missing if something may still touch it.
-    Failed(Id, Error, Option<Held>),
+    Failed(Id, Error, Option<AnyBuffer>),
     /// The peer has begun to close, and will start no more receives.
     Leaving(usize),
     /// The peer is gone. All its requests have failed before this.
@@ -77,32 +75,35 @@ pub(super) type Teardown = Box<dyn FnOnce() + Send>;
 /// lost, nor after `close`.
 #[cfg_attr(test, mockall::automock)]
 pub(super) trait Transport: Send {
-    /// Refuses a buffer in memory that this transport cannot join to that of `peer`.
-    fn admit(&self, peer: usize, buffer: &Held) -> Result<()>;
+    /// Fails if this transport cannot move the buffer's kind of memory to or from `peer`.
+    fn check_buffer(&self, peer: usize, buffer: &AnyBuffer) -> Result<()>;
 
     /// Starts a send, which finishes once the peer has received or discarded the message.
-    fn send(&mut self, route: Route, envelope: Envelope, buffer: Held);
+    fn send(&mut self, route: Route, envelope: Envelope, buffer: AnyBuffer);
 
     /// Asks for arrivals on a route. A transport may report them unasked.
     fn watch(&mut self, route: Route);
 
     /// Starts to receive a message that has arrived, into a buffer that fits it.
-    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held);
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: AnyBuffer);
 
     /// Lets the send of a message that has arrived finish, without receiving it.
     fn discard(&mut self, route: Route, envelope: Envelope);
 
-    /// Prepares host memory that will hold many messages. It stays valid until the result is
-    /// dropped.
-    fn register(&mut self, address: usize, size: usize) -> Result<Registration>;
+    /// Prepares host memory that will hold many messages.
+    ///
+    /// # Safety
+    /// The range must stay allocated until the result is dropped.
+    unsafe fn register(&mut self, address: usize, size: usize) -> Result<Registration>;
 
-    /// Sends whatever was held back in the hope of company.
+    /// Sends the frames that were delayed so that they could share a packet with the next message.
     fn flush(&mut self);
 
-    /// How long `progress` may wait, if none of the transport's sockets gets ready.
-    fn nap(&self) -> Duration;
+    /// How soon `progress` must be called again, even if no socket becomes ready.
+    fn poll_interval(&self) -> Duration;
 
-    /// Does what can be done. The sockets of the peers in `ready` were found ready after `since`.
+    /// Advances all transfers without blocking. `ready` lists the peers whose sockets were ready in
+    /// a poll that began at `since`.
     fn progress(&mut self, ready: &[usize], since: Instant);
 
     fn next_notice(&mut self) -> Option<Notice>;

@@ -127,7 +127,7 @@ impl Entry {
         self
     }
 
-    /// Names the paired card's network port as a stand-in for this one's, for format 1.2.
+    /// Names the paired card's network port as the backup of this one's, for format 1.2.
     pub fn with_backup(mut self, ip: IpAddr, port: u16) -> Self {
         self.backup_device_ips.push(ip);
         self.backup_device_port = Some(port);
@@ -147,7 +147,7 @@ impl Entry {
     }
 
     /// Where this entry is, in the words of an error.
-    pub(super) fn place(&self) -> String {
+    pub(super) fn location(&self) -> String {
         match &self.server_id {
             Some(server) => format!("server {server:?}, device {}", self.physical_id),
             None => format!("rank {}, device {}", self.rank, self.physical_id),

@@ -2,7 +2,7 @@
 
 use super::{
     Entry, Object,
-    rules::{ANY_ID, SOME},
+    rules::{ANY_ID, NON_EMPTY},
     server_list::{read_device, server_id},
 };
 use crate::Result;
@@ -10,15 +10,15 @@ use crate::Result;
 pub(super) fn read(root: &mut Object<'_>) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     let mut numbered = 0;
-    let groups = root.each("group_list", SOME, |group| {
+    let groups = root.each("group_list", NON_EMPTY, |group| {
         group.text("group_name")?;
         let before = entries.len();
-        let instances = group.each("instance_list", SOME, |instance| {
+        let instances = group.each("instance_list", NON_EMPTY, |instance| {
             let server = server_id(instance)?;
             instance.text("pod_name")?;
             // Only the variant for bare servers gives ranks, with one instance for each device.
             let rank = instance.optional_number("rank_id", ANY_ID)?;
-            instance.each("devices", SOME, |device| {
+            instance.each("devices", NON_EMPTY, |device| {
                 let mut entry = read_device(device, &server)?;
                 entry.rank = rank.unwrap_or_default() as usize;
                 numbered += usize::from(rank.is_some());

@@ -83,18 +83,25 @@ pub struct RankTable {
 #[expect(clippy::len_without_is_empty, reason = "a table is never empty")]
 impl RankTable {
     /// Reads and checks a file of up to 128 MiB.
+    ///
+    /// # Errors
+    /// `Io` if it cannot be read, `NotReady` while it is `initializing`, and `InvalidInput` if it
+    /// is wrong.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Self::try_read(path.as_ref()).map_err(|failure| failure.error)
     }
 
     /// Like [`read`](Self::read), but waits while the file is missing, half written or still
-    /// `initializing`. Fails with [`ErrorKind::Timeout`] if that lasts for `timeout`.
+    /// `initializing`.
+    ///
+    /// # Errors
+    /// `Timeout` if that lasts for `timeout`, and otherwise those of `read`.
     pub fn wait_for(path: impl AsRef<Path>, timeout: Duration) -> Result<Self> {
         let deadline = Deadline::after(timeout);
         let mut announced = false;
         loop {
             let error = match Self::try_read(path.as_ref()) {
-                Err(failure) if failure.may_pass => failure.error,
+                Err(failure) if failure.is_transient => failure.error,
                 outcome => return outcome.map_err(|failure| failure.error),
             };
             if !std::mem::replace(&mut announced, true) {
@@ -110,6 +117,9 @@ impl RankTable {
     /// Builds a table from one entry per rank, in any order, and checks it as if it were read.
     ///
     /// Every format but 2.0 needs server ids. Fields that the format lacks are left out.
+    ///
+    /// # Errors
+    /// `InvalidInput`, naming the entry and the field, if the entries break a rule of the format.
     pub fn build(format: Format, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let mut entries: Vec<_> = entries.into_iter().collect();
         entries.sort_by_key(Entry::rank);
@@ -122,7 +132,7 @@ impl RankTable {
             Some((given, _)) if format == Format::GroupList => Err(Error::invalid(format!(
                 "{} cannot be rank {} of a group_list, whose ranks follow from sorting by \
                  server_id and then device_id; use format 1.0",
-                given.place(),
+                given.location(),
                 given.rank
             ))),
             _ => Ok(table),
@@ -136,6 +146,9 @@ impl RankTable {
     }
 
     /// Writes [`to_json`](Self::to_json) to a file, in one step, so that no reader sees half of it.
+    ///
+    /// # Errors
+    /// `Io` if the file's folder is missing or cannot be written.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let write = || {
@@ -208,7 +221,7 @@ impl RankTable {
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| Failure {
-                may_pass: error.kind() == io::ErrorKind::NotFound,
+                is_transient: error.kind() == io::ErrorKind::NotFound,
                 error: Error::io(&name, error),
             })?;
         Self::from_bytes(&bytes, &name)
@@ -219,9 +232,9 @@ impl RankTable {
             let limit = MAX_BYTES >> 20;
             return Err(Error::invalid(format!("{name} is above the limit of {limit} MiB")).into());
         }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let document = serde_json::from_slice(bytes).map_err(|error| Failure {
-            may_pass: error.is_eof(),
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let document = serde_json::from_str(&text).map_err(|error| Failure {
+            is_transient: error.is_eof(),
             error: Error::invalid(format!("{name} is not JSON: {error}")).with_hint(
                 if error.is_eof() {
                     "it is empty or cut short"
@@ -282,15 +295,18 @@ fn format_of(root: &mut Object<'_>) -> Result<Format> {
     Ok(format)
 }
 
-/// A failed reading, and whether the file's writer may still mend it.
+/// A failed reading, and whether a later one may succeed because the file is still being written.
 struct Failure {
     error: Error,
-    may_pass: bool,
+    is_transient: bool,
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let may_pass = error.kind() == ErrorKind::NotReady;
-        Self { error, may_pass }
+        let is_transient = error.kind() == ErrorKind::NotReady;
+        Self {
+            error,
+            is_transient,
+        }
     }
 }

@@ -9,7 +9,7 @@ use acl::internal::prelude::*;
 
 pub(super) struct Object<'a> {
     fields: &'a mut Map<String, Value>,
-    /// The place of the object that holds this one, ready to be continued.
+    /// The path to the object that holds this one, as a prefix for error messages.
     within: String,
     name: String,
     /// Format 2.0 wants JSON numbers, and the others want strings.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::{
     Entry, Object,
-    rules::{ANY_ID, SOME},
+    rules::{ANY_ID, NON_EMPTY},
 };
 use crate::{PhysicalId, Result};
 
@@ -20,7 +20,7 @@ pub(super) fn read(root: &mut Object<'_>) -> Result<Vec<Entry>> {
         return Err(root.wrong("detour", "\"true\" or \"false\""));
     }
     let mut entries = Vec::new();
-    root.each("rank_list", SOME, |rank| {
+    root.each("rank_list", NON_EMPTY, |rank| {
         entries.push(read_rank(rank)?);
         Ok(())
     })?;
@@ -33,7 +33,7 @@ fn read_rank(rank: &mut Object<'_>) -> Result<Entry> {
     let id = rank.number("rank_id", ANY_ID)?;
     rank.rename(format!("rank {id}"));
     let mut entry = Entry::new(id as usize, PhysicalId(rank.number("device_id", 0..=64)?));
-    rank.rename(entry.place());
+    rank.rename(entry.location());
     if rank.number("local_id", 0..=SPARE)? == SPARE {
         rank.number("replaced_local_id", 0..=SPARE - 1)?;
     }

@@ -11,7 +11,7 @@ use super::{Entry, Format};
 /// HCCL keeps the highest value to mean "none".
 pub(super) const ANY_ID: RangeInclusive<u32> = 0..=u32::MAX - 1;
 /// The lengths of a list that may not be empty.
-pub(super) const SOME: RangeInclusive<usize> = 1..=65536;
+pub(super) const NON_EMPTY: RangeInclusive<usize> = 1..=65536;
 
 const DEFAULT_DEVICE_PORT: u16 = 16666;
 
@@ -26,7 +26,7 @@ pub(super) fn check(format: Format, entries: &[Entry]) -> Result<(), String> {
         return Err(format!(
             "{}: this device_id is listed twice; ranks that share a device each need their own \
              device_port",
-            twice.place()
+            twice.location()
         ));
     }
     let servers: Vec<_> = entries
@@ -36,7 +36,7 @@ pub(super) fn check(format: Format, entries: &[Entry]) -> Result<(), String> {
     if let Some((_, stray)) = repeated(servers.iter().copied(), |entry| entry.server_id()) {
         return Err(format!(
             "{}: rank_id {} is apart from the server's other ranks; number them consecutively",
-            stray.place(),
+            stray.location(),
             stray.rank
         ));
     }
@@ -51,7 +51,7 @@ pub(super) fn check(format: Format, entries: &[Entry]) -> Result<(), String> {
 
 fn check_ranks(entries: &[Entry]) -> Result<(), String> {
     if let Some((first, second)) = repeated(entries, |entry| entry.rank) {
-        return Err(clash("rank_id", second.rank, first, second));
+        return Err(duplicate("rank_id", second.rank, first, second));
     }
     match entries
         .iter()
@@ -60,7 +60,7 @@ fn check_ranks(entries: &[Entry]) -> Result<(), String> {
     {
         Some((missing, entry)) => Err(format!(
             "{}: rank_id is {}, but no device has rank {missing}; number the ranks from 0 to {}",
-            entry.place(),
+            entry.location(),
             entry.rank,
             entries.len() - 1
         )),
@@ -73,7 +73,7 @@ fn check_super_pods(entries: &[Entry]) -> Result<(), String> {
     if let Some(entry) = members().find(|entry| entry.super_device_id.is_none()) {
         return Err(format!(
             "{}: super_device_id is missing, but a super pod needs it",
-            entry.place()
+            entry.location()
         ));
     }
     match repeated(members(), |entry| {
@@ -81,7 +81,7 @@ fn check_super_pods(entries: &[Entry]) -> Result<(), String> {
     }) {
         Some((first, second)) => {
             let id = second.super_device_id.unwrap_or_default();
-            Err(clash("super_device_id", id, first, second))
+            Err(duplicate("super_device_id", id, first, second))
         }
         None => Ok(()),
     }
@@ -95,7 +95,7 @@ fn check_addresses(entries: &[Entry], needed: bool) -> Result<(), String> {
         return Err(format!(
             "{}: device_ip is missing, but ranks on several servers need it; \
              `hccn_tool -i {} -ip -g` on that server shows it",
-            entry.place(),
+            entry.location(),
             entry.physical_id
         ));
     }
@@ -104,13 +104,13 @@ fn check_addresses(entries: &[Entry], needed: bool) -> Result<(), String> {
     for entry in entries {
         for ip in &entry.device_ips {
             if let Some(owner) = owners.insert(ip, entry) {
-                return Err(clash("device_ip", ip, owner, entry));
+                return Err(duplicate("device_ip", ip, owner, entry));
             }
             let first = *first.get_or_insert(ip);
             if first.is_ipv4() != ip.is_ipv4() {
-                let place = entry.place();
+                let location = entry.location();
                 return Err(format!(
-                    "{place}: device_ip {ip} and {first} mix IPv4 and IPv6"
+                    "{location}: device_ip {ip} and {first} mix IPv4 and IPv6"
                 ));
             }
         }
@@ -118,11 +118,11 @@ fn check_addresses(entries: &[Entry], needed: bool) -> Result<(), String> {
     Ok(())
 }
 
-fn clash(field: &str, value: impl std::fmt::Display, first: &Entry, second: &Entry) -> String {
+fn duplicate(field: &str, value: impl std::fmt::Display, first: &Entry, second: &Entry) -> String {
     format!(
         "{}: {field} {value} is also that of {}",
-        second.place(),
-        first.place()
+        second.location(),
+        first.location()
     )
 }
 

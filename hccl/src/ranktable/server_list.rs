@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::{
     Entry, Format, Object,
-    rules::{ANY_ID, SOME},
+    rules::{ANY_ID, NON_EMPTY},
 };
 use crate::{PhysicalId, Result};
 
@@ -14,7 +14,7 @@ const MAX_POD_ID: usize = 1024;
 pub(super) fn read(root: &mut Object<'_>, format: Format) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
     let mut servers = HashSet::new();
-    root.each("server_list", SOME, |server| {
+    root.each("server_list", NON_EMPTY, |server| {
         let id = server_id(server)?;
         if !servers.insert(id.clone()) {
             return Err(server.problem("server_id is used by two servers"));
@@ -25,7 +25,7 @@ pub(super) fn read(root: &mut Object<'_>, format: Format) -> Result<Vec<Entry>> 
             [ip] => Some(ip),
             _ => return Err(server.wrong("host_ip", "one address")),
         };
-        server.each("device", SOME, |device| {
+        server.each("device", NON_EMPTY, |device| {
             let mut entry = read_device(device, &id)?;
             entry.rank = device.number("rank_id", ANY_ID)? as usize;
             entry.host_ip = host_ip;
@@ -45,7 +45,7 @@ pub(super) fn read(root: &mut Object<'_>, format: Format) -> Result<Vec<Entry>> 
             let missing = || {
                 root.problem(format!(
                     "{}: no pod of super_pod_list has this server",
-                    entry.place()
+                    entry.location()
                 ))
             };
             entry.super_pod_id = Some(pod.ok_or_else(missing)?.clone());
@@ -82,13 +82,13 @@ fn read_super_pods(
 ) -> Result<HashMap<String, String>> {
     let mut pods = HashSet::new();
     let mut pod_of = HashMap::new();
-    root.each("super_pod_list", SOME, |pod| {
+    root.each("super_pod_list", NON_EMPTY, |pod| {
         let id = pod.id("super_pod_id", MAX_POD_ID)?;
         pod.rename(format!("super pod {id:?}"));
         if !pods.insert(id.clone()) {
             return Err(pod.problem("super_pod_id is used by two pods"));
         }
-        pod.each("server_list", SOME, |member| {
+        pod.each("server_list", NON_EMPTY, |member| {
             let server = server_id(member)?;
             if !servers.contains(&server) {
                 return Err(member.problem("this server_id is not in the table's server_list"));

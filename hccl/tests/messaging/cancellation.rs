@@ -19,7 +19,7 @@ on_both_transports!(
     sends_that_wait_for_room_fail_with_their_peer,
 );
 
-/// More than travels unasked.
+/// Above the size that is sent inline, so the receiver must ask for the bytes.
 const LARGE: usize = 400_000;
 
 /// Sends a message, and cancels a receive of it. It returns once the send has finished.

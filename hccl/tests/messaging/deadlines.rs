@@ -25,7 +25,7 @@ on_both_transports!(
 const LEN: usize = 3 << 20;
 const FOREVER: Duration = Duration::from_secs(300);
 
-fn patient() -> Config {
+fn long_timeouts() -> Config {
     Config::new()
         .with_timeout(FOREVER)
         .with_peer_timeout(FOREVER)
@@ -41,7 +41,7 @@ fn promptly<R>(call: impl FnOnce() -> R) -> R {
 
 /// The victim has announced two messages, and sent the bytes of neither.
 fn meet_frozen_sender(transport: &Transport) -> Result<(Endpoint, Victim)> {
-    let (endpoint, victim) = Victim::meet(transport, &patient(), |endpoint| {
+    let (endpoint, victim) = Victim::meet(transport, &long_timeouts(), |endpoint| {
         let _first = endpoint.isend(pattern(1, LEN), 0, 0)?;
         Ok(endpoint.send(pattern(2, LEN), 0, 0, LONG).map(drop)?)
     })?;
@@ -78,7 +78,7 @@ fn with_pool(device: usize) -> Result<Config> {
     let pools = Link::builder(device)
         .with_timeout(FOREVER)
         .with_region(&pool);
-    Ok(patient().with_device_pools(pools))
+    Ok(long_timeouts().with_device_pools(pools))
 }
 
 /// One `accept` with a short timeout. `None` if that passed.

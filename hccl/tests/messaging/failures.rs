@@ -21,12 +21,12 @@ on_both_transports!(
     a_receive_that_has_started_survives_both_ends_closing,
 );
 
-fn impatient() -> Config {
+fn short_timeouts() -> Config {
     Config::new().with_peer_timeout(Duration::from_millis(1500))
 }
 
 fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()> {
-    let (endpoint, victim) = Victim::meet(transport, &impatient(), |endpoint| {
+    let (endpoint, victim) = Victim::meet(transport, &short_timeouts(), |endpoint| {
         endpoint.send(pattern(1, 1 << 20), 0, 0, LONG)?;
         panic!("the victim's message was received");
     })?;
@@ -72,7 +72,7 @@ fn a_frozen_peer_fails_its_requests(transport: &Transport) -> Result<()> {
 }
 
 fn a_lost_peer_leaves_idle_ones_alone(transport: &Transport) -> Result<()> {
-    let [a, b, c] = transport.group(&impatient());
+    let [a, b, c] = transport.group(&short_timeouts());
     let clone = c.clone();
     c.close()?;
     thread::sleep(Duration::from_secs(2));
@@ -107,7 +107,7 @@ fn dropping_delivers_what_was_sent(transport: &Transport) -> Result<()> {
 }
 
 fn closing_reports_what_was_never_received(transport: &Transport) -> Result<()> {
-    let [a, b] = transport.group(&impatient());
+    let [a, b] = transport.group(&short_timeouts());
     let mut send = a.isend(vec![1u8; 4], 1, 6)?;
     let error = a.close().unwrap_err();
     assert_error(
@@ -144,7 +144,7 @@ fn a_receive_that_has_started_survives_both_ends_closing(transport: &Transport) 
 #[test]
 fn libhccd_keeps_the_buffer_of_a_receive_that_failed_to_start() -> Result<()> {
     let transport = Transport::hccd();
-    let [a, b] = transport.group(&impatient());
+    let [a, b] = transport.group(&short_timeouts());
     let _send = a.isend(vec![1u8; 4], 1, 0)?;
     let message = b.probe(0, 0, LONG)?;
     let faults = testing::inject_faults("fail call=HcclImrecv")?;

@@ -19,18 +19,18 @@ const RANKS: usize = 3;
 const TAGS: u32 = 3;
 
 #[derive(Clone, Debug)]
-struct Letter {
+struct Planned {
     from: usize,
     to: usize,
     tag: u32,
     len: usize,
     pauses: [u64; 2],
-    /// When the receiver turns to this letter's peer and tag, whatever the order of sending.
+    /// When the receiver turns to this message's peer and tag, whatever the order of sending.
     turn: u8,
     is_discarded: bool,
 }
 
-fn letter() -> impl Strategy<Value = Letter> {
+fn planned() -> impl Strategy<Value = Planned> {
     let len = prop_oneof![Just(0), 1..200usize, 60_000..70_000usize, 0..1_200_000usize];
     let pause = || prop_oneof![4 => Just(0), 1 => 0..3000u64];
     let route = (0..RANKS, 1..RANKS, 0..TAGS);
@@ -42,7 +42,7 @@ fn letter() -> impl Strategy<Value = Letter> {
         prop::bool::weighted(0.1),
     )
         .prop_map(
-            |((from, step, tag), len, pauses, turn, is_discarded)| Letter {
+            |((from, step, tag), len, pauses, turn, is_discarded)| Planned {
                 from,
                 to: (from + step) % RANKS,
                 tag,
@@ -54,9 +54,9 @@ fn letter() -> impl Strategy<Value = Letter> {
         )
 }
 
-fn send(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
+fn send(endpoint: &Endpoint, plan: &[Planned]) -> Result<()> {
     let mut sends = RequestSet::new(endpoint);
-    for (index, it) in letters
+    for (index, it) in plan
         .iter()
         .enumerate()
         .filter(|(_, it)| it.from == endpoint.rank())
@@ -67,11 +67,11 @@ fn send(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
             index,
         )?;
     }
-    finish(sends, letters)
+    finish(sends, plan)
 }
 
-fn recv(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
-    let ours = letters
+fn recv(endpoint: &Endpoint, plan: &[Planned]) -> Result<()> {
+    let ours = plan
         .iter()
         .enumerate()
         .filter(|(_, it)| it.to == endpoint.rank());
@@ -84,22 +84,22 @@ fn recv(endpoint: &Endpoint, letters: &[Letter]) -> Result<()> {
     let mut receives = RequestSet::new(endpoint);
     for (_, from, tag) in turns {
         let index = expected.get_mut(&(from, tag)).unwrap().pop().unwrap();
-        thread::sleep(Duration::from_micros(letters[index].pauses[1]));
+        thread::sleep(Duration::from_micros(plan[index].pauses[1]));
         let message = endpoint.probe(from, tag, LONG)?;
-        assert_eq!(message.len(), letters[index].len, "letter {index}");
-        if !letters[index].is_discarded {
-            receives.push(message.recv(vec![0; letters[index].len])?, index)?;
+        assert_eq!(message.len(), plan[index].len, "letter {index}");
+        if !plan[index].is_discarded {
+            receives.push(message.recv(vec![0; plan[index].len])?, index)?;
         }
     }
-    finish(receives, letters)
+    finish(receives, plan)
 }
 
-fn finish(mut set: RequestSet<Vec<u8>, usize>, letters: &[Letter]) -> Result<()> {
+fn finish(mut set: RequestSet<Vec<u8>, usize>, plan: &[Planned]) -> Result<()> {
     while !set.is_empty() {
         for done in set.wait_some(LONG)? {
             let index = done.user;
             assert!(
-                done.result? == pattern(index, letters[index].len),
+                done.result? == pattern(index, plan[index].len),
                 "letter {index}"
             );
         }
@@ -115,12 +115,12 @@ fn every_message_arrives_once_and_in_order(transport: &Transport) -> Result<()> 
         failure_persistence: None,
         ..ProptestConfig::default()
     };
-    let case = |letters: Vec<Letter>| {
+    let case = |plan: Vec<Planned>| {
         let group: [_; RANKS] = transport.group(&Config::new());
         thread::scope(|scope| {
             for endpoint in &group {
-                scope.spawn(|| send(endpoint, &letters).unwrap());
-                scope.spawn(|| recv(endpoint, &letters).unwrap());
+                scope.spawn(|| send(endpoint, &plan).unwrap());
+                scope.spawn(|| recv(endpoint, &plan).unwrap());
             }
         });
         for endpoint in &group {
@@ -134,7 +134,7 @@ fn every_message_arrives_once_and_in_order(transport: &Transport) -> Result<()> 
         }
         Ok(())
     };
-    let letters = prop::collection::vec(letter(), 0..80);
-    TestRunner::new(config).run(&letters, case).unwrap();
+    let plan = prop::collection::vec(planned(), 0..80);
+    TestRunner::new(config).run(&plan, case).unwrap();
     Ok(())
 }

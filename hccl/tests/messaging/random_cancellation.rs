@@ -37,7 +37,7 @@ struct Step {
     tag: usize,
     len: usize,
     /// The polls that a future gets, or a blocking call's timeout in tenths of a millisecond.
-    patience: usize,
+    budget: usize,
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -54,11 +54,11 @@ fn step() -> impl Strategy<Value = Step> {
         3 => Just(Call::NextEvent),
     ];
     let len = prop_oneof![0..200usize, 66_000..300_000usize];
-    (call, 0..TAGS, len, 0..4usize).prop_map(|(call, tag, len, patience)| Step {
+    (call, 0..TAGS, len, 0..4usize).prop_map(|(call, tag, len, budget)| Step {
         call,
         tag,
         len,
-        patience,
+        budget,
     })
 }
 
@@ -78,18 +78,18 @@ impl Model {
             call,
             tag,
             len,
-            patience,
+            budget,
         } = step;
-        let timeout = Duration::from_micros(100 * patience as u64);
+        let timeout = Duration::from_micros(100 * budget as u64);
         let bytes = pattern(seed, len);
         match call {
             // A future that is never polled does nothing.
-            Call::SendAsync if patience == 0 => {
+            Call::SendAsync if budget == 0 => {
                 drop(self.from.send_async(bytes, 1, tag as u32, LONG))
             }
             Call::SendAsync => {
                 let send = self.from.send_async(bytes.clone(), 1, tag as u32, LONG);
-                let failed = cancel_after(patience, send).and_then(Result::err);
+                let failed = cancel_after(budget, send).and_then(Result::err);
                 self.sent(tag, bytes, failed);
             }
             Call::Send => {
@@ -97,7 +97,7 @@ impl Model {
                 self.sent(tag, bytes, failed);
             }
             Call::RecvAsync => {
-                let received = cancel_after(patience, self.to.recv_async(0, tag as u32, LONG));
+                let received = cancel_after(budget, self.to.recv_async(0, tag as u32, LONG));
                 self.received(tag, received.transpose()?);
             }
             Call::Recv => match self.to.recv(0, tag as u32, timeout) {
@@ -107,7 +107,7 @@ impl Model {
             Call::TryRecv => self.received(tag, self.to.try_recv(0, tag as u32)?),
             Call::ProbeAndWait | Call::ProbeAndWaitSome | Call::ProbeAndDiscard => {
                 let probe = self.to.probe_async(0, tag as u32, LONG);
-                if let Some(message) = cancel_after(patience, probe) {
+                if let Some(message) = cancel_after(budget, probe) {
                     self.probed(step, message?)?;
                 }
             }
@@ -116,7 +116,7 @@ impl Model {
                 Err(refused) => assert_eq!(refused.error.kind(), ErrorKind::NotReady),
             },
             Call::NextEvent => {
-                if let Some(event) = cancel_after(patience, self.to.next_event_async(LONG)) {
+                if let Some(event) = cancel_after(budget, self.to.next_event_async(LONG)) {
                     self.handle(event?.kind)?;
                 }
             }
@@ -151,11 +151,11 @@ impl Model {
         }
         let mut request = message.recv(vec![0; expected.len()])?;
         let received = if matches!(step.call, Call::ProbeAndWait) {
-            eventually(|| cancel_after(step.patience, request.wait_async(LONG)))
+            eventually(|| cancel_after(step.budget, request.wait_async(LONG)))
         } else {
             let mut set = RequestSet::new(&self.to);
             set.push(request, ())?;
-            let mut done = eventually(|| cancel_after(step.patience, set.wait_some_async(LONG)))?;
+            let mut done = eventually(|| cancel_after(step.budget, set.wait_some_async(LONG)))?;
             done.remove(0).result
         };
         assert!(received? == expected);

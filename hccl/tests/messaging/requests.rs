@@ -21,7 +21,7 @@ on_both_transports!(
     matching_is_exact_and_ordered,
     a_send_finishes_only_when_it_is_received,
     a_wrong_buffer_leaves_the_message_receivable,
-    dropped_and_forgotten_handles_wedge_nothing,
+    dropped_and_forgotten_handles_block_nothing,
     a_slow_tag_is_refused_and_stalls_no_other,
     the_smaller_message_limit_holds,
     pools_lend_blocks_and_outlive_their_endpoint,
@@ -46,7 +46,7 @@ fn messages_of_every_size_arrive_whole(transport: &Transport) -> Result<()> {
 
 fn matching_is_exact_and_ordered(transport: &Transport) -> Result<()> {
     let [a, b, c] = transport.group(&Config::new());
-    // The last two are one tag to libhccd.
+    // The last two map to the same C tag in libhccd.
     let tags = [0, 1, 1 << 30, u32::MAX, u32::MAX - 1_000_000_007];
     for index in 0..3 {
         for tag in tags {
@@ -124,7 +124,7 @@ fn a_wrong_buffer_leaves_the_message_receivable(transport: &Transport) -> Result
     Ok(send.wait(LONG).map(drop)?)
 }
 
-fn dropped_and_forgotten_handles_wedge_nothing(transport: &Transport) -> Result<()> {
+fn dropped_and_forgotten_handles_block_nothing(transport: &Transport) -> Result<()> {
     let [a, b] = transport.pair();
     for len in [8, 200_000] {
         let mut discarded = a.isend(pattern(0, len), 1, 0)?;
@@ -146,7 +146,7 @@ fn a_slow_tag_is_refused_and_stalls_no_other(transport: &Transport) -> Result<()
         .with_max_pending(40)
         .with_max_pending_bytes(3 << 20);
     let [a, b] = transport.group(&config);
-    // One tag runs into the count, past what travels unasked, and the other into the bytes.
+    // One tag reaches the limit on count, beyond the inline window, and the other that on bytes.
     let slow = [(1, 40, 60_000), (2, 3, 1 << 20)];
     for (tag, count, len) in slow {
         for index in 0..count {

@@ -10,7 +10,7 @@ use hccl::{
 use crate::fixture::*;
 
 #[test]
-fn a_listener_serves_one_client_after_another_and_turns_strangers_away() -> Result<()> {
+fn a_listener_serves_one_client_after_another_and_refuses_a_wrong_secret() -> Result<()> {
     let mut listener = listen();
     let config = Config::new();
     let address = listener.local_addr();

@@ -1,24 +1,24 @@
 //! libhccd's communicator, which owns every buffer that the library may touch.
 //!
-//! Its handle is of another C++ class than that of a collective communicator, so it has a type of
-//! its own and never leaves this file. Everything travels as bytes, so no count can be misread.
+//! Its handle is of another C++ class than that of a collective communicator, so it
+//! never leaves this file. Everything travels as bytes, so no count can be misread.
 
 use std::{
     ffi::{CString, c_int, c_void},
     mem, ptr,
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use acl::{
     Runtime,
-    internal::{Status, prelude::*},
+    internal::{RawHandle, Status, log_failure, prelude::*},
 };
 use cann_sys::{Api, CommAttr, HcclDataType, HcclResult, HcclStatus, WorkMode};
+use parking_lot::Mutex;
 
 use crate::{
     Error, ErrorKind, PhysicalId, Result,
-    messaging::{payload::Held, transport::Registration},
-    net::lock,
+    messaging::{payload::AnyBuffer, transport::Registration},
 };
 
 const BYTE: HcclDataType = HcclDataType::HCCL_DATA_TYPE_INT8;
@@ -47,18 +47,11 @@ fn check(status: impl Status, call: &'static str) -> Result<()> {
     unsafe { HcclResult(status.code().cast_unsigned()).check(api, call) }
 }
 
-/// A communicator, request or message of the library.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Handle(*mut c_void);
-
-// SAFETY: the library ties no handle to a thread, and `Library::open` serialises all uses.
-unsafe impl Send for Handle {}
-
 struct Library {
     api: &'static Api,
-    /// The communicator until it is finalised, and the addresses that are registered with it.
-    open: Mutex<Option<(Handle, Vec<usize>)>>,
+    /// The communicator until it is finalised, and the addresses that are registered with it. The
+    /// lock serialises all calls into the library.
+    open: Mutex<Option<(RawHandle, Vec<usize>)>>,
 }
 
 impl Library {
@@ -66,8 +59,8 @@ impl Library {
         &self,
         call: impl FnOnce(&Api, *mut c_void, &mut Vec<usize>) -> Result<R>,
     ) -> Result<R> {
-        match &mut *lock(&self.open) {
-            Some((comm, regions)) => call(self.api, comm.0, regions),
+        match &mut *self.open.lock() {
+            Some((comm, regions)) => call(self.api, comm.raw(), regions),
             None => Err(Error::new(ErrorKind::Poisoned, "it has been finalised")),
         }
     }
@@ -78,9 +71,8 @@ impl Library {
             for address in regions.extract_if(.., |address| which(*address)) {
                 let address = ptr::with_exposed_provenance_mut(address);
                 // SAFETY: the communicator is open, and the address is only looked up.
-                if let Err(error) = unsafe { hccd!(api, HcclUnregisterMemory(comm, address)) } {
-                    tracing::error!("{error}");
-                }
+                let outcome = unsafe { hccd!(api, HcclUnregisterMemory(comm, address)) };
+                log_failure("unregistering a pool", outcome);
             }
             Ok(())
         });
@@ -88,9 +80,9 @@ impl Library {
 
     fn finalise(&self) -> Result<()> {
         self.unregister(|_| true);
-        match lock(&self.open).take() {
+        match self.open.lock().take() {
             // SAFETY: the communicator is open, and none of its handles can be used after this.
-            Some((comm, _)) => unsafe { hccd!(self.api, HcclFinalizeComm(comm.0)) },
+            Some((comm, _)) => unsafe { hccd!(self.api, HcclFinalizeComm(comm.raw())) },
             None => Ok(()),
         }
     }
@@ -110,7 +102,7 @@ impl Drop for Region {
 struct Process {
     table: String,
     live: usize,
-    retired: Vec<(Arc<Library>, Vec<Held>)>,
+    retired: Vec<(Arc<Library>, Vec<AnyBuffer>)>,
 }
 
 static PROCESS: Mutex<Process> = Mutex::new(Process {
@@ -121,7 +113,7 @@ static PROCESS: Mutex<Process> = Mutex::new(Process {
 
 /// A message that has been taken from its queue.
 pub(super) struct Probed {
-    message: Handle,
+    message: RawHandle,
     pub(super) peer: usize,
     pub(super) len: usize,
 }
@@ -129,7 +121,7 @@ pub(super) struct Probed {
 /// A buffer, with its peer and what it is for.
 pub(super) struct Transfer<P> {
     pub(super) peer: usize,
-    pub(super) buffer: Held,
+    pub(super) buffer: AnyBuffer,
     pub(super) purpose: P,
 }
 
@@ -138,13 +130,13 @@ pub(super) type Ended<P> = Result<Transfer<P>, (usize, Error)>;
 
 pub(super) struct Comm<P> {
     library: Arc<Library>,
-    /// In step with each other.
-    requests: Vec<Handle>,
+    /// `requests[i]` is the library's handle for `transfers[i]`.
+    requests: Vec<RawHandle>,
     transfers: Vec<Transfer<P>>,
     /// The buffers of requests that will never finish. There is no call that cancels one.
-    stranded: Vec<Held>,
+    abandoned_buffers: Vec<AnyBuffer>,
     /// Transfers whose start failed, perhaps after the network card was given them.
-    misfired: Vec<Transfer<P>>,
+    failed_starts: Vec<Transfer<P>>,
 }
 
 impl<P> Comm<P> {
@@ -162,7 +154,7 @@ impl<P> Comm<P> {
         if api.HcclInitComm.is_none() {
             return Err(unsupported(&"it has no HcclInitComm"));
         }
-        let mut process = lock(&PROCESS);
+        let mut process = PROCESS.lock();
         if process.live > 0 && process.table != table {
             let message = "libhccd holds one rank table per process; drop the other endpoint first";
             return Err(Error::new(ErrorKind::Unavailable, message));
@@ -182,21 +174,22 @@ impl<P> Comm<P> {
         }?;
         process.table = table;
         process.live += 1;
-        let open = Mutex::new(Some((Handle(comm), Vec::new())));
+        let open = Mutex::new(Some((RawHandle::new(comm), Vec::new())));
         Ok(Self {
             library: Arc::new(Library { api, open }),
             requests: Vec::new(),
             transfers: Vec::new(),
-            stranded: Vec::new(),
-            misfired: Vec::new(),
+            abandoned_buffers: Vec::new(),
+            failed_starts: Vec::new(),
         })
     }
 
-    /// The memory must stay valid until the result is dropped.
-    pub(super) fn register(&self, address: usize, size: usize) -> Result<Registration> {
+    /// # Safety
+    /// The range must stay allocated until the result is dropped.
+    pub(super) unsafe fn register(&self, address: usize, size: usize) -> Result<Registration> {
         self.library.with(|api, comm, regions| {
             let start = ptr::with_exposed_provenance_mut(address);
-            // SAFETY: the pool that owns the range drops the registration before its memory.
+            // SAFETY: the communicator is open, and the caller keeps the range allocated.
             unsafe { hccd!(api, HcclRegisterMemory(comm, start, size as u64)) }?;
             regions.push(address);
             Ok(())
@@ -249,19 +242,16 @@ impl<P> Comm<P> {
             let mut count = 0;
             // SAFETY: both pointers are to locals.
             unsafe { hccd!(api, HcclGetCount(&status, BYTE, &mut count)) }?;
-            let message = Handle(message);
+            let message = RawHandle::new(message);
             let len = count.cast_unsigned() as usize;
             Ok(Some(Probed { message, peer, len }))
         })
     }
 
-    pub(super) fn recv(&mut self, probed: Probed, mut buffer: Held, purpose: P) -> Result<()> {
-        let Probed {
-            mut message,
-            peer,
-            len,
-        } = probed;
-        // The library does not compare the two.
+    pub(super) fn recv(&mut self, probed: Probed, mut buffer: AnyBuffer, purpose: P) -> Result<()> {
+        let Probed { message, peer, len } = probed;
+        let mut message = message.raw();
+        // The library does not check the buffer's length, so slicing does.
         let start = buffer.bytes_mut()[..len].as_mut_ptr().cast();
         let mut request = ptr::null_mut();
         let started = self.library.with(|api, _, _| {
@@ -270,7 +260,7 @@ impl<P> Comm<P> {
             unsafe {
                 hccd!(
                     api,
-                    HcclImrecv(start, len as c_int, BYTE, &mut message.0, &mut request)
+                    HcclImrecv(start, len as c_int, BYTE, &mut message, &mut request)
                 )
             }
         });
@@ -293,10 +283,10 @@ impl<P> Comm<P> {
         transfer: Transfer<P>,
     ) -> Result<()> {
         if started.is_err() {
-            self.misfired.push(transfer);
+            self.failed_starts.push(transfer);
             return started;
         }
-        self.requests.push(Handle(request));
+        self.requests.push(RawHandle::new(request));
         self.transfers.push(transfer);
         Ok(())
     }
@@ -314,8 +304,9 @@ impl<P> Comm<P> {
         let mut done = 0;
         let mut indices = vec![0; count];
         let mut statuses = vec![NO_STATUS; count];
+        let mut requests = Vec::from_iter(self.requests.iter().map(|request| request.raw()));
         let tested = self.library.with(|api, _, _| {
-            let requests = self.requests.as_mut_ptr().cast();
+            let requests = requests.as_mut_ptr();
             let indices = indices.as_mut_ptr();
             let statuses = statuses.as_mut_ptr();
             // SAFETY: every request is unfinished, and all three arrays have `count` entries.
@@ -326,6 +317,8 @@ impl<P> Comm<P> {
                 )
             }
         });
+        // The library sets the handles of finished requests to null.
+        self.requests = requests.into_iter().map(RawHandle::new).collect();
         let mut ended = Vec::new();
         if let Err(error) = tested {
             if error.code() != Some(HcclResult::HCCL_E_IN_STATUS.code()) {
@@ -352,9 +345,13 @@ impl<P> Comm<P> {
 
     fn take_finished(&mut self, ended: &mut Vec<Ended<P>>) {
         let mut requests = self.requests.iter();
-        let is_finished = |_: &mut _| requests.next().is_some_and(|request| request.0.is_null());
+        let is_finished = |_: &mut _| {
+            requests
+                .next()
+                .is_some_and(|request| request.raw().is_null())
+        };
         ended.extend(self.transfers.extract_if(.., is_finished).map(Ok));
-        self.requests.retain(|request| !request.0.is_null());
+        self.requests.retain(|request| !request.raw().is_null());
     }
 
     /// Gives up the transfers with `peer`. Their buffers stay until the communicator is finalised.
@@ -369,19 +366,19 @@ impl<P> Comm<P> {
         let abandoned = self
             .transfers
             .extract_if(.., is_theirs)
-            .chain(self.misfired.extract_if(.., is_theirs));
+            .chain(self.failed_starts.extract_if(.., is_theirs));
         let (buffers, purposes): (Vec<_>, _) = abandoned.map(|it| (it.buffer, it.purpose)).unzip();
-        self.stranded.extend(buffers);
+        self.abandoned_buffers.extend(buffers);
         purposes
     }
 }
 
 impl<P> Drop for Comm<P> {
     fn drop(&mut self) {
-        let mut buffers = mem::take(&mut self.stranded);
-        let unfinished = self.transfers.drain(..).chain(self.misfired.drain(..));
+        let mut buffers = mem::take(&mut self.abandoned_buffers);
+        let unfinished = self.transfers.drain(..).chain(self.failed_starts.drain(..));
         buffers.extend(unfinished.map(|transfer| transfer.buffer));
-        let mut process = lock(&PROCESS);
+        let mut process = PROCESS.lock();
         process.live -= 1;
         process.retired.push((Arc::clone(&self.library), buffers));
         if process.live == 0 {

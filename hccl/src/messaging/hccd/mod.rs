@@ -1,10 +1,10 @@
 //! The transport over `libhccd.so`.
 //!
-//! The library has no element types, deadlines, heartbeats or wake-ups. So a label precedes each
-//! message, heartbeats travel on a tag of their own, and everything is polled.
+//! The library has no element types, deadlines, heartbeats or wake-ups. So an envelope precedes
+//! each message, heartbeats travel on a tag of their own, and everything is polled.
 
 mod comm;
-mod line;
+mod queues;
 mod table;
 mod transport;
 
@@ -17,23 +17,23 @@ use std::{
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use comm::{Comm, Probed, Transfer};
-use line::{HEARTBEAT, Line};
+use queues::{HEARTBEAT, TagQueues};
 
 use super::{
     Config, Endpoint, Envelope,
-    payload::{Held, Label},
+    payload::{AnyBuffer, WireEnvelope},
     poller::Poller,
     transport::{Id, Notice, Route, Transport as _},
 };
 use crate::{Error, ErrorKind, Result, net::Pulse, ranktable::RankTable};
 use acl::internal::{Deadline, prelude::*};
 
-/// That of labels and heartbeats.
+/// The version of the format of envelopes and heartbeats.
 const VERSION: u32 = 1;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Beat {
+struct HeartbeatMessage {
     version: u32,
     max_message: u32,
     stage: u32,
@@ -44,13 +44,14 @@ const OPEN: u32 = 0;
 const LEAVING: u32 = 1;
 const CLOSED: u32 = 2;
 
+/// What a transfer of the library carries.
 enum Purpose {
     Request(Id),
-    LabelOut,
-    /// The label of the message with this number on the line with this tag.
-    LabelIn(c_int, usize),
-    BeatOut,
-    BeatIn,
+    EnvelopeOut,
+    /// The envelope of a message, by its C tag and its number there.
+    EnvelopeIn(c_int, usize),
+    HeartbeatOut,
+    HeartbeatIn,
     Discard,
 }
 
@@ -58,10 +59,10 @@ struct Peer {
     pulse: Pulse,
     /// Known from its first heartbeat.
     max_message: Option<usize>,
-    beats_sent: u64,
-    beats_taken: u64,
-    farewells: u64,
-    lines: BTreeMap<c_int, Line>,
+    heartbeats_sent: u64,
+    heartbeats_delivered: u64,
+    leaving_heartbeats: u64,
+    by_tag: BTreeMap<c_int, TagQueues>,
     arrived: HashMap<Id, Probed>,
 }
 
@@ -70,10 +71,10 @@ struct Hccd {
     comm: Option<Comm<Purpose>>,
     /// This rank and lost ones are not here.
     peers: BTreeMap<usize, Peer>,
-    beat: Beat,
+    beat: HeartbeatMessage,
     notices: VecDeque<Notice>,
     /// Peers that have failed. They are reported once their finished transfers have been.
-    doomed: BTreeMap<usize, Error>,
+    failed: BTreeMap<usize, Error>,
     last_activity: Instant,
 }
 
@@ -83,6 +84,12 @@ impl Endpoint {
     /// Each listens on its `device_ip` and `device_port`, with no secret. It carries host memory
     /// only. CANN 8.5 and later lack the library on the host: that is [`ErrorKind::Unsupported`].
     /// The library holds one table per process, so endpoints that live together must share theirs.
+    ///
+    /// # Errors
+    /// - `Unsupported` if this CANN has no libhccd.
+    /// - `InvalidInput` if the table lacks `rank`, or an address for a server.
+    /// - `Unavailable` while an endpoint of another table lives in this process.
+    /// - `Timeout` if a rank does not come.
     #[doc(alias = "HcclInitComm")]
     pub fn over_hccd(table: &RankTable, rank: usize, config: &Config) -> Result<Self> {
         let _span = tracing::info_span!("messaging", rank, size = table.len()).entered();
@@ -106,23 +113,23 @@ impl Hccd {
         let peer = || Peer {
             pulse: Pulse::new(config.peer_timeout),
             max_message: None,
-            beats_sent: 0,
-            beats_taken: 0,
-            farewells: 0,
-            lines: BTreeMap::from([(HEARTBEAT, Line::default())]),
+            heartbeats_sent: 0,
+            heartbeats_delivered: 0,
+            leaving_heartbeats: 0,
+            by_tag: BTreeMap::from([(HEARTBEAT, TagQueues::default())]),
             arrived: HashMap::new(),
         };
         let others = (0..size).filter(|&other| other != rank);
         Ok(Self {
             comm: Some(Comm::new(table::text(table)?, rank, device)?),
             peers: others.map(|other| (other, peer())).collect(),
-            beat: Beat {
+            beat: HeartbeatMessage {
                 version: VERSION,
                 max_message: config.max_message as u32,
                 stage: OPEN,
             },
             notices: VecDeque::new(),
-            doomed: BTreeMap::new(),
+            failed: BTreeMap::new(),
             last_activity: Instant::now(),
         })
     }
@@ -131,18 +138,19 @@ impl Hccd {
     fn connect(&mut self, timeout: Duration) -> Result<()> {
         let deadline = Deadline::after(timeout);
         let mut missing = Vec::from_iter(self.peers.keys().copied());
-        missing.iter().for_each(|&peer| self.send_beat(peer));
+        missing.iter().for_each(|&peer| self.send_heartbeat(peer));
         loop {
             self.poll(Instant::now());
-            let is_met = |peer: &Peer| peer.max_message.is_some() && peer.beats_taken > 0;
-            missing.retain(|peer| !self.peers.get(peer).is_some_and(is_met));
-            if let Some((_, error)) = self.doomed.iter().find(|(peer, _)| missing.contains(peer)) {
+            let is_connected =
+                |peer: &Peer| peer.max_message.is_some() && peer.heartbeats_delivered > 0;
+            missing.retain(|peer| !self.peers.get(peer).is_some_and(is_connected));
+            if let Some((_, error)) = self.failed.iter().find(|(peer, _)| missing.contains(peer)) {
                 return Err(error.clone());
             }
             if missing.is_empty() {
                 return Ok(());
             }
-            if !deadline.pause(self.nap()) {
+            if !deadline.pause(self.poll_interval()) {
                 let message = format!(
                     "after {timeout:.1?}, the ranks {missing:?} have not answered; see whether \
                      they started, with the same rank table"
@@ -152,80 +160,81 @@ impl Hccd {
         }
     }
 
-    fn doom(&mut self, peer: usize, error: Error) {
+    fn mark_failed(&mut self, peer: usize, error: Error) {
         let error = || error.with_hint(format!("that is rank {peer}"));
-        self.doomed.entry(peer).or_insert_with(error);
+        self.failed.entry(peer).or_insert_with(error);
     }
 
-    fn post(&mut self, peer: usize, tag: c_int, buffer: Held, purpose: Purpose) {
+    fn post(&mut self, peer: usize, tag: c_int, buffer: AnyBuffer, purpose: Purpose) {
         self.last_activity = Instant::now();
         let Some((comm, state)) = self.comm.as_mut().zip(self.peers.get_mut(&peer)) else {
             return;
         };
-        let line = state.lines.entry(tag).or_default();
-        line.backlog.push_back(Transfer {
+        let queues = state.by_tag.entry(tag).or_default();
+        queues.backlog.push_back(Transfer {
             peer,
             buffer,
             purpose,
         });
         // After a failure, the peer would take the next transfer for the one that is missing.
-        if line.backlog.len() == 1
-            && !self.doomed.contains_key(&peer)
-            && let Err(error) = send_backlog(comm, line, tag)
+        if queues.backlog.len() == 1
+            && !self.failed.contains_key(&peer)
+            && let Err(error) = send_backlog(comm, queues, tag)
         {
-            self.doom(peer, error);
+            self.mark_failed(peer, error);
         }
     }
 
-    /// But for the last, at most one is on its way, so they do not pile up before a peer that is
-    /// frozen.
-    fn send_beat(&mut self, rank: usize) {
-        let is_due =
-            |peer: &&mut Peer| peer.beats_sent == peer.beats_taken || self.beat.stage == CLOSED;
+    /// At most one heartbeat is in flight, so that they do not pile up for a frozen peer. The final
+    /// one is always sent.
+    fn send_heartbeat(&mut self, rank: usize) {
+        let is_due = |peer: &&mut Peer| {
+            peer.heartbeats_sent == peer.heartbeats_delivered || self.beat.stage == CLOSED
+        };
         if let Some(peer) = self.peers.get_mut(&rank).filter(is_due) {
-            peer.beats_sent += 1;
+            peer.heartbeats_sent += 1;
             self.post(
                 rank,
                 HEARTBEAT,
                 Box::new(bytes_of(&self.beat).to_vec()),
-                Purpose::BeatOut,
+                Purpose::HeartbeatOut,
             );
         }
     }
 
     /// Whether a live peer has yet to take a heartbeat.
-    fn is_unheard(&self) -> bool {
+    fn has_undelivered_heartbeat(&self) -> bool {
         self.peers.iter().any(|(rank, peer)| {
-            peer.beats_taken < peer.beats_sent && !self.doomed.contains_key(rank)
+            peer.heartbeats_delivered < peer.heartbeats_sent && !self.failed.contains_key(rank)
         })
     }
 
-    fn fetch(&mut self, probed: Probed, buffer: Held, purpose: Purpose) {
+    fn fetch(&mut self, probed: Probed, buffer: AnyBuffer, purpose: Purpose) {
         self.last_activity = Instant::now();
         let peer = probed.peer;
         if let Some(comm) = &mut self.comm
             && let Err(error) = comm.recv(probed, buffer, purpose)
         {
-            self.doom(peer, error);
+            self.mark_failed(peer, error);
         }
     }
 
     fn poll(&mut self, since: Instant) {
-        self.reap();
+        self.collect_finished();
         for rank in Vec::from_iter(self.peers.keys().copied()) {
-            if !self.doomed.contains_key(&rank)
+            if !self.failed.contains_key(&rank)
                 && let Err(error) = self.poll_peer(rank, since)
             {
-                self.doom(rank, error);
+                self.mark_failed(rank, error);
             }
         }
     }
 
-    fn reap(&mut self) {
+    fn collect_finished(&mut self) {
         for ended in self.comm.as_mut().map(Comm::test).unwrap_or_default() {
             match ended {
                 Ok(transfer) => self.finish(transfer),
-                Err((peer, error)) => self.doom(peer, error),
+                Err((peer, error)) => self.mark_failed(peer, error),
             }
         }
     }
@@ -243,27 +252,28 @@ impl Hccd {
         peer.pulse.hear(self.last_activity);
         match purpose {
             Purpose::Request(id) => self.notices.push_back(Notice::Finished(id, buffer)),
-            Purpose::LabelIn(tag, number) => {
-                let line = peer.lines.entry(tag).or_default();
-                line.set_label(number, pod_read_unaligned(buffer.bytes()));
+            Purpose::EnvelopeIn(tag, number) => {
+                let queues = peer.by_tag.entry(tag).or_default();
+                queues.set_envelope(number, pod_read_unaligned(buffer.bytes()));
             }
-            Purpose::BeatIn => {
-                let beat: Beat = pod_read_unaligned(buffer.bytes());
+            Purpose::HeartbeatIn => {
+                let beat: HeartbeatMessage = pod_read_unaligned(buffer.bytes());
                 if beat.version != VERSION {
-                    return self.doom(rank, foreign());
+                    return self.mark_failed(rank, wrong_protocol());
                 }
                 peer.max_message = Some(beat.max_message as usize);
                 if beat.stage == CLOSED {
-                    return self.doom(rank, lost("it has closed its endpoint".into()));
+                    return self.mark_failed(rank, lost("it has closed its endpoint".into()));
                 }
-                peer.farewells += u64::from(beat.stage == LEAVING);
-                // The first may have overtaken the end of a send on another line.
-                if peer.farewells == 2 {
+                peer.leaving_heartbeats += u64::from(beat.stage == LEAVING);
+                // The first may have overtaken the completion of a send on another tag, so wait for
+                // the second.
+                if peer.leaving_heartbeats == 2 {
                     self.notices.push_back(Notice::Leaving(rank));
                 }
             }
-            Purpose::BeatOut => peer.beats_taken += 1,
-            Purpose::LabelOut | Purpose::Discard => {}
+            Purpose::HeartbeatOut => peer.heartbeats_delivered += 1,
+            Purpose::EnvelopeOut | Purpose::Discard => {}
         }
     }
 
@@ -271,41 +281,47 @@ impl Hccd {
         let Some((comm, peer)) = self.comm.as_mut().zip(self.peers.get_mut(&rank)) else {
             return Ok(());
         };
-        for (&tag, line) in &mut peer.lines {
-            send_backlog(comm, line, tag)?;
+        for (&tag, queues) in &mut peer.by_tag {
+            send_backlog(comm, queues, tag)?;
             while let Some(probed) = comm.probe(rank, tag)? {
                 self.last_activity = Instant::now();
                 let (probed, len, purpose) = match tag {
-                    HEARTBEAT => (probed, size_of::<Beat>(), Purpose::BeatIn),
-                    _ => match line.sort(probed) {
-                        Some((label, at)) => (label, size_of::<Label>(), Purpose::LabelIn(tag, at)),
+                    HEARTBEAT => (probed, size_of::<HeartbeatMessage>(), Purpose::HeartbeatIn),
+                    _ => match queues.record(probed) {
+                        Some((label, at)) => (
+                            label,
+                            size_of::<WireEnvelope>(),
+                            Purpose::EnvelopeIn(tag, at),
+                        ),
                         None => continue,
                     },
                 };
                 if probed.len != len {
-                    return Err(foreign());
+                    return Err(wrong_protocol());
                 }
                 comm.recv(probed, Box::new(vec![0u8; len]), purpose)?;
             }
-            while let Some((label, probed)) = line.next_message() {
+            while let Some((label, probed)) = queues.next_message() {
                 let refuse = |why| Error::new(ErrorKind::Refused, format!("the peer {why}"));
-                let (tag, envelope) = label.open(self.beat.max_message as usize).map_err(refuse)?;
+                let (tag, envelope) = label
+                    .decode(self.beat.max_message as usize)
+                    .map_err(refuse)?;
                 if envelope.byte_len() != probed.len
                     || envelope.is_on_device()
                     || peer.arrived.insert(envelope.id, probed).is_some()
                 {
-                    return Err(foreign());
+                    return Err(wrong_protocol());
                 }
                 let route = Route { peer: rank, tag };
                 self.notices.push_back(Notice::Arrived(route, envelope));
             }
         }
-        // Until it has first spoken, the connect timeout applies.
+        // Until its first heartbeat, the connect timeout applies.
         if peer.max_message.is_some()
             && self.beat.stage != CLOSED
             && peer.pulse.is_due(since).map_err(lost)?
         {
-            self.send_beat(rank);
+            self.send_heartbeat(rank);
         }
         Ok(())
     }
@@ -318,7 +334,7 @@ impl Hccd {
             .abandon(rank)
             .into_iter()
             .map(|purpose| (purpose, None));
-        let unsent = peer.lines.into_values().flat_map(|line| line.backlog);
+        let unsent = peer.by_tag.into_values().flat_map(|queues| queues.backlog);
         for (purpose, buffer) in started.chain(unsent.map(|it| (it.purpose, Some(it.buffer)))) {
             if let Purpose::Request(id) = purpose {
                 self.notices
@@ -334,17 +350,17 @@ impl Hccd {
     }
 }
 
-fn send_backlog(comm: &mut Comm<Purpose>, line: &mut Line, tag: c_int) -> Result<()> {
-    while let Some(transfer) = line.backlog.pop_front() {
+fn send_backlog(comm: &mut Comm<Purpose>, queues: &mut TagQueues, tag: c_int) -> Result<()> {
+    while let Some(transfer) = queues.backlog.pop_front() {
         if let Some(unsent) = comm.send(transfer, tag)? {
-            line.backlog.push_front(unsent);
+            queues.backlog.push_front(unsent);
             break;
         }
     }
     Ok(())
 }
 
-fn foreign() -> Error {
+fn wrong_protocol() -> Error {
     let message = "the peer does not speak this protocol; use one version of hccl-rs on all ranks";
     Error::new(ErrorKind::Refused, message)
 }

@@ -1,10 +1,10 @@
 //! A rank table in libhccd's own format, 1.1.
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use crate::{
     Error, Result,
+    internal::digest,
     ranktable::{Entry, RankTable},
 };
 use acl::internal::prelude::*;
@@ -15,8 +15,7 @@ pub(super) fn text(table: &RankTable) -> Result<String> {
         .ranks()
         .chunk_by(|a, b| a.server_id() == b.server_id());
     let nodes = Value::Array(servers.map(node).collect::<Result<_>>()?);
-    let digest: u64 = bytemuck::pod_read_unaligned(&Sha256::digest(nodes.to_string())[..8]);
-    let id = format!("hccl-rs-{digest:016x}");
+    let id = format!("hccl-rs-{:016x}", digest(nodes.to_string()));
     Ok(json!({ "version": "1.1", "collective_id": id, "node_list": nodes }).to_string())
 }
 

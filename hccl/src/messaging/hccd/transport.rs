@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use bytemuck::bytes_of;
 
-use super::{CLOSED, Hccd, LEAVING, Purpose, comm::Comm, line::c_tag};
+use super::{CLOSED, Hccd, LEAVING, Purpose, comm::Comm, queues::c_tag};
 use crate::{
     Error, ErrorKind, Result,
     messaging::{
         Envelope,
-        payload::{Held, Label},
+        payload::{AnyBuffer, WireEnvelope},
         transport::{Id, Notice, Registration, Route, Teardown, Transport},
     },
     net::Pulse,
@@ -18,10 +18,10 @@ use acl::internal::Deadline;
 
 /// Polling goes on without a pause for this long after anything has happened.
 const SPIN: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 impl Transport for Hccd {
-    fn admit(&self, _: usize, buffer: &Held) -> Result<()> {
+    fn check_buffer(&self, _: usize, buffer: &AnyBuffer) -> Result<()> {
         let message = "libhccd carries host memory only; use the TCP transport with a device pool";
         match buffer.on_device() {
             Some(_) => Err(Error::new(ErrorKind::Unsupported, message)),
@@ -29,19 +29,19 @@ impl Transport for Hccd {
         }
     }
 
-    fn send(&mut self, Route { peer, tag }: Route, envelope: Envelope, buffer: Held) {
-        let label = bytes_of(&Label::new(tag, envelope)).to_vec();
-        self.post(peer, c_tag(tag), Box::new(label), Purpose::LabelOut);
+    fn send(&mut self, Route { peer, tag }: Route, envelope: Envelope, buffer: AnyBuffer) {
+        let label = bytes_of(&WireEnvelope::new(tag, envelope)).to_vec();
+        self.post(peer, c_tag(tag), Box::new(label), Purpose::EnvelopeOut);
         self.post(peer, c_tag(tag), buffer, Purpose::Request(envelope.id));
     }
 
     fn watch(&mut self, route: Route) {
         if let Some(peer) = self.peers.get_mut(&route.peer) {
-            peer.lines.entry(c_tag(route.tag)).or_default();
+            peer.by_tag.entry(c_tag(route.tag)).or_default();
         }
     }
 
-    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: Held) {
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, buffer: AnyBuffer) {
         let probed = self.take_message(route, envelope);
         self.fetch(probed, buffer, Purpose::Request(id));
     }
@@ -56,23 +56,24 @@ impl Transport for Hccd {
         );
     }
 
-    fn register(&mut self, address: usize, size: usize) -> Result<Registration> {
+    unsafe fn register(&mut self, address: usize, size: usize) -> Result<Registration> {
         let comm = self.comm.as_ref().expect("it is not called after `close`");
-        comm.register(address, size)
+        // SAFETY: the caller keeps the range allocated.
+        unsafe { comm.register(address, size) }
     }
 
     fn flush(&mut self) {}
 
-    fn nap(&self) -> Duration {
-        (self.last_activity.elapsed().saturating_sub(SPIN) / 4).min(LONGEST_NAP)
+    fn poll_interval(&self) -> Duration {
+        (self.last_activity.elapsed().saturating_sub(SPIN) / 4).min(MAX_POLL_INTERVAL)
     }
 
     fn progress(&mut self, _: &[usize], since: Instant) {
         self.poll(since);
-        if !self.doomed.is_empty() {
-            self.reap();
+        if !self.failed.is_empty() {
+            self.collect_finished();
         }
-        while let Some((rank, error)) = self.doomed.pop_first() {
+        while let Some((rank, error)) = self.failed.pop_first() {
             self.fail_requests(rank, &error);
             self.notices.push_back(Notice::Lost(rank, error));
         }
@@ -90,16 +91,18 @@ impl Transport for Hccd {
         let deadline = Deadline::after(Pulse::INTERVAL);
         let is_discarding =
             |comm: &Comm<_>| comm.purposes().any(|it| matches!(it, Purpose::Discard));
-        while self.comm.as_ref().is_some_and(is_discarding) && deadline.pause(self.nap()) {
-            self.reap();
+        while self.comm.as_ref().is_some_and(is_discarding) && deadline.pause(self.poll_interval())
+        {
+            self.collect_finished();
         }
-        // The library tells an idle peer nothing when a communicator ends.
+        // The library does not tell an idle peer that a communicator has ended, so a final
+        // heartbeat does.
         self.beat.stage = CLOSED;
         Vec::from_iter(self.peers.keys().copied())
             .into_iter()
-            .for_each(|rank| self.send_beat(rank));
+            .for_each(|rank| self.send_heartbeat(rank));
         let deadline = Deadline::after(Pulse::INTERVAL);
-        while self.is_unheard() && deadline.pause(self.nap()) {
+        while self.has_undelivered_heartbeat() && deadline.pause(self.poll_interval()) {
             self.poll(Instant::now());
         }
         for rank in Vec::from_iter(self.peers.keys().copied()) {

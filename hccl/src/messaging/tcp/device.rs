@@ -11,15 +11,15 @@ use acl::{Device, Feature, Runtime, SharedBuffer, internal::prelude::*};
 use crate::{
     Error, ErrorKind, Result,
     link::{Extent, Link, LinkBuilder, RemoteRegion, Transfer},
-    messaging::{Envelope, payload::Held, transport::Id},
+    messaging::{Envelope, payload::AnyBuffer, transport::Id},
 };
 
-const NAPS: Range<Duration> = Duration::from_micros(10)..Duration::from_millis(1);
+const POLL_INTERVALS: Range<Duration> = Duration::from_micros(10)..Duration::from_millis(1);
 
 /// The index of a pool, in order of their names, and a byte offset in it.
-pub(super) type Place = [u64; 2];
+pub(super) type PoolOffset = [u64; 2];
 
-/// This end's pools, which it may lack.
+/// This end's device and the address ranges of its pools, if it has any.
 pub(super) struct Pools(Option<(Device, Vec<Range<usize>>)>);
 
 impl Pools {
@@ -27,7 +27,7 @@ impl Pools {
         Self(builder.map(LinkBuilder::addresses))
     }
 
-    pub(super) fn find(&self, buffer: &SharedBuffer<u8>) -> Result<Place> {
+    pub(super) fn find(&self, buffer: &SharedBuffer<u8>) -> Result<PoolOffset> {
         let Some((device, pools)) = &self.0 else {
             return Err(if Runtime::get()?.supports(Feature::OneSided) {
                 Error::invalid(
@@ -62,8 +62,8 @@ impl Pools {
 pub(super) struct Get {
     pub(super) id: Id,
     pub(super) envelope: Envelope,
-    pub(super) buffer: Held,
-    /// `None` if it could not be queued, which is the end of the peer.
+    pub(super) buffer: AnyBuffer,
+    /// `None` if it could not be queued, and the peer then counts as lost.
     transfer: Option<Transfer>,
     start: Instant,
 }
@@ -88,8 +88,8 @@ impl Gets {
         &mut self,
         id: Id,
         envelope: Envelope,
-        buffer: Held,
-        [pool, offset]: Place,
+        buffer: AnyBuffer,
+        [pool, offset]: PoolOffset,
     ) -> Result<()> {
         let queued = match (self.pools.get(pool as usize), buffer.on_device()) {
             (Some(pool), Some(bytes)) => {
@@ -118,20 +118,20 @@ impl Gets {
         outcome
     }
 
-    /// The oldest receive, if its bytes have landed.
-    pub(super) fn landed(&mut self) -> Result<Option<Get>> {
+    /// The oldest receive, if its transfer has finished.
+    pub(super) fn pop_finished(&mut self) -> Result<Option<Get>> {
         let oldest = self.pending.front().and_then(|get| get.transfer.as_ref());
-        let has_landed = oldest.map_or(Ok(false), Transfer::query)?;
-        Ok(self.pending.pop_front_if(|_| has_landed))
+        let is_finished = oldest.map_or(Ok(false), Transfer::query)?;
+        Ok(self.pending.pop_front_if(|_| is_finished))
     }
 
-    /// How soon to ask again. A device wakes nobody.
-    pub(super) fn nap(&self) -> Option<Duration> {
+    /// How soon to query again. A device cannot wake a thread, so transfers are polled.
+    pub(super) fn poll_interval(&self) -> Option<Duration> {
         let age = self.pending.front()?.start.elapsed();
-        Some((age / 4).clamp(NAPS.start, NAPS.end))
+        Some((age / 4).clamp(POLL_INTERVALS.start, POLL_INTERVALS.end))
     }
 
-    pub(super) fn into_parts(self) -> (Link, impl Iterator<Item = (Id, Held)>) {
+    pub(super) fn into_parts(self) -> (Link, impl Iterator<Item = (Id, AnyBuffer)>) {
         (
             self.link,
             self.pending.into_iter().map(|get| (get.id, get.buffer)),

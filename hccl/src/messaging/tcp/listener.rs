@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    door::{CallAgain, Door},
+    acceptor::{Acceptor, CallAgain},
     mesh::{Mesh, resolve},
     wire::PROTOCOL,
 };
@@ -23,19 +23,19 @@ use acl::internal::{Deadline, prelude::*};
 
 const SERVER: usize = 0;
 const CLIENT: usize = 1;
-/// How long a client is connected alone. Only a slow one has another answered beside it.
+/// How long a client has to finish connecting before the next one is answered too.
 const HEAD_START: Duration = Duration::from_millis(500);
-/// Clients that are connected side by side. More wait to be answered.
+/// The most clients that connect at the same time. More wait to be answered.
 const MAX_CLIENTS: usize = 64;
 /// How long one client, or the wait for a new one, holds up the rest.
-const TURN: Duration = Duration::from_millis(5);
+const TIME_SLICE: Duration = Duration::from_millis(5);
 
 /// A bound TCP address, at which endpoints are formed.
 ///
 /// Callers without the secret are dropped, and never hold up the others.
 #[derive(Debug)]
 pub struct Listener {
-    door: Door,
+    acceptor: Acceptor,
     address: SocketAddr,
     secret: Secret,
     /// Oldest first.
@@ -52,11 +52,15 @@ struct Client {
 
 impl Listener {
     /// Listens on exactly `address`. Port 0 takes a free one.
+    ///
+    /// # Errors
+    /// `Unavailable` if the address is taken, and the resolver's or the system's error if it cannot
+    /// be used.
     pub fn bind(address: impl ToSocketAddrs, secret: &Secret) -> Result<Self> {
         let listener = net::Listener::bind(&resolve(address)?[0], PROTOCOL, secret)?;
         Ok(Self {
             address: listener.address().as_tcp().expect("it was bound to one"),
-            door: Door::new(listener),
+            acceptor: Acceptor::new(listener),
             secret: secret.clone(),
             clients: Vec::new(),
         })
@@ -70,7 +74,11 @@ impl Listener {
     /// Waits up to `timeout` for one [`Endpoint::connect`], and gives rank 0 of those two ranks.
     ///
     /// It can be called again for each client, also after a timeout: the next call goes on with a
-    /// client that is halfway. One that freezes or gives up is passed over.
+    /// client that is halfway. One that freezes or gives up is skipped.
+    ///
+    /// # Errors
+    /// `Timeout` if no client finishes connecting in time, and `InvalidInput` if `config` is out of
+    /// range.
     pub fn accept(&mut self, config: &Config, timeout: Duration) -> Result<Endpoint> {
         let _span = tracing::info_span!("messaging", rank = SERVER, size = 2).entered();
         config.check()?;
@@ -79,6 +87,10 @@ impl Listener {
     }
 
     /// Waits for a group to connect. `addresses` holds the listeners of all ranks, in rank order.
+    ///
+    /// # Errors
+    /// `Timeout` if a rank does not come, `Refused` if one has another secret or version, and
+    /// `InvalidInput` if the ranks disagree on the group.
     pub fn join(
         mut self,
         addresses: &[SocketAddr],
@@ -88,29 +100,31 @@ impl Listener {
         let deadline = Deadline::after(config.timeout()?);
         let mesh = Mesh::new(rank, addresses.len(), config)?;
         let lower = Vec::from_iter(addresses[..rank].iter().map(|&at| vec![at.into()]));
-        mesh.form(Some(&mut self.door), &lower, &self.secret, deadline)
+        mesh.form(Some(&mut self.acceptor), &lower, &self.secret, deadline)
     }
 
     fn accept_until(&mut self, config: &Config, deadline: Deadline) -> Result<Endpoint> {
-        let mut absence = None;
-        let mut passed_over = None;
+        let mut accept_timeout = None;
+        let mut skipped = None;
         loop {
             if self.has_room() {
                 match self.answer(config, deadline) {
-                    Err(error) if error.kind() == ErrorKind::Timeout => absence = Some(error),
-                    Err(error) => passed_over = Some(pass_over(error)?),
+                    Err(error) if error.kind() == ErrorKind::Timeout => {
+                        accept_timeout = Some(error)
+                    }
+                    Err(error) => skipped = Some(skip_client(error)?),
                     Ok(()) => {}
                 }
             }
             match self.take_ready(config, deadline) {
                 Ok(Some(endpoint)) => return Ok(endpoint),
                 Ok(None) => {}
-                Err(error) => passed_over = Some(pass_over(error)?),
+                Err(error) => skipped = Some(skip_client(error)?),
             }
             if deadline.passed() {
-                let error = absence.filter(|_| self.clients.is_empty());
+                let error = accept_timeout.filter(|_| self.clients.is_empty());
                 let error = error.unwrap_or_else(|| self.unfinished());
-                return Err(match passed_over {
+                return Err(match skipped {
                     Some(last) => error.with_hint(last),
                     None => error,
                 });
@@ -126,10 +140,10 @@ impl Listener {
     /// Waits for a new client, and begins to connect it.
     fn answer(&mut self, config: &Config, mut deadline: Deadline) -> Result<()> {
         if !self.clients.is_empty() {
-            deadline = deadline.min(Deadline::after(TURN));
+            deadline = deadline.min(Deadline::after(TIME_SLICE));
         }
         let mut mesh = Mesh::new(SERVER, 2, config)?;
-        mesh.answer(&mut self.door, deadline)?;
+        mesh.answer(&mut self.acceptor, deadline)?;
         mesh.start_link(CLIENT)?;
         self.clients.push(Client {
             mesh,
@@ -139,19 +153,20 @@ impl Listener {
         Ok(())
     }
 
-    /// Removes the oldest client that is ready or has failed. It waits a turn for the newest.
+    /// Removes the oldest client that is ready or has failed. It waits one time slice for the
+    /// newest.
     fn take_ready(&mut self, config: &Config, deadline: Deadline) -> Result<Option<Endpoint>> {
         let count = self.clients.len();
         for (index, client) in self.clients.iter_mut().enumerate() {
-            let turn = if index + 1 == count {
-                TURN
+            let slice = if index + 1 == count {
+                TIME_SLICE
             } else {
                 Duration::ZERO
             };
-            let ready = client.wait(deadline.min(Deadline::after(turn)));
+            let ready = client.wait(deadline.min(Deadline::after(slice)));
             if !matches!(ready, Ok(false)) {
                 let client = self.clients.remove(index);
-                return ready.and_then(|_| client.admit(config, deadline));
+                return ready.and_then(|_| client.start_endpoint(config, deadline));
             }
         }
         Ok(None)
@@ -167,12 +182,12 @@ impl Listener {
     }
 }
 
-/// Hands back the failure of a client that has left or frozen, and fails with any other.
-fn pass_over(error: Error) -> Result<Error> {
+/// Returns `Ok` for the error of a client that has left or frozen, which `accept` survives.
+fn skip_client(error: Error) -> Result<Error> {
     if !matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Timeout) {
         return Err(error);
     }
-    tracing::debug!(%error, "passed over a client");
+    tracing::debug!(%error, "skipped a client");
     Ok(error)
 }
 
@@ -182,8 +197,8 @@ impl Client {
         if !self.mesh.wait_link(CLIENT, deadline)? {
             return Ok(false);
         }
-        let patience = self.mesh.config().peer_timeout.max(3 * Pulse::INTERVAL);
-        let expiry = *self.expiry.get_or_insert(Deadline::after(patience));
+        let timeout = self.mesh.config().peer_timeout.max(3 * Pulse::INTERVAL);
+        let expiry = *self.expiry.get_or_insert(Deadline::after(timeout));
         match self.mesh.channel(CLIENT).recv::<()>(deadline) {
             Ok(()) => Ok(true),
             Err(error) if error.kind() == ErrorKind::Timeout && !expiry.passed() => Ok(false),
@@ -191,8 +206,8 @@ impl Client {
         }
     }
 
-    /// Ends the wait of a client that is ready. `None` if it has to call again.
-    fn admit(mut self, config: &Config, deadline: Deadline) -> Result<Option<Endpoint>> {
+    /// Starts the endpoint of a client that is ready. `None` if the client must connect again.
+    fn start_endpoint(mut self, config: &Config, deadline: Deadline) -> Result<Option<Endpoint>> {
         // An earlier `accept` may have told the client of other limits or pools.
         let again = (!self.mesh.config().connects_like(config)).then_some(CallAgain::OtherConfig);
         let channel = self.mesh.channel(CLIENT);

@@ -6,7 +6,7 @@ use std::{collections::HashMap, net::ToSocketAddrs, ops::Range, sync::Arc};
 
 use super::{
     Peer, Tcp,
-    door::{self, CallAgain, Contact, Door, Hello},
+    acceptor::{self, Acceptor, CallAgain, Hello, PeerConnection},
     pending_link::PendingLink,
     wire::PROTOCOL,
 };
@@ -34,7 +34,7 @@ impl Endpoint {
         let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
         let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
         mesh.form(
-            Some(&mut Door::new(listener)),
+            Some(&mut Acceptor::new(listener)),
             &addresses[..launch.rank()],
             launch.secret(),
             deadline,
@@ -68,7 +68,7 @@ pub(super) struct Mesh {
     ours: Hello,
     config: Config,
     /// By rank.
-    peers: Vec<Option<Contact>>,
+    peers: Vec<Option<PeerConnection>>,
     links: HashMap<usize, PendingLink>,
 }
 
@@ -104,7 +104,7 @@ impl Mesh {
 
     pub(super) fn form(
         mut self,
-        mut door: Option<&mut Door>,
+        mut door: Option<&mut Acceptor>,
         lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
@@ -137,11 +137,11 @@ impl Mesh {
         secret: &Secret,
         deadline: Deadline,
     ) -> Result<()> {
-        let contact = door::call(addresses, secret, self.ours, deadline)?;
+        let contact = acceptor::call(addresses, secret, self.ours, deadline)?;
         self.seat(contact, peer..peer + 1)
     }
 
-    pub(super) fn answer(&mut self, door: &mut Door, deadline: Deadline) -> Result<()> {
+    pub(super) fn answer(&mut self, door: &mut Acceptor, deadline: Deadline) -> Result<()> {
         let higher = self.ours.rank + 1..self.ours.size;
         let contact = door.answer(self.ours, deadline).map_err(|error| {
             let missing = Vec::from_iter(higher.clone().filter(|&peer| self.peers[peer].is_none()));
@@ -150,7 +150,7 @@ impl Mesh {
         self.seat(contact, higher)
     }
 
-    fn seat(&mut self, contact: Contact, expected: Range<usize>) -> Result<()> {
+    fn seat(&mut self, contact: PeerConnection, expected: Range<usize>) -> Result<()> {
         let ours = self.ours;
         let Hello { rank, size, .. } = contact.hello;
         if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
@@ -166,7 +166,7 @@ impl Mesh {
         Ok(())
     }
 
-    fn contact(&mut self, peer: usize) -> &mut Contact {
+    fn contact(&mut self, peer: usize) -> &mut PeerConnection {
         self.peers[peer].as_mut().expect("the peer has been seated")
     }
 
@@ -222,8 +222,8 @@ impl Mesh {
 
     /// `config` must [connect like](Config::connects_like) the mesh's own.
     pub(super) fn into_endpoint(mut self, config: &Config) -> Result<Endpoint> {
-        let split = |contact: Option<Contact>| match contact {
-            Some(Contact { hello, channel, .. }) => {
+        let split = |contact: Option<PeerConnection>| match contact {
+            Some(PeerConnection { hello, channel, .. }) => {
                 let peer = Peer::new(
                     hello.rank,
                     channel.into_socket(),

@@ -1,7 +1,7 @@
 //! The default transport: one socket to each peer.
 
+mod acceptor;
 mod device;
-mod door;
 mod listener;
 mod mesh;
 mod peer;
@@ -14,7 +14,7 @@ mod wire;
 use std::{
     mem,
     sync::Arc,
-    thread::{self, JoinHandle},
+    thread::JoinHandle,
     time::{Duration, Instant},
 };
 
@@ -24,24 +24,25 @@ use peer::{Body, Notices, Peer};
 
 use super::{
     Config, Envelope,
-    payload::Held,
+    payload::AnyBuffer,
     poller::Poller,
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
 use crate::{Error, Result, link::Link, net::Pulse};
-use acl::internal::{Deadline, prelude::*};
+use acl::internal::{Deadline, prelude::*, spawn_named};
 
 /// How long closing waits for peers to close their ends too.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Tcp {
-    /// By rank. This rank and lost ones have none.
+    /// By rank. It is `None` for this rank and for lost peers.
     peers: Vec<Option<Peer>>,
     poller: Arc<Poller>,
     notices: Notices,
-    /// Peers with a receipt that waits for company.
-    held_back: Vec<usize>,
-    next_round: Instant,
+    /// Peers whose acknowledgement is delayed, so that it can share a packet with the next message.
+    delayed_acks: Vec<usize>,
+    /// When the peers' heartbeats are next checked.
+    next_heartbeat_check: Instant,
     pools: Pools,
     /// Peers with device receives, which must be polled.
     polled: Vec<usize>,
@@ -59,8 +60,8 @@ impl Tcp {
             peers,
             poller,
             notices: Notices::new(),
-            held_back: Vec::new(),
-            next_round: Instant::now(),
+            delayed_acks: Vec::new(),
+            next_heartbeat_check: Instant::now(),
             pools: Pools::new(config.pools.as_ref()),
             polled: Vec::new(),
             closing_links: Vec::new(),
@@ -71,29 +72,35 @@ impl Tcp {
         self.peers[rank].as_ref()?.gets.as_ref()
     }
 
-    /// Runs `action` on a peer that is not lost, and writes what there is to write.
-    fn tend(&mut self, rank: usize, action: impl FnOnce(&mut Peer, &mut Notices) -> Result<()>) {
+    /// Runs `action` on a peer that is not lost, and then writes its queued frames. An error marks
+    /// the peer as lost.
+    fn with_peer(
+        &mut self,
+        rank: usize,
+        action: impl FnOnce(&mut Peer, &mut Notices) -> Result<()>,
+    ) {
         let Some(peer) = &mut self.peers[rank] else {
             return;
         };
-        let tended = action(peer, &mut self.notices).and_then(|()| {
+        let outcome = action(peer, &mut self.notices).and_then(|()| {
             peer.sender.write(&peer.socket).inspect_err(|_| {
-                // The peer's last words may be receipts.
+                // The peer may have sent acknowledgements before it closed, so read those first.
                 while let Ok(true) = peer.read(&mut self.notices) {}
             })?;
             let is_blocked = !peer.sender.is_idle();
             if mem::replace(&mut peer.is_blocked, is_blocked) == is_blocked {
                 Ok(())
             } else {
-                self.poller.want_room(&peer.socket, rank, is_blocked)
+                self.poller
+                    .set_write_interest(&peer.socket, rank, is_blocked)
             }
         });
-        if let Err(error) = tended {
-            self.lose(rank, error);
+        if let Err(error) = outcome {
+            self.fail_peer(rank, error);
         }
     }
 
-    fn lose(&mut self, rank: usize, error: Error) {
+    fn fail_peer(&mut self, rank: usize, error: Error) {
         let Some(peer) = self.peers[rank].take() else {
             return;
         };
@@ -112,8 +119,8 @@ impl Tcp {
         self.notices.push_back(Notice::Lost(rank, error));
     }
 
-    fn tend_all(&mut self, mut action: impl FnMut(&mut Peer) -> Result<()>) {
-        (0..self.peers.len()).for_each(|rank| self.tend(rank, |peer, _| action(peer)));
+    fn with_each_peer(&mut self, mut action: impl FnMut(&mut Peer) -> Result<()>) {
+        (0..self.peers.len()).for_each(|rank| self.with_peer(rank, |peer, _| action(peer)));
     }
 
     fn acknowledge(&mut self, rank: usize, message: Id) {
@@ -121,9 +128,9 @@ impl Tcp {
             .as_mut()
             .map(|peer| peer.acknowledge(message))
         {
-            Some(true) if self.held_back.contains(&rank) => {}
-            Some(true) => self.held_back.push(rank),
-            _ => self.tend(rank, |_, _| Ok(())),
+            Some(true) if self.delayed_acks.contains(&rank) => {}
+            Some(true) => self.delayed_acks.push(rank),
+            _ => self.with_peer(rank, |_, _| Ok(())),
         }
     }
 
@@ -136,7 +143,7 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn admit(&self, peer: usize, buffer: &Held) -> Result<()> {
+    fn check_buffer(&self, peer: usize, buffer: &AnyBuffer) -> Result<()> {
         let Some(bytes) = buffer.on_device() else {
             return Ok(());
         };
@@ -149,37 +156,37 @@ impl Transport for Tcp {
         })
     }
 
-    fn send(&mut self, route: Route, envelope: Envelope, buffer: Held) {
-        let place = buffer
+    fn send(&mut self, route: Route, envelope: Envelope, buffer: AnyBuffer) {
+        let location = buffer
             .on_device()
             .map(|bytes| self.pools.find(&bytes).expect("it was admitted"));
-        self.tend(route.peer, |peer, _| {
+        self.with_peer(route.peer, |peer, _| {
             peer.note_send();
             peer.sender
-                .start(route.tag, envelope, buffer, place.unwrap_or_default());
+                .start(route.tag, envelope, buffer, location.unwrap_or_default());
             Ok(())
         });
     }
 
     fn watch(&mut self, _: Route) {}
 
-    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, mut buffer: Held) {
+    fn recv(&mut self, id: Id, route: Route, envelope: Envelope, mut buffer: AnyBuffer) {
         match self.take_body(route, envelope) {
             Body::Inline(bytes) => {
                 buffer.bytes_mut()[..bytes.len()].copy_from_slice(&bytes);
                 self.notices.push_back(Notice::Finished(id, buffer));
                 self.acknowledge(route.peer, envelope.id);
             }
-            Body::Offered(place) if envelope.is_on_device() => {
+            Body::Offered(location) if envelope.is_on_device() => {
                 if !self.polled.contains(&route.peer) {
                     self.polled.push(route.peer);
                 }
-                self.tend(route.peer, |peer, _| {
+                self.with_peer(route.peer, |peer, _| {
                     let gets = peer.gets.as_mut().expect("the buffer was admitted");
-                    gets.start(id, envelope, buffer, place)
+                    gets.start(id, envelope, buffer, location)
                 });
             }
-            Body::Offered(_) => self.tend(route.peer, |peer, _| {
+            Body::Offered(_) => self.with_peer(route.peer, |peer, _| {
                 peer.pull(id, envelope, buffer);
                 Ok(())
             }),
@@ -191,37 +198,37 @@ impl Transport for Tcp {
         self.acknowledge(route.peer, envelope.id);
     }
 
-    fn register(&mut self, _: usize, _: usize) -> Result<Registration> {
+    unsafe fn register(&mut self, _: usize, _: usize) -> Result<Registration> {
         Ok(Box::new(()))
     }
 
     fn flush(&mut self) {
-        while let Some(rank) = self.held_back.pop() {
-            self.tend(rank, |_, _| Ok(()));
+        while let Some(rank) = self.delayed_acks.pop() {
+            self.with_peer(rank, |_, _| Ok(()));
         }
     }
 
-    fn nap(&self) -> Duration {
-        let naps = self
+    fn poll_interval(&self) -> Duration {
+        let intervals = self
             .polled
             .iter()
-            .filter_map(|&rank| self.gets(rank)?.nap());
-        naps.min().unwrap_or(Pulse::INTERVAL / 2)
+            .filter_map(|&rank| self.gets(rank)?.poll_interval());
+        intervals.min().unwrap_or(Pulse::INTERVAL / 2)
     }
 
     fn progress(&mut self, ready: &[usize], since: Instant) {
         let now = Instant::now();
         for &rank in ready {
-            self.tend(rank, |peer, notices| peer.read(notices).map(drop));
+            self.with_peer(rank, |peer, notices| peer.read(notices).map(drop));
         }
         for rank in mem::take(&mut self.polled) {
-            self.tend(rank, Peer::reap);
+            self.with_peer(rank, Peer::collect_finished);
             self.polled
-                .extend(self.gets(rank).and_then(Gets::nap).map(|_| rank));
+                .extend(self.gets(rank).and_then(Gets::poll_interval).map(|_| rank));
         }
-        if now >= self.next_round {
-            self.next_round = now + Pulse::INTERVAL / 4;
-            self.tend_all(|peer| peer.beat(since));
+        if now >= self.next_heartbeat_check {
+            self.next_heartbeat_check = now + Pulse::INTERVAL / 4;
+            self.with_each_peer(|peer| peer.beat(since));
         }
     }
 
@@ -230,7 +237,7 @@ impl Transport for Tcp {
     }
 
     fn leave(&mut self) {
-        self.tend_all(|peer| {
+        self.with_each_peer(|peer| {
             peer.sender.frames.begin(wire::LEAVING, 0);
             Ok(())
         });
@@ -250,8 +257,9 @@ impl Transport for Tcp {
         self.pools = Pools::new(None);
         let mut closing = mem::take(&mut self.closing_links);
         Box::new(move || {
-            let deadline = Deadline::after(FAREWELL);
-            // Closing with unread bytes would reset the connection, and lose our last receipts.
+            let deadline = Deadline::after(CLOSE_TIMEOUT);
+            // Closing with unread bytes would reset the connection, and lose our last
+            // acknowledgements.
             for socket in sockets {
                 socket.skip_to_end(deadline);
             }
@@ -265,13 +273,13 @@ impl Transport for Tcp {
     }
 }
 
-/// Without a thread, the link is dropped here.
+/// If no thread can be started, the link is dropped on this one.
 fn close_in_background(link: Link) -> Option<JoinHandle<()>> {
     let close = move || {
+        // The peer is usually gone already, so a failure is expected and needs no warning.
         if let Err(error) = link.close() {
             tracing::debug!(%error, "closed a peer's link");
         }
     };
-    let thread = thread::Builder::new().name("hccl-unlink".into());
-    thread.spawn(close).ok()
+    spawn_named("hccl-unlink", close).ok()
 }

@@ -5,10 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use acl::internal::trace_hooks;
 use bytemuck::{pod_read_unaligned, try_pod_read_unaligned};
 
 use super::{
-    device::{Gets, Place},
+    device::{Gets, PoolOffset},
     sender::Sender,
     wire::{self, Inbox, Offer},
 };
@@ -17,33 +18,35 @@ use crate::{
     link::Link,
     messaging::{
         Config, Envelope,
-        payload::{Held, Label},
+        payload::{AnyBuffer, WireEnvelope},
         state::MAX_UNFINISHED,
         transport::{Id, Notice, Route},
     },
     net::{Header, Pulse, Socket},
 };
 
-/// Reads before other peers and threads get their turn.
-const READS_PER_TURN: usize = 16;
-/// Read ahead while chunks are expected, whose bytes had better go straight to their buffer.
+/// The most reads from one peer at a time, so that a busy peer does not starve the others.
+const READS_PER_BATCH: usize = 16;
+/// The size of a read while chunks are expected. It is small so that most of a chunk is read
+/// straight into its buffer, and not copied from the inbox.
 const SHORT_READ: usize = 4 << 10;
-/// A send this soon after a receipt counts as an answer.
-const PROMPT: Duration = Duration::from_micros(200);
+/// A send this soon after an acknowledgement counts as a reply.
+const REPLY_WINDOW: Duration = Duration::from_micros(200);
 
 pub(super) type Notices = VecDeque<Notice>;
 
 /// Where the bytes of a message that has arrived are.
 pub(super) enum Body {
     Inline(Vec<u8>),
-    /// With the sender; at this place, if they are in device memory.
-    Offered(Place),
+    /// Still with the sender. The offset is used only for device memory.
+    Offered(PoolOffset),
 }
 
+/// A receive of a large host message, whose bytes come in chunks.
 struct Pull {
     id: Id,
     envelope: Envelope,
-    buffer: Held,
+    buffer: AnyBuffer,
     filled: usize,
 }
 
@@ -51,8 +54,8 @@ pub(super) struct Peer {
     rank: usize,
     pub(super) socket: Socket,
     pulse: Pulse,
-    /// Whether anything has arrived since the pulse was last taken.
-    has_spoken: bool,
+    /// Whether anything has arrived since the last heartbeat check.
+    has_received: bool,
     pub(super) sender: Sender,
     /// Whether the poller reports room to write.
     pub(super) is_blocked: bool,
@@ -64,13 +67,13 @@ pub(super) struct Peer {
     pulls: VecDeque<Pull>,
     /// Present if both ends have device pools.
     pub(super) gets: Option<Gets>,
-    /// Bytes of the present chunk that have yet to come.
+    /// Bytes of the current chunk that have yet to come.
     chunk_left: usize,
-    /// When the last receipt was written, if nothing has been sent since.
-    receipt: Option<Instant>,
-    /// Whether the program answered its last message at once. If so, the next receipt waits to
-    /// share the answer's packet, which halves the system calls of a round trip.
-    answers: bool,
+    /// When the last acknowledgement was queued, if nothing has been sent since.
+    last_ack: Option<Instant>,
+    /// Whether the program replied to its last message at once. If so, the next acknowledgement
+    /// waits to share the reply's packet, which halves the system calls of a round trip.
+    replies_promptly: bool,
 }
 
 impl Peer {
@@ -79,7 +82,7 @@ impl Peer {
             rank,
             socket,
             pulse: Pulse::new(config.peer_timeout),
-            has_spoken: false,
+            has_received: false,
             sender: Sender::default(),
             is_blocked: false,
             is_leaving: false,
@@ -90,14 +93,14 @@ impl Peer {
             pulls: VecDeque::new(),
             gets: link.map(Gets::new),
             chunk_left: 0,
-            receipt: None,
-            answers: false,
+            last_ack: None,
+            replies_promptly: false,
         }
     }
 
     /// Queues a heartbeat if one is due, and fails if the peer was silent for too long at `since`.
     pub(super) fn beat(&mut self, since: Instant) -> Result<()> {
-        if std::mem::take(&mut self.has_spoken) {
+        if std::mem::take(&mut self.has_received) {
             self.pulse.hear(Instant::now());
         }
         if self.pulse.beat(&self.socket, since)? && self.sender.is_idle() {
@@ -107,16 +110,16 @@ impl Peer {
     }
 
     pub(super) fn note_send(&mut self) {
-        if let Some(receipt) = self.receipt.take() {
-            self.answers = receipt.elapsed() < PROMPT;
+        if let Some(last_ack) = self.last_ack.take() {
+            self.replies_promptly = last_ack.elapsed() < REPLY_WINDOW;
         }
     }
 
-    /// Queues the receipt for a message, and says whether it had better wait for company.
+    /// Queues the acknowledgement of a message. Returns whether to delay it for an expected reply.
     pub(super) fn acknowledge(&mut self, message: Id) -> bool {
         self.sender.frames.push(wire::TAKEN, &message, &[]);
-        self.answers &= self.receipt.replace(Instant::now()).is_none();
-        self.answers
+        self.replies_promptly &= self.last_ack.replace(Instant::now()).is_none();
+        self.replies_promptly
     }
 
     pub(super) fn take_body(&mut self, message: Id) -> Option<Body> {
@@ -127,7 +130,7 @@ impl Peer {
         Some(body)
     }
 
-    pub(super) fn pull(&mut self, id: Id, envelope: Envelope, buffer: Held) {
+    pub(super) fn pull(&mut self, id: Id, envelope: Envelope, buffer: AnyBuffer) {
         self.sender.frames.push(wire::PULL, &envelope.id, &[]);
         self.pulls.push_back(Pull {
             id,
@@ -137,9 +140,9 @@ impl Peer {
         });
     }
 
-    /// Ends the device receives whose bytes have landed.
-    pub(super) fn reap(&mut self, notices: &mut Notices) -> Result<()> {
-        while let Some(get) = self.gets.as_mut().map_or(Ok(None), Gets::landed)? {
+    /// Ends the device receives whose transfers have finished.
+    pub(super) fn collect_finished(&mut self, notices: &mut Notices) -> Result<()> {
+        while let Some(get) = self.gets.as_mut().map_or(Ok(None), Gets::pop_finished)? {
             // A sender that has hung up may have used its buffer again before it was read.
             if self.socket.is_closed() {
                 let error = self
@@ -148,7 +151,7 @@ impl Peer {
                 notices.push_back(Notice::Failed(get.id, error.clone(), Some(get.buffer)));
                 return Err(error);
             }
-            acl::internal::trace_hooks::signal(get.envelope.taken());
+            trace_hooks::signal(get.envelope.taken());
             self.sender.frames.push(wire::TAKEN, &get.envelope.id, &[]);
             notices.push_back(Notice::Finished(get.id, get.buffer));
         }
@@ -157,7 +160,7 @@ impl Peer {
 
     /// Handles what has arrived, and says whether more may be waiting.
     pub(super) fn read(&mut self, notices: &mut Notices) -> Result<bool> {
-        for _ in 0..READS_PER_TURN {
+        for _ in 0..READS_PER_BATCH {
             let has_more = match self.pulls.front_mut() {
                 Some(pull) if self.chunk_left > 0 => {
                     let room = &mut pull.buffer.bytes_mut()[pull.filled..][..self.chunk_left];
@@ -169,7 +172,7 @@ impl Peer {
                 None => self.inbox.read(&self.socket, usize::MAX)?,
             };
             while self.parse(notices)? {
-                self.has_spoken = true;
+                self.has_received = true;
             }
             if !has_more {
                 return Ok(false);
@@ -180,7 +183,7 @@ impl Peer {
 
     fn filled(&mut self, count: usize, notices: &mut Notices) {
         self.chunk_left -= count;
-        self.has_spoken |= count > 0;
+        self.has_received |= count > 0;
         let is_whole = |pull: &mut Pull| {
             pull.filled += count;
             pull.filled == pull.envelope.byte_len()
@@ -202,7 +205,9 @@ impl Peer {
             .front()
             .map_or(0, |pull| pull.envelope.byte_len() - pull.filled);
         let is_valid = match kind {
-            wire::INLINE => (0..=wire::MAX_INLINE).contains(&len.wrapping_sub(size_of::<Label>())),
+            wire::INLINE => {
+                (0..=wire::MAX_INLINE).contains(&len.wrapping_sub(size_of::<WireEnvelope>()))
+            }
             wire::OFFER => len == size_of::<Offer>(),
             wire::PULL | wire::TAKEN => len == size_of::<Id>(),
             wire::CHUNK => (1..=wanted).contains(&len),
@@ -221,14 +226,14 @@ impl Peer {
         let unknown = || self.socket.refuse("named a message that it cannot have");
         match kind {
             wire::INLINE => {
-                let (label, bytes) = body.split_at(size_of::<Label>());
+                let (label, bytes) = body.split_at(size_of::<WireEnvelope>());
                 let label = pod_read_unaligned(label);
                 let body = Body::Inline(bytes.to_vec());
                 notices.push_back(self.arrive(label, body)?);
             }
             wire::OFFER => {
-                let Offer { label, place } = pod_read_unaligned(body);
-                notices.push_back(self.arrive(label, Body::Offered(place))?);
+                let Offer { label, location } = pod_read_unaligned(body);
+                notices.push_back(self.arrive(label, Body::Offered(location))?);
             }
             wire::CHUNK => {
                 let pull = &mut self.pulls[0];
@@ -250,9 +255,9 @@ impl Peer {
         Ok(true)
     }
 
-    fn arrive(&mut self, label: Label, body: Body) -> Result<Notice> {
+    fn arrive(&mut self, label: WireEnvelope, body: Body) -> Result<Notice> {
         let (tag, envelope) = label
-            .open(self.max_message)
+            .decode(self.max_message)
             .map_err(|why| self.socket.refuse(why))?;
         let is_consistent = match &body {
             Body::Inline(bytes) => {

@@ -3,20 +3,18 @@
 //! That blocks for as long as its builder's timeout, and CANN cannot interrupt it. So it runs on a
 //! thread, and the call that connects keeps its own deadline.
 
-use std::{
-    sync::{
-        Arc, Mutex,
-        mpsc::{self, Receiver, RecvTimeoutError},
-    },
-    thread,
+use std::sync::{
+    Arc,
+    mpsc::{self, Receiver, RecvTimeoutError},
 };
 
-use acl::internal::{Deadline, ThreadState, prelude::*};
+use acl::internal::{Deadline, ThreadState, spawn_named};
+use parking_lot::Mutex;
 
 use crate::{
     Error, Result,
     link::{Link, LinkBuilder},
-    net::{Channel, Socket, lock},
+    net::{Channel, Socket},
 };
 
 /// Dropping it ends the link without waiting for the peer.
@@ -30,7 +28,7 @@ pub(super) struct PendingLink {
 }
 
 impl PendingLink {
-    /// One of the two ends `leads`.
+    /// `leads` must be true at exactly one of the two ends.
     pub(super) fn start(pools: LinkBuilder, channel: Channel, leads: bool) -> Result<Self> {
         let socket = Arc::new(channel.socket().try_clone()?);
         // With no capacity, a link that nobody takes is dropped by the thread.
@@ -50,10 +48,7 @@ impl PendingLink {
             drop(control);
             let _ = sender.send(link);
         };
-        let thread = thread::Builder::new().name("hccl-connect".into());
-        thread
-            .spawn(run)
-            .map_err(|error| Error::io("starting a thread", error))?;
+        spawn_named("hccl-connect", run)?;
         Ok(Self {
             socket: Some(socket),
             outcome: Mutex::new(outcome),
@@ -64,7 +59,7 @@ impl PendingLink {
     /// Waits for the link, and says whether it is made. A timeout loses nothing.
     pub(super) fn wait(&mut self, deadline: Deadline) -> Result<bool> {
         if self.link.is_none() {
-            match lock(&self.outcome).recv_timeout(deadline.remaining()) {
+            match self.outcome.lock().recv_timeout(deadline.remaining()) {
                 Ok(link) => self.link = Some(link?),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {

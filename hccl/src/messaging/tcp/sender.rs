@@ -3,24 +3,24 @@
 use std::collections::{HashMap, VecDeque};
 
 use super::{
-    device::Place,
+    device::PoolOffset,
     wire::{self, Offer, Outbox},
 };
 use crate::{
     Result,
     messaging::{
         Envelope,
-        payload::{Held, Label},
+        payload::{AnyBuffer, WireEnvelope},
         transport::{Id, Tag},
     },
     net::Socket,
 };
 
-/// Chunks that are written before other peers and threads get their turn.
-const CHUNKS_PER_TURN: usize = 4;
+/// The most chunks written to one peer at a time, so that it does not starve the others.
+const CHUNKS_PER_BATCH: usize = 4;
 
 struct Outgoing {
-    buffer: Held,
+    buffer: AnyBuffer,
     stage: Stage,
 }
 
@@ -37,20 +37,26 @@ enum Stage {
 pub(super) struct Sender {
     /// Frames that go out at the next boundary between chunks.
     pub(super) frames: Outbox,
-    /// Frames that precede the present chunk's bytes.
+    /// Frames that precede the current chunk's bytes.
     writing: Outbox,
     unfinished: HashMap<Id, Outgoing>,
     inline_bytes: usize,
     /// Messages that the peer has pulled, oldest first.
     pulled: VecDeque<Id>,
-    /// How much of the oldest has been written, and where its present chunk ends.
+    /// How much of the oldest has been written, and where its current chunk ends.
     offset: usize,
     chunk_end: usize,
 }
 
 impl Sender {
-    pub(super) fn start(&mut self, tag: Tag, envelope: Envelope, buffer: Held, place: Place) {
-        let label = Label::new(tag, envelope);
+    pub(super) fn start(
+        &mut self,
+        tag: Tag,
+        envelope: Envelope,
+        buffer: AnyBuffer,
+        location: PoolOffset,
+    ) {
+        let label = WireEnvelope::new(tag, envelope);
         let size = envelope.byte_len();
         let fits = size <= wire::MAX_INLINE && self.inline_bytes + size <= wire::INLINE_WINDOW;
         let stage = if fits && !envelope.is_on_device() {
@@ -58,7 +64,8 @@ impl Sender {
             self.frames.push(wire::INLINE, &label, buffer.bytes());
             Stage::Inline
         } else {
-            self.frames.push(wire::OFFER, &Offer { label, place }, &[]);
+            self.frames
+                .push(wire::OFFER, &Offer { label, location }, &[]);
             if envelope.is_on_device() {
                 Stage::Written
             } else {
@@ -79,7 +86,7 @@ impl Sender {
     }
 
     /// `None` if the peer cannot have taken such a message.
-    pub(super) fn finish(&mut self, id: Id) -> Option<Held> {
+    pub(super) fn finish(&mut self, id: Id) -> Option<AnyBuffer> {
         (self.unfinished.get(&id)?.stage != Stage::Streaming).then_some(())?;
         let Outgoing { buffer, stage } = self.unfinished.remove(&id)?;
         if stage == Stage::Inline {
@@ -92,9 +99,9 @@ impl Sender {
         self.frames.is_empty() && self.writing.is_empty() && self.pulled.is_empty()
     }
 
-    /// Writes until nothing is left, the socket is full, or the turn is over.
+    /// Writes until nothing is left, the socket is full, or the batch is complete.
     pub(super) fn write(&mut self, socket: &Socket) -> Result<()> {
-        for _ in 0..CHUNKS_PER_TURN {
+        for _ in 0..CHUNKS_PER_BATCH {
             if self.is_idle() {
                 break;
             }
@@ -124,13 +131,14 @@ impl Sender {
             {
                 oldest.stage = Stage::Written;
                 self.pulled.pop_front();
-                (self.offset, self.chunk_end) = (0, 0);
+                self.offset = 0;
+                self.chunk_end = 0;
             }
         }
         Ok(())
     }
 
-    pub(super) fn into_buffers(self) -> impl Iterator<Item = (Id, Held)> {
+    pub(super) fn into_buffers(self) -> impl Iterator<Item = (Id, AnyBuffer)> {
         self.unfinished
             .into_iter()
             .map(|(id, outgoing)| (id, outgoing.buffer))

@@ -5,12 +5,12 @@ use std::{net::Ipv4Addr, os::fd::OwnedFd, thread, time::Duration};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
 use super::{
-    door::{self, Door, Hello},
+    acceptor::{self, Acceptor, Hello},
     wire::{self, Offer, Outbox},
 };
 use crate::{
     ErrorKind, Result, Secret,
-    messaging::{Config, Endpoint, Envelope, Listener, payload::Label, transport::Tag},
+    messaging::{Config, Endpoint, Envelope, Listener, payload::WireEnvelope, transport::Tag},
     net::{self, Address},
 };
 use acl::internal::Deadline;
@@ -28,14 +28,14 @@ const CLIENT: Hello = Hello {
 };
 const SERVER: Hello = Hello { rank: 0, ..CLIENT };
 
-fn label(id: u64, len: usize) -> Label {
-    Label::new(Tag(0), Envelope::of(&vec![0u8; len], id))
+fn label(id: u64, len: usize) -> WireEnvelope {
+    WireEnvelope::new(Tag(0), Envelope::of(&vec![0u8; len], id))
 }
 
 fn offer(frames: &mut Outbox, id: u64, len: usize) {
     let label = label(id, len);
-    let place = [0; 2];
-    frames.push(wire::OFFER, &Offer { label, place }, &[]);
+    let location = [0; 2];
+    frames.push(wire::OFFER, &Offer { label, location }, &[]);
 }
 
 fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
@@ -44,7 +44,7 @@ fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr().into();
     let peer = thread::spawn(move || -> Result<()> {
-        let mut channel = door::call(&[address], &secret, CLIENT, deadline)?.channel;
+        let mut channel = acceptor::call(&[address], &secret, CLIENT, deadline)?.channel;
         channel.send(&(), deadline)?;
         channel.recv::<()>(deadline)?;
         let mut frames = Outbox::default();
@@ -110,7 +110,7 @@ fn a_client_that_stops_after_its_greeting_holds_up_neither_accept_nor_others() -
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr();
     thread::scope(|scope| {
-        let frozen = scope.spawn(|| door::call(&[address.into()], &secret, CLIENT, deadline));
+        let frozen = scope.spawn(|| acceptor::call(&[address.into()], &secret, CLIENT, deadline));
         while !frozen.is_finished() {
             let error = listener.accept(&config, SHORT).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Timeout);
@@ -133,11 +133,11 @@ fn connect_gives_up_on_a_server_that_stops_after_its_answer() -> Result<()> {
     let anywhere = Address::Tcp((Ipv4Addr::LOCALHOST, 0).into());
     let listener = net::Listener::bind(&anywhere, wire::PROTOCOL, &secret)?;
     let address = listener.address().as_tcp().unwrap();
-    let mut door = Door::new(listener);
+    let mut acceptor = Acceptor::new(listener);
     let client = thread::spawn(move || Endpoint::connect(address, &secret, &hasty));
     let mut answered = Vec::new();
     while !client.is_finished() {
-        answered.extend(door.answer(SERVER, Deadline::after(SHORT)));
+        answered.extend(acceptor.answer(SERVER, Deadline::after(SHORT)));
         assert!(!deadline.passed());
     }
     let error = client.join().unwrap().unwrap_err();
@@ -158,14 +158,14 @@ fn a_local_call_gives_up_on_a_full_backlog_and_reaches_a_listener() -> Result<()
     let _frozen = listen_without_room(&address[0].to_string()[1..]).unwrap();
     // The first call fills the backlog.
     for _ in 0..3 {
-        let error = door::call(&address, &secret, CLIENT, Deadline::after(SHORT)).unwrap_err();
+        let error = acceptor::call(&address, &secret, CLIENT, Deadline::after(SHORT)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Timeout);
     }
 
     let address = [address[0].beside()?];
     let deadline = Deadline::after(LONG);
-    let mut door = Door::new(net::Listener::bind(&address[0], wire::PROTOCOL, &secret)?);
-    let client = thread::spawn(move || door::call(&address, &secret, CLIENT, deadline));
-    let _answered = door.answer(SERVER, deadline)?;
+    let mut acceptor = Acceptor::new(net::Listener::bind(&address[0], wire::PROTOCOL, &secret)?);
+    let client = thread::spawn(move || acceptor::call(&address, &secret, CLIENT, deadline));
+    let _answered = acceptor.answer(SERVER, deadline)?;
     client.join().unwrap().map(drop)
 }

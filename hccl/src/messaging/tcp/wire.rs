@@ -12,10 +12,10 @@ use std::io::IoSlice;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
 
-use super::device::Place;
+use super::device::PoolOffset;
 use crate::{
     Result,
-    messaging::payload::Label,
+    messaging::payload::WireEnvelope,
     net::{Header, Protocol, Socket},
 };
 
@@ -26,7 +26,7 @@ pub(in crate::messaging) const PROTOCOL: Protocol = Protocol {
     max_message: crate::link::PROTOCOL.max_message,
 };
 
-/// A label, and the whole message.
+/// A [`WireEnvelope`], and the whole message.
 pub(super) const INLINE: u8 = 2;
 /// An [`Offer`].
 pub(super) const OFFER: u8 = 3;
@@ -34,7 +34,7 @@ pub(super) const OFFER: u8 = 3;
 pub(super) const PULL: u8 = 4;
 /// The next bytes of the oldest unfinished pull.
 pub(super) const CHUNK: u8 = 5;
-/// The id of a message that has been received or discarded.
+/// The acknowledgement: the id of a message that has been received or discarded.
 pub(super) const TAKEN: u8 = 6;
 /// Empty: the sender has begun to close.
 pub(super) const LEAVING: u8 = 7;
@@ -45,14 +45,14 @@ pub(super) const MAX_INLINE: usize = 64 << 10;
 pub(super) const INLINE_WINDOW: usize = 1 << 20;
 /// Other frames can pass between two chunks.
 pub(super) const MAX_CHUNK: usize = 1 << 20;
-const MAX_FRAME: usize = Header::SIZE + size_of::<Label>() + MAX_INLINE;
+const MAX_FRAME: usize = Header::SIZE + size_of::<WireEnvelope>() + MAX_INLINE;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Offer {
-    pub(super) label: Label,
+    pub(super) label: WireEnvelope,
     /// Where a device message lies.
-    pub(super) place: Place,
+    pub(super) location: PoolOffset,
 }
 
 /// Frames that have yet to be written.
@@ -124,7 +124,8 @@ impl Inbox {
     /// Reads up to `limit` more bytes, and says whether more may be waiting.
     pub(super) fn read(&mut self, socket: &Socket, limit: usize) -> Result<bool> {
         self.bytes.copy_within(self.start..self.end, 0);
-        (self.start, self.end) = (0, self.end - self.start);
+        self.end -= self.start;
+        self.start = 0;
         let room = limit.min(self.bytes.len() - self.end);
         let count = socket.read(&mut self.bytes[self.end..][..room])?;
         self.end += count;

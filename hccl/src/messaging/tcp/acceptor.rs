@@ -1,4 +1,4 @@
-//! How one rank calls another: by one connection, or by two if it has device pools.
+//! How one rank connects to another: with one socket, or with two if it has device pools.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,7 @@ pub(super) struct Hello {
     pub(super) rank: usize,
     pub(super) size: usize,
     pub(super) max_message: usize,
-    /// Set by an end that has device pools. A caller's second connection is known by it.
+    /// Set by an end that has device pools. This random key pairs a caller's two sockets.
     pub(super) link: Option<u64>,
 }
 
@@ -24,16 +24,16 @@ enum Greeting {
     Link(u64),
 }
 
-/// A server's last word to a client that is ready, in place of the `()` that starts the endpoints.
+/// Tells a client that is ready to connect again. It replaces the `()` that starts the endpoints.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum CallAgain {
     /// The `accept` that answered it has returned, and the present one has other limits or pools.
     OtherConfig,
 }
 
-/// A peer that has said who it is.
+/// The sockets to a peer that has sent its [`Hello`].
 #[derive(Debug)]
-pub(super) struct Contact {
+pub(super) struct PeerConnection {
     pub(super) hello: Hello,
     pub(super) channel: Channel,
     /// The one-sided link's control channel, if the caller has device pools.
@@ -45,7 +45,7 @@ pub(super) fn call(
     secret: &Secret,
     ours: Hello,
     deadline: Deadline,
-) -> Result<Contact> {
+) -> Result<PeerConnection> {
     let connect = |greeting| net::connect(addresses, PROTOCOL, secret, &greeting, deadline);
     let link = ours
         .link
@@ -53,52 +53,52 @@ pub(super) fn call(
         .transpose()?;
     let mut channel = connect(Greeting::Messages(ours))?;
     let hello = channel.recv(deadline)?;
-    Ok(Contact {
+    Ok(PeerConnection {
         hello,
         channel,
         link,
     })
 }
 
-/// A listener, and the connections whose callers have another on its way.
+/// A listener, and the sockets that wait for their caller's second socket.
 #[derive(Debug)]
-pub(super) struct Door {
+pub(super) struct Acceptor {
     listener: net::Listener,
-    halves: Vec<(Channel, Greeting)>,
+    unpaired: Vec<(Channel, Greeting)>,
 }
 
-impl Door {
+impl Acceptor {
     pub(super) fn new(listener: net::Listener) -> Self {
-        let halves = Vec::new();
-        Self { listener, halves }
+        let unpaired = Vec::new();
+        Self { listener, unpaired }
     }
 
-    /// Waits for a caller, and tells it who we are: even one that disagrees, which can then say
-    /// why.
-    pub(super) fn answer(&mut self, ours: Hello, deadline: Deadline) -> Result<Contact> {
+    /// Waits for a caller, and sends it our [`Hello`]. A caller that disagrees with us gets it too,
+    /// so that it can report the difference.
+    pub(super) fn answer(&mut self, ours: Hello, deadline: Deadline) -> Result<PeerConnection> {
         loop {
             let (channel, greeting) = self.listener.accept(deadline)?;
-            if let Some(contact) = self.complete(channel, greeting) {
-                contact.channel.send(&ours, deadline)?;
-                return Ok(contact);
+            if let Some(connection) = self.complete(channel, greeting) {
+                connection.channel.send(&ours, deadline)?;
+                return Ok(connection);
             }
         }
     }
 
-    fn complete(&mut self, channel: Channel, greeting: Greeting) -> Option<Contact> {
+    fn complete(&mut self, channel: Channel, greeting: Greeting) -> Option<PeerConnection> {
         let key = |greeting: &Greeting| match *greeting {
             Greeting::Messages(hello) => hello.link,
             Greeting::Link(key) => Some(key),
         };
-        self.halves
+        self.unpaired
             .retain(|(channel, _)| !channel.socket().is_closed());
         let other = self
-            .halves
+            .unpaired
             .iter()
             .position(|(_, other)| key(other) == key(&greeting));
         let (hello, channel, link) = match (
             (channel, greeting),
-            other.map(|at| self.halves.swap_remove(at)),
+            other.map(|at| self.unpaired.swap_remove(at)),
         ) {
             ((channel, Greeting::Messages(hello)), None) if hello.link.is_none() => {
                 (hello, channel, None)
@@ -107,12 +107,12 @@ impl Door {
             | ((link, _), Some((channel, Greeting::Messages(hello)))) => {
                 (hello, channel, Some(link))
             }
-            (half, _) => {
-                self.halves.push(half);
+            (single, _) => {
+                self.unpaired.push(single);
                 return None;
             }
         };
-        Some(Contact {
+        Some(PeerConnection {
             hello,
             channel,
             link,
