@@ -1,11 +1,12 @@
-//! What the `.so` files and their installer need of the mock. It is no stable API.
+//! What the `.so` files, their installer and our tests need of the mock. It is no stable API.
 
 use cann_sys::*;
 
 use crate::{
     acl,
     error::Fail,
-    platform::Release,
+    hccl::table::{Conditions, RankTable},
+    platform::{Chip, Release},
     settings::{self, INSTALLED_AS},
 };
 
@@ -79,4 +80,26 @@ pub fn refuse(library: Library, call: &str) -> i32 {
     };
     fail.report(call);
     fail.code()
+}
+
+/// Reads the contents of a rank table's file as the chip `soc` would, whatever this process's
+/// settings are. It gives each rank's physical device, or the reason for a refusal.
+///
+/// `forces_roce` stands for `HCCL_INTRA_ROCE_ENABLE=1`, and `retries` for
+/// `HCCL_OP_RETRY_ENABLE=L2:1`.
+pub fn read_rank_table(
+    text: &str,
+    soc: &str,
+    forces_roce: bool,
+    retries: bool,
+) -> Result<Vec<u32>, String> {
+    let conditions = Conditions {
+        chip: Chip::parse(soc)?,
+        forces_roce,
+        retries,
+    };
+    match RankTable::from_file_contents(text.as_bytes(), conditions) {
+        Ok(table) => Ok(table.ranks.iter().map(|&(_, device)| device).collect()),
+        Err(fail) => Err(fail.message().to_owned()),
+    }
 }

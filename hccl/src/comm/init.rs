@@ -176,7 +176,7 @@ impl Comm {
             .map_or_else(|| device_of_entry(table, entry), Ok)
             .map_err(|error| error.on_rank(rank))?;
         let info = RankInfo::new(device, rank, table.len(), config.timeout()?)?;
-        let text = table.for_hccl();
+        let text = table.for_hccl(rank, device)?;
         let request = Request {
             name: config.name.as_deref().unwrap_or(WORLD_NAME).into(),
             source: Source::RankTable {

@@ -78,7 +78,7 @@ impl RawComm {
     ) -> Result<Self> {
         let device = options.device;
         let api = options.device.api();
-        let table = CString::new(table.for_hccl()).map_err(Error::other)?;
+        let table = CString::new(table.for_hccl(rank, device)?).map_err(Error::other)?;
         // SAFETY: the call takes no arguments.
         let capability = api
             .HcclGetCommConfigCapability

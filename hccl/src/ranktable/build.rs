@@ -1,10 +1,10 @@
 //! The JSON document for a list of entries.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{Entry, Format, Level};
+use super::{Address, Entry, Format, Level};
 
 /// `entries` are in rank order. The result is not checked.
 pub(super) fn document(format: Format, entries: &[Entry]) -> Value {
@@ -49,7 +49,7 @@ fn server_list(format: Format, servers: &[&[Entry]]) -> Value {
     let server = |server: &&[Entry]| {
         without_nulls(json!({
             "server_id": server[0].server_id,
-            "host_ip": server[0].host_ip,
+            "host_ip": server[0].host_ip.as_ref().map(Address::to_string),
             "device": Value::from_iter(server.iter().map(|entry| device(format, entry))),
         }))
     };
@@ -64,9 +64,9 @@ fn server_list(format: Format, servers: &[&[Entry]]) -> Value {
 
 fn device(format: Format, entry: &Entry) -> Value {
     let port = |port: Option<u16>| port.map(|port| port.to_string());
-    let ips = |ips: &[IpAddr]| {
+    let ips = |ips: &[Address]| {
         ips.iter()
-            .map(IpAddr::to_string)
+            .map(Address::to_string)
             .reduce(|a, b| format!("{a},{b}"))
     };
     let in_super_pod = |value: Option<String>| value.filter(|_| format == Format::V1_2);

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::Address;
 use crate::PhysicalId;
 
 /// One rank of a [`RankTable`](super::RankTable).
@@ -10,13 +11,13 @@ pub struct Entry {
     pub(super) rank: usize,
     pub(super) physical_id: PhysicalId,
     pub(super) server_id: Option<String>,
-    pub(super) host_ip: Option<IpAddr>,
+    pub(super) host_ip: Option<Address>,
     pub(super) host_port: Option<u16>,
-    pub(super) device_ips: Vec<IpAddr>,
+    pub(super) device_ips: Vec<Address>,
     pub(super) device_port: Option<u16>,
     pub(super) super_pod_id: Option<String>,
     pub(super) super_device_id: Option<u32>,
-    pub(super) backup_device_ips: Vec<IpAddr>,
+    pub(super) backup_device_ips: Vec<Address>,
     pub(super) backup_device_port: Option<u16>,
     pub(super) local_id: Option<u32>,
     pub(super) levels: Vec<Level>,
@@ -61,7 +62,7 @@ impl Entry {
 
     /// The server's address on the host network.
     pub fn host_ip(&self) -> Option<IpAddr> {
-        self.host_ip
+        self.host_ip.as_ref().map(|address| address.ip)
     }
 
     /// The port on which HCCL listens on the host.
@@ -71,7 +72,7 @@ impl Entry {
 
     /// The address of the card's own network port: the first, if it has several.
     pub fn device_ip(&self) -> Option<IpAddr> {
-        self.device_ips.first().copied()
+        self.device_ips.first().map(|address| address.ip)
     }
 
     /// The port on which HCCL listens on the card.
@@ -97,7 +98,7 @@ impl Entry {
 
     /// Sets the server's address. A server takes that of its first rank.
     pub fn with_host_ip(mut self, ip: IpAddr) -> Self {
-        self.host_ip = Some(ip);
+        self.host_ip = Some(ip.into());
         self
     }
 
@@ -109,12 +110,12 @@ impl Entry {
 
     /// Adds an address of the card's own network port.
     pub fn with_device_ip(mut self, ip: IpAddr) -> Self {
-        self.device_ips.push(ip);
+        self.device_ips.push(ip.into());
         self
     }
 
-    /// Sets the port on which HCCL listens on the card. Ranks that share a card each need their
-    /// own.
+    /// Sets the port on which HCCL listens on the card. Only libhccd lets ranks share a card,
+    /// each with its own port.
     pub fn with_device_port(mut self, port: u16) -> Self {
         self.device_port = Some(port);
         self
@@ -129,7 +130,7 @@ impl Entry {
 
     /// Names the paired card's network port as the backup of this one's, for format 1.2.
     pub fn with_backup(mut self, ip: IpAddr, port: u16) -> Self {
-        self.backup_device_ips.push(ip);
+        self.backup_device_ips.push(ip.into());
         self.backup_device_port = Some(port);
         self
     }

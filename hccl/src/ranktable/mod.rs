@@ -12,6 +12,8 @@
 //! # Ok::<(), hccl::Error>(())
 //! ```
 
+mod address;
+mod backup;
 mod build;
 mod entry;
 mod group_list;
@@ -20,6 +22,9 @@ mod print;
 mod rank_list;
 mod rules;
 mod server_list;
+mod target;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashSet,
@@ -36,6 +41,7 @@ use serde_json::Value;
 
 use crate::{Error, ErrorKind, Result};
 use acl::internal::{Deadline, prelude::*};
+use address::Address;
 pub use entry::{Entry, Level};
 use object::Object;
 
@@ -71,7 +77,8 @@ impl fmt::Display for Format {
 /// A complete and valid rank table.
 ///
 /// Reading one fails with [`ErrorKind::NotReady`] while it is marked `initializing`, and with
-/// [`ErrorKind::InvalidInput`], naming the server, device and field, if it is wrong.
+/// [`ErrorKind::InvalidInput`], naming the server, device and field, if it is wrong. The rules
+/// that depend on the chip or on HCCL's variables are checked when a communicator or link is made.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RankTable {
     format: Format,
@@ -162,17 +169,6 @@ impl RankTable {
         write().map_err(|error| Error::io(format!("writing {}", path.display()), error))
     }
 
-    /// The text to hand to HCCL.
-    ///
-    /// HCCL finds a process in a `group_list` by its pod's name, where `HcclCommInitClusterInfo`
-    /// gives it the rank (hcomm 9.0.0, topoinfo_ranktableStandard.cc), so that form becomes 1.0.
-    pub(crate) fn for_hccl(&self) -> String {
-        match self.format {
-            Format::GroupList => print::compact(&build::document(Format::V1_0, &self.entries)),
-            _ => print::compact(&self.document),
-        }
-    }
-
     /// The table of just two of its ranks, which keep their order.
     pub(crate) fn pair(&self, a: usize, b: usize) -> Result<Self> {
         let format = match self.format {
@@ -256,7 +252,8 @@ impl RankTable {
         let format = format_of(&mut root)?;
         match status.as_deref() {
             Some("completed") => {}
-            None if format == Format::V2_0 => root.drop_blank("status")?,
+            // HCCL does not read it in this format.
+            _ if format == Format::V2_0 => root.drop_blank("status")?,
             _ => return Err(root.wrong("status", "\"completed\"")),
         }
         let mut entries = match format {
@@ -284,7 +281,7 @@ impl FromStr for RankTable {
 
 fn format_of(root: &mut Object<'_>) -> Result<Format> {
     let format = match root.text("version")?.as_deref() {
-        None if root.has("group_list") => return Ok(Format::GroupList),
+        None | Some("Standard") if root.has("group_list") => return Ok(Format::GroupList),
         // A tool that takes the bare number 1.0 for a number saves it as 1.
         Some("1.0" | "1") => Format::V1_0,
         Some("1.2") => Format::V1_2,

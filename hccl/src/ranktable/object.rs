@@ -1,9 +1,10 @@
 //! One JSON object of a table. Reading a field also rewrites it in the form that HCCL demands.
 
-use std::{fmt::Display, net::IpAddr, ops::RangeInclusive};
+use std::{fmt::Display, ops::RangeInclusive};
 
 use serde_json::{Map, Value};
 
+use super::Address;
 use crate::{Error, Result};
 use acl::internal::prelude::*;
 
@@ -55,6 +56,11 @@ impl<'a> Object<'a> {
             .get(field)
             .map_or("missing".into(), Value::to_string);
         self.problem(format!("{field} is {found:.80}, but must be {expected}"))
+    }
+
+    /// Whether the key is there, even with a null.
+    pub(super) fn has_key(&self, field: &str) -> bool {
+        self.fields.contains_key(field)
     }
 
     pub(super) fn has(&self, field: &str) -> bool {
@@ -120,16 +126,37 @@ impl<'a> Object<'a> {
         Ok(port.map(|port| port as u16))
     }
 
-    /// Addresses with commas between them, or none.
-    pub(super) fn ips(&mut self, field: &str) -> Result<Vec<IpAddr>> {
+    /// A card's addresses, with commas between them, or none.
+    pub(super) fn addresses(&mut self, field: &str) -> Result<Vec<Address>> {
         let Some(text) = self.text(field)? else {
             return Ok(Vec::new());
         };
-        let parts: Vec<_> = text.split(',').map(str::trim).collect();
-        let ips: Result<_, _> = parts.iter().map(|part| part.parse()).collect();
-        let ips = ips.map_err(|_| self.wrong(field, "an IPv4 or IPv6 address"))?;
+        let parts: Vec<_> = text.split_terminator(',').map(str::trim).collect();
+        let addresses: Option<Vec<_>> = parts.iter().copied().map(Address::parse).collect();
+        let addresses = addresses.ok_or_else(|| self.wrong(field, Address::EXPECTED))?;
+        if addresses.iter().any(Address::is_placeholder) {
+            return Err(self.wrong(field, "the card's real address, or empty if it has none"));
+        }
         self.set(field, parts.join(","));
-        Ok(ips)
+        Ok(addresses)
+    }
+
+    /// Whether an optional list or object is there. A null is removed, because HCCL refuses it.
+    pub(super) fn has_container(&mut self, field: &str) -> bool {
+        if !self.has(field) {
+            self.fields.remove(field);
+        }
+        self.has(field)
+    }
+
+    /// An optional object within this one.
+    pub(super) fn child(&mut self, field: &str) -> Result<Option<Object<'_>>> {
+        if !self.has_container(field) {
+            return Ok(None);
+        }
+        let within = format!("{}{}, ", self.within, self.name);
+        let value = &mut self.fields[field];
+        Object::nested(value, within, field.to_owned(), self.bare_numbers).map(Some)
     }
 
     /// Removes an optional field that is blank, which HCCL would try to parse.
@@ -148,6 +175,13 @@ impl<'a> Object<'a> {
             ))),
             _ => Ok(()),
         }
+    }
+
+    /// Like [`count`](Self::count), for a field that HCCL needs. It is added if it is missing.
+    pub(super) fn fill_count(&mut self, field: &str, actual: usize, things: &str) -> Result<()> {
+        self.count(field, actual, things)?;
+        self.set(field, actual.to_string());
+        Ok(())
     }
 
     pub(super) fn list(

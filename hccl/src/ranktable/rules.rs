@@ -1,4 +1,4 @@
-//! What must hold between the entries of a table.
+//! What must hold between the entries of a table, on any chip.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -6,12 +6,14 @@ use std::{
     ops::RangeInclusive,
 };
 
-use super::{Entry, Format};
+use super::{Address, Entry, Format};
 
 /// HCCL keeps the highest value to mean "none".
 pub(super) const ANY_ID: RangeInclusive<u32> = 0..=u32::MAX - 1;
 /// The lengths of a list that may not be empty.
 pub(super) const NON_EMPTY: RangeInclusive<usize> = 1..=65536;
+/// The most bytes in the name of a super pod, a group or a pod.
+pub(super) const MAX_NAME: usize = 127;
 
 const DEFAULT_DEVICE_PORT: u16 = 16666;
 
@@ -21,11 +23,11 @@ pub(super) fn check(format: Format, entries: &[Entry]) -> Result<(), String> {
     if format == Format::V2_0 {
         return Ok(());
     }
+    // libhccd lets ranks share a card by their ports. `Target` refuses that for HCCL.
     let socket = |entry: &Entry| entry.device_port.unwrap_or(DEFAULT_DEVICE_PORT);
     if let Some((_, twice)) = repeated(entries, |e| (e.server_id(), e.physical_id, socket(e))) {
         return Err(format!(
-            "{}: this device_id is listed twice; ranks that share a device each need their own \
-             device_port",
+            "{}: this device_id is listed twice; give each rank its own card",
             twice.location()
         ));
     }
@@ -41,11 +43,29 @@ pub(super) fn check(format: Format, entries: &[Entry]) -> Result<(), String> {
         ));
     }
     check_super_pods(entries)?;
+    check_device_addresses(entries)?;
+    if servers.len() == 1 {
+        return Ok(());
+    }
+    check_one_family(entries, "host_ip", |entry| entry.host_ip.as_slice())?;
+    check_one_family(entries, "device_ip", |entry| &entry.device_ips)?;
     // Within one super pod, HCCL reaches other servers without their network ports.
     let pods: HashSet<_> = entries.iter().map(Entry::super_pod_id).collect();
-    check_addresses(
-        entries,
-        servers.len() > 1 && (format != Format::V1_2 || pods.len() > 1),
+    let is_one_pod = format == Format::V1_2 && pods.len() == 1;
+    let has_host_network = entries.iter().all(|entry| entry.host_ip.is_some());
+    match entries.iter().find(|entry| entry.device_ips.is_empty()) {
+        Some(entry) if !is_one_pod && !has_host_network => {
+            Err(missing_device_ip(entry, "ranks on several servers need it"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn missing_device_ip(entry: &Entry, reason: &str) -> String {
+    format!(
+        "{}: device_ip is missing, but {reason}; `hccn_tool -i {} -ip -g` on that server shows it",
+        entry.location(),
+        entry.physical_id
     )
 }
 
@@ -87,30 +107,43 @@ fn check_super_pods(entries: &[Entry]) -> Result<(), String> {
     }
 }
 
-fn check_addresses(entries: &[Entry], needed: bool) -> Result<(), String> {
-    if let Some(entry) = entries
-        .iter()
-        .find(|entry| needed && entry.device_ips.is_empty())
-    {
-        return Err(format!(
-            "{}: device_ip is missing, but ranks on several servers need it; \
-             `hccn_tool -i {} -ip -g` on that server shows it",
-            entry.location(),
-            entry.physical_id
-        ));
-    }
+fn check_device_addresses(entries: &[Entry]) -> Result<(), String> {
+    // HCCL gives a card without addresses one placeholder.
+    let count = |entry: &Entry| entry.device_ips.len().max(1);
+    let first = &entries[0];
     let mut owners = HashMap::new();
+    for entry in entries {
+        if count(entry) != count(first) {
+            return Err(format!(
+                "{}: device_ip has {} address(es), but {} has {}; give all cards the same number",
+                entry.location(),
+                entry.device_ips.len(),
+                first.location(),
+                first.device_ips.len()
+            ));
+        }
+        for address in &entry.device_ips {
+            if let Some(owner) = owners.insert(address, entry) {
+                return Err(duplicate("device_ip", address, owner, entry));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn check_one_family(
+    entries: &[Entry],
+    field: &str,
+    addresses: fn(&Entry) -> &[Address],
+) -> Result<(), String> {
     let mut first = None;
     for entry in entries {
-        for ip in &entry.device_ips {
-            if let Some(owner) = owners.insert(ip, entry) {
-                return Err(duplicate("device_ip", ip, owner, entry));
-            }
-            let first = *first.get_or_insert(ip);
-            if first.is_ipv4() != ip.is_ipv4() {
-                let location = entry.location();
+        for address in addresses(entry) {
+            let first = *first.get_or_insert(address);
+            if first.ip.is_ipv4() != address.ip.is_ipv4() {
                 return Err(format!(
-                    "{location}: device_ip {ip} and {first} mix IPv4 and IPv6"
+                    "{}: {field} {address} and {first} mix IPv4 and IPv6; use one family",
+                    entry.location()
                 ));
             }
         }
@@ -127,7 +160,7 @@ fn duplicate(field: &str, value: impl std::fmt::Display, first: &Entry, second: 
 }
 
 /// The first two entries that have the same key.
-fn repeated<'a, K: Hash + Eq>(
+pub(super) fn repeated<'a, K: Hash + Eq>(
     entries: impl IntoIterator<Item = &'a Entry>,
     key: impl Fn(&'a Entry) -> K,
 ) -> Option<(&'a Entry, &'a Entry)> {

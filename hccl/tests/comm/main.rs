@@ -10,6 +10,7 @@ mod graphs;
 mod groups;
 mod names;
 mod property;
+mod rank_tables;
 mod reference;
 mod refusals;
 mod retries;

@@ -1,6 +1,6 @@
 //! Making and destroying communicators.
 
-use std::{ffi::c_char, fs, ptr, sync::Arc, thread, time::Duration};
+use std::{ffi::c_char, ptr, sync::Arc, thread, time::Duration};
 
 use cann_sys::*;
 
@@ -8,7 +8,7 @@ use super::{
     COMMUNICATORS, Communicator, config,
     dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
-    table::RankTable,
+    table::{RankTable, wrong_device},
     uniqueness::{self, ServerDevice},
     unsupported,
 };
@@ -135,25 +135,13 @@ fn from_root_info(
 }
 
 fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
-    let path = path.text();
-    let text = fs::read(&*path).map_err(|error| {
-        Fail::hccl(
-            HcclResult::HCCL_E_INTERNAL,
-            format!("cannot read the rank table {path}: {error}"),
-        )
-    })?;
-    from_table(&text, rank, config, handle)
-}
-
-fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
-    let RankTable { ranks, text } = RankTable::parse(text)?;
+    let table = RankTable::load(&path.text())?;
+    let rank = table.own_rank(rank)?;
+    let RankTable { ranks, text, .. } = table;
     let server_device = refresh_device().and_then(|device| {
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
-            Some(&(_, listed)) if listed != physical => Err(invalid(format!(
-                "the rank table puts rank {rank} on physical device {listed}, but this thread is \
-                 on physical device {physical} (logical device {device})"
-            ))),
+            Some(&(_, listed)) if listed != physical => Err(wrong_device(rank, listed, device)),
             Some(&(server, _)) => ServerDevice { server, device }.check_no_table(),
             None => Ok(ServerDevice::local(device)),
         }

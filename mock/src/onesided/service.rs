@@ -25,8 +25,10 @@ use crate::{
     faults::{self, Faults},
     handle::Handles,
     hccl::{
-        Communicator, config, dispatchers::DispatcherContext, invalid, refresh_device, runtime,
-        table::RankTable,
+        Communicator, config,
+        dispatchers::DispatcherContext,
+        invalid, refresh_device, runtime,
+        table::{RankTable, wrong_device},
     },
     platform::Chip,
     settings::{settings, variable},
@@ -91,16 +93,12 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         )));
     }
     let table = RankTable::parse(table.text().as_bytes())?;
+    let rank = table.own_rank(rank)?;
     let size = table.ranks.len();
     let physical = settings().visible[device as usize];
     match table.ranks.get(rank as usize) {
         Some(&(_, listed)) if listed == physical => {}
-        Some((_, listed)) => {
-            return Err(invalid(format!(
-                "the rank table puts rank {rank} on physical device {listed}, but this thread is \
-                 on physical device {physical} (logical device {device})"
-            )));
-        }
+        Some(&(_, listed)) => return Err(wrong_device(rank, listed, device)),
         None => {
             return Err(invalid(format!(
                 "there is no rank {rank} in a table of {size}"

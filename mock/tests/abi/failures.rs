@@ -275,12 +275,12 @@ fn a_rank_table_forms_one_group_after_another() {
         format!(r#"{{"server_id": "{id}", "device": [{{"device_id": "6", "rank_id": "{id}"}}]}}"#)
     };
     let table = format!(
-        r#"{{"status": "completed", "job": {}, "server_list": [{}, {}]}}"#,
+        r#"{{"status": "completed", "version": "1.0", "job": {}, "server_list": [{}, {}]}}"#,
         std::process::id(),
         server(1),
         server(0)
     );
-    let file = tempfile::NamedTempFile::new().unwrap();
+    let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
     std::fs::write(&file, table).unwrap();
     let path = std::ffi::CString::new(file.path().to_str().unwrap()).unwrap();
     let join = |rank, device| {
@@ -296,7 +296,7 @@ fn a_rank_table_forms_one_group_after_another() {
     threads(2, |rank| {
         fails(
             join(rank, 6 + rank).map(drop),
-            HcclResult::HCCL_E_PARA,
+            HcclResult::HCCL_E_UNAVAIL,
             &["on physical device 6", "physical device 7"],
         )
     });

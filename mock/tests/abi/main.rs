@@ -16,6 +16,7 @@ mod names;
 mod onesided;
 mod platforms;
 mod processes;
+mod rank_tables;
 mod reports;
 mod reuse;
 mod runtime;

@@ -14,7 +14,9 @@ pub const AI_CPU_EXPANSION: u32 = 2;
 
 /// A rank of a table of one server, whose rank is its card.
 pub fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i32, String)> {
-    let device = |rank| format!(r#"{{"device_id": "{rank}", "rank_id": "{rank}"}}"#);
+    let device = |rank| {
+        format!(r#"{{"device_id": "{rank}", "rank_id": "{rank}", "device_ip": "192.0.2.{rank}"}}"#)
+    };
     let devices = Vec::from_iter((0..size).map(device)).join(",");
     let table = CString::new(format!(
         r#"{{"status": "completed", "version": "1.0",
