@@ -1,4 +1,8 @@
 //! Waits until a socket is ready or another thread sends a notification: epoll and an eventfd.
+//!
+//! The `polling` crate does the same, but makes four more system calls in each wait, to set its
+//! timer and to clear and rearm its notifier. That lengthens a small message's round trip in
+//! `benches/messaging.rs` by about a fifth.
 
 use std::{
     mem::MaybeUninit,

@@ -136,8 +136,9 @@ fn role_host_memory() -> Result<()> {
     let mut host = a.stream.device().alloc_shared_host::<u8>(8)?;
     let builder = a
         .builder()
-        .with_region(&Region::register_host("host", &host)?);
-    let (near, far) = link(&builder, &b.builder())?;
+        .with_region(&Region::register_host("host", &host)?)
+        .with_device_ip([192, 0, 2, 1].into());
+    let (near, far) = link(&builder, &b.builder().with_device_ip([192, 0, 2, 2].into()))?;
     let got = near.get(&mut host, &near.remote_region("kv")?, whole(4));
     if roles::setting("HCCL_INTRA_ROCE_ENABLE") == "0" {
         assert_fails(got, ErrorKind::Unsupported, &["local host memory"]);
