@@ -288,8 +288,8 @@ impl Hccd {
                 let (probed, len, purpose) = match tag {
                     HEARTBEAT => (probed, size_of::<HeartbeatMessage>(), Purpose::HeartbeatIn),
                     _ => match queues.record(probed) {
-                        Some((label, at)) => (
-                            label,
+                        Some((wire_envelope, at)) => (
+                            wire_envelope,
                             size_of::<WireEnvelope>(),
                             Purpose::EnvelopeIn(tag, at),
                         ),
@@ -301,9 +301,9 @@ impl Hccd {
                 }
                 comm.recv(probed, Box::new(vec![0u8; len]), purpose)?;
             }
-            while let Some((label, probed)) = queues.next_message() {
+            while let Some((wire_envelope, probed)) = queues.next_message() {
                 let refuse = |why| Error::new(ErrorKind::Refused, format!("the peer {why}"));
-                let (tag, envelope) = label
+                let (tag, envelope) = wire_envelope
                     .decode(self.beat.max_message as usize)
                     .map_err(refuse)?;
                 if envelope.byte_len() != probed.len

@@ -30,8 +30,13 @@ impl Transport for Hccd {
     }
 
     fn send(&mut self, Route { peer, tag }: Route, envelope: Envelope, buffer: AnyBuffer) {
-        let label = bytes_of(&WireEnvelope::new(tag, envelope)).to_vec();
-        self.post(peer, c_tag(tag), Box::new(label), Purpose::EnvelopeOut);
+        let wire_envelope = bytes_of(&WireEnvelope::new(tag, envelope)).to_vec();
+        self.post(
+            peer,
+            c_tag(tag),
+            Box::new(wire_envelope),
+            Purpose::EnvelopeOut,
+        );
         self.post(peer, c_tag(tag), buffer, Purpose::Request(envelope.id));
     }
 

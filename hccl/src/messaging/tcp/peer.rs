@@ -226,14 +226,17 @@ impl Peer {
         let unknown = || self.socket.refuse("named a message that it cannot have");
         match kind {
             wire::INLINE => {
-                let (label, bytes) = body.split_at(size_of::<WireEnvelope>());
-                let label = pod_read_unaligned(label);
+                let (wire_envelope, bytes) = body.split_at(size_of::<WireEnvelope>());
+                let wire_envelope = pod_read_unaligned(wire_envelope);
                 let body = Body::Inline(bytes.to_vec());
-                notices.push_back(self.arrive(label, body)?);
+                notices.push_back(self.arrive(wire_envelope, body)?);
             }
             wire::OFFER => {
-                let Offer { label, location } = pod_read_unaligned(body);
-                notices.push_back(self.arrive(label, Body::Offered(location))?);
+                let Offer {
+                    wire_envelope,
+                    location,
+                } = pod_read_unaligned(body);
+                notices.push_back(self.arrive(wire_envelope, Body::Offered(location))?);
             }
             wire::CHUNK => {
                 let pull = &mut self.pulls[0];
@@ -255,8 +258,8 @@ impl Peer {
         Ok(true)
     }
 
-    fn arrive(&mut self, label: WireEnvelope, body: Body) -> Result<Notice> {
-        let (tag, envelope) = label
+    fn arrive(&mut self, wire_envelope: WireEnvelope, body: Body) -> Result<Notice> {
+        let (tag, envelope) = wire_envelope
             .decode(self.max_message)
             .map_err(|why| self.socket.refuse(why))?;
         let is_consistent = match &body {
@@ -269,7 +272,7 @@ impl Peer {
         if !is_consistent || self.arrived.insert(envelope.id, body).is_some() {
             return Err(self
                 .socket
-                .refuse("sent a message that contradicts its label"));
+                .refuse("sent a message that contradicts its envelope"));
         }
         if self.inline_bytes > wire::INLINE_WINDOW || self.arrived.len() > MAX_UNFINISHED {
             return Err(self.socket.refuse("sent more than may be waiting"));

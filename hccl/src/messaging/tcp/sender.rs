@@ -56,16 +56,23 @@ impl Sender {
         buffer: AnyBuffer,
         location: PoolOffset,
     ) {
-        let label = WireEnvelope::new(tag, envelope);
+        let wire_envelope = WireEnvelope::new(tag, envelope);
         let size = envelope.byte_len();
         let fits = size <= wire::MAX_INLINE && self.inline_bytes + size <= wire::INLINE_WINDOW;
         let stage = if fits && !envelope.is_on_device() {
             self.inline_bytes += size;
-            self.frames.push(wire::INLINE, &label, buffer.bytes());
+            self.frames
+                .push(wire::INLINE, &wire_envelope, buffer.bytes());
             Stage::Inline
         } else {
-            self.frames
-                .push(wire::OFFER, &Offer { label, location }, &[]);
+            self.frames.push(
+                wire::OFFER,
+                &Offer {
+                    wire_envelope,
+                    location,
+                },
+                &[],
+            );
             if envelope.is_on_device() {
                 Stage::Written
             } else {

@@ -28,14 +28,21 @@ const CLIENT: Hello = Hello {
 };
 const SERVER: Hello = Hello { rank: 0, ..CLIENT };
 
-fn label(id: u64, len: usize) -> WireEnvelope {
+fn wire_envelope(id: u64, len: usize) -> WireEnvelope {
     WireEnvelope::new(Tag(0), Envelope::of(&vec![0u8; len], id))
 }
 
 fn offer(frames: &mut Outbox, id: u64, len: usize) {
-    let label = label(id, len);
+    let wire_envelope = wire_envelope(id, len);
     let location = [0; 2];
-    frames.push(wire::OFFER, &Offer { label, location }, &[]);
+    frames.push(
+        wire::OFFER,
+        &Offer {
+            wire_envelope,
+            location,
+        },
+        &[],
+    );
 }
 
 fn assert_refused(words: &str, write: fn(&mut Outbox)) -> Result<()> {
@@ -81,7 +88,7 @@ fn an_announced_size_is_checked_before_anything_is_kept() -> Result<()> {
         for id in 0..=(wire::INLINE_WINDOW / wire::MAX_INLINE) as u64 {
             frames.push(
                 wire::INLINE,
-                &label(id, wire::MAX_INLINE),
+                &wire_envelope(id, wire::MAX_INLINE),
                 &[0; wire::MAX_INLINE],
             );
         }
@@ -95,7 +102,7 @@ fn frames_that_make_no_sense_end_the_connection() -> Result<()> {
     assert_refused("cannot have", |frames| frames.push(wire::TAKEN, &7u64, &[]))?;
     assert_refused("cannot have", |frames| frames.push(wire::PULL, &7u64, &[]))?;
     assert_refused("contradicts", |frames| {
-        frames.push(wire::INLINE, &label(1, 2), &[0; 3])
+        frames.push(wire::INLINE, &wire_envelope(1, 2), &[0; 3])
     })?;
     assert_refused("contradicts", |frames| {
         (0..2).for_each(|_| offer(frames, 1, 8))

@@ -50,7 +50,7 @@ const MAX_FRAME: usize = Header::SIZE + size_of::<WireEnvelope>() + MAX_INLINE;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Offer {
-    pub(super) label: WireEnvelope,
+    pub(super) wire_envelope: WireEnvelope,
     /// Where a device message lies.
     pub(super) location: PoolOffset,
 }
