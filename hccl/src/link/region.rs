@@ -8,8 +8,9 @@ use acl::{
 };
 
 use super::{
-    raw::{self},
+    raw,
     registry::{self, Memory, Registration},
+    support,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -18,13 +19,14 @@ const MAX_NAME: usize = 256;
 /// Memory that is registered for one-sided transfer, under the name by which peers know it.
 ///
 /// The buffer stays usable in kernels and collectives. Register one large buffer and cut tensors
-/// from it: any view within a region can be transferred, and CANN 8.5 allows only 256 regions.
+/// from it: any view within a region can be transferred, and CANN 8.5 allows a process only 256
+/// regions.
 ///
 /// Clones, links and caches share the registration, which keeps the memory. It ends with the last.
 #[derive(Clone)]
-pub struct Region(Arc<Holder>);
+pub struct Region(Arc<RegionInner>);
 
-struct Holder {
+struct RegionInner {
     memory: Memory,
     registration: Arc<Registration>,
 }
@@ -35,6 +37,12 @@ impl Region {
     ///
     /// Registering the same range again, under any name, shares the first registration. A range
     /// that overlaps another in any other way is refused.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the buffer is empty, misaligned or overlaps another region, or the name is
+    ///   not 1 to 256 bytes long.
+    /// - `Unavailable`: CANN's limit on the number of regions is reached.
+    /// - `Unsupported`: this release or chip has no one-sided transfer.
     #[doc(alias = "HcclRegisterGlobalMem")]
     pub fn register<T: ElementOrDyn>(name: &str, buffer: &SharedBuffer<T>) -> Result<Self> {
         let start = buffer.as_raw().expose_provenance();
@@ -47,9 +55,13 @@ impl Region {
         Self::new(memory, Box::new(buffer.clone().into_dyn()))
     }
 
-    /// Registers pinned host memory, for links of the device that allocated it.
+    /// Registers pinned host memory, for links of the device that allocated it. It must start on a
+    /// 64 KiB boundary, as that of [`Device::alloc_shared_host`] does.
     ///
     /// A peer reaches it only over [`Path::Roce`](super::Path::Roce).
+    ///
+    /// # Errors
+    /// As for [`register`](Self::register).
     pub fn register_host<T: ElementOrDyn>(
         name: &str,
         buffer: &SharedHostBuffer<T>,
@@ -66,12 +78,12 @@ impl Region {
 
     fn new(memory: Memory, buffer: Box<dyn Send + Sync>) -> Result<Self> {
         let device = memory.device;
-        raw::require_support(device)?;
+        support::require_one_sided(device)?;
         check_name(&memory.name)?;
-        raw::exclusively(device, "HcclRegisterGlobalMem", move || {
+        raw::with_global_lock(device, "HcclRegisterGlobalMem", move || {
             let registration =
-                registry::hold(&memory, buffer).map_err(|error| error.in_call("register"))?;
-            Ok(Self(Arc::new(Holder {
+                registry::acquire(&memory, buffer).map_err(|error| error.in_call("register"))?;
+            Ok(Self(Arc::new(RegionInner {
                 memory,
                 registration,
             })))
@@ -86,15 +98,15 @@ impl Region {
     /// and connect anew. It fails with `NotReady` while such a link is still connecting.
     #[doc(alias = "HcclDeregisterGlobalMem", alias = "fence")]
     pub fn deregister(&self) -> Result<()> {
-        let fenced = self.0.registration.fence();
-        fenced.map_err(|error| error.in_call("deregister"))
+        let revoked = self.0.registration.revoke();
+        revoked.map_err(|error| error.in_call("deregister"))
     }
 
     /// The region that holds all of `bytes`, under its first name.
-    pub(super) fn holding(device: Device, bytes: &Range<usize>) -> Option<Self> {
-        let registration = registry::hold_around(device, bytes)?;
+    pub(super) fn containing(device: Device, bytes: &Range<usize>) -> Option<Self> {
+        let registration = registry::acquire_containing(device, bytes)?;
         let memory = registration.memory.clone();
-        Some(Self(Arc::new(Holder {
+        Some(Self(Arc::new(RegionInner {
             memory,
             registration,
         })))
@@ -152,7 +164,7 @@ pub(super) fn check_name(name: &str) -> Result<()> {
     }
 }
 
-impl Drop for Holder {
+impl Drop for RegionInner {
     fn drop(&mut self) {
         match self.registration.release() {
             Err(error) if error.kind() != ErrorKind::Poisoned => {
