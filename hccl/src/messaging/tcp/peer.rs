@@ -142,6 +142,11 @@ impl Peer {
 
     /// Ends the device receives whose transfers have finished.
     pub(super) fn collect_finished(&mut self, notices: &mut Notices) -> Result<()> {
+        // The program learns of a receive only when it takes that request's outcome.
+        trace_hooks::internal(|| self.finish_gets(notices))
+    }
+
+    fn finish_gets(&mut self, notices: &mut Notices) -> Result<()> {
         while let Some(get) = self.gets.as_mut().map_or(Ok(None), Gets::pop_finished)? {
             // A sender that has hung up may have used its buffer again before it was read.
             if self.socket.is_closed() {
