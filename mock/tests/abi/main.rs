@@ -17,6 +17,7 @@ mod onesided;
 mod onesided_rules;
 mod platforms;
 mod processes;
+mod rank_tables;
 mod reports;
 mod reuse;
 mod runtime;

@@ -4,7 +4,7 @@ use std::{collections::HashMap, net::ToSocketAddrs, sync::Arc};
 
 use super::{
     Peer, Tcp,
-    door::{self, CallAgain, Contact, Door, Hello},
+    acceptor::{self, Acceptor, CallAgain, Hello, PeerConnection},
     pending_link::PendingLink,
     wire::PROTOCOL,
 };
@@ -34,7 +34,7 @@ impl Endpoint {
         let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
         let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
         mesh.form(
-            Some(&mut Door::new(listener)),
+            Some(&mut Acceptor::new(listener)),
             &addresses[..launch.rank()],
             &launch.secret(),
             deadline,
@@ -50,7 +50,7 @@ impl Endpoint {
     }
 }
 
-impl MeshPeer for Contact {
+impl MeshPeer for PeerConnection {
     fn rank(&self) -> usize {
         self.hello.rank
     }
@@ -69,7 +69,7 @@ impl MeshPeer for Contact {
 pub(super) struct Mesh {
     ours: Hello,
     config: Config,
-    peers: FullMesh<Contact>,
+    peers: FullMesh<PeerConnection>,
     links: HashMap<usize, PendingLink>,
 }
 
@@ -100,7 +100,7 @@ impl Mesh {
 
     pub(super) fn form(
         mut self,
-        mut door: Option<&mut Door>,
+        mut acceptor: Option<&mut Acceptor>,
         lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
@@ -109,7 +109,7 @@ impl Mesh {
         let _span = tracing::info_span!("messaging", rank, size).entered();
         let config = self.config.clone();
         let form = || loop {
-            self.connect(door.as_deref_mut(), lower, secret, deadline)?;
+            self.connect(acceptor.as_deref_mut(), lower, secret, deadline)?;
             // All go through their peers in rank order, so no two wait for each other.
             self.each_peer(|mesh, peer| mesh.link(peer, deadline))?;
             match self.agree_to_start(deadline)? {
@@ -124,18 +124,18 @@ impl Mesh {
     /// listener.
     pub(super) fn connect(
         &mut self,
-        mut door: Option<&mut Door>,
+        mut acceptor: Option<&mut Acceptor>,
         lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
     ) -> Result<()> {
         let ours = self.ours;
         let connect = |peer: usize| {
-            door::call(&lower[peer], secret, ours, deadline).map_err(|error| tag_error(error, peer))
+            acceptor::call(&lower[peer], secret, ours, deadline).map_err(|error| tag_error(error, peer))
         };
         let accept = |missing: &[usize]| {
-            let door = door.as_mut().expect("a rank below the highest listens");
-            door.answer(ours, deadline).map_err(|error| {
+            let acceptor = acceptor.as_mut().expect("a rank below the highest listens");
+            acceptor.answer(ours, deadline).map_err(|error| {
                 error.with_hint(format!("still missing are the ranks {missing:?}"))
             })
         };
@@ -156,8 +156,8 @@ impl Mesh {
 
     /// Begins the link to a peer, if both ends have device pools.
     pub(super) fn start_link(&mut self, peer: usize) -> Result<()> {
-        let contact = self.peers.peer(peer);
-        let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
+        let connection = self.peers.peer(peer);
+        let channel = connection.link.take().filter(|_| connection.hello.link.is_some());
         if let Some((pools, channel)) = self.config.pools.clone().zip(channel) {
             let pools = pools.with_peer_timeout(self.config.peer_timeout);
             let link = PendingLink::start(pools, channel, self.ours.rank < peer)?;
@@ -195,8 +195,8 @@ impl Mesh {
 
     /// `config` must [connect like](Config::connects_like) the mesh's own.
     pub(super) fn into_endpoint(mut self, config: &Config) -> Result<Endpoint> {
-        let split = |contact: Option<Contact>| match contact {
-            Some(Contact { hello, channel, .. }) => {
+        let split = |connection: Option<PeerConnection>| match connection {
+            Some(PeerConnection { hello, channel, .. }) => {
                 let peer = Peer::new(
                     hello.rank,
                     channel.into_socket(),
