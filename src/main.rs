@@ -9,6 +9,7 @@ mod bench;
 mod check;
 mod doctor;
 mod errors;
+mod exit;
 mod json;
 mod pair_link;
 mod ranktable;
@@ -22,7 +23,7 @@ use tracing::level_filters::LevelFilter;
 /// Launch, benchmark, diagnose and check communication on Ascend NPUs, or on a CPU mock.
 ///
 /// HCCL_RS_BACKEND chooses the backend: `real`, `mock` or `auto` (the default), which uses the
-/// mock only on a machine with neither CANN nor an Ascend driver.
+/// mock only on a machine with no sign of CANN or of an NPU.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
     tracing_subscriber::fmt()
         .with_max_level(cli.log)
         .with_writer(std::io::stderr)
+        .log_internal_errors(false)
         .with_target(false)
         .without_time()
         .init();

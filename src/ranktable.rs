@@ -47,7 +47,7 @@ pub fn main(Args { action }: Args) -> ExitCode {
     match table.and(printed.map_err(|error| errors::io("printing", error))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("hccl-rs: {error}");
+            errors::print(error);
             ExitCode::FAILURE
         }
     }

@@ -19,13 +19,22 @@ mod sweep;
 mod timing;
 mod workload;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode};
 
 pub use args::Args;
 
+use crate::{errors, exit};
+
 pub fn main(args: Args) -> ExitCode {
-    ExitCode::from(start::start(&args).unwrap_or_else(|error| {
-        eprintln!("hccl-rs: {error}");
-        1
-    }))
+    match start::start(&args) {
+        Ok(code) => code.into(),
+        Err(error) => exit_with(&error),
+    }
+}
+
+fn exit_with(error: &hccl::Error) -> ! {
+    // The lock is never released, so only the first of several failing threads prints.
+    let _stderr = io::stderr().lock();
+    errors::print(error);
+    exit::immediately(1)
 }

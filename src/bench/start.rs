@@ -1,17 +1,13 @@
 //! Getting the ranks running: as processes, as threads, or as one rank of a launcher's.
 
 use std::{
-    collections::HashSet,
-    env,
-    os::unix::process::CommandExt,
-    process::{self, Command},
-    thread,
+    collections::HashSet, env, os::unix::process::CommandExt, process::Command, thread,
     time::Duration,
 };
 
 use hccl::{Backend, Comm, Config, ErrorKind, Launch, Result, Runtime, ranktable::RankTable};
 
-use super::{Args, plan::Plan, sweep};
+use super::{Args, exit_with, plan::Plan, sweep};
 use crate::{
     errors,
     run::{Job, mock_devices_for},
@@ -112,7 +108,7 @@ fn start_ranks(args: &Args) -> Result<u8> {
     job.ranks = Some(ranks);
     job.rank_table = args.ranks.rank_table.clone();
     if runtime.paths().is_empty() {
-        // The fall-back to the mock has been announced once.
+        // This process has already said that it fell back to the mock.
         job.variables
             .push(("HCCL_RS_BACKEND".into(), "mock".into()));
     }
@@ -166,17 +162,15 @@ fn as_threads(plan: &Plan<'_>, table: Option<&RankTable>) -> Result<bool> {
     };
     let run_rank = |rank| {
         let comm = Comm::from_rank_table(table, rank, &Config::new());
+        // After an error the other threads would wait for this one until their deadline.
         comm.and_then(|comm| sweep::run(plan, &comm))
-            .unwrap_or_else(|error| {
-                // The other threads would wait for this one until their deadline.
-                let _stderr_lock = std::io::stderr().lock();
-                eprintln!("hccl-rs: {error}");
-                process::exit(1)
-            })
+            .unwrap_or_else(|error| exit_with(&error))
     };
     Ok(thread::scope(|scope| {
         for rank in 1..plan.ranks {
-            scope.spawn(move || run_rank(rank));
+            if let Err(error) = thread::Builder::new().spawn_scoped(scope, move || run_rank(rank)) {
+                exit_with(&errors::starting(format_args!("rank {rank}"), error));
+            }
         }
         run_rank(0)
     }))

@@ -1,5 +1,6 @@
 //! One rank's part in a benchmark: for each size, fill, time and check.
 
+use crate::errors;
 use hccl::{Backend, Comm, Result, Runtime, Stream};
 use lccl::Lccl;
 
@@ -84,10 +85,10 @@ impl Rank<'_> {
         self.coordinator.barrier()?;
         let mismatch = timed.or(self.mismatch(&buffers, second)?);
         if let Some(mismatch) = &mismatch {
-            eprintln!(
-                "hccl-rs: wrong result on rank {} at {bytes} bytes: {mismatch}",
-                self.rank
-            );
+            let rank = self.rank;
+            errors::print(format_args!(
+                "wrong result on rank {rank} at {bytes} bytes: {mismatch}"
+            ));
         }
         let failed = self.coordinator.any(mismatch.is_some())?;
         Ok((

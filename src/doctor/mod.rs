@@ -44,7 +44,7 @@ pub fn main(args: Args) -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("hccl-rs: {}", scrub::message(&error.to_string()));
+            errors::print(scrub::message(&error.to_string()));
             ExitCode::FAILURE
         }
     }

@@ -1,19 +1,17 @@
-//! A job, and the launcher's side of running it.
+//! A job: its ranks, and the variables that they get.
 
 use std::{
     env,
     ffi::OsString,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::unix::process::CommandExt,
     path::{self, PathBuf},
-    process::Command,
+    process::{self, Command},
     time::Duration,
 };
 
 use hccl::{Error, ErrorKind, Result, ranktable::RankTable};
-use rustix::process::{Pid, Signal, kill_process};
-use signal_hook::iterator::Signals;
 
-use super::processes::{self, FORWARDED};
+use super::{launcher::Launcher, processes, signals, supervisor};
 use crate::errors;
 
 /// Far more than any server has devices.
@@ -45,6 +43,27 @@ pub(crate) struct Nodes {
     pub(super) index: usize,
 }
 
+/// What a copy of this program does for a job.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(super) enum Role {
+    Launcher,
+    Supervisor,
+}
+
+impl Role {
+    /// The role of the process that a launcher starts.
+    ///
+    /// A process can inherit children, such as the `gzip` of `> >(gzip > log)`. Their orphans could
+    /// not be told from the job's, so a second launcher, which has no children, then runs the job.
+    pub(super) fn of_child() -> Self {
+        if processes::has_children() {
+            Self::Launcher
+        } else {
+            Self::Supervisor
+        }
+    }
+}
+
 impl Job {
     /// A job on one host, with no prefixes. Give it `ranks`, a `rank_table` or both.
     pub(crate) fn new(program: impl Into<OsString>, args: Vec<OsString>) -> Self {
@@ -62,37 +81,40 @@ impl Job {
 
     /// Runs the job to its end, and returns the exit code of the first rank that failed, or 0.
     ///
-    /// It takes over this process's signals, and ends all of its descendants.
+    /// It takes over this process's signals.
     pub(crate) fn run(&self) -> Result<u8> {
-        let mut keeper = self.keeper_command()?;
-        let mut signals = Signals::new(
-            FORWARDED
-                .into_iter()
-                .chain([Signal::CHILD])
-                .map(Signal::as_raw),
-        )
-        .map_err(|error| errors::io("catching signals", error))?;
-        processes::become_subreaper()?;
-        let mut keeper = keeper
-            .spawn()
-            .map_err(|error| errors::io("starting the job", error))?;
-        let status = loop {
-            match keeper.try_wait() {
-                Ok(None) => {}
-                Ok(Some(status)) => break Ok(status),
-                Err(error) => break Err(errors::io("waiting for the job", error)),
-            }
-            for signal in signals.wait().filter_map(processes::forwarded) {
-                // If the keeper has just ended, the next `try_wait` reports it.
-                let _ = kill_process(Pid::from_child(&keeper), signal);
-            }
-        };
-        processes::kill_descendants();
-        let status = status?;
-        Ok(processes::exit_code(status.code(), status.signal()))
+        signals::unblock_all()?;
+        let command = self.command()?;
+        Launcher::new(None)?.run(command)
     }
 
-    fn keeper_command(&self) -> Result<Command> {
+    /// The command that starts the launcher's child, with this process's variables.
+    pub(super) fn child_command(&self, ranks: usize) -> Result<Command> {
+        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
+        let mut command = Command::new(program);
+        let role = match Role::of_child() {
+            Role::Launcher => "launcher",
+            Role::Supervisor => {
+                // With its own name, it survives a kill of the launcher by name.
+                command.arg0(supervisor::NAME.to_string_lossy().as_ref());
+                "supervisor"
+            }
+        };
+        command.arg("run").args([
+            format!("--role={role}"),
+            format!("--parent={}", process::id()),
+            format!("--ranks={ranks}"),
+            format!("--nodes={}", self.nodes.count),
+            format!("--node-rank={}", self.nodes.index),
+            format!("--grace={}", self.grace.as_secs()),
+        ]);
+        command.args((!self.prefix).then_some("--no-prefix"));
+        command.arg("--").arg(&self.program).args(&self.args);
+        Ok(command)
+    }
+
+    /// Checks the job, and gives [`Self::child_command`] with the variables that all ranks share.
+    pub(super) fn command(&self) -> Result<Command> {
         let Nodes { count, index } = self.nodes;
         if index >= count {
             return Err(errors::invalid(format!(
@@ -101,22 +123,7 @@ impl Job {
         }
         let table = self.read_table()?;
         let ranks = self.ranks_here(table.as_ref())?;
-        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
-        let mut command = Command::new(program);
-        // The keeper has its own name and process group, so it survives a kill of the launcher by
-        // name or by group, and can then end the ranks.
-        command
-            .arg0(super::keeper::NAME.to_string_lossy().as_ref())
-            .process_group(0);
-        command.arg("run").args([
-            format!("--keeper-of={}", std::process::id()),
-            format!("--ranks={ranks}"),
-            format!("--nodes={count}"),
-            format!("--node-rank={index}"),
-            format!("--grace={}", self.grace.as_secs()),
-        ]);
-        command.args((!self.prefix).then_some("--no-prefix"));
-        command.arg("--").arg(&self.program).args(&self.args);
+        let mut command = self.child_command(ranks)?;
 
         if count == 1 {
             command

@@ -1,25 +1,32 @@
 //! The `run` subcommand, and the jobs that other subcommands start.
 //!
-//! The launcher starts one more copy of this program, the *keeper*, and that starts the ranks. Each
-//! of the two ends every descendant if the other dies, so not even `kill -9` leaves a rank behind.
+//! The launcher starts one more copy of this program, the supervisor, and that starts the ranks.
+//! Each of the two ends the job's processes if the other dies, so not even `kill -9` leaves a rank
+//! behind.
 
 mod checked;
 mod job;
-mod keeper;
+mod launcher;
 mod output;
 mod processes;
+mod signals;
+mod supervisor;
 
 use std::{ffi::OsString, path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::builder::RangedU64ValueParser;
-use job::Nodes;
 pub(crate) use job::{Job, mock_devices_for};
+use job::{Nodes, Role};
+use launcher::Launcher;
+use processes::Parent;
+
+use crate::errors;
 
 /// Start one process per rank on this host
 ///
 /// Each process finds its rank with `hccl::Comm::from_env()`. If one fails, the others are ended,
 /// and its exit code is returned (128 + N for signal N). Ctrl-C is passed on; a second one kills.
-/// No process is left behind. Rank 0 gets the standard input, unless that is a terminal.
+/// Output that cannot be written ends the job too. No process is left behind. Rank 0 gets the standard input, unless that is a terminal.
 #[derive(clap::Args)]
 pub struct Args {
     /// The number of ranks on this host [default: those of the rank table]
@@ -53,9 +60,13 @@ pub struct Args {
     #[arg(long)]
     check: bool,
 
-    /// Be the keeper of the launcher with this process id
+    /// Play this part in the job of another `hccl-rs`
+    #[arg(long, hide = true, requires_all = ["parent", "ranks"])]
+    role: Option<Role>,
+
+    /// The process id of that `hccl-rs`
     #[arg(long, hide = true)]
-    keeper_of: Option<i32>,
+    parent: Option<i32>,
 
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
@@ -68,7 +79,7 @@ fn up_to(limit: usize) -> RangedU64ValueParser<usize> {
 
 pub fn main(args: Args) -> ExitCode {
     run(args).unwrap_or_else(|error| {
-        eprintln!("hccl-rs: {error}");
+        errors::print(error);
         ExitCode::FAILURE
     })
 }
@@ -86,9 +97,14 @@ fn run(mut args: Args) -> hccl::Result<ExitCode> {
         grace: Duration::from_secs(args.grace),
         ..Job::new(program, args.command)
     };
-    match args.keeper_of {
-        Some(launcher) => keeper::run(&job, launcher).map(ExitCode::from),
-        None if args.check => checked::run(job),
-        None => job.run().map(ExitCode::from),
-    }
+    let ranks = job.ranks.unwrap_or(0);
+    let code = match args.role.zip(args.parent) {
+        Some((Role::Supervisor, parent)) => supervisor::run(&job, ranks, Parent::follow(parent)?)?,
+        Some((Role::Launcher, parent)) => {
+            Launcher::new(Some(Parent::follow(parent)?))?.run(job.child_command(ranks)?)?
+        }
+        None if args.check => return checked::run(&job),
+        None => job.run()?,
+    };
+    Ok(code.into())
 }
