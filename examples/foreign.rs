@@ -9,7 +9,15 @@ use hccl::{DeviceBuffer, Error, ReduceOp, Result, Stream};
 
 const LEN: usize = 1024;
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     let sums = hccl::spawn(2, |comm| {
         let device = comm.device();
         let engine = Arc::new(device.with_context(framework::Engine::new)?);

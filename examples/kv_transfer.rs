@@ -26,7 +26,15 @@ const DECODE_BLOCKS: usize = 20;
 const PUSHED: ([usize; 5], [usize; 5]) = ([3, 4, 5, 9, 0], [10, 11, 12, 2, 19]);
 const PULLED: ([usize; 4], [usize; 4]) = ([11, 1, 2, 7], [0, 6, 7, 15]);
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     match env::args().nth(1) {
         None => decode(),
         Some(address) => prefill(&address),

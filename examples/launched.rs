@@ -13,7 +13,15 @@ use hccl::{Comm, Launch, ReduceOp, messaging::Endpoint};
 
 const WAIT: Duration = Duration::from_secs(60);
 
-fn main() -> hccl::Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> hccl::Result<()> {
     let comm = Comm::from_env()?;
     let rank = comm.rank();
     let size = comm.size();

@@ -21,7 +21,15 @@ const STATE: [f32; 4] = [0.5, -1.0, 2.0, 8.0];
 const PROMPT_LENGTHS: [u32; 5] = [3, 0, 100_000, 17, 4096];
 const TOKENS_PER_PROMPT: u32 = 20;
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     if let Some(address) = env::args().nth(1) {
         let (pool, config) = pool(CLIENT)?;
         return client(

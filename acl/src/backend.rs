@@ -1,6 +1,12 @@
 //! Choosing between an installed CANN and the built-in mock.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{
+    fmt,
+    io::{self, Write},
+    path::PathBuf,
+    sync::Once,
+    time::Duration,
+};
 
 use cann_sys::{Api, Loaded};
 
@@ -111,21 +117,41 @@ impl RuntimeConfig {
             return Ok((built_in()?, None));
         }
         match cann_sys::load::cann(self.cann_dir.as_deref()) {
-            Ok(loaded) => Ok((loaded.api.clone(), Some(loaded))),
+            Ok(loaded) => {
+                if let (Some(_), Some(path)) = (loaded.api.hcclMockVersion, loaded.paths.first()) {
+                    announce_mock(format_args!("{} is not CANN's", path.display()));
+                }
+                Ok((loaded.api.clone(), Some(loaded)))
+            }
             Err(error) if backend.is_none() && error.nothing_installed() => {
                 if !cfg!(feature = "mock") {
                     let hint = "to run without an NPU, enable the `mock` feature";
                     return Err(unavailable(error).with_hint(hint));
                 }
-                tracing::warn!(
-                    "no CANN install and no Ascend driver found: running on the CPU mock \
-                     (HCCL_RS_BACKEND=mock silences this)"
+                let api = built_in()?;
+                announce_mock(
+                    "no CANN install and no Ascend driver were found (HCCL_RS_BACKEND=mock \
+                     silences this)",
                 );
-                Ok((built_in()?, None))
+                Ok((api, None))
+            }
+            Err(error) if backend.is_none() && cfg!(feature = "mock") => {
+                let hint = "to run on the mock instead, set HCCL_RS_BACKEND=mock";
+                Err(unavailable(error).with_hint(hint))
             }
             Err(error) => Err(unavailable(error)),
         }
     }
+}
+
+/// Says once that the mock runs although it was not asked for. This is not a `tracing` event,
+/// because a program with no subscriber must show it too.
+fn announce_mock(reason: impl fmt::Display) {
+    static ANNOUNCED: Once = Once::new();
+    ANNOUNCED.call_once(|| {
+        let line = format!("hccl-rs: running on the CPU mock: {reason}\n");
+        let _ = io::stderr().write_all(line.as_bytes());
+    });
 }
 
 pub(crate) fn unavailable(error: cann_sys::LoadError) -> Error {

@@ -13,7 +13,6 @@ use crate::{
     Chip, Device, Error, ErrorKind, Result,
     event::RawEvent,
     internal::{Deadline, FirstError, RawHandle, log_failure, prelude::*, run_detached},
-    status::vendor_message,
     stream::Waitable,
     unseen::{self, quietly},
 };
@@ -248,12 +247,12 @@ impl fmt::Debug for Context {
     }
 }
 
+/// CANN records no message for a thread with no context, and logs errors if it is asked for one.
 #[inline]
 fn current(api: &Api) -> Option<RawHandle> {
     let mut context = ptr::null_mut();
     // SAFETY: `context` is valid for a write.
     if unsafe { api.aclrtGetCurrentContext?(&mut context) } != 0 {
-        vendor_message(api);
         return None;
     }
     (!context.is_null()).then(|| RawHandle::new(context))

@@ -6,8 +6,11 @@ use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, Api, Loaded};
 use once_cell::sync::OnceCell;
 
 use crate::{
-    Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable, device::DeviceState,
+    Backend, Chip, Device, Error, Result, RuntimeConfig,
+    backend::unavailable,
+    device::DeviceState,
     internal::prelude::*,
+    status::{Status, missing},
 };
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -79,7 +82,7 @@ impl Runtime {
     /// The runtime, which the first call loads as the environment says.
     ///
     /// `HCCL_RS_BACKEND` is `real`, `mock` or `auto`. `auto`, the default, takes the built-in mock
-    /// only on a machine with neither CANN nor an Ascend driver.
+    /// only on a machine with no sign of CANN or of an NPU, and says so on standard error.
     #[doc(alias = "aclInit")]
     pub fn get() -> Result<&'static Self> {
         RUNTIME.get_or_try_init(|| Self::load(RuntimeConfig::new()))
@@ -106,11 +109,7 @@ impl Runtime {
         let timeout = config.timeout()?;
         let (api, cann) = config.load()?;
         let api: &'static Api = Box::leak(Box::new(api));
-        // SAFETY: a null path stands for no configuration file.
-        match unsafe { call!(api, aclInit(ptr::null())) } {
-            Err(error) if error.code() != Some(ACL_ERROR_REPEAT_INITIALIZE) => return Err(error),
-            _ => {}
-        }
+        init_acl(api)?;
         let mut count = 0;
         // SAFETY: `count` is valid for a write.
         let counted = unsafe { call!(api, aclrtGetDeviceCount(&mut count)) };
@@ -235,6 +234,18 @@ impl RuntimeExt for Runtime {
         let dir = self.config.lccl_dir.as_deref();
         let loaded = self.lcal.get_or_try_init(|| cann_sys::load::lcal(dir));
         Ok(&loaded.map_err(unavailable)?.api)
+    }
+}
+
+/// Accepts an ACL that another library has initialised. That is no failure, so its message is not
+/// fetched: CANN would log an error for the fetch, since the thread may have no context.
+fn init_acl(api: &Api) -> Result<()> {
+    let init = api.aclInit.ok_or_else(|| missing("aclInit"))?;
+    // SAFETY: a null path stands for no configuration file.
+    match unsafe { init(ptr::null()) } {
+        ACL_ERROR_REPEAT_INITIALIZE => Ok(()),
+        // SAFETY: `api` is the table that was just loaded.
+        code => unsafe { code.check(api, "aclInit") },
     }
 }
 

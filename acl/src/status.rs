@@ -58,9 +58,8 @@ pub fn missing(call: &'static str) -> Error {
     Error::new(ErrorKind::Unsupported, message).in_call(call)
 }
 
-/// Takes this thread's message. After a failure that is expected, this keeps its message from
-/// being reported with the next one.
-pub(crate) fn vendor_message(api: &Api) -> Option<String> {
+/// Takes this thread's message.
+fn vendor_message(api: &Api) -> Option<String> {
     // SAFETY: the call takes no arguments.
     let text = unsafe { api.aclGetRecentErrMsg?() };
     if text.is_null() {

@@ -7,7 +7,15 @@ mod moe;
 
 use hccl::{Error, Result};
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     matmul::run()?;
     moe::run()
 }

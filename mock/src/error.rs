@@ -53,9 +53,10 @@ impl Fail {
         Self::new(self.code(), format!("{subject}: {}", self.message()))
     }
 
-    /// Makes this the thread's most recent message.
+    /// Logs this, and makes it the thread's most recent message.
     #[cold]
     pub(crate) fn report(&self, call: &str) {
+        crate::log::failure(call, self);
         let text = format!("{call}: {}", self.message()).replace('\0', "\\0");
         let _ = LAST_MESSAGE.try_with(|recent| recent.set(CString::new(text).ok()));
     }

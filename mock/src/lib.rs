@@ -8,6 +8,7 @@ mod context;
 mod engine;
 mod entry;
 mod error;
+mod exit;
 mod faults;
 mod handle;
 mod hccd;
@@ -16,6 +17,7 @@ mod health;
 #[doc(hidden)]
 pub mod internal;
 mod lccl;
+mod log;
 mod memory;
 mod onesided;
 mod os;

@@ -89,7 +89,8 @@ fn the_table_names_its_backend_and_has_a_row_per_size() {
             .eq(["1024", "2048"]),
         "{table}"
     );
-    assert!(text(&output.stderr).lines().count() <= 1, "{output:?}");
+    let is_notice = |line: &str| line.contains("running on the CPU mock");
+    assert!(text(&output.stderr).lines().all(is_notice), "{output:?}");
 }
 
 #[test]

@@ -1,12 +1,18 @@
 //! `doctor` and `bench` on a library that is wrong, which the mock never is.
 
-use std::{env::consts::ARCH, os::unix::fs::symlink};
+use std::{
+    env::consts::ARCH,
+    os::unix::fs::symlink,
+    time::{Duration, Instant},
+};
 
+use hccl::Backend;
 use tempfile::TempDir;
 
 use super::*;
 
-fn install() -> TempDir {
+/// As a mock, it spares the test the pause that follows each failure on CANN.
+fn install(backend: Backend) -> TempDir {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let library = folder.path().join("libacl_rt.so");
     let target = format!("{ARCH}-unknown-linux-gnu");
@@ -17,6 +23,9 @@ fn install() -> TempDir {
         .opt_level(0)
         .debug(false);
     build.warnings(false).cargo_metadata(false);
+    if backend == Backend::Mock {
+        build.define("AS_MOCK", None);
+    }
     let mut command = build.get_compiler().to_command();
     command.args([
         "-shared",
@@ -43,14 +52,11 @@ fn a_crash_a_hang_a_wrong_answer_and_an_error_each_fail_one_case() {
                 collectives/all-to-all,in-place/all-reduce";
     let report = report(
         &format!("--selftest -p 1 --time-limit 9 --only {only}"),
-        &variables(&install()),
+        &variables(&install(Backend::Mock)),
     );
-    assert!(
-        report["ok"] == false && report["backend"] == "real",
-        "{report}"
-    );
+    assert_eq!(report["ok"], false, "{report}");
     for (name, words) in [
-        ("collectives/broadcast", "SIGKILL"),
+        ("collectives/broadcast", "(SIGKILL))\n| lost <ip>"),
         ("collectives/scatter", "no result within 3.0s"),
         ("collectives/all-gather", "element 1 is 0.0, not 1.0"),
         ("collectives/all-to-all", "no link to <ip>:16666"),
@@ -66,8 +72,41 @@ fn a_crash_a_hang_a_wrong_answer_and_an_error_each_fail_one_case() {
 }
 
 #[test]
+fn on_cann_a_case_outlasts_hccls_timeouts_and_a_failure_is_followed_by_a_pause() {
+    let install = install(Backend::Real);
+    let variables = [&variables(&install)[..], &[("HCCL_CONNECT_TIMEOUT", "300")]].concat();
+    let start = Instant::now();
+    let only = "collectives/broadcast,in-place/all-reduce";
+    let report = report(&format!("--selftest -p 1 --only {only}"), &variables);
+    assert!(start.elapsed() >= Duration::from_secs(10));
+    assert_eq!(cases(&report, "passed"), ["in-place/all-reduce"]);
+    let detail = report["selftest"]["cases"][0]["detail"].as_str().unwrap();
+    assert!(
+        detail.contains("deadline 360000 ms, execution 330 s"),
+        "{detail}"
+    );
+}
+
+#[test]
+fn an_installed_mock_says_once_that_it_is_one() {
+    for (backend, notices) in [(Backend::Mock, 1), (Backend::Real, 0)] {
+        let install = install(backend);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hccl-rs"));
+        command
+            .args(["--log=off", "doctor"])
+            .envs(variables(&install));
+        let stderr = String::from_utf8(command.output().unwrap().stderr).unwrap();
+        assert_eq!(
+            stderr.matches("running on the CPU mock").count(),
+            notices,
+            "{stderr}"
+        );
+    }
+}
+
+#[test]
 fn bench_fails_on_a_wrong_result() {
-    let install = install();
+    let install = install(Backend::Real);
     for (op, code, check) in [("all-reduce", 0, "success"), ("all-gather", 1, "failed")] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hccl-rs"));
         command.args(["bench", op, "-p", "1", "-e", "1K", "--json"]);

@@ -1,6 +1,7 @@
 //! `hccl-rs doctor`, as a user runs it.
 
 mod faulty;
+mod log;
 
 use std::process::Command;
 

@@ -15,9 +15,10 @@ use hccl::{
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 fn launcher(options: &str, script: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_hccl-rs"));
+    // A test that runs in a shell's background would pass on an ignored SIGINT.
+    let mut command = Command::new("env");
     command
-        .arg("run")
+        .args(["--default-signal", env!("CARGO_BIN_EXE_hccl-rs"), "run"])
         .args(options.split(' '))
         .args(["--", "sh", "-c", script]);
     command
@@ -110,7 +111,7 @@ fn a_missing_program_is_named() {
 struct Running {
     launcher: Child,
     stdout: BufReader<ChildStdout>,
-    /// For each rank: the keeper, the rank and the grandchild.
+    /// For each rank: the supervisor, the rank and the grandchild.
     pids: Vec<Pid>,
 }
 
@@ -153,7 +154,7 @@ impl Running {
     fn finish(mut self) -> (Option<i32>, Vec<String>) {
         let start = Instant::now();
         let code = self.launcher.wait().unwrap().code();
-        // An orphaned keeper may stay a zombie, which has no program, until init reaps it.
+        // An orphaned supervisor may stay a zombie, which has no program, until init reaps it.
         let is_alive =
             |pid: &Pid| Path::new(&format!("/proc/{}/exe", pid.as_raw_nonzero())).exists();
         while self.pids.iter().any(is_alive) {
@@ -189,7 +190,6 @@ fn a_killed_rank_gives_the_code_of_its_signal() {
 
 #[test]
 fn a_signal_to_the_launchers_group_reaches_each_rank_once() {
-    // Not SIGINT, which takes the same path, since a shell cannot trap it in a background job.
     let job = Running::start("--grace 60", "trap 'echo bye; exit 0' TERM");
     job.signal_group(Signal::TERM);
     assert_eq!(
@@ -216,7 +216,7 @@ fn killing_the_launcher_leaves_nothing_behind() {
 }
 
 #[test]
-fn killing_the_keeper_leaves_nothing_behind() {
+fn killing_the_supervisor_leaves_nothing_behind() {
     let job = Running::start("--grace 60", "trap '' TERM HUP PIPE");
     kill_process(job.pids[0], Signal::KILL).unwrap();
     assert_eq!(job.finish().0, Some(137));

@@ -3,9 +3,9 @@
 mod buffers;
 mod futures;
 mod graphs;
+mod interruptions;
 mod lifetimes;
 mod order;
-mod upsets;
 
 use std::{sync::mpsc, time::Duration};
 

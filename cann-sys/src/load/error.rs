@@ -23,10 +23,11 @@ pub(super) struct Place {
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Cause {
-    #[error("{}no install was found in {}", driver_note(.driver), list_places(.tried))]
+    #[error("{}no install was found in {}", sign_note(.driver, .variable), list_places(.tried))]
     NotFound {
         tried: Vec<Place>,
         driver: Option<PathBuf>,
+        variable: Option<&'static str>,
         chosen: bool,
     },
     #[error("{folder} has no {}", .names.join(" or "))]
@@ -73,13 +74,15 @@ impl LoadError {
         }
     }
 
-    /// Whether a search found neither an install nor an Ascend driver. Only then is it safe to
-    /// take this for a machine without NPUs. False if the caller named the folder.
+    /// Whether a search found no install, no Ascend driver and no variable that points to either.
+    /// Only then is it safe to take this for a machine without NPUs. False if the caller named the
+    /// folder.
     pub fn nothing_installed(&self) -> bool {
         matches!(
             *self.cause,
             Cause::NotFound {
                 driver: None,
+                variable: None,
                 chosen: false,
                 ..
             }
@@ -131,14 +134,16 @@ impl LoadError {
     }
 }
 
-fn driver_note(driver: &Option<PathBuf>) -> String {
-    let note = |sign: &PathBuf| {
-        format!(
+/// Why an install was expected.
+fn sign_note(driver: &Option<PathBuf>, variable: &Option<&str>) -> String {
+    match (driver, variable) {
+        (Some(sign), _) => format!(
             "this machine has an Ascend driver ({}), but ",
             sign.display()
-        )
-    };
-    driver.as_ref().map(note).unwrap_or_default()
+        ),
+        (None, Some(name)) => format!("{name} is set, but "),
+        (None, None) => String::new(),
+    }
 }
 
 fn list_places(places: &[Place]) -> String {

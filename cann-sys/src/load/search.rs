@@ -1,13 +1,17 @@
 //! Chooses the folder to load from. Nothing here opens a library.
 
-use std::collections::HashMap;
-use std::env;
-use std::ffi::OsString;
-use std::path::{self, Path, PathBuf};
+use std::{
+    collections::HashMap,
+    env,
+    ffi::OsString,
+    path::{self, Path, PathBuf},
+};
 
-use super::error::{Cause, LoadError, Place};
-use super::layout::{self, Names, Product};
-use super::open;
+use super::{
+    error::{Cause, LoadError, Place},
+    layout::{self, Names, Product},
+    open,
+};
 
 /// What the search depends on.
 pub(super) struct Host {
@@ -69,6 +73,7 @@ impl Host {
             None => Cause::NotFound {
                 tried,
                 driver: self.driver(),
+                variable: self.ascend_variable(product),
                 chosen: dir.is_some(),
             },
         };
@@ -148,6 +153,19 @@ impl Host {
         signs
             .chain(on_path)
             .find(|path| path.exists() && !layout::is_dummy(path))
+    }
+
+    /// A variable which shows that the user expects CANN here.
+    fn ascend_variable(&self, product: &Product) -> Option<&'static str> {
+        let names = layout::CANN
+            .variables
+            .iter()
+            .chain(&["ASCEND_VISIBLE_DEVICES"]);
+        let is_set = |name: &&str| self.variable(name).is_some();
+        names
+            .copied()
+            .find(is_set)
+            .filter(|_| product.name == layout::CANN.name)
     }
 
     fn variable(&self, name: &str) -> Option<PathBuf> {

@@ -49,7 +49,15 @@ struct Arguments {
     work_for: Option<SocketAddr>,
 }
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error:#}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     let arguments = Arguments::parse();
     if let Some(front_end) = arguments.work_for {
         return worker::serve(front_end);

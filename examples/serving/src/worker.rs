@@ -1,6 +1,6 @@
 //! One rank of a prefill group, a decode group, or a group that does both.
 
-use std::{net::SocketAddr, process, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use hccl::{
@@ -34,7 +34,7 @@ pub fn serve(front_end: SocketAddr) -> Result<()> {
         // worker.
         Err(error) => {
             eprintln!("Error in a worker: {error:#}");
-            process::exit(1)
+            signal_hook::low_level::exit(1)
         }
     }
     Ok(connection.0.close()?)

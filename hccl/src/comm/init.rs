@@ -1,25 +1,18 @@
 //! The ways to join a group.
 
-use std::{
-    ffi::CString,
-    io::{self, Write},
-    os::unix::ffi::OsStrExt,
-    path::Path,
-    ptr,
-};
+use std::{path::Path, ptr};
 
 use acl::{
     call,
     internal::{Context, InitGuard, RawHandle, prelude::*},
 };
 use cann_sys::{HcclComm, HcclCommConfig};
-use tempfile::NamedTempFile;
 
 use super::{
     Comm, Config, Origin, RootInfo,
     handle::Owned,
     names::{Name, Request, Source},
-    words,
+    table_file, words,
 };
 use crate::{
     Device, Error, ErrorKind, Launch, Result,
@@ -189,7 +182,7 @@ impl Comm {
                 .filter_map(|other| device_of_entry(table, other).ok())
                 .collect(),
         };
-        let (file, path) = temporary(&text)
+        let (_file, path) = table_file::write(&text)
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
         let api = device.api();
         let rank = rank as u32;
@@ -202,7 +195,6 @@ impl Comm {
             None,
             Origin::Ours,
             move |c, comm| {
-                let _file = file;
                 // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a
                 // write.
                 unsafe {
@@ -308,11 +300,4 @@ pub(super) fn with_remedy(error: Error) -> Error {
     } else {
         error
     }
-}
-
-fn temporary(text: &str) -> io::Result<(NamedTempFile, CString)> {
-    let mut file = NamedTempFile::with_suffix(".json")?;
-    file.write_all(text.as_bytes())?;
-    let path = CString::new(file.path().as_os_str().as_bytes())?;
-    Ok((file, path))
 }

@@ -16,6 +16,7 @@ mod rounds;
 mod rules;
 mod splits;
 mod sub_group;
+mod table_file;
 mod uneven;
 mod words;
 

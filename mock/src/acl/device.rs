@@ -1,6 +1,6 @@
 //! Devices and contexts.
 
-use std::time::Instant;
+use std::{ptr, time::Instant};
 
 use cann_sys::*;
 
@@ -8,6 +8,7 @@ use crate::{
     context::{Context, device},
     entry::{Bind, Out},
     error::{Fail, Result},
+    platform::Release,
     settings::settings,
     stream::{STREAMS, Stream},
 };
@@ -21,7 +22,7 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtGetDevice(|id: Out<_>| id.put(Context::current()?.device as i32));
     api.aclrtCreateContext(create_context);
     api.aclrtDestroyContext(destroy_context);
-    api.aclrtGetCurrentContext(|context: Out<_>| context.put(Context::current()?.handle()));
+    api.aclrtGetCurrentContext(current_context);
     api.aclrtSetCurrentContext(|context| named(context).map(Context::select));
     api.aclrtGetPhyDevIdByLogicDevId(physical_id);
     api.aclrtGetLogicDevIdByUserDevId(physical_id);
@@ -41,6 +42,19 @@ fn count(count: Out<u32>) -> Result {
         return Err(Fail::new(ACL_ERROR_RT_NO_DEVICE, message));
     }
     Ok(())
+}
+
+#[inline]
+fn current_context(handle: Out<aclrtContext>) -> Result {
+    match Context::current() {
+        Ok(context) => handle.put(context.handle()),
+        Err(fail)
+            if fail.code() == ACL_ERROR_RT_CONTEXT_NULL && settings().release == Release::V8_5 =>
+        {
+            handle.put(ptr::null_mut())
+        }
+        Err(fail) => Err(fail),
+    }
 }
 
 #[inline]

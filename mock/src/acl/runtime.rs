@@ -9,8 +9,10 @@ use cann_sys::*;
 use parking_lot::Mutex;
 
 use crate::{
+    context::Context,
     entry::{Bind, In, Out, c_text},
     error::{self, Fail, Result},
+    log,
     settings::settings,
 };
 
@@ -87,6 +89,10 @@ fn version_number(_package: In<c_char>, number: Out<i32>) -> Result {
 }
 
 extern "C" fn recent_message() -> *const c_char {
+    // CANN also asks the thread's device for a message.
+    if let Err(fail) = Context::selected() {
+        log::error("aclGetRecentErrMsg", fail.message());
+    }
     error::take_recent()
 }
 

@@ -14,9 +14,11 @@ use std::{
 use super::call::{Call, Route};
 use crate::{
     error::{Fail, Result},
+    os,
     os::{Mapping, Notifier, SharedText},
     stream::SharedStall,
 };
+use cann_sys::HcclResult;
 
 /// Regions start on multiples of this, which every page size divides.
 pub(super) const REGION_ALIGN: usize = 64 << 10;
@@ -153,6 +155,11 @@ impl Region {
 
     pub(super) fn map(file: Arc<OwnedFd>, offset: u64, size: u32) -> Result<Self> {
         let layout = Layout::new(size as usize);
+        let file_bytes = os::file_bytes(&file)?;
+        if offset + layout.end as u64 > file_bytes {
+            let message = os::file_too_short(format_args!("a group of {size}"), file_bytes);
+            return Err(Fail::hccl(HcclResult::HCCL_E_SYSCALL, message));
+        }
         let mapping = Mapping::new(&file, offset, layout.end)?;
         Ok(Self {
             file,

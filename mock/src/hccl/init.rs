@@ -17,7 +17,7 @@ use crate::{
     engine::{Comm, Rendezvous},
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
-    faults,
+    exit, faults,
     onesided::Service,
     os::{self, ProcessId},
     platform::{Chip, Topology},
@@ -60,6 +60,9 @@ fn root_info(info: Out<HcclRootInfo>) -> Result {
     refresh_device()?;
     let process = ProcessId::own().map_err(runtime)?;
     let number = os::random().map_err(runtime)?;
+    // A bad timeout is reported by the init.
+    let timeout = config::connect_timeout().unwrap_or_default();
+    exit::start_listener(&format!("{number:016x}"), timeout).map_err(runtime)?;
     info.put(HcclRootInfo {
         internal: c_text(&format!(
             "{ROOT_INFO_TAG} {} {:x} {number:016x}",
@@ -130,6 +133,7 @@ fn from_root_info(
         config,
         format!("group_{number}"),
     )?;
+    exit::stop_listener(&number);
     let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }

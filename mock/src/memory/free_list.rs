@@ -23,12 +23,14 @@ impl FreeList {
         list
     }
 
-    pub(super) fn take(&mut self, bytes: u64, align: u64) -> Option<u64> {
+    /// The start of `bytes` that were free, and lie `within` a range.
+    pub(super) fn take(&mut self, bytes: u64, align: u64, within: &Range<u64>) -> Option<u64> {
+        let first_in = |start: u64| start.max(within.start).next_multiple_of(align);
         let fits = |&&(length, start): &&(u64, u64)| {
-            start.next_multiple_of(align) + bytes <= start + length
+            first_in(start) + bytes <= within.end.min(start + length)
         };
         let &(length, start) = self.by_length.range((bytes, 0)..).find(fits)?;
-        let taken = start.next_multiple_of(align);
+        let taken = first_in(start);
         self.remove(start..start + length);
         self.insert(start..taken);
         self.insert(taken + bytes..start + length);
@@ -80,7 +82,7 @@ mod tests {
         let requests = (1..200).map(|i: u64| (i * i * 4096, 64 << (i % 16)));
         let mut taken: Vec<_> = requests
             .map(|(bytes, align)| {
-                let start = list.take(bytes, align).unwrap();
+                let start = list.take(bytes, align, &(0..u64::MAX)).unwrap();
                 assert_eq!(start % align, 0);
                 assert_eq!(start.ilog2(), (start + bytes - 1).ilog2());
                 start..start + bytes

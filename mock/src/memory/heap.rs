@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     ffi::c_void,
+    ops::Range,
     ptr,
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -13,7 +14,7 @@ use parking_lot::RwLock;
 
 use super::{
     free_list::FreeList,
-    view::{HeapView, OFFSET_BITS},
+    view::{FIRST_OFFSET, HeapView, OFFSET_BITS},
 };
 use crate::{
     error::{Fail, Result},
@@ -27,6 +28,7 @@ const DEVICE_BIT: usize = 1 << 53;
 const FILL_BYTE: u8 = 0x7f;
 /// Of a larger allocation only the ends are filled, so that one that is barely used stays sparse.
 const FILL_WHOLE: usize = 256 << 20;
+const END_OFFSET: u64 = 1 << OFFSET_BITS;
 const MADV_COLLAPSE: i32 = 25;
 
 /// Where an allocation is, as its user sees it.
@@ -53,6 +55,8 @@ pub(crate) struct Heap {
     pub(super) view: HeapView,
     /// The device address of offset 0. It differs between processes, as on hardware it may.
     base: usize,
+    /// The offset at which the file ends. `ulimit -f` can lower it.
+    file_end: u64,
     /// Counts the frees. A cached look-up is valid while this is unchanged.
     pub(super) frees: AtomicU64,
     table: RwLock<AllocationTable>,
@@ -74,9 +78,11 @@ pub(crate) fn heap() -> Result<&'static Heap> {
     os::refuse_if_forked()?;
     HEAP.get_or_try_init(|| {
         let process = ProcessId::own()?;
+        let file = os::memory_file("hccl-mock-heap", END_OFFSET - FIRST_OFFSET)?;
         Ok(Heap {
             process,
-            view: HeapView::new(os::memory_file("hccl-mock-heap", 1 << OFFSET_BITS)?),
+            file_end: FIRST_OFFSET + os::file_bytes(&file)?,
+            view: HeapView::new(file),
             base: DEVICE_BIT | ((process.0 >> 54) as usize) << OFFSET_BITS,
             frees: AtomicU64::new(0),
             table: RwLock::new(AllocationTable {
@@ -111,7 +117,7 @@ impl Heap {
 
     /// Returns the address that the user sees.
     pub(crate) fn allocate(&self, location: MemoryLocation, bytes: usize) -> Result<*mut c_void> {
-        let allocation = self.reserve(location, bytes)?;
+        let allocation = self.reserve(location, bytes, 0..self.file_end)?;
         let host = self
             .view
             .at(allocation.offset, allocation.reserved)
@@ -131,11 +137,20 @@ impl Heap {
 
     /// Takes device memory that the mock only accounts for, and so never fills.
     pub(crate) fn reserve_unfilled(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
-        let offset = self.reserve(MemoryLocation::Device(device), bytes)?.offset;
+        // It needs no room in the file, so it goes past the end of a short one.
+        let within = self.file_end.min(END_OFFSET / 2)..END_OFFSET;
+        let offset = self
+            .reserve(MemoryLocation::Device(device), bytes, within)?
+            .offset;
         Ok(ptr::without_provenance_mut(self.base + offset as usize))
     }
 
-    fn reserve(&self, location: MemoryLocation, bytes: usize) -> Result<Allocation> {
+    fn reserve(
+        &self,
+        location: MemoryLocation,
+        bytes: usize,
+        within: Range<u64>,
+    ) -> Result<Allocation> {
         super::reuse_guard::drop_unneeded();
         let chip = settings().chip;
         let mut table = self.table.write();
@@ -154,10 +169,14 @@ impl Heap {
             .ok_or_else(exhausted)?;
         let reserved = padded.next_multiple_of(64);
         let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 64 };
-        let offset = table
-            .free
-            .take(reserved as u64, align as u64)
-            .ok_or_else(exhausted)?;
+        let Some(offset) = table.free.take(reserved as u64, align as u64, &within) else {
+            if within.end == END_OFFSET {
+                return Err(exhausted());
+            }
+            let what = format_args!("{bytes} bytes more");
+            let message = os::file_too_short(what, self.file_end - FIRST_OFFSET);
+            return Err(Fail::new(ACL_ERROR_RT_MEMORY_ALLOCATION, message));
+        };
         table.last_id += 1;
         let allocation = Allocation {
             id: table.last_id,
@@ -245,7 +264,7 @@ impl Heap {
         let first = free.start.next_multiple_of(page).max(offset / page * page);
         let last = (free.end / page * page).min(end.next_multiple_of(page));
         if first < last && allocation.bytes >= HUGE_PAGE / 8 {
-            os::discard(&self.view.file, first, last - first);
+            os::discard(&self.view.file, first - FIRST_OFFSET, last - first);
         }
     }
 

@@ -13,6 +13,9 @@ const FIRST_BITS: u32 = 24;
 pub(super) const OFFSET_BITS: u32 = 42;
 pub(super) const SEGMENTS: usize = (OFFSET_BITS - FIRST_BITS) as usize;
 
+/// The offset that the first byte of a heap's file has.
+pub(super) const FIRST_OFFSET: u64 = 1 << FIRST_BITS;
+
 /// The offsets of a segment. Each is twice as long as the one before, and holds whole allocations.
 pub(super) fn segment(index: usize) -> Range<u64> {
     let start = 1 << (FIRST_BITS as usize + index);
@@ -46,7 +49,7 @@ impl HeapView {
         }
         let start = segment(index).start;
         let mapping = self.segments[index]
-            .get_or_try_init(|| Mapping::new(&self.file, start, start as usize))?;
+            .get_or_try_init(|| Mapping::new(&self.file, start - FIRST_OFFSET, start as usize))?;
         Ok(mapping.start().wrapping_add((offset - start) as usize))
     }
 

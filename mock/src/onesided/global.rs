@@ -26,6 +26,7 @@ use super::{
 use crate::{
     entry::{Bind, In, Out},
     error::{Fail, Result},
+    exit::RunningPrepare,
     faults,
     handle::Handles,
     hccl::{invalid, refresh_device, unsupported},
@@ -204,6 +205,7 @@ fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Resul
     let service = Service::get(comm)?;
     let _ = device()?;
     faults::inject_for_rank(service.rank)?;
+    let _running = RunningPrepare::new();
     let linking = deadline(seconds)?;
     if service.state.lock().is_prepared {
         return Ok(());

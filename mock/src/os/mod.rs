@@ -11,7 +11,7 @@ pub(crate) use file_server::{FileServer, Reply, fetch};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
-pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
+pub(crate) use shm::{HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, memory_file};
 pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.

@@ -1,6 +1,7 @@
 //! Memory files and their mappings. They have no name, so nothing outlives the processes.
 
 use std::{
+    fmt::Display,
     os::fd::{AsFd, OwnedFd},
     ptr,
 };
@@ -8,6 +9,7 @@ use std::{
 use rustix::{
     fs::{self, FallocateFlags, MemfdFlags},
     mm::{self, MapFlags, ProtFlags},
+    process::{Resource, getrlimit},
 };
 
 use crate::error::{Fail, Result};
@@ -15,11 +17,26 @@ use crate::error::{Fail, Result};
 /// A multiple of every page size, and the size of a huge page where pages are 4 KiB.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// A sparse file of zeroes.
+/// A sparse file of zeroes. It is shorter than `bytes` if `ulimit -f` is, because the kernel kills
+/// a process that makes a longer one. So check [`file_bytes`] before using a range of it.
 pub(crate) fn memory_file(name: &str, bytes: u64) -> Result<OwnedFd> {
+    let bytes = bytes.min(getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX));
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC)
         .and_then(|file| fs::ftruncate(&file, bytes).map(|()| file));
     file.map_err(|error| Fail::os("create shared memory", error))
+}
+
+pub(crate) fn file_bytes(file: impl AsFd) -> Result<u64> {
+    let status = fs::fstat(file).map_err(|error| Fail::os("measure shared memory", error))?;
+    Ok(status.st_size.cast_unsigned())
+}
+
+/// Says that `what` does not fit in a memory file of `bytes`.
+pub(crate) fn file_too_short(what: impl Display, bytes: u64) -> String {
+    format!(
+        "the mock keeps its memory in files, which `ulimit -f` limits to {bytes} bytes, and has no \
+         room for {what}; raise that limit"
+    )
 }
 
 /// Gives a range's pages back to the system. It then reads as zeroes.

@@ -6,6 +6,7 @@
 mod harness;
 mod collectives;
 mod contexts;
+mod exit;
 mod failures;
 mod faults;
 mod graphs;

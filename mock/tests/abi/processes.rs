@@ -22,7 +22,10 @@ const ROLE: &str = "ABI_TEST_ROLE";
 /// Runs `body` once per case, with the case's number, in a process that has its variables.
 pub fn under(cases: &[&[(&str, &str)]], body: impl Fn(usize)) {
     match env::var(ROLE) {
-        Ok(case) => body(case.parse().unwrap()),
+        Ok(case) => {
+            body(case.parse().unwrap());
+            test_support::process::skip_exit_handlers();
+        }
         Err(_) => {
             for (case, variables) in cases.iter().enumerate() {
                 ChildProcess::start(&case.to_string(), variables).succeeds();

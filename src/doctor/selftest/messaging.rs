@@ -19,6 +19,7 @@ use super::{
     case::{PART, data, need_peer},
     expect,
 };
+use crate::errors;
 
 pub const CASES: &[Case] = &[
     Case::once("messaging/tcp", tcp),
@@ -26,20 +27,20 @@ pub const CASES: &[Case] = &[
     Case::once("messaging/hccd", hccd),
 ];
 
-const WAIT: Duration = Duration::from_secs(15);
+/// The deadline that the supervisor has set.
+fn timeout() -> Result<Duration> {
+    Ok(Runtime::get()?.timeout())
+}
 
 fn both(
     first: impl FnOnce() -> Result<Endpoint>,
     second: impl FnOnce() -> Result<Endpoint> + Send,
 ) -> Result<[Endpoint; 2]> {
     thread::scope(|scope| {
-        let second = scope.spawn(second);
+        let second = thread::Builder::new().spawn_scoped(scope, second);
+        let second = second.map_err(|error| errors::starting("a thread", error))?;
         Ok([first()?, second.join().expect("connecting does not panic")?])
     })
-}
-
-fn config() -> Config {
-    Config::new().with_timeout(WAIT)
 }
 
 fn over_tcp([first, second]: [Config; 2]) -> Result<[Endpoint; 2]> {
@@ -48,7 +49,7 @@ fn over_tcp([first, second]: [Config; 2]) -> Result<[Endpoint; 2]> {
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr();
     both(
-        || listener.accept(&first, WAIT),
+        || listener.accept(&first, timeout()?),
         || Endpoint::connect(address, &secret, &second),
     )
 }
@@ -62,7 +63,7 @@ fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
     for (tag, len) in messages.into_iter().rev() {
         expect(
             "the message",
-            &to.recv::<f32>(0, tag, WAIT)?,
+            &to.recv::<f32>(0, tag, timeout()?)?,
             data(tag as usize, len),
         )?;
     }
@@ -70,7 +71,7 @@ fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
 }
 
 fn tcp(_: usize) -> Result<()> {
-    exchange(over_tcp([config(), config()])?)
+    exchange(over_tcp([Config::new(), Config::new()])?)
 }
 
 fn device(devices: usize) -> Result<()> {
@@ -82,14 +83,14 @@ fn device(devices: usize) -> Result<()> {
         stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
         stream.synchronize()?;
         let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
-        Ok((stream, pool, config().with_device_pools(link)))
+        Ok((stream, pool, Config::new().with_device_pools(link)))
     };
     let (_, source, first) = pool(0)?;
     let (stream, target, second) = pool(1)?;
     let [from, to] = over_tcp([first, second])?;
     let mut send = from.isend(source, 1, 0)?;
-    let target = to.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;
-    send.wait(WAIT)?;
+    let target = to.probe(0, 0, timeout()?)?.recv(target)?.wait(timeout()?)?;
+    send.wait(timeout()?)?;
     expect("the message", &stream.download(&target)?, data(0, PART))
 }
 
@@ -107,7 +108,7 @@ fn hccd(devices: usize) -> Result<()> {
         Ok(entry.with_device_ip(address_of(card)?))
     };
     let table = RankTable::build(Format::V1_0, [entry(0)?, entry(1)?])?;
-    let connect = |rank| Endpoint::over_hccd(&table, rank, &config());
+    let connect = |rank| Endpoint::over_hccd(&table, rank, &Config::new());
     exchange(both(|| connect(0), || connect(1))?)
 }
 

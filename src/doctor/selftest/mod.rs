@@ -16,7 +16,9 @@ mod one_sided;
 mod pipelines;
 mod point_to_point;
 mod supervisor;
+mod timeouts;
 mod worker;
+mod worker_process;
 
 use hccl::Result;
 
@@ -65,15 +67,11 @@ pub struct Args {
     #[arg(short = 'p', long, value_name = "N", requires = "selftest")]
     npus: Option<usize>,
 
-    /// The time for all cases. No case gets more than a third of it
-    #[arg(
-        long,
-        value_name = "SECONDS",
-        default_value_t = 55,
-        requires = "selftest"
-    )]
+    /// The time for all cases. No case gets more than a third of it [default: 720, or 55 on the
+    /// mock]
+    #[arg(long, value_name = "SECONDS", requires = "selftest")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    time_limit: u32,
+    time_limit: Option<u32>,
 
     /// Be the process that runs the cases, from this one on
     #[arg(long, hide = true, requires = "npus")]

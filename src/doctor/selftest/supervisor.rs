@@ -2,22 +2,18 @@
 //! the vendor's code fails one case, and the report is still printed.
 
 use std::{
-    env, fmt,
-    io::{BufRead, BufReader},
-    process::{Child, Command, Stdio},
-    sync::mpsc::{self, Receiver, RecvTimeoutError},
-    thread,
+    fmt, thread,
     time::{Duration, Instant},
 };
 
-use hccl::Result;
+use hccl::{Result, Runtime};
 use serde::Serialize;
 
-use super::{
-    Args, Case,
-    worker::{LINE_PREFIX, Outcome},
-};
-use crate::{doctor::scrub, errors};
+use super::{Args, Case, timeouts::Timeouts, worker::Outcome, worker_process::Worker};
+use crate::doctor::scrub;
+
+/// How long the worker may take to exit after its last case. HCCL's exit handler can take minutes.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 pub struct CaseResult {
@@ -44,25 +40,25 @@ pub fn run(
     ranks: usize,
     mut each: impl FnMut(&CaseResult) -> Result<()>,
 ) -> Result<Summary> {
-    let limit = Duration::from_secs(args.time_limit.into());
-    let began = Instant::now();
-    let per_case = limit / 3;
+    let timeouts = Timeouts::new(Runtime::get()?.backend(), args.time_limit);
+    let mut left = timeouts.total;
     let mut summary = Summary {
         ranks,
         ..Summary::default()
     };
-    let mut running = None;
+    let mut running: Option<Worker> = None;
     for (index, case) in cases.iter().enumerate() {
         let start = Instant::now();
         let mut outcome = Outcome::NotRun("the time ran out; raise --time-limit".into());
-        if let Some(left) = limit.checked_sub(began.elapsed()) {
-            let mut worker = match running.take() {
+        if !left.is_zero() {
+            let worker = match &mut running {
                 Some(worker) => worker,
-                None => Worker::start(args, index, ranks, per_case)?,
+                None => running.insert(Worker::start(args, index, ranks, &timeouts)?),
             };
-            outcome = worker.next(per_case.min(left));
-            running = (!matches!(outcome, Outcome::Failed(_))).then_some(worker);
+            outcome = worker.next(timeouts.per_case().min(left));
+            left = left.saturating_sub(start.elapsed());
         }
+        let has_failed = matches!(outcome, Outcome::Failed(_));
         let (count, detail) = match &mut outcome {
             Outcome::Passed => (&mut summary.passed, None),
             Outcome::Unsupported(why) => (&mut summary.unsupported, Some(why)),
@@ -80,76 +76,16 @@ pub fn run(
         };
         each(&result)?;
         summary.cases.push(result);
-    }
-    Ok(summary)
-}
-
-struct Worker {
-    child: Child,
-    outcomes: Receiver<Outcome>,
-}
-
-impl Worker {
-    fn start(args: &Args, first: usize, ranks: usize, per_case: Duration) -> Result<Self> {
-        let program = env::current_exe().map_err(|error| errors::io("finding hccl-rs", error))?;
-        let mut command = Command::new(program);
-        command.args([
-            "doctor",
-            "--selftest",
-            &format!("--npus={ranks}"),
-            &format!("--worker-from={first}"),
-        ]);
-        command.args(args.only.iter().map(|start| format!("--only={start}")));
-        // Let the library time out before we kill it, since its error explains more.
-        command.env(
-            "HCCL_RS_TIMEOUT_MS",
-            (per_case * 3 / 4).as_millis().to_string(),
-        );
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null());
-        let mut child = command
-            .spawn()
-            .map_err(|error| errors::io("starting the selftest", error))?;
-        let stdout = BufReader::new(child.stdout.take().expect("it is piped"));
-        let (sender, outcomes) = mpsc::channel();
-        thread::spawn(move || {
-            let parse = |line: Vec<u8>| {
-                serde_json::from_slice(line.strip_prefix(LINE_PREFIX.as_bytes())?).ok()
-            };
-            let lines = stdout.split(b'\n').map_while(Result::ok);
-            lines
-                .filter_map(parse)
-                .try_for_each(|outcome| sender.send(outcome))
-        });
-        Ok(Self { child, outcomes })
-    }
-
-    fn next(&mut self, timeout: Duration) -> Outcome {
-        self.outcomes.recv_timeout(timeout).unwrap_or_else(|error| {
-            let _ = self.child.kill();
-            Outcome::Failed(match error {
-                RecvTimeoutError::Timeout => format!("no result within {timeout:.1?}"),
-                RecvTimeoutError::Disconnected => match self.child.wait() {
-                    Ok(status) => format!("the process ended ({status})"),
-                    Err(error) => format!("the process was lost: {error}"),
-                },
-            })
-        })
-    }
-}
-
-impl Drop for Worker {
-    /// Waits for the devices to be free again, but not for a process that is stuck in the driver.
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let start = Instant::now();
-        while matches!(self.child.try_wait(), Ok(None)) && start.elapsed() < Duration::from_secs(2)
-        {
-            thread::sleep(Duration::from_millis(2));
+        if has_failed {
+            running = None;
+            thread::sleep(timeouts.after_kill);
         }
     }
+    // The user's next command needs the devices too.
+    if running.is_some_and(|worker| !worker.finish(EXIT_TIMEOUT)) {
+        thread::sleep(timeouts.after_kill);
+    }
+    Ok(summary)
 }
 
 impl Summary {

@@ -3,7 +3,7 @@
 
 use std::{
     io::{self, Write},
-    panic, process,
+    panic,
     sync::{Barrier, Mutex},
     thread,
 };
@@ -12,7 +12,7 @@ use hccl::{Comm, Error, ErrorKind, Result, Stream};
 use serde::{Deserialize, Serialize};
 
 use super::{Args, case::Body};
-use crate::json;
+use crate::{errors, exit, json};
 
 /// Marks our lines, since the vendor's libraries also print to standard output.
 pub const LINE_PREFIX: &str = "hccl-rs-selftest ";
@@ -39,20 +39,24 @@ impl From<Result<()>> for Outcome {
 }
 
 fn report(outcome: Outcome) {
+    // The line starts afresh and is written at once, since other output shares its pipe.
+    let line = format!("\n{LINE_PREFIX}{}\n", json::to_line(&outcome));
     let mut stdout = io::stdout().lock();
-    let printed = writeln!(stdout, "\n{LINE_PREFIX}{}", json::to_line(&outcome));
-    if printed.is_err() || matches!(outcome, Outcome::Failed(_)) {
-        process::exit(1);
+    if stdout.write_all(line.as_bytes()).is_err() || matches!(outcome, Outcome::Failed(_)) {
+        exit::immediately(1);
     }
 }
 
 pub fn work(args: &Args, first: usize) -> Result<()> {
     panic::set_hook(Box::new(|panic| report(Outcome::Failed(panic.to_string()))));
     // Standard input closes when the supervisor ends, so a stuck worker does not outlive it.
-    thread::spawn(|| {
+    let watch_supervisor = || {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        process::exit(1);
-    });
+        exit::immediately(1)
+    };
+    thread::Builder::new()
+        .spawn(watch_supervisor)
+        .map_err(|error| errors::starting("a thread", error))?;
     let ranks = args.npus.unwrap_or(1);
     let mut cases = args.cases()?.into_iter().skip(first).peekable();
     while let Some(case) = cases.next() {

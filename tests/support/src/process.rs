@@ -2,10 +2,11 @@
 
 use std::{
     env::{self, consts::ARCH},
+    ffi::{c_int, c_void},
     io::{BufRead, BufReader, Write},
     path::Path,
     process::{Child, ChildStdout, Command, Stdio},
-    thread,
+    ptr, thread,
 };
 
 use acl::Result;
@@ -72,8 +73,23 @@ pub fn is_hardware() -> bool {
     env::var("HCCL_MOCK_MODE").is_ok_and(|mode| mode == "hardware")
 }
 
-/// Sends the parent one line.
+/// Makes this process skip the exit handlers that it has so far. In hardware mode, the mock's waits
+/// for minutes after a failed init.
+pub fn skip_exit_handlers() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        safe fn _exit(code: c_int) -> !;
+    }
+    extern "C" fn exit_now(code: c_int, _: *mut c_void) {
+        _exit(code);
+    }
+    // SAFETY: the handler ignores its argument. Handlers run in reverse order, so it runs first.
+    unsafe { on_exit(exit_now, ptr::null_mut()) };
+}
+
+/// Sends the parent one line, and calls [`skip_exit_handlers`].
 pub fn report(line: impl std::fmt::Display) {
+    skip_exit_handlers();
     println!("\n{MARK}{}", line.to_string().replace('\n', " "));
 }
 

@@ -62,14 +62,13 @@ fn installs_are_taken_in_the_documented_order() {
 
 #[test]
 fn a_bare_machine_has_nothing_installed() {
-    let (disk, host) = machine(&[], &[("ASCEND_HOME_PATH", "$/typo")]);
+    let (disk, host) = machine(
+        &[],
+        &[("ASCEND_HOME_PATH", ""), ("ASCEND_VISIBLE_DEVICES", "")],
+    );
     let error = host.find(&CANN, None).unwrap_err();
     assert!(error.nothing_installed());
-    for phrase in [
-        "typo/lib64 (ASCEND_HOME_PATH)",
-        "Ascend/cann/lib64 (default)",
-        "set_env.sh",
-    ] {
+    for phrase in ["Ascend/cann/lib64 (default)", "set_env.sh"] {
         assert!(error.to_string().contains(phrase), "{error}");
     }
     assert!(
@@ -78,6 +77,30 @@ fn a_bare_machine_has_nothing_installed() {
             .unwrap_err()
             .nothing_installed()
     );
+}
+
+#[test]
+fn an_ascend_variable_with_no_toolkit_is_an_error() {
+    for (name, value, place) in [
+        (
+            "ASCEND_HOME_PATH",
+            "$/typo",
+            "typo/lib64 (ASCEND_HOME_PATH)",
+        ),
+        (
+            "ASCEND_TOOLKIT_HOME",
+            "$/typo",
+            "typo/lib64 (ASCEND_TOOLKIT_HOME)",
+        ),
+        ("ASCEND_VISIBLE_DEVICES", "0,1", "cann/lib64 (default)"),
+    ] {
+        let (_disk, host) = machine(&[], &[(name, value)]);
+        let error = host.find(&CANN, None).unwrap_err();
+        assert!(!error.nothing_installed());
+        for phrase in [&format!("{name} is set, but no install"), place] {
+            assert!(error.to_string().contains(phrase), "{error}");
+        }
+    }
 }
 
 #[test]
