@@ -119,7 +119,10 @@ impl RuntimeConfig {
         match cann_sys::load::cann(self.cann_dir.as_deref()) {
             Ok(loaded) => {
                 if let (Some(_), Some(path)) = (loaded.api.hcclMockVersion, loaded.paths.first()) {
-                    announce_mock(format_args!("{} is not CANN's", path.display()));
+                    announce_mock(format_args!(
+                        "the library {} is the mock's, not CANN's",
+                        path.display()
+                    ));
                 }
                 Ok((loaded.api.clone(), Some(loaded)))
             }

@@ -38,7 +38,7 @@ fn rank(comm: Comm) -> Result<usize> {
     let up = compute.upload(&up)?;
     let down = compute.upload(&down)?;
 
-    // The host must know the counts, so the ranks swap them first.
+    // The host must know the counts, so the ranks exchange them first.
     let routed = |expert| Vec::from_iter((0..TOKENS).filter(|&t| expert_of(rank, t) == expert));
     let counts = Vec::from_iter((0..RANKS).map(|expert| routed(expert).len() as u32));
     let mut incoming = compute.zeros::<u32>(RANKS)?;

@@ -57,7 +57,7 @@ fn link(plan: &Plan<'_>, comm: &Comm, mut builder: LinkBuilder) -> Result<Link> 
             .map_err(|error| errors::with_hint(&error, "between hosts, give --rank-table"));
     };
     if Runtime::get()?.backend() == Backend::Mock {
-        // It plays all of the table's servers on this host.
+        // The mock runs all of the table's servers on this host.
         builder = builder.with_host_ip(Ipv4Addr::LOCALHOST.into());
     }
     let builder = builder.with_name(pair_link::shared_random_hex(comm)?);

@@ -6,11 +6,13 @@
 
 use hccl::DataType;
 
-use super::element::{Reduction, encode, exact_up_to};
-use super::shape::{Piece, Source};
+use super::{
+    element::{Reduction, encode, exact_up_to},
+    shape::{Piece, Source},
+};
 
 const PERIOD: usize = 1021;
-/// What outputs hold before a call. No input and no answer is made of it.
+/// What outputs hold before a call. No input and no answer consists of this byte.
 pub const POISON: u8 = 0xff;
 
 #[derive(Clone, Copy)]

@@ -27,7 +27,7 @@ pub struct Sizes {
     #[arg(short = 'e', long, value_name = "SIZE", value_parser = size, allow_hyphen_values = true)]
     maxbytes: Option<usize>,
 
-    /// Multiply the size by this at each step; beats -i [default, without -b: 4]
+    /// Multiply the size by this at each step; overrides -i [default, without -b: 4]
     #[arg(short = 'f', long, value_name = "FACTOR", value_parser = factor)]
     stepfactor: Option<f64>,
 
@@ -107,7 +107,7 @@ pub fn size(text: &str) -> Result<usize, String> {
         "t" | "tb" | "ti" | "tib" => 40,
         _ => return Err(ADVICE.into()),
     };
-    // In much of the world 1.000 is a thousand.
+    // A point is ambiguous: in many countries, 1.000 means a thousand.
     if shift == 0 && number.contains('.') {
         return Err(format!("a number of bytes has no point; {ADVICE}"));
     }

@@ -134,7 +134,7 @@ fn load(table: Option<&RankTable>, ranks: usize) -> Result<&'static Runtime> {
     Runtime::get()
 }
 
-/// The mock can play several servers, with a process for each rank.
+/// The mock can simulate several servers, with a process for each rank.
 fn require_one_host(args: &Args, table: &RankTable, is_mock: bool) -> Result<()> {
     let cards: HashSet<_> = table
         .ranks()

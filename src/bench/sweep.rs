@@ -42,7 +42,7 @@ pub fn run(plan: &Plan<'_>, comm: &Comm) -> Result<bool> {
             report.add(bytes, seconds / plan.args.op.transfers_per_call(), check)?;
         }
     }
-    // No rank leaves while another still needs it.
+    // No rank may destroy its communicator while a peer still uses it.
     rank.coordinator.barrier()?;
     Ok(all_correct)
 }

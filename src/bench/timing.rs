@@ -33,7 +33,7 @@ pub fn seconds(
     )
 }
 
-/// The median of batch means. `batch` gives the seconds that so many calls take.
+/// The median of batch means. `batch` gives the seconds that a given number of calls take.
 fn median(
     warmup: usize,
     min_calls: usize,

@@ -60,7 +60,7 @@ pub struct Args {
     #[arg(long)]
     check: bool,
 
-    /// Play this part in the job of another `hccl-rs`
+    /// Take this role in the job of another `hccl-rs`
     #[arg(long, hide = true, requires_all = ["parent", "ranks"])]
     role: Option<Role>,
 

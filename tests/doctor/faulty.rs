@@ -56,7 +56,8 @@ fn a_crash_a_hang_a_wrong_answer_and_an_error_each_fail_one_case() {
     );
     assert_eq!(report["ok"], false, "{report}");
     for (name, words) in [
-        ("collectives/broadcast", "(SIGKILL))\n| lost <ip>"),
+        ("collectives/broadcast", "SIGKILL"),
+        ("collectives/broadcast", "\n| lost <ip>"),
         ("collectives/scatter", "no result within 3.0s"),
         ("collectives/all-gather", "element 1 is 0.0, not 1.0"),
         ("collectives/all-to-all", "no link to <ip>:16666"),

@@ -72,15 +72,15 @@ fn ctrl_z_stops_the_ranks_until_the_job_is_continued() {
     shell.expect(0, "");
 }
 
-/// The trace is a named pipe, so the checker waits until the signal comes.
+/// The checker prints to a full pipe, so it cannot finish. It is the launcher's second thread.
 #[test]
 fn a_signal_ends_the_check_and_its_folder_is_removed() {
     for (signal, code) in [("TERM", 143), ("INT", 130)] {
         let shell = Shell::run(&format!(
-            "mkdir tmp
+            "mkdir tmp; mkfifo pipe; exec 3<> pipe; dd if=/dev/zero of=pipe oflag=nonblock
              TMPDIR=$PWD/tmp env --default-signal $HCCL run -n 1 --check -- \
-                 sh -c 'mkfifo $HCCL_MOCK_TRACE/1.jsonl; ln -s $HCCL_MOCK_TRACE/1.jsonl trace' &
-             until_true test -e trace; exec 3> trace
+                 sh -c 'echo text > $HCCL_MOCK_TRACE/1.jsonl' &> pipe &
+             until_true grep -q 'Threads:.2' /proc/$!/status
              kill -{signal} $!; wait $!; code=$?; ls -A tmp; exit $code"
         ));
         assert_eq!(shell.expect(code, "").stdout, "");

@@ -62,7 +62,7 @@ fn a_second_stream_joins_a_capture_by_events() -> Result<()> {
 }
 
 #[test]
-fn waits_are_refused_during_a_capture_and_do_not_spoil_it() -> Result<()> {
+fn waits_are_refused_during_a_capture_and_do_not_invalidate_it() -> Result<()> {
     let stream = stream()?;
     let mut x = stream.zeros::<u8>(1)?;
     let graph = stream.capture(|stream| {

@@ -1,4 +1,4 @@
-//! Aborts, panics and other threads, at the worst moment.
+//! Aborts, panics and calls from other threads that come in the middle of an operation.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -18,29 +18,28 @@ use crate::{
 
 const LONG: Duration = Duration::from_secs(60);
 
-/// A value whose drop panics.
-struct Fragile;
+struct PanicsOnDrop;
 
-impl Drop for Fragile {
+impl Drop for PanicsOnDrop {
     fn drop(&mut self) {
-        panic!("a fragile value was dropped");
+        panic!("the value was dropped");
     }
 }
 
 #[test]
-fn a_follower_does_not_vouch_for_work_that_was_aborted() -> Result<()> {
+fn a_stream_that_waits_for_aborted_work_fails_and_keeps_its_memory() -> Result<()> {
     let aborted = stream()?;
-    let follower = stream()?;
+    let waiter = stream()?;
     let (x, count) = watched(&aborted, &[7])?;
     let mut host = aborted.device().alloc_pinned(1)?;
     let gate = hold(&aborted)?;
     aborted.copy(&x, &mut host)?;
     drop(x);
     let event = aborted.record()?;
-    follower.wait_event(&event)?;
+    waiter.wait_event(&event)?;
     aborted.abort()?;
     drop(gate);
-    assert_fails(follower.synchronize(), Poisoned, "aborted");
+    assert_fails(waiter.synchronize(), Poisoned, "aborted");
     assert_fails(host.as_slice(), Poisoned, "aborted");
     assert_fails(event.synchronize(), Poisoned, "aborted");
     assert!(is_kept(&count));
@@ -62,9 +61,9 @@ fn memory_outlasts_an_abort_by_the_time_that_the_device_takes_to_stop() -> Resul
 }
 
 #[test]
-fn a_kept_value_that_panics_when_dropped_harms_no_wait() -> Result<()> {
+fn a_kept_value_that_panics_when_dropped_fails_no_wait() -> Result<()> {
     let stream = stream()?;
-    let keep = || stream.enqueue(&[Operand::keep(&Arc::new(Fragile))], |_| Ok(()));
+    let keep = || stream.enqueue(&[Operand::keep(&Arc::new(PanicsOnDrop))], |_| Ok(()));
     let gate = hold(&stream)?;
     keep()?;
     let completion = stream.completion()?;
@@ -80,9 +79,9 @@ fn a_kept_value_that_panics_when_dropped_harms_no_wait() -> Result<()> {
 
 #[test]
 fn a_kept_value_may_wait_for_its_stream_when_dropped() -> Result<()> {
-    struct Careful(Arc<acl::Stream>);
+    struct WaitsOnDrop(Arc<acl::Stream>);
 
-    impl Drop for Careful {
+    impl Drop for WaitsOnDrop {
         fn drop(&mut self) {
             self.0.synchronize().unwrap();
         }
@@ -90,9 +89,9 @@ fn a_kept_value_may_wait_for_its_stream_when_dropped() -> Result<()> {
 
     let stream = Arc::new(stream()?);
     stream.set_timeout(10 * LONG);
-    let careful = Arc::new(Careful(stream.clone()));
-    stream.enqueue(&[Operand::keep(&careful)], |_| Ok(()))?;
-    drop(careful);
+    let value = Arc::new(WaitsOnDrop(stream.clone()));
+    stream.enqueue(&[Operand::keep(&value)], |_| Ok(()))?;
+    drop(value);
     let (done, outcome) = mpsc::channel();
     let waiter = stream.clone();
     thread::spawn(move || done.send(waiter.synchronize()));

@@ -91,7 +91,7 @@ fn allocation_reclaims_what_only_finished_work_holds() -> Result<()> {
     Ok(())
 }
 
-/// cudarc's borrow of a host buffer ended before its copy did.
+/// A copy outlives the borrow of its host buffer, so a write must wait for the copy.
 #[test]
 fn a_write_to_pinned_memory_waits_for_its_copy() -> Result<()> {
     let stream = stream()?;

@@ -18,7 +18,7 @@ fn an_event_orders_two_streams() -> Result<()> {
     let mut event = first.record()?;
     second.wait_event(&event)?;
     second.copy(&x, &mut y)?;
-    // A wait that is queued keeps the event's old meaning.
+    // A wait that is already queued still waits for the event's earlier record.
     stream()?.record_into(&mut event)?;
     event.synchronize()?;
     assert!(!second.query()?);

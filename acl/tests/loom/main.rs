@@ -38,7 +38,7 @@ use crate::progress::{Progress, Tracked, confirm, fail, follow};
 struct Stream {
     progress: Progress<Self>,
     device_streams: OnceLock<Vec<Weak<Self>>>,
-    /// The vendor's word, and the truth.
+    /// What a query to the vendor reports, and what really happened.
     reads_complete: AtomicBool,
     has_run: AtomicBool,
 }
@@ -127,7 +127,7 @@ fn abort_elsewhere(stream: &Arc<Stream>, cause: &'static str) -> thread::JoinHan
 }
 
 #[test]
-fn work_that_an_abort_discards_is_never_confirmed_and_a_verdict_never_changes() {
+fn work_that_an_abort_discards_is_never_confirmed_and_an_outcome_never_changes() {
     model(|[stream]| {
         let aborting = abort_elsewhere(&stream, "aborted");
         let device = stream.clone();
@@ -187,7 +187,7 @@ fn a_communicator_is_refused_or_poisoned() {
 }
 
 #[test]
-fn work_that_finished_before_the_abort_spares_its_followers() {
+fn work_that_finished_before_the_abort_does_not_fail_its_waiters() {
     model(|[producer, consumer]| {
         follow(&*consumer, 1, &producer, 1, ()).unwrap();
         producer.run();

@@ -83,7 +83,7 @@ impl Model {
         &self.shape
     }
 
-    /// Up to `tokens` tokens from `first` on, where `cache` holds all before it.
+    /// Generates up to `tokens` tokens, starting with `first`. `cache` holds the earlier ones.
     pub fn decode(&self, first: u32, tokens: usize, cache: &mut Cache) -> Result<Vec<u32>> {
         let mut ids = vec![first];
         let mut last = first;

@@ -37,7 +37,7 @@ pub struct Assignment {
     pub device: usize,
 }
 
-/// From rank 0 of a group, by way of the front end, to all of it.
+/// A group's root info. Rank 0 sends it to the front end, which sends it to every rank.
 #[derive(Serialize, Deserialize)]
 pub struct Root(pub Vec<u8>);
 

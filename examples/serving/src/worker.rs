@@ -17,7 +17,7 @@ use crate::{
     protocol::{Assignment, CacheAddress, Connection, Library, Reply, Request, Role, Root},
 };
 
-/// What a prefill rank notifies its decode rank of, once the prompt is in its cache.
+/// The notification from a prefill rank to its decode rank, once the prompt is in its cache.
 #[derive(Serialize, Deserialize)]
 struct Prefilled {
     first_token: u32,

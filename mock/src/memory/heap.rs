@@ -137,8 +137,12 @@ impl Heap {
 
     /// Takes device memory that the mock only accounts for, and so never fills.
     pub(crate) fn reserve_unfilled(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
-        // It needs no room in the file, so it goes past the end of a short one.
-        let within = self.file_end.min(END_OFFSET / 2)..END_OFFSET;
+        // A small block may still be written. A large one goes past the end of a short file.
+        let within = if bytes < HUGE_PAGE {
+            0..self.file_end
+        } else {
+            self.file_end.min(END_OFFSET / 2)..END_OFFSET
+        };
         let offset = self
             .reserve(MemoryLocation::Device(device), bytes, within)?
             .offset;

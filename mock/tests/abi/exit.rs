@@ -1,14 +1,17 @@
 //! What happens when a process exits, and what CANN's log gets.
 
 use std::{
+    os::unix::process::ExitStatusExt,
     process::Output,
     ptr,
+    sync::mpsc,
+    thread,
     time::{Duration, Instant},
 };
 
 use test_support::this_program;
 
-use crate::harness::*;
+use crate::{harness::*, onesided};
 
 const SHORT_TIMEOUT: (&str, &str) = ("HCCL_MOCK_TIMEOUT_MS", "1500");
 
@@ -63,6 +66,33 @@ fn a_root_info_that_was_used_does_not() {
             "{output:?}"
         );
     }
+}
+
+#[test]
+#[ignore = "a role"]
+fn abandons_a_prepare() {
+    let (sender, started) = mpsc::channel();
+    thread::spawn(move || {
+        let rank = onesided::init("abandoned", 0, 2, onesided::HOST_EXPANSION).unwrap();
+        sender.send(()).unwrap();
+        onesided::prepare(&rank, 60)
+    });
+    started.recv().unwrap();
+    thread::sleep(Duration::from_millis(500));
+}
+
+#[test]
+fn on_8_5_an_exit_beside_a_prepare_crashes() {
+    let exit = |mode, release| {
+        run(
+            "abandons_a_prepare",
+            &[mode, ("HCCL_MOCK_RELEASE", release)],
+        )
+        .0
+    };
+    assert_eq!(exit(HARDWARE, "8.5.0").status.signal(), Some(libc::SIGSEGV));
+    assert!(text(&exit(DEFAULT, "8.5.0").stderr).contains("this exit would crash"));
+    assert!(exit(HARDWARE, "9.0.0").status.success());
 }
 
 #[test]
