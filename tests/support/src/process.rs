@@ -108,7 +108,10 @@ pub struct TestProcess {
 impl TestProcess {
     /// Runs the calling test again, where [`role`] gives `role`.
     pub fn start(role: &str, variables: &[(&str, &str)]) -> Self {
+        // With the mock chosen, the many children do not each say that they fell back to it.
+        let backend = env::var_os("HCCL_RS_BACKEND").unwrap_or("mock".into());
         let mut child = this_program()
+            .env("HCCL_RS_BACKEND", backend)
             .args(["--exact", "--nocapture", thread::current().name().unwrap()])
             .env(ROLE, role)
             .envs(variables.iter().copied())
