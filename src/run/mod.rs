@@ -26,7 +26,8 @@ use crate::errors;
 ///
 /// Each process finds its rank with `hccl::Comm::from_env()`. If one fails, the others are ended,
 /// and its exit code is returned (128 + N for signal N). Ctrl-C is passed on; a second one kills.
-/// Output that cannot be written ends the job too. No process is left behind. Rank 0 gets the standard input, unless that is a terminal.
+/// Output that cannot be written ends the job too. No process is left behind. Rank 0 gets the
+/// standard input, unless that is a terminal.
 #[derive(clap::Args)]
 pub struct Args {
     /// The number of ranks on this host [default: those of the rank table]

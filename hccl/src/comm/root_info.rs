@@ -1,12 +1,23 @@
 //! The bytes by which ranks find each other.
 
-use std::{fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
+use parking_lot::Mutex;
 
 use super::init::with_remedy;
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, internal::digest};
+
+/// What this process has done with each root info, by its digest.
+static USES: Mutex<BTreeMap<u64, Uses>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Uses {
+    /// How often HCCL has given these bytes. If more than once, they do not identify a listener.
+    made: u32,
+    has_formed_group: bool,
+}
 
 /// What the ranks of one new group need to find each other.
 ///
@@ -20,7 +31,11 @@ impl RootInfo {
     /// The number of its bytes.
     pub const LEN: usize = HCCL_ROOT_INFO_BYTES as usize;
 
-    /// Starts HCCL's listener in this process, which must go on to join the group on `device`.
+    /// Starts HCCL's listener in this process, which must live until the group has formed.
+    ///
+    /// The listener waits for `HCCL_CONNECT_TIMEOUT` from now. HCCL's manual expects this process to
+    /// join the group on `device`. One that only starts the ranks works too, unless
+    /// `HCCL_OP_RETRY_ENABLE` is on.
     #[doc(alias = "HcclGetRootInfo")]
     pub fn new(device: Device) -> Result<Self> {
         Self::within(device, device.default_timeout())
@@ -32,6 +47,7 @@ impl RootInfo {
             let mut bytes = Box::new([0u8; Self::LEN]);
             // SAFETY: an `HcclRootInfo` is this many bytes, at any alignment.
             unsafe { call!(device.api(), HcclGetRootInfo(bytes.as_mut_ptr().cast())) }?;
+            USES.lock().entry(digest(*bytes)).or_default().made += 1;
             Ok(Self(bytes))
         };
         device
@@ -54,6 +70,26 @@ impl RootInfo {
     /// The bytes to send. Whoever has them can join the group.
     pub fn as_bytes(&self) -> &[u8] {
         &*self.0
+    }
+
+    /// Fails if it has formed a group already. Its listener has then ended, and HCCL would hang.
+    pub(super) fn require_unspent(&self) -> Result<()> {
+        let is_spent = |uses: &Uses| uses.has_formed_group && uses.made <= 1;
+        if USES
+            .lock()
+            .get(&digest(self.as_bytes()))
+            .is_some_and(is_spent)
+        {
+            return Err(Error::invalid(
+                "this root info has already formed a group; make a new one for each group",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Notes that the root info with this digest has formed its group.
+    pub(super) fn mark_spent(digest: u64) {
+        USES.lock().entry(digest).or_default().has_formed_group = true;
     }
 
     pub(super) fn as_c(&self) -> *const HcclRootInfo {

@@ -173,7 +173,15 @@ impl Heap {
             .ok_or_else(exhausted)?;
         let reserved = padded.next_multiple_of(64);
         let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 64 };
-        let Some(offset) = table.free.take(reserved as u64, align as u64, &within) else {
+        let offset = match location {
+            MemoryLocation::Device(_) => table.free.take(reserved as u64, align as u64, &within),
+            MemoryLocation::Host => {
+                table
+                    .free
+                    .take_off_page(reserved as u64, align as u64, &within)
+            }
+        };
+        let Some(offset) = offset else {
             if within.end == END_OFFSET {
                 return Err(exhausted());
             }
@@ -304,12 +312,14 @@ unsafe fn prepare(start: *mut u8, bytes: usize) {
                 .write_bytes(FILL_BYTE, HUGE_PAGE);
             return;
         }
-        let huge = bytes / HUGE_PAGE * HUGE_PAGE;
+        let skipped = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+        let huge = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
         if huge > 0 {
+            let first = start.add(skipped);
             (0..huge)
                 .step_by(HUGE_PAGE)
-                .for_each(|page| start.add(page).write_volatile(FILL_BYTE));
-            libc::madvise(start.cast(), huge, MADV_COLLAPSE);
+                .for_each(|page| first.add(page).write_volatile(FILL_BYTE));
+            libc::madvise(first.cast(), huge, MADV_COLLAPSE);
         }
         start.write_bytes(FILL_BYTE, bytes);
     }

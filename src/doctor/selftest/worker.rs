@@ -47,16 +47,22 @@ fn report(outcome: Outcome) {
     }
 }
 
-pub fn work(args: &Args, first: usize) -> Result<()> {
-    panic::set_hook(Box::new(|panic| report(Outcome::Failed(panic.to_string()))));
-    // Standard input closes when the supervisor ends, so a stuck worker does not outlive it.
-    let watch_supervisor = || {
+/// Ends this process when its standard input closes, so that it does not outlive its parent even if
+/// it is stuck.
+pub fn exit_with_parent() -> Result<()> {
+    let watch = || {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         exit::immediately(1)
     };
-    thread::Builder::new()
-        .spawn(watch_supervisor)
-        .map_err(|error| errors::starting("a thread", error))?;
+    let started = thread::Builder::new().spawn(watch);
+    started
+        .map(drop)
+        .map_err(|error| errors::starting("a thread", error))
+}
+
+pub fn work(args: &Args, first: usize) -> Result<()> {
+    panic::set_hook(Box::new(|panic| report(Outcome::Failed(panic.to_string()))));
+    exit_with_parent()?;
     let ranks = args.npus.unwrap_or(1);
     let mut cases = args.cases()?.into_iter().skip(first).peekable();
     while let Some(case) = cases.next() {
