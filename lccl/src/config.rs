@@ -1,20 +1,17 @@
 //! The options of a group, and LCCL's own environment variables.
 
 use acl::internal::prelude::*;
-use std::{
-    env,
-    net::{Ipv4Addr, SocketAddrV4},
-    sync::LazyLock,
-    time::Duration,
-};
+use std::{env, sync::LazyLock, time::Duration};
 
 use hccl::{Error, ErrorKind, Result, Runtime};
 
-/// The least buffer, which is also the default, and the most whose bytes LCCL counts correctly.
-const BUFFER_MB: [u32; 2] = [200, 2043];
+/// LCCL refuses a smaller buffer. It is also the default.
+const MIN_BUFFER_MB: u32 = 200;
+/// LCCL adds 4 MiB and counts the bytes in an `int`, which overflows above this.
+const MAX_BUFFER_MB: u32 = 2043;
 pub(crate) const DEFAULT_PORT: u16 = 10067;
 
-/// The options of a group. All its ranks need the same, but for the timeout.
+/// The options of a group. All its ranks need the same ones, except for the timeout.
 ///
 /// A value is checked when a group is started with it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,7 +28,7 @@ impl Config {
         Self::default()
     }
 
-    /// What tells the group from others that start on this host at the same time.
+    /// A number that separates the group from others that start on this host at the same time.
     ///
     /// Processes use TCP port 10067 + `domain` of 127.0.0.1 while they start; `LCAL_COMM_ID` moves
     /// that base. If it is unset, [`from_rank`](crate::Lccl::from_rank) takes domain 0, and the
@@ -75,20 +72,20 @@ impl Config {
     }
 
     pub(crate) fn buffer_mb(&self) -> u32 {
-        self.buffer_mb.unwrap_or(BUFFER_MB[0])
+        self.buffer_mb.unwrap_or(MIN_BUFFER_MB)
     }
 
-    /// Whether it needs the one init call that takes more than a domain.
+    /// Whether it needs `LcalCommInitRankWithCustDomainSize`, which ATB 8.1 lacks.
     pub(crate) fn is_custom(&self) -> bool {
-        self.graphs || self.buffer_mb() != BUFFER_MB[0]
+        self.graphs || self.buffer_mb() != MIN_BUFFER_MB
     }
 
     pub(crate) fn check(&self, size: usize) -> Result<()> {
-        let [least, most] = BUFFER_MB;
         let megabytes = self.buffer_mb();
-        if !(least..=most).contains(&megabytes) {
+        if !(MIN_BUFFER_MB..=MAX_BUFFER_MB).contains(&megabytes) {
             return Err(Error::invalid(format!(
-                "the config's buffer size is {megabytes} MiB, but must be from {least} to {most}"
+                "the config's buffer size is {megabytes} MiB, but must be from {MIN_BUFFER_MB} \
+                 to {MAX_BUFFER_MB}"
             )));
         }
         if self.graphs && size > 1 && !size.is_multiple_of(2) {
@@ -119,9 +116,26 @@ impl Config {
     }
 }
 
-/// LCCL takes these two spellings, and any other as "off".
+/// LCCL takes only these two spellings as "on". It does not trim the value, so this cannot use
+/// `env::variable`.
 fn is_on(variable: &str) -> bool {
     env::var_os(variable).is_some_and(|value| value == "1" || value == "true")
+}
+
+/// Refuses a value such as `True` or `on`, which LCCL would take as "off" without a word.
+pub(crate) fn check_switches() -> Result<()> {
+    for variable in ["LCCL_DETERMINISTIC", "LCCL_PARALLEL"] {
+        let value = env::var_os(variable).unwrap_or_default();
+        let word = value.to_string_lossy().trim().to_ascii_lowercase();
+        let means_off = ["", "0", "false", "off", "no"].contains(&word.as_str());
+        if !means_off && !is_on(variable) {
+            return Err(Error::invalid(format!(
+                "{variable} is {value:?}, which LCCL takes as off; set it to exactly 1 or true to \
+                 turn it on, or to 0"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// LCCL reads it at each init.
@@ -139,14 +153,15 @@ pub(crate) fn parallel() -> bool {
 pub(crate) fn base_port() -> Result<u16> {
     let value = env::var_os("LCAL_COMM_ID").unwrap_or_default();
     let text = value.to_string_lossy();
-    if text.is_empty() {
+    if text.trim().is_empty() {
         return Ok(DEFAULT_PORT);
     }
-    // LCCL compares the address as text, and stops reading after the port's digits.
-    match text.trim_end().parse::<SocketAddrV4>() {
-        Ok(address) if *address.ip() == Ipv4Addr::LOCALHOST => Ok(address.port()),
-        _ => Err(Error::invalid(format!(
+    // LCCL compares the address as text, and skips spaces around the port. Where it finds no port,
+    // it uses its default without a word, which is not what the user asked for.
+    let port = text.strip_prefix("127.0.0.1:");
+    port.and_then(|port| port.trim_ascii().parse().ok()).ok_or_else(|| {
+        Error::invalid(format!(
             "LCAL_COMM_ID is {text:?}, but LCCL takes only 127.0.0.1:PORT; between hosts, use HCCL"
-        ))),
-    }
+        ))
+    })
 }

@@ -9,21 +9,25 @@ use hccl::{Operand, Result, Runtime, Stream, f16, testing};
 use lccl::Lccl;
 use test_support::assert_fails;
 
-use crate::{chips::A2, fixture::*};
+use crate::{
+    chips::{A2, RELEASE_8_1, SIXTEEN},
+    fixture::*,
+};
 
 const I8: Type = Type::HCCL_DATA_TYPE_INT8;
 const F16: Type = Type::HCCL_DATA_TYPE_FP16;
 const SUM: Op = Op::HCCL_REDUCE_SUM;
 /// The bytes in each buffer.
-const ROOM: usize = 2 * MIB;
+const BUFFER_BYTES: usize = 2 * MIB;
 
-fn api() -> &'static Api {
+pub fn api() -> &'static Api {
     Runtime::get().unwrap().lcal_api().unwrap()
 }
 
-/// A rank's arguments. Whatever a test passes besides, the mock checks before it touches memory.
+/// A rank's valid arguments. A test may pass bad ones with them, because the mock checks every
+/// argument before it touches memory.
 #[derive(Clone, Copy)]
-struct C {
+struct CallArgs {
     rank: usize,
     this: *const c_void,
     comm: *mut c_void,
@@ -36,12 +40,12 @@ struct C {
 
 macro_rules! c {
     ($name:ident($($argument:expr),*)) => {
-        // SAFETY: the pointers are those of `C`, or null.
+        // SAFETY: the pointers are those of `CallArgs`, or null.
         unsafe { api().$name.unwrap()($($argument),*) }
     };
 }
 
-impl C {
+impl CallArgs {
     fn quantized(
         self,
         count: i64,
@@ -81,6 +85,7 @@ impl C {
         ))
     }
 
+    /// The address of an f16 with the value 1.
     fn one(self) -> *const c_void {
         self.scales.wrapping_byte_add(2)
     }
@@ -91,17 +96,17 @@ fn call_on(
     lccl: &Lccl,
     stream: &Stream,
     input: &[i8],
-    call: impl Fn(C) -> i32,
+    call: impl Fn(CallArgs) -> i32,
 ) -> Result<(i32, Vec<i8>)> {
-    let mut x = lccl.device().alloc::<i8>(ROOM)?;
-    let mut y = lccl.device().alloc::<i8>(ROOM)?;
+    let mut x = lccl.device().alloc::<i8>(BUFFER_BYTES)?;
+    let mut y = lccl.device().alloc::<i8>(BUFFER_BYTES)?;
     stream.upload_into(input, &mut x.slice_mut(..input.len())?)?;
     stream.fill(&mut y.slice_mut(..8)?, -1)?;
-    let scales = stream.upload(&halves([0.5, 1.0].repeat(16)))?;
+    let scales = stream.upload(&f16s([0.5, 1.0].repeat(16)))?;
     let mut object = [0u64; 2];
     c!(LcclConstruct(object.as_mut_ptr().cast(), lccl.as_raw()));
     assert_eq!(object[1], (lccl.size() << 32 | lccl.rank()) as u64);
-    let arguments = C {
+    let arguments = CallArgs {
         rank: lccl.rank(),
         this: object.as_ptr().cast(),
         comm: lccl.as_raw(),
@@ -120,13 +125,13 @@ fn call_on(
 }
 
 #[track_caller]
-fn assert_code(size: usize, code: i32, call: impl Fn(C) -> i32 + Sync) {
+fn assert_code(size: usize, code: i32, call: impl Fn(CallArgs) -> i32 + Sync) {
     let outcomes = ranks(size, |lccl, stream| call_on(lccl, stream, &[0], &call));
     assert_eq!(outcomes, vec![(code, vec![-1; 8]); size]);
 }
 
 #[track_caller]
-fn assert_hazard(size: usize, words: &str, call: impl Fn(C) -> i32 + Sync) {
+fn assert_hazard(size: usize, words: &str, call: impl Fn(CallArgs) -> i32 + Sync) {
     let accepted = |c| {
         assert_eq!(call(c), 0);
         0
@@ -187,13 +192,13 @@ fn a_null_offset_skips_the_scale_too() {
     });
     for (code, bytes) in outputs {
         let sum: [f16; 2] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&bytes[..4]));
-        assert_eq!((code, sum.to_vec()), (0, halves([200.0, -256.0])));
+        assert_eq!((code, sum.to_vec()), (0, f16s([200.0, -256.0])));
     }
 }
 
 #[test]
 fn the_remainder_is_dropped_and_the_burst_is_only_a_flag() {
-    let first = |call: fn(C) -> i32| {
+    let first = |call: fn(CallArgs) -> i32| {
         let input = |rank| Vec::from_iter((0..8).map(|index| index + 10 * rank as i8));
         ranks(2, |lccl, stream| {
             call_on(lccl, stream, &input(lccl.rank()), call)
@@ -219,7 +224,7 @@ fn what_would_go_wrong_in_silence_fails_the_stream() {
     assert_hazard(2, "no rank 2", |c| {
         c!(LcclBroadcast(c.y, 4, I8, 2, c.comm, c.stream))
     });
-    let long = ROOM as i64;
+    let long = BUFFER_BYTES as i64;
     assert_hazard(2, "overrun their allocation", |c| {
         c!(LcclAllGather(c.x, c.y, long, I8, c.comm, c.stream))
     });
@@ -249,6 +254,68 @@ fn what_would_go_wrong_in_silence_fails_the_stream() {
 #[test]
 fn the_plain_all_to_all_of_a2_fails_the_stream() {
     with_variables(&[A2], || assert_hazard(2, "writes nothing", |c| c.plain(8)));
+}
+
+#[test]
+fn a_large_all_reduce_on_an_odd_number_of_a3_ranks_fails_the_stream() {
+    let count = 32 * MIB as i64 + 1;
+    for size in [3, 5, 7] {
+        assert_hazard(size, &format!("there is no rank {size}"), |c| {
+            c!(LcclAllReduce(c.x, c.y, count, I8, SUM, c.comm, c.stream))
+        });
+    }
+}
+
+#[test]
+fn a_parallel_all_gather_on_more_than_8_a3_ranks_fails_the_stream() {
+    with_variables(&[SIXTEEN, ("LCCL_PARALLEL", "1")], || {
+        assert_hazard(10, "no room for 10 ranks", |c| {
+            c!(LcclAllGather(c.x, c.y, 8, I8, c.comm, c.stream))
+        });
+    });
+}
+
+#[test]
+fn the_faults_of_the_kernels_before_8_5_fail_the_stream() {
+    with_variables(&[RELEASE_8_1[0], RELEASE_8_1[1], SIXTEEN], || {
+        assert_hazard(10, "hangs on fewer than 8 bytes", |c| {
+            c!(LcclAllGather(c.x, c.y, 7, I8, c.comm, c.stream))
+        });
+        assert_hazard(2, "races when it runs in place", |c| {
+            c!(LcclAllReduce(c.x, c.x, 8, I8, SUM, c.comm, c.stream))
+        });
+    });
+}
+
+#[test]
+fn a_quantized_all_reduce_with_many_scales_fails_the_stream() {
+    assert_hazard(8, "reduces 2 blocks and the others 0", |c| {
+        c.quantized(7 << 18, c.scales, 1 << 18, c.one())
+    });
+    assert_hazard(4, "divides by zero", |c| {
+        c.quantized(3_276_816, c.scales, 3_276_816, c.one())
+    });
+}
+
+#[test]
+fn an_odd_broadcast_writes_one_byte_more() {
+    let outputs = ranks(2, |lccl, stream| {
+        call_on(lccl, stream, &[1, 2, 3, 4, 5], |c| {
+            c!(LcclBroadcast(
+                [c.x, c.y][c.rank],
+                3,
+                I8,
+                0,
+                c.comm,
+                c.stream
+            ))
+        })
+    });
+    assert_eq!(outputs[1], (0, vec![1, 2, 3, 4, -1, -1, -1, -1]));
+    assert_hazard(2, "overrun their allocation", |c| {
+        let last_byte = c.y.wrapping_byte_add(BUFFER_BYTES - 1);
+        c!(LcclBroadcast(last_byte, 1, I8, 0, c.comm, c.stream))
+    });
 }
 
 #[test]
