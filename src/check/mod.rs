@@ -83,7 +83,7 @@ pub fn main(args: Args) -> ExitCode {
         Ok(sound) => ExitCode::from(u8::from(!sound)),
         Err(error) => {
             let message = format!("{}: {error}", args.path.display());
-            eprintln!("error: {message}");
+            let _ = writeln!(io::stderr(), "error: {message}");
             if args.json {
                 let line = json::to_line(&JsonError {
                     version: 1,
