@@ -15,7 +15,15 @@ use hccl::{Comm, Launch, ReduceOp, Result, messaging::Endpoint};
 
 const WAIT: Duration = Duration::from_secs(60);
 
-fn main() -> Result<()> {
+fn main() {
+    if let Err(error) = run() {
+        eprintln!("Error: {error}");
+        // After a failed start, a normal exit would wait for HCCL for minutes.
+        signal_hook::low_level::exit(1);
+    }
+}
+
+fn run() -> Result<()> {
     let launch = Launch::from_env()?;
     let rank = launch.rank();
     let size = launch.size();

@@ -25,7 +25,7 @@ use crate::{
     engine::{Comm, Rendezvous},
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
-    faults,
+    exit, faults,
     health::hide_peer_failure,
     onesided::Service,
     os::{self, ProcessId},
@@ -73,6 +73,9 @@ fn root_info(info: Out<HcclRootInfo>) -> Result {
     refresh_device()?;
     let process = ProcessId::own().map_err(runtime)?;
     let number = os::random().map_err(runtime)?;
+    // A bad timeout is reported by the init.
+    let timeout = config::connect_timeout().unwrap_or_default();
+    exit::start_listener(&format!("{number:016x}"), timeout).map_err(runtime)?;
     info.put(HcclRootInfo {
         internal: c_text(&format!(
             "{ROOT_INFO_TAG} {} {:x} {number:016x}",
@@ -150,6 +153,7 @@ fn from_root_info(
         config,
         format!("group_{number}"),
     )?;
+    exit::stop_listener(&number);
     SPENT_ROOT_INFOS.lock().insert(number);
     let cards = Vec::from_iter((0..size).map(|rank| comm.device_and_card(rank).1));
     uniqueness::check_cards(&cards).inspect_err(|_| comm.leave())?;

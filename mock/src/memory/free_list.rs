@@ -23,12 +23,14 @@ impl FreeList {
         list
     }
 
-    pub(super) fn take(&mut self, bytes: u64, align: u64) -> Option<u64> {
+    /// The start of `bytes` that were free, and lie `within` a range.
+    pub(super) fn take(&mut self, bytes: u64, align: u64, within: &Range<u64>) -> Option<u64> {
+        let first_in = |start: u64| start.max(within.start).next_multiple_of(align);
         let fits = |&&(length, start): &&(u64, u64)| {
-            start.next_multiple_of(align) + bytes <= start + length
+            first_in(start) + bytes <= within.end.min(start + length)
         };
         let &(length, start) = self.by_length.range((bytes, 0)..).find(fits)?;
-        let taken = start.next_multiple_of(align);
+        let taken = first_in(start);
         self.remove(start..start + length);
         self.insert(start..taken);
         self.insert(taken + bytes..start + length);
@@ -37,9 +39,14 @@ impl FreeList {
 
     /// Like [`take`](Self::take), but the start is a multiple of 64 and never of a page.
     /// `aclrtMallocHost` promises no more, so a program must not come to rely on more.
-    pub(super) fn take_off_page(&mut self, bytes: u64, align: u64) -> Option<u64> {
+    pub(super) fn take_off_page(
+        &mut self,
+        bytes: u64,
+        align: u64,
+        within: &Range<u64>,
+    ) -> Option<u64> {
         const SHIFT: u64 = 64;
-        let start = self.take(bytes + SHIFT, align)?;
+        let start = self.take(bytes + SHIFT, align, within)?;
         if start.is_multiple_of(4096) {
             self.release(start..start + SHIFT);
             Some(start + SHIFT)
@@ -94,7 +101,7 @@ mod tests {
         let requests = (1..200).map(|i: u64| (i * i * 4096, 64 << (i % 16)));
         let mut taken: Vec<_> = requests
             .map(|(bytes, align)| {
-                let start = list.take(bytes, align).unwrap();
+                let start = list.take(bytes, align, &(0..u64::MAX)).unwrap();
                 assert_eq!(start % align, 0);
                 assert_eq!(start.ilog2(), (start + bytes - 1).ilog2());
                 start..start + bytes

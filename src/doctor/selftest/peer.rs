@@ -5,9 +5,9 @@
 
 use std::{
     env, io,
-    io::Read,
+    io::{Read, Write},
     net::SocketAddr,
-    process::{self, Command, Stdio},
+    process::{Command, Stdio},
     sync::mpsc,
     thread,
     time::Duration,
@@ -15,8 +15,8 @@ use std::{
 
 use hccl::{Error, Result, Runtime, Secret};
 
-use super::{messaging, one_sided};
-use crate::errors;
+use super::{messaging, one_sided, worker::exit_with_parent};
+use crate::{errors, exit};
 
 /// Marks the peer's error, since the vendor's libraries also print to standard output.
 const ERROR_PREFIX: &str = "hccl-rs-selftest-peer ";
@@ -53,14 +53,17 @@ pub fn with_peer(
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
-        .map_err(|error| errors::io("starting the peer process", error))?;
+        .map_err(|error| errors::starting("the peer process", error))?;
     let mut stdout = child.stdout.take().expect("it is piped");
     let (sender, printed) = mpsc::channel();
-    thread::spawn(move || {
+    let read_output = move || {
         let mut bytes = Vec::new();
         let _ = stdout.read_to_end(&mut bytes);
         sender.send(String::from_utf8_lossy(&bytes).into_owned())
-    });
+    };
+    thread::Builder::new()
+        .spawn(read_output)
+        .map_err(|error| errors::starting("a thread", error))?;
 
     let ours = body();
     let printed = printed.recv_timeout(if ours.is_ok() { timeout } else { ERROR_TIMEOUT });
@@ -84,20 +87,18 @@ pub fn with_peer(
     }
 }
 
-/// Is the peer process. Returns whether its half passed.
-pub fn run_peer(role: PeerRole, address: SocketAddr) -> Result<bool> {
-    // Standard input closes when the worker ends, so a stuck peer does not outlive it.
-    thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        process::exit(1);
-    });
+/// Runs the peer's half of a case. If that fails, it prints the error and ends the process.
+pub fn run_peer(role: PeerRole, address: SocketAddr) -> Result<()> {
+    exit_with_parent()?;
     let secret = Secret::from_env()?;
     let outcome = match role {
         PeerRole::OneSided => one_sided::peer(address, &secret),
         PeerRole::Messaging => messaging::device_peer(address, &secret),
     };
-    if let Err(error) = &outcome {
-        println!("\n{ERROR_PREFIX}{}", error.to_string().replace('\n', " "));
+    if let Err(error) = outcome {
+        let error = error.to_string().replace('\n', " ");
+        let _ = writeln!(io::stdout(), "\n{ERROR_PREFIX}{error}");
+        exit::immediately(1);
     }
-    Ok(outcome.is_ok())
+    Ok(())
 }
