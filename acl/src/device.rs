@@ -17,6 +17,7 @@ use crate::{
     internal::prelude::*,
     poller::Poller,
     stream::{Releaser, Streams},
+    visible::with_visible_devices,
 };
 
 pub(crate) struct DeviceState {
@@ -70,11 +71,11 @@ impl Device {
     pub fn new(index: usize) -> Result<Self> {
         let devices = Runtime::get()?.device_states()?;
         devices.get(index).map(Self).ok_or_else(|| {
-            Error::invalid(format!(
+            with_visible_devices(Error::invalid(format!(
                 "there is no device {index}: this process sees {}, numbered from 0; check \
                  ASCEND_RT_VISIBLE_DEVICES, or HCCL_MOCK_DEVICES on the mock",
                 devices.len()
-            ))
+            )))
         })
     }
 
@@ -97,7 +98,10 @@ impl Device {
              ASCEND_RT_VISIBLE_DEVICES and the container's devices",
             visible.join(", ")
         );
-        Err(Error::new(ErrorKind::Unavailable, message))
+        Err(with_visible_devices(Error::new(
+            ErrorKind::Unavailable,
+            message,
+        )))
     }
 
     /// The device's index in this process.

@@ -136,7 +136,9 @@ fn unidentified() -> Error {
 impl Graph {
     /// Queues the captured work on `stream`, a stream of the same device. It does not block.
     ///
-    /// All ranks must replay their graphs of a collective in the same order.
+    /// All ranks must replay their graphs of a collective in the same order. Where the AI CPU
+    /// expands collectives, as it does by default on Atlas A3, at most 6 graphs may run at once on
+    /// a device. More can block each other until they time out.
     #[doc(alias = "aclmdlRIExecuteAsync")]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         let graph = &self.0;

@@ -21,6 +21,7 @@ mod status;
 mod backend;
 mod capture;
 mod chip;
+mod codes;
 mod comm_health;
 mod comm_state;
 mod completion;
@@ -40,6 +41,7 @@ mod runtime;
 mod stream;
 pub mod testing;
 mod unseen;
+mod visible;
 
 pub use backend::{Backend, RuntimeConfig};
 pub use capture::CaptureId;

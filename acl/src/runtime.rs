@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 
 use crate::{
     Backend, Chip, Device, Error, Result, RuntimeConfig, backend::unavailable, device::DeviceState,
-    internal::prelude::*,
+    internal::prelude::*, visible::with_visible_devices,
 };
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -122,7 +122,9 @@ impl Runtime {
             cann,
             soc_name: soc_name(api),
             timeout,
-            devices: counted.map(|()| (0..count as usize).map(state).collect()),
+            devices: counted
+                .map(|()| (0..count as usize).map(state).collect())
+                .map_err(with_visible_devices),
             hccd: OnceCell::new(),
             lcal: OnceCell::new(),
         };

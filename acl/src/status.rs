@@ -4,7 +4,11 @@ use std::ffi::CStr;
 
 use cann_sys::{Api, HcclResult};
 
-use crate::{Error, ErrorKind, Result, internal::prelude::*};
+use crate::{
+    Error, ErrorKind, Result,
+    codes::{self, KnownCode},
+    internal::prelude::*,
+};
 
 /// `call!(api, name(args))` gives a `Result<()>`. Like the call itself, it needs an `unsafe` block.
 #[doc(hidden)]
@@ -29,6 +33,11 @@ pub trait Status: Copy {
     /// The kind of a failure, and what it means to the user.
     fn meaning(self) -> (ErrorKind, &'static str);
 
+    /// The name that the vendor's headers give it.
+    fn name(self) -> Option<&'static str> {
+        None
+    }
+
     /// Must run on the thread that made the call, which holds CANN's message.
     ///
     /// # Safety
@@ -37,14 +46,20 @@ pub trait Status: Copy {
     unsafe fn check(self, api: &Api, call: &'static str) -> Result<()> {
         match self.code() {
             0 => Ok(()),
-            code => Err(failure(api, call, code, self.meaning())),
+            _ => Err(failure(api, call, self)),
         }
     }
 }
 
 #[cold]
-fn failure(api: &Api, call: &'static str, code: i32, (kind, meaning): (ErrorKind, &str)) -> Error {
-    Error::new(kind, format!("{meaning} (code {code})"))
+fn failure(api: &Api, call: &'static str, status: impl Status) -> Error {
+    let code = status.code();
+    let (kind, meaning) = status.meaning();
+    let message = match status.name() {
+        Some(name) => format!("{meaning} ({name}, code {code})"),
+        None => format!("{meaning} (code {code})"),
+    };
+    Error::new(kind, message)
         .in_call(call)
         .with_code(code, vendor_message(api))
 }
@@ -71,130 +86,24 @@ pub(crate) fn vendor_message(api: &Api) -> Option<String> {
     Some(text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
+fn meaning(known: Option<KnownCode>) -> (ErrorKind, &'static str) {
+    let unknown = "failed with a code that hccl-rs does not know";
+    known.map_or((ErrorKind::Vendor, unknown), |known| {
+        (known.kind, known.meaning)
+    })
+}
+
 impl Status for cann_sys::aclError {
     fn code(self) -> i32 {
         self
     }
 
-    #[cold]
     fn meaning(self) -> (ErrorKind, &'static str) {
-        use ErrorKind::*;
-        use cann_sys::*;
-        match self {
-            ACL_ERROR_INVALID_PARAM | ACL_ERROR_RT_PARAM_INVALID => {
-                (InvalidInput, "an argument was refused")
-            }
-            ACL_ERROR_RT_INVALID_DEVICEID => (InvalidInput, "no such device"),
-            ACL_ERROR_RT_CONTEXT_NULL => (
-                InvalidInput,
-                "the thread has no context, or its device was reset",
-            ),
-            ACL_ERROR_RT_STREAM_CONTEXT | ACL_ERROR_RT_MODEL_CONTEXT => (
-                InvalidInput,
-                "the stream or graph belongs to another context",
-            ),
-            ACL_ERROR_RT_INVALID_HANDLE => (InvalidInput, "the handle is not valid"),
-            ACL_ERROR_RT_CAPTURE_DEPENDENCY..=ACL_ERROR_RT_STREAM_CAPTURE_IMPLICIT
-            | ACL_ERROR_RT_STREAM_CAPTURE_INVALIDATED => (
-                InvalidInput,
-                "this breaks the rules of graph capture, which allow only asynchronous work on \
-                 streams that join by an event and are joined back",
-            ),
+        meaning(codes::of_acl(self))
+    }
 
-            ACL_ERROR_API_NOT_SUPPORT
-            | ACL_ERROR_FEATURE_UNSUPPORTED
-            | ACL_ERROR_RT_FEATURE_NOT_SUPPORT => {
-                (Unsupported, "unsupported on this chip or release")
-            }
-            ACL_ERROR_RT_NO_DEVICE => (
-                Unavailable,
-                "no NPU is visible; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES",
-            ),
-            ACL_ERROR_RT_RESOURCE_ALLOC_FAIL
-            | ACL_ERROR_RT_NO_EVENT_RESOURCE..=ACL_ERROR_RT_NO_MODEL_RESOURCE => (
-                Unavailable,
-                "the device has no stream, event, notify or graph left; drop some",
-            ),
-            ACL_ERROR_RT_STREAM_TASK_FULL => (
-                Unavailable,
-                "the stream's queue is full; wait for some of its work",
-            ),
-            ACL_ERROR_RT_STREAM_ABORT => (Poisoned, "the stream was aborted"),
-            ACL_ERROR_RT_DEVICE_TASK_ABORT => (Poisoned, "the device's tasks were aborted"),
-            ACL_ERROR_BAD_ALLOC | ACL_ERROR_RT_MEMORY_ALLOCATION | ACL_ERROR_RT_DEVICE_OOM => {
-                (OutOfMemory, "out of memory")
-            }
-
-            ACL_ERROR_RT_STREAM_SYNC_TIMEOUT | ACL_ERROR_RT_EVENT_SYNC_TIMEOUT => {
-                (Timeout, "the work did not finish in time")
-            }
-            ACL_ERROR_RT_WAIT_TIMEOUT | ACL_ERROR_RT_TIMEOUT => {
-                (Timeout, "the runtime gave up waiting for the device")
-            }
-            ACL_ERROR_RT_REPORT_TIMEOUT => {
-                (Timeout, "the device's scheduler did not report in time")
-            }
-            ACL_ERROR_RT_TASK_TIMEOUT
-            | ACL_ERROR_RT_FFTS_PLUS_TIMEOUT
-            | ACL_ERROR_RT_CCU_TIMEOUT => (
-                Timeout,
-                "a task timed out on the device, most often while it waited for a peer",
-            ),
-            ACL_ERROR_RT_AICORE_TIMEOUT => (Timeout, "a kernel timed out on an AI Core"),
-            ACL_ERROR_RT_VECTOR_CORE_TIMEOUT => (Timeout, "a kernel timed out on a vector core"),
-            ACL_ERROR_RT_AICPU_TIMEOUT => (Timeout, "a task timed out on the AI CPU"),
-
-            ACL_ERROR_RT_LINK_ERROR => (Disconnected, "the link to a peer is down"),
-            ACL_ERROR_RT_SUSPECT_DEVICE_MEM_ERROR => {
-                (Disconnected, "a peer's memory seems to have a fault")
-            }
-            ACL_ERROR_RT_SUSPECT_REMOTE_ERROR => (
-                Disconnected,
-                "a peer or its memory was lost, or a task here went out of bounds",
-            ),
-            ACL_ERROR_RT_COMM_OP_RETRY_FAIL => {
-                (Disconnected, "a peer did not answer a retried operation")
-            }
-
-            ACL_ERROR_RT_AICORE_EXCEPTION | ACL_ERROR_RT_AICORE_TRAP_EXCEPTION => {
-                (Vendor, "a kernel faulted on an AI Core")
-            }
-            ACL_ERROR_RT_VECTOR_CORE_EXCEPTION | ACL_ERROR_RT_VECTOR_CORE_TRAP_EXCEPTION => {
-                (Vendor, "a kernel faulted on a vector core")
-            }
-            ACL_ERROR_RT_AICPU_EXCEPTION => (Vendor, "a task faulted on the AI CPU"),
-            ACL_ERROR_RT_FFTS_PLUS_EXCEPTION | ACL_ERROR_RT_FFTS_PLUS_TRAP_EXCEPTION => {
-                (Vendor, "a fused task faulted")
-            }
-            ACL_ERROR_RT_MODEL_EXECUTE => (Vendor, "a task of a graph faulted"),
-            ACL_ERROR_RT_SYS_DMA => (Vendor, "the copy engine faulted"),
-            ACL_ERROR_RT_CCU_EXCEPTION => (Vendor, "the collective engine faulted"),
-
-            ACL_ERROR_RT_DEVICE_MEM_ERROR | ACL_ERROR_RT_HBM_MULTI_BIT_ECC_ERROR => (
-                Vendor,
-                "device memory has an uncorrectable fault; only a repair or a reset helps",
-            ),
-            ACL_ERROR_RT_LOST_HEARTBEAT => (
-                Vendor,
-                "the device has stopped answering; only a reset helps",
-            ),
-            ACL_ERROR_RT_SOCKET_CLOSE => (
-                Vendor,
-                "the host's channel to the device has closed; only a reset helps",
-            ),
-            ACL_ERROR_RT_DEV_SETUP_ERROR => {
-                (Vendor, "the device failed to start; only a reset helps")
-            }
-            ACL_ERROR_RT_L3_PORT_ERROR => (
-                Vendor,
-                "a port of the device has failed; only a reset helps",
-            ),
-
-            ACL_ERROR_RT_INTERNAL_ERROR => (Vendor, "an internal error of the runtime"),
-            ACL_ERROR_RT_TS_ERROR => (Vendor, "an internal error of the device's scheduler"),
-            ACL_ERROR_RT_DRV_INTERNAL_ERROR => (Vendor, "an internal error of the driver"),
-            _ => (Vendor, "failed"),
-        }
+    fn name(self) -> Option<&'static str> {
+        codes::of_acl(self).map(|known| known.name)
     }
 }
 
@@ -203,34 +112,11 @@ impl Status for HcclResult {
         self.0.cast_signed()
     }
 
-    #[cold]
     fn meaning(self) -> (ErrorKind, &'static str) {
-        use ErrorKind::*;
-        match self {
-            Self::HCCL_E_PARA | Self::HCCL_E_PTR => (InvalidInput, "an argument was refused"),
-            Self::HCCL_E_NOT_SUPPORT => {
-                (Unsupported, "unsupported on this chip, release or topology")
-            }
-            Self::HCCL_E_UNAVAIL => (Unavailable, "a resource is missing or taken"),
-            Self::HCCL_E_TIMEOUT => (Timeout, "a peer did not answer in time"),
-            Self::HCCL_E_AGAIN => (NotReady, "busy"),
-            Self::HCCL_E_MEMORY | Self::HCCL_E_OOM => (OutOfMemory, "out of memory"),
-            Self::HCCL_E_NOT_FOUND => (InvalidInput, "a peer, region or other thing was not found"),
-            Self::HCCL_E_SUSPENDING => (Poisoned, "a device abort has suspended the communicator"),
-            Self::HCCL_E_TCP_CONNECT => (Disconnected, "could not connect to a peer over TCP"),
-            Self::HCCL_E_ROCE_CONNECT => (Disconnected, "could not connect to a peer over RoCE"),
-            Self::HCCL_E_REMOTE | Self::HCCL_E_TCP_TRANSFER | Self::HCCL_E_ROCE_TRANSFER => {
-                (Disconnected, "a peer or the link to it was lost")
-            }
-            Self::HCCL_E_NETWORK => (Disconnected, "the network failed"),
-            Self::HCCL_E_OPRETRY_FAIL => (
-                Disconnected,
-                "an operation was cut off, and cannot be retried",
-            ),
-            Self::HCCL_E_INTERNAL => (Vendor, "an internal error of HCCL"),
-            Self::HCCL_E_RUNTIME => (Vendor, "HCCL's call to the runtime failed"),
-            Self::HCCL_E_DRV => (Vendor, "HCCL's call to the driver failed"),
-            _ => (Vendor, "failed"),
-        }
+        meaning(codes::of_hccl(self))
+    }
+
+    fn name(self) -> Option<&'static str> {
+        codes::of_hccl(self).map(|known| known.name)
     }
 }

@@ -34,6 +34,11 @@ impl InstalledRelease {
         self.0 >= Release::V8_5
     }
 
+    /// Whether `libhccl.so` has an `HcclBarrier`, beside that of `libhcomm.so`.
+    pub fn has_two_barriers(self) -> bool {
+        self.0 >= Release::V9_1
+    }
+
     /// Whether a host program finds `call`.
     pub fn exports(self, library: Library, call: &str) -> bool {
         self.0.exports(library, call)

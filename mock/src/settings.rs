@@ -7,6 +7,8 @@ use std::{
 };
 
 use crate::{
+    acl::visible_devices,
+    error::Fail,
     faults::Faults,
     platform::{Chip, Release},
 };
@@ -16,6 +18,8 @@ pub(crate) const MAX_DEVICES: u32 = 1024;
 pub(crate) struct Settings {
     /// The physical id of each device that the process sees, by logical id.
     pub(crate) visible: Vec<u32>,
+    /// Why the process sees no device, if it sees none.
+    pub(crate) no_device: Option<Fail>,
     pub(crate) soc: String,
     pub(crate) chip: Chip,
     pub(crate) release: Release,
@@ -51,9 +55,14 @@ pub(crate) fn settings() -> &'static Settings {
     loaded.expect("`api` hands out no function until the settings have loaded")
 }
 
-/// A variable's value. An empty one counts as unset.
+/// A variable's value, exactly as it is set.
+pub(crate) fn raw_variable(name: &str) -> Option<String> {
+    Some(env::var_os(name)?.to_string_lossy().into_owned())
+}
+
+/// A variable's value, without the spaces around it. An empty one counts as unset.
 pub(crate) fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    let value = raw_variable(name)?.trim().to_owned();
     (!value.is_empty()).then_some(value)
 }
 
@@ -96,8 +105,10 @@ fn read() -> Result<Settings, String> {
     let (soc, chip) = soc.unwrap_or(("Ascend910_9391".into(), Chip::A3));
     let timeout = parsed("HCCL_MOCK_TIMEOUT_MS", |text| number(text, u32::MAX))?;
     let release = parsed("HCCL_MOCK_RELEASE", release)?.or(INSTALLED_AS.get().copied());
+    let visible = visible_devices(devices);
     Ok(Settings {
-        visible: visible(variable("ASCEND_RT_VISIBLE_DEVICES").as_deref(), devices),
+        no_device: visible.as_ref().err().cloned(),
+        visible: visible.unwrap_or_default(),
         soc,
         chip,
         release: release.unwrap_or(Release::V9_0),
@@ -107,34 +118,4 @@ fn read() -> Result<Settings, String> {
         faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
         as_hardware: parsed("HCCL_MOCK_MODE", is_hardware)?.unwrap_or(false),
     })
-}
-
-/// As the runtime does, stops at the first id that is bad, and sees nothing in a list out of order.
-fn visible(list: Option<&str>, devices: u32) -> Vec<u32> {
-    let Some(list) = list else {
-        return (0..devices).collect();
-    };
-    let ids = list.split(' ').next().unwrap_or_default().split(',');
-    let ids: Vec<u32> = ids
-        .map_while(|id| id.parse().ok().filter(|&id| id < devices))
-        .collect();
-    if ids.is_sorted_by(|a, b| a < b) {
-        ids
-    } else {
-        Vec::new()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::visible;
-
-    #[test]
-    fn visible_devices_stop_at_a_space_or_a_bad_id() {
-        assert_eq!(visible(None, 3), [0, 1, 2]);
-        assert_eq!(visible(Some("2,5,7"), 8), [2, 5, 7]);
-        assert_eq!(visible(Some("1,3, 4"), 8), [1, 3]);
-        assert_eq!(visible(Some("1,9,4"), 8), [1]);
-        assert_eq!(visible(Some("3,1"), 8), [0; 0]);
-    }
 }

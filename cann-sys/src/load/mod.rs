@@ -1,6 +1,6 @@
 //! Finds CANN's libraries and fills an [`Api`] from them.
 //!
-//! Libraries are opened by absolute path with `RTLD_NOW | RTLD_GLOBAL` and never closed, so the
+//! Libraries are opened by absolute path with `RTLD_NOW`, made global and never closed, so the
 //! pointers stay valid for the life of the process. Opening one runs its initialisers: the
 //! folders that you or the environment name are trusted as far as `LD_LIBRARY_PATH` is. The
 //! link-time dummies in `devlib` and `stub` folders are refused.
@@ -57,15 +57,18 @@ pub fn cann(dir: Option<&Path>) -> Result<Loaded, LoadError> {
     let mut opened = Opened::new(&CANN, &folder);
     let acl = opened.open(&host.require(&CANN, &folder, ACL)?)?;
     let hccl_path = host.require(&CANN, &folder, HCCL)?;
-    // Before libhccl, which needs it by name.
+    // libhccl needs it by name. From 9.1, libhccl's own `HcclBarrier` passes the call on to
+    // libhcomm's, and fails if libhcomm comes first in the search order.
     let hcomm = host
         .library(&folder, HCOMM)
-        .map(|path| opened.open(&path))
+        .map(|path| opened.open_dependency(&path))
         .transpose()?;
     let hccl = opened.open(&hccl_path)?;
     let hcomm = hcomm.unwrap_or(hccl);
     // Calls have moved between libhccl and libhcomm, so each is sought in both.
-    opened.finish(|library| match library {
+    opened.finish(|library, symbol| match library {
+        // The first in the search order works, even if another library has loaded libhcomm first.
+        _ if symbol == "HcclBarrier" => vec![open::process(), hcomm],
         Library::Acl | Library::Mock => vec![acl],
         Library::Hccl => vec![hccl, hcomm],
         Library::Hcomm => vec![hcomm, hccl],
@@ -86,7 +89,7 @@ pub fn hccd(cann: &Loaded) -> Result<Loaded, LoadError> {
     let path = Host::current().require(&layout::MESSAGING, folder, HCCD)?;
     let mut opened = Opened::new(&layout::MESSAGING, folder);
     let hccd = opened.open(&path)?;
-    opened.finish(|library| Vec::from_iter((library == Library::Hccd).then_some(hccd)))
+    opened.finish(|library, _| Vec::from_iter((library == Library::Hccd).then_some(hccd)))
 }
 
 /// Loads LCCL from ATB, and fills only its functions. Load [`cann`] first: LCCL needs it.
@@ -106,5 +109,5 @@ pub fn lcal(dir: Option<&Path>) -> Result<Loaded, LoadError> {
         opened.open(&path)?;
     }
     let lcal = opened.open(&host.require(&LCCL, &folder, LCAL)?)?;
-    opened.finish(|library| Vec::from_iter((library == Library::Lcal).then_some(lcal)))
+    opened.finish(|library, _| Vec::from_iter((library == Library::Lcal).then_some(lcal)))
 }

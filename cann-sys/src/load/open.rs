@@ -1,17 +1,22 @@
 //! Opens libraries, and works out why one does not open.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
-use std::ptr::NonNull;
+use std::{
+    ffi::{CStr, OsStr, c_int, c_void},
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    path::{self, Path, PathBuf},
+    ptr::NonNull,
+    sync::LazyLock,
+};
 
-use libloading::os::unix::{Library as SharedObject, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::{Library as SharedObject, RTLD_GLOBAL, RTLD_LOCAL, RTLD_NOW};
 
-use super::Loaded;
-use super::error::{Cause, LoadError};
-use super::layout::{self, Product};
+use super::{
+    Loaded,
+    error::{Cause, LoadError},
+    layout::{self, Product},
+};
 use crate::{Api, Library};
 
 /// A library that is never closed.
@@ -34,6 +39,16 @@ impl Opened {
     }
 
     pub(super) fn open(&mut self, path: &Path) -> Result<Handle, LoadError> {
+        self.open_with(path, RTLD_GLOBAL)
+    }
+
+    /// Opens a library for one that needs it by name. Its symbols become global when that one is
+    /// opened, and are then searched after that one's.
+    pub(super) fn open_dependency(&mut self, path: &Path) -> Result<Handle, LoadError> {
+        self.open_with(path, RTLD_LOCAL)
+    }
+
+    fn open_with(&mut self, path: &Path, scope: c_int) -> Result<Handle, LoadError> {
         let refuse = |cause| LoadError::new(self.product, cause);
         if layout::is_dummy(path) {
             return Err(refuse(Cause::Dummy { path: path.into() }));
@@ -46,16 +61,16 @@ impl Opened {
         }
         // SAFETY: this runs the initialisers of a library that the user installed as CANN's, as
         // linking to it would. It is leaked, so its finalisers never run under a caller.
-        let library = unsafe { SharedObject::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }
+        let library = unsafe { SharedObject::open(Some(path), RTLD_NOW | scope) }
             .map_err(|error| refuse(self.explain(path, error.to_string())))?;
         self.paths.push(path.into());
         Ok(Box::leak(Box::new(library)))
     }
 
-    /// Looks each function up in the libraries that `homes` gives for it.
+    /// Looks each function up in the libraries that `homes` gives for its library and symbol.
     pub(super) fn finish(
         self,
-        homes: impl Fn(Library) -> Vec<Handle>,
+        homes: impl Fn(Library, &str) -> Vec<Handle>,
     ) -> Result<Loaded, LoadError> {
         // Without a driver, set_env.sh puts devlib on LD_LIBRARY_PATH, and its dummy driver
         // satisfies the real libraries.
@@ -66,7 +81,7 @@ impl Opened {
         }
         let mut missing = self.product.required.to_vec();
         let find = |library, symbol: &str| {
-            let address = homes(library)
+            let address = homes(library, symbol)
                 .into_iter()
                 .find_map(|home| address_of(home, symbol))?;
             missing.retain(|required| *required != symbol);
@@ -120,6 +135,12 @@ impl Opened {
             None => Cause::MissingDependency { path, message },
         }
     }
+}
+
+/// The process itself, in which a symbol is found as a linked program would find it.
+pub(super) fn process() -> Handle {
+    static PROCESS: LazyLock<SharedObject> = LazyLock::new(SharedObject::this);
+    &PROCESS
 }
 
 fn address_of(library: Handle, symbol: &str) -> Option<NonNull<c_void>> {

@@ -6,7 +6,7 @@ mod fixture;
 use std::{os::unix::fs::symlink, ptr::null_mut};
 
 use cann_sys::{HcclCommConfig, Loaded, load};
-use fixture::{ACL, HCCL, HCOMM, isolated};
+use fixture::{ACL, Disk, HCCL, HCOMM, isolated};
 
 /// What the loaded `HcclGetRootInfo` returns, which tells the stand-ins apart.
 fn root_info_code(cann: &Loaded) -> u32 {
@@ -77,6 +77,58 @@ fn symbols_are_found_in_both_libhccl_and_libhcomm() {
             assert!(cann.api.HcclAllReduce.is_some() && cann.api.HcclBarrier.is_some());
             assert!(cann.api.HcclBatchPut.is_none() && cann.api.hcclMockVersion.is_none());
             assert_eq!(cann.release().as_deref(), Some("9.0.0"));
+        },
+    );
+}
+
+/// As in CANN 9.1, both libraries have a barrier, and libhccl has stubs of some of libhcomm's
+/// calls. Its barrier returns 100 more than libhcomm's, or 5 if it finds libhcomm's in its own place.
+fn two_barriers(disk: &Disk) {
+    let hcomm = "cann/lib64/libhcomm.so";
+    let old = "int HcclBarrier(void) { return 1; }";
+    let new = r#"void *dlsym(void *, const char *);
+        int HcclGetRootInfo(void) { return 12; }
+        int HcclBarrier(void) {
+            int (*next)(void) = (int (*)(void))dlsym((void *)-1, "HcclBarrier");
+            return next && next != HcclBarrier ? 100 + next() : 5;
+        }"#;
+    disk.library("cann/lib64/libacl_rt.so", ACL, &[]);
+    disk.library(hcomm, &[HCOMM, old].concat(), &[]);
+    disk.library("cann/lib64/libhccl.so", &[HCCL, new].concat(), &[hcomm]);
+}
+
+fn barrier_code(cann: &Loaded) -> u32 {
+    // SAFETY: the stand-ins ignore their arguments.
+    unsafe { cann.api.HcclBarrier.unwrap()(null_mut(), null_mut()) }.0
+}
+
+#[test]
+fn the_barrier_of_libhccl_is_taken_and_reaches_libhcomm() {
+    isolated(
+        "the_barrier_of_libhccl_is_taken_and_reaches_libhcomm",
+        &[("ASCEND_HOME_PATH", "cann")],
+        two_barriers,
+        |_| {
+            for cann in [load::cann(None).unwrap(), load::cann(None).unwrap()] {
+                assert_eq!(barrier_code(&cann), 101);
+                assert_eq!(root_info_code(&cann), 11);
+            }
+        },
+    );
+}
+
+#[test]
+fn the_barrier_of_a_libhcomm_that_was_loaded_first_is_taken() {
+    isolated(
+        "the_barrier_of_a_libhcomm_that_was_loaded_first_is_taken",
+        &[("ASCEND_HOME_PATH", "cann")],
+        two_barriers,
+        |disk| {
+            use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+            let hcomm = disk.path("cann/lib64/libhcomm.so");
+            // SAFETY: the stand-in has no initialisers.
+            let _host = unsafe { Library::open(Some(hcomm), RTLD_NOW | RTLD_GLOBAL) }.unwrap();
+            assert_eq!(barrier_code(&load::cann(None).unwrap()), 1);
         },
     );
 }

@@ -16,7 +16,8 @@ pub enum Determinism {
     Off,
     /// They do, for the same input on the same topology.
     On,
-    /// They also keep the order of the sums, whatever the count. Atlas A2 only.
+    /// They also keep the order of the sums, whatever the count. Atlas A2 only: on A3, set
+    /// `HCCL_DETERMINISTIC=strict`.
     Strict,
 }
 
@@ -167,7 +168,10 @@ impl Config {
                 (Determinism::On, _) => 1,
                 (Determinism::Strict, None | Some(Chip::A2)) => 2,
                 (Determinism::Strict, Some(chip)) => {
-                    let message = format!("strict determinism is unsupported on {chip}; use `On`");
+                    let message = format!(
+                        "strict determinism is unsupported on {chip} as an option; use `On`, or \
+                         on Atlas A3 set HCCL_DETERMINISTIC=strict"
+                    );
                     return Err(Error::new(ErrorKind::Unsupported, message));
                 }
             };

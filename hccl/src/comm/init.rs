@@ -19,10 +19,11 @@ use super::{
     Comm, Config, Origin, RootInfo,
     handle::Owned,
     names::{Name, Request, Source},
+    remedy::with_remedy,
     words,
 };
 use crate::{
-    Device, Error, ErrorKind, Launch, Result,
+    Device, Error, Launch, Result,
     internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
     ranktable::RankTable,
 };
@@ -289,24 +290,6 @@ impl Comm {
             made.map_err(with_remedy)
         };
         init().map_err(|error| info.tag_error(error))
-    }
-}
-
-/// Adds what to do about the common failures of set-up.
-pub(super) fn with_remedy(error: Error) -> Error {
-    let mut words = error
-        .vendor_message()
-        .unwrap_or_default()
-        .split(|c: char| !c.is_alphabetic());
-    if words.any(|word| word.eq_ignore_ascii_case("port")) {
-        error.with_hint(
-            "if another instance has taken the port, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
-             device's port, or another HCCL_IF_BASE_PORT for the host's",
-        )
-    } else if error.kind() == ErrorKind::Timeout {
-        error.with_hint("check that every rank has started, and makes the same call")
-    } else {
-        error
     }
 }
 

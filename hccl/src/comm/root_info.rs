@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
 
-use super::init::with_remedy;
+use super::remedy::with_remedy;
 use crate::{Device, Error, Result};
 
 /// What the ranks of one new group need to find each other.

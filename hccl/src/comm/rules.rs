@@ -3,7 +3,7 @@
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
 
 /// The last release that these rules describe.
-const NEWEST_KNOWN: (u32, u32) = (9, 0);
+const NEWEST_KNOWN: (u32, u32) = (9, 1);
 
 /// The operations, as far as their rules differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -48,7 +48,8 @@ impl fmt::Display for Path {
 }
 
 fn roce_is_forced() -> bool {
-    std::env::var_os("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1")
+    // HCCL reads a number, and refuses a value with anything but digits in it.
+    std::env::var("HCCL_INTRA_ROCE_ENABLE").is_ok_and(|value| value.trim_start_matches('0') == "1")
 }
 
 /// One end's row of the rank table.

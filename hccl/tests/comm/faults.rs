@@ -53,12 +53,16 @@ fn a_slow_link_meets_the_deadline() -> Result<()> {
 
 #[test]
 fn a_taken_port_is_named_with_the_remedy() -> Result<()> {
-    let _faults = inject_faults("port-taken rank=1")?;
+    let faults = inject_faults("port-taken rank=1")?;
     let parts = [
         "16666",
+        "the same devices",
         "HCCL_NPU_SOCKET_PORT_RANGE=auto",
-        "HCCL_IF_BASE_PORT",
     ];
+    assert_mentions(&three_steps().unwrap_err(), &parts);
+    drop(faults);
+    let _faults = inject_faults("port-taken rank=1 port=60000")?;
+    let parts = ["60000", "another HCCL_IF_BASE_PORT"];
     assert_mentions(&three_steps().unwrap_err(), &parts);
     Ok(())
 }

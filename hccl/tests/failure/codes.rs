@@ -5,6 +5,7 @@ use hccl::{
     ErrorKind::{self, *},
     Result, testing,
 };
+use test_support::process;
 
 use crate::fixture::*;
 
@@ -52,7 +53,6 @@ fn check_table(
             let error = call().unwrap_err();
             assert_eq!((error.kind(), error.code()), (kind, Some(code)), "{error}");
             let text = error.to_string();
-            assert!(!text.contains(": failed (code"), "no meaning in: {text}");
             assert_eq!(text.contains("reset helps"), WHOLE_DEVICE.contains(&code));
         }
     }
@@ -68,5 +68,59 @@ fn every_documented_code_has_its_kind_and_a_meaning() {
         })?;
         let comms = hccl::spawn(1, Ok)?;
         check_table(HCCL, "HcclGetCommName", || comms[0].name().map(drop))
+    });
+}
+
+/// The names that start with `prefix` in a C header, with their values other than 0.
+fn codes_in(header: &str, prefix: &str) -> Vec<(String, i32)> {
+    let code = |line: &str| {
+        let line = line.replace("#define", "").replace(['=', ','], " ");
+        let mut words = line.split_whitespace();
+        let name = words.next().filter(|name| name.starts_with(prefix))?;
+        let value = words.next()?.parse().ok().filter(|&value| value != 0)?;
+        Some((name.to_owned(), value))
+    };
+    header.lines().filter_map(code).collect()
+}
+
+#[test]
+fn every_code_of_the_headers_has_its_name() {
+    let acl = include_str!("../../../cann-sys/include/cann/acl_codes.h");
+    let hccl = include_str!("../../../cann-sys/include/cann/hccl_types.h");
+    let check = |codes: Vec<(String, i32)>, function: &str, call: &dyn Fn() -> Result<()>| {
+        assert!(codes.len() > 24);
+        for (name, code) in codes {
+            let _faults = testing::inject_faults(&format!("fail call={function} code={code}"))?;
+            let text = call().unwrap_err().to_string();
+            assert!(text.contains(&format!("({name}, code {code})")), "{text}");
+        }
+        Result::Ok(())
+    };
+    process::alone(&[], || {
+        let device = Device::new(0)?;
+        let memory_info = || device.memory_info().map(drop);
+        check(codes_in(acl, "ACL_ERROR_"), "aclrtGetMemInfo", &memory_info)?;
+        let comms = hccl::spawn(1, Ok)?;
+        let name = || comms[0].name().map(drop);
+        check(codes_in(hccl, "HCCL_E_"), "HcclGetCommName", &name)
+    });
+}
+
+#[test]
+fn a_peer_that_stays_away_ends_as_a_timeout_of_the_device() {
+    let variables = [("HCCL_MOCK_MODE", "hardware"), ("HCCL_EXEC_TIMEOUT", "2")];
+    process::alone(&variables, || {
+        let ranks = hccl::spawn(2, |comm| {
+            let stream = comm.device().new_stream()?;
+            comm.barrier(&stream)?;
+            stream.synchronize()?;
+            Ok((comm, stream))
+        })?;
+        let (comm, stream) = &ranks[0];
+        comm.barrier(stream)?;
+        let error = stream.synchronize().unwrap_err();
+        assert_eq!(error.kind(), Timeout, "{error}");
+        assert_eq!(error.code(), Some(507048), "{error}");
+        Ok(())
     });
 }

@@ -17,3 +17,4 @@ mod property;
 mod recovery;
 mod releases;
 mod server;
+mod variables;

@@ -124,8 +124,10 @@ fn role_unavailable() -> Result<()> {
 fn on_a2_host_memory_needs_roce() {
     let role = "regions::role_host_memory";
     let a2 = ("HCCL_MOCK_SOC", "Ascend910B3");
-    roles::run(role, &[a2, ("HCCL_INTRA_ROCE_ENABLE", "0")]);
+    let pcie = ("HCCL_INTRA_PCIE_ENABLE", "1");
+    roles::run(role, &[a2, pcie, ("HCCL_INTRA_ROCE_ENABLE", "0")]);
     roles::run(role, &[a2, ("HCCL_INTRA_ROCE_ENABLE", "1")]);
+    roles::run(role, &[a2, ("HCCL_INTRA_ROCE_ENABLE", "01")]);
 }
 
 #[test]

@@ -21,9 +21,15 @@ for library in root.glob("lib*/*.so"):
     for name in declared & set(table.split()):
         homes[name].add(library.name)
 
+# 9.1.0 has not been measured. Its headers have the same calls of ours as master's.
+measured_as = "master" if release == "9.1.0" else release
+
 wrong = []
 for name, found in sorted(homes.items()):
-    wanted = {functions[name]["lib"].get(release)} - {None}
+    wanted = {functions[name]["lib"].get(measured_as)} - {None}
+    # From the source: no header declares libhccl's own barrier.
+    if name == "HcclBarrier" and measured_as == "master":
+        wanted.add("libhccl.so")
     if "libacl_rt.so" in wanted:
         wanted.add("libascendcl.so")
     if found != wanted:

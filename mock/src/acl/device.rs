@@ -34,13 +34,10 @@ pub(super) fn install(api: &mut Api) {
 }
 
 fn count(count: Out<u32>) -> Result {
-    count.put(settings().visible.len() as u32)?;
-    if settings().visible.is_empty() {
-        let message =
-            "ASCEND_RT_VISIBLE_DEVICES names no device; list existing ids in ascending order";
-        return Err(Fail::new(ACL_ERROR_RT_NO_DEVICE, message));
+    match &settings().no_device {
+        Some(cause) => Err(cause.clone()),
+        None => count.put(settings().visible.len() as u32),
     }
-    Ok(())
 }
 
 #[inline]

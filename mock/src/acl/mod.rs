@@ -7,6 +7,7 @@ mod kernel;
 mod memory;
 mod runtime;
 mod stream;
+mod visible;
 
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use cann_sys::Api;
 use crate::error::{Fail, Result};
 
 pub(crate) use runtime::install_messages;
+pub(crate) use visible::visible_devices;
 
 pub(crate) fn install(api: &mut Api) {
     device::install(api);

@@ -25,6 +25,7 @@ use crate::{
     context::Context,
     entry::{Arg, Bind, In},
     error::{Fail, Result},
+    platform::Release,
     settings::settings,
     stream::{Stream, Task},
 };
@@ -104,15 +105,14 @@ pub(crate) fn inject_at_init(rank: u32) -> Result {
     else {
         return Ok(());
     };
-    let message = match rule.get("port").unwrap_or(16666) {
-        port @ 60000.. => format!(
-            "host port {port} is already bound; set HCCL_IF_BASE_PORT or \
-             HCCL_HOST_SOCKET_PORT_RANGE"
-        ),
-        port => {
-            format!("the device's port {port} is already bound; set HCCL_NPU_SOCKET_PORT_RANGE")
-        }
+    let port = rule.get("port").unwrap_or(16666);
+    let (id, owner, variable) = match port {
+        60000.. => ("EI0019", "host", "HCCL_IF_BASE_PORT"),
+        _ => ("EI0020", "device", "HCCL_NPU_SOCKET_PORT_RANGE"),
     };
+    let has_own_ids = settings().release >= Release::V9_0;
+    let id = if has_own_ids { id } else { "EJ0003" };
+    let message = format!("{id}: the {owner}'s port {port} is already bound; see {variable}");
     Err(Fail::hccl(
         HcclResult::HCCL_E_UNAVAIL,
         format!("{message} (injected)"),

@@ -1,38 +1,17 @@
 //! A communicator's options, from its `HcclCommConfig` and from the environment.
 
-use std::{ffi::c_char, mem::offset_of, ops::RangeInclusive, time::Duration};
+use std::{ffi::c_char, mem::offset_of, time::Duration};
 
 use cann_sys::*;
 
-use super::{invalid, unsupported};
-use crate::{
-    engine::CommOptions,
-    error::Result,
-    platform::Chip,
-    settings::{settings, variable},
-};
+use super::{invalid, unsupported, variables};
+use crate::{engine::CommOptions, error::Result, platform::Chip, settings::settings};
 
 const UNSET: u32 = 0xffff_ffff;
 
-fn number(name: &str, range: RangeInclusive<u64>) -> Result<Option<u64>> {
-    let parse = |text: String| {
-        text.parse()
-            .ok()
-            .filter(|number| range.contains(number))
-            .ok_or_else(|| {
-                invalid(format!(
-                    "{name}={text}: set it to a whole number from {} to {}",
-                    range.start(),
-                    range.end()
-                ))
-            })
-    };
-    variable(name).map(parse).transpose()
-}
-
 /// How long an init waits for the other ranks.
 pub(crate) fn connect_timeout() -> Result<Duration> {
-    let seconds = number("HCCL_CONNECT_TIMEOUT", 120..=7200)?.unwrap_or(120);
+    let seconds = variables::at_init()?.connect_seconds;
     Ok(settings().timeout.unwrap_or(Duration::from_secs(seconds)))
 }
 
@@ -51,29 +30,29 @@ const VERSION_ENDS: [usize; 11] = [
     size_of::<HcclCommConfig>(),
 ];
 
+/// The header's size, magic word and version, in that order, take this many bytes.
+const HEADER_BYTES: usize = 16;
+
 /// Copies the fields that both the caller's version and the release have. Later ones stay unset.
+///
+/// So do those beyond the size that the header gives. HCCL only warns of such a config.
 pub(crate) fn read(config: *const HcclCommConfig) -> Result<HcclCommConfig> {
     let mut whole = HcclCommConfig::portable(u32::MAX);
     if config.is_null() {
         return Ok(whole);
     }
-    // SAFETY: every release's config starts with this header.
-    let (size, [_, _, magic, version]) = unsafe {
-        (
-            config.cast::<u64>().read(),
-            config.cast::<[u32; 4]>().read(),
-        )
-    };
+    let unprepared = || invalid("the config was not prepared by HcclCommConfigInit");
+    // SAFETY: every release's config starts with its size.
+    let size = unsafe { config.cast::<usize>().read() };
+    if size < HEADER_BYTES {
+        return Err(unprepared());
+    }
+    // SAFETY: the size covers the header.
+    let [_, _, magic, version] = unsafe { config.cast::<[u32; 4]>().read() };
     if magic != HCCL_COMM_CONFIG_MAGIC_WORD {
-        return Err(invalid("the config was not prepared by HcclCommConfigInit"));
+        return Err(unprepared());
     }
-    let bytes = VERSION_ENDS[version.min(settings().release.config_version()) as usize];
-    if size < bytes as u64 {
-        return Err(invalid(format!(
-            "the config claims version {version}, but its {size} bytes are too few for that, so \
-             HCCL would read garbage; prepare it with HcclCommConfigInit"
-        )));
-    }
+    let bytes = VERSION_ENDS[version.min(settings().release.config_version()) as usize].min(size);
     // SAFETY: the caller's struct has `size` bytes, and any bytes are valid in ours.
     unsafe {
         (&raw mut whole)
@@ -98,7 +77,7 @@ fn text(name: &str, field: &[c_char]) -> Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into())
 }
 
-/// The highest level of determinism that the chip takes.
+/// The highest level of determinism that the chip takes in a config. The variable has other rules.
 fn strictest() -> u32 {
     match settings().chip {
         Chip::A2 | Chip::Unknown => 2,
@@ -109,12 +88,11 @@ fn strictest() -> u32 {
 }
 
 /// Whether the AI CPU expands operations, given the config's mode.
-pub(crate) fn on_ai_cpu(mode: u32) -> bool {
+fn on_ai_cpu(mode: u32) -> Result<bool> {
     const AI_CPU: u32 = 2;
-    match (mode, variable("HCCL_OP_EXPANSION_MODE")) {
-        (0, Some(mode)) => mode == "AI_CPU",
-        (0, None) => settings().chip == Chip::A3,
-        (mode, _) => mode == AI_CPU,
+    match mode {
+        0 => Ok(variables::at_init()?.on_ai_cpu),
+        mode => Ok(mode == AI_CPU),
     }
 }
 
@@ -129,49 +107,28 @@ fn check_expansion(mode: u32) -> Result {
     }
 }
 
-fn check_environment() -> Result {
-    number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
-    number("HCCL_IF_BASE_PORT", 1024..=65520)?;
-    number("HCCL_RDMA_SL", 0..=7)?;
-    if let Some(class) = number("HCCL_RDMA_TC", 0..=255)?.filter(|class| class % 4 != 0) {
-        return Err(invalid(format!(
-            "HCCL_RDMA_TC={class}: set it to a multiple of 4"
-        )));
-    }
-    let Some(text) = variable("HCCL_DETERMINISTIC") else {
-        return Ok(());
-    };
-    let mut levels = (0..).zip(["false", "true", "strict"]);
-    match levels.find(|(_, word)| text.eq_ignore_ascii_case(word)) {
-        Some((level, _)) if level <= strictest() => Ok(()),
-        _ => Err(invalid(format!(
-            "HCCL_DETERMINISTIC={text}: set it to false or true, or to strict on Atlas A2"
-        ))),
-    }
-}
-
 /// Zero means no timeout. A configured value that the chip cannot take is ignored, as HCCL does.
 fn execution_timeout(configured: i32) -> Result<Duration> {
     let (range, step) = settings().chip.execution_timeouts();
     let configured = u64::try_from(configured)
         .ok()
         .filter(|seconds| range.contains(seconds));
-    Ok(Duration::from_secs(
-        match configured
-            .or(number("HCCL_EXEC_TIMEOUT", range)?)
-            .unwrap_or(1836)
-        {
-            0 => 0,
-            seconds => (seconds / step).max(1) * step,
-        },
-    ))
+    let seconds = match configured.unwrap_or(variables::at_init()?.execution_seconds) {
+        0 => 0,
+        seconds => (seconds / step).max(1) * step,
+    };
+    Ok(Duration::from_secs(seconds))
 }
 
 /// The 950 writes to a sub-communicator's config. A second call with the same config is then
 /// refused, because its buffer size is 0.
 pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
-    // SAFETY: every version of the struct has these two fields, and the call takes it as writable.
+    // SAFETY: the struct starts with its size, which is checked to cover the two fields, and the
+    // call takes it as writable.
     unsafe {
+        if config.cast::<usize>().read() < offset_of!(HcclCommConfig, hcclCommName) {
+            return;
+        }
         if (*config).hcclBufferSize == UNSET {
             (*config).hcclBufferSize = 0;
         }
@@ -185,6 +142,7 @@ pub(crate) fn options(
     name: String,
     device: u32,
 ) -> Result<CommOptions> {
+    variables::at_init()?;
     let config = read(config)?;
     for (field, value, valid, expected) in [
         (
@@ -225,14 +183,13 @@ pub(crate) fn options(
         }
     }
     check_expansion(config.hcclOpExpansionMode)?;
-    check_environment()?;
     let timeout = execution_timeout(config.hcclExecTimeOut)?;
     let given = text("hcclCommName", &config.hcclCommName)?;
     Ok(CommOptions {
         name: if given.is_empty() { name } else { given },
         device,
         stops_stream: false,
-        on_ai_cpu: on_ai_cpu(config.hcclOpExpansionMode),
+        on_ai_cpu: on_ai_cpu(config.hcclOpExpansionMode)?,
         timeout: settings()
             .timeout
             .or((!timeout.is_zero()).then_some(timeout)),

@@ -10,7 +10,7 @@ use super::{
     invalid, null, refresh_device, runtime,
     table::RankTable,
     uniqueness::{self, ServerDevice},
-    unsupported,
+    unsupported, variables,
 };
 use crate::{
     context,
@@ -58,6 +58,7 @@ fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> 
 
 fn root_info(info: Out<HcclRootInfo>) -> Result {
     refresh_device()?;
+    variables::check_root_address()?;
     let process = ProcessId::own().map_err(runtime)?;
     let number = os::random().map_err(runtime)?;
     info.put(HcclRootInfo {
@@ -126,7 +127,9 @@ fn from_root_info(
         Some(root),
         rank,
         size,
-        refresh_device().map(ServerDevice::local),
+        refresh_device()
+            .and_then(|device| variables::check_member_address().map(|()| device))
+            .map(ServerDevice::local),
         config,
         format!("group_{number}"),
     )?;
@@ -197,6 +200,7 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
             "the devices are {devices:?}; name at least one, and each once"
         )));
     }
+    variables::check_root_address()?;
     (0..size).try_for_each(faults::inject_at_init)?;
     let name = format!("group_{:016x}", os::random().map_err(runtime)?);
     let inherited = faults::current();

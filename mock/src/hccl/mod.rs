@@ -10,6 +10,7 @@ mod suspend;
 pub(crate) mod table;
 mod transfers;
 mod uniqueness;
+pub(crate) mod variables;
 
 use std::{
     cell::Cell,
@@ -149,6 +150,7 @@ impl Communicator {
     fn check(&self, call: &Call) -> Result {
         let size = self.comm.size;
         let Settings { chip, soc, .. } = settings();
+        variables::check_operation(call.kind)?;
         if call.count > MAX_COUNT {
             return Err(invalid(format!(
                 "the count is {}, above the limit of {MAX_COUNT}",

@@ -26,10 +26,10 @@ use crate::{
     handle::Handles,
     hccl::{
         Communicator, config, dispatchers::DispatcherContext, invalid, refresh_device, runtime,
-        table::RankTable,
+        table::RankTable, variables,
     },
     platform::Chip,
-    settings::{settings, variable},
+    settings::settings,
     trace,
 };
 
@@ -148,7 +148,7 @@ fn super_pods(table: &RankTable) -> Vec<Option<usize>> {
 
 /// HCCS spans an A2 server or an A3 super pod.
 fn needs_roce(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
-    let is_forced = variable("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1");
+    let is_forced = variables::at_init().is_ok_and(|variables| variables.forces_roce);
     let uses_roce = |peer: usize| match settings().chip {
         Chip::A2 => servers[peer] != servers[rank as usize],
         Chip::A3 => pods.get(peer) != pods.get(rank as usize),

@@ -1,6 +1,7 @@
 //! What the mock needs from Linux: shared memory, futexes and abstract sockets.
 
 mod file_server;
+mod interfaces;
 mod notifier;
 mod pipe;
 mod process;
@@ -8,6 +9,7 @@ mod shm;
 mod text;
 
 pub(crate) use file_server::{FileServer, Reply, fetch};
+pub(crate) use interfaces::{Interface, interfaces};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, random, refuse_if_forked};

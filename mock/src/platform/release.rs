@@ -9,13 +9,14 @@ pub(crate) enum Release {
     V8_1,
     V8_5,
     V9_0,
+    V9_1,
     Master,
     /// A future release with this version number. It behaves as master.
     Newer([u8; 3]),
 }
 
 impl Release {
-    const KNOWN: [Self; 4] = [Self::V8_1, Self::V8_5, Self::V9_0, Self::Master];
+    const KNOWN: [Self; 5] = [Self::V8_1, Self::V8_5, Self::V9_0, Self::V9_1, Self::Master];
 
     pub(crate) fn parse(name: &str) -> Result<Self, String> {
         let known = Self::KNOWN
@@ -27,7 +28,8 @@ impl Release {
             let fits = numbers.iter().all(|&number| number < 100);
             (fits && numbers > [9, 0, 0]).then_some(Self::Newer(numbers))
         };
-        let remedy = "set it to 8.1.RC1, 8.5.0, 9.0.0, master, or a later version such as 10.0.0";
+        let remedy =
+            "set it to 8.1.RC1, 8.5.0, 9.0.0, 9.1.0, master, or a later version such as 10.0.0";
         known.or_else(newer).ok_or_else(|| remedy.into())
     }
 
@@ -37,7 +39,8 @@ impl Release {
             Self::V8_1 => [8, 1, 0],
             Self::V8_5 => [8, 5, 0],
             Self::V9_0 => [9, 0, 0],
-            Self::Master => [9, 1, 0],
+            Self::V9_1 => [9, 1, 0],
+            Self::Master => [9, 2, 0],
             Self::Newer(numbers) => numbers.map(i32::from),
         }
     }
@@ -73,7 +76,7 @@ impl Release {
     }
 
     pub(crate) fn copies_zero_bytes(self) -> bool {
-        self >= Self::Master
+        self >= Self::V9_1
     }
 }
 

@@ -66,7 +66,7 @@ fn first_release(call: &str) -> Release {
         | "HcclCommSymWinRegister"
         | "HcclGroupEnd"
         | "HcclGroupStart" => Release::V9_0,
-        "HcclCommGetStatus" | "HcclConfigGetInfo" => Release::Master,
+        "HcclCommGetStatus" | "HcclConfigGetInfo" => Release::V9_1,
         _ => Release::V8_1,
     }
 }

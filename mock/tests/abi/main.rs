@@ -21,3 +21,4 @@ mod reuse;
 mod runtime;
 mod stop_mode;
 mod values;
+mod variables;

@@ -15,10 +15,11 @@ const CHIPS: [&[(&str, &str)]; 4] = [
     &[(SOC, "Ascend910_9381")],
     &[(SOC, "Ascend950")],
 ];
-const RELEASES: [&[(&str, &str)]; 4] = [
+const RELEASES: [&[(&str, &str)]; 5] = [
     &[(RELEASE, "8.1.RC1")],
     &[(RELEASE, "8.5.0")],
     &[(RELEASE, "9.0.0")],
+    &[(RELEASE, "9.1.0")],
     &[(RELEASE, "master")],
 ];
 
@@ -37,7 +38,7 @@ fn init(change: impl FnOnce(&mut HcclCommConfig)) -> Outcome {
     c!(HcclCommDestroy(comm))
 }
 
-fn code(outcome: Outcome) -> i32 {
+pub fn code(outcome: Outcome) -> i32 {
     outcome.err().map_or(0, |(code, _)| code)
 }
 
@@ -54,27 +55,20 @@ fn a_release_has_its_own_levels_calls_and_config() {
         let mut minor = 0;
         let mut patch = 0;
         ok!(aclrtGetVersion(&mut major, &mut minor, &mut patch));
-        assert_eq!((major, minor), (1, [13, 16, 17, 17][case]));
+        assert_eq!((major, minor), (1, [13, 16, 17, 17, 17][case]));
         let capability = unsafe { API.HcclGetCommConfigCapability.unwrap()() };
-        assert_eq!(capability, [5, 11, 12, 12][case]);
+        assert_eq!(capability, [5, 11, 12, 12, 12][case]);
         assert_eq!(API.aclrtLaunchHostFunc.is_some(), case >= 1);
         assert_eq!(API.HcclGroupStart.is_some(), case >= 2);
         assert_eq!(API.HcclIsend.is_some(), case == 0);
 
         // Each reads the fields of the lower version, its own or the caller's.
         assert_eq!(code(init(|config| claim(config, 300, 5))), 0);
-        assert_eq!(
-            code(init(|config| claim(config, 300, 10))),
-            [0, 1, 1, 1][case]
-        );
-        assert_eq!(
-            code(init(|config| claim(config, 2104, 10))),
-            [0, 0, 1, 1][case]
-        );
+        assert_eq!(code(init(|config| claim(config, 300, 10))), 0);
         assert_eq!(code(init(|config| claim(config, 2240, 11))), 0);
         assert_eq!(
             code(init(|config| config.aclGraphZeroCopyEnable = 2)),
-            [0, 1, 1, 1][case]
+            [0, 1, 1, 1, 1][case]
         );
         fails(
             init(|config| config.reserved[8] = 0),
@@ -84,7 +78,7 @@ fn a_release_has_its_own_levels_calls_and_config() {
 
         let buffer = Buffer::filled(0, 1);
         let nothing = c!(aclrtMemcpy(buffer.at, 4, buffer.at, 0, aclrtMemcpyKind(3)));
-        assert_eq!(code(nothing), [107000, 107000, 107000, 0][case]);
+        assert_eq!(code(nothing), [107000, 107000, 107000, 0, 0][case]);
     });
 }
 
@@ -147,23 +141,33 @@ fn the_950_overwrites_a_config_and_leaves_the_async_error_unwritten() {
 }
 
 #[test]
-fn a_bad_variable_fails_the_init_by_name() {
-    const CASES: [&[(&str, &str)]; 7] = [
-        &[("HCCL_BUFFSIZE", "0")],
-        &[("HCCL_CONNECT_TIMEOUT", "119")],
-        &[("HCCL_DETERMINISTIC", "strict")],
-        &[("HCCL_EXEC_TIMEOUT", "0"), (SOC, "Ascend310P3")],
-        &[("HCCL_IF_BASE_PORT", "80")],
-        &[("HCCL_RDMA_SL", "8")],
-        &[("HCCL_RDMA_TC", "130")],
-    ];
-    under(&CASES, |case| {
-        let (name, value) = CASES[case][0];
-        fails(
-            init(|_| ()),
-            Hccl::HCCL_E_PARA,
-            &[&format!("{name}={value}: set it")],
-        );
+fn a_config_is_not_read_or_written_beyond_its_size() {
+    under(&CHIPS[2..], |_| {
+        let mut rank = Rank::join(&root_info(), 0, 1).unwrap();
+        // The config ends where a page begins that cannot be touched.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let start = unsafe { libc::mmap(ptr::null_mut(), 2 * page, access, private, -1, 0) };
+        let end = start.wrapping_byte_add(page);
+        assert_eq!(unsafe { libc::mprotect(end, page, libc::PROT_NONE) }, 0);
+        for (size, expected) in [(8, 1), (16, 0), (24, 0), (32, 0), (304, 0), (2104, 0)] {
+            let mut whole = HcclCommConfig::portable(12);
+            claim(&mut whole, size as u64, 10);
+            let config = end.wrapping_byte_sub(size);
+            unsafe { config.copy_from((&raw const whole).cast(), size) };
+            let mut comm = ptr::null_mut();
+            let made = c!(HcclCreateSubCommConfig(
+                &mut rank.comm,
+                1,
+                &mut 0,
+                size as u64,
+                0,
+                config.cast(),
+                &mut comm
+            ));
+            assert_eq!(code(made), expected, "{size} bytes");
+        }
     });
 }
 

@@ -16,6 +16,23 @@ const JUMP: &str = if cfg!(target_arch = "aarch64") {
     "jmp"
 };
 
+/// libhccl's `HcclBarrier`. Except on Ascend 950, the vendor's passes the call on to the next
+/// library, and so fails if libhcomm comes before libhccl in the search order.
+const OWN_BARRIER: &str = r#"#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+typedef int Barrier(void *, void *);
+Barrier HcclBarrier, hccl_mock_HcclBarrier;
+const char *hccl_mock_aclrtGetSocName(void);
+int HcclBarrier(void *comm, void *stream) {
+    enum { NOT_SUPPORT = 5 };
+    const char *chip = hccl_mock_aclrtGetSocName();
+    if (!chip || strstr(chip, "Ascend950") == chip) return hccl_mock_HcclBarrier(comm, stream);
+    Barrier *next = (Barrier *)dlsym(RTLD_NEXT, "HcclBarrier");
+    return next && next != HcclBarrier ? next(comm, stream) : NOT_SUPPORT;
+}
+"#;
+
 macro_rules! functions {
     ($([$library:ident] $name:ident = $symbol:literal $params:tt -> $ret:ty;)*) => {
         const FUNCTIONS: &[(Library, &str, &str)] = &[$(($library, stringify!($name), $symbol)),*];
@@ -58,6 +75,9 @@ pub fn all(release: Option<InstalledRelease>) -> Vec<Facade> {
 impl Facade {
     fn source(&self, release: Option<InstalledRelease>) -> String {
         let mut source = String::new();
+        if self.holds.contains(&Hccl) && release.is_some_and(InstalledRelease::has_two_barriers) {
+            source += OWN_BARRIER;
+        }
         for &(library, name, symbol) in FUNCTIONS {
             if self.holds.contains(&library) && release.is_none_or(|e| e.exports(library, name)) {
                 source += &format!(
@@ -91,7 +111,7 @@ impl Facade {
             .arg(format!("-Wl,-soname,{}", name(self.path)))
             // Never unload it: the mock's threads still run after a `dlclose`.
             .arg("-Wl,-z,nodelete,-rpath,$ORIGIN:$ORIGIN/../lib64,--no-as-needed")
-            .args(["-Llib64", "-Llib"])
+            .args(["-Llib64", "-Llib", "-ldl"])
             .args(
                 self.needs
                     .into_iter()

@@ -46,7 +46,7 @@ struct Arguments {
     /// replaced
     dir: PathBuf,
     /// Have only the files and symbols of this CANN release, and behave as it does: 8.1.RC1,
-    /// 8.5.0, 9.0.0 or master [default: every file and symbol]
+    /// 8.5.0, 9.0.0, 9.1.0 or master [default: every file and symbol]
     #[arg(long, value_name = "R", value_parser = InstalledRelease::parse)]
     release: Option<InstalledRelease>,
     /// Use an unoptimised build, which is quicker to make and much slower to run

@@ -60,6 +60,28 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     assert!(!install.exports("lib64/libhcomm.so", "HcclGroupStart"));
     assert!(!install.exports("lib64/libhccl.so", "HcclCommDestroy"));
     assert!(!install.path("runtime/version.info").exists());
+    assert!(!install.exports("lib64/libhccl.so", "HcclBarrier"));
+
+    install.again(Some("9.1.0"));
+    assert!(install.exports("lib64/libhccl.so", "HcclBarrier"));
+    assert!(install.exports("lib64/libhcomm.so", "HcclBarrier"));
+    assert!(install.exports("lib64/libhcomm.so", "HcclCommGetStatus"));
+}
+
+#[test]
+fn on_9_1_the_barrier_of_libhccl_needs_libhcomm_loaded_after_it() {
+    let install = Install::new(Some("9.1.0"));
+    let script = "import ctypes, sys
+loaded = {name: ctypes.CDLL(f'./lib{name}.so', ctypes.RTLD_GLOBAL) for name in sys.argv[1:]}
+print(loaded['hccl'].HcclBarrier(None, None))";
+    let code = |order: [&str; 2]| {
+        let mut python = tool("python3");
+        python.args(["-c", script]).args(order);
+        succeeds(python.current_dir(install.path("lib64")))
+    };
+    // A null pointer is found only once the call has reached libhcomm.
+    assert_eq!(code(["hccl", "hcomm"]), "2\n");
+    assert_eq!(code(["hcomm", "hccl"]), "5\n");
 }
 
 #[test]

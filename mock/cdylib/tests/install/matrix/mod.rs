@@ -27,6 +27,7 @@ enum Release {
     V8_1,
     V8_5,
     V9_0,
+    V9_1,
     Newer,
 }
 
@@ -49,7 +50,7 @@ impl Cell {
             A950 => "Ascend950PR_9599",
             Unknown => "Ascend990",
         };
-        let release = ["8.1.RC1", "8.5.0", "9.0.0", "10.2.0"][self.release as usize];
+        let release = ["8.1.RC1", "8.5.0", "9.0.0", "9.1.0", "10.2.0"][self.release as usize];
         if env::var_os(CHILD).is_some() {
             let runtime = Runtime::get().unwrap();
             assert_eq!(runtime.backend(), Backend::Mock);
@@ -130,10 +131,11 @@ cells! { built_in, false:
     a2_8_1 = A2 V8_1, a2_8_5 = A2 V8_5, a2_9_0 = A2 V9_0, a2_newer = A2 Newer,
     a3_8_1 = A3 V8_1, a3_8_5 = A3 V8_5, a3_9_0 = A3 V9_0, a3_newer = A3 Newer,
     a950_8_1 = A950 V8_1, a950_8_5 = A950 V8_5, a950_9_0 = A950 V9_0, a950_newer = A950 Newer,
+    p310_9_1 = P310 V9_1, a2_9_1 = A2 V9_1, a950_9_1 = A950 V9_1,
     unknown_8_1 = Unknown V8_1, unknown_9_0 = Unknown V9_0, unknown_newer = Unknown Newer,
 }
 
 cells! { installed, true:
     a2_8_1 = A2 V8_1, p310_8_1 = P310 V8_1, a3_8_5 = A3 V8_5, a950_9_0 = A950 V9_0,
-    a2_newer = A2 Newer,
+    a3_9_1 = A3 V9_1, a2_newer = A2 Newer,
 }
