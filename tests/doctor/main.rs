@@ -112,6 +112,16 @@ fn every_case_passes_on_the_mock() {
 }
 
 #[test]
+fn on_9_1_every_case_passes_that_does_not_need_libhccd() {
+    let release = [("HCCL_MOCK_RELEASE", "9.1.0")];
+    let report = report("--selftest -p 2 --time-limit 300", &release);
+    assert_eq!(report["ok"], true, "{report}");
+    let unsupported = cases(&report, "unsupported");
+    let needs_hccd = |name: &&str| name.contains("hccd");
+    assert!(unsupported.iter().all(needs_hccd), "{unsupported:?}");
+}
+
+#[test]
 fn what_a_chip_or_a_lone_device_lacks_is_neither_a_pass_nor_a_failure() {
     let flags = "--selftest -p 2 --only collectives/broadcast,collectives/all-gather";
     let on_310p = report(flags, &[("HCCL_MOCK_SOC", "Ascend310P3")]);
