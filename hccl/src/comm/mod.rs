@@ -11,7 +11,7 @@ pub(crate) mod names;
 mod point_to_point;
 mod reduce_op;
 mod reduction;
-mod remedy;
+pub(crate) mod remedy;
 mod root_info;
 mod rounds;
 mod rules;

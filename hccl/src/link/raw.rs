@@ -116,7 +116,8 @@ impl RawComm {
                             &mut comm
                         )
                     )
-                }?;
+                }
+                .map_err(crate::comm::remedy::with_remedy)?;
                 Ok(Self {
                     device,
                     context,
