@@ -15,6 +15,8 @@ const V9_1: (&str, &str) = ("HCCL_MOCK_RELEASE", "9.1.0");
 /// `|` separates the values.
 type Row = (&'static str, &'static str, &'static str);
 
+type Variables = &'static [(&'static str, &'static str)];
+
 /// Sets a variable. The process runs only this test.
 fn set(name: &str, value: &str) {
     unsafe { env::set_var(name, value) };
@@ -210,7 +212,7 @@ fn a_chip_or_a_release_has_its_own_values() {
 
 #[test]
 fn some_refusals_have_their_own_code_or_no_id() {
-    const CASES: [&[(&str, &str)]; 7] = [
+    const CASES: [Variables; 7] = [
         &[("HCCL_DETERMINISTIC", "strict"), P310],
         &[("HCCL_RDMA_QPS_PER_CONNECTION", "33")],
         &[BAD_DETOUR, A950],
@@ -281,7 +283,7 @@ fn valid_settings_make_a_group_that_works() {
 fn an_operation_refuses_what_only_libhccl_reads() {
     const DIAGNOSTICS: (&str, &str) = ("HCCL_DFS_CONFIG", "cluster_heartbeat=off");
     const RATIO: (&str, &str) = ("HCCL_ALG_MULTIPLE_DIMENSION_SPLIT_RATIO", "50%");
-    const CASES: [(&[(&str, &str)], [i32; 2]); 6] = [
+    const CASES: [(Variables, [i32; 2]); 6] = [
         (&[A950, ("HCCL_DETERMINISTIC", "strict")], [5, 5]),
         (&[A950, ("HCCL_INTRA_ROCE_ENABLE", "0")], [1, 1]),
         (&[A950, V9_1, RATIO], [1, 1]),
