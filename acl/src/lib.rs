@@ -26,6 +26,7 @@ mod comm_health;
 mod comm_state;
 mod completion;
 mod context;
+mod default_timeout;
 mod device;
 mod element;
 mod error;
@@ -35,6 +36,7 @@ mod hccl_threads;
 mod ids;
 #[doc(hidden)]
 pub mod internal;
+mod launcher;
 mod memory;
 mod poller;
 mod runtime;

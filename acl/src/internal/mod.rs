@@ -26,7 +26,8 @@ pub use crate::{
     context::Context,
     error::log_failure,
     hccl_threads::InitGuard,
-    memory::Span,
+    launcher::Launcher,
+    memory::{HOST_PAGE, Span},
     status::{Status, missing},
     unseen::quietly,
 };

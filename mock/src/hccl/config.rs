@@ -5,7 +5,12 @@ use std::{ffi::c_char, mem::offset_of, time::Duration};
 use cann_sys::*;
 
 use super::{invalid, unsupported, variables};
-use crate::{engine::CommOptions, error::Result, platform::Chip, settings::settings};
+use crate::{
+    engine::{CommOptions, ConnectOptions},
+    error::Result,
+    platform::Chip,
+    settings::settings,
+};
 
 const UNSET: u32 = 0xffff_ffff;
 
@@ -136,6 +141,17 @@ pub(super) fn overwrite_as_950(config: *mut HcclCommConfig) {
     }
 }
 
+/// A value that the config leaves unset comes from the environment.
+fn connect_options(config: &HcclCommConfig) -> Result<ConnectOptions> {
+    let given = |value: u32| (value != UNSET).then_some(u64::from(value));
+    let variables = variables::at_init()?;
+    Ok(ConnectOptions {
+        timeout: connect_timeout()?,
+        buffer_mb: given(config.hcclBufferSize).unwrap_or(variables.buffer_mb),
+        determinism: given(config.hcclDeterministic).unwrap_or(variables.determinism),
+    })
+}
+
 /// Checks the options. `config` may be null. Unless it names the communicator, `name` does.
 pub(crate) fn options(
     config: *const HcclCommConfig,
@@ -189,6 +205,7 @@ pub(crate) fn options(
         name: if given.is_empty() { name } else { given },
         device,
         stops_stream: false,
+        connect: Some(connect_options(&config)?),
         on_ai_cpu: on_ai_cpu(config.hcclOpExpansionMode)?,
         timeout: settings()
             .timeout

@@ -6,6 +6,7 @@ pub(crate) mod dispatchers;
 mod group;
 mod init;
 mod queries;
+mod staging;
 mod suspend;
 pub(crate) mod table;
 mod transfers;
@@ -59,6 +60,7 @@ pub(crate) struct Communicator {
     pub(crate) comm: Arc<Comm>,
     pub(crate) topology: Topology,
     pub(crate) one_sided: OnceLock<Arc<Service>>,
+    staging: staging::StagingBuffers,
 }
 
 pub(crate) fn invalid(message: impl Into<String>) -> Fail {
@@ -84,9 +86,9 @@ pub(crate) fn refresh_device() -> Result<u32> {
     Ok(device)
 }
 
-/// The stream behind `handle`, if this thread may enqueue on it for `comm`, which is on `device`.
+/// The stream behind `handle`, if it is of this thread's context and of `comm`'s `device`.
 #[inline]
-pub(crate) fn stream_for(
+pub(crate) fn stream_on(
     handle: aclrtStream,
     device: u32,
     comm: &dyn Display,
@@ -100,6 +102,13 @@ pub(crate) fn stream_for(
             "{comm} is on device {device}, so it cannot use {stream}"
         )));
     }
+    Ok(stream)
+}
+
+/// Like [`stream_on`], for a call that uses the device which HCCL remembers for this thread.
+#[inline]
+fn stream_for(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<Arc<Stream>> {
+    let stream = stream_on(handle, device, comm)?;
     let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
     REMEMBERED_DEVICE.set(Some(remembered));
     if remembered != device {
@@ -207,6 +216,7 @@ impl Communicator {
 
     #[inline]
     fn submit(&self, stream: &Arc<Stream>, action: Action) -> Result {
+        self.staging.require(&self.comm)?;
         match group::defer(&self.comm, stream, action) {
             Some(action) => submit(self.comm.clone(), stream, action),
             None => Ok(()),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{DEFAULT_EXECUTION_SECONDS, Reader, Variables, syntax, without_id};
+use super::{DEFAULT_BUFFER_MB, DEFAULT_EXECUTION_SECONDS, Reader, Variables, syntax, without_id};
 use crate::{
     error::Result,
     platform::{Chip, Release},
@@ -22,8 +22,8 @@ pub(super) fn read() -> Result<Variables> {
     let uses_whitelist = whitelist()?;
     host_network()?;
     ENV.rdma(if is_older_chip { 24 } else { 20 })?;
-    ENV.number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
-    ENV.determinism(!is_older_chip)?;
+    let buffer_mb = ENV.number("HCCL_BUFFSIZE", 1..=u32::MAX.into())?;
+    let determinism = ENV.determinism(!is_older_chip)?;
     ENV.number("HCCL_DIAGNOSE_ENABLE", 0..=1)?;
     ENV.word("HCCL_ENTRY_LOG_ENABLE", &["0", "1"])?;
     ENV.word_of_any_case("HCCL_INTER_HCCS_DISABLE", BOOLEAN)?;
@@ -52,6 +52,8 @@ pub(super) fn read() -> Result<Variables> {
     ENV.algorithms(true)?;
     Ok(Variables {
         connect_seconds,
+        buffer_mb: buffer_mb.unwrap_or(DEFAULT_BUFFER_MB),
+        determinism,
         execution_seconds,
         on_ai_cpu,
         forces_roce,

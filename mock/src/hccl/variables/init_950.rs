@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, path::Path};
 
-use super::{DEFAULT_EXECUTION_SECONDS, Reader, Variables, syntax};
+use super::{DEFAULT_BUFFER_MB, DEFAULT_EXECUTION_SECONDS, Reader, Variables, syntax};
 use crate::{error::Result, hccl::unsupported, platform::Release, settings::settings};
 
 const ENV: Reader = Reader::EmptyIsUnset;
@@ -27,7 +27,7 @@ pub(super) fn read() -> Result<Variables> {
         ENV.number("HCCL_MULTI_QP_THRESHOLD", 1..=8192)?;
     }
     ENV.algorithms(false)?;
-    ENV.number("HCCL_BUFFSIZE", 1..=9_999_999_999)?;
+    let buffer_mb = ENV.number("HCCL_BUFFSIZE", 1..=9_999_999_999)?;
     let mut modes = vec!["AI_CPU", "AIV", "CCU_MS", "CCU_SCHED", "HOST", "HOST_TS"];
     if is_9_1 {
         modes.push("AICPU_TS");
@@ -38,6 +38,8 @@ pub(super) fn read() -> Result<Variables> {
     detour()?;
     Ok(Variables {
         connect_seconds,
+        buffer_mb: buffer_mb.unwrap_or(DEFAULT_BUFFER_MB),
+        determinism: 0,
         execution_seconds: execution_seconds.unwrap_or(DEFAULT_EXECUTION_SECONDS),
         on_ai_cpu: matches!(mode, Some("AI_CPU" | "AICPU_TS")),
         forces_roce: false,

@@ -31,11 +31,15 @@ pub(crate) struct Variables {
     pub(crate) connect_seconds: u64,
     /// Before the chip rounds it. Zero means no timeout.
     pub(crate) execution_seconds: u64,
+    pub(crate) buffer_mb: u64,
+    /// As in a config: 0 is off, 1 on and 2 strict.
+    pub(crate) determinism: u64,
     pub(crate) on_ai_cpu: bool,
     pub(crate) forces_roce: bool,
     uses_whitelist: bool,
 }
 
+const DEFAULT_BUFFER_MB: u64 = 200;
 const DEFAULT_CONNECT_SECONDS: u64 = 120;
 const DEFAULT_EXECUTION_SECONDS: u64 = 1836;
 
@@ -133,15 +137,16 @@ impl Reader {
         }
     }
 
-    fn determinism(self, has_strict: bool) -> Result {
-        let level = self.word_of_any_case("HCCL_DETERMINISTIC", &["false", "true", "strict"])?;
-        if level == Some("strict") && !has_strict {
-            return Err(unsupported(format!(
+    fn determinism(self, has_strict: bool) -> Result<u64> {
+        match self.word_of_any_case("HCCL_DETERMINISTIC", &["false", "true", "strict"])? {
+            Some("strict") if !has_strict => Err(unsupported(format!(
                 "EI0001: HCCL_DETERMINISTIC=\"strict\": set it to false or true on {}",
                 settings().soc
-            )));
+            ))),
+            Some("strict") => Ok(2),
+            Some("true") => Ok(1),
+            _ => Ok(0),
         }
-        Ok(())
     }
 
     fn rdma(self, longest_timeout: u64) -> Result {

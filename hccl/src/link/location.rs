@@ -1,4 +1,4 @@
-//! Where the two ends of a link are, and so which way their data takes.
+//! Where the devices at the two ends of a link are, which decides the path of their data.
 
 use std::{fmt, net::IpAddr};
 
@@ -6,9 +6,12 @@ use acl::{Chip, Device, call, internal::prelude::*};
 use cann_sys::aclrtDevAttr;
 use serde::{Deserialize, Serialize};
 
-use super::{LinkBuilder, device_ip};
+use super::{
+    LinkBuilder,
+    device_ip::{self, IpSource},
+};
 use crate::{
-    Error, PhysicalId, Result,
+    Error, ErrorKind, PhysicalId, Result,
     ranktable::{Entry, Format, RankTable},
 };
 
@@ -26,13 +29,13 @@ pub enum Path {
 impl Path {
     /// What HCCL chooses for a table of two ranks (hcomm 9.0.0, `IsUsedRdma`).
     pub(super) fn of(device: Device, table: &RankTable) -> Self {
-        let near = |a: &Entry, b: &Entry| match device.chip() {
+        let share_hccs = |a: &Entry, b: &Entry| match device.chip() {
             Some(Chip::A2) => a.server_id() == b.server_id(),
             Some(Chip::A3) => a.super_pod_id() == b.super_pod_id(),
             _ => false,
         };
         match table.ranks() {
-            [a, b] if near(a, b) && !roce_is_forced() => Self::Hccs,
+            [a, b] if share_hccs(a, b) && !roce_is_forced() => Self::Hccs,
             _ => Self::Roce,
         }
     }
@@ -47,56 +50,102 @@ impl fmt::Display for Path {
     }
 }
 
+/// Adds the likely cause to an error of `HcclCommPrepare`, which names no card and no address.
+/// `sources` says, by rank, where the addresses in `table` came from.
+pub(super) fn explain_prepare_error(
+    error: Error,
+    device: Device,
+    table: &RankTable,
+    sources: [IpSource; 2],
+) -> Error {
+    let [first, second] = table.ranks() else {
+        return error;
+    };
+    match (Path::of(device, table), error.kind()) {
+        (Path::Hccs, ErrorKind::Unsupported) if device.chip() == Some(Chip::A2) => {
+            error.with_hint(format!(
+                "cards {} and {} of this server may have no HCCS between them, which `npu-smi \
+                 info -t topo` shows; link cards that have, or set HCCL_INTRA_ROCE_ENABLE=1 at \
+                 both ends",
+                first.physical_id(),
+                second.physical_id()
+            ))
+        }
+        (Path::Roce, ErrorKind::Timeout | ErrorKind::Vendor) => error.with_hint(format!(
+            "RoCE must connect {} with {}; check on each server that `hccn_tool -i CARD -ip -g` \
+             gives that address",
+            describe_address(first, sources[0]),
+            describe_address(second, sources[1])
+        )),
+        _ => error,
+    }
+}
+
+fn describe_address(entry: &Entry, source: IpSource) -> String {
+    let card = entry.physical_id();
+    let server = entry.server_id().unwrap_or("?");
+    match entry.device_ip() {
+        Some(ip) => format!("card {card} of server {server} at {ip} (from {source})"),
+        None => format!("card {card} of server {server} (for which {source} gave no address)"),
+    }
+}
+
 fn roce_is_forced() -> bool {
     // HCCL reads a number, and refuses a value with anything but digits in it.
     std::env::var("HCCL_INTRA_ROCE_ENABLE").is_ok_and(|value| value.trim_start_matches('0') == "1")
 }
 
-/// One end's row of the rank table.
+/// Where one end's device is. It becomes that end's entry in the link's rank table.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct Location {
     /// If the user names none, the listener fills in the IP address that it sees.
     pub(super) server: Option<String>,
     card: u32,
     ip: Option<IpAddr>,
+    pub(super) ip_source: IpSource,
     port: Option<u16>,
     /// The super pod, and the device's id in it.
     pod: Option<(i64, u32)>,
     forces_roce: bool,
 }
 
-impl Place {
+impl Location {
     pub(super) fn find(options: &LinkBuilder) -> Result<Self> {
         let device = options.device;
         let card = device.physical_id()?;
         let look_up = move || device_ip::find(card);
+        let (ip, ip_source) = match options.device_ip {
+            None => device.detached("hccn_tool", options.timeout, look_up)?,
+            named => (named, IpSource::Builder),
+        };
         Ok(Self {
             server: options.server_id.clone(),
             card: card.0,
-            ip: match options.device_ip {
-                None => device.detached("hccn_tool", options.timeout, look_up)?,
-                named => named,
-            },
+            ip,
+            ip_source,
             port: options.device_port,
-            pod: ((device.chip() == Some(Chip::A3)).then(|| super_pod(device))).transpose()?,
+            pod: match device.chip() {
+                Some(Chip::A3) => Some(super_pod(device)?),
+                _ => None,
+            },
             forces_roce: roce_is_forced(),
         })
     }
 
-    /// The table that both ends arrive at, and this end's rank in it.
+    /// The rank table, which both ends compute alike, and this end's rank in it.
     pub(super) fn table(&self, peer: &Self) -> Result<(RankTable, usize)> {
         if self.forces_roce != peer.forces_roce {
             return Err(Error::invalid(
                 "only one end has HCCL_INTRA_ROCE_ENABLE=1; give both the same",
             ));
         }
-        if self.order() == peer.order() {
+        if self.sort_key() == peer.sort_key() {
             return Err(Error::invalid(format!(
                 "both ends are on card {} of one server; give one of them another device",
                 self.card
             )));
         }
-        let rank = usize::from(self.order() > peer.order());
+        let rank = usize::from(self.sort_key() > peer.sort_key());
         let format = match self.pod.and(peer.pod) {
             Some(_) => Format::V1_2,
             None => Format::V1_0,
@@ -106,7 +155,7 @@ impl Place {
         Ok((table.map_err(|error| error.with_hint(hint))?, rank))
     }
 
-    fn order(&self) -> impl Ord {
+    fn sort_key(&self) -> impl Ord {
         (&self.server, self.card)
     }
 
@@ -145,4 +194,23 @@ fn super_pod(device: Device) -> Result<(i64, u32)> {
         let id = ask(aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_DEVICE_ID)?;
         Ok((ask(aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_ID)?, id as u32))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_described_with_its_source() {
+        let entry = Entry::new(0, PhysicalId(3)).with_server_id("node");
+        assert_eq!(
+            describe_address(&entry, IpSource::Tool),
+            "card 3 of server node (for which hccn_tool gave no address)"
+        );
+        let entry = entry.with_device_ip([192, 0, 2, 7].into());
+        assert_eq!(
+            describe_address(&entry, IpSource::Conf),
+            "card 3 of server node at 192.0.2.7 (from /etc/hccn.conf)"
+        );
+    }
 }
