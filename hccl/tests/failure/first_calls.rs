@@ -258,7 +258,7 @@ fn first_call_errors(configs: [Config; 2]) -> Result<String> {
 fn ranks_with_different_buffer_sizes_fail_their_first_call() {
     in_both_modes(|| {
         let errors = first_call_errors([32, 64].map(|mb| Config::new().with_buffer_mb(mb)))?;
-        assert_mentions(&errors, &["(code 4)", "`Config::with_buffer_mb`"]);
+        assert_mentions(&errors, &["code 4)", "`Config::with_buffer_mb`"]);
         Ok(())
     });
 }

@@ -202,7 +202,8 @@ fn sub_groups(_: Cell) -> Result<()> {
 /// HCCL caches a thread's device, so the mock refuses a call that would use the wrong one.
 fn one_thread(_: Cell) -> Result<()> {
     let mut ends = Vec::new();
-    for comm in Comm::from_devices(&Device::all()?[..2], &Config::new())? {
+    // A first call blocks until its peer comes, so each rank makes it on its own thread.
+    for comm in hccl::spawn(2, |comm| sum(&comm).map(|_| comm))? {
         let stream = comm.device().new_stream()?;
         let mut x = stream.upload(&[comm.rank() as i32 + 1])?;
         comm.all_reduce_in_place(&stream, &mut x, Sum)?;
