@@ -9,7 +9,7 @@ use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
 use acl::{
     Event, Stream, call,
     internal::{
-        CommState, Context, Deadline, FirstError, RawHandle, log_failure, prelude::*, quietly,
+        CommState, Deadline, FirstError, RawHandle, log_failure, prelude::*, quietly, trace_hooks,
     },
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
@@ -82,8 +82,6 @@ pub(super) struct Queue {
     tail: Mutex<Tail>,
     state: Arc<CommState>,
     comm: RawHandle,
-    /// The communicator's context. No transfer runs in it, so it outlives a failed one.
-    comm_context: Arc<Context>,
     /// Why no more work is taken.
     ended: FirstError,
     /// Tells the link's worker of a failure.
@@ -97,8 +95,7 @@ impl Queue {
         timeout: Duration,
         on_failure: impl Fn(&Error) + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
-        let comm_context = comm.comm_context().clone();
-        let device = comm_context.device();
+        let device = comm.comm_context().device();
         let stream = Stream::isolated(device)?;
         stream.set_timeout(timeout);
         let regions = comm.regions().to_vec();
@@ -112,7 +109,6 @@ impl Queue {
                 batch: Batch(Vec::with_capacity(MAX_BATCH)),
             }),
             comm: comm.handle(),
-            comm_context,
             state: CommState::new(device, rank, timeout, comm),
             ended: FirstError::default(),
             on_failure: Box::new(on_failure),
@@ -130,10 +126,6 @@ impl Queue {
     /// The communicator, which is live as long as `self`.
     pub(super) fn comm(&self) -> RawHandle {
         self.comm
-    }
-
-    pub(super) fn comm_context(&self) -> &Context {
-        &self.comm_context
     }
 
     /// Fails if the link is known to have ended.
@@ -241,11 +233,15 @@ impl Queue {
     }
 
     /// The position after all work so far. It fails if the link has ended.
-    pub(super) fn current_position(&self) -> Result<Position> {
+    /// `use_position` runs under the lock, so the link still takes work meanwhile.
+    pub(super) fn with_current_position(
+        &self,
+        use_position: impl FnOnce(Position) -> Result<()>,
+    ) -> Result<()> {
         let mut tail = self.lock_tail()?;
         self.check()?;
         let position = tail.position(&self.stream);
-        position.map_err(|error| self.record_failure(error))
+        use_position(position.map_err(|error| self.record_failure(error))?)
     }
 
     /// Refuses all later work with `cause`, and gives the position after the work so far.
@@ -306,7 +302,8 @@ impl Queue {
             return true;
         };
         let is_complete = |last: &Position| matches!(quietly(|| last.event.query()), Ok(true));
-        tail.has_unrecorded_work || !tail.positions.back().is_none_or(is_complete)
+        tail.has_unrecorded_work
+            || !trace_hooks::internal(|| tail.positions.back().is_none_or(is_complete))
     }
 
     /// Waits for the transfers that come before the link's failure.

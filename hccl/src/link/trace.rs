@@ -23,24 +23,18 @@ impl MessageId {
     }
 }
 
-/// What one end of a link signals, and the other waits for. Only the mock formats it.
-#[derive(Clone, Copy)]
-pub(super) enum TraceToken {
-    /// The end with this rank has bound its regions.
-    Bound(LinkId, usize),
-    /// The message has been sent.
-    Sent(MessageId),
-    /// The transfers before the notification have landed.
-    Landed(MessageId),
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "hccl-rs-link-message-{:016x}", self.0)
+    }
 }
 
-impl fmt::Display for TraceToken {
+/// The token which says that the end with this rank has bound its regions.
+#[derive(Clone, Copy)]
+pub(super) struct Bound(pub(super) LinkId, pub(super) usize);
+
+impl fmt::Display for Bound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Bound(link, rank) => write!(f, "{link}-{rank}"),
-            Self::Sent(MessageId(id)) => write!(f, "hccl-rs-link-message-{id:016x}"),
-            // The prefix tells the checker that the sender waited for the link's transfers only.
-            Self::Landed(id) => write!(f, "own:{}-landed", Self::Sent(*id)),
-        }
+        write!(f, "{}-{}", self.0, self.1)
     }
 }

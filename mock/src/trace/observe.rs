@@ -1,4 +1,4 @@
-//! Puts an observer in front of a C function.
+//! Wraps a C function, so that an observer sees its calls.
 //!
 //! `observers.aclrtFree(|call, address: Address| ...)` runs the closure after each call that
 //! succeeds. Its parameters are made before the call, while the handles are still valid.
@@ -8,7 +8,10 @@ use std::{cell::Cell, ffi::*, sync::Arc};
 use cann_sys::*;
 use serde_json::{Value, json};
 
-use super::{RECORDER, Recorder, file::now};
+use super::{
+    RECORDER, Recorder, WAIT_MODE, WaitMode,
+    file::{Record, now},
+};
 use crate::{
     context::Context,
     entry::{Arg, zst},
@@ -37,35 +40,40 @@ impl<T> Arg<*const T> for Address {
     }
 }
 
-/// A stream, and how many tasks it had been given before the call.
+/// The stream that a call names.
 #[derive(Clone)]
-pub(super) struct Queue(Arc<Stream>, u64);
+pub(super) struct StreamArg {
+    stream: Arc<Stream>,
+    /// How many tasks it had been given before the call.
+    issued: u64,
+}
 
-impl Arg<aclrtStream> for Queue {
+impl Arg<aclrtStream> for StreamArg {
     fn from_c(raw: aclrtStream) -> Option<Self> {
         Stream::get(raw).ok().map(Self::new)
     }
 }
 
-impl Queue {
+impl StreamArg {
     pub(super) fn new(stream: Arc<Stream>) -> Self {
         let issued = stream.issued();
-        Self(stream, issued)
+        Self { stream, issued }
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.0.capture().is_some()
+        self.stream.capture().is_some()
     }
 
     pub(super) fn id(&self) -> u32 {
-        self.0.id
+        self.stream.id
     }
 
-    /// `fields`, and those that say which stream and which of its tasks are meant.
-    pub(super) fn with(&self, mut fields: Value) -> Value {
-        (fields["stream"], fields["device"]) = (self.0.id.into(), self.0.device().into());
-        if self.0.issued() > self.1 {
-            fields["task"] = self.0.issued().into();
+    /// Adds the stream, its device and the last task that the call queued.
+    pub(super) fn add_to(&self, mut fields: Value) -> Value {
+        fields["stream"] = self.stream.id.into();
+        fields["device"] = self.stream.device().into();
+        if self.stream.issued() > self.issued {
+            fields["task"] = self.stream.issued().into();
         }
         fields
     }
@@ -96,47 +104,61 @@ impl Call {
         CURRENT.get().unwrap_or_else(|| Self::begin("communicator"))
     }
 
-    fn write(&self, mut record: Value, kind: &str, fields: Value) {
+    fn write(&self, time: u64, kind: &str, fields: Value) {
+        let Value::Object(mut body) = fields else {
+            unreachable!("the fields of a record are an object");
+        };
+        let mode = WAIT_MODE.get();
         // The failure of a task is recorded where the task runs, whoever asked.
-        let is_answer = kind == "sync" || (kind == "failure" && self.name != "task");
-        if is_answer && super::MUTED.get() {
+        let is_wait_result = kind == "sync" || (kind == "failure" && self.name != "task");
+        if is_wait_result && mode == WaitMode::Muted {
             return;
         }
-        record["thread"] = crate::caller::thread_id().into();
+        let orders_host = matches!(kind, "sync" | "end_stream" | "leave" | "signal" | "await");
+        if orders_host && mode == WaitMode::Internal {
+            body.insert("internal".into(), true.into());
+        }
         if let Ok(context) = Context::selected() {
-            record["device"] = context.device.into();
+            body.entry("device").or_insert(context.device.into());
         }
-        record["call"] = self.name.into();
-        record["kind"] = kind.into();
-        if let (Some(record), Value::Object(fields)) = (record.as_object_mut(), fields) {
-            record.extend(fields);
-        }
-        recorder().folder.write(&record);
+        body.insert("thread".into(), thread_id().into());
+        body.insert("call".into(), self.name.into());
+        body.insert("kind".into(), kind.into());
+        recorder().writer.write(Record {
+            time,
+            since: self.entered,
+            task: body.remove("task").and_then(|task| task.as_u64()),
+            body: Value::Object(body).to_string(),
+        });
     }
 
     /// Records what may take effect at once, so that it precedes all that it can cause.
     pub(super) fn at_entry(&self, kind: &str, fields: Value) {
-        self.write(json!({"t": self.entered}), kind, fields);
+        self.write(self.entered, kind, fields);
     }
 
     /// Records what holds only now, so that it follows all that has caused it.
     pub(super) fn at_return(&self, kind: &str, fields: Value) {
-        self.write(json!({"t": now(), "since": self.entered}), kind, fields);
+        self.write(now(), kind, fields);
     }
 }
 
+pub(super) fn thread_id() -> i32 {
+    crate::caller::thread_id() as i32
+}
+
 /// A C result that is a code.
-pub(super) trait Outcome: Copy {
+pub(super) trait ReturnCode: Copy {
     fn is_success(self) -> bool;
 }
 
-impl Outcome for i32 {
+impl ReturnCode for i32 {
     fn is_success(self) -> bool {
         self == 0
     }
 }
 
-impl Outcome for HcclResult {
+impl ReturnCode for HcclResult {
     fn is_success(self) -> bool {
         self == Self::HCCL_SUCCESS
     }
@@ -145,7 +167,7 @@ impl Outcome for HcclResult {
 pub(super) struct Observers<'a>(&'a mut Api);
 
 /// Runs `body` as the thread's current call.
-fn within<R>(call: Call, body: impl FnOnce() -> R) -> R {
+fn as_current_call<R>(call: Call, body: impl FnOnce() -> R) -> R {
     let outer = CURRENT.replace(Some(call));
     let result = body();
     CURRENT.set(outer);
@@ -156,13 +178,14 @@ macro_rules! observers {
     ($([$library:ident] $name:ident = $symbol:literal ($($p:ident: $t:ty),*) -> $ret:ty;)*) => {
         #[allow(non_snake_case, non_camel_case_types, dead_code)]
         impl<'t> Observers<'t> {
-            /// Has each function of HCCL and LCCL leave its name for the engine's reports.
+            /// Has each function of HCCL and LCCL set the thread's current call, for the engine.
             pub(super) fn new(api: &'t mut Api) -> Self {
                 $(if matches!(Library::$library, Library::Hccl | Library::Hcomm | Library::Lcal) {
                     unsafe extern "C" fn shim($($p: $t),*) -> $ret {
                         let inner = recorder().inner.$name.expect("only what exists is wrapped");
+                        let call = Call::begin(stringify!($name));
                         // SAFETY: the caller has the same contract with the inner function.
-                        within(Call::begin(stringify!($name)), || unsafe { inner($($p),*) })
+                        as_current_call(call, || unsafe { inner($($p),*) })
                     }
                     api.$name = api.$name.and(Some(shim));
                 })*
@@ -172,23 +195,25 @@ macro_rules! observers {
             $(pub(super) fn $name<F, $($p: Arg<$t>),*>(&mut self, _: F)
             where
                 F: Fn(&Call, $($p),*) + Copy,
-                for<'a> $ret: Outcome,
+                for<'a> $ret: ReturnCode,
             {
                 unsafe extern "C" fn shim<F, $($p: Arg<$t>),*>($($p: $t),*) -> $ret
                 where
                     F: Fn(&Call, $($p),*) + Copy,
-                    for<'a> $ret: Outcome,
+                    for<'a> $ret: ReturnCode,
                 {
                     let call = Call::begin(stringify!($name));
                     let parameters = ($(<$p as Arg<$t>>::from_c($p),)*);
                     let inner = recorder().inner.$name.expect("only what exists is wrapped");
                     // SAFETY: the caller has the same contract with the inner function.
-                    let code = within(call, || unsafe { inner($($p),*) });
+                    let code = as_current_call(call, || unsafe { inner($($p),*) });
                     // SAFETY: this shim is installed only by a call that was given an `F`.
                     let observer = unsafe { zst::<F>() };
                     match (code.is_success(), parameters) {
                         (true, ($(Some($p),)*)) => observer(&call, $($p),*),
-                        _ if call.name.contains("Synchronize") => call.at_return("failure", json!({})),
+                        _ if call.name.contains("Synchronize") => {
+                            call.at_return("failure", json!({}));
+                        }
                         _ => {}
                     }
                     code
