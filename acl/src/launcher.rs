@@ -137,7 +137,7 @@ impl Launcher<'_, '_> {
             *self.progress = LaunchProgress::Abandoned;
             self.queue.keep_in_stream(self.operands, self.comm);
             core.abandon_call(&self.comm.tag_error(error.clone()));
-        } else if error.code().is_none() {
+        } else if error.code().is_none() && !error.is_refusal() {
             // The call returned just as the wait ended, so its work may be in the stream.
             core.fail(&self.comm.tag_error(error.clone()));
         }
