@@ -12,6 +12,7 @@ use crate::{
     device::DeviceState,
     internal::prelude::*,
     status::{Status, missing},
+    visible::with_visible_devices,
 };
 
 static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -131,7 +132,9 @@ impl Runtime {
             cann,
             soc_name: soc_name(api),
             timeout,
-            devices: counted.map(|()| (0..count as usize).map(state).collect()),
+            devices: counted
+                .map(|()| (0..count as usize).map(state).collect())
+                .map_err(with_visible_devices),
             hccd: OnceCell::new(),
             lcal: OnceCell::new(),
         };

@@ -2,12 +2,13 @@
 
 mod collective;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
 use serde::Serialize;

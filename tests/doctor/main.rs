@@ -113,6 +113,16 @@ fn every_case_passes_on_the_mock() {
 }
 
 #[test]
+fn on_9_1_every_case_passes_that_does_not_need_libhccd() {
+    let release = [("HCCL_MOCK_RELEASE", "9.1.0")];
+    let report = report("--selftest -p 2 --time-limit 300", &release);
+    assert_eq!(report["ok"], true, "{report}");
+    let unsupported = cases(&report, "unsupported");
+    let needs_hccd = |name: &&str| name.contains("hccd");
+    assert!(unsupported.iter().all(needs_hccd), "{unsupported:?}");
+}
+
+#[test]
 fn the_cases_that_link_two_devices_pass_on_8_5() {
     let flags = "--selftest --time-limit 300 --only one-sided,messaging/device";
     let report = report(flags, &[("HCCL_MOCK_RELEASE", "8.5.0")]);

@@ -173,7 +173,7 @@ impl Launch {
             ));
         };
         let table = RankTable::wait_for(path, deadline.remaining())?;
-        Ok(format!("rank table {:016x}", digest(table.for_hccl())))
+        Ok(format!("rank table {:016x}", digest(table.to_json())))
     }
 
     /// Runs a round of the rendezvous, which fails if two ranks name devices that are one card.

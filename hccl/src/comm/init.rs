@@ -12,10 +12,11 @@ use super::{
     Comm, Config, Origin, RootInfo,
     handle::Owned,
     names::{Name, Request, Source},
+    remedy::with_remedy,
     table_file, words,
 };
 use crate::{
-    Device, Error, ErrorKind, Launch, Result,
+    Device, Error, Launch, Result,
     bootstrap::{RootInfoMember, check_table},
     internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
     ranktable::RankTable,
@@ -298,29 +299,5 @@ impl Comm {
         let mut comm = init().map_err(|error| info.tag_error(config.name_timeout(error)))?;
         comm.own_timeout = config.timeout;
         Ok(comm)
-    }
-}
-
-/// Adds what to do about the common failures of set-up.
-pub(super) fn with_remedy(error: Error) -> Error {
-    const SHARED_CARD: &str = "check the device that each rank asks for, its LOCAL_RANK, and its \
-                               ASCEND_RT_VISIBLE_DEVICES, which renumbers the cards from 0";
-    let reason = error.vendor_message().unwrap_or_default();
-    let mut words = reason.split(|c: char| !c.is_alphabetic());
-    // EI0015's wording for this in CANN 8.5, and in 9.0.
-    if reason.contains("same device physic id") || reason.contains("same physical device") {
-        error.with_hint(format!(
-            "two ranks of the group are on one card; {SHARED_CARD}"
-        ))
-    } else if words.any(|word| word.eq_ignore_ascii_case("port")) {
-        error.with_hint(format!(
-            "two processes may be on one card by mistake; {SHARED_CARD}. If another instance is \
-             meant to share the card or the host, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
-             device's port, or another HCCL_IF_BASE_PORT for the host's"
-        ))
-    } else if error.kind() == ErrorKind::Timeout {
-        error.with_hint("check that every rank has started, and makes the same call")
-    } else {
-        error
     }
 }

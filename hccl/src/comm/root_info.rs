@@ -6,7 +6,7 @@ use acl::{call, internal::prelude::*};
 use cann_sys::{HCCL_ROOT_INFO_BYTES, HcclRootInfo};
 use parking_lot::Mutex;
 
-use super::init::with_remedy;
+use super::remedy::with_remedy;
 use crate::{Device, Error, Result, internal::digest};
 
 /// What this process has done with each root info, by its digest.

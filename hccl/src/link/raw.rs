@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use super::{LinkBuilder, Region};
 use crate::{
     Config, Error, Result,
-    comm::names::{Name, Request, Source},
+    comm::{
+        names::{Name, Request, Source},
+        remedy::with_remedy,
+    },
     ranktable::RankTable,
 };
 
@@ -102,7 +105,8 @@ impl RawComm {
                             &mut comm
                         )
                     )
-                }?;
+                }
+                .map_err(with_remedy)?;
                 Ok(Self {
                     device,
                     context,

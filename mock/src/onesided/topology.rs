@@ -2,11 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{
-    engine::digest,
-    platform::Chip,
-    settings::{settings, variable},
-};
+use crate::{engine::digest, hccl::variables, platform::Chip, settings::settings};
 
 const DEFAULT_PORT: &str = "16666";
 
@@ -65,7 +61,7 @@ pub(super) fn link_id(name: &str, entries: &[RankEntry], uses_roce: bool) -> u64
 
 /// By rank, whether `rank` reaches it over RoCE. HCCS spans an A2 server or an A3 super pod.
 pub(super) fn needs_roce(rank: u32, servers: &[u32], pods: &[Option<usize>]) -> Vec<bool> {
-    let is_forced = variable("HCCL_INTRA_ROCE_ENABLE").is_some_and(|value| value == "1");
+    let is_forced = variables::at_init().is_ok_and(|variables| variables.forces_roce);
     let uses_roce = |peer: usize| match settings().chip {
         Chip::A2 => servers[peer] != servers[rank as usize],
         Chip::A3 => pods.get(peer) != pods.get(rank as usize),

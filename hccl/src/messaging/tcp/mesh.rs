@@ -131,7 +131,8 @@ impl Mesh {
     ) -> Result<()> {
         let ours = self.ours;
         let connect = |peer: usize| {
-            acceptor::call(&lower[peer], secret, ours, deadline).map_err(|error| tag_error(error, peer))
+            acceptor::call(&lower[peer], secret, ours, deadline)
+                .map_err(|error| tag_error(error, peer))
         };
         let accept = |missing: &[usize]| {
             let acceptor = acceptor.as_mut().expect("a rank below the highest listens");
@@ -157,7 +158,10 @@ impl Mesh {
     /// Begins the link to a peer, if both ends have device pools.
     pub(super) fn start_link(&mut self, peer: usize) -> Result<()> {
         let connection = self.peers.peer(peer);
-        let channel = connection.link.take().filter(|_| connection.hello.link.is_some());
+        let channel = connection
+            .link
+            .take()
+            .filter(|_| connection.hello.link.is_some());
         if let Some((pools, channel)) = self.config.pools.clone().zip(channel) {
             let pools = pools.with_peer_timeout(self.config.peer_timeout);
             let link = PendingLink::start(pools, channel, self.ours.rank < peer)?;
