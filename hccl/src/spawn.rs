@@ -35,8 +35,8 @@ pub fn spawn_with<R: Send>(
     if let Some(name) = &config.name {
         names::require_released(name, devices, timeout)?;
     }
-    let ranks = ThreadRanks::lock(devices, timeout)?;
-    let root = RootInfo::within(devices[0], timeout)?;
+    let ranks = ThreadRanks::lock(devices, timeout).map_err(|error| config.name_timeout(error))?;
+    let root = RootInfo::within(devices[0], timeout).map_err(|error| config.name_timeout(error))?;
     let init = |info, guard| {
         let comm = Comm::init_by_root_info(&root, info, config, Some(guard))?;
         let state = comm.state().clone();

@@ -67,6 +67,14 @@ impl Config {
         self
     }
 
+    /// If `error` is a timeout of set-up, names the setting that has ended it.
+    pub(crate) fn name_timeout(&self, error: Error) -> Error {
+        if error.code().is_some() {
+            return error;
+        }
+        error.with_timeout_setting(self.timeout.map(|_| "`Config::with_timeout`"))
+    }
+
     pub(crate) fn timeout(&self) -> Result<Duration> {
         Ok(self.timeout.unwrap_or(Runtime::get()?.timeout()))
     }

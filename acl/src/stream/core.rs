@@ -56,6 +56,8 @@ pub(crate) struct Core {
     pub(super) abandoned_call: AbandonedCall,
     /// [`UNSET`] stands for the default.
     timeout_nanos: AtomicU64,
+    /// The setting that `timeout_nanos` comes from. `None` is the default.
+    timeout_setting: Mutex<Option<&'static str>>,
 }
 
 impl Core {
@@ -75,6 +77,7 @@ impl Core {
             failure_log: ThreadState::failure_log(),
             abandoned_call: AbandonedCall::default(),
             timeout_nanos: AtomicU64::new(UNSET),
+            timeout_setting: Mutex::new(None),
         });
         device.0.streams.add(&core);
         core
@@ -97,7 +100,8 @@ impl Core {
         (nanos != UNSET).then(|| Duration::from_nanos(nanos))
     }
 
-    pub(super) fn set_timeout(&self, timeout: Duration) {
+    pub(super) fn set_timeout(&self, timeout: Duration, setting: Option<&'static str>) {
+        *self.timeout_setting.lock() = setting;
         self.timeout_nanos
             .store(to_nanos(timeout), Ordering::Relaxed);
     }
@@ -105,7 +109,7 @@ impl Core {
     /// The setting from which a wait for this stream has `timeout`. `None` is the default.
     pub(crate) fn timeout_setting(&self, timeout: Duration) -> Option<&'static str> {
         if to_nanos(timeout) == to_nanos(self.timeout()) {
-            self.own_timeout().map(|_| "`Stream::set_timeout`")
+            *self.timeout_setting.lock()
         } else {
             Some(GIVEN_TIMEOUT)
         }

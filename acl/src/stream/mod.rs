@@ -157,7 +157,8 @@ impl Stream {
 
     /// Sets that deadline, in place of [`Runtime::timeout`](crate::Runtime::timeout).
     pub fn set_timeout(&self, timeout: Duration) {
-        self.core.set_timeout(timeout);
+        self.core
+            .set_timeout(timeout, Some("`Stream::set_timeout`"));
     }
 
     /// Lets work of your own, such as an aclnn kernel, join the stream.
@@ -245,6 +246,10 @@ pub trait StreamExt: Sized {
     /// Makes a stream in a context of its own, so that it fails alone.
     fn isolated(device: Device) -> Result<Self>;
 
+    /// Like [`Stream::set_timeout`], for a value that the user gave to `setting`, or left at the
+    /// default.
+    fn set_timeout_from(&self, timeout: Duration, setting: &'static str);
+
     /// Fails if any of the work is known to have.
     fn check(&self) -> Result<()>;
 
@@ -261,6 +266,12 @@ pub trait StreamExt: Sized {
 impl StreamExt for Stream {
     fn isolated(device: Device) -> Result<Self> {
         Self::create(device.new_context()?, Origin::Ours)
+    }
+
+    fn set_timeout_from(&self, timeout: Duration, setting: &'static str) {
+        let is_default = timeout == self.device().default_timeout();
+        self.core
+            .set_timeout(timeout, (!is_default).then_some(setting));
     }
 
     #[inline]

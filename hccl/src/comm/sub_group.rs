@@ -72,7 +72,7 @@ impl Comm {
             .ok_or_else(|| {
                 let message = "another thread is still making a sub-group of this communicator";
                 let error = Error::new(ErrorKind::Timeout, message).in_call("sub_group");
-                self.state.tag_error(error)
+                self.state.tag_error(config.name_timeout(error))
             })?;
         let fingerprint = digest(format!("{members:?} {:?}", config.name));
         let count = counts.entry(fingerprint).or_default();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Comm;
 use crate::{Device, Result, SharedBuffer};
+use acl::internal::prelude::*;
 
 type Words = [i64; 2];
 
@@ -29,7 +30,7 @@ impl CommExt for Comm {
     fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>> {
         let exchange = || {
             let stream = self.device().new_stream()?;
-            stream.set_timeout(timeout);
+            stream.set_timeout_from(timeout, "`Config::with_timeout`");
             let memory = self.scratch.slice_mut(PLACEHOLDERS..)?;
             let (mut own, mut all) = memory.into_split_at(size_of::<Words>())?;
             stream.upload_into(bytemuck::bytes_of(&words), &mut own)?;

@@ -10,7 +10,7 @@ use acl::{
 };
 use parking_lot::Mutex;
 
-use super::queue::Position;
+use super::{builder::TIMEOUT_SETTING, queue::Position};
 use crate::Result;
 
 /// A bridge runs in order, so a transfer that is recorded after a later one needs a bridge of its
@@ -54,7 +54,7 @@ impl Bridges {
             None if bridges.len() == MAX_BRIDGES => MAX_BRIDGES - 1,
             None => {
                 let stream = link.device().new_stream()?;
-                stream.set_timeout(link.timeout());
+                stream.set_timeout_from(link.timeout(), TIMEOUT_SETTING);
                 bridges.push(Bridge { stream, last: None });
                 bridges.len() - 1
             }

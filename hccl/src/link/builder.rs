@@ -31,6 +31,8 @@ pub struct LinkBuilder {
     pub(super) secret: Option<Secret>,
 }
 
+pub(super) const TIMEOUT_SETTING: &str = "`LinkBuilder::with_timeout`";
+
 /// The memory that a link offers to its peer.
 #[derive(Debug)]
 pub(super) struct Offer {
@@ -151,6 +153,15 @@ impl LinkBuilder {
             self.device,
             BTreeMap::from_iter(named).into_values().collect(),
         )
+    }
+
+    /// If `error` is a timeout of set-up, names the setting that has ended it.
+    pub(super) fn name_timeout(&self, error: Error) -> Error {
+        if error.code().is_some() {
+            return error;
+        }
+        let is_default = self.timeout == self.device.default_timeout();
+        error.with_timeout_setting((!is_default).then_some(TIMEOUT_SETTING))
     }
 
     /// Makes all checks that need no peer, and lists the memory to expose.

@@ -80,7 +80,7 @@ impl LinkBuilder {
             let channel = net::connect(&addresses, PROTOCOL, secret, &end.hello(), deadline)?;
             end.follow(channel, deadline)
         };
-        connect().map_err(|error| error.in_call("connect"))
+        connect().map_err(|error| self.name_timeout(error).in_call("connect"))
     }
 
     /// Makes a link over a connected channel of [`PROTOCOL`]. The end that `leads` takes the

@@ -15,7 +15,7 @@ use acl::{
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Extent, bridge::Bridges, plan::Direction, raw::RawComm};
+use super::{Extent, bridge::Bridges, builder::TIMEOUT_SETTING, plan::Direction, raw::RawComm};
 use crate::{Error, ErrorKind, Result};
 
 /// The most descriptors that one call takes.
@@ -97,7 +97,7 @@ impl Queue {
     ) -> Result<Arc<Self>> {
         let device = comm.comm_context().device();
         let stream = Stream::isolated(device)?;
-        stream.set_timeout(timeout);
+        stream.set_timeout_from(timeout, TIMEOUT_SETTING);
         let regions = comm.regions().to_vec();
         let queue = Arc::new(Self {
             stream,

@@ -100,7 +100,7 @@ impl LinkBuilder {
                 )),
                 _ => error,
             };
-            error.in_call("pair").on_rank(rank)
+            self.name_timeout(error).in_call("pair").on_rank(rank)
         })
     }
 

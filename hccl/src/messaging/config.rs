@@ -94,6 +94,11 @@ impl Config {
         self
     }
 
+    /// If `error` is a timeout of set-up, names the setting that has ended it.
+    pub(super) fn name_timeout(&self, error: Error) -> Error {
+        error.with_timeout_setting(self.timeout.map(|_| "`Config::with_timeout`"))
+    }
+
     pub(super) fn timeout(&self) -> Result<Duration> {
         self.timeout.map_or_else(acl::Runtime::expected_timeout, Ok)
     }

@@ -121,7 +121,7 @@ impl Builder {
         let stream = self.stream.map_or_else(|| comm.device().new_stream(), Ok)?;
         require_device("the stream", stream.device(), comm.device())?;
         if let Some(timeout) = self.timeout {
-            stream.set_timeout(timeout);
+            stream.set_timeout_from(timeout, "`pipeline::Builder::with_timeout`");
         }
         Ok(CoreGuard::new(comm.alias(), stream, self.settings))
     }

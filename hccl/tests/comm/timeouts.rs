@@ -107,3 +107,26 @@ fn a_timeout_names_the_setting_that_ended_it() {
         Ok(())
     });
 }
+
+#[test]
+fn links_and_endpoints_name_their_own_settings() {
+    alone(&[], || {
+        let brief = Duration::from_millis(50);
+        // It accepts connections, and never answers.
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = silent.local_addr().unwrap();
+        let secret = hccl::Secret::new("a secret of this test")?;
+
+        let config = hccl::messaging::Config::new().with_timeout(brief);
+        let endpoint = hccl::messaging::Endpoint::connect(address, &secret, &config);
+        assert_fails(endpoint, ErrorKind::Timeout, "`Config::with_timeout`");
+
+        let device = Device::new(0)?;
+        let region =
+            hccl::link::Region::register("kv", &device.alloc::<u8>(2 << 20)?.into_shared())?;
+        let builder = hccl::link::Link::builder(device).with_region(&region);
+        let link = builder.with_timeout(brief).connect(address, &secret);
+        assert_fails(link, ErrorKind::Timeout, "`LinkBuilder::with_timeout`");
+        Ok(())
+    });
+}

@@ -60,7 +60,8 @@ pub fn spawn_with<R: Send>(
     let _span = tracing::info_span!("spawn", size).entered();
     let plan = Plan::new(size, config)?;
     config.check_for_threads(size)?;
-    let ranks = ThreadRanks::lock(devices, plan.timeout)?;
+    let ranks =
+        ThreadRanks::lock(devices, plan.timeout).map_err(|error| config.name_timeout(error))?;
     let placements = devices.iter().map(|&device| Placement::of(device));
     placement::check(&placements.collect::<Result<Vec<_>>>()?)?;
     let id = random()?;
@@ -188,7 +189,7 @@ impl Lccl {
             }
             _ => config.timeout()?,
         };
-        meeting::join(name, rank, size, timeout, ready)
+        meeting::join(name, rank, size, timeout, ready).map_err(|error| config.name_timeout(error))
     }
 
     /// Makes all ranks of a group in this process: rank `i` on `devices[i]`.
@@ -237,11 +238,11 @@ fn join_through(
     let words = host_id().and_then(|host| Ok([host, random()?]));
     let own = words.clone().unwrap_or([UNKNOWN_HOST, 0]);
     let name = all_gather(timeout, own).and_then(|ranks| meeting_name(&ranks));
-    let name = name.map_err(|error| error.on_rank(rank))?;
+    let name = name.map_err(|error| config.name_timeout(error).on_rank(rank))?;
     let ready = words
         .and(device)
         .and_then(|device| Ready::new(rank, size, device, config));
-    meeting::join(name, rank, size, timeout, ready)
+    meeting::join(name, rank, size, timeout, ready).map_err(|error| config.name_timeout(error))
 }
 
 /// The name under which the ranks meet, from each rank's host id and random number.

@@ -100,7 +100,7 @@ impl Endpoint {
             let limits = Vec::from_iter((0..table.len()).map(|peer| limit(peer).unwrap_or(0)));
             Self::start(transport, Arc::new(Poller::new()?), rank, &limits, config)
         };
-        start().map_err(|error| error.on_rank(rank))
+        start().map_err(|error| config.name_timeout(error).on_rank(rank))
     }
 }
 

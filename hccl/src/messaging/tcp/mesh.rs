@@ -32,7 +32,9 @@ impl Endpoint {
         let launch = Launch::from_env()?;
         let deadline = Deadline::after(config.timeout()?);
         let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
-        let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
+        let (listener, addresses) = launch
+            .listen(PROTOCOL, config.timeout()?)
+            .map_err(|error| config.name_timeout(error))?;
         mesh.form(
             Some(&mut Acceptor::new(listener)),
             &addresses[..launch.rank()],
@@ -117,7 +119,7 @@ impl Mesh {
                 Some(CallAgain::OtherConfig) => self = Self::new(rank, size, &config)?,
             }
         };
-        form().map_err(|error: Error| error.on_rank(rank))
+        form().map_err(|error: Error| config.name_timeout(error).on_rank(rank))
     }
 
     /// Connects to the `lower` ranks, and accepts the higher ones. Only the highest rank may lack a
