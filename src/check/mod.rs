@@ -2,12 +2,13 @@
 
 mod collective;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
 use serde::Serialize;
@@ -83,7 +84,7 @@ pub fn main(args: Args) -> ExitCode {
         Ok(sound) => ExitCode::from(u8::from(!sound)),
         Err(error) => {
             let message = format!("{}: {error}", args.path.display());
-            eprintln!("error: {message}");
+            let _ = writeln!(io::stderr(), "error: {message}");
             if args.json {
                 let line = json::to_line(&JsonError {
                     version: 1,

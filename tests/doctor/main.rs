@@ -1,6 +1,7 @@
 //! `hccl-rs doctor`, as a user runs it.
 
 mod faulty;
+mod log;
 
 use std::process::Command;
 
@@ -109,6 +110,16 @@ fn every_case_passes_on_the_mock() {
             "{passed:?}"
         );
     }
+}
+
+#[test]
+fn on_9_1_every_case_passes_that_does_not_need_libhccd() {
+    let release = [("HCCL_MOCK_RELEASE", "9.1.0")];
+    let report = report("--selftest -p 2 --time-limit 300", &release);
+    assert_eq!(report["ok"], true, "{report}");
+    let unsupported = cases(&report, "unsupported");
+    let needs_hccd = |name: &&str| name.contains("hccd");
+    assert!(unsupported.iter().all(needs_hccd), "{unsupported:?}");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 use acl::{Device, internal::prelude::*};
 
 use super::{Link, PagedCache, Region, catalog::Catalog, support};
-use crate::{Error, Result};
+use crate::{Error, Result, Secret};
 
 /// Regions and options, from which any number of links can be made.
 ///
@@ -28,7 +28,10 @@ pub struct LinkBuilder {
     pub(super) device_port: Option<u16>,
     pub(super) name: String,
     pub(super) host_ip: Option<IpAddr>,
+    pub(super) secret: Option<Secret>,
 }
+
+pub(super) const TIMEOUT_SETTING: &str = "`LinkBuilder::with_timeout`";
 
 /// The memory that a link offers to its peer.
 #[derive(Debug)]
@@ -54,6 +57,7 @@ impl Link {
             device_port: None,
             name: "link".into(),
             host_ip: None,
+            secret: None,
         }
     }
 }
@@ -133,6 +137,12 @@ impl LinkBuilder {
         self
     }
 
+    /// Gives the secret of a link by rank table, in place of `HCCL_RS_SECRET`.
+    pub fn with_secret(mut self, secret: &Secret) -> Self {
+        self.secret = Some(secret.clone());
+        self
+    }
+
     /// The device, and its regions in the order of the peer's [`Link::remote_regions`].
     pub(crate) fn addresses(&self) -> (Device, Vec<Range<usize>>) {
         let named = self
@@ -143,6 +153,15 @@ impl LinkBuilder {
             self.device,
             BTreeMap::from_iter(named).into_values().collect(),
         )
+    }
+
+    /// If `error` is a timeout of set-up, names the setting that has ended it.
+    pub(super) fn name_timeout(&self, error: Error) -> Error {
+        if error.code().is_some() {
+            return error;
+        }
+        let is_default = self.timeout == self.device.default_timeout();
+        error.with_timeout_setting((!is_default).then_some(TIMEOUT_SETTING))
     }
 
     /// Makes all checks that need no peer, and lists the memory to expose.

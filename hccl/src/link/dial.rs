@@ -7,10 +7,7 @@
 //! both     -> outcome     of HcclCommPrepare
 //! ```
 
-use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
-    time::Duration,
-};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 
 use acl::internal::{
     Deadline,
@@ -29,14 +26,15 @@ use super::{
     trace::Bound,
 };
 use crate::{
-    Error, ErrorKind, Result, Secret,
+    ErrorKind, Result, Secret,
+    bootstrap::{self, resolve},
     net::{self, Address, Channel, Protocol},
 };
 
 /// The largest message is a catalog, and this holds one of 100,000 tensors.
 pub(crate) const PROTOCOL: Protocol = Protocol {
     name: "link",
-    version: 2,
+    version: 3,
     max_message: 4 << 20,
 };
 
@@ -69,9 +67,10 @@ impl LinkBuilder {
     /// # Errors
     /// - `InvalidInput`: an option, a region or the address is wrong, or both ends are on one card.
     /// - `Timeout`: nobody accepted, or the two devices could not reach each other.
-    /// - `Refused`: the secrets differ, or the peer could not set up its end.
+    /// - `Refused`: the secrets differ.
     /// - `Disconnected`: the peer left meanwhile.
     /// - `Unsupported`: this release, chip or pair of cards has no one-sided transfer.
+    /// - The kind of the peer's error, if it could not set up its end.
     #[doc(alias = "HcclCommInitClusterInfoMemConfig", alias = "HcclCommPrepare")]
     pub fn connect(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Link> {
         let connect = || {
@@ -81,7 +80,7 @@ impl LinkBuilder {
             let channel = net::connect(&addresses, PROTOCOL, secret, &end.hello(), deadline)?;
             end.follow(channel, deadline)
         };
-        connect().map_err(|error| error.in_call("connect"))
+        connect().map_err(|error| self.name_timeout(error).in_call("connect"))
     }
 
     /// Makes a link over a connected channel of [`PROTOCOL`]. The end that `leads` takes the
@@ -95,20 +94,6 @@ impl LinkBuilder {
         }
         channel.send(&end.hello(), deadline)?;
         end.follow(channel, deadline)
-    }
-}
-
-pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    let wrong = |why: &dyn std::fmt::Display| {
-        Error::invalid(format!(
-            "the address is wrong: {why}; give a host and a port, such as 192.0.2.1:7000"
-        ))
-    };
-    let addresses = Vec::from_iter(address.to_socket_addrs().map_err(|error| wrong(&error))?);
-    if addresses.is_empty() {
-        Err(wrong(&"it names no host"))
-    } else {
-        Ok(addresses)
     }
 }
 
@@ -158,14 +143,28 @@ impl End {
             caller_server: peer.location.server.clone(),
         };
         channel.send(&welcome, deadline)?;
-        self.establish(channel, welcome.id, &welcome.hello.location, peer, deadline)
+        self.establish(
+            channel,
+            welcome.id,
+            &welcome.hello.location,
+            peer,
+            true,
+            deadline,
+        )
     }
 
     fn follow(&self, mut channel: Channel, deadline: Deadline) -> Result<Link> {
         let welcome: Welcome = channel.recv(deadline)?;
         let mut location = self.location.clone();
         location.server = welcome.caller_server;
-        self.establish(channel, welcome.id, &location, welcome.hello, deadline)
+        self.establish(
+            channel,
+            welcome.id,
+            &location,
+            welcome.hello,
+            false,
+            deadline,
+        )
     }
 
     fn establish(
@@ -174,6 +173,7 @@ impl End {
         id: LinkId,
         location: &Location,
         peer: Hello,
+        leads: bool,
         deadline: Deadline,
     ) -> Result<Link> {
         let Self { options, offer, .. } = self;
@@ -184,7 +184,7 @@ impl End {
             signal(Bound(id, rank));
             Ok((comm, rank, table))
         };
-        let (comm, rank, table) = agree(&mut channel, build(), deadline)?;
+        let (comm, rank, table) = agree(&mut channel, build(), leads, deadline)?;
         awaited(Bound(id, 1 - rank));
         let socket = channel.socket();
         let watch = || {
@@ -199,7 +199,7 @@ impl End {
         let explain = |error| explain_prepare_error(error, options.device, &table, sources);
         let prepared = comm.prepare(deadline, watch).map_err(explain);
         let parts = Parts {
-            comm: agree(&mut channel, prepared, deadline)?,
+            comm: agree(&mut channel, prepared, leads, deadline)?,
             channel,
             id,
             rank,
@@ -212,16 +212,22 @@ impl End {
 }
 
 /// Tells the peer how a step went, and fails unless it went well at both ends.
-pub(super) fn agree<T>(channel: &mut Channel, outcome: Result<T>, deadline: Deadline) -> Result<T> {
-    let ours = outcome.as_ref().err().map(Error::to_string);
-    let theirs = channel.send(&ours, deadline).and_then(|()| match &outcome {
-        // Reading the peer's report first keeps the kernel from discarding ours on close.
-        Err(_) => channel.recv(deadline.min(Deadline::after(Duration::from_millis(200)))),
-        Ok(_) => channel.recv::<Option<String>>(deadline),
-    });
-    match (outcome, theirs) {
-        (Err(error), _) if error.kind() != ErrorKind::Disconnected => Err(error),
-        (_, Ok(Some(why))) => Err(channel.socket().refuse(format!("could not link: {why}"))),
-        (outcome, theirs) => outcome.and_then(|value| theirs.map(|_| value)),
-    }
+///
+/// The end that `leads` reports the peer's failure as `Refused`, so that a listener goes on to its
+/// next client.
+pub(super) fn agree<T>(
+    channel: &mut Channel,
+    outcome: Result<T>,
+    leads: bool,
+    deadline: Deadline,
+) -> Result<T> {
+    let context = format!("the peer at {} could not link", channel.socket().peer());
+    bootstrap::agree(channel, outcome, deadline, |failure| {
+        let kind = if leads {
+            ErrorKind::Refused
+        } else {
+            failure.kind()
+        };
+        failure.to_error(context).with_kind(kind)
+    })
 }

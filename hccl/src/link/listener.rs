@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 
 use super::{
     Link, LinkBuilder,
-    dial::{End, PROTOCOL, resolve},
+    dial::{End, PROTOCOL},
 };
-use crate::{Error, ErrorKind, Result, Secret, net};
+use crate::{Error, ErrorKind, Result, Secret, bootstrap::resolve, net};
 
 /// The most links that are being set up, or wait to be accepted.
 const MAX_PENDING: usize = 64;

@@ -3,8 +3,12 @@
 //! Each pair of ranks gets a communicator of its own, so that one peer's death harms no other link.
 //! Once its devices are connected, the lower rank passes the higher an invitation through HCCL: the
 //! address and a fresh secret of the control channel.
+//!
+//! The user's secret is part of the communicator's name, so HCCL connects no peer without it. That
+//! check must come first, because the regions are exposed as soon as the devices are connected. The
+//! control channel's key is derived from both secrets.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use acl::{
     Device, call,
@@ -55,7 +59,7 @@ impl LinkBuilder {
     /// The builder's device must be the card that the table gives `rank`. The control channels
     /// listen on the table's address for this host, each under a fresh secret that HCCL carries.
     ///
-    /// It trusts the other ranks, and fails, as [`pair`](Self::pair) does.
+    /// It needs the secret, trusts the other ranks, and fails, as [`pair`](Self::pair) does.
     pub fn join(&self, table: &RankTable, rank: usize) -> Result<Vec<Link>> {
         if table.len() < 2 {
             let message = "the rank table has one rank, and a link needs two";
@@ -70,28 +74,33 @@ impl LinkBuilder {
     /// To link with a peer again after its restart, first drop the old link and its transfers.
     ///
     /// # Trust
-    /// HCCL admits whoever connects from the peer's device under this link's name. That peer can
-    /// read and write all of the regions. It is also trusted to send at most 256 descriptors while
-    /// connecting, where hccl-rs sends one: `HcclExchangeMemDesc` checks no length, so more would
-    /// overwrite memory of this process. [`listen`](Self::listen) and [`connect`](Self::connect) do
-    /// not use that call.
+    /// Both ranks must have the same `HCCL_RS_SECRET`, or [`with_secret`](Self::with_secret). If
+    /// the control channel's address is not loopback, they need one, or its waiver.
+    ///
+    /// A peer with the secret can read and write all of the regions. It is also trusted to send at
+    /// most 256 descriptors while connecting, where hccl-rs sends one: `HcclExchangeMemDesc` checks
+    /// no length, so more would overwrite memory of this process. [`listen`](Self::listen) and
+    /// [`connect`](Self::connect) do not use that call.
     ///
     /// # Errors
     /// - `InvalidInput`: a rank, an option or a region is wrong, the device is not the table's
-    ///   card, or these ranks already have a link of this name.
-    /// - `Timeout`: the peer did not call it, or the two devices could not reach each other.
-    /// - `Refused`: the peer is no hccl-rs link, or could not set up its end.
+    ///   card, a secret is needed, or these ranks already have a link of this name.
+    /// - `Timeout`: the peer did not call it, has another secret, or the two devices could not
+    ///   reach each other.
+    /// - `Refused`: the peer is no hccl-rs link.
     /// - `Unsupported`: this release, chip or pair of cards has no one-sided transfer.
+    /// - The kind of the peer's error, if it could not set up its end.
     #[doc(alias = "HcclExchangeMemDesc")]
     pub fn pair(&self, table: &RankTable, rank: usize, peer: usize) -> Result<Link> {
         self.link_ranks(table, rank, peer).map_err(|error| {
             let error = match error.kind() {
                 ErrorKind::Timeout => error.with_hint(format!(
-                    "rank {peer} must link with the same table and name, and reach this host"
+                    "rank {peer} must link with the same table, name and secret \
+                     (HCCL_RS_SECRET), and reach this host"
                 )),
                 _ => error,
             };
-            error.in_call("pair").on_rank(rank)
+            self.name_timeout(error).in_call("pair").on_rank(rank)
         })
     }
 
@@ -101,11 +110,15 @@ impl LinkBuilder {
         self.check_ranks(whole, rank, peer)?;
         let table = whole.pair(rank, peer)?;
         let side = usize::from(rank > peer);
-        let host = (side == 0).then(|| self.invite(&table)).transpose()?;
+        let user_secret = self.user_secret(&table)?;
+        let host = (side == 0)
+            .then(|| self.invite(&table, &user_secret))
+            .transpose()?;
         let low = rank.min(peer);
         let high = rank.max(peer);
         let version = PROTOCOL.version;
         let name = format!("hccl-rs-link{version}-{}-{low}-{high}", self.name);
+        let name = format!("{name}-{:.16}", user_secret.derive(&name));
         let comm =
             RawComm::new(self, &table, side, &name, &offer.regions).map_err(|error| match error
                 .kind()
@@ -139,7 +152,7 @@ impl LinkBuilder {
                     address,
                     secret,
                 } = serde_json::from_slice(&theirs).map_err(|_| foreign_peer_error())?;
-                let secret = Secret::new(secret)?;
+                let secret = Secret::new(user_secret.derive(&secret))?;
                 let mut channel =
                     net::connect(&[address], PROTOCOL, &secret, &offer.catalog, deadline)?;
                 let catalog = channel.recv(deadline)?;
@@ -147,7 +160,7 @@ impl LinkBuilder {
             }
         };
         signal(Bound(id, side));
-        agree(&mut channel, catalog.check(), deadline)?;
+        agree(&mut channel, catalog.check(), false, deadline)?;
         awaited(Bound(id, 1 - side));
         let parts = Parts {
             comm,
@@ -189,24 +202,50 @@ impl LinkBuilder {
         }
     }
 
-    /// Listens as rank 0 of a table of two.
-    fn invite(&self, table: &RankTable) -> Result<(net::Listener, Invitation)> {
+    /// The IP address of the control channel of a table of two, unless it is a local socket or
+    /// unknown.
+    fn control_ip(&self, table: &RankTable) -> Option<IpAddr> {
         let entry = &table.ranks()[0];
         let in_table = entry.host_ip().or_else(|| entry.server_id()?.parse().ok());
+        self.host_ip
+            .or(in_table.filter(|_| table.server_count() != Some(1)))
+    }
+
+    fn user_secret(&self, table: &RankTable) -> Result<Secret> {
+        let secret = self.secret.clone().or_else(Secret::set_by_user);
+        match (secret, self.control_ip(table)) {
+            (Some(secret), _) => Ok(secret),
+            (None, Some(ip)) if !ip.is_loopback() => Err(Error::invalid(format!(
+                "the link uses the address {ip}, which other hosts can reach, so it needs a \
+                 secret that you set; {}",
+                Secret::HOW_TO_SET
+            ))),
+            (None, _) => Ok(Secret::waived()),
+        }
+    }
+
+    /// Listens as rank 0 of a table of two.
+    fn invite(
+        &self,
+        table: &RankTable,
+        user_secret: &Secret,
+    ) -> Result<(net::Listener, Invitation)> {
         let remedy = "name this host's address by `with_host_ip`";
-        let address = match (self.host_ip, in_table) {
-            (None, _) if table.server_count() == Some(1) => {
-                Address::Local(String::new()).beside()?
-            }
-            (Some(ip), _) | (None, Some(ip)) => SocketAddr::new(ip, 0).into(),
-            (None, None) => {
+        let address = match self.control_ip(table) {
+            Some(ip) => SocketAddr::new(ip, 0).into(),
+            None if table.server_count() == Some(1) => Address::unique_local()?,
+            None => {
                 let message = "the table has no host_ip for this rank, nor an IP as its server_id";
                 return Err(Error::invalid(message).with_hint(remedy));
             }
         };
         let secret = format!("{:016x}{:016x}", random::u64()?, random::u64()?);
-        let listener = net::Listener::bind(&address, PROTOCOL, &Secret::new(&secret)?)
-            .map_err(|error| error.with_hint(remedy))?;
+        let listener = net::Listener::bind(
+            &address,
+            PROTOCOL,
+            &Secret::new(user_secret.derive(&secret))?,
+        )
+        .map_err(|error| error.with_hint(remedy))?;
         let invitation = Invitation {
             id: LinkId::new()?,
             address: listener.address().clone(),
