@@ -237,7 +237,7 @@ fn an_init_gives_one_code_for_any_bad_variable() {
     under(&[&[("HCCL_DETERMINISTIC", "strict"), P310]], |_| {
         let table = cr#"{"status": "completed", "version": "1.0", "server_list":
             [{"server_id": "a", "device": [{"device_id": "0", "rank_id": "0"}]}]}"#;
-        let file = tempfile::NamedTempFile::new().unwrap();
+        let file = tempfile::NamedTempFile::with_suffix(".json").unwrap();
         fs::write(&file, table.to_bytes()).unwrap();
         let path = std::ffi::CString::new(file.path().to_str().unwrap()).unwrap();
         ok!(aclrtSetDevice(0));
