@@ -2,7 +2,10 @@
 
 use std::{
     ptr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -12,8 +15,10 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Device, ErrorKind, Result,
+    comm_health::CommHealth,
     hccl_threads::held_too_long,
     internal::{RawHandle, prelude::*},
+    recorder::Call,
     stream::{AsKeepAlive, KeepAlive},
 };
 
@@ -21,10 +26,14 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CaptureId(RawHandle);
 
+/// An operation that each replay of a graph records.
+pub(crate) type CapturedCall = (Arc<CommHealth>, Call);
+
 /// What the captures on a device use, until their graphs take it over.
 #[derive(Default)]
 pub(crate) struct Captures {
     kept: Mutex<FxHashMap<CaptureId, FxHashMap<usize, KeepAlive>>>,
+    calls: Mutex<FxHashMap<CaptureId, Vec<CapturedCall>>>,
     /// Shared during a call on a captured stream, and exclusive while a capture ends.
     ending: RwLock<()>,
     /// The chip has refused the query once, so it is not asked again.
@@ -37,6 +46,22 @@ impl Captures {
         let mut kept = self.kept.lock();
         let entry = kept.entry(capture).or_default().entry(item.address());
         entry.or_insert_with(|| item.to_keep_alive());
+    }
+
+    #[cold]
+    pub(crate) fn add_call(&self, capture: CaptureId, comm: &Arc<CommHealth>, call: Call) {
+        comm.recorder.begin_captured();
+        let mut calls = self.calls.lock();
+        calls.entry(capture).or_default().push((comm.clone(), call));
+    }
+
+    /// The operations of a capture of ours, in order.
+    pub(crate) fn take_calls(&self, capture: CaptureId) -> Vec<CapturedCall> {
+        let calls = self.calls.lock().remove(&capture).unwrap_or_default();
+        calls
+            .iter()
+            .for_each(|(comm, _)| comm.recorder.end_captured());
+        calls
     }
 
     /// Keeps our captures from ending.
@@ -93,6 +118,8 @@ impl Device {
     /// # Safety
     /// That graph must not be running, and must never be replayed again.
     pub unsafe fn release_capture(self, capture: CaptureId) {
-        drop(self.0.captures.take(capture));
+        // Its replays were not recorded, so the records stay marked as incomplete.
+        let calls = self.0.captures.calls.lock().remove(&capture);
+        drop((calls, self.0.captures.take(capture)));
     }
 }

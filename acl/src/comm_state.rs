@@ -21,6 +21,8 @@ use crate::{
     hccl_threads::lock,
     internal::{CancelToken, ThreadState, log_failure, prelude::*},
     launcher::{LaunchProgress, Launcher},
+    member::{Member, Watcher},
+    recorder::{Call, Counters, Group},
     stream::{Core, KeepAlive, LockedQueue},
     unseen::quietly,
 };
@@ -48,7 +50,7 @@ pub trait VendorComm: Send + Sync + 'static {
 
 /// What one rank's communicator, LCCL group or link shares with streams and graphs.
 pub struct CommState {
-    health: Arc<CommHealth>,
+    pub(crate) health: Arc<CommHealth>,
     timeout: Duration,
     /// Held on the slow path, which moves it to another stream. It has the event for that.
     switching: Mutex<Option<Event>>,
@@ -92,10 +94,11 @@ impl CommState {
         device: Device,
         rank: usize,
         timeout: Duration,
+        group: Group,
         vendor: impl VendorComm,
     ) -> Arc<Self> {
         Arc::new(Self {
-            health: CommHealth::new(device, rank, vendor.context(), vendor.is_one_sided()),
+            health: CommHealth::new(device, rank, group, vendor.context(), vendor.is_one_sided()),
             timeout,
             switching: Mutex::default(),
             last_stream: Mutex::default(),
@@ -134,17 +137,40 @@ impl CommState {
         self.health.tag_error(error)
     }
 
-    /// Runs the body of the public method `name`, which works on `count` elements. It logs the
-    /// call, and adds the method, the rank and the device to its errors.
+    /// What all its ranks know it by.
+    pub fn group(&self) -> &Group {
+        &self.health.recorder.group
+    }
+
+    /// The handle by which a watcher reads its record, and fails it.
+    pub fn member(&self) -> Member {
+        Member(Arc::downgrade(&self.health))
+    }
+
+    /// Only the first watcher counts.
+    pub fn set_watcher(&self, watcher: impl Watcher + 'static) {
+        self.health.set_watcher(Box::new(watcher));
+    }
+
+    /// Notes that the program has a raw handle, by which it may make calls that are not recorded.
+    /// Its calls are then no longer compared with those of other ranks.
+    pub fn expose(&self) {
+        self.health.recorder.set_incomplete();
+    }
+
+    /// Its running totals.
+    pub fn counters(&self) -> Counters {
+        self.health.recorder.counters()
+    }
+
+    /// Runs the body of the public method `name`, and adds the method, the rank and the device to
+    /// its errors.
     #[inline]
-    pub fn method<R>(
-        &self,
-        name: &'static str,
-        count: usize,
-        body: impl FnOnce() -> Result<R>,
-    ) -> Result<R> {
-        tracing::trace!(call = name, rank = self.rank(), count);
-        body().map_err(|error| self.tag_error(error.in_call(name)))
+    pub fn method<R>(&self, name: &'static str, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        body().map_err(|error| {
+            self.health.recorder.count_failure();
+            self.tag_error(error.in_call(name))
+        })
     }
 
     /// Makes every later call fail. The first cause counts.
@@ -191,15 +217,16 @@ impl CommState {
     }
 
     /// Lets `launch` queue work behind the communicator's last, under HCCL's rules for threads. It
-    /// gets the `aclrtStream`. A failure poisons the communicator, unless it was a refusal.
+    /// gets the `aclrtStream`, and is recorded as `call`. A failure poisons the communicator, unless it was a refusal.
     #[inline]
     pub fn enqueue(
         self: &Arc<Self>,
         stream: &Stream,
         operands: &[Operand<'_>],
+        call: Option<Call>,
         launch: impl FnOnce(*mut c_void) -> Result<()> + Send,
     ) -> Result<()> {
-        self.enqueue_with(stream, operands, |launcher| launcher.call(launch))
+        self.enqueue_with(stream, operands, |launcher| launcher.call(call, launch))
     }
 
     /// Like [`enqueue`](Self::enqueue), for a caller that chooses how the call is made.
@@ -411,6 +438,7 @@ impl CommState {
         let Some(mut vendor) = self.vendor.take() else {
             return Ok(());
         };
+        self.health.close();
         // Another rank's failure must not cut this short, or this rank would leak what it holds.
         CancelToken::ignored(|| vendor.destroy()).map_err(|error| {
             mem::forget((vendor, mem::take(self.failed_memory.get_mut())));

@@ -152,10 +152,10 @@ impl fmt::Debug for Completion {
     }
 }
 
-/// Whether `event` is complete. It fails once `deadline` has passed.
+/// Whether `event` is complete. It fails once `deadline` has passed and the peers have said why.
 fn poll_until(event: &Event, deadline: Deadline, release: Release) -> Result<bool> {
     let is_complete = event.poll(release)?;
-    if !is_complete && deadline.passed() {
+    if !is_complete && deadline.passed() && event.can_expire() {
         return event.expire(deadline.timeout(), release).map(|()| true);
     }
     Ok(is_complete)

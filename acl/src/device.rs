@@ -16,6 +16,7 @@ use crate::{
     default_timeout::DefaultTimeout,
     hccl_threads::Threads,
     internal::prelude::*,
+    member::Members,
     poller::Poller,
     stream::{Releaser, Streams},
     visible::with_visible_devices,
@@ -31,6 +32,7 @@ pub(crate) struct DeviceState {
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
     pub(crate) captures: Captures,
+    pub(crate) members: Members,
 }
 
 impl DeviceState {
@@ -45,6 +47,7 @@ impl DeviceState {
             threads: Threads::default(),
             streams: Streams::default(),
             captures: Captures::default(),
+            members: Members::default(),
         }
     }
 }

@@ -72,6 +72,12 @@ macro_rules! data_types {
             /// Every type that this version knows.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
+            pub(crate) const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
             /// The bytes in one element.
             #[inline]
             pub const fn size(self) -> usize {
@@ -92,9 +98,7 @@ macro_rules! data_types {
 
         impl fmt::Display for DataType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $name,)*
-                })
+                f.pad(self.name())
             }
         }
 

@@ -48,6 +48,8 @@ pub enum ErrorKind {
     Panic,
     /// An error of the application's own, from [`Error::other`].
     Other,
+    /// The ranks have made different calls. The message gives the first.
+    Mismatch,
 }
 
 /// A failure, with as much of the call, rank, device, code and CANN's own message as is known.

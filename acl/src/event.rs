@@ -310,6 +310,12 @@ impl Event {
         Ok(())
     }
 
+    /// Whether [`expire`](Self::expire) would not block.
+    pub(crate) fn can_expire(&self) -> bool {
+        self.ask(true, |core, epoch, _| Ok(core.can_expire(epoch)))
+            .unwrap_or(true)
+    }
+
     /// Ends a wait that has been polled for `timeout`.
     pub(crate) fn expire(&self, timeout: Duration, release: Release) -> Result<()> {
         self.ask((), |core, epoch, raw| {

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 
 use crate::{
     CaptureId, Device, Error, ErrorKind, Result, Stream,
+    capture::CapturedCall,
     comm_state::CommState,
     context::Context,
     internal::{RawHandle, log_failure, prelude::*},
@@ -31,6 +32,7 @@ pub(crate) struct GraphCore {
     model: RawHandle,
     /// In order of address, which is the order in which they are locked.
     comms: Vec<Arc<CommState>>,
+    calls: Vec<CapturedCall>,
     kept: Vec<KeepAlive>,
 }
 
@@ -98,10 +100,12 @@ impl Stream {
         let captures = &device.0.captures;
         let mut model = ptr::null_mut();
         let mut kept = Vec::new();
+        let mut calls = Vec::new();
         let end = |_: &mut _| {
             let _ending = captures.lock_for_ending(timeout)?;
             // First, since the id of a capture that fails may go to another at once.
             kept.extend(capture.into_iter().flat_map(|id| captures.take(id)));
+            calls.extend(capture.into_iter().flat_map(|id| captures.take_calls(id)));
             // SAFETY: the stream is open while `self` lives, and `model` is valid for a write.
             unsafe { call!(device.api(), aclmdlRICaptureEnd(self.as_raw(), &mut model)) }
         };
@@ -114,6 +118,7 @@ impl Stream {
             context: self.core.context.clone(),
             model: RawHandle::new(model),
             comms,
+            calls,
             kept,
         })))
     }
@@ -167,9 +172,14 @@ impl Graph {
             unsafe {
                 call!(
                     graph.device.api(),
-                    aclmdlRIExecuteAsync(self.as_raw(), queue.raw())
+                    aclmdlRIExecuteAsync(graph.model.raw(), queue.raw())
                 )
+            }?;
+            tracing::trace!(target: "hccl::call", call = "replay", operations = graph.calls.len());
+            for (comm, call) in &graph.calls {
+                comm.recorder.add(call, &stream.core.clock, true);
             }
+            Ok(())
         });
         replayed.inspect_err(|error| {
             if is_launched && !error.is_refusal() {
@@ -184,7 +194,11 @@ impl Graph {
     }
 
     /// The `aclmdlRI`, which is valid while `self` lives.
+    ///
+    /// Replays by this handle are not recorded, so this rank's calls on the graph's communicators are
+    /// no longer compared with those of its peers.
     pub fn as_raw(&self) -> *mut c_void {
+        self.0.comms.iter().for_each(|comm| comm.expose());
         self.0.model.raw()
     }
 }
@@ -193,7 +207,7 @@ impl fmt::Debug for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Graph")
             .field("device", &self.device())
-            .field("raw", &self.as_raw())
+            .field("raw", &self.0.model.raw())
             .finish_non_exhaustive()
     }
 }

@@ -4,6 +4,7 @@
 use std::{
     cell::Cell,
     ffi::c_void,
+    slice,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,9 +12,11 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    Error, Operand, Result,
+    Error, ErrorKind, Operand, Result,
     comm_state::CommState,
     internal::{Deadline, RawHandle, prelude::*, run_detached, trace_hooks::Caller},
+    member,
+    recorder::Call,
     stream::{Core, LockedQueue},
     unseen::quietly,
 };
@@ -61,9 +64,13 @@ impl Launcher<'_, '_> {
         self.queue.is_captured()
     }
 
-    /// Makes a call that returns at once. It gets the `aclrtStream`.
+    /// Makes a call that returns at once, and records it as `calls`. It gets the `aclrtStream`.
     #[inline]
-    pub fn call(self, call: impl FnOnce(*mut c_void) -> Result<()> + Send) -> Result<()> {
+    pub fn call(
+        self,
+        calls: impl IntoIterator<Item = Call>,
+        call: impl FnOnce(*mut c_void) -> Result<()> + Send,
+    ) -> Result<()> {
         let core = self.queue.core();
         let stream = RawHandle::new(self.queue.raw());
         let call = || {
@@ -72,7 +79,9 @@ impl Launcher<'_, '_> {
         };
         let timeout = self.comm.timeout();
         core.device
-            .exclusively(&core.context, self.is_on_device_thread, timeout, call)
+            .exclusively(&core.context, self.is_on_device_thread, timeout, call)?;
+        self.queue.record_calls(&self.comm.health, calls);
+        Ok(())
     }
 
     /// Makes a call that may block until the peers make theirs.
@@ -84,6 +93,7 @@ impl Launcher<'_, '_> {
     pub fn call_connecting(
         self,
         what: &'static str,
+        calls: &[Call],
         configured: Option<Duration>,
         explain: impl FnOnce(Error) -> Error,
         call: impl FnOnce(*mut c_void) -> Result<()> + Send + 'static,
@@ -121,12 +131,30 @@ impl Launcher<'_, '_> {
             }
         };
         *self.progress = LaunchProgress::Called;
+        let health = &self.comm.health;
+        // A captured call runs only when it is replayed, so it has no place in the sequence yet.
+        if !self.is_captured() {
+            health.recorder.set_connecting(calls, &core.clock);
+        }
         let waited = run_detached(what, deadline, poll, run);
         drop(lock);
+        let explain = |error: Error| match error.kind() {
+            ErrorKind::Timeout => explain(member::explain(error, slice::from_ref(health))),
+            _ => explain(error),
+        };
         let error = match waited {
-            Ok(outcome) => {
-                let name = |error: Error| error.with_timeout_setting(Some("HCCL_CONNECT_TIMEOUT"));
-                return outcome.map_err(|error| explain(name(error)));
+            Ok(Ok(())) => {
+                self.queue.record_calls(health, calls.iter().copied());
+                health.recorder.set_connecting(&[], &core.clock);
+                return Ok(());
+            }
+            Ok(Err(error)) => {
+                if error.is_refusal() {
+                    health.recorder.set_connecting(&[], &core.clock);
+                }
+                return Err(explain(
+                    error.with_timeout_setting(Some("HCCL_CONNECT_TIMEOUT")),
+                ));
             }
             Err(error) => explain(error.with_timeout_setting(setting)),
         };

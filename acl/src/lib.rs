@@ -37,8 +37,10 @@ mod ids;
 #[doc(hidden)]
 pub mod internal;
 mod launcher;
+mod member;
 mod memory;
 mod poller;
+mod recorder;
 mod runtime;
 mod stream;
 pub mod testing;
@@ -60,5 +62,6 @@ pub use memory::{
     AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
     SharedHostBuffer, View, ViewMut,
 };
+pub use recorder::Counters;
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};

@@ -28,13 +28,14 @@ mod net;
 pub mod pipeline;
 pub mod ranktable;
 mod spawn;
+mod watch;
 
 #[doc(inline)]
 pub use acl::{
-    AnyView, AnyViewMut, AsView, AsViewMut, Backend, CaptureId, Chip, Completion, DataType, Device,
-    DeviceBuffer, Dyn, Element, ElementOrDyn, Error, ErrorKind, Event, F8E4M3, F8E5M2, F8E8M0,
-    Feature, Graph, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer, Result,
-    Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
+    AnyView, AnyViewMut, AsView, AsViewMut, Backend, CaptureId, Chip, Completion, Counters,
+    DataType, Device, DeviceBuffer, Dyn, Element, ElementOrDyn, Error, ErrorKind, Event, F8E4M3,
+    F8E5M2, F8E8M0, Feature, Graph, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer,
+    Result, Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
 };
 pub use acl::{bf16, f16};
 pub use bootstrap::Launch;

@@ -4,6 +4,7 @@ use crate::{
     Comm, Config, Device, Result, RootInfo,
     comm::names,
     internal::{ThreadRanks, first_devices},
+    watch::Watch,
 };
 
 /// Runs `body` on `size` threads, as ranks on devices 0 to `size - 1`, and returns their results in
@@ -37,9 +38,12 @@ pub fn spawn_with<R: Send>(
     }
     let ranks = ThreadRanks::lock(devices, timeout).map_err(|error| config.name_timeout(error))?;
     let root = RootInfo::within(devices[0], timeout).map_err(|error| config.name_timeout(error))?;
+    let watch = Watch::of_threads(size);
     let init = |info, guard| {
         let comm = Comm::init_by_root_info(&root, info, config, Some(guard))?;
         let state = comm.state().clone();
+        watch.iter().for_each(|watch| watch.add(&state));
+        comm.join_watch(watch.clone());
         Ok((comm, state))
     };
     ranks.run(init, body)

@@ -78,7 +78,13 @@ impl Lccl {
         };
         let handle = LcclHandle::new(ownership);
         let close_mode = handle.close_mode.clone();
-        let state = CommState::new(info.device, info.rank, info.timeout, handle);
+        let state = CommState::new(
+            info.device,
+            info.rank,
+            info.timeout,
+            acl::internal::Group::new(hccl_records::Library::Lccl, 0, "lccl", info.size),
+            handle,
+        );
         Self {
             scratch,
             peers,

@@ -148,7 +148,7 @@ impl Lccl {
         }
         let raw = self.raw;
         let count = counted.len() as i64;
-        self.state.enqueue(stream, operands, move |stream| {
+        self.state.enqueue(stream, operands, None, move |stream| {
             if count == 0 {
                 return Ok(());
             }

@@ -28,7 +28,7 @@ impl Lccl {
     ) -> Result<()> {
         let operand = Operand::in_place(buffer);
         let buffer = span_of(&operand);
-        self.state.method("broadcast", buffer.len(), || {
+        self.state.method("broadcast", || {
             buffer.require_device("the buffer")?;
             require_member("the root", root, self.size())?;
             self.rules.check_broadcast()?;
@@ -62,7 +62,7 @@ impl Lccl {
     }
 
     pub(crate) fn all_gather_untyped(&self, stream: &Stream, buffers: &Buffers) -> Result<()> {
-        self.state.method("all_gather", buffers.send.len(), || {
+        self.state.method("all_gather", || {
             let size = self.size();
             buffers.require_same_type()?;
             buffers.require_len_ratio((1, size), format_args!("recv needs {size} ranks x send"))?;
@@ -119,7 +119,7 @@ impl Lccl {
         let count = buffers.send.len();
         let data_type = buffers.send.data_type();
         let raw = self.raw;
-        self.state.method("all_to_all", count, || {
+        self.state.method("all_to_all", || {
             buffers.require_same_type_and_len()?;
             self.require_even_share("send", count)?;
             if let AllToAllKernel::Strided =
@@ -180,7 +180,7 @@ impl Lccl {
         let buffers = Buffers::new(send, recv);
         let count = buffers.send.len();
         let width = buffers.send.data_type().size();
-        self.state.method("all_to_all_strided", count, || {
+        self.state.method("all_to_all_strided", || {
             buffers.require_same_type_and_len()?;
             if stride == 0 || !count.is_multiple_of(stride) {
                 return Err(Error::invalid(format!(
@@ -247,8 +247,7 @@ impl Lccl {
         counts: &CountMatrix,
         via: &Comm,
     ) -> Result<()> {
-        let count = counts.sent_by(self.rank());
-        self.state.method("all_to_all_vc", count, || {
+        self.state.method("all_to_all_vc", || {
             self.state.check()?;
             let is_same_rank = via.rank() == self.rank()
                 && via.size() == self.size()

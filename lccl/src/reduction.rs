@@ -35,7 +35,7 @@ impl Lccl {
         buffers: &Buffers,
         op: ReduceOp,
     ) -> Result<()> {
-        self.state.method("all_reduce", buffers.send.len(), || {
+        self.state.method("all_reduce", || {
             buffers.require_same_type_and_len()?;
             self.issue_all_reduce(stream, &buffers.operands, buffers.send, buffers.recv, op)
         })
@@ -54,7 +54,7 @@ impl Lccl {
     ) -> Result<()> {
         let operand = Operand::in_place(buffer);
         let buffer = span_of(&operand);
-        self.state.method("all_reduce", buffer.len(), || {
+        self.state.method("all_reduce", || {
             buffer.require_device("the buffer")?;
             self.rules.check_in_place(buffer.byte_len())?;
             if self.rules.in_place_needs_copy() {
@@ -115,7 +115,7 @@ impl Lccl {
         buffers: &Buffers,
         op: ReduceOp,
     ) -> Result<()> {
-        self.state.method("reduce_scatter", buffers.send.len(), || {
+        self.state.method("reduce_scatter", || {
             let size = self.size();
             buffers.require_same_type()?;
             buffers.require_len_ratio((size, 1), format_args!("send needs {size} ranks x recv"))?;

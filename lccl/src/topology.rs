@@ -224,7 +224,7 @@ impl Lccl {
     /// ```
     #[doc(alias = "GetBlockNum")]
     pub fn block_count(&self, kernel: Kernel, bytes: usize, topology: Topology) -> Result<usize> {
-        self.state.method("block_count", bytes, || {
+        self.state.method("block_count", || {
             let Topology {
                 size, local_size, ..
             } = topology;

@@ -100,14 +100,26 @@ fn describe_mismatch(table: &Table<'_>, channel: Channel, sites: &[Site]) -> Fin
     };
     let has_previous = |(site, _): &(Site, _)| {
         let record = &table.records[site.record];
-        let on_channel = record.entries.iter().filter(|it| record.channel_of(it) == channel);
-        first.sequence <= 1 || on_channel.into_iter().any(|it| it.sequence == first.sequence - 1)
+        let on_channel = record
+            .entries
+            .iter()
+            .filter(|it| record.channel_of(it) == channel);
+        first.sequence <= 1
+            || on_channel
+                .into_iter()
+                .any(|it| it.sequence == first.sequence - 1)
     };
     let shape = |(site, _): &(Site, _)| {
         let entry = table.at(*site).1;
         let operation = (!entry.is_message()).then_some((entry.operation, entry.peer));
         let is_batched = entry.batch.is_some();
-        (operation, entry.count, &entry.data_type, entry.reduction, is_batched)
+        (
+            operation,
+            entry.count,
+            &entry.data_type,
+            entry.reduction,
+            is_batched,
+        )
     };
     let detail = if !sides.iter().all(has_previous) {
         "; they may first have differed in an earlier call, which is no longer on record"

@@ -7,6 +7,8 @@
 #![forbid(unsafe_code)]
 
 mod certain;
+mod failed;
+mod file;
 mod finding;
 mod record;
 mod table;
@@ -43,6 +45,7 @@ pub fn diagnose(records: &[Record], source: Source) -> Vec<Finding> {
     let mut findings = certain::find(&table);
     let waits = waits::find(&table, &findings);
     findings.extend(waits);
+    findings.extend(failed::find(&table, &findings));
     findings.sort_by_key(|finding| finding.kind);
     findings
 }

@@ -109,7 +109,7 @@ pub struct Entry {
     pub digest: u64,
     /// The stream's number in its process.
     pub stream: u32,
-    /// It rises with each call on the rank's device, whatever the group.
+    /// It rises with each call on its stream, whatever the group. Across streams it follows the time.
     pub order: u64,
     /// When it was called, in milliseconds since 1970.
     pub time_ms: u64,

@@ -43,7 +43,10 @@ impl<'a> Table<'a> {
     }
 
     /// The entries of a record, each with its site.
-    pub(crate) fn entries(&self, record: usize) -> impl Iterator<Item = (Site, &'a Entry)> + use<'a> {
+    pub(crate) fn entries(
+        &self,
+        record: usize,
+    ) -> impl Iterator<Item = (Site, &'a Entry)> + use<'a> {
         let entries = self.records[record].entries.iter().enumerate();
         entries.map(move |(index, entry)| {
             let site = Site {
@@ -78,7 +81,11 @@ pub(crate) fn last_call(record: &Record) -> String {
     }
     if let Some(failure) = &record.failure {
         let quoted = String::from_iter(failure.chars().take(MAX_QUOTED));
-        let cut = if quoted.len() < failure.len() { "..." } else { "" };
+        let cut = if quoted.len() < failure.len() {
+            "..."
+        } else {
+            ""
+        };
         text.push_str(&format!(", and it failed with [{quoted}{cut}]"));
     }
     text

@@ -31,7 +31,14 @@ impl Job {
         }
     }
 
-    fn call(&mut self, group: usize, rank: usize, operation: Operation, count: u64, peer: Option<usize>) -> &mut Entry {
+    fn call(
+        &mut self,
+        group: usize,
+        rank: usize,
+        operation: Operation,
+        count: u64,
+        peer: Option<usize>,
+    ) -> &mut Entry {
         let record = &mut self.records[group * self.size + rank];
         self.order += 1;
         let mut entry = Entry {
@@ -51,7 +58,10 @@ impl Job {
             is_finished: false,
         };
         let channel = record.channel_of(&entry);
-        let previous = record.entries.iter().rfind(|it| record.channel_of(it) == channel);
+        let previous = record
+            .entries
+            .iter()
+            .rfind(|it| record.channel_of(it) == channel);
         let name = (!entry.is_message()).then(|| operation.name());
         let hashed = (previous.map(|it| it.digest), name, count);
         entry.digest = BuildHasherDefault::<DefaultHasher>::default().hash_one(hashed);
@@ -59,8 +69,14 @@ impl Job {
         match peer {
             None => record.collectives += 1,
             Some(peer) => {
-                let sent = record.calls_on(Channel::Messages { from: rank, to: peer });
-                let received = record.calls_on(Channel::Messages { from: peer, to: rank });
+                let sent = record.calls_on(Channel::Messages {
+                    from: rank,
+                    to: peer,
+                });
+                let received = record.calls_on(Channel::Messages {
+                    from: peer,
+                    to: rank,
+                });
                 record.messages.retain(|messages| messages.peer != peer);
                 record.messages.push(Messages {
                     peer,
@@ -82,9 +98,16 @@ impl Job {
     #[track_caller]
     fn assert_finds(&self, source: Source, kinds: &[FindingKind], phrases: &[&str]) {
         let findings = diagnose(&self.records, source);
-        assert_eq!(Vec::from_iter(findings.iter().map(|it| it.kind)), kinds, "{findings:?}");
+        assert_eq!(
+            Vec::from_iter(findings.iter().map(|it| it.kind)),
+            kinds,
+            "{findings:?}"
+        );
         for phrase in phrases {
-            assert!(findings[0].text.contains(phrase), "no {phrase:?} in {findings:?}");
+            assert!(
+                findings[0].text.contains(phrase),
+                "no {phrase:?} in {findings:?}"
+            );
         }
         let certain = Vec::from_iter(findings.into_iter().filter(|it| it.kind.is_certain()));
         assert_eq!(find_certain(&self.records), certain);
@@ -109,7 +132,11 @@ fn the_first_differing_call_is_named_with_both_sides() {
     job.all_reduce(0, [0, 2]);
     (0..3).for_each(|rank| _ = job.call(0, rank, ReduceScatter, 8, None));
     let sides = "ranks 0, 2 called all_reduce(8 x f32), but rank 1 called reduce_scatter(8 x f32)";
-    job.assert_finds(LIVE, &[Mismatch], &["\"tp\" differ at collective #2", sides]);
+    job.assert_finds(
+        LIVE,
+        &[Mismatch],
+        &["\"tp\" differ at collective #2", sides],
+    );
 
     job.records[1].is_incomplete = true;
     job.assert_finds(LIVE, &[Missing], &["raw handle"]);
@@ -140,10 +167,22 @@ fn the_missing_rank_is_named_at_the_call_that_it_missed() {
     let mut job = Job::new(3, &["tp"]);
     job.all_reduce(0, 0..3);
     job.all_reduce(0, [0, 2, 0, 2]);
-    let phrases = ["collective #2", "waits for rank 1:", "last call was collective #1"];
-    job.assert_finds(LIVE, &[Missing], &[&phrases[..], &["still answers"]].concat());
+    let phrases = [
+        "collective #2",
+        "waits for rank 1:",
+        "last call was collective #1",
+    ];
+    job.assert_finds(
+        LIVE,
+        &[Missing],
+        &[&phrases[..], &["still answers"]].concat(),
+    );
     job.records[1].is_stale = true;
-    job.assert_finds(LIVE, &[Missing], &["rank 1", "does not answer", "when last heard"]);
+    job.assert_finds(
+        LIVE,
+        &[Missing],
+        &["rank 1", "does not answer", "when last heard"],
+    );
     job.records.remove(1);
     job.assert_finds(Source::Files, &[Missing], &["rank 1 left no record"]);
     job.assert_finds(Source::Live { job: 9 }, &[], &[]);
@@ -168,8 +207,10 @@ fn ranks_that_all_send_first_form_a_cycle_and_a_batch_does_not() {
     for is_batch in [false, true] {
         let mut job = Job::new(3, &["pp"]);
         for rank in 0..3 {
-            job.call(0, rank, Send, 1, Some((rank + 1) % 3)).batch = is_batch.then_some(Batch::First);
-            job.call(0, rank, Recv, 1, Some((rank + 2) % 3)).batch = is_batch.then_some(Batch::Next);
+            job.call(0, rank, Send, 1, Some((rank + 1) % 3)).batch =
+                is_batch.then_some(Batch::First);
+            job.call(0, rank, Recv, 1, Some((rank + 2) % 3)).batch =
+                is_batch.then_some(Batch::Next);
         }
         if is_batch {
             job.assert_finds(LIVE, &[], &[]);
@@ -184,12 +225,17 @@ fn two_groups_in_opposite_orders_form_a_cycle_unless_they_have_a_stream_each() {
     let mut job = Job::new(2, &["tp", "pp"]);
     job.all_reduce(0, [0]);
     job.all_reduce(1, [1]);
-    let phrases = ["all_reduce(8 x f32), of \"tp\"", "all_reduce(8 x f32), of \"pp\""];
+    let phrases = [
+        "all_reduce(8 x f32), of \"tp\"",
+        "all_reduce(8 x f32), of \"pp\"",
+    ];
     job.assert_finds(LIVE, &[Cycle], &phrases);
     job.all_reduce(1, [0]);
     job.all_reduce(0, [1]);
     job.assert_finds(LIVE, &[Cycle], &phrases);
-    job.records[2..].iter_mut().for_each(|record| record.entries[0].stream = 1);
+    job.records[2..]
+        .iter_mut()
+        .for_each(|record| record.entries[0].stream = 1);
     job.assert_finds(LIVE, &[], &[]);
 }
 

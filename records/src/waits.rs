@@ -162,7 +162,8 @@ impl<'a> Simulation<'a> {
                 successors[earlier].push(call);
             }
         }
-        let mut line = Vec::from_iter((0..self.calls.len()).filter(|&it| self.is_first_in_line(it)));
+        let mut line =
+            Vec::from_iter((0..self.calls.len()).filter(|&it| self.is_first_in_line(it)));
         loop {
             // One rank's answer for a collective holds for all.
             let mut can_finish = HashMap::new();
@@ -198,7 +199,8 @@ impl<'a> Simulation<'a> {
 
     /// The nodes of the wait-for graph, and the node of each call that is first in line.
     fn stuck(&self) -> (Vec<Node>, HashMap<usize, usize>) {
-        let mut stuck = Vec::from_iter((0..self.calls.len()).filter(|&it| self.is_first_in_line(it)));
+        let mut stuck =
+            Vec::from_iter((0..self.calls.len()).filter(|&it| self.is_first_in_line(it)));
         stuck.sort_by_key(|&call| self.table.at(self.calls[call].sites[0]).1.order);
         let location = |record: &Record| (record.process, record.device);
         let mut oldest = HashMap::new();
@@ -229,12 +231,17 @@ impl<'a> Simulation<'a> {
                     let awaited = peers.map(|(rank, peer)| (rank, peer, held_up_by(rank, peer)));
                     Some((site, Vec::from_iter(awaited))).filter(|(_, it)| !it.is_empty())
                 };
-                let unmet = sites.iter().filter(|_| !self.is_explained(call)).filter_map(unmet);
+                let unmet = sites
+                    .iter()
+                    .filter(|_| !self.is_explained(call))
+                    .filter_map(unmet);
                 // Of a batch, an item whose peer is idle says the most.
                 let has_no_idle_rank = |(_, awaited): &(_, Vec<(_, _, Option<usize>)>)| {
                     awaited.iter().all(|(.., stuck)| stuck.is_some())
                 };
-                let (site, awaited) = unmet.min_by_key(has_no_idle_rank).unwrap_or((sites[0], Vec::new()));
+                let (site, awaited) = unmet
+                    .min_by_key(has_no_idle_rank)
+                    .unwrap_or((sites[0], Vec::new()));
                 nodes.push(Node {
                     site,
                     waiting: Vec::new(),
@@ -260,22 +267,37 @@ impl<'a> Simulation<'a> {
     }
 
     /// `cycle` holds stuck calls, each of which waits for the rank of the next.
-    fn describe_cycle(&self, cycle: &[usize], nodes: &[Node], node_of: &HashMap<usize, usize>) -> Finding {
+    fn describe_cycle(
+        &self,
+        cycle: &[usize],
+        nodes: &[Node],
+        node_of: &HashMap<usize, usize>,
+    ) -> Finding {
         let site_of = |call: &usize| {
             let sites = &self.calls[*call].sites;
             let unmet = nodes[node_of[call]].site;
-            if sites.contains(&unmet) { unmet } else { sites[0] }
+            if sites.contains(&unmet) {
+                unmet
+            } else {
+                sites[0]
+            }
         };
         let step = |site: &Site| {
             let (record, entry) = self.table.at(*site);
-            format!("{} in {}", record.name_rank(record.rank), record.name_call(entry))
+            format!(
+                "{} in {}",
+                record.name_rank(record.rank),
+                record.name_call(entry)
+            )
         };
         let sites = Vec::from_iter(cycle.iter().map(site_of));
         let mut steps = Vec::from_iter(sites.iter().take(MAX_STEPS).map(step));
         if let more @ 1.. = cycle.len().saturating_sub(MAX_STEPS) {
             steps.push(format!("{more} more ranks in turn, the last of"));
         }
-        let affected = cycle.iter().flat_map(|call| self.affected(&nodes[node_of[call]]));
+        let affected = cycle
+            .iter()
+            .flat_map(|call| self.affected(&nodes[node_of[call]]));
         Finding {
             kind: FindingKind::Cycle,
             text: format!(
@@ -303,7 +325,11 @@ impl<'a> Simulation<'a> {
             (.., Some(_)) => FindingKind::Behind,
         };
         let describe = |&(rank, _, stuck): &(usize, Peer, Option<usize>)| {
-            format!("{} {}", record.name_rank(rank), self.describe_peer(node.site, rank, stuck))
+            format!(
+                "{} {}",
+                record.name_rank(rank),
+                self.describe_peer(node.site, rank, stuck)
+            )
         };
         let described = Vec::from_iter(awaited.iter().take(MAX_DESCRIBED).map(describe));
         Some(Finding {
@@ -328,13 +354,22 @@ impl<'a> Simulation<'a> {
         let is_live = self.table.source != Source::Files;
         let peer = self.table.index_of(self.table.at(site).0.group, rank);
         let Some(peer) = peer.map(|index| &self.table.records[index]) else {
-            let absent = if is_live { "does not answer" } else { "left no record" };
-            return absent.into();
+            let own = self.table.at(site).0;
+            let in_job = self.table.index_of(own.job, own.job_rank(rank));
+            return match in_job.map(|index| &self.table.records[index]) {
+                Some(parent) if !parent.is_stale => {
+                    format!("has not made this group; {}", last_call(parent))
+                }
+                _ if is_live => "does not answer".into(),
+                _ => "left no record".into(),
+            };
         };
         let who = format!("(process {} on {})", peer.pid, peer.host);
         let last = last_call(peer);
         if peer.is_stale {
-            format!("{who} does not answer, so it or its host is stopped or cut off; when last heard, {last}")
+            format!(
+                "{who} does not answer, so it or its host is stopped or cut off; when last heard, {last}"
+            )
         } else if peer.is_closed {
             format!("{who} has left without making the call; {last}")
         } else if is_live {
@@ -363,7 +398,8 @@ fn cycles(nodes: &[Node], node_of: &HashMap<usize, usize>) -> Vec<Vec<usize>> {
                 continue;
             };
             *edge += 1;
-            let Some((call, &next)) = stuck.and_then(|call| Some((call, node_of.get(&call)?))) else {
+            let Some((call, &next)) = stuck.and_then(|call| Some((call, node_of.get(&call)?)))
+            else {
                 continue;
             };
             if let Some(&depth) = depths.get(&next) {

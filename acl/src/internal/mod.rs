@@ -27,7 +27,9 @@ pub use crate::{
     error::log_failure,
     hccl_threads::InitGuard,
     launcher::Launcher,
+    member::{Member, Watcher},
     memory::{HOST_PAGE, Span},
+    recorder::{Call, Group, dump},
     status::{Status, missing},
     unseen::quietly,
 };

@@ -23,6 +23,7 @@ use crate::{
     error::GIVEN_TIMEOUT,
     hccl_threads::held_too_long,
     internal::{RawHandle, ThreadState, prelude::*},
+    recorder::StreamClock,
     unseen::FailureLog,
 };
 
@@ -46,6 +47,7 @@ pub(crate) struct Core {
     /// and the vendor's stream agree on its order.
     queue: ReentrantMutex<RefCell<Option<InFlight>>>,
     pub(super) progress: Progress<Self>,
+    pub(crate) clock: StreamClock,
     pub(super) recorded: Recorded,
     pub(super) releases: Releases,
     pub(super) stall: Mutex<Option<Stall>>,
@@ -70,6 +72,7 @@ impl Core {
             origin,
             queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new()))),
             progress: Progress::new(),
+            clock: StreamClock::new(),
             recorded: Recorded::default(),
             releases: Releases::default(),
             stall: Mutex::new(None),

@@ -15,12 +15,12 @@ use super::{
     release::Release,
 };
 use crate::{
-    Error, Result,
-    comm_health::CommHealth,
+    Error, ErrorKind, Result,
+    comm_health::{CommHealth, CommWork},
     context::Context,
     event::RawEvent,
-    internal::prelude::*,
-    internal::trace_hooks,
+    internal::{prelude::*, trace_hooks},
+    member,
     unseen::{probing, quietly},
 };
 
@@ -52,7 +52,7 @@ impl Tracked for Core {
     type Cause = Error;
     /// It is kept for `confirm_finished`. A wait for a relay has none.
     type Event = Option<Arc<RawEvent>>;
-    type User = Arc<CommHealth>;
+    type User = CommWork;
 
     #[inline]
     fn progress(&self) -> &Progress<Self> {
@@ -77,7 +77,12 @@ impl Tracked for Core {
         }
     }
 
-    fn on_failure(&self, cause: &Error, users: &[Arc<CommHealth>]) {
+    #[inline]
+    fn on_confirmed(work: &CommWork) {
+        work.recorder.finish(work.mark);
+    }
+
+    fn on_failure(&self, cause: &Error, users: &[CommWork]) {
         for user in users {
             user.lose_work(cause);
         }
@@ -109,6 +114,12 @@ impl Core {
         !self.upstream(u64::MAX, true).is_empty()
     }
 
+    /// The first unconfirmed epoch with work of `comm`.
+    pub(crate) fn first_epoch_of(&self, comm: &Arc<CommHealth>) -> Option<u64> {
+        self.progress
+            .first_epoch_of(|work| Arc::ptr_eq(&work.health, comm))
+    }
+
     /// Fails its unconfirmed work for good, and all that waits for that.
     pub(crate) fn fail(self: &Arc<Self>, cause: &Error) {
         self.fail_from(0, cause);
@@ -122,7 +133,10 @@ impl Core {
     /// Records that the vendor answered a question about the work up to `epoch` with `error`.
     #[cold]
     pub(super) fn fail_by_vendor(self: &Arc<Self>, epoch: u64, error: Error) {
-        let error = self.locate(epoch, error);
+        let mut error = self.locate(epoch, error);
+        if error.kind() == ErrorKind::Timeout {
+            error = member::explain(error, &self.users(epoch));
+        }
         if self.context.probe_after(Some(&error)).is_ok() {
             // The cause may lie in work that this stream waited for. Two streams can each have
             // waited for the other, so this search starts no further one.

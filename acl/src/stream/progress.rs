@@ -35,6 +35,9 @@ pub(crate) trait Tracked: Sized {
     /// Confirms what has finished, so that a failure that is about to be recorded spares it.
     fn confirm_finished(self: &Arc<Self>);
 
+    /// Called when the work of `user` has succeeded. It must take no lock.
+    fn on_confirmed(_user: &Self::User) {}
+
     /// Called when work of this stream has failed, with the users of that work.
     fn on_failure(&self, cause: &Self::Cause, users: &[Self::User]);
 }
@@ -125,6 +128,13 @@ impl<S: Tracked> Progress<S> {
         }
     }
 
+    /// The first unconfirmed epoch with a user that `is_it` accepts. That must take no lock.
+    pub(crate) fn first_epoch_of(&self, is_it: impl Fn(&S::User) -> bool) -> Option<u64> {
+        let pending = self.pending.lock();
+        let found = pending.users.iter().find(|(_, user)| is_it(user));
+        found.map(|(epoch, _)| *epoch)
+    }
+
     /// Forgets the users and waits of a stream that has been closed.
     pub(crate) fn clear(&self) {
         let mut pending = self.pending.lock();
@@ -191,7 +201,9 @@ pub(crate) fn confirm<S: Tracked>(
         return Err(cause.clone());
     }
     progress.confirmed.store(epoch, Release);
-    while pending.users.pop_front_if(|(at, _)| *at <= epoch).is_some() {}
+    while let Some((_, user)) = pending.users.pop_front_if(|(at, _)| *at <= epoch) {
+        S::on_confirmed(&user);
+    }
     while let Some(wait) = pending.waits.pop_front_if(|wait| wait.epoch <= epoch) {
         drop(pending);
         // A producer that was marked as failed after it had signalled keeps that verdict.

@@ -5,10 +5,11 @@ use std::{ffi::c_void, sync::Arc, time::Duration};
 use super::{AsKeepAlive, Core, Operand, core::report, in_flight::InFlight, operand, progress};
 use crate::{
     CaptureId, Error, ErrorKind, Result,
-    comm_health::CommHealth,
+    comm_health::{CommHealth, CommWork},
     event::RawEvent,
     internal::prelude::*,
     memory::{Allocation, Kind},
+    recorder::Call,
 };
 
 /// An open stream, locked, with its context current.
@@ -145,8 +146,27 @@ impl LockedQueue<'_> {
     #[inline]
     pub(crate) fn add_user(&mut self, user: &Arc<CommHealth>) -> Result<()> {
         self.in_flight.count_entry();
-        let added = self.core.progress.add_user(self.epoch(), user.clone());
+        let work = CommWork {
+            health: user.clone(),
+            mark: user.recorder.next_mark(),
+        };
+        let added = self.core.progress.add_user(self.epoch(), work);
         added.map_err(report)
+    }
+
+    /// Records the calls that `comm` has just queued here. Those of a capture wait for its replays.
+    #[inline]
+    pub(crate) fn record_calls(
+        &self,
+        comm: &Arc<CommHealth>,
+        calls: impl IntoIterator<Item = Call>,
+    ) {
+        for call in calls {
+            match self.capture {
+                None => comm.recorder.add(&call, &self.core.clock, false),
+                Some(capture) => self.core.device.0.captures.add_call(capture, comm, call),
+            }
+        }
     }
 
     /// Notes that the work from here on runs after `epoch` of `producer`. Fails if that has failed.

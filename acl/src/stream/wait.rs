@@ -11,8 +11,9 @@ use smallvec::SmallVec;
 use super::{Core, release::Release};
 use crate::{
     Chip, Error, Result,
-    comm_health::CommHealth,
+    comm_health::{CommHealth, CommWork},
     internal::{CANCEL_POLL_INTERVAL, CancelToken, Deadline, prelude::*},
+    member,
     unseen::probing,
 };
 
@@ -104,10 +105,14 @@ impl Core {
     #[inline]
     fn blocking_time(&self, epoch: u64, timeout: Duration) -> Option<Duration> {
         let mut is_poisoned = false;
+        let mut is_watched = false;
         let mut has_waits = false;
         self.progress.inspect(
             epoch,
-            |user| is_poisoned |= user.is_poisoned(),
+            |user| {
+                is_poisoned |= user.is_poisoned();
+                is_watched |= user.watcher().is_some();
+            },
             |_, _| has_waits = true,
         );
         if is_poisoned
@@ -116,7 +121,7 @@ impl Core {
         {
             return None;
         }
-        if has_waits || CancelToken::has_current() {
+        if has_waits || is_watched || CancelToken::has_current() {
             return Some(timeout.min(FIRST_SLICE));
         }
         Some(timeout)
@@ -128,7 +133,7 @@ impl Core {
     fn needs_polling(&self, epoch: u64) -> bool {
         let is_unnoticed = |(producer, epoch): &(Arc<Self>, u64)| {
             let mut is_poisoned = false;
-            let note = |user: &Arc<CommHealth>| is_poisoned |= user.is_poisoned();
+            let note = |user: &CommWork| is_poisoned |= user.is_poisoned();
             producer.progress.inspect(*epoch, note, |_, _| {});
             is_poisoned || !Arc::ptr_eq(&producer.context, &self.context)
         };
@@ -216,10 +221,19 @@ impl Core {
                 .with_hint(format!("the deadline was {timeout:?}"))
                 .with_timeout_setting(self.timeout_setting(timeout)),
         );
-        for user in self.users(epoch) {
+        let users = self.users(epoch);
+        let error = member::explain(error, &users);
+        for user in users {
             user.poison(&error);
         }
         Err(error)
+    }
+
+    /// Whether [`expire`](Self::expire) would not block. The first call asks the peers why the work
+    /// up to `epoch` has not finished.
+    pub(crate) fn can_expire(&self, epoch: u64) -> bool {
+        let users = self.users(epoch);
+        users.iter().filter(|user| !user.has_explanation()).count() == 0
     }
 
     /// Only a synchronize makes the runtime read the report of a failed task. Without one, a query
@@ -272,9 +286,9 @@ impl Core {
     /// count, so that a link's timeout poisons no group, nor a group's a link.
     pub(super) fn users(&self, epoch: u64) -> SmallVec<[Arc<CommHealth>; 4]> {
         let mut users = SmallVec::<[Arc<CommHealth>; 4]>::new();
-        let mut note = |user: &Arc<CommHealth>| {
-            if !users.iter().any(|known| Arc::ptr_eq(known, user)) {
-                users.push(user.clone());
+        let mut note = |user: &CommWork| {
+            if !users.iter().any(|known| Arc::ptr_eq(known, &user.health)) {
+                users.push(user.health.clone());
             }
         };
         self.progress.inspect(epoch, &mut note, |_, _| {});

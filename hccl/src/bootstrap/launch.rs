@@ -1,8 +1,6 @@
 //! This process's rank in a job, and the exchanges between the job's processes.
 
 use std::{
-    collections::BTreeSet,
-    net::IpAddr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,19 +9,15 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    address::{RendezvousAddr, own_ip_towards},
+    address::RendezvousAddr,
     attempt::Attempt,
     card::{Card, check_cards, check_table},
+    contacts::Contacts,
     detect,
     rendezvous::{self, Session},
     variables::{Number, Variables},
 };
-use crate::{
-    Device, Error, Result,
-    internal::digest,
-    net::{Address, Listener, Protocol, Secret},
-    ranktable::RankTable,
-};
+use crate::{Device, Error, Result, internal::digest, net::Secret, ranktable::RankTable};
 use acl::internal::{Deadline, prelude::*};
 
 /// This process's place in a job of one process per device.
@@ -100,44 +94,14 @@ impl Launch {
     }
 
     /// Gives every rank the root info that rank 0 makes once all have arrived, or rank 0's error.
+    /// The same round tells the ranks how to watch each other.
     pub(crate) fn broadcast_root_info(
         &self,
         device: Device,
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<(Vec<u8>, Session)> {
-        self.exchange("HCCL", Some(device), timeout, (), |_| make())
-    }
-
-    /// Binds a listener on every rank, and gives each the addresses of all, in rank order.
-    pub(crate) fn listen(
-        &self,
-        protocol: Protocol,
-        timeout: Duration,
-    ) -> Result<(Listener, Vec<Vec<Address>>)> {
-        let deadline = Deadline::after(timeout);
-        self.check_secret()?;
-        let address = self.address.unused_address(deadline)?;
-        let listener = Listener::bind(&address, protocol, &self.secret())?;
-        let ours = self
-            .address
-            .advertise(listener.address(), self.rank, deadline)?;
-        // Rank 0's host may be named by a Service, which does not forward the new port. So rank 0
-        // also publishes its own addresses, which are tried first.
-        let add_root_ips = |all: Vec<Address>| {
-            let ips = all.iter().filter_map(own_ip_towards);
-            let ips = BTreeSet::from_iter(ips.filter(|ip| !ip.is_loopback()));
-            Ok((all, Vec::from_iter(ips)))
-        };
-        let timeout = deadline.remaining();
-        let ((all, mut root_ips), _): ((_, Vec<IpAddr>), _) =
-            self.exchange(protocol.name, None, timeout, ours, add_root_ips)?;
-        for named in self.address.resolve(deadline)? {
-            let ip = named.as_tcp().map(|address| address.ip());
-            root_ips.extend(ip.filter(|ip| !root_ips.contains(ip)));
-        }
-        let locate = |address| RendezvousAddr::locate(address, &root_ips);
-        Ok((listener, all.into_iter().map(locate).collect()))
+    ) -> Result<(Vec<u8>, Contacts, Session)> {
+        self.exchange_with_contacts("HCCL", Some(device), timeout, make)
     }
 
     /// The secret of the job's connections. [`check_secret`](Self::check_secret) says whether they
@@ -177,7 +141,7 @@ impl Launch {
     }
 
     /// Runs a round of the rendezvous, which fails if two ranks name devices that are one card.
-    fn exchange<T, R>(
+    pub(super) fn exchange<T, R>(
         &self,
         purpose: &str,
         device: Option<Device>,

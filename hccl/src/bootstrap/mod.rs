@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`Launch`] | reads the launcher's variables, and offers an all-gather over the rendezvous |
 //! | `rendezvous` | every rank connects to rank 0, which answers all of them at once |
+//! | `contacts` | binds a listener on every rank, and tells each the addresses of all |
 //! | `attempt` | keeps out the ranks of an attempt that torchrun has restarted |
 //! | `card` | refuses two ranks on one card |
 //! | [`FullMesh`] | connects every rank to every other, for messaging and for [`HostGroup`] |
@@ -15,6 +16,7 @@
 mod address;
 mod attempt;
 mod card;
+mod contacts;
 mod detect;
 mod host_group;
 mod launch;
@@ -27,6 +29,7 @@ mod wire_error;
 
 pub(crate) use address::resolve;
 pub(crate) use card::{RootInfoMember, check_table};
+pub(crate) use contacts::Contacts;
 pub use host_group::HostGroup;
 pub use launch::{Launch, LaunchExt};
 pub(crate) use mesh::{FullMesh, MeshPeer};

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, net::Channel};
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// The kinds of error, numbered as on the wire. Add new kinds at the end.
-const KINDS: [ErrorKind; 13] = [
+const KINDS: [ErrorKind; 14] = [
     ErrorKind::Other,
     ErrorKind::InvalidInput,
     ErrorKind::Unsupported,
@@ -26,6 +26,7 @@ const KINDS: [ErrorKind; 13] = [
     ErrorKind::Vendor,
     ErrorKind::Io,
     ErrorKind::Panic,
+    ErrorKind::Mismatch,
 ];
 
 /// An error in the form in which it is sent to a peer.

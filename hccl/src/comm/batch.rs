@@ -39,7 +39,7 @@ impl Comm {
     pub(crate) fn run_batch(&self, stream: &Stream, batch: &mut Batch) -> Result<()> {
         let Batch { send, recv, rounds } = batch;
         let operands = [Operand::input(send), Operand::output(recv)];
-        self.state.method("send_recv", rounds.len(), || {
+        self.state.method("send_recv", || {
             // SAFETY: each item was made of a part of one of the operands.
             unsafe { self.issue_batch(stream, &operands, rounds, |_| Ok(())) }
         })

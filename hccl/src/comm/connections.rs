@@ -12,57 +12,13 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use cann_sys::HcclDataType;
+use acl::internal::Call;
+use hccl_records::Operation;
 use parking_lot::Mutex;
-
-use super::ReduceOp;
-
-/// HCCL's operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Operation {
-    AllReduce = 1,
-    Reduce,
-    ReduceScatter,
-    ReduceScatterV,
-    Broadcast,
-    Scatter,
-    AllGather,
-    AllGatherV,
-    AllToAll,
-    AllToAllV,
-    AllToAllVc,
-    Barrier,
-    Send,
-    Recv,
-    BatchSendRecv,
-}
-
-impl Operation {
-    pub(super) fn c_name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "HcclAllReduce",
-            Self::Reduce => "HcclReduce",
-            Self::ReduceScatter => "HcclReduceScatter",
-            Self::ReduceScatterV => "HcclReduceScatterV",
-            Self::Broadcast => "HcclBroadcast",
-            Self::Scatter => "HcclScatter",
-            Self::AllGather => "HcclAllGather",
-            Self::AllGatherV => "HcclAllGatherV",
-            Self::AllToAll => "HcclAlltoAll",
-            Self::AllToAllV => "HcclAlltoAllV",
-            Self::AllToAllVc => "HcclAlltoAllVC",
-            Self::Barrier => "HcclBarrier",
-            Self::Send => "HcclSend",
-            Self::Recv => "HcclRecv",
-            Self::BatchSendRecv => "HcclBatchSendRecv",
-        }
-    }
-}
 
 /// All that HCCL may choose a call's algorithm by.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Signature {
-    pub(super) operation: Operation,
     /// The operation, the type, the reduction and the root or peer, in 29 bits. It is never 0.
     variant: u32,
     /// In elements. It is below 2^35, as HCCL requires of a count.
@@ -70,30 +26,33 @@ pub(super) struct Signature {
 }
 
 impl Signature {
-    /// For a call whose algorithm does not depend on a size or a type.
     #[inline]
-    pub(super) fn of(operation: Operation) -> Self {
-        Self::new(operation, HcclDataType(0), 0)
-    }
-
-    #[inline]
-    pub(super) fn new(operation: Operation, data_type: HcclDataType, count: usize) -> Self {
-        Self {
-            operation,
-            variant: operation as u32 | data_type.0 << 4,
-            count: count.min(super::issue::MAX_COUNT) as u64,
+    pub(super) fn of(call: &Call) -> Self {
+        let operation = call.operation as u32 + 1;
+        let peer = call.peer.unwrap_or(0) << 12;
+        if matches!(call.operation, Operation::Send | Operation::Recv) {
+            let variant = operation | peer;
+            return Self { variant, count: 0 };
         }
+        let data_type = call.data_type.map_or(0, |it| it as u32) << 5;
+        let reduction = call.reduction.map_or(0, |it| it as u32) << 10;
+        let variant = operation | data_type | reduction | peer;
+        Self { variant, count: 0 }.with_count(call.count)
     }
 
+    /// That of a batch's transfers with `peer`, in either direction.
     #[inline]
-    pub(super) fn with_op(mut self, op: ReduceOp) -> Self {
-        self.variant |= (op as u32) << 9;
-        self
+    pub(super) fn of_batch(peer: u32) -> Self {
+        /// Above the number of any operation.
+        const BATCH: u32 = 31;
+        let variant = BATCH | peer << 12;
+        Self { variant, count: 0 }
     }
 
+    /// For a call whose algorithm depends on another size than the one that is recorded.
     #[inline]
-    pub(super) fn with_rank(mut self, rank: u32) -> Self {
-        self.variant |= rank << 11;
+    pub(super) fn with_count(mut self, count: u64) -> Self {
+        self.count = count.min(super::issue::MAX_COUNT as u64);
         self
     }
 
@@ -168,14 +127,17 @@ mod tests {
     #[test]
     fn only_a_count_between_two_close_ones_is_covered() {
         let connections = Connections::new();
-        let signature = |count| Signature::new(Operation::AllReduce, HcclDataType(3), count);
+        let call = |count| Call::new(Operation::AllReduce, crate::DataType::F32, count);
+        let signature = |count| Signature::of(&call(count));
         for count in [1024, 1200, 4096, 8192] {
             connections.add(signature(count));
         }
         let is_covered = |&count: &usize| connections.cover(signature(count));
         let covered = Vec::from_iter((0..10_000).filter(is_covered));
         assert_eq!(covered, Vec::from_iter((1024..=1200).chain([4096, 8192])));
-        assert!(!connections.cover(signature(1024).with_op(ReduceOp::Max)));
-        assert!(!connections.cover(signature(1024).with_rank(1)));
+        assert!(!connections.cover(Signature::of(
+            &call(1024).with_reduction(hccl_records::Reduction::Max)
+        )));
+        assert!(!connections.cover(Signature::of(&call(1024).with_peer(1))));
     }
 }

@@ -5,13 +5,11 @@
 
 use std::ffi::c_void;
 
-use acl::internal::{Launcher, prelude::*};
+use acl::internal::{Call, Launcher, prelude::*};
 use cann_sys::HcclResult;
+use hccl_records::Operation;
 
-use super::{
-    Comm,
-    connections::{Operation, Signature},
-};
+use super::{Comm, connections::Signature};
 use crate::{Error, ErrorKind, Result};
 
 impl Comm {
@@ -31,13 +29,15 @@ impl Comm {
     pub(super) fn make_first_call(
         &self,
         launcher: Launcher<'_, '_>,
+        c_name: &'static str,
+        calls: &[Call],
         signatures: &[Signature],
         call: impl FnOnce(*mut c_void) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let operation = signatures[0].operation;
+        let operation = calls[0].operation;
         let is_captured = launcher.is_captured();
         let explain = move |error| with_likely_cause(error, operation, is_captured);
-        launcher.call_connecting(operation.c_name(), self.own_timeout, explain, call)?;
+        launcher.call_connecting(c_name, calls, self.own_timeout, explain, call)?;
         if !is_captured && !self.rules.always_blocks(operation, self.size) {
             signatures.iter().for_each(|&it| self.connections.add(it));
         }
@@ -45,11 +45,32 @@ impl Comm {
     }
 }
 
+/// HCCL's function for a call that is no item of a batch.
+pub(super) fn c_name(operation: Operation) -> &'static str {
+    match operation {
+        Operation::AllReduce => "HcclAllReduce",
+        Operation::Reduce => "HcclReduce",
+        Operation::ReduceScatter => "HcclReduceScatter",
+        Operation::ReduceScatterV => "HcclReduceScatterV",
+        Operation::Broadcast => "HcclBroadcast",
+        Operation::Scatter => "HcclScatter",
+        Operation::AllGather => "HcclAllGather",
+        Operation::AllGatherV => "HcclAllGatherV",
+        Operation::AllToAll => "HcclAlltoAll",
+        Operation::AllToAllV => "HcclAlltoAllV",
+        Operation::AllToAllVc => "HcclAlltoAllVC",
+        Operation::Barrier => "HcclBarrier",
+        Operation::Send => "HcclSend",
+        Operation::Recv => "HcclRecv",
+        other => other.name(),
+    }
+}
+
 /// No single rank can know why its peers did not connect, so this names what the program may have
 /// done.
 fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> Error {
     let pairing = match operation {
-        Operation::Send | Operation::Recv | Operation::BatchSendRecv => {
+        Operation::Send | Operation::Recv => {
             "; `send_recv` and `gather` pair only with their own kind, never with `send` or `recv`"
         }
         _ => "",

@@ -2,13 +2,13 @@
 
 use std::{
     ffi::{CStr, CString},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use acl::{
     call,
-    internal::{CommState, Context, Deadline, RawHandle, Status, VendorComm, prelude::*},
+    internal::{CommState, Context, Deadline, Group, RawHandle, Status, VendorComm, prelude::*},
 };
 use cann_sys::{COMM_NAME_MAX_LENGTH, HcclResult};
 
@@ -37,6 +37,12 @@ pub(super) enum Origin {
     Foreign { _owner: Box<dyn Send + Sync> },
 }
 
+/// Where a communicator comes from, and what its ranks know it by.
+pub(super) struct Identity {
+    pub(super) origin: Origin,
+    pub(super) group: Group,
+}
+
 /// What belongs to a communicator that we have made.
 pub(super) struct Owned {
     pub(super) name: Name,
@@ -60,10 +66,11 @@ impl Comm {
     pub(super) fn assemble(
         info: RankInfo,
         raw: RawHandle,
-        origin: Origin,
+        identity: Identity,
         owned: Option<Owned>,
         scratch: Result<SharedBuffer<u8>>,
     ) -> Result<Self> {
+        let Identity { origin, group } = identity;
         let is_sub_group = matches!(origin, Origin::SubGroup { .. });
         let name = owned.as_ref().map(|owned| &owned.name);
         let sub_groups = SubGroups::new(is_sub_group, name.map(Name::text));
@@ -76,7 +83,7 @@ impl Comm {
             _origin: origin,
             _scratch: scratch.as_ref().ok().cloned(),
         };
-        let state = CommState::new(info.device, info.rank, info.timeout, handle);
+        let state = CommState::new(info.device, info.rank, info.timeout, group, handle);
         let alive = Arc::default();
         if let Some(register) = register {
             register(&alive, &state);
@@ -93,6 +100,7 @@ impl Comm {
             own_timeout: None,
             scratch,
             sub_groups,
+            watch: OnceLock::new(),
             _alive: alive,
             closed: false,
         })

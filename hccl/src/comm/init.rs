@@ -4,12 +4,13 @@ use std::{path::Path, ptr, time::Duration};
 
 use acl::{
     call,
-    internal::{Context, Deadline, InitGuard, RawHandle, prelude::*, run_detached},
+    internal::{Context, Deadline, Group, InitGuard, RawHandle, prelude::*, run_detached},
 };
 use cann_sys::{HcclComm, HcclCommConfig};
+use hccl_records::Library;
 
 use super::{
-    Comm, Config, Origin, RootInfo,
+    Comm, Config, Identity, Origin, RootInfo,
     handle::Owned,
     names::{Name, Request, Source},
     remedy::with_remedy,
@@ -20,6 +21,7 @@ use crate::{
     bootstrap::{RootInfoMember, check_table},
     internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
     ranktable::RankTable,
+    watch::Watch,
 };
 
 /// What HCCL calls a communicator from a rank table, unless the config names it.
@@ -54,13 +56,17 @@ impl Comm {
             let table = table_of_launch(launch, timeout)?;
             let device = device.map_or_else(|| device_of_launch(launch, table.as_ref()), Ok)?;
             if let Some(table) = table {
-                return Self::init_by_table(&table, rank, Some(device), config);
+                let comm = Self::init_by_table(&table, rank, Some(device), config)?;
+                comm.join_watch(Watch::after_launch(launch, &comm.state));
+                return Ok(comm);
             }
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
-            let (root, session) = launch.broadcast_root_info(device, timeout, make)?;
+            let (root, contacts, session) = launch.broadcast_root_info(device, timeout, make)?;
             let joined = RootInfo::from_bytes(&root)
                 .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
-            session.agree(joined, timeout)
+            let comm = session.agree(joined, timeout)?;
+            comm.join_watch(Watch::over_network(contacts, &comm.state));
+            Ok(comm)
         };
         join().map_err(|error| config.name_timeout(error).on_rank(rank))
     }
@@ -124,6 +130,7 @@ impl Comm {
             .clone()
             .unwrap_or_else(|| format!("root info {digest:016x}"));
         let request = Request::new(name, Source::RootInfo { digest });
+        let identity = Identity::of_first_group(digest, config, info.size);
         let what = "HcclCommInitRootInfoConfig";
         // SAFETY: the root info and the config are whole, and `comm` is valid for a write.
         let comm = Comm::init(
@@ -132,7 +139,7 @@ impl Comm {
             config,
             request,
             guard,
-            Origin::Ours,
+            identity,
             move |c, comm| unsafe {
                 call!(
                     api,
@@ -202,6 +209,7 @@ impl Comm {
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
         let api = device.api();
         let rank = rank as u32;
+        let identity = Identity::of_first_group(digest(table.to_json()), config, info.size);
         let what = "HcclCommInitClusterInfoConfig";
         let joined = Comm::init(
             info,
@@ -209,7 +217,7 @@ impl Comm {
             config,
             request,
             None,
-            Origin::Ours,
+            identity,
             move |c, comm| {
                 // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a
                 // write.
@@ -247,6 +255,18 @@ impl Comm {
     }
 }
 
+impl Identity {
+    /// `source` is a digest of the root info or the rank table.
+    fn of_first_group(source: u64, config: &Config, size: usize) -> Self {
+        let name = config.name.as_deref().unwrap_or("world");
+        let id = digest(format!("{source} {name}"));
+        Self {
+            origin: Origin::Ours,
+            group: Group::new(Library::Hccl, id, name, size),
+        }
+    }
+}
+
 impl Comm {
     /// Runs the init call `what` on a thread of its own. A communicator that comes too late for the
     /// deadline is destroyed there.
@@ -256,7 +276,7 @@ impl Comm {
         config: &Config,
         request: Request,
         guard: Option<InitGuard>,
-        origin: Origin,
+        identity: Identity,
         call: impl FnOnce(&mut HcclCommConfig, &mut HcclComm) -> Result<()> + Send + 'static,
     ) -> Result<Comm> {
         let RankInfo {
@@ -270,13 +290,13 @@ impl Comm {
             let mut config = config.to_c()?;
             let guard = guard.map_or_else(|| InitGuard::acquire(device, timeout), Ok)?;
             let context = Context::for_compute(device)?;
-            if let Origin::SubGroup { parent } = &origin {
+            if let Origin::SubGroup { parent } = &identity.origin {
                 // Looking for a context may just have shown that the parent's has failed.
                 parent.check()?;
             }
             // The other members take a sub-group for made once the call succeeds, so nothing may
             // fail after it. A first group allocates last, as the 310P requires.
-            let is_sub_group = matches!(origin, Origin::SubGroup { .. });
+            let is_sub_group = matches!(identity.origin, Origin::SubGroup { .. });
             let scratch = is_sub_group
                 .then(|| words::scratch(device, size))
                 .transpose()?;
@@ -289,7 +309,7 @@ impl Comm {
                 Comm::assemble(
                     info,
                     RawHandle::new(raw),
-                    origin,
+                    identity,
                     Some(Owned { name, context }),
                     scratch,
                 )

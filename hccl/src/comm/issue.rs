@@ -2,12 +2,12 @@
 
 use std::{ffi::c_void, fmt, ops::Deref};
 
-use acl::internal::{RawHandle, Span, prelude::*};
+use acl::internal::{Call, RawHandle, Span, prelude::*};
 use cann_sys::{Api, HcclDataType};
 
-use super::{Comm, connections::Signature, rules::Kind};
+use super::{Comm, connections::Signature, first_call::c_name, rules::Kind};
 use crate::{
-    Error, Operand, Result, Stream,
+    DataType, Error, Operand, Result, Stream,
     internal::arguments::{even_share, require_member, require_same_type, span_of},
 };
 
@@ -46,6 +46,11 @@ impl<'a> Buffer<'a> {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.span.len()
+    }
+
+    #[inline]
+    pub(super) fn data_type(&self) -> DataType {
+        self.span.data_type()
     }
 
     #[inline]
@@ -183,27 +188,32 @@ impl Comm {
         Ok((whole, self.rank() * count, count))
     }
 
-    /// Queues a call on `count` elements, which it is given. HCCL does nothing for 0, and contacts
+    /// Queues a call on the elements of `record`, whose count it is given. HCCL does nothing for 0, and contacts
     /// no peer, so that call is left out.
     #[inline]
     pub(super) fn issue_counted(
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
-        signature: Signature,
-        count: usize,
+        record: Call,
         call: impl FnOnce(Target, u64) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        match checked_count(count)? {
+        match checked_count(record.count as usize)? {
             0 => self.issue_nothing(stream, operands),
-            count => self.issue(stream, operands, signature, move |to| call(to, count)),
+            count => self.issue(
+                stream,
+                operands,
+                record,
+                Signature::of(&record),
+                move |to| call(to, count),
+            ),
         }
     }
 
     /// Makes the checks that any call makes.
     #[cold]
     pub(super) fn issue_nothing(&self, stream: &Stream, operands: &[Operand<'_>]) -> Result<()> {
-        self.state.enqueue(stream, operands, |_| Ok(()))
+        self.state.enqueue(stream, operands, None, |_| Ok(()))
     }
 
     /// Queues a call. The stream keeps `operands` and the communicator until it has run.
@@ -214,6 +224,7 @@ impl Comm {
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
+        record: Call,
         signature: Signature,
         call: impl FnOnce(Target) -> Result<()> + Send + 'static,
     ) -> Result<()> {
@@ -221,9 +232,15 @@ impl Comm {
         self.state.enqueue_with(stream, operands, move |launcher| {
             let call = move |stream| call(target(stream));
             if self.may_connect(&launcher, [signature]) {
-                self.make_first_call(launcher, &[signature], call)
+                self.make_first_call(
+                    launcher,
+                    c_name(record.operation),
+                    &[record],
+                    &[signature],
+                    call,
+                )
             } else {
-                launcher.call(call)
+                launcher.call([record], call)
             }
         })
     }

@@ -21,21 +21,32 @@ mod splits;
 mod sub_group;
 mod table_file;
 mod uneven;
+mod watching;
 mod words;
 
-use std::{ffi::c_void, fmt, sync::Arc, time::Duration};
+use std::{
+    ffi::c_void,
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use acl::{
     call,
-    internal::{CommState, RawHandle, prelude::*},
+    internal::{CommState, Group, RawHandle, prelude::*},
 };
 use connections::Connections;
+use hccl_records::Library;
 
-use crate::{Device, Error, Result, SharedBuffer, internal::RankInfo};
+use crate::{
+    Counters, Device, Error, Result, SharedBuffer,
+    internal::{RankInfo, digest},
+    watch::Watch,
+};
 pub(crate) use batch::Batch;
 pub use collectives::{Collectives, SealedCollectives};
 pub use config::{Config, Determinism, Expansion};
-use handle::Origin;
+use handle::{Identity, Origin};
 pub use point_to_point::SendRecv;
 pub use reduce_op::{ReduceOp, ReduceOpExt};
 pub use root_info::RootInfo;
@@ -73,6 +84,7 @@ pub struct Comm {
     placeholders: [RawHandle; 2],
     scratch: SharedBuffer<u8>,
     sub_groups: SubGroups,
+    watch: OnceLock<Watch>,
     /// Tells the record of names whether this has been dropped.
     _alive: Arc<()>,
     closed: bool,
@@ -103,11 +115,24 @@ impl Comm {
         let info = RankInfo::new(device, rank as usize, size as usize, timeout)?;
         let _owner = Box::new(owner);
         let scratch = words::scratch(device, info.size);
-        Self::assemble(info, raw, Origin::Foreign { _owner }, None, scratch)
+        // SAFETY: the caller vouches for the handle.
+        let name = device.hccl_call(timeout, || unsafe { handle::name_of(raw, device) });
+        let name = name.map_or("foreign".into(), |it| it.to_string_lossy().into_owned());
+        let identity = Identity {
+            origin: Origin::Foreign { _owner },
+            group: Group::new(Library::Hccl, digest(&name), name, info.size),
+        };
+        let comm = Self::assemble(info, raw, identity, None, scratch)?;
+        comm.state.expose();
+        Ok(comm)
     }
 
     /// The `HcclComm`, which is valid while `self` lives.
+    ///
+    /// Calls by this handle are not recorded, so this rank's calls are no longer compared with those
+    /// of its peers.
     pub fn as_raw(&self) -> *mut c_void {
+        self.state.expose();
         self.raw.raw()
     }
 
@@ -149,11 +174,16 @@ impl Comm {
         Ok(name.to_string_lossy().into())
     }
 
+    /// Its running totals.
+    pub fn counters(&self) -> Counters {
+        self.state.counters()
+    }
+
     /// Fails if the communicator is poisoned, or if HCCL knows of a failure of its queued work. It
     /// does not block.
     ///
-    /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950.
-    /// So `Ok` does not show that the peers are alive: only a deadline does.
+    /// Real HCCL reports only RDMA errors and inconsistent calls here, and nothing on Ascend 950. A
+    /// dead peer shows only if the ranks [watch each other](Self::watch_peers).
     #[doc(alias = "HcclGetCommAsyncError", alias = "async_error")]
     pub fn check(&self) -> Result<()> {
         self.state.async_error()?;
@@ -187,6 +217,7 @@ impl Comm {
             connections: self.connections.clone(),
             scratch: self.scratch.clone(),
             sub_groups: SubGroups::new(true, None),
+            watch: self.watch.clone(),
             _alive: Arc::default(),
             closed: true,
             ..*self

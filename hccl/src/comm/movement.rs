@@ -1,12 +1,16 @@
 //! The collectives that move equal parts between ranks.
 
-use acl::{call, internal::RawHandle};
+use acl::{
+    call,
+    internal::{Call, RawHandle},
+};
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType, aclrtMemcpyKind};
+use hccl_records::Operation;
 use std::ptr;
 
 use super::{
     Comm,
-    connections::{Operation, Signature},
+    connections::Signature,
     issue::{Buffer, Operands, Target, checked_count},
     rounds::Rounds,
     rules::Kind,
@@ -27,12 +31,12 @@ impl Comm {
     }
 
     fn broadcast_of(&self, stream: &Stream, buffer: Buffer<'_>, root: usize) -> Result<()> {
-        self.state.method("broadcast", buffer.len(), || {
+        self.state.method("broadcast", || {
             let t = self.check_buffer(Kind::Directed, "the buffer", &buffer)?;
             let root = self.peer("the root", root)?;
             let address = buffer.address(0);
             let count = buffer.len();
-            let signature = Signature::new(Operation::Broadcast, t, count).with_rank(root);
+            let record = Call::new(Operation::Broadcast, buffer.data_type(), count).with_peer(root);
             // SAFETY: the buffer holds `count` elements of type `t`.
             let call = move |to: Target, count| unsafe {
                 call!(
@@ -40,7 +44,7 @@ impl Comm {
                     HcclBroadcast(address.raw(), count, t, root, to.comm, to.stream)
                 )
             };
-            self.issue_counted(stream, &[buffer.operand], signature, count, call)
+            self.issue_counted(stream, &[buffer.operand], record, call)
         })
     }
 
@@ -67,7 +71,7 @@ impl Comm {
         recv: Buffer<'_>,
         root: usize,
     ) -> Result<()> {
-        self.state.method("scatter", recv.len(), || {
+        self.state.method("scatter", || {
             let t = self.check_buffers(Kind::Directed, send.as_ref().unwrap_or(&recv), &recv)?;
             let root = self.peer("the root", root)?;
             if let Some(send) = &send {
@@ -76,7 +80,7 @@ impl Comm {
             let from = send.map_or(RawHandle::new(ptr::null_mut()), |send| send.address(0));
             let into = recv.address(0);
             let count = recv.len();
-            let signature = Signature::new(Operation::Scatter, t, count).with_rank(root);
+            let record = Call::new(Operation::Scatter, recv.data_type(), count).with_peer(root);
             // SAFETY: `recv` holds `count` of type `t`, and the root's `send` as many for each
             // rank. Off the root, HCCL takes null.
             let call = move |to: Target, count| unsafe {
@@ -85,7 +89,7 @@ impl Comm {
                     HcclScatter(from.raw(), into.raw(), count, t, root, to.comm, to.stream)
                 )
             };
-            self.issue_counted(stream, &Operands::new(send, recv), signature, count, call)
+            self.issue_counted(stream, &Operands::new(send, recv), record, call)
         })
     }
 
@@ -113,7 +117,7 @@ impl Comm {
         recv: Option<Buffer<'_>>,
         root: usize,
     ) -> Result<()> {
-        self.state.method("gather", send.len(), || {
+        self.state.method("gather", || {
             let t = self.check_buffers(Kind::Directed, &send, recv.as_ref().unwrap_or(&send))?;
             self.peer("the root", root)?;
             if let Some(recv) = &recv {
@@ -133,12 +137,12 @@ impl Comm {
             };
             let Some(recv) = recv else {
                 let own = item(HcclSendRecvType::HCCL_SEND, send.ptr(), root);
-                let mut rounds = Rounds::from_iter([own]);
+                let rounds = Rounds::from_iter([own]);
                 // SAFETY: `send` holds `count` elements of type `t`.
-                return unsafe { self.issue_batch(stream, &operands, &mut rounds, |_| Ok(())) };
+                return unsafe { self.issue_batch(stream, &operands, &rounds, |_| Ok(())) };
             };
             let part = |rank| recv.address(rank * send.len());
-            let mut rounds: Rounds = (0..self.size)
+            let rounds: Rounds = (0..self.size)
                 .filter(|&rank| rank != root)
                 .map(|rank| item(HcclSendRecvType::HCCL_RECV, part(rank).raw(), rank))
                 .collect();
@@ -154,7 +158,7 @@ impl Comm {
                 )
             };
             // SAFETY: `recv` holds a part as long as `send` for each rank.
-            unsafe { self.issue_batch(stream, &operands, &mut rounds, copy_own) }
+            unsafe { self.issue_batch(stream, &operands, &rounds, copy_own) }
         })
     }
 
@@ -189,12 +193,12 @@ impl Comm {
         recv: Buffer<'_>,
     ) -> Result<()> {
         let operands = Operands::new(send, recv);
-        self.state.method("all_gather", recv.len(), || {
+        self.state.method("all_gather", || {
             let (send, start, count) = self.own_part("recv", &recv, &send)?;
             let t = self.check_buffers(Kind::Exchange, send, &recv)?;
             let from = send.address(start);
             let into = recv.address(0);
-            let signature = Signature::new(Operation::AllGather, t, count);
+            let record = Call::new(Operation::AllGather, recv.data_type(), count);
             // SAFETY: `recv` holds `count` of type `t` for each rank, and `send` `count` from
             // `start`.
             let call = move |to: Target, count| unsafe {
@@ -203,7 +207,7 @@ impl Comm {
                     HcclAllGather(from.raw(), into.raw(), count, t, to.comm, to.stream)
                 )
             };
-            self.issue_counted(stream, &operands, signature, count, call)
+            self.issue_counted(stream, &operands, record, call)
         })
     }
 
@@ -226,13 +230,13 @@ impl Comm {
         send: Buffer<'_>,
         recv: Buffer<'_>,
     ) -> Result<()> {
-        self.state.method("all_to_all", send.len(), || {
+        self.state.method("all_to_all", || {
             let t = self.check_buffers(Kind::Exchange, &send, &recv)?;
             let count = self.part("send", &send)?;
             recv.require_len("recv", send.len(), format_args!("as many as send"))?;
             let from = send.address(0);
             let into = recv.address(0);
-            let signature = Signature::new(Operation::AllToAll, t, count);
+            let record = Call::new(Operation::AllToAll, recv.data_type(), count);
             // SAFETY: both buffers hold `count` elements of type `t` for each rank.
             let call = move |to: Target, count| unsafe {
                 call!(
@@ -250,7 +254,7 @@ impl Comm {
                 )
             };
             let operands = [send.operand, recv.operand];
-            self.issue_counted(stream, &operands, signature, count, call)
+            self.issue_counted(stream, &operands, record, call)
         })
     }
 
@@ -258,14 +262,12 @@ impl Comm {
     /// synchronize the stream.
     #[doc(alias = "HcclBarrier")]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
-        self.state.method("barrier", 0, || {
+        self.state.method("barrier", || {
+            let record = Call::of(Operation::Barrier);
             // SAFETY: the call takes only the two handles.
-            self.issue(
-                stream,
-                &[],
-                Signature::of(Operation::Barrier),
-                |to| unsafe { call!(to.api, HcclBarrier(to.comm, to.stream)) },
-            )
+            self.issue(stream, &[], record, Signature::of(&record), |to| unsafe {
+                call!(to.api, HcclBarrier(to.comm, to.stream))
+            })
         })
     }
 }

@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-use acl::{call, internal::prelude::*};
+use acl::{
+    call,
+    internal::{Call, prelude::*},
+};
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
+use hccl_records::Operation;
 use smallvec::SmallVec;
 
 use super::{
     Comm,
-    connections::{Operation, Signature},
     issue::{Buffer, Target, checked_count},
     rounds::{INLINE, Rounds},
     rules::Kind,
@@ -96,7 +99,7 @@ impl Comm {
 
     fn transfer(&self, name: &'static str, stream: &Stream, transfer: SendRecv<'_>) -> Result<()> {
         let buffer = &transfer.buffer;
-        self.state.method(name, buffer.len(), || {
+        self.state.method(name, || {
             let t = self.check_buffer(Kind::Directed, "the buffer", buffer)?;
             let peer = self.peer("the peer", transfer.peer)?;
             if transfer.peer == self.rank() {
@@ -111,7 +114,7 @@ impl Comm {
             } else {
                 Operation::Recv
             };
-            let signature = Signature::of(operation).with_rank(peer);
+            let record = Call::new(operation, buffer.data_type(), buffer.len()).with_peer(peer);
             // SAFETY: the buffer holds `count` elements of type `t`.
             let call = move |to: Target, count| unsafe {
                 let buffer = address.raw();
@@ -121,7 +124,7 @@ impl Comm {
                     call!(to.api, HcclRecv(buffer, count, t, peer, to.comm, to.stream))
                 }
             };
-            self.issue_counted(stream, &[buffer.operand], signature, buffer.len(), call)
+            self.issue_counted(stream, &[buffer.operand], record, call)
         })
     }
 
@@ -145,7 +148,7 @@ impl Comm {
     /// ```
     #[doc(alias = "HcclBatchSendRecv")]
     pub fn send_recv(&self, stream: &Stream, transfers: &[SendRecv<'_>]) -> Result<()> {
-        self.state.method("send_recv", transfers.len(), || {
+        self.state.method("send_recv", || {
             for transfer in transfers {
                 self.check_buffer(Kind::Directed, "a buffer", &transfer.buffer)?;
                 self.peer("a peer", transfer.peer)?;
@@ -163,9 +166,9 @@ impl Comm {
                 ));
             }
             let operands: SmallVec<[_; INLINE]> = moving().map(|t| t.buffer.operand).collect();
-            let mut rounds = Rounds::from_iter(moving().map(SendRecv::to_c));
+            let rounds = Rounds::from_iter(moving().map(SendRecv::to_c));
             // SAFETY: each item describes all of a buffer, and names a rank of the group.
-            unsafe { self.issue_batch(stream, &operands, &mut rounds, |_| Ok(())) }
+            unsafe { self.issue_batch(stream, &operands, &rounds, |_| Ok(())) }
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use cann_sys::HcclReduceOp;
+use hccl_records::Reduction;
 
 use crate::Error;
 use acl::internal::prelude::*;
@@ -40,9 +41,22 @@ impl ReduceOp {
 pub trait ReduceOpExt {
     /// HCCL's number for it.
     fn to_c(self) -> HcclReduceOp;
+
+    /// The same, for the recorder.
+    fn to_record(self) -> Reduction;
 }
 
 impl ReduceOpExt for ReduceOp {
+    #[inline]
+    fn to_record(self) -> Reduction {
+        match self {
+            Self::Sum => Reduction::Sum,
+            Self::Prod => Reduction::Prod,
+            Self::Max => Reduction::Max,
+            Self::Min => Reduction::Min,
+        }
+    }
+
     #[inline]
     fn to_c(self) -> HcclReduceOp {
         match self {

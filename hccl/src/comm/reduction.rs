@@ -1,10 +1,10 @@
 //! The collectives that combine the ranks' elements.
 
-use acl::call;
+use acl::{call, internal::Call};
+use hccl_records::Operation;
 
 use super::{
     Comm, ReduceOp,
-    connections::{Operation, Signature},
     issue::{Buffer, Operands},
     rules::Kind,
 };
@@ -47,26 +47,21 @@ impl Comm {
     ) -> Result<()> {
         let operands = Operands::new(send, recv);
         let send = send.unwrap_or(recv);
-        self.state.method("all_reduce", recv.len(), || {
+        self.state.method("all_reduce", || {
             let t = self.check_buffers(Kind::AllReduce(op), &send, &recv)?;
             recv.require_len("recv", send.len(), format_args!("as many as send"))?;
             let from = send.address(0);
             let into = recv.address(0);
-            let signature = Signature::new(Operation::AllReduce, t, recv.len()).with_op(op);
+            let record = Call::new(Operation::AllReduce, recv.data_type(), recv.len())
+                .with_reduction(op.to_record());
             let op = op.to_c();
             // SAFETY: both buffers hold `count` elements of type `t`.
-            self.issue_counted(
-                stream,
-                &operands,
-                signature,
-                recv.len(),
-                move |to, count| unsafe {
-                    call!(
-                        to.api,
-                        HcclAllReduce(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
-                    )
-                },
-            )
+            self.issue_counted(stream, &operands, record, move |to, count| unsafe {
+                call!(
+                    to.api,
+                    HcclAllReduce(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
+                )
+            })
         })
     }
 
@@ -116,39 +111,33 @@ impl Comm {
     ) -> Result<()> {
         let operands = Operands::new(send, recv);
         let send = &send.unwrap_or(recv);
-        self.state.method("reduce", recv.len(), || {
+        self.state.method("reduce", || {
             let t = self.check_buffers(Kind::Reduce(op), send, &recv)?;
             let root = self.peer("the root", root)?;
             let why = format_args!("as many as send, on every rank");
             recv.require_len("recv", send.len(), why)?;
             let from = send.address(0);
             let into = recv.address(0);
-            let signature = Signature::new(Operation::Reduce, t, recv.len())
-                .with_op(op)
-                .with_rank(root);
+            let record = Call::new(Operation::Reduce, recv.data_type(), recv.len())
+                .with_reduction(op.to_record())
+                .with_peer(root);
             let op = op.to_c();
             // SAFETY: both buffers hold `count` elements of type `t`.
-            self.issue_counted(
-                stream,
-                &operands,
-                signature,
-                recv.len(),
-                move |to, count| unsafe {
-                    call!(
-                        to.api,
-                        HcclReduce(
-                            from.raw(),
-                            into.raw(),
-                            count,
-                            t,
-                            op,
-                            root,
-                            to.comm,
-                            to.stream
-                        )
+            self.issue_counted(stream, &operands, record, move |to, count| unsafe {
+                call!(
+                    to.api,
+                    HcclReduce(
+                        from.raw(),
+                        into.raw(),
+                        count,
+                        t,
+                        op,
+                        root,
+                        to.comm,
+                        to.stream
                     )
-                },
-            )
+                )
+            })
         })
     }
 
@@ -187,27 +176,22 @@ impl Comm {
         op: ReduceOp,
     ) -> Result<()> {
         let operands = Operands::new(recv, send);
-        self.state.method("reduce_scatter", send.len(), || {
+        self.state.method("reduce_scatter", || {
             let (recv, start, count) = self.own_part("send", &send, &recv)?;
             let t = self.check_buffers(Kind::AllReduce(op), &send, recv)?;
             let from = send.address(0);
             let into = recv.address(start);
-            let signature = Signature::new(Operation::ReduceScatter, t, count).with_op(op);
+            let record = Call::new(Operation::ReduceScatter, recv.data_type(), count)
+                .with_reduction(op.to_record());
             let op = op.to_c();
             // SAFETY: `send` holds `count` of type `t` for each rank, and `recv` `count` from
             // `start`.
-            self.issue_counted(
-                stream,
-                &operands,
-                signature,
-                count,
-                move |to, count| unsafe {
-                    call!(
-                        to.api,
-                        HcclReduceScatter(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
-                    )
-                },
-            )
+            self.issue_counted(stream, &operands, record, move |to, count| unsafe {
+                call!(
+                    to.api,
+                    HcclReduceScatter(from.raw(), into.raw(), count, t, op, to.comm, to.stream)
+                )
+            })
         })
     }
 }

@@ -3,16 +3,16 @@
 //! Its manual allows a batch one send to a peer, and one receive from it. So round `k` holds the
 //! `k`th transfer of each peer and direction, and meets that peer's round `k`.
 
-use acl::call;
+use acl::{
+    call,
+    internal::{Call, prelude::*},
+};
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
+use hccl_records::Operation;
 use smallvec::SmallVec;
 
-use super::{
-    Comm,
-    connections::{Operation, Signature},
-    issue::Target,
-};
-use crate::{Operand, Result, Stream};
+use super::{Comm, connections::Signature, issue::Target};
+use crate::{DataType, Operand, Result, Stream};
 
 /// Up to this many transfers take no heap allocation.
 pub(super) const INLINE: usize = 32;
@@ -23,6 +23,8 @@ pub(super) struct Rounds(SmallVec<[HcclSendRecvItem; INLINE]>);
 
 // SAFETY: the items' pointers are device addresses, which the host never follows.
 unsafe impl Send for Rounds {}
+// SAFETY: as above, and nothing is written through a shared reference.
+unsafe impl Sync for Rounds {}
 
 /// The peer and the direction.
 fn channel(item: &HcclSendRecvItem) -> (u32, bool) {
@@ -46,17 +48,13 @@ impl FromIterator<HcclSendRecvItem> for Rounds {
 }
 
 impl Rounds {
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
-
     /// # Safety
     /// Each item must describe device memory that the stream keeps, and name a rank of the group.
-    unsafe fn enqueue(&mut self, to: Target) -> Result<()> {
-        for round in self.0.chunk_by_mut(|a, b| channel(a) < channel(b)) {
-            let items = round.as_mut_ptr();
+    unsafe fn enqueue(&self, to: Target) -> Result<()> {
+        for round in self.0.chunk_by(|a, b| channel(a) < channel(b)) {
+            let items = round.as_ptr().cast_mut();
             let count = round.len() as u32;
-            // SAFETY: the caller vouches for the items, which HCCL reads before it returns.
+            // SAFETY: the caller vouches for the items, which HCCL only reads, before it returns.
             unsafe { call!(to.api, HcclBatchSendRecv(items, count, to.comm, to.stream)) }?;
         }
         Ok(())
@@ -72,26 +70,45 @@ impl Comm {
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
-        rounds: &mut Rounds,
+        rounds: &Rounds,
         then: impl FnOnce(Target) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let target = self.target();
-        let call = move |rounds: &mut Rounds, stream| {
-            // SAFETY: the caller vouches for the items, and the stream keeps the operands.
-            unsafe { rounds.enqueue(target(stream)) }?;
-            then(target(stream))
-        };
+        let rank = self.rank() as u32;
         self.state.enqueue_with(stream, operands, |launcher| {
-            let peers = rounds.0.iter().map(|item| item.remoteRank);
-            let signatures = peers
-                .filter(|&peer| peer as usize != self.rank())
-                .map(|peer| Signature::of(Operation::BatchSendRecv).with_rank(peer));
+            let items = rounds.0.iter().filter(|item| item.remoteRank != rank);
+            let signatures = items
+                .clone()
+                .map(|item| Signature::of_batch(item.remoteRank));
+            let calls = items
+                .enumerate()
+                .map(|(index, item)| record_of(item).in_batch(index));
+            let call = move |rounds: &Rounds, stream| {
+                // SAFETY: the caller vouches for the items, and the stream keeps the operands.
+                unsafe { rounds.enqueue(target(stream)) }?;
+                then(target(stream))
+            };
             if !self.may_connect(&launcher, signatures.clone()) {
-                return launcher.call(|stream| call(rounds, stream));
+                return launcher.call(calls, |stream| call(rounds, stream));
             }
-            let mut owned = rounds.clone();
-            let call = move |stream| call(&mut owned, stream);
-            self.make_first_call(launcher, &Vec::from_iter(signatures), call)
+            let owned = rounds.clone();
+            let call = move |stream| call(&owned, stream);
+            let calls = Vec::from_iter(calls);
+            let signatures = Vec::from_iter(signatures);
+            self.make_first_call(launcher, "HcclBatchSendRecv", &calls, &signatures, call)
         })
     }
+}
+
+fn record_of(item: &HcclSendRecvItem) -> Call {
+    let (peer, receives) = channel(item);
+    let operation = if receives {
+        Operation::Recv
+    } else {
+        Operation::Send
+    };
+    let mut types = DataType::ALL.iter().copied();
+    let data_type = types.find(|it| it.to_c() == item.dataType);
+    let data_type = data_type.expect("each item is made from a buffer");
+    Call::new(operation, data_type, item.count as usize).with_peer(peer)
 }

@@ -1,7 +1,7 @@
 //! What each chip can do, as HCCL's API reference lists it.
 
-use super::connections::Operation;
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
+use hccl_records::Operation;
 
 /// The last release that these rules describe.
 const NEWEST_KNOWN: (u32, u32) = (9, 1);

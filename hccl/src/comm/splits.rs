@@ -23,6 +23,9 @@ pub struct Splits(pub(super) Arc<Parts>);
 pub(super) struct Parts {
     pub(super) counts: Vec<u64>,
     pub(super) offsets: Vec<u64>,
+    /// The sum of the counts, and a hash of them by which ranks are compared.
+    pub(super) total: usize,
+    pub(super) digest: u64,
     extent: usize,
     /// Two ranks whose parts overlap.
     pub(super) overlap: Option<(usize, usize)>,
@@ -57,6 +60,8 @@ impl Splits {
         filled.sort_unstable();
         let clash = filled.windows(2).find(|pair| pair[1].0 < pair[0].1);
         Ok(Self(Arc::new(Parts {
+            total: counts.iter().sum::<u64>() as usize,
+            digest: digest_of(&counts),
             counts,
             offsets,
             extent: filled.iter().map(|&(_, end, _)| end).max().unwrap_or(0),
@@ -96,6 +101,8 @@ pub struct CountMatrix {
     pub(super) counts: Arc<Vec<u64>>,
     /// The least that any rank sends or receives, by which HCCL chooses its algorithm.
     pub(super) least_total: usize,
+    /// A hash of the counts, by which ranks are compared.
+    pub(super) digest: u64,
 }
 
 impl CountMatrix {
@@ -114,6 +121,7 @@ impl CountMatrix {
         let counts = Arc::new(counts);
         let mut matrix = Self {
             size,
+            digest: digest_of(&counts),
             counts,
             least_total: 0,
         };
@@ -138,4 +146,8 @@ impl CountMatrix {
         let rows = self.counts.chunks(self.size.max(1));
         rows.filter_map(|row| row.get(rank)).sum::<u64>() as usize
     }
+}
+
+fn digest_of(counts: &[u64]) -> u64 {
+    crate::internal::digest(bytemuck::cast_slice::<_, u8>(counts))
 }

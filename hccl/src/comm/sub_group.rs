@@ -2,12 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use acl::{call, internal::prelude::*};
+use acl::{
+    call,
+    internal::{Group, prelude::*},
+};
 use cann_sys::COMM_NAME_MAX_LENGTH;
 use parking_lot::Mutex;
 
 use super::{
-    Comm, Config, Origin,
+    Comm, Config, Identity, Origin,
     names::{Request, Source},
 };
 use crate::{
@@ -26,6 +29,10 @@ pub(super) struct SubGroups {
 }
 
 impl SubGroups {
+    pub(super) fn is_sub_group(&self) -> bool {
+        self.is_sub_group
+    }
+
     pub(super) fn new(is_sub_group: bool, name: Option<String>) -> Self {
         Self {
             is_sub_group,
@@ -79,6 +86,7 @@ impl Comm {
         // All members agree on it without talking, whatever other groups each has made. The high
         // bit keeps it from 0xffffffff, which stands for no group.
         let id = fingerprint.wrapping_add(*count + 1) | 1 << 63;
+        let identity = self.sub_group_identity(ranks, config, id);
         let config = &self.with_short_name(config, id)?;
         let name = match (&config.name, &self.sub_groups.name) {
             (Some(name), _) => name.clone(),
@@ -89,24 +97,53 @@ impl Comm {
         let api = self.device().api();
         let parent = self.raw;
         let what = "HcclCreateSubCommConfig";
-        let origin = Origin::SubGroup {
-            parent: self.state.clone(),
-        };
-        let made = Comm::init(info, what, config, request, None, origin, move |c, comm| {
-            let count = members.len() as u32;
-            let members = members.as_mut_ptr();
-            let parent = &mut parent.raw();
-            let rank = rank as u32;
-            // SAFETY: `origin` keeps the parent, `members` holds `count`, and the rest is valid.
-            unsafe {
-                call!(
-                    api,
-                    HcclCreateSubCommConfig(parent, count, members, id, rank, c, comm)
-                )
-            }
-        })?;
+        let made = Comm::init(
+            info,
+            what,
+            config,
+            request,
+            None,
+            identity,
+            move |c, comm| {
+                let count = members.len() as u32;
+                let members = members.as_mut_ptr();
+                let parent = &mut parent.raw();
+                let rank = rank as u32;
+                // SAFETY: `identity` keeps the parent, `members` holds `count`, and the rest is valid.
+                unsafe {
+                    call!(
+                        api,
+                        HcclCreateSubCommConfig(parent, count, members, id, rank, c, comm)
+                    )
+                }
+            },
+        )?;
         *count += 1;
+        if let Some(watch) = self.watch.get() {
+            watch.add(&made.state);
+            made.join_watch(Some(watch.clone()));
+        }
         Ok(Some(made))
+    }
+
+    /// A sub-group with no name is called by its first ranks in errors and logs.
+    fn sub_group_identity(&self, ranks: &[usize], config: &Config, id: u64) -> Identity {
+        let parent = self.state.group();
+        let name = config.name.clone().unwrap_or_else(|| match ranks {
+            [a, b, .., z] if ranks.len() > 4 => format!("{}[{a}, {b}, .., {z}]", parent.name),
+            _ => format!("{}{ranks:?}", parent.name),
+        });
+        let id = digest(format!("{} {id}", parent.id));
+        Identity {
+            origin: Origin::SubGroup {
+                parent: self.state.clone(),
+            },
+            group: Group {
+                job: parent.job,
+                job_ranks: ranks.to_vec(),
+                ..Group::new(parent.library, id, name, ranks.len())
+            },
+        }
     }
 
     /// HCCL names a sub-group `PARENT_sub_ID`, and fails its first call if that is too long. Such a

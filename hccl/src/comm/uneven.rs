@@ -2,12 +2,15 @@
 //!
 //! They are called even with nothing to move, since the peers may have something.
 
-use acl::{call, internal::RawHandle};
-use cann_sys::HcclDataType;
+use acl::{
+    call,
+    internal::{Call, RawHandle},
+};
+use hccl_records::Operation;
 
 use super::{
     Comm, CountMatrix, ReduceOp, Splits,
-    connections::{Operation, Signature},
+    connections::Signature,
     issue::{Buffer, wrong_length},
     rules::Kind,
 };
@@ -38,17 +41,18 @@ impl Comm {
         recv: Buffer<'_>,
         splits: &Splits,
     ) -> Result<()> {
-        self.state.method("all_gather_v", send.len(), || {
+        self.state.method("all_gather_v", || {
             let t = self.check_buffers(Kind::AllGatherV, &send, &recv)?;
             let own = self.divides_output(splits, &recv)?;
             send.require_len("send", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             let (from, into) = self.addresses(&send, own, &recv, splits.extent());
             let (counts, offsets) = arrays(splits);
-            let signature = uneven_signature(Operation::AllGatherV, t, splits);
+            let record = uneven_call(Operation::AllGatherV, &recv, splits);
+            let signature = uneven_signature(&record, splits);
             let own = own as u64;
             // SAFETY: `send` holds `own` of type `t`, and `recv` each part of the kept arrays.
-            self.issue(stream, &operands, signature, move |to| unsafe {
+            self.issue(stream, &operands, record, signature, move |to| unsafe {
                 call!(
                     to.api,
                     HcclAllGatherV(
@@ -96,18 +100,20 @@ impl Comm {
         recv: Buffer<'_>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.state.method("reduce_scatter_v", send.len(), || {
+        self.state.method("reduce_scatter_v", || {
             let t = self.check_buffers(Kind::ReduceScatterV(op), &send, &recv)?;
             let own = self.divides(splits, "send", &send)?;
             recv.require_len("recv", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             let (from, into) = self.addresses(&send, splits.extent(), &recv, own);
             let (counts, offsets) = arrays(splits);
-            let signature = uneven_signature(Operation::ReduceScatterV, t, splits).with_op(op);
+            let record = uneven_call(Operation::ReduceScatterV, &recv, splits)
+                .with_reduction(op.to_record());
+            let signature = uneven_signature(&record, splits);
             let own = own as u64;
             let op = op.to_c();
             // SAFETY: `recv` holds `own` of type `t`, and `send` each part of the kept arrays.
-            self.issue(stream, &operands, signature, move |to| unsafe {
+            self.issue(stream, &operands, record, signature, move |to| unsafe {
                 call!(
                     to.api,
                     HcclReduceScatterV(
@@ -171,7 +177,7 @@ impl Comm {
         recv: Buffer<'_>,
         received: &Splits,
     ) -> Result<()> {
-        self.state.method("all_to_all_v", send.len(), || {
+        self.state.method("all_to_all_v", || {
             let t = self.check_buffers(Kind::Exchange, &send, &recv)?;
             let to_self = self.divides(sent, "send", &send)?;
             let from_self = self.divides_output(received, &recv)?;
@@ -186,10 +192,12 @@ impl Comm {
             let (from, into) = self.addresses(&send, sent.extent(), &recv, received.extent());
             let (send_counts, send_offsets) = arrays(sent);
             let (recv_counts, recv_offsets) = arrays(received);
+            // Each rank has splits of its own, so the records have no size to compare.
+            let record = uneven_call(Operation::AllToAllV, &send, sent).with_shape(0);
             // All ranks must choose the same algorithm, so it cannot depend on one rank's counts.
-            let signature = Signature::new(Operation::AllToAllV, t, 0);
+            let signature = Signature::of(&record).with_count(0);
             // SAFETY: each buffer holds the parts of its kept arrays, of type `t`.
-            self.issue(stream, &operands, signature, move |to| unsafe {
+            self.issue(stream, &operands, record, signature, move |to| unsafe {
                 call!(
                     to.api,
                     HcclAlltoAllV(
@@ -230,7 +238,7 @@ impl Comm {
         recv: Buffer<'_>,
         matrix: &CountMatrix,
     ) -> Result<()> {
-        self.state.method("all_to_all_vc", send.len(), || {
+        self.state.method("all_to_all_vc", || {
             let t = self.check_buffers(Kind::Directed, &send, &recv)?;
             self.is_for_group("the matrix is", matrix.size())?;
             let sent = matrix.sent_by(self.rank());
@@ -240,9 +248,11 @@ impl Comm {
             let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
             let (from, into) = self.addresses(&send, sent, &recv, received);
             let counts = RawHandle::new(matrix.counts.as_ptr().cast_mut().cast());
-            let signature = Signature::new(Operation::AllToAllVc, t, matrix.least_total);
+            let record =
+                Call::new(Operation::AllToAllVc, send.data_type(), sent).with_shape(matrix.digest);
+            let signature = Signature::of(&record).with_count(matrix.least_total as u64);
             // SAFETY: the buffers hold this rank's row and column of the kept matrix, of type `t`.
-            self.issue(stream, &operands, signature, move |to| unsafe {
+            self.issue(stream, &operands, record, signature, move |to| unsafe {
                 call!(
                     to.api,
                     HcclAlltoAllVC(
@@ -325,7 +335,11 @@ fn arrays(splits: &Splits) -> (RawHandle, RawHandle) {
 }
 
 /// HCCL chooses the algorithm by the longest part.
-fn uneven_signature(operation: Operation, t: HcclDataType, splits: &Splits) -> Signature {
+fn uneven_signature(call: &Call, splits: &Splits) -> Signature {
     let longest = splits.0.counts.iter().max().copied().unwrap_or(0);
-    Signature::new(operation, t, longest as usize)
+    Signature::of(call).with_count(longest)
+}
+
+fn uneven_call(operation: Operation, buffer: &Buffer<'_>, splits: &Splits) -> Call {
+    Call::new(operation, buffer.data_type(), splits.0.total).with_shape(splits.0.digest)
 }

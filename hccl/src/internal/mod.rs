@@ -17,6 +17,7 @@ pub use thread_ranks::{ThreadRanks, first_devices};
 pub use crate::{
     bootstrap::{HostGroup, WireError},
     comm::SealedCollectives,
+    watch::Watch,
 };
 
 /// The methods that our crates add to the public types, `acl`'s too.

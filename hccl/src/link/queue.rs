@@ -9,10 +9,12 @@ use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
 use acl::{
     Event, Stream, call,
     internal::{
-        CommState, Deadline, FirstError, RawHandle, log_failure, prelude::*, quietly, trace_hooks,
+        CommState, Deadline, FirstError, Group, RawHandle, log_failure, prelude::*, quietly,
+        trace_hooks,
     },
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
+use hccl_records::Library;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Extent, bridge::Bridges, builder::TIMEOUT_SETTING, plan::Direction, raw::RawComm};
@@ -109,7 +111,13 @@ impl Queue {
                 batch: Batch(Vec::with_capacity(MAX_BATCH)),
             }),
             comm: comm.handle(),
-            state: CommState::new(device, rank, timeout, comm),
+            state: CommState::new(
+                device,
+                rank,
+                timeout,
+                Group::new(Library::Link, 0, "link", 2),
+                comm,
+            ),
             ended: FirstError::default(),
             on_failure: Box::new(on_failure),
         });
@@ -198,7 +206,7 @@ impl Queue {
             *has_unrecorded_work = true;
             if let Err(error) = self
                 .state
-                .enqueue(&self.stream, &[], |raw| launch(batch, raw))
+                .enqueue(&self.stream, &[], None, |raw| launch(batch, raw))
             {
                 break Err(error);
             }

@@ -51,22 +51,30 @@ pub(crate) fn try_connect<R: Serialize>(
     request: impl Fn() -> R,
     deadline: Deadline,
 ) -> Result<Result<Channel, String>> {
-    let attempt = |address| {
-        let socket = Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
-            .map_err(|error| Error::io(address, error))?;
-        handshake::as_client(&socket, protocol, secret, deadline)?;
-        let channel = Channel::new(socket, protocol);
-        channel.send(&request(), deadline)?;
-        Ok::<_, Error>(channel)
-    };
     let mut failures = Vec::new();
     for address in addresses {
-        match attempt(address) {
+        match connect_once(address, protocol, secret, &request, deadline) {
             Err(error) if is_transient(&error) => failures.push(error.to_string()),
             outcome => return outcome.map(Ok),
         }
     }
     Ok(Err(failures.join("; ")))
+}
+
+/// Makes one attempt at one address. If nobody listens there, the error holds the `io::Error`.
+pub(crate) fn connect_once<R: Serialize>(
+    address: &Address,
+    protocol: Protocol,
+    secret: &Secret,
+    request: impl Fn() -> R,
+    deadline: Deadline,
+) -> Result<Channel> {
+    let socket = Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
+        .map_err(|error| Error::io(address, error))?;
+    handshake::as_client(&socket, protocol, secret, deadline)?;
+    let channel = Channel::new(socket, protocol);
+    channel.send(&request(), deadline)?;
+    Ok(channel)
 }
 
 fn is_transient(error: &Error) -> bool {
@@ -118,12 +126,20 @@ impl Channel {
             .write_all(&frame::encode(message, self.limit)?, deadline)
     }
 
+    /// The next message, if all of it has arrived.
+    pub(crate) fn try_recv<M: DeserializeOwned>(&mut self) -> Result<Option<M>> {
+        match self.reader.read(&self.socket, self.limit)? {
+            Some(Frame::Message(message)) => Ok(Some(message)),
+            Some(Frame::Heartbeat) | None => Ok(None),
+        }
+    }
+
     /// Waits for the next message. It can be called again after a timeout.
     pub(crate) fn recv<M: DeserializeOwned>(&mut self, deadline: Deadline) -> Result<M> {
         loop {
-            match self.reader.read(&self.socket, self.limit)? {
-                Some(Frame::Message(message)) => return Ok(message),
-                Some(Frame::Heartbeat) | None => self.socket.wait(PollFlags::IN, deadline)?,
+            match self.try_recv()? {
+                Some(message) => return Ok(message),
+                None => self.socket.wait(PollFlags::IN, deadline)?,
             }
         }
     }

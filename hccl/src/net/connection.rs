@@ -222,7 +222,7 @@ impl<M> Shared<M> {
             // thread is writing, its frame serves as the heartbeat.
             if (is_due || self.posted.lock().is_some())
                 && let Some(_writing) = self.writing.try_lock()
-                && self.has_room()
+                && self.socket.has_room()
             {
                 let posted = self.posted.lock().take();
                 match posted {
@@ -231,12 +231,6 @@ impl<M> Shared<M> {
                 }
             }
         }
-    }
-
-    fn has_room(&self) -> bool {
-        let mut fds = [PollFd::new(&self.socket, PollFlags::OUT)];
-        poll(&mut fds, Duration::ZERO);
-        !fds[0].revents().is_empty()
     }
 
     fn write(&self, frame: &[u8]) -> Result<()> {

@@ -33,7 +33,7 @@ impl Header {
 }
 
 /// A whole frame that holds `message`.
-pub(super) fn encode(message: &impl Serialize, limit: u32) -> Result<Vec<u8>> {
+pub(crate) fn encode(message: &impl Serialize, limit: u32) -> Result<Vec<u8>> {
     let body = serde_json::to_vec(message).map_err(Error::other)?;
     match u32::try_from(body.len()) {
         Ok(len) if len <= limit => {

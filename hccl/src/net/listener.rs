@@ -96,6 +96,19 @@ impl Listener {
         &self.address
     }
 
+    /// Replaces the secret, before the first [`accept`](Self::accept).
+    pub(crate) fn set_secret(&mut self, secret: &Secret) {
+        self.secret = secret.clone();
+    }
+
+    /// What [`accept`](Self::accept) waits for: the pending clients, and then the listening sockets.
+    pub(crate) fn poll_fds(&self) -> Vec<PollFd<'_>> {
+        let sockets = self.pending.iter().map(|client| client.channel.socket());
+        let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        fds.extend(self.fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+        fds
+    }
+
     /// Why a client was last refused: often the reason why an expected peer is missing.
     pub(crate) fn last_refusal(&self) -> Option<&Error> {
         self.last_refusal.as_ref()
@@ -144,9 +157,7 @@ impl Listener {
     /// Sleeps. Returns the indices of the listening sockets that have a new client, and those of
     /// the pending clients that have sent data.
     fn wait(&self, deadline: Deadline) -> (Vec<usize>, Vec<usize>) {
-        let sockets = self.pending.iter().map(|client| client.channel.socket());
-        let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
-        fds.extend(self.fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+        let mut fds = self.poll_fds();
         let oldest = self
             .pending
             .front()

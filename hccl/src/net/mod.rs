@@ -1,4 +1,4 @@
-//! The host-side sockets under the rendezvous, the one-sided control channel and messaging.
+//! The host-side sockets under the rendezvous, the watch, links and messaging.
 //!
 //! A connection has three phases.
 //!
@@ -31,9 +31,9 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use channel::{Backoff, Channel, connect, try_connect};
+pub(crate) use channel::{Backoff, Channel, connect, connect_once, try_connect};
 pub(crate) use connection::Connection;
-pub(crate) use frame::Header;
+pub(crate) use frame::{Header, encode};
 pub(crate) use handshake::{ForeignPeer, Protocol};
 pub(crate) use heartbeat::Heartbeat;
 pub(crate) use listener::Listener;

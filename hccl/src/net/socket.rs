@@ -180,6 +180,13 @@ impl Socket {
         Ok(())
     }
 
+    /// Whether a good part of the buffer for writing is free.
+    pub(crate) fn has_room(&self) -> bool {
+        let mut fds = [PollFd::new(self, PollFlags::OUT)];
+        poll(&mut fds, Duration::ZERO);
+        !fds[0].revents().is_empty()
+    }
+
     /// Whether the peer has closed its end.
     pub(crate) fn is_closed(&self) -> bool {
         let mut fds = [PollFd::new(self, PollFlags::RDHUP)];

@@ -58,7 +58,7 @@ impl Lccl {
         offset: f16,
     ) -> Result<Quantization> {
         let count = scales.len();
-        self.state.method("quantization", count, || {
+        self.state.method("quantization", || {
             self.rules.check_quantization()?;
             if count != 1
                 && !((1..=MAX_SCALES).contains(&count) && count.is_multiple_of(SCALE_STEP))
@@ -137,7 +137,7 @@ impl Lccl {
         } = quantization;
         let count = buffers.send.len();
         let columns = scales.len();
-        self.state.method("all_reduce_quantized", count, || {
+        self.state.method("all_reduce_quantized", || {
             if comm.as_ptr() != Arc::as_ptr(&self.state) {
                 let message = "the quantization is of another group or rank; make one here";
                 return Err(Error::invalid(message));

@@ -33,7 +33,7 @@ use crate::{
 
 const PROTOCOL: Protocol = Protocol {
     name: "rendezvous",
-    version: 3,
+    version: 4,
     max_message: 1 << 20,
 };
 

@@ -1,0 +1,131 @@
+//! What the code that compares ranks sees of a communicator, and what it gives back.
+
+use std::{
+    sync::{Arc, Weak},
+    task::Poll,
+    thread,
+    time::{Duration, Instant},
+};
+
+use hccl_records::Record;
+use parking_lot::Mutex;
+
+use crate::{Device, Error, comm_health::CommHealth, internal::prelude::*};
+
+/// A watcher has its own, shorter deadline. This one holds if its thread does not run.
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Compares a communicator's record with those of its peers.
+pub trait Watcher: Send + Sync {
+    /// Says why the communicator's work had not finished at `since`. It does not block: the first
+    /// call asks the peers.
+    fn poll_explanation(&self, since: Instant) -> Poll<Option<String>>;
+
+    /// Called once, when the communicator has failed.
+    fn on_failure(&self);
+
+    /// Called once, with its last record, when the communicator can make no more calls.
+    fn on_close(&self, record: Record);
+}
+
+/// One rank's end of a group. It keeps nothing alive.
+#[derive(Clone, Debug)]
+pub struct Member(pub(crate) Weak<CommHealth>);
+
+/// The communicators of a device.
+#[derive(Default)]
+pub(crate) struct Members(Mutex<Vec<Member>>);
+
+impl Members {
+    pub(crate) fn add(&self, health: &Arc<CommHealth>) {
+        let mut members = self.0.lock();
+        members.retain(|member| member.0.strong_count() > 0);
+        members.push(Member(Arc::downgrade(health)));
+    }
+}
+
+impl Member {
+    /// Those of `device`, some of which may have been closed.
+    pub fn all_on(device: Device) -> Vec<Self> {
+        device.0.members.0.lock().clone()
+    }
+
+    fn open(&self) -> Option<Arc<CommHealth>> {
+        self.0.upgrade().filter(|health| !health.is_closed())
+    }
+
+    /// Its record, unless it has been closed.
+    pub fn record(&self) -> Option<Record> {
+        Some(self.open()?.record())
+    }
+
+    /// A number that rises with each call, unless it has been closed.
+    pub fn version(&self) -> Option<u64> {
+        Some(self.open()?.recorder.version())
+    }
+
+    /// Poisons it, since the process of its peer `rank` has died.
+    pub fn lose_peer(&self, rank: usize, cause: Error) {
+        if let Some(health) = self.open() {
+            health.lose_peer(rank, &health.tag_unseen(cause));
+        }
+    }
+
+    /// Poisons it, since its unfinished work will never finish.
+    pub fn poison(&self, cause: Error) {
+        if let Some(health) = self.open() {
+            health.poison(&health.tag_unseen(cause));
+        }
+    }
+
+    /// Poisons it, and fails its unconfirmed work, which may finish with wrong numbers.
+    pub fn fail_work(&self, cause: Error) {
+        let Some(health) = self.open() else { return };
+        let cause = health.tag_unseen(cause);
+        health.poison(&cause);
+        for stream in health.device.0.streams.all() {
+            if let Some(epoch) = stream.first_epoch_of(&health) {
+                stream.fail_from(epoch, &cause);
+            }
+        }
+    }
+}
+
+impl CommHealth {
+    /// Whether [`explain`] would return at once. The first call asks the peers.
+    pub(crate) fn has_explanation(&self) -> bool {
+        self.poll_explanation().is_ready()
+    }
+
+    fn poll_explanation(&self) -> Poll<Option<String>> {
+        let Some(watcher) = self.watcher() else {
+            return Poll::Ready(None);
+        };
+        let since = *self.asked.get_or_init(Instant::now);
+        match watcher.poll_explanation(since) {
+            Poll::Pending if since.elapsed() > EXPLANATION_TIMEOUT => Poll::Ready(None),
+            outcome => outcome,
+        }
+    }
+}
+
+/// Adds to a timeout what the peers of `comms` say about it. It may block for about a second.
+///
+/// Each communicator is explained once, since a timeout poisons it.
+#[cold]
+pub(crate) fn explain(error: Error, comms: &[Arc<CommHealth>]) -> Error {
+    let is_pending = |comm: &&Arc<CommHealth>| !comm.has_explanation();
+    while comms.iter().filter(is_pending).count() > 0 {
+        thread::sleep(POLL_INTERVAL);
+    }
+    let mut texts = Vec::new();
+    for comm in comms {
+        if let Poll::Ready(Some(text)) = comm.poll_explanation()
+            && !texts.contains(&text)
+        {
+            texts.push(text);
+        }
+    }
+    texts.into_iter().fold(error, Error::with_hint)
+}

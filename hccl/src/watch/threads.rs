@@ -1,0 +1,144 @@
+//! The watch over the ranks of one `spawn`, which read each other's records directly.
+
+use std::{
+    collections::HashSet,
+    sync::{
+        Arc, Weak,
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
+    },
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use acl::internal::{dump, spawn_named};
+use hccl_records::{Finding, FindingKind, Record, Source, diagnose, find_certain};
+use parking_lot::Mutex;
+
+use super::{Job, REPEATS, TICK, Watched, excerpt, verdict};
+use crate::{Device, Result};
+
+/// One failure is often followed by one on every rank, and all records are written only once.
+const DUMP_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Threads {
+    ranks: Mutex<Ranks>,
+    /// The last comparison, and when it began.
+    findings: Mutex<Option<(Instant, Arc<[Finding]>)>>,
+    dumped: Mutex<Option<Instant>>,
+    /// Dropping it ends the thread.
+    _stop: Sender<()>,
+}
+
+#[derive(Clone, Default)]
+struct Ranks {
+    open: Vec<Watched>,
+    /// The last records of the ranks that have left a group which others still have, or may make.
+    closed: Vec<Record>,
+}
+
+pub(super) fn start() -> Result<Arc<Threads>> {
+    let (_stop, stopped) = mpsc::channel();
+    let job = Arc::new(Threads {
+        ranks: Mutex::default(),
+        findings: Mutex::default(),
+        dumped: Mutex::default(),
+        _stop,
+    });
+    let weak = Arc::downgrade(&job);
+    spawn_named("hccl-watch", move || watch(&weak, &stopped))?;
+    Ok(job)
+}
+
+fn watch(job: &Weak<Threads>, stopped: &Receiver<()>) {
+    let mut known = (0, 0);
+    let mut repeats = 0;
+    while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout)
+        && let Some(job) = job.upgrade()
+    {
+        let version = job.version();
+        if std::mem::replace(&mut known, version) != version {
+            repeats = REPEATS;
+        }
+        if repeats > 0 {
+            repeats -= 1;
+            job.check();
+        }
+    }
+}
+
+impl Threads {
+    /// It changes when a rank makes a call or leaves.
+    fn version(&self) -> (u64, usize) {
+        let open = self.ranks.lock().open.clone();
+        let versions = open.iter().filter_map(|it| it.member.version());
+        (versions.sum(), open.len())
+    }
+
+    /// Fails the ranks for which waiting cannot help.
+    fn check(&self) {
+        let Ranks { open, closed } = self.ranks.lock().clone();
+        let compare = |cut: fn(Record) -> Record| {
+            let records = open.iter().filter_map(|it| it.member.record());
+            let mut records = Vec::from_iter(records.map(excerpt::settled).map(cut));
+            records.extend(closed.iter().cloned());
+            (find_certain(&records), records)
+        };
+        let (mut findings, mut records) = compare(excerpt::window);
+        // The first call that differs may be outside the windows.
+        if findings.iter().any(|it| it.kind == FindingKind::Mismatch) {
+            (findings, records) = compare(|record| record);
+        }
+        for finding in &findings {
+            open.iter()
+                .for_each(|it| verdict::apply(it, finding, &records));
+        }
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let mut known = HashSet::new();
+        let ranks = self.ranks.lock();
+        let devices = ranks.open.iter().map(|it| it.device);
+        devices.filter(|it| known.insert(it.logical_id())).collect()
+    }
+}
+
+impl Job for Threads {
+    fn add(&self, watched: Watched) {
+        self.ranks.lock().open.push(watched);
+    }
+
+    fn poll_findings(&self, since: Instant) -> Poll<Option<Arc<[Finding]>>> {
+        let mut last = self.findings.lock();
+        last.take_if(|(began, _)| *began < since);
+        let (_, findings) = last.get_or_insert_with(|| {
+            let began = Instant::now();
+            let records = self.devices().into_iter().flat_map(verdict::records_on);
+            let mut records = Vec::from_iter(records.map(excerpt::window));
+            let ranks = self.ranks.lock().clone();
+            records.extend(ranks.closed);
+            verdict::deduplicate(&mut records);
+            let job = ranks.open.first().map_or(0, |it| it.group.job);
+            (began, diagnose(&records, Source::Live { job }).into())
+        });
+        Poll::Ready(Some(findings.clone()))
+    }
+
+    fn on_failure(&self) {
+        let mut dumped = self.dumped.lock();
+        if dumped.is_none_or(|at| at.elapsed() > DUMP_INTERVAL) {
+            self.devices().into_iter().for_each(dump::device);
+            *dumped = Some(Instant::now());
+        }
+    }
+
+    fn on_close(&self, record: Record) {
+        let mut ranks = self.ranks.lock();
+        ranks.open.retain(|it| !it.is_of(&record));
+        let is_same = |other: &Record| other.group == record.group;
+        if ranks.closed.iter().filter(|it| is_same(it)).count() + 1 == record.size {
+            ranks.closed.retain(|other| !is_same(other));
+        } else {
+            ranks.closed.push(excerpt::window(record));
+        }
+    }
+}
