@@ -81,6 +81,9 @@ impl Completion {
     }
 
     /// Blocks until the work has finished.
+    ///
+    /// # Errors
+    /// As for [`Event::synchronize`], with this future's deadline.
     pub fn wait(self) -> Result<()> {
         let timeout = self.deadline.timeout();
         match self.deadline.remaining() {

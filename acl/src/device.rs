@@ -68,6 +68,9 @@ pub struct MemoryInfo {
 
 impl Device {
     /// The device with this logical index.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the process sees no such device, or the error of [`Runtime::get`].
     #[doc(alias = "aclrtSetDevice")]
     pub fn new(index: usize) -> Result<Self> {
         let devices = Runtime::get()?.device_states()?;

@@ -192,6 +192,10 @@ impl Stream {
     /// Makes later work on this stream wait for `event`, of the same device. It does not block.
     ///
     /// If the work before the event fails, this stream's later work never runs, and fails too.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the event is of another device.
+    /// - Any other kind: this stream, or the work before the event, is known to have failed.
     #[doc(alias = "aclrtStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.core.with_queue(|queue| queue.wait_event(event))
@@ -212,6 +216,10 @@ impl Event {
     /// Blocks until the event is complete, up to its stream's deadline.
     ///
     /// A failure or a timeout poisons the communicators that the work before it involves.
+    ///
+    /// # Errors
+    /// As for [`Stream::synchronize`], for the work before the event. `InvalidInput` if the event
+    /// was recorded into a graph.
     #[doc(alias = "aclrtSynchronizeEvent")]
     pub fn synchronize(&self) -> Result<()> {
         self.synchronize_timeout(self.timeout())

@@ -59,6 +59,11 @@ impl Stream {
     /// stream joins by waiting for an event of this one, and must be waited for in turn. A
     /// communicator that moves between the streams is not ordered for you.
     ///
+    /// # Errors
+    /// The error of `work`, the stream's failure, or CANN's error for a capture that it cannot end.
+    /// A wait or a query within `work` gives `InvalidInput`.
+    ///
+    /// # Examples
     /// ```
     /// # let stream = acl::Device::new(0)?.new_stream()?;
     /// let (mut x, mut y) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(2)?);
@@ -140,6 +145,10 @@ impl Graph {
     /// All ranks must replay their graphs of a collective in the same order. Where the AI CPU
     /// expands collectives, as it does by default on Atlas A3, at most 6 graphs may run at once on
     /// a device. More can block each other until they time out.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the stream is of another device, or is being captured.
+    /// - Any other kind: the stream, the graph's context or one of its communicators has failed.
     #[doc(alias = "aclmdlRIExecuteAsync")]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         let graph = &self.0;

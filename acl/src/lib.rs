@@ -3,13 +3,14 @@
 //! The `hccl` crate re-exports everything here, and adds communication.
 //!
 //! ```
-//! let stream = acl::Device::new(0)?.new_stream()?;
+//! # use acl as hccl;
+//! let stream = hccl::Device::new(0)?.new_stream()?;
 //! let x = stream.upload(&[1.0f32, 2.0, 3.0])?;
 //! let mut y = stream.zeros::<f32>(4)?;
 //! stream.copy(&x, &mut y.slice_mut(1..)?)?;
 //! drop(x); // The stream keeps the memory until the copy is known to have run.
 //! assert_eq!(stream.download(&y)?, [0.0, 1.0, 2.0, 3.0]);
-//! # Ok::<(), acl::Error>(())
+//! # Ok::<(), hccl::Error>(())
 //! ```
 //!
 //! Device memory is never a Rust reference, so a missing event between two streams gives wrong

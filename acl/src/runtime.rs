@@ -85,6 +85,11 @@ impl Runtime {
     ///
     /// `HCCL_RS_BACKEND` is `real`, `mock` or `auto`. `auto`, the default, takes the built-in mock
     /// only on a machine with no sign of CANN or of an NPU, and says so on standard error.
+    ///
+    /// # Errors
+    /// - `Unavailable`: CANN cannot be loaded, or the mock was chosen and is not built in.
+    /// - `InvalidInput`: one of our variables, or of the mock's, has a bad value.
+    /// - Any other kind: CANN's own start failed.
     #[doc(alias = "aclInit")]
     pub fn get() -> Result<&'static Self> {
         RUNTIME.get_or_try_init(|| Self::load(RuntimeConfig::new()))

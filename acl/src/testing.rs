@@ -37,9 +37,10 @@ fn c_string(text: &str) -> Result<CString> {
 /// and else with 507015. The error's text becomes the vendor's message.
 ///
 /// ```
-/// use acl::{Operand, testing};
+/// # use acl as hccl;
+/// use hccl::{Device, Operand, testing};
 ///
-/// let stream = acl::Device::new(0)?.new_stream()?;
+/// let stream = Device::new(0)?.new_stream()?;
 /// let (x, mut y) = (stream.upload(&[1, 2, 3])?, stream.zeros::<i32>(3)?);
 /// let operands = [Operand::input(&x), Operand::output(&mut y)];
 /// testing::kernel(&stream, "square", &operands, |memory| {

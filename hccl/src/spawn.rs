@@ -11,6 +11,13 @@ use crate::{
 ///
 /// The first error or panic poisons the group, so that the other ranks' waits end, and is returned.
 ///
+/// # Errors
+/// - `InvalidInput`: `size` is 0, or above the number of devices.
+/// - Those of [`Comm::from_root_info`].
+/// - The first error of `body` on any rank, or `Panic` if it panicked.
+/// - The failure of queued work that `body` dropped without waiting for it.
+///
+/// # Examples
 /// ```
 /// let ranks = hccl::spawn(3, |comm| Ok(comm.rank()))?;
 /// assert_eq!(ranks, [0, 1, 2]);
@@ -21,6 +28,9 @@ pub fn spawn<R: Send>(size: usize, body: impl Fn(Comm) -> Result<R> + Sync) -> R
 }
 
 /// Like [`spawn`], with rank `i` on `devices[i]`, and with options.
+///
+/// # Errors
+/// As for [`spawn`], and `InvalidInput` if a device is listed twice.
 pub fn spawn_with<R: Send>(
     devices: &[Device],
     config: &Config,

@@ -35,6 +35,10 @@ impl Device {
     ///
     /// If memory has run out, this waits up to 5 seconds for queued work that holds dropped
     /// buffers.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the device has too little, and `InvalidInput` if the size in bytes
+    /// overflows.
     #[doc(alias = "aclrtMalloc")]
     pub fn alloc<T: Element>(self, len: usize) -> Result<DeviceBuffer<T>> {
         OwnedSpan::allocate(self, Kind::Device, T::DATA_TYPE, len).map(DeviceBuffer::of)

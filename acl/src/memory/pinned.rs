@@ -43,6 +43,11 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// Fails for good if that work does, since the elements are then undefined. It also fails while
     /// a graph that uses the buffer exists.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: a graph uses the buffer.
+    /// - `NotReady`: a call that uses it has not returned, or failed halfway.
+    /// - Any other kind: as for [`Stream::synchronize`](crate::Stream::synchronize).
     pub fn as_slice(&self) -> Result<&[T]> {
         self.wait()?;
         // SAFETY: the memory was zeroed, is aligned, and any bits are a `T`. Earlier work on it has

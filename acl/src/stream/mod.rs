@@ -164,14 +164,21 @@ impl Stream {
     /// Lets work of your own, such as an aclnn kernel, join the stream.
     ///
     /// `launch` runs at once with the device selected, and gets the `aclrtStream`. The stream keeps
-    /// `operands` until that work has run, and a graph that captures it keeps them for good. Fails
-    /// first if an operand is on another device, or an output overlaps another operand.
+    /// `operands` until that work has run, and a graph that captures it keeps them for good.
     ///
+    /// # Errors
+    /// - `InvalidInput`: an operand is on another device, or an output overlaps another operand.
+    ///   `launch` is not called.
+    /// - The error of `launch`.
+    /// - Any other kind: the stream has failed, now or earlier.
+    ///
+    /// # Examples
     /// ```
     /// # use std::ffi::c_void;
     /// # unsafe fn launch_gelu(_: *mut c_void, _: *mut c_void, _: *mut c_void) {}
     /// # let stream = acl::Device::new(0)?.new_stream()?;
-    /// use acl::Operand;
+    /// # use acl as hccl;
+    /// use hccl::Operand;
     ///
     /// let (x, mut y) = (stream.zeros::<f32>(64)?, stream.zeros::<f32>(64)?);
     /// let (input, output) = (Operand::input(&x), Operand::output(&mut y));
@@ -195,6 +202,13 @@ impl Stream {
     /// that it waited for.
     ///
     /// A failure or a timeout poisons the communicators that the work involves.
+    ///
+    /// # Errors
+    /// - `Timeout`: the deadline has passed, and the work may yet finish. A task that timed out on
+    ///   the device has this kind too, and has failed.
+    /// - `InvalidInput`: the stream is being captured.
+    /// - Any other kind: the work has failed, or a communicator that it uses is poisoned. The first
+    ///   call to meet a failure gets its cause, and later calls get `Poisoned`.
     #[doc(alias = "aclrtSynchronizeStream")]
     pub fn synchronize(&self) -> Result<()> {
         self.synchronize_timeout(self.timeout())
@@ -220,6 +234,9 @@ impl Stream {
     }
 
     /// Whether all work so far has run. It does not wait for the work.
+    ///
+    /// # Errors
+    /// As for [`synchronize`](Self::synchronize), except that unfinished work gives `Ok(false)`.
     #[doc(alias = "aclrtStreamQuery")]
     pub fn query(&self) -> Result<bool> {
         self.core.context.enter(|| {

@@ -38,6 +38,11 @@ impl Device {
 
 impl Stream {
     /// Queues a copy between device memory and device or pinned memory, of equal lengths.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the types or lengths differ, the two overlap, neither is device memory, or
+    ///   one is on another device. Nothing is queued.
+    /// - Any other kind: the stream has failed, now or earlier.
     #[doc(alias = "aclrtMemcpyAsync")]
     pub fn copy<T: ElementOrDyn>(
         &self,
@@ -137,6 +142,9 @@ impl Stream {
     }
 
     /// Allocates `len` elements, and queues setting them to zero.
+    ///
+    /// # Errors
+    /// Those of [`Device::alloc`], or the stream's failure.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         self.zeros_dyn(T::DATA_TYPE, len)?.into_typed()
     }
@@ -149,6 +157,10 @@ impl Stream {
     }
 
     /// Copies `data` to a new buffer. It blocks for the copy, but not for queued work.
+    ///
+    /// # Errors
+    /// Those of [`Device::alloc`], the stream's failure, or CANN's error for
+    /// the copy. `InvalidInput` if the stream is being captured.
     #[doc(alias = "aclrtMemcpy")]
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<DeviceBuffer<T>> {
         self.core
@@ -174,6 +186,10 @@ impl Stream {
     /// Waits for queued work, and then copies device memory to a new vector.
     ///
     /// For a type that is chosen at run time, [`cast`](crate::View::cast) a view to bytes.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `source` is not memory of the stream's device. Otherwise those of
+    /// [`synchronize`](Self::synchronize), so the output of failed work is never returned.
     pub fn download<T: Element>(&self, source: &(impl AsView<T> + ?Sized)) -> Result<Vec<T>> {
         let mut data = vec![T::zeroed(); source.span().len()];
         self.download_into(source, &mut data)?;

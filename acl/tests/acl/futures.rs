@@ -48,8 +48,8 @@ fn a_bare_executor_sees_the_deadline_and_then_the_result() -> Result<()> {
     let gate = hold(&stream)?;
     let hasty = stream.completion()?.with_timeout(Duration::from_millis(5));
     assert_fails(pollster::block_on(hasty), Timeout, "5ms");
-    let patient = stream.completion()?;
-    assert!(!patient.query()?);
+    let with_long_deadline = stream.completion()?;
+    assert!(!with_long_deadline.query()?);
     drop(gate);
-    pollster::block_on(patient)
+    pollster::block_on(with_long_deadline)
 }

@@ -35,14 +35,14 @@ fn an_event_orders_two_streams() -> Result<()> {
 #[test]
 fn timed_events_span_the_work_between_them() -> Result<()> {
     let stream = stream()?;
-    let nap = Duration::from_millis(10);
+    let delay = Duration::from_millis(10);
     let start = stream.record_timed()?;
-    testing::kernel(&stream, "nap", &[], move |_| {
-        thread::sleep(nap);
+    testing::kernel(&stream, "delay", &[], move |_| {
+        thread::sleep(delay);
         Ok(())
     })?;
     let end = stream.record_timed()?;
-    assert!(end.elapsed_since(&start)? >= nap);
+    assert!(end.elapsed_since(&start)? >= delay);
     assert_fails(start.elapsed_since(&end), InvalidInput, "later");
     assert_fails(
         stream.record()?.elapsed_since(&start),

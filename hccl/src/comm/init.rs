@@ -30,6 +30,14 @@ impl Comm {
     ///
     /// The launchers are those of [`Launch`]. The job's rank table names the device, if it has one.
     /// Otherwise that is the local rank, or the only device that the process sees.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: no launcher started this process, its variables are wrong, the job needs a
+    ///   secret, or two ranks have one card.
+    /// - `Timeout`: a rank did not come.
+    /// - Those of [`from_root_info`](Self::from_root_info), or of
+    ///   [`from_rank_table`](Self::from_rank_table) if the job has a table. Without a table, one
+    ///   rank's failure is returned on all.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
     }
@@ -67,6 +75,15 @@ impl Comm {
 
     /// Joins the group of `size` ranks that have `root`. It blocks until all have come.
     ///
+    /// # Errors
+    /// - `InvalidInput`: `rank` is not below `size`, an option is out of range, `root` has already
+    ///   formed a group, or another thread joins on the same device.
+    /// - `Timeout`: a rank did not come. The init keeps the device busy until HCCL gives up too.
+    /// - `Unavailable`: a graph, stream or sub-group still holds a dropped communicator of this
+    ///   name.
+    /// - Any other kind: HCCL's init failed.
+    ///
+    /// # Examples
     /// ```
     /// use hccl::{Comm, Config, Device, RootInfo};
     ///
@@ -151,6 +168,12 @@ impl Comm {
     /// [`sub_group`](Self::sub_group). To form the group again, every rank first drops its old
     /// communicator, with the graphs and sub-groups that hold it. HCCL reads the table from a
     /// temporary file.
+    ///
+    /// # Errors
+    /// - `InvalidInput`: the table has no such rank, puts two ranks on one card, or names a card
+    ///   that this process does not see.
+    /// - `Io`: the temporary file cannot be written.
+    /// - Otherwise as for [`from_root_info`](Self::from_root_info).
     #[doc(
         alias = "HcclCommInitClusterInfo",
         alias = "HcclCommInitClusterInfoConfig"
@@ -236,6 +259,10 @@ impl Comm {
     ///
     /// Give each a thread, since on hardware a call may block until the other ranks make theirs.
     ///
+    /// # Errors
+    /// As for [`spawn`](crate::spawn()).
+    ///
+    /// # Examples
     /// ```
     /// let comms = hccl::Comm::from_devices(&hccl::Device::all()?, &hccl::Config::new())?;
     /// assert_eq!(comms[1].rank(), 1);

@@ -60,6 +60,15 @@ pub use words::CommExt;
 /// form a new one.
 ///
 /// Dropping it lets queued work finish, up to its [timeout](Self::timeout).
+///
+/// # Errors of operations
+/// `Ok` means that the work is queued. A failure of the work comes from a later wait, such as
+/// [`Stream::synchronize`](crate::Stream::synchronize). The call itself may give:
+/// - `InvalidInput`: a length, type or rank is wrong, a buffer is host memory or on another device,
+///   or an output overlaps another buffer. The communicator stays usable.
+/// - `Unsupported`: this chip or release cannot do it. The communicator stays usable.
+/// - `Timeout`: the peers did not make their first call in time. The stream has failed too.
+/// - `Poisoned`, or the kind of the cause: the communicator or the stream has failed.
 #[doc(alias = "HcclComm")]
 pub struct Comm {
     state: Arc<CommState>,
@@ -171,6 +180,10 @@ impl Comm {
     /// Does what dropping does, and returns what went wrong.
     ///
     /// HCCL's object goes when the last graph and sub-group that use it have gone.
+    ///
+    /// # Errors
+    /// The communicator's failure if it is poisoned, `Timeout` if its work did not finish in time,
+    /// or the error of HCCL's destroy. It is given up in every case.
     #[doc(alias = "HcclCommDestroy")]
     pub fn close(mut self) -> Result<()> {
         let drained = self.state.drain();

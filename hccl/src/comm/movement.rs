@@ -15,6 +15,10 @@ use crate::{AnyViewMut, AsView, AsViewMut, ElementOrDyn, Result, Stream};
 
 impl Comm {
     /// Copies `root`'s `buffer` over every other rank's.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `root` is no rank, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclBroadcast")]
     #[inline]
     pub fn broadcast(
@@ -47,6 +51,10 @@ impl Comm {
     /// Gives rank `i` the `i`th of [`size`](Self::size) equal parts of `root`'s `send`.
     ///
     /// Off the root, `send` is ignored and may be empty.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the root's `send` is `size` times as long as `recv`, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclScatter")]
     #[inline]
     pub fn scatter<T: ElementOrDyn>(
@@ -94,6 +102,10 @@ impl Comm {
     ///
     /// Off the root, `recv` is ignored and may be empty. HCCL has no gather, so this is a
     /// [`send_recv`](Self::send_recv) and, on the root, a copy.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the root's `recv` is `size` times as long as `send`, and those of [any
+    /// operation](Self#errors-of-operations).
     #[inline]
     pub fn gather<T: ElementOrDyn>(
         &self,
@@ -159,6 +171,10 @@ impl Comm {
     }
 
     /// Puts rank `i`'s `send` into the `i`th of [`size`](Self::size) equal parts of every `recv`.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `recv` is `size` times as long as `send`, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclAllGather")]
     #[inline]
     pub fn all_gather<T: ElementOrDyn>(
@@ -209,6 +225,10 @@ impl Comm {
 
     /// Puts the `j`th part of rank `i`'s `send` into the `i`th part of rank `j`'s `recv`. Both hold
     /// [`size`](Self::size) equal parts.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless the lengths are equal and a multiple of `size`, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclAlltoAll")]
     #[inline]
     pub fn all_to_all<T: ElementOrDyn>(
@@ -256,6 +276,9 @@ impl Comm {
 
     /// Holds up the stream until every rank's stream has come this far. For the host to wait too,
     /// synchronize the stream.
+    ///
+    /// # Errors
+    /// Those of [any operation](Self#errors-of-operations).
     #[doc(alias = "HcclBarrier")]
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         self.state.method("barrier", 0, || {

@@ -1,14 +1,18 @@
 //! The communicator names that this process has in use, and the order of their inits and destroys.
 //!
-//! From CANN 8.5, the communicators of one name in a process share a dispatcher context, whatever
-//! their devices, and HCCL does not count its users. An init takes the name's context or makes one,
-//! and uses it. A destroy frees the communicator's own if the name has any. Hence two rules:
+//! From CANN 8.5, HCCL keeps one dispatcher context for each communicator name in a process, across
+//! all devices, with no reference count. An init looks the context up by name, or makes it. A
+//! destroy checks whether the name has a context, and if so frees the pointer that it got at its
+//! own init. That is a double free if another destroy has freed that pointer, and a later init has
+//! given the name a new context. Two rules prevent the crashes:
 //!
-//! 1. No destroy runs beside an init of the same name. A destroy waits for inits that end soon. An
-//!    init that may wait long for its ranks instead keeps the others of its name alive until it
-//!    ends.
-//! 2. If a communicator's context was freed and the name has a newer one, that one is freed first,
-//!    so that the destroy finds none. Its users lose no more than when any of them is destroyed.
+//! 1. A destroy never runs at the same time as an init of the same name, which may be using the
+//!    context. The destroy waits for an init that ends soon. An init that may wait long for its
+//!    ranks holds a share of the other groups' communicators of that name, which delays their
+//!    destroys without blocking anyone.
+//! 2. If a communicator's context was freed and the name has a newer one, we free the newer one
+//!    before the destroy, so that HCCL finds none and frees nothing. That does the newer context's
+//!    users no more harm than the destroy of any one of them would.
 //!
 //! The lock on the records is never held during a call of HCCL, or while a communicator is dropped.
 
@@ -51,7 +55,8 @@ pub(crate) enum Source {
 
 /// What an init is about to make.
 pub(crate) struct Request {
-    /// HCCL's name, or a stand-in that is equal wherever HCCL's would be.
+    /// The communicator's name. If HCCL will choose it, this is a substitute that is equal for two
+    /// communicators whenever HCCL's names are.
     pub(crate) name: String,
     pub(crate) source: Source,
     /// Other devices of this process that the group is known to need.
@@ -91,10 +96,10 @@ struct Record {
     request: Request,
     stage: Stage,
     context: Context,
-    /// Whether a rank of its group was destroyed, so that it is not of the next group from its
-    /// table.
+    /// Whether another rank of its group was destroyed. A new init from the same rank table then
+    /// starts a new group, and must not take this communicator for a peer.
     is_superseded: bool,
-    /// A link has none.
+    /// Who keeps the communicator alive. It is `None` during the init, and for a link.
     owners: Option<Owners>,
 }
 
@@ -102,7 +107,7 @@ struct Owners {
     /// Dangling once the `Comm` is dropped.
     comm: Weak<()>,
     state: Weak<CommState>,
-    /// The share that puts the destroy off until another group's init has ended.
+    /// A share that delays the destroy until another group's init has ended.
     kept: Option<Arc<CommState>>,
 }
 
@@ -234,16 +239,17 @@ impl Records {
         released
     }
 
-    /// The record that must go before the init at `index` starts.
+    /// The record of a communicator that must be destroyed before the init at `index` starts.
     fn blocker(&self, index: usize) -> Option<&Record> {
         let next = &self.0[index];
         let rivals = || self.0.iter().filter(|record| record.excludes(next));
         let ending = || rivals().find(|record| record.has_name_of(next) && record.is_ending());
         match rivals().find(|record| record.device == next.device) {
-            // HCCL refuses this by itself.
+            // The user still has that communicator, so HCCL refuses the init with its own error.
             Some(own) if own.is_in_use() => ending(),
             Some(own) => Some(own),
-            // Once started, this init would keep alive what its own ranks have to destroy.
+            // By rule 1, a running init delays the destroys of its name. Its peers in this process
+            // cannot start until their old communicators are destroyed, so it waits for those.
             None if next.is_table() => ending().or_else(|| {
                 rivals().find(|record| {
                     if record.is_peer_of(next) {
@@ -263,7 +269,8 @@ impl Records {
         let check = |records: &Self| match records.blocker(index) {
             None => Ok(()),
             Some(record) if record.device == device => Err(record.obstacle()),
-            // Whatever another rank still holds, it has until the deadline to drop it.
+            // The obstacle is on another rank's device, and that rank may yet drop it. So `retry`
+            // waits until the deadline, and not only for `GRACE`.
             Some(record) => Err(record.obstacle().with_kind(ErrorKind::Timeout)),
         };
         check(self)?;
@@ -336,7 +343,7 @@ impl Name {
         self.text.clone()
     }
 
-    /// What tells the record of its communicator's owners.
+    /// Gives a closure that ends the init of a `Comm`, and records who owns it.
     pub(super) fn registration(&self) -> impl FnOnce(&Arc<()>, &Arc<CommState>) + use<> {
         let id = self.id;
         move |comm, state| {
@@ -413,7 +420,8 @@ impl Drop for Name {
                 Stage::Starting => Context::Replaced,
                 Stage::Live | Stage::Ending => Context::Freed,
             };
-            // Beside a destroy, only inits that have yet to take the context are running.
+            // By rule 1, an init that runs during a destroy has not taken the context yet. So a
+            // destroy affects only live communicators, and a failed init affects all.
             let has_context =
                 |other: &Record| other.stage == Stage::Live || own.stage == Stage::Starting;
             for other in &mut records.0 {

@@ -71,6 +71,10 @@ impl Comm {
     ///
     /// The stream waits for that receive, so two ranks that both send first deadlock: swap data
     /// with [`send_recv`](Self::send_recv).
+    ///
+    /// # Errors
+    /// `InvalidInput` if `peer` is this rank or no rank, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclSend")]
     #[inline]
     pub fn send(
@@ -83,6 +87,10 @@ impl Comm {
     }
 
     /// Fills `buffer` with what `peer` [sends](Self::send).
+    ///
+    /// # Errors
+    /// `InvalidInput` if `peer` is this rank or no rank, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclRecv")]
     #[inline]
     pub fn recv(
@@ -127,9 +135,15 @@ impl Comm {
 
     /// Sends and receives at once: the sends do not wait for the receives.
     ///
-    /// Each peer must have all the counterparts in one `send_recv` of its own: HCCL never pairs this call with a plain [`send`](Self::send) or [`recv`](Self::recv). Transfers with one
-    /// peer pair up in order, and a rank may pair them with itself. Empty ones are left out.
+    /// Each peer must have all the counterparts in one `send_recv` of its own: HCCL never pairs
+    /// this call with a plain [`send`](Self::send) or [`recv`](Self::recv). Transfers with one peer
+    /// pair up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
+    /// # Errors
+    /// `InvalidInput` if this rank's transfers with itself do not pair up, and those of [any
+    /// operation](Self#errors-of-operations).
+    ///
+    /// # Examples
     /// ```
     /// use hccl::SendRecv;
     ///

@@ -12,6 +12,10 @@ use crate::{AsView, AsViewMut, ElementOrDyn, Result, Stream, internal::prelude::
 
 impl Comm {
     /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the lengths differ, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclAllReduce")]
     #[inline]
     pub fn all_reduce<T: ElementOrDyn>(
@@ -74,6 +78,10 @@ impl Comm {
     ///
     /// HCCL needs a `recv` as long as `send` on every rank. Off the root, its contents are
     /// unspecified afterwards.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the lengths differ or `root` is no rank, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclReduce")]
     #[inline]
     pub fn reduce<T: ElementOrDyn>(
@@ -154,6 +162,10 @@ impl Comm {
 
     /// Combines every rank's `send`, and gives rank `i` the `i`th of [`size`](Self::size) equal
     /// parts in `recv`.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `send` is `size` times as long as `recv`, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclReduceScatter")]
     #[inline]
     pub fn reduce_scatter<T: ElementOrDyn>(

@@ -36,6 +36,9 @@ impl RootInfo {
     /// The listener waits for `HCCL_CONNECT_TIMEOUT` from now. HCCL's manual expects this process to
     /// join the group on `device`. One that only starts the ranks works too, unless
     /// `HCCL_OP_RETRY_ENABLE` is on.
+    ///
+    /// # Errors
+    /// HCCL's error, as for a bad `HCCL_*` variable or a port that is taken, or `Timeout`.
     #[doc(alias = "HcclGetRootInfo")]
     pub fn new(device: Device) -> Result<Self> {
         Self::within(device, device.default_timeout())
@@ -56,6 +59,9 @@ impl RootInfo {
     }
 
     /// Takes the bytes that another rank sent. They are HCCL's own, so that rank need not use Rust.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless there are exactly [`LEN`](Self::LEN) bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let bytes = Box::<[u8]>::from(bytes).try_into();
         bytes.map(Self).map_err(|bytes: Box<[u8]>| {

@@ -45,6 +45,13 @@ impl Comm {
     /// It does not wait for the other members, and may fail on one alone. A member's nth successful
     /// call with a list and name joins the nth of the others, so a failed call can be repeated.
     ///
+    /// # Errors
+    /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks.
+    /// - `Unsupported`: this is a sub-group itself.
+    /// - Any other kind: this communicator is poisoned, or the init failed as in
+    ///   [`from_root_info`](Self::from_root_info).
+    ///
+    /// # Examples
     /// ```
     /// let places = hccl::spawn(4, |world| {
     ///     let first = world.rank() / 2 * 2;

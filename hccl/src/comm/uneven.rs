@@ -19,6 +19,10 @@ impl Comm {
     /// Puts rank `i`'s `send` into part `i` of every `recv`, and leaves the rest of `recv` alone.
     ///
     /// All ranks need the same counts in `splits`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclAllGatherV")]
     #[inline]
     pub fn all_gather_v<T: ElementOrDyn>(
@@ -69,6 +73,10 @@ impl Comm {
     /// Combines part `i` of every rank's `send` into rank `i`'s `recv`.
     ///
     /// All ranks need the same counts in `splits`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclReduceScatterV")]
     #[inline]
     pub fn reduce_scatter_v<T: ElementOrDyn>(
@@ -131,6 +139,11 @@ impl Comm {
     ///
     /// The rest of `recv` is left alone. A rank with nothing to send must still make the call.
     ///
+    /// # Errors
+    /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
+    /// operation](Self#errors-of-operations).
+    ///
+    /// # Examples
     /// ```
     /// use hccl::Splits;
     ///
@@ -211,6 +224,10 @@ impl Comm {
 
     /// [`all_to_all_v`](Self::all_to_all_v) where every rank knows all counts. The parts lie one
     /// after the other in rank order, from the start of each buffer.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
+    /// operation](Self#errors-of-operations).
     #[doc(alias = "HcclAlltoAllVC")]
     #[inline]
     pub fn all_to_all_vc<T: ElementOrDyn>(

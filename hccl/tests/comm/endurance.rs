@@ -27,9 +27,9 @@ pub fn entries(folder: impl AsRef<Path>) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
-/// One rank's life. Its role is its rank, the phase in which it dies, and the microseconds until
-/// then.
-fn mortal_rank(role: &str) -> Result<()> {
+/// Runs a rank that may kill itself. `role` holds its rank, the phase in which it dies, and the
+/// delay in microseconds from the start of that phase.
+fn rank_that_may_die(role: &str) -> Result<()> {
     let words: Vec<_> = role.split(' ').collect();
     let rank = words[0].parse().unwrap();
     let delay = words[2].parse().unwrap();
@@ -48,7 +48,7 @@ fn mortal_rank(role: &str) -> Result<()> {
     }
     let root = process::next_line().unwrap();
     enter("init");
-    // Nothing tells a group of a rank that died before it came, so that takes the deadline.
+    // A rank that dies before it joins is noticed only at the deadline.
     let comm = crate::root_info::join(
         &root,
         rank,
@@ -69,7 +69,7 @@ fn mortal_rank(role: &str) -> Result<()> {
 #[test]
 fn a_kill_at_any_moment_harms_no_survivor_and_leaves_nothing() {
     if let Some(role) = process::role() {
-        return process::report(format!("{:?}", mortal_rank(&role)));
+        return process::report(format!("{:?}", rank_that_may_die(&role)));
     }
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let folder = tempfile::tempdir().unwrap();
@@ -138,7 +138,7 @@ impl Usage {
         })
     }
 
-    /// Threads that have finished their work take a moment to go.
+    /// Threads that have finished their work take a moment to exit.
     fn is_regained(&self) -> Result<()> {
         let flat = |now: &Self| {
             now.resident_kib <= self.resident_kib + 2048

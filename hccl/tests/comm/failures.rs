@@ -47,7 +47,7 @@ fn a_pool_thread_works_on_the_buffers_device() {
                 (stream.download(&y)?, current_device()),
                 (vec![3; 9], Some(3))
             );
-            // A thread that has a device keeps it.
+            // A thread's current device is restored after each call.
             Device::new(5)?.new_stream()?.zeros::<u8>(1)?;
             assert_eq!(current_device(), Some(3));
             Ok::<_, hccl::Error>(())
@@ -152,7 +152,7 @@ fn memory_outlives_a_forgotten_send() -> Result<()> {
             comm.send(&stream, &x, 1)?;
             mem::forget(stream.completion()?);
             drop(x);
-            // Were the memory free, this would take it.
+            // If the memory had been freed, this allocation would reuse it.
             return stream.download(&stream.upload(&[0; 50_000])?);
         }
         thread::sleep(Duration::from_millis(50));

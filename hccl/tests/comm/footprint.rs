@@ -13,7 +13,7 @@ fn field(status: &str, key: &str) -> usize {
 }
 
 /// How often the other threads have gone to sleep, or `None` if one is awake.
-fn naps() -> Option<usize> {
+fn sleep_count() -> Option<usize> {
     let own = rustix::thread::gettid().as_raw_nonzero().get() as usize;
     fs::read_dir("/proc/self/task")
         .unwrap()
@@ -36,9 +36,9 @@ fn no_thread_of_an_idle_group_wakes() {
             Ok((comm, stream))
         })?;
         let is_quiet = |_| {
-            let before = naps();
+            let before = sleep_count();
             thread::sleep(Duration::from_millis(300));
-            before.is_some() && before == naps()
+            before.is_some() && before == sleep_count()
         };
         assert!((0..20).any(is_quiet));
         Result::Ok(())

@@ -1,6 +1,6 @@
 //! Groups that share a name in one process, one after another or on different devices.
 //!
-//! Each test has a process to itself, since the names are the process's.
+//! Each test has a process to itself, since communicator names are global to a process.
 
 use std::{thread, time::Duration};
 
@@ -188,7 +188,7 @@ fn a_member_that_keeps_its_old_end_is_named_by_the_deadline() {
     });
 }
 
-/// Fails and drops `comm`, and gives a graph of its work.
+/// Aborts and drops `comm`, and returns a graph that keeps its HCCL object alive.
 fn keep_a_graph(comm: Comm) -> Result<Graph> {
     let stream = comm.device().new_stream()?;
     let graph = stream.capture(|stream| comm.barrier(stream))?;
@@ -197,7 +197,7 @@ fn keep_a_graph(comm: Comm) -> Result<Graph> {
 }
 
 #[test]
-fn a_graph_that_holds_the_name_is_named() {
+fn the_error_blames_a_graph_that_holds_the_name() {
     alone(|| {
         let forms = [by_devices, by_table];
         for (form, name) in forms.into_iter().zip(["\"tp\"", "\"hccl_world_group\""]) {

@@ -180,7 +180,7 @@ fn every_collective_type_and_op_matches_the_reference() {
 }
 
 #[test]
-fn so_do_the_types_that_only_ascend_950_has() {
+fn the_types_of_ascend_950_match_the_reference() {
     process::alone(&[("HCCL_MOCK_SOC", "Ascend950PR_9599")], || {
         run(4, shapes(1..20usize), DataType::ALL, ReduceOp::ALL);
         Ok(())
@@ -188,12 +188,12 @@ fn so_do_the_types_that_only_ascend_950_has() {
 }
 
 #[test]
-fn so_do_empty_buffers() {
+fn empty_buffers_match_the_reference() {
     run(4, shapes(Just(0)), &[DataType::F32], &[ReduceOp::Sum]);
 }
 
 #[test]
-fn so_do_long_odd_buffers() {
+fn long_odd_buffers_match_the_reference() {
     let counts = (300..3000usize).prop_map(|half| 2 * half + 1);
     run(
         3,

@@ -28,7 +28,7 @@ fn assert_refused_on_every_rank(table: &RankTable, words: &[&str]) {
 }
 
 #[test]
-fn what_hccl_ignores_or_we_mend_forms_a_group() {
+fn a_table_with_ignored_or_corrected_fields_forms_a_group() {
     alone(&[], || {
         let table = table_with(r#""backup_device_ip": "none""#)?;
         assert_eq!(table.ranks()[0].host_ip(), Some([127, 0, 0, 1].into()));

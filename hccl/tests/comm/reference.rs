@@ -27,7 +27,7 @@ pub enum Call {
     AllToAllVc,
     /// The root sends to every other rank.
     SendAndRecv,
-    /// Each rank sends to the one `root` places on, which is itself for 0.
+    /// Rank `i` sends to rank `(i + root) % size`, which is itself if `root` is 0.
     Batch,
 }
 use Call::*;

@@ -62,7 +62,7 @@ fn launched(body: impl FnOnce(usize) -> Result<()>) {
         TestProcess::start("rank", &variables)
     };
     let mut ranks = ["0", "1"].map(start);
-    // A rank that is ready goes on only when both are.
+    // A barrier: each rank goes on only when both are ready.
     loop {
         let reports = ranks.each_mut().map(TestProcess::next_report);
         assert_eq!(reports[0], reports[1]);

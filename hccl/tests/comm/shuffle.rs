@@ -39,7 +39,7 @@ fn generator(seed: u8, variant: usize) -> TestRng {
 #[derive(Default)]
 struct Heap {
     objects: Vec<Box<dyn Send>>,
-    /// Each lives as long as the memory of one buffer.
+    /// One for each buffer. It is alive until that buffer's memory is freed.
     witnesses: Vec<Weak<()>>,
     /// Kernels that ran after their memory was freed.
     too_late: Arc<AtomicUsize>,

@@ -53,8 +53,8 @@ fn closing_waits_for_the_peers_transfer() -> Result<()> {
 fn closing_gives_up_on_a_peer_whose_transfer_is_stuck() -> Result<()> {
     let a = End::new(0, 64)?;
     let b = End::new(1, 64)?;
-    let impatient = b.builder().with_peer_timeout(Duration::from_secs(1));
-    let (near, far) = link(&a.builder(), &impatient)?;
+    let short_timeout = b.builder().with_peer_timeout(Duration::from_secs(1));
+    let (near, far) = link(&a.builder(), &short_timeout)?;
     let _gate = gate(&near)?;
     let transfer = near.get(
         &mut a.memory.view_mut(),

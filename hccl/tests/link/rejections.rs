@@ -57,11 +57,11 @@ fn rejected_callers_harm_neither_links_nor_later_callers() -> Result<()> {
             ))
         };
         let backwards = r#""regions": {"kv": {"bytes": {"start": 9, "end": 1}, "host": false}}"#;
-        let astray = r#""regions": {}, "caches": {"c": {"data_type": "u8", "block_bytes": 1,
+        let out_of_range = r#""regions": {}, "caches": {"c": {"data_type": "u8", "block_bytes": 1,
             "blocks": 1, "tensors_per_layer": 0, "tensors": [18446744073709551615]}}"#;
         let catalogs = [
             hello(&format!(r#"{backwards}, "caches": {{}}"#)),
-            hello(astray),
+            hello(out_of_range),
         ];
         for bytes in bad_frames()
             .map(|(bytes, ..)| bytes)

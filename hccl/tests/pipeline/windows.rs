@@ -173,8 +173,8 @@ fn a_link_must_suit_the_windows_and_the_write() {
             "`Windows::expose`",
         );
         let pipeline = linked(peer, windows).build(&mut comm)?;
-        let astray = pipeline.batch_write(s, 0, &[Write::new(0..1, 2, 0)]);
-        assert_invalid(astray, "none to rank 2");
+        let to_unlinked_rank = pipeline.batch_write(s, 0, &[Write::new(0..1, 2, 0)]);
+        assert_invalid(to_unlinked_rank, "none to rank 2");
         let captured = s.capture(|s| pipeline.batch_write(s, 0, &[]).map(drop));
         assert_invalid(captured, "cannot be captured");
         drop(pipeline);

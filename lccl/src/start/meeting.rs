@@ -36,14 +36,14 @@ struct Hello {
     placement: Placement,
     /// Names and values of what must be the same on all ranks.
     settings: Vec<(String, String)>,
-    /// Rank 0's names the team, if the ranks are threads.
-    team: i64,
+    /// A random number. If the ranks are threads, rank 0's becomes the id of their `ThreadGroup`.
+    group_id: i64,
 }
 
 impl Hello {
     fn new(plan: &Plan, info: RankInfo) -> Result<Self> {
         static PROCESS: OnceLock<i64> = OnceLock::new();
-        let team = random()?;
+        let group_id = random()?;
         let config = &plan.config;
         let settings = [
             ("the domain", format!("{:?}", config.domain)),
@@ -54,12 +54,12 @@ impl Hello {
             ("LCAL_COMM_ID's port", config::base_port()?.to_string()),
         ];
         Ok(Self {
-            process: (process::id(), *PROCESS.get_or_init(|| team)),
+            process: (process::id(), *PROCESS.get_or_init(|| group_id)),
             device: info.device.logical_id().to_string(),
             card: info.device.physical_id().ok().map(|card| card.0),
             placement: Placement::of(info.device)?,
             settings: settings.map(|(name, value)| (name.into(), value)).into(),
-            team,
+            group_id,
         })
     }
 }
@@ -131,13 +131,13 @@ impl Ready {
             let mut ranks = meet(&name, info.rank, info.size, info.timeout)?;
             Ok((ranks.agree(Ok(hello))?, ranks))
         };
-        let patience = info.timeout.saturating_mul(2).saturating_add(MARGIN);
-        let (hellos, mut ranks) = info.device.detached("meeting", patience, greet)?;
+        let timeout = info.timeout.saturating_mul(2).saturating_add(MARGIN);
+        let (hellos, mut ranks) = info.device.detached("meeting", timeout, greet)?;
         if are_threads(&hellos)? {
             plan.config.check_for_threads(info.size)?;
-            let team = ThreadGroup::with_id(hellos[0].team);
-            let raw = ranks.agree_on_init(|| plan.init_thread(info, &team))?;
-            return Ok(plan.finish(info, raw, Ownership::Thread(team), scratch));
+            let group = ThreadGroup::with_id(hellos[0].group_id);
+            let raw = ranks.agree_on_init(|| plan.init_thread(info, &group))?;
+            return Ok(plan.finish(info, raw, Ownership::Thread(group), scratch));
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)

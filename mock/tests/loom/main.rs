@@ -125,7 +125,7 @@ fn a_thread_that_stops_at_its_own_target_leaves_no_other_waiting() {
 }
 
 #[test]
-fn the_last_rank_to_post_wakes_the_sleepers() {
+fn the_last_rank_to_post_wakes_the_waiting_ranks() {
     model(|| {
         let group = Arc::new((
             Notifier::default(),
