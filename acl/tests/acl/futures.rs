@@ -46,8 +46,8 @@ async fn cancelling_a_future_keeps_the_work_and_its_memory() -> Result<()> {
 fn a_bare_executor_sees_the_deadline_and_then_the_result() -> Result<()> {
     let stream = stream()?;
     let gate = hold(&stream)?;
-    let hasty = stream.completion()?.with_timeout(Duration::from_millis(5));
-    assert_fails(pollster::block_on(hasty), Timeout, "5ms");
+    let with_short_deadline = stream.completion()?.with_timeout(Duration::from_millis(5));
+    assert_fails(pollster::block_on(with_short_deadline), Timeout, "5ms");
     let with_long_deadline = stream.completion()?;
     assert!(!with_long_deadline.query()?);
     drop(gate);
