@@ -24,6 +24,7 @@ Entries = Iterator[tuple[str, Json]]
 # Entries that may change, each with the reason why no user's program breaks.
 ALLOWED = {
     "cann_sys::Api: all fields": "it comes from `load` or `default`, and grows with CANN",
+    "hccl::Collectives": "only the module of its hidden, sealing supertrait differs",
 }
 
 # Auto traits that stable Rust cannot name.
