@@ -71,6 +71,9 @@ pub struct MemoryInfo {
 
 impl Device {
     /// The device with this logical index.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the process sees no such device, or the error of [`Runtime::get`].
     #[doc(alias = "aclrtSetDevice")]
     pub fn new(index: usize) -> Result<Self> {
         let devices = Runtime::get()?.device_states()?;
@@ -185,7 +188,7 @@ pub trait DeviceExt: Copy {
         call: impl FnOnce() -> Result<R> + Send,
     ) -> Result<R>;
 
-    /// [`Context::detached`], in the context of new work.
+    /// `Context::detached`, in the context of new work.
     fn detached<R: Send + 'static>(
         self,
         what: &'static str,
