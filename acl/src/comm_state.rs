@@ -84,7 +84,8 @@ impl StreamSwitch<'_> {
             let address = Arc::as_ptr(queue.core()).addr();
             comm.fast_stream.store(address, Relaxed);
         }
-        Ok(())
+        // An abort poisons first, and looks for work second. So it finds this work, or this fails.
+        comm.check()
     }
 }
 
@@ -197,8 +198,7 @@ impl CommState {
     }
 
     fn probe(&self) {
-        let unfinished = self.unfinished_stream();
-        if let Some(stream) = &unfinished {
+        if let Some(stream) = self.unfinished_stream() {
             stream.probe();
         }
         if let Some(context) = self.context() {
@@ -209,10 +209,9 @@ impl CommState {
             return;
         };
         let error = self.tag_error(error);
-        self.poison(&error);
-        // Calls that differ between ranks may complete, with wrong numbers.
-        if let Some(stream) = unfinished.filter(|_| error.kind() == ErrorKind::Vendor) {
-            stream.fail_from(self.last_epoch.load(Relaxed), &error);
+        match error.kind() {
+            ErrorKind::Vendor => self.health.reject_work(&error),
+            _ => self.poison(&error),
         }
     }
 
@@ -288,6 +287,8 @@ impl CommState {
             queue.launch(operands, |queue| {
                 if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch() {
                     self.attach(queue)?;
+                    // As in `StreamSwitch::commit`.
+                    self.check()?;
                 }
                 call(queue).map(|()| true)
             })
@@ -353,7 +354,7 @@ impl CommState {
     /// The stream of the last work, unless that is known to have succeeded.
     fn unfinished_stream(&self) -> Option<Arc<Core>> {
         let stream = self.last_stream.lock().clone()?;
-        (!stream.has_confirmed(self.last_epoch.load(Relaxed))).then_some(stream)
+        stream.first_epoch_of(&self.health).map(|_| stream)
     }
 
     /// An event behind the last work, unless that has finished or its stream is being captured.

@@ -81,13 +81,8 @@ impl Member {
 
     /// Poisons it, and fails its unconfirmed work, which may finish with wrong numbers.
     pub fn fail_work(&self, cause: Error) {
-        let Some(health) = self.open() else { return };
-        let cause = health.tag_unseen(cause);
-        health.poison(&cause);
-        for stream in health.device.0.streams.all() {
-            if let Some(epoch) = stream.first_epoch_of(&health) {
-                stream.fail_from(epoch, &cause);
-            }
+        if let Some(health) = self.open() {
+            health.reject_work(&health.tag_unseen(cause));
         }
     }
 }

@@ -122,12 +122,7 @@ impl Core {
 
     /// Fails its unconfirmed work for good, and all that waits for that.
     pub(crate) fn fail(self: &Arc<Self>, cause: &Error) {
-        self.fail_from(0, cause);
-    }
-
-    /// Like [`fail`](Self::fail), sparing the work before `epoch`.
-    pub(crate) fn fail_from(self: &Arc<Self>, epoch: u64, cause: &Error) {
-        progress::fail(self, epoch, cause);
+        progress::fail(self, 0, cause);
     }
 
     /// Records that the vendor answered a question about the work up to `epoch` with `error`.
@@ -219,6 +214,19 @@ impl Core {
         let _: Result<()> = self.context.probe_after(Some(&error));
         self.probe_alone(false);
         self.check().err().unwrap_or(error)
+    }
+}
+
+impl CommHealth {
+    /// Poisons it, and fails all its unconfirmed work. Calls that differ between ranks may complete,
+    /// with wrong numbers.
+    pub(crate) fn reject_work(self: &Arc<Self>, cause: &Error) {
+        self.poison(cause);
+        for stream in self.device.0.streams.all() {
+            if let Some(epoch) = stream.first_epoch_of(self) {
+                progress::reject(&stream, epoch, cause);
+            }
+        }
     }
 }
 

@@ -201,8 +201,15 @@ pub(crate) fn confirm<S: Tracked>(
         return Err(cause.clone());
     }
     progress.confirmed.store(epoch, Release);
+    // Users are dropped outside the lock, since the last share of one may call the vendor.
+    let mut last_user = None;
     while let Some((_, user)) = pending.users.pop_front_if(|(at, _)| *at <= epoch) {
         S::on_confirmed(&user);
+        if let Some(earlier) = last_user.replace(user) {
+            drop(pending);
+            drop(earlier);
+            pending = progress.pending.lock();
+        }
     }
     while let Some(wait) = pending.waits.pop_front_if(|wait| wait.epoch <= epoch) {
         drop(pending);
@@ -212,6 +219,7 @@ pub(crate) fn confirm<S: Tracked>(
         pending = progress.pending.lock();
     }
     drop(pending);
+    drop(last_user);
     advanced(stream);
     Ok(())
 }
@@ -219,7 +227,18 @@ pub(crate) fn confirm<S: Tracked>(
 /// Marks the unconfirmed work of `stream` from `epoch` on as failed, and all that waits for it.
 /// Call it before anything that makes the vendor discard work.
 pub(crate) fn fail<S: Tracked>(stream: &Arc<S>, epoch: u64, cause: &S::Cause) {
-    stream.confirm_finished();
+    spread(stream, epoch, cause, S::confirm_finished);
+}
+
+/// Like [`fail`], for work that may have completed with wrong numbers. So nothing is spared for
+/// being complete.
+pub(crate) fn reject<S: Tracked>(stream: &Arc<S>, epoch: u64, cause: &S::Cause) {
+    spread(stream, epoch, cause, |_| {});
+}
+
+/// `spare` is called on each stream before it is marked.
+fn spread<S: Tracked>(stream: &Arc<S>, epoch: u64, cause: &S::Cause, spare: fn(&Arc<S>)) {
+    spare(stream);
     mark(&**stream, cause, |_| Some(epoch));
     let device_streams = stream.device_streams();
     let mut failed = vec![stream.clone()];
@@ -230,7 +249,7 @@ pub(crate) fn fail<S: Tracked>(stream: &Arc<S>, epoch: u64, cause: &S::Cause) {
             if first_wait(&progress.pending.lock()).is_none() {
                 continue;
             }
-            consumer.confirm_finished();
+            spare(consumer);
             if mark(&**consumer, cause, first_wait) {
                 failed.push(consumer.clone());
             }

@@ -28,7 +28,7 @@ impl Streams {
         streams.push(Arc::downgrade(core));
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<Core>> {
+    pub(super) fn all(&self) -> Vec<Arc<Core>> {
         self.0.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
