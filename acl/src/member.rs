@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use crate::{Device, Error, comm_health::CommHealth, internal::prelude::*};
 
 /// A watcher has its own, shorter deadline. This one holds if its thread does not run.
-const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(5);
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Compares a communicator's record with those of its peers.
@@ -105,7 +105,8 @@ impl CommHealth {
     }
 }
 
-/// Adds to a timeout what the peers of `comms` say about it. It may block for about a second.
+/// Adds to a timeout what the peers of `comms` say about it. It blocks until they have
+/// answered, and a silent one is given about a second.
 ///
 /// Each communicator is explained once, since a timeout poisons it.
 #[cold]

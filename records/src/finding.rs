@@ -27,6 +27,7 @@ pub struct Finding {
     /// A sentence for the user, without its full stop.
     pub text: String,
     /// The ranks whose calls it keeps from finishing, each as its group and its number there.
+    #[serde(with = "by_group")]
     pub affected: Vec<(u64, usize)>,
     /// The calls that the text names.
     #[serde(skip)]
@@ -46,5 +47,27 @@ impl FindingKind {
     /// Whether waiting longer cannot help.
     pub fn is_certain(self) -> bool {
         matches!(self, Self::Died | Self::Mismatch | Self::Left)
+    }
+}
+
+/// Writes a group's long id only once, since a finding may go to every rank of a large job.
+mod by_group {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(
+        ranks: &[(u64, usize)],
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        let runs = ranks.chunk_by(|a, b| a.0 == b.0);
+        to.collect_seq(runs.map(|run| (run[0].0, Vec::from_iter(run.iter().map(|it| it.1)))))
+    }
+
+    pub(super) fn deserialize<'a, D: Deserializer<'a>>(
+        from: D,
+    ) -> Result<Vec<(u64, usize)>, D::Error> {
+        let runs = Vec::<(u64, Vec<usize>)>::deserialize(from)?.into_iter();
+        let ranks =
+            runs.flat_map(|(group, ranks)| ranks.into_iter().map(move |rank| (group, rank)));
+        Ok(ranks.collect())
     }
 }

@@ -19,8 +19,13 @@ pub(super) fn explain(watched: &Watched, findings: Option<&[Finding]>) -> Option
             "no other rank of {name:?} can be reached on the host's network, to be asked why"
         ));
     };
-    let (own, others): (Vec<_>, Vec<_>) =
-        findings.iter().partition(|it| watched.is_affected_by(it));
+    let is_own = |finding: &&Finding| watched.is_affected_by(finding);
+    let (mut own, mut others): (Vec<_>, Vec<_>) = findings.iter().partition(is_own);
+    if own.is_empty() {
+        // This rank's answer may have come too late for the comparison.
+        let is_of_group = |it: &&Finding| it.affected.iter().any(|rank| rank.0 == watched.group.id);
+        (own, others) = findings.iter().partition(is_of_group);
+    }
     if own.is_empty() {
         let record = watched.member.record()?;
         let waiting = record.entries.iter().rfind(|entry| !entry.is_finished)?;

@@ -17,11 +17,16 @@ use super::{
 };
 use crate::watch::{excerpt, verdict};
 
-/// How long after the last answer a rank that has not answered counts as silent.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
-/// The longest that a leader collects, and the longest that the others wait for it.
-const LEAD_TIMEOUT: Duration = Duration::from_secs(2);
-const ROUND_TIMEOUT: Duration = Duration::from_millis(2500);
+/// How long after the last answer a rank of a job of `size` counts as silent. Many ranks may share
+/// few CPUs.
+fn answer_timeout(size: usize) -> Duration {
+    Duration::from_millis(1000 + 10 * size.min(300) as u64)
+}
+
+/// The longest that a leader collects, and the longest that the others wait for it, as multiples of
+/// [`answer_timeout`].
+const LEAD_TIMEOUT: u32 = 3;
+const ROUND_TIMEOUT: u32 = 5;
 
 pub(super) struct Rounds {
     current: Option<Round>,
@@ -70,8 +75,10 @@ fn is_new(numbers: &mut [u64], id: RoundId) -> bool {
 impl Node {
     /// Begins a round if one is wanted, and ends one that is over.
     pub(super) fn advance_round(&mut self) {
+        let timeout = answer_timeout(self.overlay.size());
         let is_abandoned = |round: &mut Round| {
-            matches!(round.role, Role::Follower(_)) && round.began.elapsed() > ROUND_TIMEOUT
+            matches!(round.role, Role::Follower(_))
+                && round.began.elapsed() > timeout * ROUND_TIMEOUT
         };
         self.rounds.current.take_if(is_abandoned);
         if self.rounds.is_wanted && self.rounds.current.is_none() {
@@ -88,8 +95,8 @@ impl Node {
             };
             let is_done = |rank| answered.contains(&rank) || self.overlay.is_gone(rank);
             (0..self.overlay.size()).all(is_done)
-                || last_answer.elapsed() > ANSWER_TIMEOUT
-                || round.began.elapsed() > LEAD_TIMEOUT
+                || last_answer.elapsed() > timeout
+                || round.began.elapsed() > timeout * LEAD_TIMEOUT
         };
         if let Some(Round {
             id,
@@ -123,9 +130,14 @@ impl Node {
         self.rounds.current = Some(Round { id, began, role });
     }
 
-    /// This rank's own records, and what it last heard of its peers, in case those are silent.
+    /// This rank's own records, and what it last heard of its neighbours, in case those are silent.
     fn answer(&self) -> Vec<Record> {
-        let heard = self.heard.values().filter(|record| !record.is_closed);
+        let follows = |it: &Record| it.job_rank((it.rank + 1) % it.size) == self.rank;
+        let precedes = |it: &Record| it.job_rank((it.rank + it.size - 1) % it.size) == self.rank;
+        let heard = self
+            .heard
+            .values()
+            .filter(|it| !it.is_closed && (follows(it) || precedes(it)));
         let stale = heard.map(|record| Record {
             is_stale: true,
             ..excerpt::last_record(record.clone())

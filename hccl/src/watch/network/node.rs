@@ -38,6 +38,9 @@ pub(super) struct Node {
     /// The latest notices, for a peer that connects later.
     pub(super) notices: VecDeque<Notice>,
     known_notices: HashSet<NoticeKey>,
+    /// The notices of other ranks' leaving that wait for the next tick, each with the peers that are
+    /// known to have it. At the end of a job, most then need not be passed on at all.
+    delayed: Vec<(Notice, Vec<usize>)>,
     groups: Vec<OwnGroup>,
 }
 
@@ -71,6 +74,7 @@ impl Node {
             heard: HashMap::new(),
             notices: VecDeque::new(),
             known_notices: HashSet::new(),
+            delayed: Vec::new(),
             groups: Vec::new(),
         }
     }
@@ -81,6 +85,10 @@ impl Node {
         while events.try_iter().all(|event| self.on_event(event)) {
             if tick.passed() {
                 tick = Deadline::after(TICK);
+                for (notice, informed) in std::mem::take(&mut self.delayed) {
+                    self.overlay
+                        .send_where(|peer| !informed.contains(&peer), &Message::Notice(notice));
+                }
                 (0..self.groups.len()).for_each(|index| self.on_tick(index));
             }
             self.advance_round();
@@ -299,11 +307,20 @@ impl Node {
 
     /// Passes a notice from the rank `from` on, and acts on it, unless it is known.
     fn announce(&mut self, from: usize, notice: Notice) {
-        if !self.known_notices.insert(notice.key()) {
-            return;
+        let key = notice.key();
+        if self.known_notices.contains(&key) {
+            let delayed = self.delayed.iter_mut().find(|(it, _)| it.key() == key);
+            return delayed
+                .into_iter()
+                .for_each(|(_, informed)| informed.push(from));
         }
-        self.overlay
-            .send_where(|peer| peer != from, &Message::Notice(notice.clone()));
+        self.known_notices.insert(key);
+        if from != self.rank && matches!(notice, Notice::Closed(_) | Notice::Goodbye(_)) {
+            self.delayed.push((notice.clone(), vec![from]));
+        } else {
+            self.overlay
+                .send_where(|peer| peer != from, &Message::Notice(notice.clone()));
+        }
         self.apply(&notice);
         if self.notices.len() >= 2 * self.overlay.size() + 64 {
             self.notices.pop_front();

@@ -7,6 +7,7 @@
 //! one. A firewall that only drops or resets connections does not cause both.
 
 use std::{
+    cell::LazyCell,
     io,
     sync::mpsc::{self, Receiver, Sender},
     time::{Duration, Instant},
@@ -57,6 +58,7 @@ struct Peer {
     /// A connection to it has ended with no goodbye, and there has been no new one.
     is_lost: bool,
     is_being_dialled: bool,
+    was_dialled: bool,
     next_dial: Instant,
     pause: Duration,
 }
@@ -86,6 +88,7 @@ impl Overlay {
             is_gone: false,
             is_lost: false,
             is_being_dialled: false,
+            was_dialled: false,
             next_dial: Instant::now(),
             pause: FIRST_PAUSE,
         };
@@ -116,13 +119,22 @@ impl Overlay {
 
     pub(super) fn set_gone(&mut self, rank: usize) {
         self.peers[rank].is_gone = true;
+        // At the end of a job, the rank that takes its place is about to leave too.
+        let pause = Instant::now() + GRACE;
+        for rank in self.successors() {
+            let peer = &mut self.peers[rank];
+            if !peer.is_lost && !peer.was_dialled {
+                peer.next_dial = pause;
+            }
+        }
     }
 
     /// Sends on each connection whose peer `is_for` accepts.
     pub(super) fn send_where(&mut self, is_for: impl Fn(usize) -> bool, message: &Message) {
-        if let Some(frame) = encode(message) {
-            let links = self.links.iter_mut().filter(|link| is_for(link.peer));
-            links.for_each(|link| link.send(&frame));
+        let is_open = |link: &&mut Link| is_for(link.peer) && !self.peers[link.peer].is_gone;
+        let frame = LazyCell::new(|| encode(message));
+        for link in self.links.iter_mut().filter(is_open) {
+            frame.iter().for_each(|frame| link.send(frame));
         }
     }
 
@@ -279,6 +291,7 @@ impl Overlay {
                 notifier.notify();
             };
             peer.is_being_dialled = spawn_named("hccl-watch-dial", run).is_ok();
+            peer.was_dialled = true;
             peer.next_dial = Instant::now() + FIRST_PAUSE;
         }
     }
