@@ -50,13 +50,15 @@ pub trait VendorComm: Send + Sync + 'static {
 pub struct CommState {
     health: Arc<CommHealth>,
     timeout: Duration,
-    /// Held on the slow path, which moves it to another stream. It has the event for that.
+    /// Held while the communicator moves to another stream, and while it is drained. It guards the
+    /// event that both record behind the last work.
     switching: Mutex<Option<Event>>,
     /// The stream of the last work. It is written under `switching`, and has a lock of its own so
     /// that an abort waits for no stuck call.
     last_stream: Mutex<Option<Arc<Core>>>,
     /// The address of that stream while it may take the fast path, or 0. It changes only under that
-    /// stream's lock.
+    /// stream's lock, and is read again there, so `Relaxed` is enough. `last_stream` keeps the
+    /// address from being reused.
     fast_stream: AtomicUsize,
     /// The epoch of the last work, written under its stream's lock.
     last_epoch: AtomicU64,

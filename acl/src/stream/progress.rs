@@ -48,8 +48,8 @@ struct Wait<S: Tracked> {
 }
 
 pub(crate) struct Progress<S: Tracked> {
-    /// The last epoch that has succeeded. It is written under `pending`, and stays below
-    /// `failed_from`.
+    /// The last epoch that has succeeded, or 0, since epochs start at 1. It is written under
+    /// `pending`, and stays below `failed_from`.
     confirmed: AtomicU64,
     /// The first epoch that never counts as a success. It is written under `pending`.
     failed_from: AtomicU64,
@@ -148,9 +148,9 @@ impl<S: Tracked> Progress<S> {
 
 /// Notes that from `epoch` on, `consumer` runs after `producer_epoch` of `producer`.
 ///
-/// Call it before the vendor's wait, which is skipped for a discarded event. The wait is listed
-/// first and the producer checked second, while [`fail`] marks first and reads the lists second. So
-/// either this call fails, or the failure finds the wait.
+/// Call it before the vendor's wait, which is skipped for a discarded event. The last check of the
+/// producer comes after the wait is listed, while [`fail`] marks first and reads the lists second.
+/// So either this call fails, or the failure finds the wait.
 pub(crate) fn follow<S: Tracked>(
     consumer: &S,
     epoch: u64,
@@ -166,7 +166,7 @@ pub(crate) fn follow<S: Tracked>(
         _event: event,
     });
     producer.progress().check(producer_epoch).inspect_err(|_| {
-        // The caller holds the end of the consumer's queue, so the last wait is this one.
+        // The caller holds the consumer's `Core::queue` lock, so the last wait is this one.
         let refused = consumer.progress().pending.lock().waits.pop_back();
         drop(refused);
     })

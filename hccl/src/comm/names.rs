@@ -4,7 +4,9 @@
 //! all devices, with no reference count. An init looks the context up by name, or makes it. A
 //! destroy checks whether the name has a context, and if so frees the pointer that it got at its
 //! own init. That is a double free if another destroy has freed that pointer, and a later init has
-//! given the name a new context. Two rules prevent the crashes:
+//! given the name a new context. In this file, "context" never means an ACL context.
+//!
+//! Two rules prevent the crashes:
 //!
 //! 1. A destroy never runs at the same time as an init of the same name, which may be using the
 //!    context. The destroy waits for an init that ends soon. An init that may wait long for its
@@ -75,13 +77,17 @@ impl Request {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    /// [`Name::claim`] has not yet let the init start.
     Waiting,
+    /// The init may be in HCCL.
     Starting,
+    /// The init has succeeded.
     Live,
+    /// The destroy may be in HCCL.
     Ending,
 }
 
-/// What has become of a communicator's dispatcher context.
+/// What has become of a communicator's dispatcher context. It only moves to a later variant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Context {
     Current,
@@ -205,7 +211,9 @@ impl Records {
         found.expect("a name has its record until it is dropped")
     }
 
-    /// The inits that may be using their name's context.
+    /// The inits that may be using their name's context. One from root info is not, while a rank of
+    /// its group still waits here. That rank may be waiting for a destroy, which must be able to
+    /// run.
     fn running(&self) -> impl Iterator<Item = &Record> {
         let in_stage = |stage| self.0.iter().filter(move |record| record.stage == stage);
         let waiting = Vec::from_iter(in_stage(Stage::Waiting));
@@ -263,6 +271,8 @@ impl Records {
         }
     }
 
+    /// Moves the record to `Starting`, unless it has a blocker. The caller must drop `released`
+    /// outside the lock, since that may destroy communicators.
     fn try_start(&mut self, id: u64, released: &mut Vec<Arc<CommState>>) -> Result<()> {
         let index = self.index(id);
         let device = self.0[index].device;

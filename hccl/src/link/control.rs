@@ -4,6 +4,13 @@
 //! transfer that the peer has in flight. So each end sends `Goodbye` when its own transfers are
 //! done, and the end that closes waits for the peer's. An end that fails closes its socket only
 //! after its transfers have stopped, so a closed socket means the same as a `Goodbye`.
+//!
+//! Three kinds of thread meet here. The program's threads queue a [`Job`] or read notifications.
+//! The connection's thread reads the socket and keeps the heartbeat. The [`Worker`] waits for
+//! transfers and sends notifications and the goodbye, in the order of its jobs.
+//!
+//! The tokens, `signal` and `awaited` only tell the mock's trace what precedes what. They block
+//! nothing, and the protocol does not depend on them.
 
 use std::{
     mem,
@@ -204,7 +211,8 @@ impl Control {
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
         let size = size_of_notification(bytes)?;
         let token = MessageId::new()?;
-        // The worker takes the queue's lock before it says goodbye, so it cannot miss this job.
+        // The job is sent under the queue's lock. `send_goodbye` takes that lock to refuse further
+        // work, and then reads the remaining jobs, so it cannot miss this one.
         queue.with_current_position(|position| {
             self.flow.reserve(size)?;
             signal(token);
@@ -275,7 +283,8 @@ impl Worker {
         if let Err(error) = &outcome {
             self.queue.wait_for_transfers_before_failure();
             if let Err(stop_error) = self.queue.stop(error.clone()) {
-                // Hanging up would tell the peer that our transfers have stopped.
+                // A closed socket would tell the peer that our transfers have stopped. Dropping the
+                // connection closes it, so the connection is leaked.
                 self.connection.fail(error.clone());
                 mem::forget(self.connection);
                 return Err(stop_error.with_hint("the link's transfers may still run"));
@@ -341,6 +350,7 @@ impl Worker {
         awaited(goodbye);
     }
 
+    /// Refuses later work with `cause`, finishes what was accepted, and then tells the peer.
     fn send_goodbye(&mut self, cause: Error) -> Result<()> {
         let last = self.queue.stop_accepting(cause)?;
         // Notifications may have been accepted while the peer's goodbye was on its way.

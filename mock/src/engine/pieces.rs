@@ -2,6 +2,13 @@
 //!
 //! With a CPU each, every rank does its own piece. When ranks outnumber CPUs, whoever is running
 //! takes all the pieces that are left, so that nobody waits for a rank to be scheduled.
+//! `ranks_per_cpu` comes from the group's header, so all ranks make the same choice.
+//!
+//! A piece may touch any rank's buffers, so a rank's collective succeeds only once every piece is
+//! done. If the group fails first, `Comm::quiesce` protects the buffers instead.
+//!
+//! No two pieces write the same bytes. In an all-reduce, a reduce or a broadcast, piece `i` is
+//! slice `i` of the buffers. In the other collectives it is the whole output of rank `i`.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
@@ -108,8 +115,8 @@ impl<'a> Pieces<'a> {
         let comm = self.comm;
         let slot = self.comm.region.slot(rank, self.number);
         let (send, recv) = if self.call.kind.is_uneven() {
-            // The owner has checked its routes against its buffers, which need not be scanned
-            // again.
+            // The owner has checked its routes against its buffers. So only the first byte of each
+            // buffer is looked up here, to get its address. An offset of 0 means no buffer.
             (
                 usize::from(slot.send.load(Relaxed) != 0),
                 usize::from(slot.recv.load(Relaxed) != 0),
@@ -241,6 +248,7 @@ impl<'a> Pieces<'a> {
                     scaling::sum(self.scaling, &self.sends, &self.recvs, start..start + bytes)
                 };
             }
+            // The uneven collectives.
             _ => {
                 let mut inputs = Addresses::new();
                 for rank in 0..self.comm.size {

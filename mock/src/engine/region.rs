@@ -69,7 +69,8 @@ pub(super) struct RankState {
     pub(super) options: SharedOptions,
     /// The rank is reading or writing its peers' buffers.
     pub(super) working: CacheAligned<AtomicBool>,
-    /// The last collective in which this rank's piece was claimed, times `MAX_RANKS`, plus by whom.
+    /// The last claim of this rank's piece: the collective's number times `MAX_RANKS`, plus the
+    /// rank that made the claim.
     pub(super) claimed: CacheAligned<AtomicU64>,
 }
 
@@ -88,7 +89,8 @@ pub(super) struct Post {
     /// Heap offsets of the buffers.
     pub(super) send: AtomicU64,
     pub(super) recv: AtomicU64,
-    /// The number of the call, once this rank's share of the copying is done.
+    /// The number of the call, once this rank's share of the copying is done. In a collective,
+    /// another rank may do that piece and store this.
     pub(super) done: AtomicU64,
 }
 
