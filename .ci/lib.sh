@@ -60,7 +60,8 @@ build_command() { cargo build -q --locked --workspace --bins --examples; }
 # whose main file is SOURCE. It needs jq.
 test_program() {
     cargo "$2" -q --locked --message-format json-render-diagnostics "${@:3}" |
-        jq -er --arg source "/$1" 'select(.executable and (.target.src_path | endswith($source))).executable'
+        jq -r --arg source "/$1" 'select(.executable and (.target.src_path | endswith($source))).executable' |
+        grep . || die "cargo built no test program from $1"
 }
 
 # expect_output STATUS PATTERN COMMAND...: it exits with STATUS, and its output matches.

@@ -89,7 +89,7 @@ enum Stage {
 
 /// What has become of a communicator's dispatcher context. It only moves to a later variant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Context {
+enum DispatcherState {
     Current,
     Freed,
     /// It was freed, and the name may have another.
@@ -101,7 +101,7 @@ struct Record {
     device: Device,
     request: Request,
     stage: Stage,
-    context: Context,
+    context: DispatcherState,
     /// Whether another rank of its group was destroyed. A new init from the same rank table then
     /// starts a new group, and must not take this communicator for a peer.
     is_superseded: bool,
@@ -336,7 +336,7 @@ impl Name {
             device,
             request,
             stage: Stage::Waiting,
-            context: Context::Current,
+            context: DispatcherState::Current,
             is_superseded: false,
             owners: None,
         });
@@ -397,7 +397,7 @@ impl Name {
                 None => thread::sleep(PAUSE),
             }
         };
-        if context == Context::Replaced {
+        if context == DispatcherState::Replaced {
             free_context(self.device, &hccl_name(&self.text)?)?;
         }
         destroy()
@@ -409,8 +409,8 @@ fn set_live(id: u64, owners: Option<Owners>) {
         let index = records.index(id);
         let mut own = records.0.swap_remove(index);
         for other in records.0.iter_mut().filter(|other| other.has_name_of(&own)) {
-            if other.context == Context::Freed {
-                other.context = Context::Replaced;
+            if other.context == DispatcherState::Freed {
+                other.context = DispatcherState::Replaced;
             }
         }
         own.stage = Stage::Live;
@@ -427,8 +427,8 @@ impl Drop for Name {
             let context = match own.stage {
                 Stage::Waiting => return own,
                 // A failed init may have freed the context, with other inits running beside it.
-                Stage::Starting => Context::Replaced,
-                Stage::Live | Stage::Ending => Context::Freed,
+                Stage::Starting => DispatcherState::Replaced,
+                Stage::Live | Stage::Ending => DispatcherState::Freed,
             };
             // By rule 1, an init that runs during a destroy has not taken the context yet. So a
             // destroy affects only live communicators, and a failed init affects all.
