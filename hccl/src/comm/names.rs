@@ -4,7 +4,9 @@
 //! all devices, with no reference count. An init looks the context up by name, or makes it. A
 //! destroy checks whether the name has a context, and if so frees the pointer that it got at its
 //! own init. That is a double free if another destroy has freed that pointer, and a later init has
-//! given the name a new context. Two rules prevent the crashes:
+//! given the name a new context. In this file, "context" never means an ACL context.
+//!
+//! Two rules prevent the crashes:
 //!
 //! 1. A destroy never runs at the same time as an init of the same name, which may be using the
 //!    context. The destroy waits for an init that ends soon. An init that may wait long for its
@@ -75,15 +77,19 @@ impl Request {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
+    /// [`Name::claim`] has not yet let the init start.
     Waiting,
+    /// The init may be in HCCL.
     Starting,
+    /// The init has succeeded.
     Live,
+    /// The destroy may be in HCCL.
     Ending,
 }
 
-/// What has become of a communicator's dispatcher context.
+/// What has become of a communicator's dispatcher context. It only moves to a later variant.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Context {
+enum DispatcherState {
     Current,
     Freed,
     /// It was freed, and the name may have another.
@@ -95,7 +101,7 @@ struct Record {
     device: Device,
     request: Request,
     stage: Stage,
-    context: Context,
+    context: DispatcherState,
     /// Whether another rank of its group was destroyed. A new init from the same rank table then
     /// starts a new group, and must not take this communicator for a peer.
     is_superseded: bool,
@@ -205,7 +211,9 @@ impl Records {
         found.expect("a name has its record until it is dropped")
     }
 
-    /// The inits that may be using their name's context.
+    /// The inits that may be using their name's context. One from root info is not, while a rank of
+    /// its group still waits here. That rank may be waiting for a destroy, which must be able to
+    /// run.
     fn running(&self) -> impl Iterator<Item = &Record> {
         let in_stage = |stage| self.0.iter().filter(move |record| record.stage == stage);
         let waiting = Vec::from_iter(in_stage(Stage::Waiting));
@@ -263,6 +271,8 @@ impl Records {
         }
     }
 
+    /// Moves the record to `Starting`, unless it has a blocker. The caller must drop `released`
+    /// outside the lock, since that may destroy communicators.
     fn try_start(&mut self, id: u64, released: &mut Vec<Arc<CommState>>) -> Result<()> {
         let index = self.index(id);
         let device = self.0[index].device;
@@ -326,7 +336,7 @@ impl Name {
             device,
             request,
             stage: Stage::Waiting,
-            context: Context::Current,
+            context: DispatcherState::Current,
             is_superseded: false,
             owners: None,
         });
@@ -387,7 +397,7 @@ impl Name {
                 None => thread::sleep(PAUSE),
             }
         };
-        if context == Context::Replaced {
+        if context == DispatcherState::Replaced {
             free_context(self.device, &hccl_name(&self.text)?)?;
         }
         destroy()
@@ -399,8 +409,8 @@ fn set_live(id: u64, owners: Option<Owners>) {
         let index = records.index(id);
         let mut own = records.0.swap_remove(index);
         for other in records.0.iter_mut().filter(|other| other.has_name_of(&own)) {
-            if other.context == Context::Freed {
-                other.context = Context::Replaced;
+            if other.context == DispatcherState::Freed {
+                other.context = DispatcherState::Replaced;
             }
         }
         own.stage = Stage::Live;
@@ -417,8 +427,8 @@ impl Drop for Name {
             let context = match own.stage {
                 Stage::Waiting => return own,
                 // A failed init may have freed the context, with other inits running beside it.
-                Stage::Starting => Context::Replaced,
-                Stage::Live | Stage::Ending => Context::Freed,
+                Stage::Starting => DispatcherState::Replaced,
+                Stage::Live | Stage::Ending => DispatcherState::Freed,
             };
             // By rule 1, an init that runs during a destroy has not taken the context yet. So a
             // destroy affects only live communicators, and a failed init affects all.
