@@ -9,6 +9,8 @@
 #include "cann/hcomm.h"
 #include "cann/lcal.h"
 #include "cann/mock.h"
+#include "cann/nnopbase.h"
+#include "cann/opapi.h"
 #include "cann/profiler.h"
 
 #endif

@@ -21,6 +21,10 @@ pub enum Library {
     Hccd,
     /// `liblcal.so`: LCCL, which ships with ATB.
     Lcal,
+    /// `libnnopbase.so`: the descriptors that operators take.
+    Nnopbase,
+    /// `libopapi.so`, or one of its parts such as `libopapi_math.so`: operators.
+    Opapi,
     /// `libmsprofiler.so`.
     Profiler,
     /// The extensions of hccl-rs's mock, which real CANN lacks.
@@ -42,6 +46,15 @@ macro_rules! table {
         }
 
         impl Api {
+            /// The address of a function of `library`, if the table holds it.
+            pub fn address(&self, library: Library, symbol: &str) -> Option<NonNull<c_void>> {
+                let all = [
+                    $((Library::$library, $symbol, self.$name.map(|it| it as *mut c_void))),*
+                ];
+                let (.., address) = all.iter().find(|it| (it.0, it.1) == (library, symbol))?;
+                NonNull::new((*address)?)
+            }
+
             /// Fills a table by looking up every symbol.
             ///
             /// # Safety

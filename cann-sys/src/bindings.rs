@@ -40,6 +40,8 @@ pub const ACL_ERROR_RT_EVENT_CAPTURED: i32 = 107028;
 pub const ACL_ERROR_RT_STREAM_NOT_CAPTURED: i32 = 107029;
 pub const ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT: i32 = 107030;
 pub const ACL_ERROR_RT_STREAM_CAPTURE_IMPLICIT: i32 = 107031;
+pub const ACL_ERROR_STREAM_TASK_GROUP_STATUS: i32 = 107033;
+pub const ACL_ERROR_STREAM_TASK_GROUP_INTR: i32 = 107034;
 pub const ACL_ERROR_RT_TASK_ABORT_STOP: i32 = 107035;
 pub const ACL_ERROR_RT_STREAM_CAPTURE_UNMATCHED: i32 = 107036;
 pub const ACL_ERROR_RT_MODEL_RUNNING: i32 = 107037;
@@ -200,12 +202,23 @@ pub const LCAL_ERROR_INTERNAL: i32 = -4;
 pub const LCAL_ERROR_TIMEOUT: i32 = -5;
 pub const LCAL_ERROR_OUT_OF_MEMORY: i32 = -6;
 pub const LCAL_ERROR_NOT_FOUND: i32 = -7;
+pub const ACLNN_ERR_PARAM_NULLPTR: i32 = 161001;
+pub const ACLNN_ERR_PARAM_INVALID: i32 = 161002;
+pub const ACLNN_ERR_RUNTIME_ERROR: i32 = 361001;
+pub const ACLNN_ERR_INNER: i32 = 561000;
+pub const ACLNN_ERR_INNER_INFERSHAPE_ERROR: i32 = 561001;
+pub const ACLNN_ERR_INNER_TILING_ERROR: i32 = 561002;
+pub const ACLNN_ERR_INNER_FIND_KERNEL_ERROR: i32 = 561003;
+pub const ACLNN_ERR_INNER_NULLPTR: i32 = 561103;
+pub const ACLNN_ERR_INNER_OPP_PATH_NOT_FOUND: i32 = 561107;
+pub const ACLNN_ERR_INNER_OPP_KERNEL_PKG_NOT_FOUND: i32 = 561112;
 pub type aclError = ::core::ffi::c_int;
 pub type aclrtContext = *mut ::core::ffi::c_void;
 pub type aclrtStream = *mut ::core::ffi::c_void;
 pub type aclrtEvent = *mut ::core::ffi::c_void;
 pub type aclrtDrvMemHandle = *mut ::core::ffi::c_void;
 pub type aclmdlRI = *mut ::core::ffi::c_void;
+pub type aclrtTaskGrp = *mut ::core::ffi::c_void;
 pub type aclrtCallback = ::core::option::Option<
     unsafe extern "C" fn(userData: *mut ::core::ffi::c_void),
 >;
@@ -1240,6 +1253,75 @@ pub type hcclMockKernel = ::core::option::Option<
         host: *const *mut ::core::ffi::c_void,
     ) -> i32,
 >;
+pub type aclnnStatus = i32;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclOpExecutor {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclTensor {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclTensorList {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclScalar {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclIntArray {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclFloatArray {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct aclBoolArray {
+    _unused: [u8; 0],
+}
+impl aclDataType {
+    pub const ACL_DT_UNDEFINED: aclDataType = aclDataType(-1);
+    pub const ACL_FLOAT: aclDataType = aclDataType(0);
+    pub const ACL_FLOAT16: aclDataType = aclDataType(1);
+    pub const ACL_INT8: aclDataType = aclDataType(2);
+    pub const ACL_INT32: aclDataType = aclDataType(3);
+    pub const ACL_UINT8: aclDataType = aclDataType(4);
+    pub const ACL_INT16: aclDataType = aclDataType(6);
+    pub const ACL_UINT16: aclDataType = aclDataType(7);
+    pub const ACL_UINT32: aclDataType = aclDataType(8);
+    pub const ACL_INT64: aclDataType = aclDataType(9);
+    pub const ACL_UINT64: aclDataType = aclDataType(10);
+    pub const ACL_DOUBLE: aclDataType = aclDataType(11);
+    pub const ACL_BOOL: aclDataType = aclDataType(12);
+    pub const ACL_BF16: aclDataType = aclDataType(27);
+    pub const ACL_HIFLOAT8: aclDataType = aclDataType(34);
+    pub const ACL_FLOAT8_E5M2: aclDataType = aclDataType(35);
+    pub const ACL_FLOAT8_E4M3FN: aclDataType = aclDataType(36);
+    pub const ACL_FLOAT8_E8M0: aclDataType = aclDataType(37);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
+pub struct aclDataType(pub ::core::ffi::c_int);
+impl aclFormat {
+    pub const ACL_FORMAT_UNDEFINED: aclFormat = aclFormat(-1);
+    pub const ACL_FORMAT_NCHW: aclFormat = aclFormat(0);
+    pub const ACL_FORMAT_NHWC: aclFormat = aclFormat(1);
+    pub const ACL_FORMAT_ND: aclFormat = aclFormat(2);
+    pub const ACL_FORMAT_FRACTAL_NZ: aclFormat = aclFormat(29);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
+pub struct aclFormat(pub ::core::ffi::c_int);
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct aclprofConfig {
@@ -1372,6 +1454,10 @@ macro_rules! for_each_function {
             [Acl] aclmdlRICaptureEnd = "aclmdlRICaptureEnd" (stream: aclrtStream, modelRI: *mut aclmdlRI) -> aclError;
             [Acl] aclmdlRIExecuteAsync = "aclmdlRIExecuteAsync" (modelRI: aclmdlRI, stream: aclrtStream) -> aclError;
             [Acl] aclmdlRIDestroy = "aclmdlRIDestroy" (modelRI: aclmdlRI) -> aclError;
+            [Acl] aclmdlRICaptureTaskGrpBegin = "aclmdlRICaptureTaskGrpBegin" (stream: aclrtStream) -> aclError;
+            [Acl] aclmdlRICaptureTaskGrpEnd = "aclmdlRICaptureTaskGrpEnd" (stream: aclrtStream, handle: *mut aclrtTaskGrp) -> aclError;
+            [Acl] aclmdlRICaptureTaskUpdateBegin = "aclmdlRICaptureTaskUpdateBegin" (stream: aclrtStream, handle: aclrtTaskGrp) -> aclError;
+            [Acl] aclmdlRICaptureTaskUpdateEnd = "aclmdlRICaptureTaskUpdateEnd" (stream: aclrtStream) -> aclError;
             [Hccd] HcclInitComm = "HcclInitComm" (rankTable: *const c_char, rank: u32, attr: *const CommAttr, comm: *mut HcclComm) -> HcclResult;
             [Hccd] HcclFinalizeComm = "HcclFinalizeComm" (comm: HcclComm) -> HcclResult;
             [Hccd] HcclRegisterMemory = "HcclRegisterMemory" (comm: HcclComm, buffer: *mut c_void, size: u64) -> HcclResult;
@@ -1467,6 +1553,8 @@ macro_rules! for_each_function {
             [Lcal] LcclGetBlockNum = "_ZNK4Lcal4Lccl11GetBlockNumENS_8LcalTypeEjlij" (lccl: *const c_void, cclType: LcalType, rankSize: u32, dataSize: i64, localRankSize: c_int, extraFlag: u32) -> u32;
             [Mock] hcclMockVersion = "hcclMockVersion" () -> *const c_char;
             [Mock] hcclMockLaunchKernel = "hcclMockLaunchKernel" (stream: aclrtStream, name: *const c_char, accesses: *const hcclMockAccess, count: u32, kernel: hcclMockKernel, release: aclrtCallback, user: *mut c_void) -> aclError;
+            [Mock] hcclMockNoteAccess = "hcclMockNoteAccess" (index: u32, range: *const hcclMockAccess) -> aclError;
+            [Mock] hcclMockCountDescriptors = "hcclMockCountDescriptors" (count: *mut u64) -> aclError;
             [Mock] hcclMockDescribeFailure = "hcclMockDescribeFailure" (text: *const c_char) -> aclError;
             [Mock] hcclMockSetFaults = "hcclMockSetFaults" (spec: *const c_char) -> aclError;
             [Mock] hcclMockGetCaller = "hcclMockGetCaller" (caller: *mut u64) -> aclError;
@@ -1475,6 +1563,29 @@ macro_rules! for_each_function {
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
             [Mock] hcclMockTraceMute = "hcclMockTraceMute" (mode: u32) -> ();
             [Mock] hcclMockTraceWaited = "hcclMockTraceWaited" (event: aclrtEvent, isQuery: u32) -> ();
+            [Nnopbase] aclCreateTensor = "aclCreateTensor" (viewDims: *const i64, viewDimsNum: u64, dataType: aclDataType, stride: *const i64, offset: i64, format: aclFormat, storageDims: *const i64, storageDimsNum: u64, tensorData: *mut c_void) -> *mut aclTensor;
+            [Nnopbase] aclCreateTensorList = "aclCreateTensorList" (value: *const *const aclTensor, size: u64) -> *mut aclTensorList;
+            [Nnopbase] aclCreateScalar = "aclCreateScalar" (value: *mut c_void, dataType: aclDataType) -> *mut aclScalar;
+            [Nnopbase] aclCreateIntArray = "aclCreateIntArray" (value: *const i64, size: u64) -> *mut aclIntArray;
+            [Nnopbase] aclCreateFloatArray = "aclCreateFloatArray" (value: *const f32, size: u64) -> *mut aclFloatArray;
+            [Nnopbase] aclCreateBoolArray = "aclCreateBoolArray" (value: *const bool, size: u64) -> *mut aclBoolArray;
+            [Nnopbase] aclDestroyTensor = "aclDestroyTensor" (tensor: *const aclTensor) -> aclnnStatus;
+            [Nnopbase] aclDestroyTensorList = "aclDestroyTensorList" (array: *const aclTensorList) -> aclnnStatus;
+            [Nnopbase] aclDestroyScalar = "aclDestroyScalar" (scalar: *const aclScalar) -> aclnnStatus;
+            [Nnopbase] aclDestroyIntArray = "aclDestroyIntArray" (array: *const aclIntArray) -> aclnnStatus;
+            [Nnopbase] aclDestroyFloatArray = "aclDestroyFloatArray" (array: *const aclFloatArray) -> aclnnStatus;
+            [Nnopbase] aclDestroyBoolArray = "aclDestroyBoolArray" (array: *const aclBoolArray) -> aclnnStatus;
+            [Nnopbase] aclDestroyAclOpExecutor = "aclDestroyAclOpExecutor" (executor: *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnMatmulGetWorkspaceSize = "aclnnMatmulGetWorkspaceSize" (self_: *const aclTensor, mat2: *const aclTensor, out: *mut aclTensor, cubeMathType: i8, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnMatmul = "aclnnMatmul" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnAddGetWorkspaceSize = "aclnnAddGetWorkspaceSize" (self_: *const aclTensor, other: *const aclTensor, alpha: *const aclScalar, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnAdd = "aclnnAdd" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnCastGetWorkspaceSize = "aclnnCastGetWorkspaceSize" (self_: *const aclTensor, dtype: aclDataType, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnCast = "aclnnCast" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceCopyGetWorkspaceSize = "aclnnInplaceCopyGetWorkspaceSize" (selfRef: *mut aclTensor, src: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceCopy = "aclnnInplaceCopy" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceZeroGetWorkspaceSize = "aclnnInplaceZeroGetWorkspaceSize" (selfRef: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceZero = "aclnnInplaceZero" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
             [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
             [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;

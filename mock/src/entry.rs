@@ -124,6 +124,7 @@ fn null(library: Library, parameter: &str) -> Fail {
     let code = match library {
         Library::Hccl | Library::Hcomm | Library::Hccd => HcclResult::HCCL_E_PTR.0 as i32,
         Library::Lcal => LCAL_ERROR_PARA_CHECK_FAIL,
+        Library::Nnopbase | Library::Opapi => ACLNN_ERR_PARAM_NULLPTR,
         _ => ACL_ERROR_INVALID_PARAM,
     };
     Fail::new(code, format!("{parameter} is null"))
@@ -145,7 +146,11 @@ pub(crate) unsafe fn zst<F: Copy>() -> F {
 }
 
 #[inline]
-fn enter<R: Code>(library: Library, call: &'static str, body: impl FnOnce() -> Result) -> R {
+pub(crate) fn enter<R: Code>(
+    library: Library,
+    call: &'static str,
+    body: impl FnOnce() -> Result,
+) -> R {
     let outcome = faults::inject(library, call).and_then(|()| body());
     R::from_code(outcome.map_or_else(
         |fail| {

@@ -4,6 +4,7 @@
 //! `docs/mock-internals.md` explains how it works.
 
 mod acl;
+mod aclnn;
 mod caller;
 mod context;
 mod engine;
@@ -34,6 +35,7 @@ pub fn api() -> Result<cann_sys::Api, String> {
     let settings = settings::load()?;
     let mut api = cann_sys::Api::default();
     acl::install(&mut api);
+    aclnn::install(&mut api);
     caller::install(&mut api);
     faults::install(&mut api);
     hccd::install(&mut api);

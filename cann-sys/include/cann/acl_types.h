@@ -11,6 +11,7 @@ typedef void *aclrtStream;
 typedef void *aclrtEvent;
 typedef void *aclrtDrvMemHandle;
 typedef void *aclmdlRI;
+typedef void *aclrtTaskGrp;
 typedef void (*aclrtCallback)(void *userData);
 typedef void (*aclrtHostFunc)(void *args);
 

@@ -28,6 +28,13 @@ aclError hcclMockLaunchKernel(aclrtStream stream, const char *name, const hcclMo
                               uint32_t count, hcclMockKernel kernel, aclrtCallback release,
                               void *user);
 
+/* Within a kernel: says that it has used `range`, which lies in accesses[index]. A trace then shows
+ * those ranges in place of the whole access. */
+aclError hcclMockNoteAccess(uint32_t index, const hcclMockAccess *range);
+
+/* How many descriptors and executors of operators exist in the process. */
+aclError hcclMockCountDescriptors(uint64_t *count);
+
 /* Within a kernel that is about to fail: says why, for aclGetRecentErrMsg. */
 aclError hcclMockDescribeFailure(const char *text);
 

@@ -1,8 +1,10 @@
 //! Where the vendor's installers put things.
 
-use std::ffi::OsStr;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::{
+    ffi::OsStr,
+    fs,
+    path::{Path, PathBuf},
+};
 
 /// The file names that one library has had, newest first.
 pub(super) type Names = &'static [&'static str];
@@ -13,6 +15,20 @@ pub(super) const HCOMM: Names = &["libhcomm.so"];
 pub(super) const HCCD: Names = &["libhccd.so"];
 pub(super) const LCAL: Names = &["liblcal.so"];
 pub(super) const MKI: Names = &["libmki.so"];
+pub(super) const NNOPBASE: Names = &["libnnopbase.so"];
+/// The libraries of operators, in the order in which they are searched. Before 8.5 there is only
+/// the last.
+pub(super) const OPAPI: [Names; 7] = [
+    &["libopapi_math.so"],
+    &["libopapi_nn.so"],
+    &["libopapi_cv.so"],
+    &["libopapi_transformer.so"],
+    &["libopapi_oam.so"],
+    &["libopapi_legacy.so"],
+    &["libopapi.so"],
+];
+/// Under a package of custom operators.
+pub(super) const CUSTOM_OPAPI: &str = "op_api/lib/libcust_opapi.so";
 pub(super) const DRIVER: &str = "libascend_hal.so";
 
 /// Files, relative to `/`, that only a machine with the Ascend driver has.
@@ -62,6 +78,19 @@ pub(super) const MESSAGING: Product = Product {
     libraries: &[HCCD],
     required: &["HcclInitComm", "HcclFinalizeComm"],
     remedy: "CANN 8.5 and later build libhccd.so for the device only: use another transport",
+    ..CANN
+};
+
+pub(super) const OPERATORS: Product = Product {
+    name: "CANN's operators",
+    libraries: &[NNOPBASE],
+    required: &[
+        "aclCreateTensor",
+        "aclDestroyTensor",
+        "aclDestroyAclOpExecutor",
+    ],
+    remedy: "Install the operator package for your chip, and source CANN's set_env.sh. For an \
+             operator of your own, name its package in ASCEND_CUSTOM_OPP_PATH",
     ..CANN
 };
 

@@ -8,11 +8,13 @@
 mod error;
 mod layout;
 mod open;
+mod operators;
 mod search;
 
 use std::path::{Path, PathBuf};
 
 pub use error::LoadError;
+pub use operators::{Operators, operators};
 
 use crate::{Api, Library};
 use layout::{ACL, CANN, HCCD, HCCL, HCOMM, LCAL, LCCL, MKI};
@@ -32,6 +34,12 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    fn folder(&self) -> &Path {
+        let last = self.paths.last();
+        last.and_then(|path| path.parent())
+            .unwrap_or(Path::new("/"))
+    }
+
     /// The CANN release, such as `8.1.RC1` or `9.0.0`: from the install's `version.info`, or else
     /// from [`Api::release`].
     pub fn release(&self) -> Option<String> {
@@ -78,11 +86,7 @@ pub fn cann(dir: Option<&Path>) -> Result<Loaded, LoadError> {
 /// # Errors
 /// Expect one from CANN 8.5 on, which builds this library for the device only.
 pub fn hccd(cann: &Loaded) -> Result<Loaded, LoadError> {
-    let folder = cann
-        .paths
-        .last()
-        .and_then(|path| path.parent())
-        .unwrap_or(Path::new("/"));
+    let folder = cann.folder();
     let path = Host::current().require(&layout::MESSAGING, folder, HCCD)?;
     let mut opened = Opened::new(&layout::MESSAGING, folder);
     let hccd = opened.open(&path)?;

@@ -1,17 +1,21 @@
 //! Opens libraries, and works out why one does not open.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{self, Path, PathBuf};
-use std::ptr::NonNull;
+use std::{
+    ffi::{CStr, OsStr, c_int, c_void},
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    path::{self, Path, PathBuf},
+    ptr::NonNull,
+};
 
 use libloading::os::unix::{Library as SharedObject, RTLD_GLOBAL, RTLD_NOW};
 
-use super::Loaded;
-use super::error::{Cause, LoadError};
-use super::layout::{self, Product};
+use super::{
+    Loaded,
+    error::{Cause, LoadError},
+    layout::{self, Product},
+};
 use crate::{Api, Library};
 
 /// A library that is never closed.
@@ -122,7 +126,7 @@ impl Opened {
     }
 }
 
-fn address_of(library: Handle, symbol: &str) -> Option<NonNull<c_void>> {
+pub(super) fn address_of(library: Handle, symbol: &str) -> Option<NonNull<c_void>> {
     // SAFETY: the symbol is taken only as an address, which is right for any symbol.
     NonNull::new(
         unsafe { library.get::<*mut c_void>(symbol.as_bytes()) }

@@ -1,7 +1,9 @@
 //! The lines of a trace file.
 
-use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::{
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
 use serde::Deserialize;
 
@@ -140,6 +142,15 @@ pub(super) enum Action {
         ranges: Ranges,
         member: Option<Member>,
         peers: Option<Peers>,
+        /// The number of a captured kernel.
+        kernel: Option<u64>,
+    },
+    /// What a kernel that the stream's next call queues will use, in place of what it declares.
+    Touched {
+        stream: u32,
+        kernel: Option<u64>,
+        #[serde(flatten)]
+        ranges: Ranges,
     },
     Record {
         stream: u32,
@@ -300,7 +311,7 @@ impl Body {
     }
 
     pub fn is_kernel(&self) -> bool {
-        self.call == "hcclMockLaunchKernel"
+        self.call == "hcclMockLaunchKernel" || self.call.starts_with("aclnn")
     }
 
     /// The call, in a line.

@@ -33,7 +33,12 @@ refusals! {
     bool => |_| false,
     () => |_| (),
     *const c_char => |_| ptr::null(),
-    *mut aclprofConfig => |_| ptr::null_mut(),
+}
+
+impl<T> Refusal for *mut T {
+    fn of(_: i32) -> Self {
+        ptr::null_mut()
+    }
 }
 
 macro_rules! exports {

@@ -24,6 +24,14 @@ pub(super) fn install(api: &mut Api) {
         Capture::graph(graph)?.replay(&Stream::current(stream)?)
     });
     api.aclmdlRIDestroy(destroy);
+    api.aclmdlRICaptureTaskGrpBegin(|stream| Stream::current(stream)?.begin_group());
+    api.aclmdlRICaptureTaskGrpEnd(|stream, group: Out<_>| {
+        group.put(Stream::current(stream)?.end_group()?)
+    });
+    api.aclmdlRICaptureTaskUpdateBegin(|stream, group| {
+        Stream::current(stream)?.begin_update(group)
+    });
+    api.aclmdlRICaptureTaskUpdateEnd(|stream| Stream::current(stream)?.end_update());
 }
 
 fn destroy(graph: aclmdlRI) -> Result {

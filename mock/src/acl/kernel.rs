@@ -1,7 +1,7 @@
 //! The user's code on a stream: stand-in kernels and host functions.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     ffi::{c_char, c_void},
     sync::Arc,
 };
@@ -12,7 +12,7 @@ use crate::{
     entry::{Arg, Bind, In},
     error::{Fail, Result},
     memory::Span,
-    stream::{Job, Stream, Task},
+    stream::{Body, Job, Kernel, KernelAccess, Stream, Task},
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -22,11 +22,26 @@ pub(super) fn install(api: &mut Api) {
         DESCRIPTION.set(Some(text.text().into()));
         Ok(())
     });
+    api.hcclMockNoteAccess(|index: u32, range: In<hcclMockAccess>| {
+        NOTED.with_borrow_mut(|noted| noted.push((index as usize, access(range.get()))));
+        Ok(())
+    });
+}
+
+fn access(range: &hcclMockAccess) -> KernelAccess {
+    KernelAccess {
+        reads: range.reads != 0,
+        writes: range.writes != 0,
+        address: range.addr.addr(),
+        bytes: range.size as usize,
+    }
 }
 
 thread_local! {
     /// The failure message of the kernel that this thread is running.
     static DESCRIPTION: Cell<Option<String>> = const { Cell::new(None) };
+    /// The ranges that it says it has used, each with the index of its declared access.
+    static NOTED: RefCell<Vec<(usize, KernelAccess)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// The user's pointer, and the function that releases it.
@@ -46,41 +61,58 @@ impl Drop for UserData {
     }
 }
 
-struct Kernel {
-    name: String,
-    spans: Vec<Span>,
+struct StandIn {
     function: unsafe extern "C" fn(*mut c_void, *const *mut c_void) -> i32,
     user: UserData,
 }
 
-impl Job for Kernel {
-    fn name(&self) -> String {
-        format!("the kernel {:?}", self.name)
+/// Replaces each access of which ranges were noted by those ranges, with neighbours merged.
+fn narrow(accesses: &mut Vec<KernelAccess>, mut noted: Vec<(usize, KernelAccess)>) {
+    noted.sort_unstable();
+    noted.dedup_by(|(index, next), (last_index, last)| {
+        let is_alike = (*index, next.reads, next.writes) == (*last_index, last.reads, last.writes);
+        let gap = next.address.saturating_sub(last.address);
+        let merges = is_alike && gap <= last.bytes;
+        if merges {
+            last.bytes = last.bytes.max(gap.saturating_add(next.bytes));
+        }
+        merges
+    });
+    let mut noted = noted.into_iter().peekable();
+    for (index, declared) in std::mem::take(accesses).into_iter().enumerate() {
+        let mut ranges = Vec::new();
+        while let Some((_, range)) = noted.next_if(|(of, _)| *of == index) {
+            ranges.push(range);
+        }
+        let is_whole = |it: &&KernelAccess| it.bytes == declared.bytes;
+        let whole = ranges.iter().filter(is_whole);
+        let used = whole.fold((false, false), |(reads, writes), it| {
+            (reads || it.reads, writes || it.writes)
+        });
+        if ranges.is_empty() || used == (declared.reads, declared.writes) {
+            accesses.push(declared);
+        } else {
+            accesses.extend(ranges);
+        }
     }
+}
 
-    fn spans(&self) -> &[Span] {
-        &self.spans
-    }
-
-    fn may_block(&self) -> bool {
-        true
-    }
-
-    fn run(&self) -> Result {
-        let addresses: Vec<_> = self.spans.iter().map(|span| span.host.cast()).collect();
-        let guards = self.spans.iter().map(Span::reuse_guard);
-        let _guards = guards.collect::<Result<Vec<_>>>()?;
+impl Body for StandIn {
+    fn run(&self, kernel: &Kernel, accesses: &mut Vec<KernelAccess>) -> Result {
+        let addresses: Vec<_> = kernel.spans.iter().map(|span| span.host.cast()).collect();
         // SAFETY: the user gave the function for this pointer and for one address per access.
         let result = unsafe { (self.function)(self.user.0, addresses.as_ptr()) };
         let description = DESCRIPTION.take();
+        narrow(accesses, NOTED.take());
         let code = match result {
             0 => return Ok(()),
             code @ (107_000..108_000 | 507_000..508_000) => code,
             _ => ACL_ERROR_RT_AICORE_EXCEPTION,
         };
+        let name = &kernel.name;
         let message = match description {
-            Some(description) => format!("{} failed: {description}", self.name()),
-            None => format!("{} returned {result}", self.name()),
+            Some(description) => format!("the kernel {name:?} failed: {description}"),
+            None => format!("the kernel {name:?} returned {result}"),
         };
         Err(Fail::new(code, message))
     }
@@ -111,12 +143,14 @@ fn launch_kernel(
     };
     let spans = declared.iter().map(check).collect::<Result<_>>()?;
     let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
-    stream.submit(Task::Job(Arc::new(Kernel {
+    let kernel = Kernel {
         name,
         spans,
-        function,
-        user,
-    })))
+        accesses: declared.iter().map(access).collect(),
+        may_block: true,
+        body: Box::new(StandIn { function, user }),
+    };
+    kernel.launch("hcclMockLaunchKernel", &stream)
 }
 
 struct HostFunction(unsafe extern "C" fn(*mut c_void), UserData);

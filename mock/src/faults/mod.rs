@@ -199,6 +199,7 @@ impl Faults {
                     HcclResult::HCCL_E_INTERNAL.0 as i32
                 }
                 Library::Lcal => LCAL_ERROR_INTERNAL,
+                Library::Nnopbase | Library::Opapi => ACLNN_ERR_INNER,
                 _ => ACL_ERROR_RT_INTERNAL_ERROR,
             };
             match rule.time {

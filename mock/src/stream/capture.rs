@@ -11,7 +11,7 @@ use std::{
 use cann_sys::*;
 use parking_lot::Mutex;
 
-use super::{Stream, Task};
+use super::{Launch, Stream, Task, task_group::Groups};
 use crate::{
     context::Context,
     error::{Fail, Result},
@@ -41,6 +41,7 @@ struct CaptureState {
     /// For each event recorded, a copy of its branch's `seen`.
     recordings: Vec<Vec<usize>>,
     invalidated: Option<String>,
+    groups: Groups,
 }
 
 struct Branch {
@@ -73,7 +74,7 @@ impl CaptureState {
     }
 }
 
-fn not_capturing(stream: &Stream) -> Fail {
+pub(super) fn not_capturing(stream: &Stream) -> Fail {
     Fail::new(
         ACL_ERROR_RT_STREAM_NOT_CAPTURED,
         format!("{stream} is not capturing"),
@@ -182,15 +183,21 @@ impl Capture {
     pub(super) fn add(&self, stream: &Stream, task: Task) -> Result {
         let mut state = self.state.lock();
         let branch = state.branch(stream)?;
+        state.groups.add(stream, Some(&task))?;
         state.branches[branch].seen[branch] += 1;
         state.tasks.push(task);
         Ok(())
+    }
+
+    pub(super) fn with_groups<R>(&self, f: impl FnOnce(&mut Groups) -> Result<R>) -> Result<R> {
+        f(&mut self.state.lock().groups)
     }
 
     /// Notes the recording of an event, and returns its number for [`join`](Self::join).
     pub(super) fn record(&self, stream: &Stream) -> Result<usize> {
         let mut state = self.state.lock();
         let seen = state.branches[state.branch(stream)?].seen.clone();
+        state.groups.add(stream, None)?;
         state.recordings.push(seen);
         Ok(state.recordings.len() - 1)
     }
@@ -206,6 +213,7 @@ impl Capture {
             return Err(Fail::new(CAPTURE_CONFLICT, message));
         }
         let mut state = self.state.lock();
+        state.groups.add(stream, None)?;
         if other.is_none() {
             state.check()?;
             let seen = vec![0; state.branches.len() + 1];
@@ -243,6 +251,7 @@ impl Capture {
             branches[0].seen.get(index).copied().unwrap_or(0) == branches[index].seen[index]
         };
         let mut outcome = capture.state.lock().check();
+        outcome = outcome.and(capture.with_groups(|groups| groups.require_closed()));
         if let Some(unjoined) = (1..branches.len()).find(|&index| !joined(index)) {
             let message = format!(
                 "{} has captured work that {stream} does not wait for; record an event there and \
@@ -299,9 +308,9 @@ impl Capture {
         stream.refuse_if_capturing("given a graph to replay")?;
         self.require_context(stream.context)?;
         let state = self.state.lock();
-        state
-            .tasks
-            .iter()
-            .try_for_each(|task| stream.submit(task.clone()))
+        state.tasks.iter().try_for_each(|task| {
+            let traced = task.job::<Launch>().and_then(|it| it.traced_again(stream));
+            stream.submit(traced.unwrap_or_else(|| task.clone()))
+        })
     }
 }

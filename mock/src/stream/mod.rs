@@ -5,10 +5,12 @@
 pub(crate) mod capture;
 pub(crate) mod event;
 mod failure;
+mod kernel;
 mod queue;
 mod run;
 mod stall;
 mod task;
+mod task_group;
 mod value;
 mod wait;
 
@@ -23,6 +25,7 @@ use std::{
 };
 
 use cann_sys::*;
+pub(crate) use kernel::{Body, Kernel, KernelAccess, Launch};
 use parking_lot::Mutex;
 pub(crate) use stall::{SharedStall, Stall, WaitNode};
 pub(crate) use task::{Job, StreamPoint, Task};
@@ -34,6 +37,7 @@ use self::{
     queue::Queue,
     run::SlowTask,
     task::Runner,
+    task_group::Updates,
 };
 use crate::{
     context::Context,
@@ -78,6 +82,7 @@ pub(crate) struct Stream {
     failures: Failures,
     capture: Mutex<Option<Arc<Capture>>>,
     capturing: AtomicBool,
+    updates: Updates,
 }
 
 thread_local! {
@@ -110,6 +115,7 @@ impl Stream {
             failures: Failures::new(),
             capture: Mutex::new(None),
             capturing: AtomicBool::new(false),
+            updates: Updates::default(),
         });
         let handle = STREAMS.insert(stream.clone());
         let handle = handle.ok_or_else(|| exhausted(context.device))?;
@@ -219,7 +225,7 @@ impl Stream {
     fn enqueue(self: &Arc<Self>, mut task: Task) -> Result<u64> {
         crate::os::refuse_if_forked()?;
         self.health.device.read_logged_reports();
-        if let Err(cause) = self.check() {
+        if let Err(cause) = self.check().and_then(|()| self.updates.admit(&task)) {
             task.refuse();
             return Err(cause);
         }

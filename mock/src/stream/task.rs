@@ -1,6 +1,7 @@
 //! What a stream runs.
 
 use std::{
+    any::Any,
     fmt,
     sync::Arc,
     time::{Duration, Instant},
@@ -26,7 +27,7 @@ const GUARDED_BYTES: usize = 16 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Work that runs to its end without waiting for a peer. A graph runs it once per replay.
-pub(crate) trait Job: Send + Sync {
+pub(crate) trait Job: Any + Send + Sync {
     /// What it is, for messages: `kernel "add"`.
     fn name(&self) -> String;
 
@@ -124,6 +125,15 @@ pub(super) enum Runner {
 }
 
 impl Task {
+    /// Its job, if that is a `J`.
+    pub(super) fn job<J: Job>(&self) -> Option<&J> {
+        let Self::Job(job) = self else {
+            return None;
+        };
+        let job: &dyn Any = &**job;
+        job.downcast_ref()
+    }
+
     /// The last kind of [`Runner`] that may run this task. The earlier kinds may too.
     #[inline]
     pub(super) fn runner(&self) -> Runner {

@@ -1,16 +1,13 @@
 //! Records memory, copies, events, waits and graphs.
 
-use std::{
-    ffi::{c_char, c_void},
-    ptr,
-};
+use std::{ffi::c_void, ptr};
 
 use cann_sys::*;
 use serde_json::{Value, json};
 
 use super::observe::{Address, Call, Observers, StreamArg};
 use crate::{
-    entry::{Arg, In},
+    entry::In,
     memory::{MemoryLocation, Span},
 };
 
@@ -53,7 +50,6 @@ pub(super) fn install(observers: &mut Observers) {
     observers.aclrtMemsetAsync(|call, to, _: usize, _: i32, bytes, stream: StreamArg| {
         call.at_entry("work", stream.add_to(fill(to, bytes)))
     });
-    observers.hcclMockLaunchKernel(kernel);
     observers
         .aclrtLaunchHostFunc(|call, stream, _: aclrtHostFunc, _: Address| callback(call, stream));
     observers.aclrtLaunchCallback(
@@ -154,34 +150,6 @@ fn copy_async(
     if location(to).and(location(from)).is_none() {
         sync_stream(call, stream);
     }
-}
-
-#[allow(clippy::too_many_arguments)]
-fn kernel(
-    call: &Call,
-    stream: StreamArg,
-    name: *const c_char,
-    accesses: *const hcclMockAccess,
-    count: u32,
-    _: hcclMockKernel,
-    _: aclrtCallback,
-    _: Address,
-) {
-    let list: Option<In<hcclMockAccess>> = Arg::from_c(accesses);
-    // SAFETY: the array holds `count` accesses.
-    let declared = list
-        .as_ref()
-        .map_or(&[][..], |list| unsafe { list.array(count as usize) });
-    let spans = |wanted: fn(&hcclMockAccess) -> u32| -> Value {
-        let chosen = declared.iter().filter(|access| wanted(access) != 0);
-        chosen
-            .map(|access| json!([access.addr.addr(), access.size]))
-            .collect()
-    };
-    let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
-    let fields =
-        json!({"detail": name, "reads": spans(|it| it.reads), "writes": spans(|it| it.writes)});
-    call.at_entry("work", stream.add_to(fields));
 }
 
 fn callback(call: &Call, stream: StreamArg) {

@@ -5,6 +5,7 @@
 
 mod acl;
 mod file;
+mod kernel;
 mod observe;
 mod ranks;
 
@@ -13,10 +14,13 @@ use std::{cell::Cell, env, ffi::c_char, sync::OnceLock};
 use cann_sys::Api;
 use serde_json::json;
 
-pub(crate) use self::ranks::{Operation, joined, left, linked};
 use self::{
     file::{Record, TraceWriter, now},
     observe::{Address, Call, Observers, thread_id},
+};
+pub(crate) use self::{
+    kernel::{KernelCall, KernelOrigin},
+    ranks::{Operation, joined, left, linked},
 };
 use crate::{
     entry::{Bind, In},

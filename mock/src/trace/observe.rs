@@ -104,6 +104,14 @@ impl Call {
         CURRENT.get().unwrap_or_else(|| Self::begin("communicator"))
     }
 
+    /// The same call, a moment before it was entered.
+    pub(super) fn just_before(self) -> Self {
+        Self {
+            entered: self.entered - 1,
+            ..self
+        }
+    }
+
     fn write(&self, time: u64, kind: &str, fields: Value) {
         let Value::Object(mut body) = fields else {
             unreachable!("the fields of a record are an object");

@@ -1,24 +1,26 @@
 //! Turns our header into `cann-sys/src/bindings.rs`.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
+use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context, Result};
-use bindgen::EnumVariation;
-use bindgen::callbacks::{DeriveInfo, IntKind, ParseCallbacks, TypeKind};
+use bindgen::{
+    EnumVariation,
+    callbacks::{DeriveInfo, IntKind, ParseCallbacks, TypeKind},
+};
 use quote::ToTokens;
 use syn::{FnArg, ForeignItem, ForeignItemFn, Item, ReturnType};
 
 /// Variants of `cann_sys::Library`. Each has its functions in the header of that name.
-const LIBRARIES: [&str; 7] = ["Acl", "Hccl", "Hcomm", "Hccd", "Lcal", "Profiler", "Mock"];
+const LIBRARIES: [&str; 9] = [
+    "Acl", "Hccl", "Hcomm", "Hccd", "Lcal", "Nnopbase", "Opapi", "Profiler", "Mock",
+];
 
 #[derive(Debug)]
 struct Conventions;
 
 impl ParseCallbacks for Conventions {
     fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
-        let is_code = ["ACL_SUCCESS", "ACL_ERROR_", "LCAL_"]
+        let is_code = ["ACL_SUCCESS", "ACL_ERROR_", "ACLNN_ERR_", "LCAL_"]
             .iter()
             .any(|p| name.starts_with(p));
         is_code.then_some(IntKind::I32)

@@ -10,8 +10,7 @@ mod names;
 mod peers;
 mod streams;
 
-use std::collections::HashMap;
-use std::rc::Rc;
+use std::{collections::HashMap, rc::Rc};
 
 use rangemap::RangeMap;
 
@@ -19,14 +18,19 @@ pub(super) use memory::{Allocation, Effect, Region};
 pub(super) use names::{Call, Lane};
 pub(super) use peers::UnmatchedCall;
 
-use super::dag::{Dag, Drawing, Node};
-use super::hazards::RaceDetector;
-use super::merge::Merge;
-use super::record::{Action, Record};
-use super::{Process, Trace};
-use crate::clock::Epoch;
-use crate::error::{Result, bail};
-use crate::report::Findings;
+use super::{
+    Process, Trace,
+    dag::{Dag, Drawing, Node},
+    hazards::RaceDetector,
+    merge::Merge,
+    record::{Action, Record},
+};
+use crate::{
+    clock::Epoch,
+    error::{Result, bail},
+    report::Findings,
+    trace::record::Ranges,
+};
 
 /// A call takes up to two ticks of a chain, which are 32-bit numbers.
 const MAX_CALLS: usize = 1 << 30;
@@ -108,6 +112,8 @@ struct ProcessState {
     streams: HashMap<u32, usize>,
     events: HashMap<u64, streams::Event>,
     graphs: HashMap<u64, Rc<[streams::Captured]>>,
+    /// By stream and kernel, the ranges of a `Touched` record whose call has yet to come.
+    touched: HashMap<(u32, Option<u64>), Ranges>,
     /// The waits that have begun and not ended, by line number. Each has its device, the node that
     /// it awaits, and its stream, if it waits for one.
     waits: HashMap<usize, (DeviceKey, Node, Option<usize>)>,
@@ -172,6 +178,14 @@ impl Builder<'_> {
             &Action::Work { stream, .. }
             | &Action::Record { stream, .. }
             | &Action::Wait { stream, .. } => self.enqueue(line, stream)?,
+            &Action::Touched {
+                stream,
+                kernel,
+                ref ranges,
+            } => {
+                let touched = &mut self.process(line.process).touched;
+                touched.insert((stream, kernel), ranges.clone());
+            }
             Action::Sync { .. } | Action::EndStream { .. } => self.end_wait(line),
             Action::Failure => self.failure(line),
             &Action::Join { member } => self.join(line, member),

@@ -1,13 +1,18 @@
 //! Work on streams, events, and the capture and replay of graphs.
 
-use std::collections::{BTreeMap, HashMap};
-use std::rc::Rc;
+use std::{
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+};
 
-use super::memory::Region;
-use super::{Builder, DeviceKey, Lane, TraceLine};
-use crate::error::Result;
-use crate::trace::dag::Node;
-use crate::trace::record::{Action, Member, Peers, Record};
+use super::{Builder, DeviceKey, Lane, TraceLine, memory::Region};
+use crate::{
+    error::Result,
+    trace::{
+        dag::Node,
+        record::{Action, Member, Peers, Record},
+    },
+};
 
 pub(super) struct Stream {
     pub device_key: DeviceKey,
@@ -97,9 +102,24 @@ impl Builder<'_> {
         Ok(regions)
     }
 
+    /// What a kernel on the stream `id` has used, if that is not what it declared.
+    fn touched_regions(&mut self, line: TraceLine, id: u32) -> Result<Option<Rc<[Region]>>> {
+        let kernel = match line.record.action {
+            Action::Work { kernel, .. } if line.record.is_kernel() => kernel,
+            _ => return Ok(None),
+        };
+        let Some(ranges) = self.process(line.process).touched.remove(&(id, kernel)) else {
+            return Ok(None);
+        };
+        Ok(Some(self.regions(line.process, &ranges, false)?.into()))
+    }
+
     pub(super) fn enqueue(&mut self, line: TraceLine, id: u32) -> Result<()> {
         let stream = self.stream(line, id);
-        let regions = self.work_regions(line)?.into();
+        let regions = match self.touched_regions(line, id)? {
+            Some(regions) => regions,
+            None => self.work_regions(line)?.into(),
+        };
         let device_key = self.streams[stream].device_key;
         let mut earlier = vec![self.host_node(line, &[device_key], &[])];
         earlier.extend(self.queried(line));
@@ -275,12 +295,13 @@ impl Builder<'_> {
                 record: &captured.record,
                 ..line
             };
+            let touched = self.touched_regions(captured_line, id)?;
             let end = self.add_stream_call(
                 branch,
                 captured_line,
                 Some(line.record.line),
                 &earlier,
-                captured.regions.clone(),
+                touched.unwrap_or_else(|| captured.regions.clone()),
             );
             if let Action::Record { event, .. } = captured.record.action {
                 events.insert(event, end.clone());

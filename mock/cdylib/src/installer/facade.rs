@@ -27,16 +27,29 @@ pub struct Facade {
     /// The path, relative to the install's root.
     pub path: &'static str,
     holds: &'static [Library],
+    /// Which of their functions it has.
+    picks: fn(&str) -> bool,
     /// The library that it links to, as the vendor's does, because `dlsym` also searches that one.
     needs: Option<&'static str>,
 }
 
 /// The libraries of a release, or of all, each after the one that it needs.
 pub fn all(release: Option<InstalledRelease>) -> Vec<Facade> {
-    let facade = |path, holds, needs| Facade { path, holds, needs };
+    let facade = |path, holds, needs| Facade {
+        path,
+        holds,
+        picks: |_| true,
+        needs,
+    };
+    let operators = |path, picks| Facade {
+        picks,
+        ..facade(path, &[Opapi], Some("lib64/libnnopbase.so"))
+    };
     let mut all = vec![
         facade("lib64/libascendcl.so", &[Acl, Mock], None),
         facade("lib64/libmsprofiler.so", &[Profiler], None),
+        facade("lib64/libnnopbase.so", &[Nnopbase], None),
+        operators("lib64/libopapi.so", |_| true),
         facade("lib/libmki.so", &[], None),
         facade("lib/liblcal.so", &[Lcal], Some("lib/libmki.so")),
     ];
@@ -45,6 +58,8 @@ pub fn all(release: Option<InstalledRelease>) -> Vec<Facade> {
             facade("lib64/libacl_rt.so", &[Acl, Mock], None),
             facade("lib64/libhcomm.so", &[Hcomm], None),
             facade("lib64/libhccl.so", &[Hccl], Some("lib64/libhcomm.so")),
+            operators("lib64/libopapi_math.so", |name| !name.contains("Matmul")),
+            operators("lib64/libopapi_nn.so", |name| name.contains("Matmul")),
         ]);
     } else {
         all.push(facade("lib64/libhccl.so", &[Hccl, Hcomm], None));
@@ -59,7 +74,10 @@ impl Facade {
     fn source(&self, release: Option<InstalledRelease>) -> String {
         let mut source = String::new();
         for &(library, name, symbol) in FUNCTIONS {
-            if self.holds.contains(&library) && release.is_none_or(|e| e.exports(library, name)) {
+            if self.holds.contains(&library)
+                && (self.picks)(name)
+                && release.is_none_or(|e| e.exports(library, name))
+            {
                 source += &format!(
                     "__asm__(\".text\\n.p2align 3\\n.globl {symbol}\\n.type {symbol}, %function\\n\
                      {symbol}: {JUMP} hccl_mock_{symbol}\\n.size {symbol}, . - {symbol}\");\n"

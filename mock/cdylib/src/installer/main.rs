@@ -16,11 +16,17 @@ type Result<T = ()> = std::result::Result<T, String>;
 const HEADERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../cann-sys/include");
 
 /// The vendor's headers that programs include, and ours that stand in for each.
-const ALIASES: [(&str, &[&str]); 8] = [
+const ALIASES: [(&str, &[&str]); 14] = [
     ("acl/acl.h", &["acl"]),
     ("acl/acl_base.h", &["acl"]),
     ("acl/acl_prof.h", &["acl", "profiler"]),
     ("acl/acl_rt.h", &["acl"]),
+    ("aclnn/acl_meta.h", &["nnopbase"]),
+    ("aclnnop/aclnn_add.h", &["opapi"]),
+    ("aclnnop/aclnn_cast.h", &["opapi"]),
+    ("aclnnop/aclnn_copy.h", &["opapi"]),
+    ("aclnnop/aclnn_matmul.h", &["opapi"]),
+    ("aclnnop/aclnn_zero.h", &["opapi"]),
     ("hccl/hccl.h", &["acl", "hccl", "hcomm"]),
     ("hccl/hccl_comm.h", &["acl", "hcomm"]),
     ("hccl/hccl_types.h", &["hccl_types"]),

@@ -36,7 +36,7 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     let install = Install::new(None);
     assert_eq!(
         install.libraries(),
-        "acl_rt ascendcl hccd hccl hcomm lcal mki msprofiler"
+        "acl_rt ascendcl hccd hccl hcomm lcal mki msprofiler nnopbase opapi opapi_math opapi_nn"
     );
     assert!(install.exports("lib64/libhcomm.so", "HcclCommGetStatus"));
     assert!(install.exports("lib/liblcal.so", "_ZN4Lcal4LcclD1Ev"));
@@ -45,7 +45,7 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     install.again(Some("8.1.rc1"));
     assert_eq!(
         install.libraries(),
-        "ascendcl hccd hccl lcal mki msprofiler"
+        "ascendcl hccd hccl lcal mki msprofiler nnopbase opapi"
     );
     assert!(install.exports("lib64/libhccl.so", "HcclCommDestroy"));
     assert!(!install.exports("lib64/libhccl.so", "HcclAlltoAllVC"));
@@ -54,8 +54,10 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     install.again(Some("8.5.0"));
     assert_eq!(
         install.libraries(),
-        "acl_rt ascendcl hccl hcomm lcal mki msprofiler"
+        "acl_rt ascendcl hccl hcomm lcal mki msprofiler nnopbase opapi opapi_math opapi_nn"
     );
+    assert!(install.exports("lib64/libopapi_nn.so", "aclnnMatmul"));
+    assert!(!install.exports("lib64/libopapi_math.so", "aclnnMatmul"));
     assert!(install.exports("lib64/libhcomm.so", "HcclBatchPut"));
     assert!(!install.exports("lib64/libhcomm.so", "HcclGroupStart"));
     assert!(!install.exports("lib64/libhccl.so", "HcclCommDestroy"));
