@@ -2,7 +2,10 @@
 
 use std::{
     ptr,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -14,6 +17,7 @@ use crate::{
     Device, ErrorKind, Result,
     hccl_threads::held_too_long,
     internal::{RawHandle, prelude::*},
+    pool::CaptureMemory,
     stream::{AsKeepAlive, KeepAlive},
 };
 
@@ -25,6 +29,7 @@ pub struct CaptureId(RawHandle);
 #[derive(Default)]
 pub(crate) struct Captures {
     kept: Mutex<FxHashMap<CaptureId, FxHashMap<usize, KeepAlive>>>,
+    memory: Mutex<FxHashMap<CaptureId, Arc<CaptureMemory>>>,
     /// Shared during a call on a captured stream, and exclusive while a capture ends.
     ending: RwLock<()>,
     /// The chip has refused the query once, so it is not asked again.
@@ -37,6 +42,15 @@ impl Captures {
         let mut kept = self.kept.lock();
         let entry = kept.entry(capture).or_default().entry(item.address());
         entry.or_insert_with(|| item.to_keep_alive());
+    }
+
+    pub(crate) fn set_memory(&self, capture: CaptureId, memory: &Arc<CaptureMemory>) {
+        let replaced = self.memory.lock().insert(capture, memory.clone());
+        drop(replaced);
+    }
+
+    pub(crate) fn memory(&self, capture: CaptureId) -> Option<Arc<CaptureMemory>> {
+        self.memory.lock().get(&capture).cloned()
     }
 
     /// Keeps our captures from ending.
@@ -53,7 +67,12 @@ impl Captures {
 
     pub(crate) fn take(&self, capture: CaptureId) -> Vec<KeepAlive> {
         let kept = self.kept.lock().remove(&capture);
-        kept.unwrap_or_default().into_values().collect()
+        let memory = self.memory.lock().remove(&capture);
+        let memory = memory.map(|memory| memory.to_keep_alive());
+        kept.unwrap_or_default()
+            .into_values()
+            .chain(memory)
+            .collect()
     }
 }
 
@@ -85,6 +104,15 @@ impl Device {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// What `capture` allocates from. That of another library's capture is made on first use.
+    pub(crate) fn capture_memory(self, capture: CaptureId) -> Arc<CaptureMemory> {
+        let mut memory = self.0.captures.memory.lock();
+        let entry = memory.entry(capture);
+        entry
+            .or_insert_with(|| CaptureMemory::foreign(self))
+            .clone()
     }
 
     /// Releases the buffers and communicators that were used under another library's capture.

@@ -210,6 +210,8 @@ impl CommState {
         operands: &[Operand<'_>],
         launch: impl FnOnce(Launcher<'_, '_>) -> Result<()>,
     ) -> Result<()> {
+        let prepared = stream.prepare_operands(operands);
+        prepared.map_err(|error| self.tag_error(error))?;
         let is_on_device_thread = self.device().claim_thread();
         let mut progress = LaunchProgress::NotCalled;
         let mut launch = Some(launch);

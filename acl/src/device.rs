@@ -17,6 +17,7 @@ use crate::{
     hccl_threads::Threads,
     internal::prelude::*,
     poller::Poller,
+    pool::DevicePool,
     stream::{Releaser, Streams},
 };
 
@@ -26,6 +27,7 @@ pub(crate) struct DeviceState {
     timeout: &'static DefaultTimeout,
     pub(crate) contexts: Contexts,
     pub(crate) poller: Poller,
+    pub(crate) pool: DevicePool,
     pub(crate) releaser: Releaser,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
@@ -40,6 +42,7 @@ impl DeviceState {
             timeout,
             contexts: Contexts::default(),
             poller: Poller::default(),
+            pool: DevicePool::default(),
             releaser: Releaser::default(),
             threads: Threads::default(),
             streams: Streams::default(),

@@ -1,12 +1,20 @@
 //! Events: points in a stream that the host or another stream can wait for.
 
-use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
+use std::{
+    ffi::c_void,
+    fmt, ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use cann_sys::{ACL_EVENT_SYNC, ACL_EVENT_TIME_LINE, aclrtEventRecordedStatus};
 use parking_lot::Mutex;
 
 use crate::{
-    Device, Error, Result, Stream,
+    CaptureId, Device, Error, Result, Stream,
     context::Context,
     internal::{Deadline, RawHandle, log_failure, prelude::*, trace_hooks},
     stream::{Core, LockedQueue, Release, Waitable},
@@ -25,6 +33,8 @@ struct Inner {
     core: Arc<Core>,
     /// The epoch that it closed. `None` if it was recorded into a graph.
     epoch: Option<u64>,
+    /// In that case, the capture and the epoch that it closed there.
+    in_capture: Option<(CaptureId, u64)>,
 }
 
 /// An `aclrtEvent`.
@@ -32,6 +42,8 @@ pub(crate) struct RawEvent {
     context: Arc<Context>,
     handle: RawHandle,
     timed: bool,
+    /// Whether the trace leaves out the waits of streams for it.
+    has_hidden_waits: AtomicBool,
     /// The address of the stream of its last recording, and the epoch there. It is held during a
     /// recording.
     position: Mutex<Option<(usize, u64)>>,
@@ -54,8 +66,17 @@ impl RawEvent {
             context: context.clone(),
             handle: RawHandle::new(raw),
             timed,
+            has_hidden_waits: AtomicBool::new(false),
             position: Mutex::new(None),
         }))
+    }
+
+    /// A stream's wait for it has run. Memory is freed on the strength of that, so the trace must
+    /// learn of a wait that it left out.
+    pub(crate) fn trace_hidden_wait(&self) {
+        if self.has_hidden_waits.load(Relaxed) {
+            trace_hooks::waited_internally(self.context.device(), self.handle);
+        }
     }
 
     /// The epoch that it now closes, if that is one of `stream`.
@@ -102,7 +123,17 @@ impl LockedQueue<'_> {
         let epoch = self.record_raw(&raw)?;
         self.list_event(&raw, true);
         let core = self.core().clone();
-        Ok(Event(Arc::new(Inner { raw, core, epoch })))
+        let in_capture = self.close_captured_epoch();
+        Ok(Event(Arc::new(Inner {
+            raw,
+            core,
+            epoch,
+            in_capture,
+        })))
+    }
+
+    fn close_captured_epoch(&mut self) -> Option<(CaptureId, u64)> {
+        self.capture().map(|capture| (capture, self.close_epoch()))
     }
 
     pub(crate) fn record_into(&mut self, event: &mut Event) -> Result<()> {
@@ -115,6 +146,7 @@ impl LockedQueue<'_> {
             return Ok(());
         };
         inner.epoch = self.record_raw(&inner.raw)?;
+        inner.in_capture = self.close_captured_epoch();
         if !Arc::ptr_eq(&inner.core, self.core()) {
             self.list_event(&inner.raw, false);
             inner.core = self.core().clone();
@@ -138,7 +170,12 @@ impl LockedQueue<'_> {
     }
 
     pub(crate) fn wait_event(&mut self, event: &Event) -> Result<()> {
-        let Inner { raw, core, epoch } = &*event.0;
+        let Inner {
+            raw,
+            core,
+            epoch,
+            in_capture,
+        } = &*event.0;
         if core.device != self.core().device {
             return Err(Error::invalid(format!(
                 "the event is of device {}; order two devices on the host, or by a collective",
@@ -167,7 +204,14 @@ impl LockedQueue<'_> {
                 core.device.api(),
                 aclrtStreamWaitEvent(self.raw(), raw.handle.raw())
             )
+        }?;
+        if let Some((capture, epoch)) = *in_capture {
+            self.core().set_captured(true);
+            if let Some(memory) = core.device.0.captures.memory(capture) {
+                memory.note_wait(self.core(), core, epoch);
+            }
         }
+        Ok(())
     }
 }
 
@@ -317,6 +361,11 @@ impl Event {
         })?;
         trace_hooks::waited(self);
         Ok(())
+    }
+
+    /// Says that streams wait for it only within [`trace_hooks::muted`].
+    pub(crate) fn hide_waits(&self) {
+        self.0.raw.has_hidden_waits.store(true, Relaxed);
     }
 
     pub(crate) fn stream(&self) -> &Arc<Core> {

@@ -12,10 +12,12 @@ use cann_sys::aclmdlRICaptureMode;
 use smallvec::SmallVec;
 
 use crate::{
-    CaptureId, Device, Error, ErrorKind, Result, Stream,
+    CaptureId, Device, Error, ErrorKind, GraphPool, Result, Stream,
     comm_state::CommState,
     context::Context,
     internal::{RawHandle, log_failure, prelude::*},
+    memory::Allocation,
+    pool::CaptureMemory,
     stream::KeepAlive,
 };
 
@@ -32,6 +34,8 @@ pub(crate) struct GraphCore {
     /// In order of address, which is the order in which they are locked.
     comms: Vec<Arc<CommState>>,
     kept: Vec<KeepAlive>,
+    memory: Arc<CaptureMemory>,
+    pieces_to_prepare: Vec<Arc<Allocation>>,
 }
 
 impl GraphCore {
@@ -59,6 +63,8 @@ impl Stream {
     /// stream joins by waiting for an event of this one, and must be waited for in turn. A
     /// communicator that moves between the streams is not ordered for you.
     ///
+    /// What [`alloc`](Self::alloc) gives meanwhile comes from a pool of the graph's own.
+    ///
     /// ```
     /// # let stream = acl::Device::new(0)?.new_stream()?;
     /// let (mut x, mut y) = (stream.zeros::<i32>(2)?, stream.zeros::<i32>(2)?);
@@ -70,29 +76,53 @@ impl Stream {
     /// ```
     #[doc(alias = "aclmdlRICaptureBegin", alias = "aclmdlRICaptureEnd")]
     pub fn capture(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        self.capture_in(&GraphPool::new(self.device()), work)
+    }
+
+    /// Like [`capture`](Self::capture), with a pool that the graph shares with others.
+    ///
+    /// # Errors
+    /// Also `InvalidInput`, if the pool is of another device, or another capture is using it.
+    pub fn capture_in(
+        &self,
+        pool: &GraphPool,
+        work: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<Graph> {
         let device = self.device();
         let api = self.device().api();
+        let memory = CaptureMemory::begin(pool, device)?;
         let capture = self.core.with_queue(|queue| {
             queue.require_uncaptured("capture")?;
             // Other threads, such as other ranks, may go on allocating and waiting.
             let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
             // SAFETY: the locked queue holds the stream open, with its device selected.
-            unsafe {
+            let capture = unsafe {
                 call!(api, aclmdlRICaptureBegin(queue.raw(), mode))?;
-                Ok(device.capture_of(RawHandle::new(queue.raw())))
+                device.capture_of(RawHandle::new(queue.raw()))
+            };
+            if let Ok(Some(capture)) = capture {
+                device.0.captures.set_memory(capture, &memory);
+                self.core.set_captured(true);
             }
-        })?;
+            Ok(capture)
+        });
+        let capture = capture.inspect_err(|_| memory.end())?;
         let capture = capture.and_then(|capture| capture.ok_or_else(unidentified));
         let worked = panic::catch_unwind(AssertUnwindSafe(|| {
             capture.clone().and_then(|_| work(self))
         }));
-        let graph = self.end_capture(capture.ok());
+        let graph = self.end_capture(capture.ok(), &memory);
+        memory.end();
         self.core.block_late_work();
         worked.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         graph
     }
 
-    fn end_capture(&self, capture: Option<CaptureId>) -> Result<Graph> {
+    fn end_capture(
+        &self,
+        capture: Option<CaptureId>,
+        memory: &Arc<CaptureMemory>,
+    ) -> Result<Graph> {
         let device = self.device();
         let timeout = self.timeout();
         let captures = &device.0.captures;
@@ -114,6 +144,8 @@ impl Stream {
             context: self.core.context.clone(),
             model: RawHandle::new(model),
             comms,
+            pieces_to_prepare: memory.pieces_to_prepare(&kept),
+            memory: memory.clone(),
             kept,
         })))
     }
@@ -151,6 +183,11 @@ impl Graph {
                 .device
                 .tag_error(cause.report("the graph").in_call("replay")));
         }
+        let replay = graph.memory.begin_replay(stream);
+        let mut replay = replay.map_err(|error| graph.device.tag_error(error.in_call("replay")))?;
+        for piece in &graph.pieces_to_prepare {
+            stream.prepare_memory(piece)?;
+        }
         let switches = graph.comms.iter().map(|comm| comm.switch_to(stream));
         let mut switches = switches.collect::<Result<SmallVec<[_; 4]>>>()?;
         let mut is_launched = false;
@@ -160,6 +197,9 @@ impl Graph {
             switches
                 .iter_mut()
                 .try_for_each(|switch| switch.commit(queue))?;
+            if let Some(replay) = &mut replay {
+                replay.commit(queue);
+            }
             is_launched = true;
             // SAFETY: the stream keeps the graph, which keeps all that its work uses.
             unsafe {

@@ -171,6 +171,9 @@ impl InitGuard {
             );
             return Err(device.tag_error(Error::new(ErrorKind::Timeout, message)));
         }
+        drop(busy);
+        // An init allocates, and one that has run out of memory cannot be repeated on one rank.
+        device.trim_pool();
         Ok(Self(device))
     }
 

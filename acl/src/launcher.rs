@@ -89,6 +89,8 @@ impl Launcher<'_, '_> {
         call: impl FnOnce(*mut c_void) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let core = self.queue.core().clone();
+        // HCCL allocates as it connects, and a call that has run out of memory cannot be repeated.
+        core.device.trim_pool();
         let (timeout, setting) = connect_timeout(&core, configured);
         let deadline = Deadline::after(timeout.max(MIN_CONNECT_TIME));
         let check = || core.check().and_then(|()| self.comm.check());

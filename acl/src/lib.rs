@@ -38,6 +38,7 @@ pub mod internal;
 mod launcher;
 mod memory;
 mod poller;
+mod pool;
 mod runtime;
 mod stream;
 pub mod testing;
@@ -58,5 +59,6 @@ pub use memory::{
     AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
     SharedHostBuffer, View, ViewMut,
 };
+pub use pool::{GraphPool, PoolStats};
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};

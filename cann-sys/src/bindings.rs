@@ -1475,6 +1475,7 @@ macro_rules! for_each_function {
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
             [Mock] hcclMockTraceMute = "hcclMockTraceMute" (mode: u32) -> ();
             [Mock] hcclMockTraceWaited = "hcclMockTraceWaited" (event: aclrtEvent, isQuery: u32) -> ();
+            [Mock] hcclMockTraceAlloc = "hcclMockTraceAlloc" (deviceId: i32, devPtr: *const c_void, size: usize) -> ();
             [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
             [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
             [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;

@@ -6,11 +6,15 @@ use std::{
     cell::Cell,
     ffi::{CString, c_char},
     fmt::Display,
+    ptr,
 };
 
 use cann_sys::Api;
 
-use crate::{Device, Event, Runtime, internal::prelude::*};
+use crate::{
+    Device, Event, Runtime,
+    internal::{RawHandle, prelude::*},
+};
 
 type Hook = unsafe extern "C" fn(*const c_char);
 
@@ -50,7 +54,8 @@ fn declare(token: impl Display, hook: fn(&Api) -> Option<Hook>) {
     }
 }
 
-/// Leaves the vendor queries in `f` out of the trace. It suits those that only look for a failure.
+/// Leaves the queries and waits in `f` out of the trace. It suits those that only look for a
+/// failure, and those that order only the pool's reuse of memory.
 pub fn muted<R>(f: impl FnOnce() -> R) -> R {
     with_mode(MUTED, f)
 }
@@ -99,6 +104,23 @@ fn declare_complete(event: &Event, is_query: bool) {
     if let Some(hook) = event.device().api().hcclMockTraceWaited {
         // SAFETY: the call uses the handle only as a number.
         unsafe { hook(event.as_raw(), is_query.into()) };
+    }
+}
+
+/// Says that `event` is complete, which only we have learnt.
+pub(crate) fn waited_internally(device: Device, event: RawHandle) {
+    if let Some(hook) = device.api().hcclMockTraceWaited {
+        // SAFETY: the call uses the handle only as a number.
+        internal(|| unsafe { hook(event.raw(), 0) });
+    }
+}
+
+/// Says that `bytes` at `address` are a new buffer, cut from a larger allocation.
+#[inline]
+pub(crate) fn allocated(device: Device, address: usize, bytes: usize) {
+    if let Some(hook) = device.api().hcclMockTraceAlloc {
+        // SAFETY: the call uses the address only as a number.
+        unsafe { hook(device.c_id(), ptr::without_provenance(address), bytes) };
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::c_void,
-    ptr,
+    mem, ptr,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
@@ -10,8 +10,9 @@ use cann_sys::aclrtMemMallocPolicy as Policy;
 
 use super::pinned::PinnedUses;
 use crate::{
-    Device, ErrorKind, Result,
+    Device, Result,
     internal::{RawHandle, log_failure, prelude::*},
+    pool::{self, Piece},
 };
 
 /// Memory that peers reach over HCCS must start on a huge page.
@@ -25,6 +26,8 @@ pub(crate) enum Kind {
     Aligned,
     /// Device memory that is freed by whoever owns this.
     Foreign(#[expect(dead_code, reason = "only dropped")] Box<dyn Send + Sync>),
+    /// Device memory that goes back to a pool.
+    Pooled(Piece),
     /// Pinned memory that the host borrows between copies.
     Pinned(PinnedUses),
     /// Pinned memory that the host only copies from and to. It starts on a [`HOST_PAGE`].
@@ -48,22 +51,26 @@ impl std::fmt::Debug for Allocation {
 }
 
 impl Allocation {
-    /// Host memory comes zeroed. Before it reports that memory has run out, this frees what only
-    /// finished work still holds.
+    /// Host memory comes zeroed. Before it reports that memory has run out, this frees what is
+    /// cached, and what only finished work still holds.
     pub(crate) fn new(device: Device, kind: Kind, bytes: usize) -> Result<Self> {
-        let allocate = || device.with_default_context(|| allocate(device, &kind, bytes));
-        let mut outcome = allocate();
-        let mut reclaim = None;
-        while matches!(&outcome, Err(error) if error.kind() == ErrorKind::OutOfMemory)
-            && reclaim
-                .get_or_insert_with(|| device.reclaim())
-                .next()
-                .is_some()
-        {
-            outcome = allocate();
-        }
-        let base =
-            outcome.map_err(|error| error.with_hint(format!("{bytes} bytes were asked for")))?;
+        let base = device
+            .with_reclaim(|| device.with_default_context(|| allocate(device, &kind, bytes)))
+            .map_err(|error| pool::explain_shortage(device, bytes, error))?;
+        // SAFETY: `allocate` has just given `base` for these.
+        Ok(unsafe { Self::adopt(device, kind, base, bytes) })
+    }
+
+    /// Like [`new`](Self::new), with one attempt.
+    pub(crate) fn without_reclaim(device: Device, kind: Kind, bytes: usize) -> Result<Self> {
+        let base = device.with_default_context(|| allocate(device, &kind, bytes))?;
+        // SAFETY: `allocate` has just given `base` for these.
+        Ok(unsafe { Self::adopt(device, kind, base, bytes) })
+    }
+
+    /// # Safety
+    /// `base` must come from [`allocate`] with the same arguments, and have no other owner.
+    unsafe fn adopt(device: Device, kind: Kind, base: RawHandle, bytes: usize) -> Self {
         let allocation = Self {
             device,
             kind,
@@ -75,7 +82,27 @@ impl Allocation {
             // SAFETY: `aclrtMallocHost` gave `bytes` from `start` on, which nobody else knows yet.
             unsafe { start.write_bytes(0, bytes) };
         }
-        Ok(allocation)
+        allocation
+    }
+
+    pub(crate) fn of_piece(device: Device, piece: Piece, bytes: usize) -> Self {
+        Self {
+            device,
+            base: RawHandle::new(ptr::with_exposed_provenance_mut(piece.start())),
+            kind: Kind::Pooled(piece),
+            fresh_bytes: bytes.into(),
+        }
+    }
+
+    /// Takes out its piece, if it is pooled. It then owns nothing.
+    pub(crate) fn take_piece(&mut self) -> Option<Piece> {
+        match mem::replace(&mut self.kind, Kind::Foreign(Box::new(()))) {
+            Kind::Pooled(piece) => Some(piece),
+            other => {
+                self.kind = other;
+                None
+            }
+        }
     }
 
     pub(crate) fn foreign(
@@ -121,7 +148,7 @@ fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<RawHandle> {
     let mut base = ptr::null_mut();
     // The vendor refuses 0 bytes, and some calls refuse a null pointer even with no elements.
     let bytes = bytes.max(1);
-    // SAFETY: `base` is valid for a write. `bytes` is at most `isize::MAX`, so the sum fits.
+    // SAFETY: `base` is valid for a write. `bytes` is near `isize::MAX` at most, so the sum fits.
     unsafe {
         match kind {
             Kind::Pinned(_) => call!(api, aclrtMallocHost(&mut base, bytes)),
@@ -141,7 +168,7 @@ fn allocate(device: Device, kind: &Kind, bytes: usize) -> Result<RawHandle> {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if matches!(self.kind, Kind::Foreign(_)) {
+        if matches!(self.kind, Kind::Foreign(_) | Kind::Pooled(_)) {
             return;
         }
         let api = self.device.api();

@@ -33,8 +33,8 @@ shared!(SharedBuffer);
 impl Device {
     /// Allocates `len` elements, whose values are unspecified.
     ///
-    /// If memory has run out, this waits up to 5 seconds for queued work that holds dropped
-    /// buffers.
+    /// If memory has run out, this frees the cache of [`Stream::alloc`](crate::Stream::alloc), and
+    /// waits up to 5 seconds for queued work that holds dropped buffers.
     #[doc(alias = "aclrtMalloc")]
     pub fn alloc<T: Element>(self, len: usize) -> Result<DeviceBuffer<T>> {
         OwnedSpan::allocate(self, Kind::Device, T::DATA_TYPE, len).map(DeviceBuffer::of)

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Allocation, Kind};
+use super::{Allocation, Kind, owner::Owner};
 use crate::{DataType, Device, Error, Result, internal::prelude::*};
 
 /// Elements that lie within the allocation, aligned to their size.
@@ -24,7 +24,7 @@ pub struct SpanOf<A> {
 /// A borrowed run of elements.
 pub type Span<'a> = SpanOf<&'a Arc<Allocation>>;
 
-pub(crate) type OwnedSpan = SpanOf<Arc<Allocation>>;
+pub(crate) type OwnedSpan = SpanOf<Owner>;
 
 fn byte_len(data_type: DataType, len: usize) -> Result<usize> {
     let bytes = len.checked_mul(data_type.size());
@@ -44,6 +44,21 @@ impl OwnedSpan {
         Self::whole(allocation, data_type, len)
     }
 
+    /// All of what `allocate` gives for their size in bytes, which suits any element.
+    pub(crate) fn allocate_with(
+        data_type: DataType,
+        len: usize,
+        allocate: impl FnOnce(usize) -> Result<Arc<Allocation>>,
+    ) -> Result<Self> {
+        let allocation = Owner::new(allocate(byte_len(data_type, len)?)?);
+        Ok(Self {
+            address: allocation.start(),
+            allocation,
+            len,
+            data_type,
+        })
+    }
+
     pub(crate) fn whole(allocation: Allocation, data_type: DataType, len: usize) -> Result<Self> {
         let address = allocation.start();
         let fits = address.checked_add(byte_len(data_type, len)?).is_some();
@@ -54,7 +69,7 @@ impl OwnedSpan {
             )));
         }
         Ok(Self {
-            allocation: Arc::new(allocation),
+            allocation: Owner::new(Arc::new(allocation)),
             address,
             len,
             data_type,
@@ -106,6 +121,11 @@ impl<A: Borrow<Arc<Allocation>>> SpanOf<A> {
         self.allocation.borrow().is_host()
     }
 
+    /// Whether it is from [`Stream::alloc`](crate::Stream::alloc).
+    pub fn is_pooled(&self) -> bool {
+        matches!(self.allocation.borrow().kind, Kind::Pooled(_))
+    }
+
     /// Refuses host memory for the argument `name`.
     #[inline]
     pub fn require_device(&self, name: &str) -> Result<()> {
@@ -124,7 +144,7 @@ impl<A: Borrow<Arc<Allocation>>> SpanOf<A> {
     }
 
     pub(crate) fn owned(&self) -> OwnedSpan {
-        self.with(Arc::clone(self.allocation.borrow()))
+        self.with(Owner::new(Arc::clone(self.allocation.borrow())))
     }
 
     #[inline]

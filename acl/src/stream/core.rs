@@ -4,7 +4,7 @@ use std::{
     cell::RefCell,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -23,6 +23,7 @@ use crate::{
     error::GIVEN_TIMEOUT,
     hccl_threads::held_too_long,
     internal::{RawHandle, ThreadState, prelude::*},
+    pool::{Timeline, TimelineGuard},
     unseen::FailureLog,
 };
 
@@ -46,6 +47,9 @@ pub(crate) struct Core {
     /// and the vendor's stream agree on its order.
     queue: ReentrantMutex<RefCell<Option<InFlight>>>,
     pub(super) progress: Progress<Self>,
+    pub(crate) timeline: Arc<Timeline>,
+    /// Whether it was being captured at the last call, or has joined a capture since.
+    was_captured: AtomicBool,
     pub(super) recorded: Recorded,
     pub(super) releases: Releases,
     pub(super) stall: Mutex<Option<Stall>>,
@@ -61,20 +65,25 @@ pub(crate) struct Core {
 impl Core {
     pub(super) fn new(context: Arc<Context>, handle: RawHandle, origin: Origin) -> Arc<Self> {
         let device = context.device();
-        let core = Arc::new(Self {
-            device,
-            context,
-            handle,
-            origin,
-            queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new()))),
-            progress: Progress::new(),
-            recorded: Recorded::default(),
-            releases: Releases::default(),
-            stall: Mutex::new(None),
-            aborted: Mutex::new(None),
-            failure_log: ThreadState::failure_log(),
-            abandoned_call: AbandonedCall::default(),
-            timeout_nanos: AtomicU64::new(UNSET),
+        let core = Arc::new_cyclic(|core| {
+            let guard = TimelineGuard::new(core.clone(), None);
+            Self {
+                device,
+                context,
+                handle,
+                origin,
+                timeline: guard.timeline().clone(),
+                was_captured: AtomicBool::new(false),
+                queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new(guard)))),
+                progress: Progress::new(),
+                recorded: Recorded::default(),
+                releases: Releases::default(),
+                stall: Mutex::new(None),
+                aborted: Mutex::new(None),
+                failure_log: ThreadState::failure_log(),
+                abandoned_call: AbandonedCall::default(),
+                timeout_nanos: AtomicU64::new(UNSET),
+            }
         });
         device.0.streams.add(&core);
         core
@@ -82,6 +91,16 @@ impl Core {
 
     pub(super) fn is_foreign(&self) -> bool {
         matches!(self.origin, Origin::Foreign)
+    }
+
+    #[inline]
+    pub(crate) fn set_captured(&self, is_captured: bool) {
+        self.was_captured.store(is_captured, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn may_be_captured(&self) -> bool {
+        self.was_captured.load(Ordering::Relaxed) || self.is_foreign()
     }
 
     #[inline]

@@ -77,6 +77,12 @@ impl Tracked for Core {
         }
     }
 
+    fn on_wait_over(event: &Self::Event) {
+        if let Some(event) = event {
+            event.trace_hidden_wait();
+        }
+    }
+
     fn on_failure(&self, cause: &Error, users: &[Arc<CommHealth>]) {
         for user in users {
             user.lose_work(cause);

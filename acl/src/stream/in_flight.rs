@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{AsKeepAlive, KeepAlive, Stream, last_uses::LastUses};
-use crate::{Error, internal::prelude::*, memory::Allocation};
+use crate::{Error, internal::prelude::*, memory::Allocation, pool::TimelineGuard};
 
 /// The backlog at which a stream that nobody waits for sets a checkpoint.
 const BACKLOG_LIMIT: usize = 16 << 20;
@@ -57,6 +57,8 @@ impl Drop for Retired {
 pub(crate) struct InFlight {
     epoch: u64,
     kept: LastUses,
+    /// It is kept in place of the pieces that the stream has allocated itself.
+    timeline: Arc<TimelineGuard>,
     /// Roughly the bytes that have been kept since the last wait or checkpoint. A buffer counts
     /// only at its first use, so a warm loop over the same buffers adds nothing.
     backlog: usize,
@@ -65,10 +67,11 @@ pub(crate) struct InFlight {
 }
 
 impl InFlight {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(timeline: TimelineGuard) -> Self {
         Self {
             epoch: 1,
             kept: LastUses::default(),
+            timeline: Arc::new(timeline),
             backlog: 0,
             relays: Vec::new(),
         }
@@ -102,6 +105,11 @@ impl InFlight {
         }
     }
 
+    #[inline]
+    pub(super) fn keep_timeline(&mut self) {
+        self.kept.note_use(&self.timeline, self.epoch);
+    }
+
     /// Counts something small that stays until the current epoch is confirmed.
     #[inline]
     pub(super) fn count_entry(&mut self) {
@@ -129,6 +137,7 @@ impl InFlight {
     #[inline]
     pub(crate) fn retire(&mut self, epoch: u64, retired: &mut Retired) {
         self.kept.retire(epoch, &mut retired.keeps);
+        self.timeline.release(epoch);
         if self.is_empty() {
             self.backlog = 0;
         }

@@ -22,7 +22,7 @@ use cann_sys::ACL_STOP_ON_FAILURE;
 pub(crate) use self::core::Core;
 use self::core::Origin;
 use crate::{
-    Device, Error, Result,
+    CaptureId, Device, Error, Result,
     context::Context,
     internal::{RawHandle, prelude::*},
 };
@@ -74,7 +74,8 @@ impl Stream {
         let api = context.device().api();
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
-        context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) })?;
+        let create = || context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) });
+        context.device().with_reclaim(create)?;
         Self::adopt(Core::new(context, RawHandle::new(raw), origin), None)
     }
 
@@ -186,8 +187,22 @@ impl Stream {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<R>,
     ) -> Result<R> {
+        self.prepare_operands(operands)?;
         self.core
             .with_queue(|queue| queue.launch(operands, |queue| launch(queue.raw())))
+    }
+
+    /// Like [`capture_id`](Self::capture_id), with no lock, and no vendor call for a stream of ours
+    /// outside a capture. One that another library begins there shows only after the next call.
+    #[inline]
+    pub(crate) fn current_capture(&self) -> Result<Option<CaptureId>> {
+        let core = &self.core;
+        if !core.may_be_captured() {
+            return Ok(None);
+        }
+        // SAFETY: the stream is open while `self` lives.
+        let ask = || unsafe { core.device.capture_of(core.handle) };
+        core.context.enter(ask)
     }
 
     /// Blocks until all work so far has run, and reports the failure of any of it, or of anything

@@ -35,6 +35,9 @@ pub(crate) trait Tracked: Sized {
     /// Confirms what has finished, so that a failure that is about to be recorded spares it.
     fn confirm_finished(self: &Arc<Self>);
 
+    /// Called when a wait is known to have run, before its producer is confirmed.
+    fn on_wait_over(_event: &Self::Event) {}
+
     /// Called when work of this stream has failed, with the users of that work.
     fn on_failure(&self, cause: &Self::Cause, users: &[Self::User]);
 }
@@ -44,7 +47,7 @@ struct Wait<S: Tracked> {
     epoch: u64,
     producer: Arc<S>,
     producer_epoch: u64,
-    _event: S::Event,
+    event: S::Event,
 }
 
 pub(crate) struct Progress<S: Tracked> {
@@ -163,7 +166,7 @@ pub(crate) fn follow<S: Tracked>(
         epoch,
         producer: producer.clone(),
         producer_epoch,
-        _event: event,
+        event,
     });
     producer.progress().check(producer_epoch).inspect_err(|_| {
         // The caller holds the end of the consumer's queue, so the last wait is this one.
@@ -194,6 +197,7 @@ pub(crate) fn confirm<S: Tracked>(
     while pending.users.pop_front_if(|(at, _)| *at <= epoch).is_some() {}
     while let Some(wait) = pending.waits.pop_front_if(|wait| wait.epoch <= epoch) {
         drop(pending);
+        S::on_wait_over(&wait.event);
         // A producer that was marked as failed after it had signalled keeps that verdict.
         let _ = confirm(&wait.producer, wait.producer_epoch, advanced);
         drop(wait);

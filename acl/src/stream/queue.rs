@@ -56,6 +56,7 @@ impl Core {
                     (ask()?, Some(no_ending))
                 }
             };
+            self.set_captured(capture.is_some());
             let mut queue = LockedQueue {
                 core: self,
                 in_flight,
@@ -127,9 +128,22 @@ impl LockedQueue<'_> {
     /// Like [`keep`](Self::keep), for memory.
     #[inline]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
+        if let Kind::Pooled(piece) = &allocation.kind
+            && piece.note_use(self)
+        {
+            return self.keep_timeline();
+        }
         match self.capture {
             None => self.in_flight.keep_memory(allocation),
             Some(_) => self.keep(allocation),
+        }
+    }
+
+    /// Notes that the work queued here uses pooled memory. A capture keeps its whole pool anyway.
+    #[inline]
+    pub(crate) fn keep_timeline(&mut self) {
+        if !self.is_captured() {
+            self.in_flight.keep_timeline();
         }
     }
 

@@ -1,4 +1,4 @@
-//! Freeing memory that only finished work still holds, when an allocation runs short.
+//! Freeing memory that is cached or that only finished work holds, when an allocation runs short.
 
 use std::{
     sync::{Arc, Weak},
@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::{Core, KeepAlive};
 use crate::{
-    Device, Event, Result, graph::GraphCore, internal::Deadline, memory::Allocation,
-    unseen::quietly,
+    Device, ErrorKind, Event, Result, graph::GraphCore, internal::Deadline, memory::Allocation,
+    pool::TimelineGuard, unseen::quietly,
 };
 
 /// The work may be waiting for the very thread that allocates, so the wait is short.
@@ -34,8 +34,30 @@ impl Streams {
 }
 
 impl Device {
+    /// Repeats `attempt` while it runs out of memory and more can be freed.
+    #[inline]
+    pub(crate) fn with_reclaim<R>(self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
+        let is_short = |outcome: &Result<R>| matches!(outcome, Err(error) if error.kind() == ErrorKind::OutOfMemory);
+        let mut outcome = attempt();
+        if is_short(&outcome) && self.trim_pool() > 0 {
+            outcome = attempt();
+        }
+        let mut reclaim = None;
+        while is_short(&outcome) {
+            let has_released = reclaim
+                .get_or_insert_with(|| self.reclaim())
+                .next()
+                .is_some();
+            if self.trim_pool() == 0 && !has_released {
+                break;
+            }
+            outcome = attempt();
+        }
+        outcome
+    }
+
     /// Yields each time that a stream has released memory: first those that need no wait.
-    pub(crate) fn reclaim(self) -> impl Iterator<Item = ()> {
+    fn reclaim(self) -> impl Iterator<Item = ()> {
         let streams = self.0.streams.all();
         let events = streams
             .iter()
@@ -59,7 +81,9 @@ impl Device {
 
 /// An event behind a stream's work, if that work holds memory.
 fn end_of(core: &Arc<Core>) -> Result<Option<Event>> {
-    let is_memory = |keep: &KeepAlive| keep.is::<Allocation>() || keep.is::<GraphCore>();
+    let is_memory = |keep: &KeepAlive| {
+        keep.is::<Allocation>() || keep.is::<GraphCore>() || keep.is::<TimelineGuard>()
+    };
     core.check()?;
     core.context.enter(|| {
         core.with_queue_here(LOCK_TIMEOUT, |queue| {

@@ -210,6 +210,7 @@ impl Stream {
                 buffer.len()
             )
         } else {
+            self.prepare_memory(buffer.allocation)?;
             return self.synchronize();
         };
         Err(self

@@ -268,6 +268,13 @@ impl Core {
         found
     }
 
+    /// Whether its later work runs after `epoch` of `producer`.
+    pub(crate) fn is_ordered_after(&self, producer: &Arc<Self>, epoch: u64) -> bool {
+        let covers =
+            |(stream, last): &(Arc<Self>, u64)| Arc::ptr_eq(stream, producer) && *last >= epoch;
+        self.upstream(u64::MAX, true).iter().any(covers) || producer.has_confirmed(epoch)
+    }
+
     /// The communicators with unconfirmed work before `epoch`. Those of other contexts do not
     /// count, so that a link's timeout poisons no group, nor a group's a link.
     pub(super) fn users(&self, epoch: u64) -> SmallVec<[Arc<CommHealth>; 4]> {

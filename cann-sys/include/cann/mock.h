@@ -46,12 +46,16 @@ void hcclMockTraceSignal(const char *token);
 void hcclMockTraceAwait(const char *token);
 
 /* Says whose the calling thread's waits and queries are. 0: the program's. 1: a library's, which only
- * looks for failures, so the trace leaves them out. 2: a library's, so they order only frees. */
+ * looks for failures, so the trace leaves them out, and those that it queues on streams too.
+ * 2: a library's, so they order only frees. */
 void hcclMockTraceMute(uint32_t mode);
 
 /* Records a wait for `event`, or a query if `isQuery` is not 0, that a library has answered with
  * success from what it knew already. */
 void hcclMockTraceWaited(aclrtEvent event, uint32_t isQuery);
+
+/* Records that an allocator has cut a new buffer of `size` bytes from device memory that it holds. */
+void hcclMockTraceAlloc(int32_t deviceId, const void *devPtr, size_t size);
 
 #ifdef __cplusplus
 }

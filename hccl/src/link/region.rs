@@ -3,7 +3,7 @@
 use std::{fmt, ops::Range, sync::Arc};
 
 use acl::{
-    Device, ElementOrDyn, SharedBuffer, SharedHostBuffer,
+    Device, ElementOrDyn, Operand, SharedBuffer, SharedHostBuffer,
     internal::{RawHandle, prelude::*},
 };
 
@@ -39,12 +39,20 @@ impl Region {
     /// that overlaps another in any other way is refused.
     ///
     /// # Errors
-    /// - `InvalidInput`: the buffer is empty, misaligned or overlaps another region, or the name is
-    ///   not 1 to 256 bytes long.
+    /// - `InvalidInput`: the buffer is empty, pooled, misaligned or overlaps another region, or the
+    ///   name is not 1 to 256 bytes long.
     /// - `Unavailable`: CANN's limit on the number of regions is reached.
     /// - `Unsupported`: this release or chip has no one-sided transfer.
     #[doc(alias = "HcclRegisterGlobalMem")]
     pub fn register<T: ElementOrDyn>(name: &str, buffer: &SharedBuffer<T>) -> Result<Self> {
+        let access = Operand::input(buffer).access();
+        if access.is_some_and(|(span, ..)| span.is_pooled()) {
+            let error = Error::invalid(
+                "a buffer from `Stream::alloc` cannot be registered, since other buffers share \
+                 its pages; use `Device::alloc_aligned`",
+            );
+            return Err(error.in_call("register"));
+        }
         let start = buffer.as_raw().expose_provenance();
         let memory = Memory {
             name: name.into(),

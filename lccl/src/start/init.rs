@@ -160,6 +160,8 @@ impl Plan {
             device, rank, size, ..
         } = info;
         let _span = tracing::info_span!("init", call = name, rank, size, ?device).entered();
+        // The init allocates, and cannot be repeated on one rank if memory has run out.
+        device.trim_pool();
         let pcie = "LCCL refuses more than 2 ranks on cards that are linked by PCIe, as `npu-smi \
                     info -t topo` shows; use HCCL, whose `Comm` takes the same calls";
         device

@@ -33,7 +33,7 @@ struct Recorder {
 #[derive(Clone, Copy, PartialEq)]
 enum WaitMode {
     Program,
-    /// A library's, which only looks for failures. They are left out.
+    /// A library's, which the program must not rely on. They are left out, as are streams' waits.
     Muted,
     /// A library's, which may free memory after them. They are marked as `internal`.
     Internal,
@@ -66,6 +66,13 @@ pub(crate) fn wrap(api: &mut Api) -> std::result::Result<(), String> {
                 _ => "aclrtQueryEventStatus",
             };
             acl::sync_event(&Call::begin(name), event);
+        }
+        Ok(())
+    });
+    api.hcclMockTraceAlloc(|device: i32, address: Address, bytes: usize| {
+        if is_on() {
+            let fields = json!({"span": [address.0, bytes], "memory": "device", "device": device});
+            Call::begin("hcclMockTraceAlloc").at_return("alloc", fields);
         }
         Ok(())
     });

@@ -111,7 +111,7 @@ impl Call {
         let mode = WAIT_MODE.get();
         // The failure of a task is recorded where the task runs, whoever asked.
         let is_wait_result = kind == "sync" || (kind == "failure" && self.name != "task");
-        if is_wait_result && mode == WaitMode::Muted {
+        if (is_wait_result || kind == "wait") && mode == WaitMode::Muted {
             return;
         }
         let orders_host = matches!(kind, "sync" | "end_stream" | "leave" | "signal" | "await");
