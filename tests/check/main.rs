@@ -4,6 +4,7 @@ mod command;
 mod library_waits;
 mod limits;
 mod links;
+mod pool;
 mod programs;
 
 use std::{

@@ -80,7 +80,7 @@ macro_rules! readable {
             /// The address of the first element, for a kernel of your own.
             ///
             /// Launch it within [`Stream::enqueue`](crate::Stream::enqueue), which keeps the memory
-            /// until the kernel has run.
+            /// until the kernel has run, and orders it behind a pooled buffer's earlier owners.
             pub fn as_raw(&self) -> *mut ::std::ffi::c_void {
                 self.span.as_ptr()
             }

@@ -49,6 +49,8 @@ struct Shared {
     device: Device,
     arena: Arc<Arena>,
     is_capturing: AtomicBool,
+    /// How many captures and graphs use it. It is held while the pool is trimmed.
+    users: Mutex<usize>,
     /// Held while a replay is queued.
     last_replay: Mutex<Option<LastUse>>,
     /// Each capture's [`CaptureMemory::is_overwritten`], the earliest first.
@@ -58,13 +60,18 @@ struct Shared {
 impl GraphPool {
     /// An empty pool for graphs of `device`.
     pub fn new(device: Device) -> Self {
-        Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             device,
             arena: Arc::default(),
             is_capturing: AtomicBool::new(false),
+            users: Mutex::new(0),
             last_replay: Mutex::default(),
             captures: Mutex::default(),
-        }))
+        });
+        let mut pools = device.0.pool.graph_pools.0.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(&shared));
+        Self(shared)
     }
 
     /// The device that the memory is on.
@@ -84,6 +91,22 @@ impl fmt::Debug for GraphPool {
             .field("device", &self.device())
             .field("reserved", &self.reserved())
             .finish_non_exhaustive()
+    }
+}
+
+/// The graph pools of one device.
+#[derive(Default)]
+pub(super) struct GraphPools(Mutex<Vec<Weak<Shared>>>);
+
+impl GraphPools {
+    /// Frees what is cached in the pools that have no graph left, and gives its size.
+    pub(super) fn trim(&self) -> usize {
+        let pools: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        let trim = |pool: &Arc<Shared>| {
+            let users = pool.users.lock();
+            if *users == 0 { pool.arena.trim() } else { 0 }
+        };
+        pools.iter().map(trim).sum()
     }
 }
 
@@ -135,6 +158,7 @@ impl CaptureMemory {
         captures.retain(|capture| capture.strong_count() > 0);
         captures.push(Arc::downgrade(&is_overwritten));
         drop(captures);
+        *pool.0.users.lock() += 1;
         Arc::new(Self {
             pool,
             is_foreign,
@@ -239,6 +263,12 @@ impl CaptureMemory {
             stream.wait_for_last_use(last)?;
         }
         Ok(Some(Replay { memory: self, last }))
+    }
+}
+
+impl Drop for CaptureMemory {
+    fn drop(&mut self) {
+        *self.pool.0.users.lock() -= 1;
     }
 }
 

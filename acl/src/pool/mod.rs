@@ -15,6 +15,7 @@ use std::sync::{
 use arena::Arena;
 pub(crate) use graphs::CaptureMemory;
 pub use graphs::GraphPool;
+use graphs::GraphPools;
 pub(crate) use piece::Piece;
 pub(crate) use timeline::{Timeline, TimelineGuard};
 
@@ -27,6 +28,7 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct DevicePool {
     arena: Arc<Arena>,
+    graph_pools: GraphPools,
     /// The bytes of all the device's graph pools.
     in_graphs: AtomicUsize,
 }
@@ -125,7 +127,8 @@ impl Device {
     /// freed in the segments that the pool took it in, and one buffer keeps its whole segment.
     #[doc(alias = "empty_cache")]
     pub fn trim_pool(self) -> usize {
-        self.0.pool.arena.trim()
+        let pool = &self.0.pool;
+        pool.arena.trim() + pool.graph_pools.trim()
     }
 }
 

@@ -5,6 +5,7 @@ mod futures;
 mod graphs;
 mod lifetimes;
 mod order;
+mod pool;
 mod upsets;
 
 use std::{sync::mpsc, time::Duration};

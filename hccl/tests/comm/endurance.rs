@@ -181,6 +181,46 @@ fn fresh_buffers_that_wait_only_on_events_leave_usage_flat() {
     });
 }
 
+/// Sizes change from step to step, and the all-reduce runs on a stream of its own.
+#[test]
+fn a_decode_loop_on_pooled_buffers_leaves_usage_flat() {
+    process::alone(&[], || {
+        let ranks = hccl::spawn(2, |comm| {
+            let device = comm.device();
+            let compute = device.new_stream()?;
+            let exchange = device.new_stream()?;
+            let mut hidden = compute.alloc::<i32>(16)?;
+            compute.fill(&mut hidden, comm.rank() as i32)?;
+            let mut step = |step: usize| {
+                let mut workspace = compute.alloc::<i32>(16 + step * 7919 % 600_000)?;
+                compute.copy(&hidden, &mut workspace.slice_mut(..16)?)?;
+                hidden = compute.alloc(16)?;
+                compute.copy(&workspace.slice(..16)?, &mut hidden)?;
+                exchange.wait_event(&compute.record()?)?;
+                comm.all_reduce_in_place(&exchange, &mut hidden, hccl::ReduceOp::Max)?;
+                compute.wait_event(&exchange.record()?)?;
+                if step % 8 == 7 {
+                    compute.synchronize()?;
+                }
+                Ok::<_, hccl::Error>(())
+            };
+            (0..400).try_for_each(&mut step)?;
+            let before = Usage::now()?;
+            let warm = device.pool_stats();
+            (0..length(2000, 1_000_000)).try_for_each(&mut step)?;
+            let stats = device.pool_stats();
+            assert_eq!(stats.vendor_allocations, warm.vendor_allocations);
+            assert_eq!([stats.in_use, stats.held], [512, 0]);
+            if comm.rank() == 0 {
+                before.is_regained()?;
+            }
+            assert_eq!(compute.download(&hidden)?, [1; 16]);
+            triangle(&comm, &compute)
+        });
+        ranks.map(drop)
+    });
+}
+
 #[test]
 fn making_and_dropping_groups_leaves_usage_flat() {
     process::alone(&[], || {

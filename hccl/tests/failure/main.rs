@@ -12,6 +12,8 @@ mod link_fixture;
 mod links;
 mod model;
 mod observers;
+mod pool;
+mod pool_property;
 mod producers;
 mod program;
 mod property;

@@ -153,6 +153,28 @@ fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> R
     Ok(())
 }
 
+#[test]
+fn a_warm_allocation_calls_neither_the_vendor_nor_the_heap() -> Result<()> {
+    let (comm, stream) = rank();
+    assert_eq!(cost(|| stream.alloc::<f32>(64).map(drop)), (0, 0));
+    let step = || {
+        let mut x = stream.alloc::<f32>(64)?;
+        for len in [100, 1 << 20, 7, 5000] {
+            let mut workspace = stream.alloc::<f32>(len)?;
+            comm.all_reduce_in_place(&stream, &mut workspace, Sum)?;
+            let mut y = stream.alloc::<f32>(64)?;
+            comm.all_reduce(&stream, &x, &mut y, Sum)?;
+            x = y;
+        }
+        Ok(())
+    };
+    step()?;
+    // Each collective makes three calls.
+    assert_eq!(cost(step), (0, 8 * 3 * ROUNDS));
+    assert_eq!(cost(|| step().and_then(|()| stream.synchronize())).0, 0);
+    Ok(())
+}
+
 /// A decode step has a collective or two for each layer, and then one synchronize.
 #[test]
 fn a_warm_step_over_many_buffers_allocates_nothing() -> Result<()> {
