@@ -1,5 +1,6 @@
 //! One rank's part in a benchmark: for each size, fill, time and check.
 
+use crate::errors;
 use hccl::{Backend, Comm, Result, Runtime, Stream};
 use lccl::Lccl;
 
@@ -41,7 +42,7 @@ pub fn run(plan: &Plan<'_>, comm: &Comm) -> Result<bool> {
             report.add(bytes, seconds / plan.args.op.transfers_per_call(), check)?;
         }
     }
-    // No rank leaves while another still needs it.
+    // No rank may destroy its communicator while a peer still uses it.
     rank.coordinator.barrier()?;
     Ok(all_correct)
 }
@@ -84,10 +85,10 @@ impl Rank<'_> {
         self.coordinator.barrier()?;
         let mismatch = timed.or(self.mismatch(&buffers, second)?);
         if let Some(mismatch) = &mismatch {
-            eprintln!(
-                "hccl-rs: wrong result on rank {} at {bytes} bytes: {mismatch}",
-                self.rank
-            );
+            let rank = self.rank;
+            errors::print(format_args!(
+                "wrong result on rank {rank} at {bytes} bytes: {mismatch}"
+            ));
         }
         let failed = self.coordinator.any(mismatch.is_some())?;
         Ok((

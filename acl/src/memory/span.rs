@@ -122,6 +122,7 @@ impl<A: Borrow<Arc<Allocation>>> SpanOf<A> {
     }
 
     /// Whether it is from [`Stream::alloc`](crate::Stream::alloc).
+    #[inline]
     pub fn is_pooled(&self) -> bool {
         matches!(self.allocation.borrow().kind, Kind::Pooled(_))
     }

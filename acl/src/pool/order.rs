@@ -8,7 +8,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use super::{Piece, timeline::LastUse};
 use crate::{
     CaptureId, Error, ErrorKind, Operand, Result, Stream,
-    internal::{prelude::*, trace_hooks},
+    internal::{Deadline, prelude::*, trace_hooks},
     memory::{Allocation, Kind},
     stream::{Core, LockedQueue},
     unseen::quietly,
@@ -18,17 +18,21 @@ impl Stream {
     /// [`prepare_memory`](Self::prepare_memory), for each operand.
     #[inline]
     pub(crate) fn prepare_operands(&self, operands: &[Operand<'_>]) -> Result<()> {
-        let mut spans = operands.iter().filter_map(Operand::access);
-        spans.try_for_each(|(span, ..)| self.prepare_memory(span.allocation))
+        for (span, ..) in operands.iter().filter_map(Operand::access) {
+            // An operand of another device is about to be refused.
+            if span.is_pooled() && span.device() == self.device() {
+                self.prepare_memory(span.allocation)?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes it safe for the stream's later work to use `allocation`. This may lock another
-    /// stream's queue, so call it with none locked.
+    /// stream's queue, so call it with none locked. For memory of another device it may block.
     #[inline]
     pub(crate) fn prepare_memory(&self, allocation: &Allocation) -> Result<()> {
         match &allocation.kind {
-            // Memory of another device is refused with the other operands.
-            Kind::Pooled(piece) if allocation.device == self.device() => self
+            Kind::Pooled(piece) => self
                 .prepare_piece(piece)
                 .map_err(|error| self.device().tag_error(error)),
             _ => Ok(()),
@@ -115,8 +119,21 @@ impl Stream {
     ) -> Result<()> {
         let record = |queue: &mut LockedQueue<'_>| check(queue).and_then(|()| queue.record(false));
         let event = quietly(|| producer.with_queue(record))?;
-        event.hide_waits();
-        trace_hooks::muted(|| self.wait_event(&event))
+        if producer.device == self.device() {
+            event.hide_waits();
+            return trace_hooks::muted(|| self.wait_event(&event));
+        }
+        // No stream can wait for another device's, so the host does.
+        let timeout = self.timeout();
+        if event.completes_by(Deadline::after(timeout)) {
+            return Ok(());
+        }
+        let message = format!(
+            "earlier work on device {} still used the buffer's memory after {timeout:?}; \
+             synchronize the buffer's stream first",
+            producer.device.logical_id()
+        );
+        Err(Error::new(ErrorKind::Timeout, message))
     }
 }
 

@@ -3,10 +3,10 @@
 mod buffers;
 mod futures;
 mod graphs;
+mod interruptions;
 mod lifetimes;
 mod order;
 mod pool;
-mod upsets;
 
 use std::{sync::mpsc, time::Duration};
 

@@ -276,7 +276,7 @@ impl Worker {
             self.queue.wait_for_transfers_before_failure();
             if let Err(stop_error) = self.queue.stop(error.clone()) {
                 // Hanging up would tell the peer that our transfers have stopped.
-                self.connection.fall_silent(error.clone());
+                self.connection.fail(error.clone());
                 mem::forget(self.connection);
                 return Err(stop_error.with_hint("the link's transfers may still run"));
             }
@@ -291,7 +291,7 @@ impl Worker {
             });
         }
         if let Err(cause) = self.queue.check() {
-            self.connection.hang_up(cause);
+            self.connection.close(cause);
         }
         outcome
     }

@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use super::{LinkBuilder, Region};
 use crate::{
     Config, Error, Result,
-    comm::names::{Name, Request, Source},
+    comm::{
+        names::{Name, Request, Source},
+        remedy::with_remedy,
+    },
     ranktable::RankTable,
 };
 
@@ -78,7 +81,7 @@ impl RawComm {
     ) -> Result<Self> {
         let device = options.device;
         let api = options.device.api();
-        let table = CString::new(table.for_hccl()).map_err(Error::other)?;
+        let table = CString::new(table.for_hccl(rank, device)?).map_err(Error::other)?;
         let mut config = config_of(options, name).to_c()?;
         let init_guard = InitGuard::acquire(device, options.timeout)?;
         let request = Request::new(name.into(), Source::Local);
@@ -102,7 +105,8 @@ impl RawComm {
                             &mut comm
                         )
                     )
-                }?;
+                }
+                .map_err(with_remedy)?;
                 Ok(Self {
                     device,
                     context,

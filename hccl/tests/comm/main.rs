@@ -10,10 +10,12 @@ mod graphs;
 mod groups;
 mod names;
 mod property;
+mod rank_tables;
 mod reference;
 mod refusals;
 mod retries;
 mod root_info;
+mod shared_card;
 mod shuffle;
 mod timeouts;
 

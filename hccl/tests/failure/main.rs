@@ -20,3 +20,4 @@ mod property;
 mod recovery;
 mod releases;
 mod server;
+mod variables;

@@ -1,17 +1,19 @@
 //! What the mock needs from Linux: shared memory, futexes and abstract sockets.
 
 mod file_server;
+mod interfaces;
 mod notifier;
 mod pipe;
 mod process;
 mod shm;
 mod text;
 
-pub(crate) use file_server::{FileServer, Reply, fetch};
+pub(crate) use file_server::{FileServer, Reply, fetch, is_same_user};
+pub(crate) use interfaces::{Interface, interfaces};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, random, refuse_if_forked};
-pub(crate) use shm::{HUGE_PAGE, Mapping, discard, memory_file};
+pub(crate) use shm::{HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, memory_file};
 pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
