@@ -17,7 +17,9 @@ use crate::{
     hccl_threads::Threads,
     internal::prelude::*,
     poller::Poller,
+    pool::DevicePool,
     stream::{Releaser, Streams},
+    visible::with_visible_devices,
 };
 
 pub(crate) struct DeviceState {
@@ -26,6 +28,7 @@ pub(crate) struct DeviceState {
     timeout: &'static DefaultTimeout,
     pub(crate) contexts: Contexts,
     pub(crate) poller: Poller,
+    pub(crate) pool: DevicePool,
     pub(crate) releaser: Releaser,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
@@ -40,6 +43,7 @@ impl DeviceState {
             timeout,
             contexts: Contexts::default(),
             poller: Poller::default(),
+            pool: DevicePool::default(),
             releaser: Releaser::default(),
             threads: Threads::default(),
             streams: Streams::default(),
@@ -71,11 +75,11 @@ impl Device {
     pub fn new(index: usize) -> Result<Self> {
         let devices = Runtime::get()?.device_states()?;
         devices.get(index).map(Self).ok_or_else(|| {
-            Error::invalid(format!(
+            with_visible_devices(Error::invalid(format!(
                 "there is no device {index}: this process sees {}, numbered from 0; check \
                  ASCEND_RT_VISIBLE_DEVICES, or HCCL_MOCK_DEVICES on the mock",
                 devices.len()
-            ))
+            )))
         })
     }
 
@@ -98,7 +102,10 @@ impl Device {
              ASCEND_RT_VISIBLE_DEVICES and the container's devices",
             visible.join(", ")
         );
-        Err(Error::new(ErrorKind::Unavailable, message))
+        Err(with_visible_devices(Error::new(
+            ErrorKind::Unavailable,
+            message,
+        )))
     }
 
     /// The device's index in this process.

@@ -21,6 +21,7 @@ mod status;
 mod backend;
 mod capture;
 mod chip;
+mod codes;
 mod comm_health;
 mod comm_state;
 mod completion;
@@ -38,10 +39,12 @@ pub mod internal;
 mod launcher;
 mod memory;
 mod poller;
+mod pool;
 mod runtime;
 mod stream;
 pub mod testing;
 mod unseen;
+mod visible;
 
 pub use backend::{Backend, RuntimeConfig};
 pub use capture::CaptureId;
@@ -58,5 +61,6 @@ pub use memory::{
     AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
     SharedHostBuffer, View, ViewMut,
 };
+pub use pool::{GraphPool, PoolStats};
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};

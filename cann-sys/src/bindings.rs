@@ -1563,6 +1563,7 @@ macro_rules! for_each_function {
             [Mock] hcclMockTraceAwait = "hcclMockTraceAwait" (token: *const c_char) -> ();
             [Mock] hcclMockTraceMute = "hcclMockTraceMute" (mode: u32) -> ();
             [Mock] hcclMockTraceWaited = "hcclMockTraceWaited" (event: aclrtEvent, isQuery: u32) -> ();
+            [Mock] hcclMockTraceAlloc = "hcclMockTraceAlloc" (deviceId: i32, devPtr: *const c_void, size: usize) -> ();
             [Nnopbase] aclCreateTensor = "aclCreateTensor" (viewDims: *const i64, viewDimsNum: u64, dataType: aclDataType, stride: *const i64, offset: i64, format: aclFormat, storageDims: *const i64, storageDimsNum: u64, tensorData: *mut c_void) -> *mut aclTensor;
             [Nnopbase] aclCreateTensorList = "aclCreateTensorList" (value: *const *const aclTensor, size: u64) -> *mut aclTensorList;
             [Nnopbase] aclCreateScalar = "aclCreateScalar" (value: *mut c_void, dataType: aclDataType) -> *mut aclScalar;

@@ -18,11 +18,10 @@
 //! CANN is loaded at run time, so building needs no toolkit. The `mock` feature compiles in a CPU
 //! backend, which [`Runtime::get`] takes only on a machine with no CANN and no Ascend driver.
 
+mod bootstrap;
 mod comm;
-mod host_group;
 #[doc(hidden)]
 pub mod internal;
-mod launch;
 pub mod link;
 pub mod messaging;
 mod net;
@@ -34,14 +33,15 @@ mod spawn;
 pub use acl::{
     AnyView, AnyViewMut, AsView, AsViewMut, Backend, CaptureId, Chip, Completion, DataType, Device,
     DeviceBuffer, Dyn, Element, ElementOrDyn, Error, ErrorKind, Event, F8E4M3, F8E5M2, F8E8M0,
-    Feature, Graph, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer, Result,
-    Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
+    Feature, Graph, GraphPool, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer,
+    PoolStats, Result, Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View,
+    ViewMut, testing,
 };
 pub use acl::{bf16, f16};
+pub use bootstrap::Launch;
 pub use comm::{
     Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, SendRecv,
     Splits,
 };
-pub use launch::Launch;
 pub use net::Secret;
 pub use spawn::{spawn, spawn_with};

@@ -10,6 +10,7 @@ mod context;
 mod engine;
 mod entry;
 mod error;
+mod exit;
 mod faults;
 mod handle;
 mod hccd;
@@ -18,6 +19,7 @@ mod health;
 #[doc(hidden)]
 pub mod internal;
 mod lccl;
+mod log;
 mod memory;
 mod onesided;
 mod os;

@@ -61,7 +61,7 @@ fn link(plan: &Plan<'_>, comm: &Comm, mut builder: LinkBuilder) -> Result<Link> 
         return pair_link::link(comm, &builder).map_err(|error| errors::with_hint(&error, hint));
     };
     if Runtime::get()?.backend() == Backend::Mock {
-        // It plays all of the table's servers on this host.
+        // The mock runs all of the table's servers on this host.
         builder = builder.with_host_ip(Ipv4Addr::LOCALHOST.into());
     }
     let builder = builder.with_name(pair_link::shared_random_hex(comm)?);

@@ -44,7 +44,7 @@ pub fn main(args: Args) -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("hccl-rs: {}", scrub::message(&error.to_string()));
+            errors::print(scrub::message(&error.to_string()));
             ExitCode::FAILURE
         }
     }
@@ -55,7 +55,7 @@ fn run(args: &Args) -> Result<bool> {
         return selftest::work(&args.selftest, first).map(|()| true);
     }
     if let Some((role, address)) = args.selftest.peer_role.zip(args.selftest.peer_address) {
-        return selftest::run_peer(role, address);
+        return selftest::run_peer(role, address).map(|()| true);
     }
     let cases = args.selftest.cases()?;
     let print_text = |text: &dyn std::fmt::Display| if args.json { Ok(()) } else { print(text) };

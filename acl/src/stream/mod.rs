@@ -22,7 +22,7 @@ use cann_sys::ACL_STOP_ON_FAILURE;
 pub(crate) use self::core::Core;
 use self::core::Origin;
 use crate::{
-    Device, Error, Result,
+    CaptureId, Device, Error, Result,
     context::Context,
     internal::{RawHandle, prelude::*},
 };
@@ -74,7 +74,8 @@ impl Stream {
         let api = context.device().api();
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
-        context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) })?;
+        let create = || context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) });
+        context.device().with_reclaim(create)?;
         Self::adopt(Core::new(context, RawHandle::new(raw), origin), None)
     }
 
@@ -157,7 +158,8 @@ impl Stream {
 
     /// Sets that deadline, in place of [`Runtime::timeout`](crate::Runtime::timeout).
     pub fn set_timeout(&self, timeout: Duration) {
-        self.core.set_timeout(timeout);
+        self.core
+            .set_timeout(timeout, Some("`Stream::set_timeout`"));
     }
 
     /// Lets work of your own, such as an aclnn kernel, join the stream.
@@ -186,8 +188,22 @@ impl Stream {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<R>,
     ) -> Result<R> {
+        self.prepare_operands(operands)?;
         self.core
             .with_queue(|queue| queue.launch(operands, |queue| launch(queue.raw())))
+    }
+
+    /// Like [`capture_id`](Self::capture_id), with no lock, and no vendor call for a stream of ours
+    /// outside a capture. One that another library begins there shows only after the next call.
+    #[inline]
+    pub(crate) fn current_capture(&self) -> Result<Option<CaptureId>> {
+        let core = &self.core;
+        if !core.may_be_captured() {
+            return Ok(None);
+        }
+        // SAFETY: the stream is open while `self` lives.
+        let ask = || unsafe { core.device.capture_of(core.handle) };
+        core.context.enter(ask)
     }
 
     /// Blocks until all work so far has run, and reports the failure of any of it, or of anything
@@ -245,6 +261,10 @@ pub trait StreamExt: Sized {
     /// Makes a stream in a context of its own, so that it fails alone.
     fn isolated(device: Device) -> Result<Self>;
 
+    /// Like [`Stream::set_timeout`], for a value that the user gave to `setting`, or left at the
+    /// default.
+    fn set_timeout_from(&self, timeout: Duration, setting: &'static str);
+
     /// Fails if any of the work is known to have.
     fn check(&self) -> Result<()>;
 
@@ -261,6 +281,12 @@ pub trait StreamExt: Sized {
 impl StreamExt for Stream {
     fn isolated(device: Device) -> Result<Self> {
         Self::create(device.new_context()?, Origin::Ours)
+    }
+
+    fn set_timeout_from(&self, timeout: Duration, setting: &'static str) {
+        let is_default = timeout == self.device().default_timeout();
+        self.core
+            .set_timeout(timeout, (!is_default).then_some(setting));
     }
 
     #[inline]

@@ -3,9 +3,10 @@
 mod buffers;
 mod futures;
 mod graphs;
+mod interruptions;
 mod lifetimes;
 mod order;
-mod upsets;
+mod pool;
 
 use std::{sync::mpsc, time::Duration};
 

@@ -1,28 +1,23 @@
 //! The ways to join a group.
 
-use std::{
-    ffi::CString,
-    io::{self, Write},
-    os::unix::ffi::OsStrExt,
-    path::Path,
-    ptr,
-};
+use std::{path::Path, ptr, time::Duration};
 
 use acl::{
     call,
-    internal::{Context, InitGuard, RawHandle, prelude::*},
+    internal::{Context, Deadline, InitGuard, RawHandle, prelude::*, run_detached},
 };
 use cann_sys::{HcclComm, HcclCommConfig};
-use tempfile::NamedTempFile;
 
 use super::{
     Comm, Config, Origin, RootInfo,
     handle::Owned,
     names::{Name, Request, Source},
-    words,
+    remedy::with_remedy,
+    table_file, words,
 };
 use crate::{
-    Device, Error, ErrorKind, Launch, Result,
+    Device, Error, Launch, Result,
+    bootstrap::{RootInfoMember, check_table},
     internal::{RankInfo, device_of_entry, device_of_launch, digest, table_of_launch},
     ranktable::RankTable,
 };
@@ -62,10 +57,10 @@ impl Comm {
                 return Self::init_by_table(&table, rank, Some(device), config);
             }
             let make = || Ok(RootInfo::within(device, timeout)?.as_bytes().to_vec());
-            let meeting = launch.share(timeout, make)?;
-            let joined = RootInfo::from_bytes(&meeting.bytes)
+            let (root, session) = launch.broadcast_root_info(device, timeout, make)?;
+            let joined = RootInfo::from_bytes(&root)
                 .and_then(|root| Self::from_root_info(&root, rank, size, device, config));
-            meeting.conclude(joined, timeout)
+            session.agree(joined, timeout)
         };
         join().map_err(|error| config.name_timeout(error).on_rank(rank))
     }
@@ -97,7 +92,16 @@ impl Comm {
         config: &Config,
     ) -> Result<Self> {
         let info = RankInfo::new(device, rank, size, config.timeout()?)?;
-        Self::init_by_root_info(root, info, config, None)
+        let member = RootInfoMember::register(root, info);
+        let root = root.clone();
+        let config = config.clone();
+        let init = move || Self::init_by_root_info(&root, info, &config, None);
+        // The init keeps its own deadline. This wait ends early if another thread names the device.
+        let never = Deadline::after(Duration::MAX);
+        member
+            .check()
+            .and_then(|()| run_detached("from_root_info", never, || member.check(), init))
+            .map_err(|error| error.on_rank(rank))
     }
 
     /// `guard` is the device's, if the caller already holds it.
@@ -176,11 +180,12 @@ impl Comm {
             let message = format!("there is no rank {rank} in the table, which has 0 to {last}");
             return Err(Error::invalid(message));
         };
+        check_table(table).map_err(|error| error.on_rank(rank))?;
         let device = device
             .map_or_else(|| device_of_entry(table, entry), Ok)
             .map_err(|error| error.on_rank(rank))?;
         let info = RankInfo::new(device, rank, table.len(), config.timeout()?)?;
-        let text = table.for_hccl();
+        let text = table.for_hccl(rank, device)?;
         let request = Request {
             name: config.name.as_deref().unwrap_or(WORLD_NAME).into(),
             source: Source::RankTable {
@@ -193,7 +198,7 @@ impl Comm {
                 .filter_map(|other| device_of_entry(table, other).ok())
                 .collect(),
         };
-        let (file, path) = temporary(&text)
+        let (_file, path) = table_file::write(&text)
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
         let api = device.api();
         let rank = rank as u32;
@@ -206,7 +211,6 @@ impl Comm {
             None,
             Origin::Ours,
             move |c, comm| {
-                let _file = file;
                 // SAFETY: the path is a C string, the config is whole, and `comm` is valid for a
                 // write.
                 unsafe {
@@ -296,29 +300,4 @@ impl Comm {
         comm.own_timeout = config.timeout;
         Ok(comm)
     }
-}
-
-/// Adds what to do about the common failures of set-up.
-pub(super) fn with_remedy(error: Error) -> Error {
-    let mut words = error
-        .vendor_message()
-        .unwrap_or_default()
-        .split(|c: char| !c.is_alphabetic());
-    if words.any(|word| word.eq_ignore_ascii_case("port")) {
-        error.with_hint(
-            "if another instance has taken the port, set HCCL_NPU_SOCKET_PORT_RANGE=auto for a \
-             device's port, or another HCCL_IF_BASE_PORT for the host's",
-        )
-    } else if error.kind() == ErrorKind::Timeout {
-        error.with_hint("check that every rank has started, and makes the same call")
-    } else {
-        error
-    }
-}
-
-fn temporary(text: &str) -> io::Result<(NamedTempFile, CString)> {
-    let mut file = NamedTempFile::with_suffix(".json")?;
-    file.write_all(text.as_bytes())?;
-    let path = CString::new(file.path().as_os_str().as_bytes())?;
-    Ok((file, path))
 }

@@ -4,7 +4,7 @@ use std::{
     fmt,
     io::{self, IoSlice},
     net::{SocketAddr, TcpStream},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
@@ -17,7 +17,7 @@ use rustix::{
     },
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, internal::random};
 use acl::internal::{Deadline, prelude::*};
 
 /// Where a listener is.
@@ -36,13 +36,16 @@ impl Address {
         }
     }
 
-    /// An address of the same kind and interface that is free to bind.
-    pub(crate) fn beside(&self) -> Result<Self> {
-        if let Self::Tcp(address) = self {
-            return Ok(SocketAddr::new(address.ip(), 0).into());
-        }
-        let random = getrandom::u64().map_err(|error| Error::other(error.to_string()))?;
-        Ok(Self::Local(format!("hccl-rs/{random:016x}")))
+    /// The same host with another port, unless the address is local.
+    pub(crate) fn with_port(&self, port: u16) -> Option<Self> {
+        let mut address = self.as_tcp()?;
+        address.set_port(port);
+        Some(address.into())
+    }
+
+    /// A local address that nobody else uses.
+    pub(crate) fn unique_local() -> Result<Self> {
+        Ok(Self::Local(format!("hccl-rs/{:016x}", random::u64()?)))
     }
 }
 
@@ -82,7 +85,7 @@ impl Socket {
                 Self::new(stream.into(), address.clone())
             }
             Address::Local(name) => {
-                // A blocking connect would wait for good on a frozen listener with a full backlog.
+                // A blocking connect would wait for ever on a frozen listener with a full backlog.
                 let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
                 let fd = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
                 net::connect(&fd, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
@@ -96,7 +99,7 @@ impl Socket {
         match peer {
             Address::Tcp(_) => sockopt::set_tcp_nodelay(&fd, true)?,
             Address::Local(_) => {
-                if sockopt::socket_peercred(&fd)?.uid != rustix::process::geteuid() {
+                if peer_uid(fd.as_fd())? != rustix::process::geteuid().as_raw() {
                     return Err(io::Error::other("the other end belongs to another user"));
                 }
             }
@@ -221,9 +224,36 @@ impl AsFd for Socket {
     }
 }
 
+/// The user of the process at the other end of a Unix socket.
+///
+/// rustix's form of this call cannot be used: the pid of a peer in another PID namespace is 0,
+/// which its `Pid` cannot hold.
+fn peer_uid(socket: BorrowedFd<'_>) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `peer` is valid for a write of `len` bytes, and any bytes are a valid `ucred`.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    match status {
+        0 => Ok(peer.uid),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
 /// Sleeps until one of `fds` is ready, the time is up, or a signal arrives.
 pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) {
-    // Every caller looks again in a loop that has its own deadline, so a failure is an early
-    // return.
+    // Every caller checks its condition again in a loop with a deadline, so an error only makes
+    // this return early.
     let _ = rustix::event::poll(fds, Timespec::try_from(timeout).ok().as_ref());
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     ffi::c_char,
-    fs, ptr,
+    ptr,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -16,16 +16,16 @@ use super::{
     COMMUNICATORS, Communicator, config,
     dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
-    table::RankTable,
+    table::{RankTable, wrong_device},
     uniqueness::{self, ServerDevice},
-    unsupported,
+    unsupported, variables,
 };
 use crate::{
     context,
     engine::{Comm, Rendezvous},
     entry::{Bind, In, Out, c_text},
     error::{Fail, Result},
-    faults,
+    exit, faults,
     health::hide_peer_failure,
     onesided::Service,
     os::{self, ProcessId},
@@ -71,8 +71,12 @@ fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> 
 
 fn root_info(info: Out<HcclRootInfo>) -> Result {
     refresh_device()?;
+    variables::check_root_address()?;
     let process = ProcessId::own().map_err(runtime)?;
     let number = os::random().map_err(runtime)?;
+    // A bad timeout is reported by the init.
+    let timeout = config::connect_timeout().unwrap_or_default();
+    exit::start_listener(&format!("{number:016x}"), timeout).map_err(runtime)?;
     info.put(HcclRootInfo {
         internal: c_text(&format!(
             "{ROOT_INFO_TAG} {} {:x} {number:016x}",
@@ -146,35 +150,28 @@ fn from_root_info(
         Some(root),
         rank,
         size,
-        refresh_device().map(ServerDevice::local),
+        refresh_device()
+            .and_then(|device| variables::check_member_address().map(|()| device))
+            .map(ServerDevice::local),
         config,
         format!("group_{number}"),
     )?;
+    exit::stop_listener(&number);
     SPENT_ROOT_INFOS.lock().insert(number);
+    let cards = Vec::from_iter((0..size).map(|rank| comm.device_and_card(rank).1));
+    uniqueness::check_cards(&cards).inspect_err(|_| comm.leave())?;
     let context = DispatcherContext::after_rendezvous(&comm);
     handle.put(register(comm, Topology::one_server(size), context)?)
 }
 
 fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
-    let path = path.text();
-    let text = fs::read(&*path).map_err(|error| {
-        Fail::hccl(
-            HcclResult::HCCL_E_INTERNAL,
-            format!("cannot read the rank table {path}: {error}"),
-        )
-    })?;
-    from_table(&text, rank, config, handle)
-}
-
-fn from_table(text: &[u8], rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
-    let RankTable { ranks, text } = RankTable::parse(text)?;
+    let table = RankTable::load(&path.text())?;
+    let rank = table.own_rank(rank)?;
+    let RankTable { ranks, text, .. } = table;
     let server_device = refresh_device().and_then(|device| {
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
-            Some(&(_, listed)) if listed != physical => Err(invalid(format!(
-                "the rank table puts rank {rank} on physical device {listed}, but this thread is \
-                 on physical device {physical} (logical device {device})"
-            ))),
+            Some(&(_, listed)) if listed != physical => Err(wrong_device(rank, listed, device)),
             Some(&(server, _)) => ServerDevice { server, device }.check_no_table(),
             None => Ok(ServerDevice::local(device)),
         }
@@ -218,6 +215,7 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
             "the devices are {devices:?}; name at least one, and each once"
         )));
     }
+    variables::check_root_address()?;
     (0..size).try_for_each(faults::inject_at_init)?;
     let name = format!("group_{:016x}", os::random().map_err(runtime)?);
     let inherited = faults::current();

@@ -6,6 +6,7 @@
 mod harness;
 mod collectives;
 mod contexts;
+mod exit;
 mod failures;
 mod faults;
 mod graphs;
@@ -17,8 +18,10 @@ mod onesided;
 mod onesided_rules;
 mod platforms;
 mod processes;
+mod rank_tables;
 mod reports;
 mod reuse;
 mod runtime;
 mod stop_mode;
 mod values;
+mod variables;

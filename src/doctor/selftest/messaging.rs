@@ -20,6 +20,7 @@ use super::{
     expect,
     peer::{PeerRole, random_secret, with_peer},
 };
+use crate::errors;
 
 pub const CASES: &[Case] = &[
     Case::once("messaging/tcp", tcp),
@@ -27,20 +28,20 @@ pub const CASES: &[Case] = &[
     Case::once("messaging/hccd", hccd),
 ];
 
-const WAIT: Duration = Duration::from_secs(15);
+/// The deadline that the supervisor has set.
+fn timeout() -> Result<Duration> {
+    Ok(Runtime::get()?.timeout())
+}
 
 fn both(
     first: impl FnOnce() -> Result<Endpoint>,
     second: impl FnOnce() -> Result<Endpoint> + Send,
 ) -> Result<[Endpoint; 2]> {
     thread::scope(|scope| {
-        let second = scope.spawn(second);
+        let second = thread::Builder::new().spawn_scoped(scope, second);
+        let second = second.map_err(|error| errors::starting("a thread", error))?;
         Ok([first()?, second.join().expect("connecting does not panic")?])
     })
-}
-
-fn config() -> Config {
-    Config::new().with_timeout(WAIT)
 }
 
 fn over_tcp() -> Result<[Endpoint; 2]> {
@@ -48,8 +49,8 @@ fn over_tcp() -> Result<[Endpoint; 2]> {
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &secret)?;
     let address = listener.local_addr();
     both(
-        || listener.accept(&config(), WAIT),
-        || Endpoint::connect(address, &secret, &config()),
+        || listener.accept(&Config::new(), timeout()?),
+        || Endpoint::connect(address, &secret, &Config::new()),
     )
 }
 
@@ -62,7 +63,7 @@ fn exchange([from, to]: [Endpoint; 2]) -> Result<()> {
     for (tag, len) in messages.into_iter().rev() {
         expect(
             "the message",
-            &to.recv::<f32>(0, tag, WAIT)?,
+            &to.recv::<f32>(0, tag, timeout()?)?,
             data(tag as usize, len),
         )?;
     }
@@ -81,7 +82,7 @@ fn pool(index: usize) -> Result<(SharedBuffer<f32>, Config)> {
     stream.copy(&stream.upload(&data(index, PART))?, &mut pool.view_mut())?;
     stream.synchronize()?;
     let link = Link::builder(device).with_region(&Region::register("pool", &pool)?);
-    Ok((pool, config().with_device_pools(link)))
+    Ok((pool, Config::new().with_device_pools(link)))
 }
 
 /// Sends device 0's pool to device 1, which is in another process.
@@ -91,8 +92,8 @@ fn device(devices: usize) -> Result<()> {
     let secret = random_secret()?;
     let mut listener = Listener::bind((Ipv4Addr::LOCALHOST, 0), &Secret::new(&secret)?)?;
     with_peer(PeerRole::Messaging, listener.local_addr(), &secret, || {
-        let endpoint = listener.accept(&config, WAIT)?;
-        endpoint.isend(source, 1, 0)?.wait(WAIT)?;
+        let endpoint = listener.accept(&config, timeout()?)?;
+        endpoint.isend(source, 1, 0)?.wait(timeout()?)?;
         Ok(())
     })
 }
@@ -101,7 +102,10 @@ fn device(devices: usize) -> Result<()> {
 pub fn device_peer(address: SocketAddr, secret: &Secret) -> Result<()> {
     let (target, config) = pool(1)?;
     let endpoint = Endpoint::connect(address, secret, &config)?;
-    let target = endpoint.probe(0, 0, WAIT)?.recv(target)?.wait(WAIT)?;
+    let target = endpoint
+        .probe(0, 0, timeout()?)?
+        .recv(target)?
+        .wait(timeout()?)?;
     let got = target.device().new_stream()?.download(&target)?;
     expect("the message", &got, data(0, PART))
 }
@@ -121,7 +125,7 @@ fn hccd(devices: usize) -> Result<()> {
         Ok(entry.with_device_ip(address_of(card, server.as_ref())?))
     };
     let table = RankTable::build(Format::V1_0, [entry(0)?, entry(1)?])?;
-    let connect = |rank| Endpoint::over_hccd(&table, rank, &config());
+    let connect = |rank| Endpoint::over_hccd(&table, rank, &Config::new());
     exchange(both(|| connect(0), || connect(1))?)
 }
 
