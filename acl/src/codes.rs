@@ -91,11 +91,27 @@ codes! { of_acl(sys::aclError) in sys:
     ACL_ERROR_RT_INVALID_DIEID | ACL_ERROR_RT_DIE_MODE_NOT_SET => InvalidInput,
         "no such die, or the die mode is not set";
 
+    ACL_ERROR_STREAM_TASK_GROUP_STATUS | ACL_ERROR_STREAM_TASK_GROUP_INTR => InvalidInput,
+        "a task group or an update is open, and takes only kernels of its own stream";
+
+    ACLNN_ERR_PARAM_NULLPTR => InvalidInput, "the operator lacks an argument";
+    ACLNN_ERR_PARAM_INVALID => InvalidInput, "the operator refused an argument";
+    ACLNN_ERR_INNER_INFERSHAPE_ERROR | ACLNN_ERR_INNER_TILING_ERROR => InvalidInput,
+        "the operator cannot work on these shapes";
+    ACLNN_ERR_INNER_FIND_KERNEL_ERROR => Unsupported,
+        "the operator has no kernel for these types on this chip";
+    ACLNN_ERR_INNER_OPP_PATH_NOT_FOUND | ACLNN_ERR_INNER_OPP_KERNEL_PKG_NOT_FOUND => Unavailable,
+        "the operators' kernels were not found; install the operator package for this chip, and \
+         source CANN's set_env.sh";
+    ACLNN_ERR_RUNTIME_ERROR => Vendor, "the operator's call to the runtime failed";
+    ACLNN_ERR_INNER | ACLNN_ERR_INNER_NULLPTR => Vendor, "an internal error of the operator";
+
+    ACL_ERROR_RT_TASK_TYPE_NOT_SUPPORT => Unsupported,
+        "this chip or release lacks the task, or it is in a task group, which holds only kernels";
     ACL_ERROR_API_NOT_SUPPORT
     | ACL_ERROR_FEATURE_UNSUPPORTED
     | ACL_ERROR_RT_FEATURE_NOT_SUPPORT
-    | ACL_ERROR_RT_FEATURE_NOT_SUPPORT_UPDATE_OP
-    | ACL_ERROR_RT_TASK_TYPE_NOT_SUPPORT => Unsupported,
+    | ACL_ERROR_RT_FEATURE_NOT_SUPPORT_UPDATE_OP => Unsupported,
         "unsupported on this chip or release";
     ACL_ERROR_RT_LINK_TYPE_NOT_SUPPORTED => Unsupported,
         "unsupported on the link between these devices";

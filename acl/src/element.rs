@@ -60,8 +60,8 @@ pub trait DataTypeExt {
 
 macro_rules! data_types {
     ($($variant:ident: $rust:ty = $c:ident, $name:literal $(| $alias:literal)*;)*) => {
-        /// An element type, as a value. It parses from its Rust name, or from hccl_test's or
-        /// PyTorch's.
+        /// An element type, as a value. It parses from its Rust name, or from that of hccl_test,
+        /// safetensors or PyTorch, such as `F8_E4M3` or `torch.bfloat16`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DataType {
@@ -102,7 +102,8 @@ macro_rules! data_types {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self, Error> {
-                match text.trim().to_lowercase().as_str() {
+                let name = text.trim().to_lowercase();
+                match name.strip_prefix("torch.").unwrap_or(&name) {
                     $($name $(| $alias)* => Ok(Self::$variant),)*
                     _ => Err(Error::invalid(format!(
                         "{text:?} is no element type; use one of {}",
@@ -124,19 +125,19 @@ macro_rules! data_types {
 
 data_types! {
     I8: i8 = HCCL_DATA_TYPE_INT8, "i8" | "int8";
-    I16: i16 = HCCL_DATA_TYPE_INT16, "i16" | "int16";
+    I16: i16 = HCCL_DATA_TYPE_INT16, "i16" | "int16" | "short";
     I32: i32 = HCCL_DATA_TYPE_INT32, "i32" | "int32" | "int";
-    I64: i64 = HCCL_DATA_TYPE_INT64, "i64" | "int64";
+    I64: i64 = HCCL_DATA_TYPE_INT64, "i64" | "int64" | "long";
     U8: u8 = HCCL_DATA_TYPE_UINT8, "u8" | "uint8";
     U16: u16 = HCCL_DATA_TYPE_UINT16, "u16" | "uint16";
     U32: u32 = HCCL_DATA_TYPE_UINT32, "u32" | "uint32";
     U64: u64 = HCCL_DATA_TYPE_UINT64, "u64" | "uint64";
-    F16: f16 = HCCL_DATA_TYPE_FP16, "f16" | "fp16" | "float16";
+    F16: f16 = HCCL_DATA_TYPE_FP16, "f16" | "fp16" | "float16" | "half";
     Bf16: bf16 = HCCL_DATA_TYPE_BFP16, "bf16" | "bfp16" | "bfloat16";
-    F32: f32 = HCCL_DATA_TYPE_FP32, "f32" | "fp32" | "float32";
-    F64: f64 = HCCL_DATA_TYPE_FP64, "f64" | "fp64" | "float64";
-    F8E4M3: F8E4M3 = HCCL_DATA_TYPE_FP8E4M3, "f8e4m3" | "fp8e4m3" | "float8_e4m3fn";
-    F8E5M2: F8E5M2 = HCCL_DATA_TYPE_FP8E5M2, "f8e5m2" | "fp8e5m2" | "float8_e5m2";
-    F8E8M0: F8E8M0 = HCCL_DATA_TYPE_FP8E8M0, "f8e8m0" | "fp8e8m0" | "float8_e8m0fnu";
+    F32: f32 = HCCL_DATA_TYPE_FP32, "f32" | "fp32" | "float32" | "float";
+    F64: f64 = HCCL_DATA_TYPE_FP64, "f64" | "fp64" | "float64" | "double";
+    F8E4M3: F8E4M3 = HCCL_DATA_TYPE_FP8E4M3, "f8e4m3" | "fp8e4m3" | "f8_e4m3" | "float8_e4m3fn";
+    F8E5M2: F8E5M2 = HCCL_DATA_TYPE_FP8E5M2, "f8e5m2" | "fp8e5m2" | "f8_e5m2" | "float8_e5m2";
+    F8E8M0: F8E8M0 = HCCL_DATA_TYPE_FP8E8M0, "f8e8m0" | "fp8e8m0" | "f8_e8m0" | "float8_e8m0fnu";
     HiF8: HiF8 = HCCL_DATA_TYPE_HIF8, "hif8" | "hifloat8";
 }

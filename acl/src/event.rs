@@ -155,6 +155,7 @@ impl LockedQueue<'_> {
     }
 
     fn record_raw(&mut self, raw: &Arc<RawEvent>) -> Result<Option<u64>> {
+        self.require_no_group("record an event on")?;
         let mut position = raw.position.lock();
         let api = raw.context.device().api();
         // SAFETY: both handles are alive, and belong to the current context.
@@ -170,6 +171,7 @@ impl LockedQueue<'_> {
     }
 
     pub(crate) fn wait_event(&mut self, event: &Event) -> Result<()> {
+        self.require_no_group("queue a wait on")?;
         let Inner {
             raw,
             core,

@@ -19,23 +19,25 @@ use crate::{
     memory::Allocation,
     pool::CaptureMemory,
     stream::KeepAlive,
+    task_group::Groups,
 };
 
 /// Work that was captured once, and can be queued again by one call.
 ///
 /// It keeps the buffers and communicators that the work uses, and each replay keeps the graph, so
 /// any of them can be dropped at any time.
-pub struct Graph(Arc<GraphCore>);
+pub struct Graph(pub(crate) Arc<GraphCore>);
 
 pub(crate) struct GraphCore {
     device: Device,
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     model: RawHandle,
     /// In order of address, which is the order in which they are locked.
     comms: Vec<Arc<CommState>>,
     kept: Vec<KeepAlive>,
-    memory: Arc<CaptureMemory>,
+    pub(crate) memory: Arc<CaptureMemory>,
     pieces_to_prepare: Vec<Arc<Allocation>>,
+    pub(crate) groups: Groups,
 }
 
 impl GraphCore {
@@ -147,6 +149,7 @@ impl Stream {
             comms,
             pieces_to_prepare: memory.pieces_to_prepare(&kept),
             memory: memory.clone(),
+            groups: Groups::among(&kept),
             kept,
         })))
     }
@@ -173,6 +176,8 @@ impl Graph {
     /// All ranks must replay their graphs of a collective in the same order. Where the AI CPU
     /// expands collectives, as it does by default on Atlas A3, at most 6 graphs may run at once on
     /// a device. More can block each other until they time out.
+    ///
+    /// After a failed [`update`](Self::update), it fails until that group has been updated again.
     #[doc(alias = "aclmdlRIExecuteAsync")]
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         let graph = &self.0;
@@ -186,6 +191,9 @@ impl Graph {
                 .device
                 .tag_error(cause.report("the graph").in_call("replay")));
         }
+        let updates = graph.groups.begin_replay(stream);
+        let updates = updates.map_err(|error| graph.device.tag_error(error.in_call("replay")));
+        let mut updates = updates?;
         let replay = graph.memory.begin_replay(stream);
         let mut replay = replay.map_err(|error| graph.device.tag_error(error.in_call("replay")))?;
         for piece in &graph.pieces_to_prepare {
@@ -202,6 +210,9 @@ impl Graph {
                 .try_for_each(|switch| switch.commit(queue))?;
             if let Some(replay) = &mut replay {
                 replay.commit(queue);
+            }
+            if let Some(updates) = &mut updates {
+                updates.commit_replay(queue);
             }
             is_launched = true;
             // SAFETY: the stream keeps the graph, which keeps all that its work uses.

@@ -38,10 +38,12 @@ mod ids;
 pub mod internal;
 mod launcher;
 mod memory;
+pub mod operator;
 mod poller;
 mod pool;
 mod runtime;
 mod stream;
+mod task_group;
 pub mod testing;
 mod unseen;
 mod visible;
@@ -64,3 +66,4 @@ pub use memory::{
 pub use pool::{GraphPool, PoolStats};
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};
+pub use task_group::TaskGroup;

@@ -2,7 +2,7 @@
 
 use std::{ffi::CStr, fmt, path::PathBuf, ptr, time::Duration};
 
-use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, Api, Loaded};
+use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, Api, Loaded, load::Operators};
 use once_cell::sync::OnceCell;
 
 use crate::{
@@ -78,6 +78,7 @@ pub struct Runtime {
     devices: Result<Vec<DeviceState>>,
     hccd: OnceCell<Loaded>,
     lcal: OnceCell<Loaded>,
+    operators: OnceCell<Operators>,
 }
 
 impl Runtime {
@@ -137,6 +138,7 @@ impl Runtime {
                 .map_err(with_visible_devices),
             hccd: OnceCell::new(),
             lcal: OnceCell::new(),
+            operators: OnceCell::new(),
         };
         tracing::info!(?runtime, "loaded");
         Ok(runtime)
@@ -209,8 +211,22 @@ impl Runtime {
         }
     }
 
+    /// The libraries of operators, which the first call loads. The built-in mock has none.
+    pub(crate) fn operators(&self) -> Result<Option<&Operators>> {
+        let load = |cann| {
+            self.operators
+                .get_or_try_init(|| cann_sys::load::operators(cann))
+        };
+        self.cann
+            .as_ref()
+            .map(load)
+            .transpose()
+            .map_err(unavailable)
+    }
+
     /// The table of C functions that is in use, for vendor calls of your own. A function that the
     /// install lacks is `None`. The calls go to the mock when the library's do.
+    /// [`Error::check_acl`] and [`Error::check_hccl`] take their results.
     pub fn api(&self) -> &'static Api {
         self.api
     }

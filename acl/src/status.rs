@@ -68,6 +68,44 @@ fn failure(api: &Api, call: &'static str, status: impl Status) -> Error {
     }
 }
 
+impl Error {
+    /// Turns the status of an ACL or aclnn call of your own into a result, with its kind and CANN's
+    /// message. Call it at once, on the thread that made the call.
+    ///
+    /// ```
+    /// let api = acl::Runtime::get()?.api();
+    /// // SAFETY: the call takes a number.
+    /// let status = unsafe { api.aclrtSetDevice.unwrap()(4096) };
+    /// let error = acl::Error::check_acl("aclrtSetDevice", status).unwrap_err();
+    /// assert_eq!(error.kind(), acl::ErrorKind::InvalidInput);
+    /// # Ok::<(), acl::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Unless `status` is 0.
+    #[doc(alias = "aclError", alias = "aclnnStatus")]
+    pub fn check_acl(call: &'static str, status: i32) -> Result<()> {
+        check_own_call(call, status)
+    }
+
+    /// Like [`check_acl`](Self::check_acl), for the number in an `HcclResult`.
+    ///
+    /// # Errors
+    /// Unless `status` is 0.
+    #[doc(alias = "HcclResult")]
+    pub fn check_hccl(call: &'static str, status: u32) -> Result<()> {
+        check_own_call(call, HcclResult(status))
+    }
+}
+
+fn check_own_call(call: &'static str, status: impl Status) -> Result<()> {
+    if status.code() == 0 {
+        return Ok(());
+    }
+    let api = crate::Runtime::get()?.api();
+    Err(failure(api, call, status))
+}
+
 /// The setting behind a timeout on the device. A timeout on the host is named by whoever set it.
 fn timeout_setting(code: i32) -> Option<&'static str> {
     use cann_sys::*;
@@ -97,7 +135,7 @@ pub fn missing(call: &'static str) -> Error {
 }
 
 /// Takes this thread's message.
-fn vendor_message(api: &Api) -> Option<String> {
+pub(crate) fn vendor_message(api: &Api) -> Option<String> {
     // SAFETY: the call takes no arguments.
     let text = unsafe { api.aclGetRecentErrMsg?() };
     if text.is_null() {

@@ -34,8 +34,8 @@ pub use acl::{
     AnyView, AnyViewMut, AsView, AsViewMut, Backend, CaptureId, Chip, Completion, DataType, Device,
     DeviceBuffer, Dyn, Element, ElementOrDyn, Error, ErrorKind, Event, F8E4M3, F8E5M2, F8E8M0,
     Feature, Graph, GraphPool, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer,
-    PoolStats, Result, Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View,
-    ViewMut, testing,
+    PoolStats, Result, Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, TaskGroup,
+    View, ViewMut, operator, operators, testing,
 };
 pub use acl::{bf16, f16};
 pub use bootstrap::Launch;

@@ -28,6 +28,7 @@ pub use crate::{
     hccl_threads::InitGuard,
     launcher::Launcher,
     memory::{HOST_PAGE, Span},
+    operator::call::{Call as OperatorCall, Operator},
     status::{Status, missing},
     unseen::quietly,
 };

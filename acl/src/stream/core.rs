@@ -10,7 +10,7 @@ use std::{
 };
 
 use cann_sys::aclrtStreamStatus;
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::{
     Waitable, abandoned_call::AbandonedCall, failure::Recorded, in_flight::InFlight,
@@ -50,6 +50,8 @@ pub(crate) struct Core {
     pub(crate) timeline: Arc<Timeline>,
     /// Whether it was being captured at the last call, or has joined a capture since.
     was_captured: AtomicBool,
+    /// Whether a thread has it locked for the update of a task group.
+    pub(crate) is_updating: AtomicBool,
     pub(super) recorded: Recorded,
     pub(super) releases: Releases,
     pub(super) stall: Mutex<Option<Stall>>,
@@ -76,6 +78,7 @@ impl Core {
                 origin,
                 timeline: guard.timeline().clone(),
                 was_captured: AtomicBool::new(false),
+                is_updating: AtomicBool::new(false),
                 queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new(guard)))),
                 progress: Progress::new(),
                 recorded: Recorded::default(),
@@ -155,16 +158,25 @@ impl Core {
         self.progress.confirmed() >= epoch
     }
 
+    /// Keeps other threads from queueing work. This thread still can.
+    #[inline]
+    pub(crate) fn lock(
+        &self,
+        timeout: Duration,
+    ) -> Result<ReentrantMutexGuard<'_, RefCell<Option<InFlight>>>> {
+        self.queue.try_lock_for(timeout).ok_or_else(|| {
+            let error = held_too_long("this stream", timeout);
+            error.with_timeout_setting(self.timeout_setting(timeout))
+        })
+    }
+
     #[inline]
     pub(crate) fn locked<R>(
         &self,
         timeout: Duration,
         f: impl FnOnce(&mut Option<InFlight>) -> Result<R>,
     ) -> Result<R> {
-        let Some(guard) = self.queue.try_lock_for(timeout) else {
-            let error = held_too_long("this stream", timeout);
-            return Err(error.with_timeout_setting(self.timeout_setting(timeout)));
-        };
+        let guard = self.lock(timeout)?;
         match guard.try_borrow_mut() {
             Ok(mut in_flight) => f(&mut in_flight),
             Err(_) => Err(Error::invalid(

@@ -19,8 +19,7 @@ use crate::{
     comm_health::CommHealth,
     context::Context,
     event::RawEvent,
-    internal::prelude::*,
-    internal::trace_hooks,
+    internal::{prelude::*, trace_hooks},
     unseen::{probing, quietly},
 };
 

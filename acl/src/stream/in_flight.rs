@@ -12,7 +12,9 @@ use std::{
 };
 
 use super::{AsKeepAlive, KeepAlive, Stream, last_uses::LastUses};
-use crate::{Error, internal::prelude::*, memory::Allocation, pool::TimelineGuard};
+use crate::{
+    Error, internal::prelude::*, memory::Allocation, pool::TimelineGuard, task_group::StreamGroups,
+};
 
 /// The backlog at which a stream that nobody waits for sets a checkpoint.
 const BACKLOG_LIMIT: usize = 16 << 20;
@@ -64,6 +66,7 @@ pub(crate) struct InFlight {
     backlog: usize,
     /// For each other context whose events the stream has waited for.
     pub(super) relays: Vec<Arc<Stream>>,
+    pub(crate) groups: StreamGroups,
 }
 
 impl InFlight {
@@ -74,6 +77,7 @@ impl InFlight {
             timeline: Arc::new(timeline),
             backlog: 0,
             relays: Vec::new(),
+            groups: StreamGroups::default(),
         }
     }
 

@@ -188,7 +188,10 @@ impl Stream {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<R>,
     ) -> Result<R> {
-        self.prepare_operands(operands)?;
+        // The work of an update runs in the graph's replays, which prepare its memory.
+        if !self.is_in_update()? {
+            self.prepare_operands(operands)?;
+        }
         self.core
             .with_queue(|queue| queue.launch(operands, |queue| launch(queue.raw())))
     }

@@ -4,7 +4,7 @@ use std::{any::Any, ffi::c_void, fmt, ops::Range, ptr, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{AsKeepAlive, LockedQueue};
+use super::{AsKeepAlive, KeepAlive, LockedQueue};
 use crate::{
     AnyView, AnyViewMut, Device, Error, Result,
     internal::prelude::*,
@@ -54,7 +54,7 @@ impl<'a> Operand<'a> {
     }
 
     #[inline]
-    fn memory(span: Span<'a>, reads: bool, writes: bool) -> Self {
+    pub(crate) fn memory(span: Span<'a>, reads: bool, writes: bool) -> Self {
         Self(Use::Memory {
             span,
             reads,
@@ -79,6 +79,13 @@ impl<'a> Operand<'a> {
         match self.0 {
             Use::Memory { span, .. } => queue.keep_memory(span.allocation),
             Use::KeepAlive(value) => queue.keep(value),
+        }
+    }
+
+    pub(crate) fn to_keep_alive(self) -> KeepAlive {
+        match self.0 {
+            Use::Memory { span, .. } => span.allocation.to_keep_alive(),
+            Use::KeepAlive(value) => value.to_keep_alive(),
         }
     }
 

@@ -9,6 +9,7 @@ use crate::{
     event::RawEvent,
     internal::prelude::*,
     memory::{Allocation, Kind},
+    task_group::StreamGroups,
 };
 
 /// An open stream, locked, with its context current.
@@ -63,7 +64,7 @@ impl Core {
                 capture,
             };
             let outcome = f(&mut queue);
-            if queue.in_flight.needs_checkpoint() {
+            if queue.in_flight.needs_checkpoint() && !queue.in_flight.groups.is_open() {
                 queue.set_checkpoint();
             }
             outcome
@@ -95,12 +96,29 @@ impl LockedQueue<'_> {
     /// Refuses `what` during a capture, which the vendor's own refusal would spoil.
     #[inline]
     pub(crate) fn require_uncaptured(&self, what: &str) -> Result<()> {
+        self.require_no_group(what)?;
         match self.capture {
             None => Ok(()),
             Some(_) => Err(Error::invalid(format!(
                 "cannot {what} a stream that is being captured; do it before or after the capture"
             ))),
         }
+    }
+
+    /// Refuses `what` in a task group or its update, which the vendor's own refusal would spoil.
+    #[inline]
+    pub(crate) fn require_no_group(&self, what: &str) -> Result<()> {
+        if !self.in_flight.groups.is_open() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "cannot {what} a stream that is in a task group or an update, which hold only kernels; \
+             do it before or after"
+        )))
+    }
+
+    pub(crate) fn groups(&mut self) -> &mut StreamGroups {
+        &mut self.in_flight.groups
     }
 
     #[inline]
@@ -201,6 +219,7 @@ impl LockedQueue<'_> {
         launch: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
         operand::check(operands, self.core.device)?;
+        self.in_flight.groups.keep(operands);
         let mut pinned = false;
         for operand in operands {
             operand.keep_in(self);

@@ -5,6 +5,7 @@ mod futures;
 mod graphs;
 mod interruptions;
 mod lifetimes;
+mod operators;
 mod order;
 mod pool;
 

@@ -34,7 +34,7 @@ pub fn operators(cann: &Loaded) -> Result<Operators, LoadError> {
     let folder = cann.folder();
     let mut opened = Opened::new(&OPERATORS, folder);
     let base = opened.open(&host.require(&OPERATORS, folder, NNOPBASE)?)?;
-    let homes = |library| Vec::from_iter((library == Library::Nnopbase).then_some(base));
+    let homes = |library, _: &str| Vec::from_iter((library == Library::Nnopbase).then_some(base));
     let packages = env::var_os("ASCEND_CUSTOM_OPP_PATH").unwrap_or_default();
     let custom = env::split_paths(&packages)
         .filter_map(|package| Some(path::absolute(package).ok()?.join(CUSTOM_OPAPI)))

@@ -16,6 +16,7 @@ mod limits;
 mod names;
 mod onesided;
 mod onesided_rules;
+mod operators;
 mod platforms;
 mod processes;
 mod rank_tables;

@@ -13,6 +13,7 @@ mod lccl_ops;
 mod memory;
 mod messaging;
 mod one_sided;
+mod operators;
 mod peer;
 mod pipelines;
 mod point_to_point;
@@ -42,6 +43,7 @@ const FEATURES: &[&[Case]] = &[
     groups::CASES,
     asynchronous::CASES,
     graphs::CASES,
+    operators::CASES,
     one_sided::CASES,
     messaging::CASES,
     pipelines::CASES,
