@@ -123,6 +123,7 @@ fn store_during_fill(variant: &str) -> Result<()> {
         groups.push(stream.task_group(|stream| launch(stream, 0))?);
         Ok(())
     })?;
+    stream.synchronize()?;
     let mut filled = cache.slice_mut(2 * BLOCK..3 * BLOCK)?;
     other.fill_bytes(&mut filled, 0)?;
     graph.replay(&stream)?;

@@ -104,6 +104,7 @@ fn every_case_passes_on_the_mock() {
         "groups/",
         "async/",
         "graphs/",
+        "operators/",
     ] {
         assert!(
             passed.iter().any(|name| name.starts_with(feature)),

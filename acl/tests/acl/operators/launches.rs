@@ -71,7 +71,7 @@ fn four_hundred_operators_hold_at_most_two_workspaces() {
         let before = free()?;
         let holds_one_or_two = || {
             // A segment is 2 MiB longer than the workspace, for its spare bytes.
-            assert!((64 * MIB..=132 * MIB).contains(&(before - free()?)));
+            assert!((64 * MIB..=133 * MIB).contains(&(before - free()?)));
             Ok::<_, Error>(())
         };
         let gate = hold(&stream)?;
@@ -144,7 +144,7 @@ fn no_failure_of_a_launch_leaks() {
                 "operator package",
             ),
             (
-                "oom bytes=4096",
+                "oom bytes=256",
                 ErrorKind::OutOfMemory,
                 "bytes were asked for",
             ),

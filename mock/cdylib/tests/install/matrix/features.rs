@@ -8,6 +8,7 @@ use hccl::{
     Result, Runtime, Secret, Splits,
     link::{Extent, Link, Region},
     messaging::{Config as MessagingConfig, Endpoint, Listener},
+    operator::{Scalar, Tensor, TensorMut},
     ranktable::{Entry, Format, Level, RankTable},
     testing,
 };
@@ -25,6 +26,7 @@ pub fn check(cell: Cell) -> Result<()> {
         sub_groups,
         one_thread,
         graphs,
+        operators,
         abort,
         async_error,
         links,
@@ -224,6 +226,37 @@ fn graphs(_: Cell) -> Result<()> {
         stream.download(&x)
     })?;
     assert_eq!(results, [[8], [8]]);
+    Ok(())
+}
+
+hccl::operators! {
+    // SAFETY: these are the signatures in cann/opapi.h, and no tensor holds indices.
+    unsafe extern "aclnn" {
+        fn matmul(a: Tensor, b: Tensor, out: TensorMut, cube_math_type: i8) = "aclnnMatmul";
+        fn add(a: Tensor, b: Tensor, alpha: Scalar, out: TensorMut) = "aclnnAdd";
+    }
+}
+
+/// From 8.5 on, the two operators are in different libraries.
+fn operators(_: Cell) -> Result<()> {
+    let stream = Device::new(0)?.new_stream()?;
+    let x = stream.upload(&[1f32, 2.0])?;
+    let x = Tensor::new(&x, &[2])?;
+    let mut square = stream.alloc::<f32>(1)?;
+    matmul(&stream, x, x, TensorMut::new(&mut square, &[])?, 1)?;
+    let mut y = stream.alloc::<f32>(2)?;
+    let mut shift = |stream: &hccl::Stream, alpha: f32| {
+        let out = TensorMut::new(&mut y, &[2])?;
+        add(stream, x, Tensor::new(&square, &[])?, alpha.into(), out)
+    };
+    let mut groups = Vec::new();
+    let graph = stream.capture(|stream| {
+        groups.push(stream.task_group(|stream| shift(stream, 2.0))?);
+        Ok(())
+    })?;
+    graph.update(&stream, &groups[0], |stream| shift(stream, 3.0))?;
+    graph.replay(&stream)?;
+    assert_eq!(stream.download(&y)?, [16.0, 17.0]);
     Ok(())
 }
 
