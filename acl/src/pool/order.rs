@@ -18,13 +18,10 @@ impl Stream {
     /// [`prepare_memory`](Self::prepare_memory), for each operand.
     #[inline]
     pub(crate) fn prepare_operands(&self, operands: &[Operand<'_>]) -> Result<()> {
-        for (span, ..) in operands.iter().filter_map(Operand::access) {
-            // An operand of another device is about to be refused.
-            if span.is_pooled() && span.device() == self.device() {
-                self.prepare_memory(span.allocation)?;
-            }
-        }
-        Ok(())
+        operands
+            .iter()
+            .filter_map(|operand| operand.allocation_for(self.device()))
+            .try_for_each(|allocation| self.prepare_memory(allocation))
     }
 
     /// Makes it safe for the stream's later work to use `allocation`. This may lock another
@@ -143,4 +140,31 @@ fn used_by_failed() -> Error {
         "the pool gave out this memory behind work that has since failed, and may still touch it; \
          drop the failed stream and its communicators first, or allocate anew",
     )
+}
+
+#[cfg(all(test, feature = "mock"))]
+mod tests {
+    use std::{sync::mpsc, time::Duration};
+
+    use crate::{Device, ErrorKind, Operand, Result, memory::Sealed, testing};
+
+    #[test]
+    fn the_host_waits_for_the_earlier_owner_of_another_devices_piece() -> Result<()> {
+        let home = Device::new(0)?.new_stream()?;
+        let other = Device::new(1)?.new_stream()?;
+        let (open, gate) = mpsc::channel::<()>();
+        let mut old = home.alloc::<u8>(4)?;
+        testing::kernel(&home, "gate", &[Operand::output(&mut old)], move |_| {
+            let _ = gate.recv_timeout(Duration::from_secs(60));
+            Ok(())
+        })?;
+        drop(old);
+        let new = home.alloc::<u8>(4)?;
+        let launch = || other.enqueue(&[Operand::keep(new.span().allocation)], |_| Ok(()));
+        other.set_timeout(Duration::from_millis(20));
+        assert_eq!(launch().unwrap_err().kind(), ErrorKind::Timeout);
+        other.set_timeout(home.timeout());
+        drop(open);
+        launch()
+    }
 }

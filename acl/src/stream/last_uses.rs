@@ -19,6 +19,7 @@ pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 pub(crate) trait AsKeepAlive: Sync {
     fn address(&self) -> usize;
     fn to_keep_alive(&self) -> KeepAlive;
+    fn as_any(&self) -> &dyn Any;
 }
 
 impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
@@ -30,6 +31,10 @@ impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
     #[inline]
     fn to_keep_alive(&self) -> KeepAlive {
         self.clone()
+    }
+
+    fn as_any(&self) -> &dyn Any {
+        &**self
     }
 }
 

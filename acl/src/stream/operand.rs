@@ -8,7 +8,7 @@ use super::{AsKeepAlive, LockedQueue};
 use crate::{
     AnyView, AnyViewMut, Device, Error, Result,
     internal::prelude::*,
-    memory::{Kind, Span},
+    memory::{Allocation, Kind, Span},
 };
 
 /// Something that work queued by [`Stream::enqueue`](crate::Stream::enqueue) uses.
@@ -72,6 +72,16 @@ impl<'a> Operand<'a> {
     #[inline]
     pub(super) fn kind(&self) -> Option<&'a Kind> {
         self.access().map(|(span, ..)| &span.allocation.kind)
+    }
+
+    /// The memory that work on `device` uses, unless that will refuse it. Another device's memory
+    /// is given as a kept value.
+    #[inline]
+    pub(crate) fn allocation_for(&self, device: Device) -> Option<&'a Allocation> {
+        match self.0 {
+            Use::Memory { span, .. } => (span.device() == device).then_some(&**span.allocation),
+            Use::KeepAlive(value) => value.as_any().downcast_ref(),
+        }
     }
 
     #[inline]
