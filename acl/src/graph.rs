@@ -63,8 +63,8 @@ impl Stream {
     /// stream joins by waiting for an event of this one, and must be waited for in turn. A
     /// communicator that moves between the streams is not ordered for you.
     ///
-    /// What [`alloc`](Self::alloc) gives meanwhile comes from a pool of the graph's own. Each replay
-    /// may overwrite it, so allocate the graph's inputs before the capture.
+    /// What [`alloc`](Self::alloc) gives meanwhile comes from a pool of the graph's own. Each
+    /// replay may overwrite it, so allocate the graph's inputs before the capture.
     ///
     /// ```
     /// # let stream = acl::Device::new(0)?.new_stream()?;

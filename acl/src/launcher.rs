@@ -78,8 +78,8 @@ impl Launcher<'_, '_> {
     /// Makes a call that may block until the peers make theirs.
     ///
     /// The wait ends at the stream's deadline or at `configured`, the communicator's, whichever is
-    /// set and shorter. It also ends when the stream or the communicator fails. The stream then fails
-    /// for good, since the call may still queue its work. `explain` adds to the error.
+    /// set and shorter. It also ends when the stream or the communicator fails. The stream then
+    /// fails for good, since the call may still queue its work. `explain` adds to the error.
     #[cold]
     pub fn call_connecting(
         self,

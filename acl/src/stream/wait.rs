@@ -70,7 +70,8 @@ fn is_sync_timeout(error: &Error) -> bool {
 
 impl Core {
     /// The fast path of a wait: it blocks in the vendor's call until `target`, which follows
-    /// `epoch`, is complete. Gives the deadline if [`wait_by_polling`] must take over. `elapsed` of the `timeout` has passed already.
+    /// `epoch`, is complete. Gives the deadline if [`wait_by_polling`] must take over. `elapsed` of
+    /// the `timeout` has passed already.
     ///
     /// [`wait_by_polling`]: Self::wait_by_polling
     #[inline]
