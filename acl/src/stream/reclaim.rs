@@ -37,7 +37,11 @@ impl Device {
     /// Repeats `attempt` while it runs out of memory and more can be freed.
     #[inline]
     pub(crate) fn with_reclaim<R>(self, mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
-        let is_short = |outcome: &Result<R>| matches!(outcome, Err(error) if error.kind() == ErrorKind::OutOfMemory);
+        let is_short = |outcome: &Result<R>| {
+            outcome
+                .as_ref()
+                .is_err_and(|error| error.kind() == ErrorKind::OutOfMemory)
+        };
         let mut outcome = attempt();
         if is_short(&outcome) && self.trim_pool() > 0 {
             outcome = attempt();
