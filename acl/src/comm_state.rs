@@ -216,6 +216,7 @@ impl CommState {
         let mut progress = LaunchProgress::NotCalled;
         let mut launch = Some(launch);
         let mut call = |queue: &mut LockedQueue<'_>| {
+            queue.require_no_group("communicate on")?;
             let launcher = Launcher {
                 comm: self,
                 queue,

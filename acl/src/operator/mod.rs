@@ -64,7 +64,10 @@ macro_rules! operators {
     )*}) => {$(
         $(#[$attribute])*
         #[allow(clippy::too_many_arguments)]
-        $visibility fn $name(stream: &$crate::Stream, $($parameter: $type),*) -> $crate::Result<()> {
+        $visibility fn $name(
+            stream: &$crate::Stream,
+            $($parameter: $type),*
+        ) -> $crate::Result<()> {
             static OPERATOR: $crate::internal::Operator =
                 $crate::internal::Operator::new(concat!($symbol, "GetWorkspaceSize"), $symbol);
             let mut call = $crate::internal::OperatorCall::new(&OPERATOR)?;
@@ -74,7 +77,9 @@ macro_rules! operators {
                 call.launch(stream, &|address, bytes, executor| {
                     let plan = ::core::mem::transmute::<
                         *mut ::core::ffi::c_void,
-                        unsafe extern "C" fn($($crate::operators!(@infer $parameter),)* _, _) -> i32,
+                        unsafe extern "C" fn(
+                            $($crate::operators!(@infer $parameter),)* _, _
+                        ) -> i32,
                     >(address);
                     plan($($parameter,)* bytes, executor)
                 })

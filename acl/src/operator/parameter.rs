@@ -1,16 +1,13 @@
 //! The Rust types of operators' parameters.
 
-use std::{
-    ffi::{c_char, c_void},
-    ptr,
-};
+use std::{ffi::c_void, ptr};
 
 use cann_sys::aclDataType;
 
 use super::{Tensor, TensorMut, arguments::Value, call::Call, descriptors::to_acl};
 use crate::{DataType, Result};
 
-/// A type that a declaration in [`operators!`](crate::operators) can give a parameter. It is sealed.
+/// A type that [`operators!`](crate::operators) takes for a parameter. It is sealed.
 ///
 /// | C | Rust |
 /// |---|---|
@@ -135,8 +132,7 @@ impl Describe<'_> for &str {
 
     fn describe(self, call: &mut Call<'_>) -> Result<Self::C> {
         call.note(|| Value::Text(self.into()));
-        let text: *const c_char = call.descriptors.text(self)?;
-        Ok(text.cast_mut().cast())
+        Ok(call.descriptors.text(self)?.cast_mut().cast())
     }
 }
 

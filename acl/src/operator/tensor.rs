@@ -62,7 +62,7 @@ impl<'a> Tensor<'a> {
         let len = count(shape)?;
         if len != span.len() {
             return Err(Error::invalid(format!(
-                "the shape {shape:?} has {len} elements, and the view has {}; slice the view to fit",
+                "the shape {shape:?} has {len} elements, and the view has {}; slice the view",
                 span.len()
             )));
         }

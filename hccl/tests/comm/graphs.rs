@@ -56,3 +56,18 @@ fn replays_and_plain_calls_share_a_communicator_across_streams() -> Result<()> {
     assert_eq!(results, [(3i64.pow(10), 6); 3]);
     Ok(())
 }
+
+#[test]
+fn a_collective_in_a_task_group_is_refused_and_poisons_nothing() -> hccl::Result<()> {
+    let sums = hccl::spawn(2, |comm| {
+        let stream = comm.device().new_stream()?;
+        let mut x = stream.upload(&[1])?;
+        let mut sum = |it: &hccl::Stream| comm.all_reduce_in_place(it, &mut x, hccl::ReduceOp::Sum);
+        let graph = stream.capture(|stream| stream.task_group(&mut sum).map(drop));
+        test_support::assert_invalid(graph, "only kernels");
+        sum(&stream)?;
+        stream.download(&x)
+    })?;
+    assert_eq!(sums, [[2], [2]]);
+    Ok(())
+}

@@ -13,6 +13,8 @@ use crate::{
     error::{Fail, Result},
     handle::Handles,
     memory::Span,
+    platform::Chip,
+    settings::settings,
 };
 
 static GROUPS: Handles<Group> = Handles::new(6);
@@ -175,6 +177,10 @@ impl Updates {
 
 impl Stream {
     pub(crate) fn begin_group(&self) -> Result {
+        if settings().chip == Chip::A1 {
+            let message = "this chip cannot update graphs";
+            return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
+        }
         if self.updates.is_open.load(SeqCst) {
             return Err(wrong_state("the stream is updating a task group"));
         }

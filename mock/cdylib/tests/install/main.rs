@@ -4,6 +4,7 @@ mod clients;
 mod fallback;
 mod layout;
 mod matrix;
+mod operators;
 
 use std::{
     env,
