@@ -62,7 +62,7 @@ fn types_change_only_where_the_bytes_allow() -> Result<()> {
     assert_fails(x.view().cast::<u32>(), InvalidInput, "6 bytes");
     assert_fails(x.slice(1..)?.cast::<u32>(), InvalidInput, "multiples of 4");
     assert_eq!(" BFloat16 ".parse::<DataType>()?, DataType::Bf16);
-    assert_fails("half".parse::<DataType>(), InvalidInput, "use one of i8");
+    assert_fails("quarter".parse::<DataType>(), InvalidInput, "use one of i8");
     Ok(())
 }
 

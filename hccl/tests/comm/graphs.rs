@@ -58,11 +58,11 @@ fn replays_and_plain_calls_share_a_communicator_across_streams() -> Result<()> {
 }
 
 #[test]
-fn a_collective_in_a_task_group_is_refused_and_poisons_nothing() -> hccl::Result<()> {
+fn a_collective_in_a_task_group_is_refused_and_poisons_nothing() -> Result<()> {
     let sums = hccl::spawn(2, |comm| {
         let stream = comm.device().new_stream()?;
         let mut x = stream.upload(&[1])?;
-        let mut sum = |it: &hccl::Stream| comm.all_reduce_in_place(it, &mut x, hccl::ReduceOp::Sum);
+        let mut sum = |it: &hccl::Stream| comm.all_reduce_in_place(it, &mut x, Sum);
         let graph = stream.capture(|stream| stream.task_group(&mut sum).map(drop));
         test_support::assert_invalid(graph, "only kernels");
         sum(&stream)?;
