@@ -18,6 +18,7 @@ use crate::{
     internal::prelude::*,
     member::Members,
     poller::Poller,
+    pool::DevicePool,
     stream::{Releaser, Streams},
     visible::with_visible_devices,
 };
@@ -28,6 +29,7 @@ pub(crate) struct DeviceState {
     timeout: &'static DefaultTimeout,
     pub(crate) contexts: Contexts,
     pub(crate) poller: Poller,
+    pub(crate) pool: DevicePool,
     pub(crate) releaser: Releaser,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
@@ -43,6 +45,7 @@ impl DeviceState {
             timeout,
             contexts: Contexts::default(),
             poller: Poller::default(),
+            pool: DevicePool::default(),
             releaser: Releaser::default(),
             threads: Threads::default(),
             streams: Streams::default(),

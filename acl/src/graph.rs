@@ -12,28 +12,34 @@ use cann_sys::aclmdlRICaptureMode;
 use smallvec::SmallVec;
 
 use crate::{
-    CaptureId, Device, Error, ErrorKind, Result, Stream,
+    CaptureId, Device, Error, ErrorKind, GraphPool, Result, Stream,
     capture::CapturedCall,
     comm_state::CommState,
     context::Context,
     internal::{RawHandle, log_failure, prelude::*},
+    memory::Allocation,
+    pool::CaptureMemory,
     stream::KeepAlive,
+    task_group::Groups,
 };
 
 /// Work that was captured once, and can be queued again by one call.
 ///
 /// It keeps the buffers and communicators that the work uses, and each replay keeps the graph, so
 /// any of them can be dropped at any time.
-pub struct Graph(Arc<GraphCore>);
+pub struct Graph(pub(crate) Arc<GraphCore>);
 
 pub(crate) struct GraphCore {
     device: Device,
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     model: RawHandle,
     /// In order of address, which is the order in which they are locked.
     comms: Vec<Arc<CommState>>,
     calls: Vec<CapturedCall>,
     kept: Vec<KeepAlive>,
+    pub(crate) memory: Arc<CaptureMemory>,
+    pieces_to_prepare: Vec<Arc<Allocation>>,
+    pub(crate) groups: Groups,
 }
 
 impl GraphCore {
@@ -61,6 +67,9 @@ impl Stream {
     /// stream joins by waiting for an event of this one, and must be waited for in turn. A
     /// communicator that moves between the streams is not ordered for you.
     ///
+    /// What [`alloc`](Self::alloc) gives meanwhile comes from a pool of the graph's own. Each
+    /// replay may overwrite it, so allocate the graph's inputs before the capture.
+    ///
     /// # Errors
     /// The error of `work`, the stream's failure, or CANN's error for a capture that it cannot end.
     /// A wait or a query within `work` gives `InvalidInput`.
@@ -77,29 +86,53 @@ impl Stream {
     /// ```
     #[doc(alias = "aclmdlRICaptureBegin", alias = "aclmdlRICaptureEnd")]
     pub fn capture(&self, work: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        self.capture_in(&GraphPool::new(self.device()), work)
+    }
+
+    /// Like [`capture`](Self::capture), with a pool that the graph shares with others.
+    ///
+    /// # Errors
+    /// Also `InvalidInput`, if the pool is of another device, or another capture is using it.
+    pub fn capture_in(
+        &self,
+        pool: &GraphPool,
+        work: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<Graph> {
         let device = self.device();
         let api = self.device().api();
+        let memory = CaptureMemory::begin(pool, device)?;
         let capture = self.core.with_queue(|queue| {
             queue.require_uncaptured("capture")?;
             // Other threads, such as other ranks, may go on allocating and waiting.
             let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
             // SAFETY: the locked queue holds the stream open, with its device selected.
-            unsafe {
+            let capture = unsafe {
                 call!(api, aclmdlRICaptureBegin(queue.raw(), mode))?;
-                Ok(device.capture_of(RawHandle::new(queue.raw())))
+                device.capture_of(RawHandle::new(queue.raw()))
+            };
+            if let Ok(Some(capture)) = capture {
+                device.0.captures.set_memory(capture, &memory);
+                self.core.set_captured(true);
             }
-        })?;
+            Ok(capture)
+        });
+        let capture = capture.inspect_err(|_| memory.end())?;
         let capture = capture.and_then(|capture| capture.ok_or_else(unidentified));
         let worked = panic::catch_unwind(AssertUnwindSafe(|| {
             capture.clone().and_then(|_| work(self))
         }));
-        let graph = self.end_capture(capture.ok());
+        let graph = self.end_capture(capture.ok(), &memory);
+        memory.end();
         self.core.block_late_work();
         worked.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         graph
     }
 
-    fn end_capture(&self, capture: Option<CaptureId>) -> Result<Graph> {
+    fn end_capture(
+        &self,
+        capture: Option<CaptureId>,
+        memory: &Arc<CaptureMemory>,
+    ) -> Result<Graph> {
         let device = self.device();
         let timeout = self.timeout();
         let captures = &device.0.captures;
@@ -124,6 +157,9 @@ impl Stream {
             model: RawHandle::new(model),
             comms,
             calls,
+            pieces_to_prepare: memory.pieces_to_prepare(&kept),
+            memory: memory.clone(),
+            groups: Groups::among(&kept),
             kept,
         })))
     }
@@ -151,6 +187,8 @@ impl Graph {
     /// expands collectives, as it does by default on Atlas A3, at most 6 graphs may run at once on
     /// a device. More can block each other until they time out.
     ///
+    /// After a failed [`update`](Self::update), it fails until that group has been updated again.
+    ///
     /// # Errors
     /// - `InvalidInput`: the stream is of another device, or is being captured.
     /// - Any other kind: the stream, the graph's context or one of its communicators has failed.
@@ -167,6 +205,14 @@ impl Graph {
                 .device
                 .tag_error(cause.report("the graph").in_call("replay")));
         }
+        let updates = graph.groups.begin_replay(stream);
+        let updates = updates.map_err(|error| graph.device.tag_error(error.in_call("replay")));
+        let mut updates = updates?;
+        let replay = graph.memory.begin_replay(stream);
+        let mut replay = replay.map_err(|error| graph.device.tag_error(error.in_call("replay")))?;
+        for piece in &graph.pieces_to_prepare {
+            stream.prepare_memory(piece)?;
+        }
         let switches = graph.comms.iter().map(|comm| comm.switch_to(stream));
         let mut switches = switches.collect::<Result<SmallVec<[_; 4]>>>()?;
         let mut is_launched = false;
@@ -176,6 +222,12 @@ impl Graph {
             switches
                 .iter_mut()
                 .try_for_each(|switch| switch.commit(queue))?;
+            if let Some(replay) = &mut replay {
+                replay.commit(queue);
+            }
+            if let Some(updates) = &mut updates {
+                updates.commit_replay(queue);
+            }
             is_launched = true;
             // SAFETY: the stream keeps the graph, which keeps all that its work uses.
             unsafe {

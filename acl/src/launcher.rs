@@ -87,8 +87,8 @@ impl Launcher<'_, '_> {
     /// Makes a call that may block until the peers make theirs.
     ///
     /// The wait ends at the stream's deadline or at `configured`, the communicator's, whichever is
-    /// set and shorter. It also ends when the stream or the communicator fails. The stream then fails
-    /// for good, since the call may still queue its work. `explain` adds to the error.
+    /// set and shorter. It also ends when the stream or the communicator fails. The stream then
+    /// fails for good, since the call may still queue its work. `explain` adds to the error.
     #[cold]
     pub fn call_connecting(
         self,
@@ -99,6 +99,8 @@ impl Launcher<'_, '_> {
         call: impl FnOnce(*mut c_void) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let core = self.queue.core().clone();
+        // HCCL allocates as it connects, and a call that has run out of memory cannot be repeated.
+        core.device.trim_pool();
         let (timeout, setting) = connect_timeout(&core, configured);
         let deadline = Deadline::after(timeout.max(MIN_CONNECT_TIME));
         let check = || core.check().and_then(|()| self.comm.check());

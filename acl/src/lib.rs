@@ -40,10 +40,13 @@ pub mod internal;
 mod launcher;
 mod member;
 mod memory;
+pub mod operator;
 mod poller;
 mod recorder;
+mod pool;
 mod runtime;
 mod stream;
+mod task_group;
 pub mod testing;
 mod unseen;
 mod visible;
@@ -64,5 +67,7 @@ pub use memory::{
     SharedHostBuffer, View, ViewMut,
 };
 pub use recorder::Counters;
+pub use pool::{GraphPool, PoolStats};
 pub use runtime::{Feature, Runtime};
 pub use stream::{Operand, Stream};
+pub use task_group::TaskGroup;

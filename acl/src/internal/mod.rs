@@ -30,6 +30,7 @@ pub use crate::{
     member::{Member, Watcher},
     memory::{HOST_PAGE, Span},
     recorder::{Call, Group, dump},
+    operator::call::{Call as OperatorCall, Operator},
     status::{Status, missing},
     unseen::quietly,
 };

@@ -4,13 +4,13 @@ use std::{
     cell::RefCell,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use cann_sys::aclrtStreamStatus;
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 
 use super::{
     Waitable, abandoned_call::AbandonedCall, failure::Recorded, in_flight::InFlight,
@@ -24,6 +24,7 @@ use crate::{
     hccl_threads::held_too_long,
     internal::{RawHandle, ThreadState, prelude::*},
     recorder::StreamClock,
+    pool::{Timeline, TimelineGuard},
     unseen::FailureLog,
 };
 
@@ -48,6 +49,11 @@ pub(crate) struct Core {
     queue: ReentrantMutex<RefCell<Option<InFlight>>>,
     pub(super) progress: Progress<Self>,
     pub(crate) clock: StreamClock,
+    pub(crate) timeline: Arc<Timeline>,
+    /// Whether it was being captured at the last call, or has joined a capture since.
+    was_captured: AtomicBool,
+    /// Whether a thread has it locked for the update of a task group.
+    pub(crate) is_updating: AtomicBool,
     pub(super) recorded: Recorded,
     pub(super) releases: Releases,
     pub(super) stall: Mutex<Option<Stall>>,
@@ -65,22 +71,28 @@ pub(crate) struct Core {
 impl Core {
     pub(super) fn new(context: Arc<Context>, handle: RawHandle, origin: Origin) -> Arc<Self> {
         let device = context.device();
-        let core = Arc::new(Self {
-            device,
-            context,
-            handle,
-            origin,
-            queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new()))),
-            progress: Progress::new(),
-            clock: StreamClock::new(),
-            recorded: Recorded::default(),
-            releases: Releases::default(),
-            stall: Mutex::new(None),
-            aborted: Mutex::new(None),
-            failure_log: ThreadState::failure_log(),
-            abandoned_call: AbandonedCall::default(),
-            timeout_nanos: AtomicU64::new(UNSET),
-            timeout_setting: Mutex::new(None),
+        let core = Arc::new_cyclic(|core| {
+            let guard = TimelineGuard::new(core.clone(), None);
+            Self {
+                device,
+                context,
+                handle,
+                origin,
+                timeline: guard.timeline().clone(),
+                was_captured: AtomicBool::new(false),
+                is_updating: AtomicBool::new(false),
+                queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new(guard)))),
+                progress: Progress::new(),
+ clock: StreamClock::new(),
+                recorded: Recorded::default(),
+                releases: Releases::default(),
+                stall: Mutex::new(None),
+                aborted: Mutex::new(None),
+                failure_log: ThreadState::failure_log(),
+                abandoned_call: AbandonedCall::default(),
+                timeout_nanos: AtomicU64::new(UNSET),
+                timeout_setting: Mutex::new(None),
+            }
         });
         device.0.streams.add(&core);
         core
@@ -88,6 +100,16 @@ impl Core {
 
     pub(super) fn is_foreign(&self) -> bool {
         matches!(self.origin, Origin::Foreign)
+    }
+
+    #[inline]
+    pub(crate) fn set_captured(&self, is_captured: bool) {
+        self.was_captured.store(is_captured, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn may_be_captured(&self) -> bool {
+        self.was_captured.load(Ordering::Relaxed) || self.is_foreign()
     }
 
     #[inline]
@@ -139,16 +161,25 @@ impl Core {
         self.progress.confirmed() >= epoch
     }
 
+    /// Keeps other threads from queueing work. This thread still can.
+    #[inline]
+    pub(crate) fn lock(
+        &self,
+        timeout: Duration,
+    ) -> Result<ReentrantMutexGuard<'_, RefCell<Option<InFlight>>>> {
+        self.queue.try_lock_for(timeout).ok_or_else(|| {
+            let error = held_too_long("this stream", timeout);
+            error.with_timeout_setting(self.timeout_setting(timeout))
+        })
+    }
+
     #[inline]
     pub(crate) fn locked<R>(
         &self,
         timeout: Duration,
         f: impl FnOnce(&mut Option<InFlight>) -> Result<R>,
     ) -> Result<R> {
-        let Some(guard) = self.queue.try_lock_for(timeout) else {
-            let error = held_too_long("this stream", timeout);
-            return Err(error.with_timeout_setting(self.timeout_setting(timeout)));
-        };
+        let guard = self.lock(timeout)?;
         match guard.try_borrow_mut() {
             Ok(mut in_flight) => f(&mut in_flight),
             Err(_) => Err(Error::invalid(

@@ -77,6 +77,12 @@ impl Tracked for Core {
         }
     }
 
+    fn on_wait_over(event: &Self::Event) {
+        if let Some(event) = event {
+            event.trace_hidden_wait();
+        }
+    }
+
     #[inline]
     fn on_confirmed(work: &CommWork) {
         work.recorder.finish(work.mark);

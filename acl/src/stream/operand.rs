@@ -4,11 +4,11 @@ use std::{any::Any, ffi::c_void, fmt, ops::Range, ptr, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{AsKeepAlive, LockedQueue};
+use super::{AsKeepAlive, KeepAlive, LockedQueue};
 use crate::{
     AnyView, AnyViewMut, Device, Error, Result,
     internal::prelude::*,
-    memory::{Kind, Span},
+    memory::{Allocation, Kind, Span},
 };
 
 /// Something that work queued by [`Stream::enqueue`](crate::Stream::enqueue) uses.
@@ -54,7 +54,7 @@ impl<'a> Operand<'a> {
     }
 
     #[inline]
-    fn memory(span: Span<'a>, reads: bool, writes: bool) -> Self {
+    pub(crate) fn memory(span: Span<'a>, reads: bool, writes: bool) -> Self {
         Self(Use::Memory {
             span,
             reads,
@@ -74,11 +74,28 @@ impl<'a> Operand<'a> {
         self.access().map(|(span, ..)| &span.allocation.kind)
     }
 
+    /// The memory that work on `device` uses, unless that will refuse it. Another device's memory
+    /// is given as a kept value.
+    #[inline]
+    pub(crate) fn allocation_for(&self, device: Device) -> Option<&'a Allocation> {
+        match self.0 {
+            Use::Memory { span, .. } => (span.device() == device).then_some(&**span.allocation),
+            Use::KeepAlive(value) => value.as_any().downcast_ref(),
+        }
+    }
+
     #[inline]
     pub(super) fn keep_in(&self, queue: &mut LockedQueue<'_>) {
         match self.0 {
             Use::Memory { span, .. } => queue.keep_memory(span.allocation),
             Use::KeepAlive(value) => queue.keep(value),
+        }
+    }
+
+    pub(crate) fn to_keep_alive(self) -> KeepAlive {
+        match self.0 {
+            Use::Memory { span, .. } => span.allocation.to_keep_alive(),
+            Use::KeepAlive(value) => value.to_keep_alive(),
         }
     }
 

@@ -38,6 +38,9 @@ pub(crate) trait Tracked: Sized {
     /// Called when the work of `user` has succeeded. It must take no lock.
     fn on_confirmed(_user: &Self::User) {}
 
+    /// Called when a wait is known to have run, before its producer is confirmed.
+    fn on_wait_over(_event: &Self::Event) {}
+
     /// Called when work of this stream has failed, with the users of that work.
     fn on_failure(&self, cause: &Self::Cause, users: &[Self::User]);
 }
@@ -47,7 +50,7 @@ struct Wait<S: Tracked> {
     epoch: u64,
     producer: Arc<S>,
     producer_epoch: u64,
-    _event: S::Event,
+    event: S::Event,
 }
 
 pub(crate) struct Progress<S: Tracked> {
@@ -173,7 +176,7 @@ pub(crate) fn follow<S: Tracked>(
         epoch,
         producer: producer.clone(),
         producer_epoch,
-        _event: event,
+        event,
     });
     producer.progress().check(producer_epoch).inspect_err(|_| {
         // The caller holds the consumer's `Core::queue` lock, so the last wait is this one.
@@ -213,6 +216,7 @@ pub(crate) fn confirm<S: Tracked>(
     }
     while let Some(wait) = pending.waits.pop_front_if(|wait| wait.epoch <= epoch) {
         drop(pending);
+        S::on_wait_over(&wait.event);
         // A producer that was marked as failed after it had signalled keeps that verdict.
         let _ = confirm(&wait.producer, wait.producer_epoch, advanced);
         drop(wait);

@@ -10,6 +10,7 @@ use crate::{
     internal::prelude::*,
     memory::{Allocation, Kind},
     recorder::Call,
+    task_group::StreamGroups,
 };
 
 /// An open stream, locked, with its context current.
@@ -57,13 +58,14 @@ impl Core {
                     (ask()?, Some(no_ending))
                 }
             };
+            self.set_captured(capture.is_some());
             let mut queue = LockedQueue {
                 core: self,
                 in_flight,
                 capture,
             };
             let outcome = f(&mut queue);
-            if queue.in_flight.needs_checkpoint() {
+            if queue.in_flight.needs_checkpoint() && !queue.in_flight.groups.is_open() {
                 queue.set_checkpoint();
             }
             outcome
@@ -95,12 +97,29 @@ impl LockedQueue<'_> {
     /// Refuses `what` during a capture, which the vendor's own refusal would spoil.
     #[inline]
     pub(crate) fn require_uncaptured(&self, what: &str) -> Result<()> {
+        self.require_no_group(what)?;
         match self.capture {
             None => Ok(()),
             Some(_) => Err(Error::invalid(format!(
                 "cannot {what} a stream that is being captured; do it before or after the capture"
             ))),
         }
+    }
+
+    /// Refuses `what` in a task group or its update, which the vendor's own refusal would spoil.
+    #[inline]
+    pub(crate) fn require_no_group(&self, what: &str) -> Result<()> {
+        if !self.in_flight.groups.is_open() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "cannot {what} a stream that is in a task group or an update, which hold only kernels; \
+             do it before or after"
+        )))
+    }
+
+    pub(crate) fn groups(&mut self) -> &mut StreamGroups {
+        &mut self.in_flight.groups
     }
 
     #[inline]
@@ -128,9 +147,22 @@ impl LockedQueue<'_> {
     /// Like [`keep`](Self::keep), for memory.
     #[inline]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
+        if let Kind::Pooled(piece) = &allocation.kind
+            && piece.note_use(self)
+        {
+            return self.keep_timeline();
+        }
         match self.capture {
             None => self.in_flight.keep_memory(allocation),
             Some(_) => self.keep(allocation),
+        }
+    }
+
+    /// Notes that the work queued here uses pooled memory. A capture keeps its whole pool anyway.
+    #[inline]
+    pub(crate) fn keep_timeline(&mut self) {
+        if !self.is_captured() {
+            self.in_flight.keep_timeline();
         }
     }
 
@@ -207,6 +239,7 @@ impl LockedQueue<'_> {
         launch: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
         operand::check(operands, self.core.device)?;
+        self.in_flight.groups.keep(operands);
         let mut pinned = false;
         for operand in operands {
             operand.keep_in(self);

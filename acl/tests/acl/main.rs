@@ -5,7 +5,9 @@ mod futures;
 mod graphs;
 mod interruptions;
 mod lifetimes;
+mod operators;
 mod order;
+mod pool;
 
 use std::{sync::mpsc, time::Duration};
 

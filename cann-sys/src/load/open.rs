@@ -143,7 +143,7 @@ pub(super) fn process() -> Handle {
     &PROCESS
 }
 
-fn address_of(library: Handle, symbol: &str) -> Option<NonNull<c_void>> {
+pub(super) fn address_of(library: Handle, symbol: &str) -> Option<NonNull<c_void>> {
     // SAFETY: the symbol is taken only as an address, which is right for any symbol.
     NonNull::new(
         unsafe { library.get::<*mut c_void>(symbol.as_bytes()) }

@@ -5,6 +5,7 @@
 
 mod acl;
 mod file;
+mod kernel;
 mod observe;
 mod ranks;
 
@@ -13,10 +14,13 @@ use std::{cell::Cell, env, ffi::c_char, sync::OnceLock};
 use cann_sys::Api;
 use serde_json::json;
 
-pub(crate) use self::ranks::{Operation, joined, left, linked};
 use self::{
     file::{Record, TraceWriter, now},
     observe::{Address, Call, Observers, thread_id},
+};
+pub(crate) use self::{
+    kernel::{KernelCall, KernelOrigin},
+    ranks::{Operation, joined, left, linked},
 };
 use crate::{
     entry::{Bind, In},
@@ -33,7 +37,7 @@ struct Recorder {
 #[derive(Clone, Copy, PartialEq)]
 enum WaitMode {
     Program,
-    /// A library's, which only looks for failures. They are left out.
+    /// A library's, which the program must not rely on. They are left out, as are streams' waits.
     Muted,
     /// A library's, which may free memory after them. They are marked as `internal`.
     Internal,
@@ -66,6 +70,13 @@ pub(crate) fn wrap(api: &mut Api) -> std::result::Result<(), String> {
                 _ => "aclrtQueryEventStatus",
             };
             acl::sync_event(&Call::begin(name), event);
+        }
+        Ok(())
+    });
+    api.hcclMockTraceAlloc(|device: i32, address: Address, bytes: usize| {
+        if is_on() {
+            let fields = json!({"span": [address.0, bytes], "memory": "device", "device": device});
+            Call::begin("hcclMockTraceAlloc").at_return("alloc", fields);
         }
         Ok(())
     });

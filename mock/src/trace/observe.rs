@@ -104,6 +104,14 @@ impl Call {
         CURRENT.get().unwrap_or_else(|| Self::begin("communicator"))
     }
 
+    /// The same call, a moment before it was entered.
+    pub(super) fn just_before(self) -> Self {
+        Self {
+            entered: self.entered - 1,
+            ..self
+        }
+    }
+
     fn write(&self, time: u64, kind: &str, fields: Value) {
         let Value::Object(mut body) = fields else {
             unreachable!("the fields of a record are an object");
@@ -111,7 +119,7 @@ impl Call {
         let mode = WAIT_MODE.get();
         // The failure of a task is recorded where the task runs, whoever asked.
         let is_wait_result = kind == "sync" || (kind == "failure" && self.name != "task");
-        if is_wait_result && mode == WaitMode::Muted {
+        if (is_wait_result || kind == "wait") && mode == WaitMode::Muted {
             return;
         }
         let orders_host = matches!(kind, "sync" | "end_stream" | "leave" | "signal" | "await");
