@@ -18,6 +18,7 @@ use crate::{
     Device, Error, ErrorKind, Event, Operand, Result, Stream,
     comm_health::CommHealth,
     context::Context,
+    event::EventKind,
     hccl_threads::lock,
     internal::{CancelToken, ThreadState, log_failure, prelude::*},
     launcher::{LaunchProgress, Launcher},
@@ -338,7 +339,7 @@ impl CommState {
             match event {
                 _ if queue.is_captured() => return Ok(false),
                 Some(event) => queue.record_into(event)?,
-                None => *event = Some(queue.record(false)?),
+                None => *event = Some(queue.record(EventKind::Ordering)?),
             }
             Ok(true)
         };

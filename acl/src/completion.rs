@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Event, Result, Stream,
+    event::EventKind,
     internal::{CancelToken, Deadline, prelude::*, trace_hooks, wake},
     poller,
     stream::Release,
@@ -56,9 +57,10 @@ enum State {
 }
 
 impl Stream {
-    /// A future of all work so far.
+    /// A future of all work so far. Only the host can wait for it, so it takes none of the
+    /// device's event ids, and any number can be pending.
     pub fn completion(&self) -> Result<Completion> {
-        Ok(self.record()?.into_future())
+        Ok(self.record_for_host()?.into_future())
     }
 }
 
@@ -67,6 +69,12 @@ impl Completion {
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.deadline = self.deadline.with_timeout(timeout);
         self.waiter = None;
+        self
+    }
+
+    /// For one of several waits that share a deadline.
+    pub(crate) fn with_deadline(mut self, deadline: Deadline) -> Self {
+        self.deadline = deadline;
         self
     }
 
@@ -82,17 +90,23 @@ impl Completion {
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<()> {
+        self.is_taken.store(true, Relaxed);
         let timeout = self.deadline.timeout();
         match self.deadline.remaining() {
-            Duration::ZERO => self.event().expire(timeout, Release::Now),
-            remaining => self.event().wait(timeout, timeout - remaining),
+            Duration::ZERO => self.event.expire(timeout, Release::Now),
+            remaining => self.event.wait(timeout, timeout - remaining),
         }
     }
 
     /// The event behind the work, for another stream to wait for.
-    pub fn event(&self) -> &Event {
+    ///
+    /// One from [`Stream::completion`] has none. Use `stream.record()?.into_future()` instead.
+    pub fn event(&self) -> Option<&Event> {
+        if self.event.kind() == EventKind::HostOnly {
+            return None;
+        }
         self.is_taken.store(true, Relaxed);
-        &self.event
+        Some(&self.event)
     }
 
     fn poll_outcome(&mut self, context: &Context<'_>) -> Poll<Result<()>> {

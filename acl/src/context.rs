@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Chip, Device, Error, ErrorKind, Result,
-    event::RawEvent,
+    event::{EventKind, RawEvent},
     internal::{Deadline, FirstError, RawHandle, log_failure, prelude::*, run_detached},
     status::vendor_message,
     stream::Waitable,
@@ -214,7 +214,7 @@ impl Context {
     /// context has. Two different calls must agree, because a wrong verdict would end all its work.
     fn ask_vendor(self: &Arc<Self>) -> Option<Error> {
         let ask = || {
-            let event = RawEvent::new(self, false)?;
+            let event = RawEvent::new(self, EventKind::HostOnly)?;
             Ok(event
                 .query()
                 .err()

@@ -17,7 +17,7 @@ use crate::{
     hccl_threads::Threads,
     internal::prelude::*,
     poller::Poller,
-    stream::{Releaser, Streams},
+    stream::{Peers, Releaser, Seeds, Streams},
 };
 
 pub(crate) struct DeviceState {
@@ -27,6 +27,8 @@ pub(crate) struct DeviceState {
     pub(crate) contexts: Contexts,
     pub(crate) poller: Poller,
     pub(crate) releaser: Releaser,
+    pub(crate) seeds: Seeds,
+    pub(crate) peers: Peers,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
     pub(crate) captures: Captures,
@@ -41,6 +43,8 @@ impl DeviceState {
             contexts: Contexts::default(),
             poller: Poller::default(),
             releaser: Releaser::default(),
+            seeds: Seeds::default(),
+            peers: Peers::default(),
             threads: Threads::default(),
             streams: Streams::default(),
             captures: Captures::default(),

@@ -2,7 +2,10 @@
 
 use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
 
-use cann_sys::{ACL_EVENT_SYNC, ACL_EVENT_TIME_LINE, aclrtEventRecordedStatus};
+use cann_sys::{
+    ACL_EVENT_CAPTURE_STREAM_PROGRESS, ACL_EVENT_SYNC, ACL_EVENT_TIME_LINE,
+    aclrtEventRecordedStatus,
+};
 use parking_lot::Mutex;
 
 use crate::{
@@ -27,11 +30,23 @@ struct Inner {
     epoch: Option<u64>,
 }
 
+/// What an event can be used for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum EventKind {
+    /// No stream can wait for it, so its recordings take none of the device's ids. The program is
+    /// never given such an `Event`.
+    HostOnly,
+    /// Streams can wait for it too.
+    Ordering,
+    /// It also notes the time.
+    Timed,
+}
+
 /// An `aclrtEvent`.
 pub(crate) struct RawEvent {
     context: Arc<Context>,
     handle: RawHandle,
-    timed: bool,
+    kind: EventKind,
     /// The address of the stream of its last recording, and the epoch there. It is held during a
     /// recording.
     position: Mutex<Option<(usize, u64)>>,
@@ -40,8 +55,12 @@ pub(crate) struct RawEvent {
 impl RawEvent {
     /// Unlike a plain event, one of this kind can be recorded again while waits for it are queued.
     /// `context` is current.
-    pub(crate) fn new(context: &Arc<Context>, timed: bool) -> Result<Arc<Self>> {
-        let flags = ACL_EVENT_SYNC | if timed { ACL_EVENT_TIME_LINE } else { 0 };
+    pub(crate) fn new(context: &Arc<Context>, kind: EventKind) -> Result<Arc<Self>> {
+        let flags = match kind {
+            EventKind::HostOnly => ACL_EVENT_CAPTURE_STREAM_PROGRESS,
+            EventKind::Ordering => ACL_EVENT_SYNC,
+            EventKind::Timed => ACL_EVENT_SYNC | ACL_EVENT_TIME_LINE,
+        };
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
         unsafe {
@@ -53,7 +72,7 @@ impl RawEvent {
         Ok(Arc::new(Self {
             context: context.clone(),
             handle: RawHandle::new(raw),
-            timed,
+            kind,
             position: Mutex::new(None),
         }))
     }
@@ -97,8 +116,8 @@ impl Waitable for RawEvent {
 }
 
 impl LockedQueue<'_> {
-    pub(crate) fn record(&mut self, timed: bool) -> Result<Event> {
-        let raw = RawEvent::new(&self.core().context, timed)?;
+    pub(crate) fn record(&mut self, kind: EventKind) -> Result<Event> {
+        let raw = RawEvent::new(&self.core().context, kind)?;
         let epoch = self.record_raw(&raw)?;
         self.list_event(&raw, true);
         let core = self.core().clone();
@@ -111,7 +130,7 @@ impl LockedQueue<'_> {
         let reusable = Arc::get_mut(&mut event.0)
             .filter(|inner| Arc::ptr_eq(&inner.raw.context, context) && inner.epoch.is_some());
         let Some(inner) = reusable else {
-            *event = self.record(event.0.raw.timed)?;
+            *event = self.record(event.0.raw.kind)?;
             return Ok(());
         };
         inner.epoch = self.record_raw(&inner.raw)?;
@@ -175,12 +194,21 @@ impl Stream {
     /// Records an event behind the work so far.
     #[doc(alias = "aclrtRecordEvent")]
     pub fn record(&self) -> Result<Event> {
-        self.core.with_queue(|queue| queue.record(false))
+        self.core
+            .with_queue(|queue| queue.record(EventKind::Ordering))
     }
 
     /// Like [`record`](Self::record), with the time that [`Event::elapsed_since`] needs.
     pub fn record_timed(&self) -> Result<Event> {
-        self.core.with_queue(|queue| queue.record(true))
+        self.core.with_queue(|queue| queue.record(EventKind::Timed))
+    }
+
+    /// Like [`record`](Self::record), for an event that only the host waits for.
+    pub(crate) fn record_for_host(&self) -> Result<Event> {
+        self.core.with_queue(|queue| {
+            queue.require_uncaptured("wait for")?;
+            queue.record(EventKind::HostOnly)
+        })
     }
 
     /// Moves `event` behind the work so far. It allocates nothing unless `event` has clones, which
@@ -240,7 +268,8 @@ impl Event {
     /// Both must come from [`Stream::record_timed`].
     #[doc(alias = "aclrtEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
-        if !(self.0.raw.timed && start.0.raw.timed && self.device() == start.device()) {
+        let is_timed = |event: &Event| event.kind() == EventKind::Timed;
+        if !(is_timed(self) && is_timed(start) && self.device() == start.device()) {
             let message = "both events must come from `Stream::record_timed`, on one device";
             return Err(Error::invalid(message).in_call("elapsed_since"));
         }
@@ -317,6 +346,10 @@ impl Event {
         })?;
         trace_hooks::waited(self);
         Ok(())
+    }
+
+    pub(crate) fn kind(&self) -> EventKind {
+        self.0.raw.kind
     }
 
     pub(crate) fn stream(&self) -> &Arc<Core> {

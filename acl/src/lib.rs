@@ -56,7 +56,7 @@ pub use half::{bf16, f16};
 pub use ids::{LogicalId, PhysicalId};
 pub use memory::{
     AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
-    SharedHostBuffer, View, ViewMut,
+    SharedHostBuffer, StagingRing, View, ViewMut,
 };
 pub use runtime::{Feature, Runtime};
-pub use stream::{Operand, Stream};
+pub use stream::{Operand, Rows, Stream, StreamOptions};

@@ -1339,6 +1339,7 @@ macro_rules! for_each_function {
             [Acl] aclrtMallocAlign32 = "aclrtMallocAlign32" (devPtr: *mut *mut c_void, size: usize, policy: aclrtMemMallocPolicy) -> aclError;
             [Acl] aclrtMallocHost = "aclrtMallocHost" (hostPtr: *mut *mut c_void, size: usize) -> aclError;
             [Acl] aclrtMemcpy = "aclrtMemcpy" (dst: *mut c_void, destMax: usize, src: *const c_void, count: usize, kind: aclrtMemcpyKind) -> aclError;
+            [Acl] aclrtMemcpy2dAsync = "aclrtMemcpy2dAsync" (dst: *mut c_void, dpitch: usize, src: *const c_void, spitch: usize, width: usize, height: usize, kind: aclrtMemcpyKind, stream: aclrtStream) -> aclError;
             [Acl] aclrtMemcpyAsync = "aclrtMemcpyAsync" (dst: *mut c_void, destMax: usize, src: *const c_void, count: usize, kind: aclrtMemcpyKind, stream: aclrtStream) -> aclError;
             [Acl] aclrtMemset = "aclrtMemset" (devPtr: *mut c_void, maxCount: usize, value: i32, count: usize) -> aclError;
             [Acl] aclrtMemsetAsync = "aclrtMemsetAsync" (devPtr: *mut c_void, maxCount: usize, value: i32, count: usize, stream: aclrtStream) -> aclError;

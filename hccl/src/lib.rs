@@ -37,7 +37,7 @@ pub use acl::{
     Feature, Graph, HiF8, LogicalId, MemoryInfo, Operand, PhysicalId, PinnedBuffer, Result,
     Runtime, RuntimeConfig, SharedBuffer, SharedHostBuffer, Stream, View, ViewMut, testing,
 };
-pub use acl::{bf16, f16};
+pub use acl::{Rows, StagingRing, StreamOptions, bf16, f16};
 pub use comm::{
     Collectives, Comm, Config, CountMatrix, Determinism, Expansion, ReduceOp, RootInfo, SendRecv,
     Splits,

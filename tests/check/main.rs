@@ -1,6 +1,7 @@
 //! `hccl-rs check`, on files and on the traces of real programs.
 
 mod command;
+mod copies;
 mod library_waits;
 mod limits;
 mod links;

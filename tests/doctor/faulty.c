@@ -1,7 +1,7 @@
 /* A CANN for one rank, on which all-reduce works and other calls go wrong in different ways. */
 #define aclGetRecentErrMsg unused_message
 #define aclrtMemcpy unused_copy
-#define aclrtMemsetAsync unused_fill
+#define aclrtMemcpyAsync unused_queued_copy
 #define HcclAllReduce unused_all_reduce
 #define HcclAlltoAll unused_all_to_all
 #define HcclBroadcast unused_broadcast
@@ -9,7 +9,7 @@
 #include "../../hccl/tests/overhead/idle.c"
 #undef aclGetRecentErrMsg
 #undef aclrtMemcpy
-#undef aclrtMemsetAsync
+#undef aclrtMemcpyAsync
 #undef HcclAllReduce
 #undef HcclAlltoAll
 #undef HcclBroadcast
@@ -20,8 +20,8 @@
 
 aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind)
     DONE(memcpy(to, from, count))
-aclError aclrtMemsetAsync(void *to, size_t room, int32_t byte, size_t count, aclrtStream stream)
-    DONE(memset(to, byte, count))
+aclError aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t count,
+                          aclrtMemcpyKind kind, aclrtStream stream) DONE(memcpy(to, from, count))
 const char *aclGetRecentErrMsg(void) { return "no link to 192.0.2.7:16666"; }
 
 /* Right for f32 only. All-gather and the rest do nothing. */

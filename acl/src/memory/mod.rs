@@ -7,6 +7,7 @@ mod allocation;
 mod buffer;
 mod host;
 mod pinned;
+mod ring;
 mod span;
 mod view;
 
@@ -15,6 +16,7 @@ pub(crate) use allocation::{Allocation, Kind};
 pub use buffer::{DeviceBuffer, SharedBuffer};
 pub use host::SharedHostBuffer;
 pub use pinned::PinnedBuffer;
+pub use ring::StagingRing;
 pub use span::Span;
 pub use traits::{AnyView, AnyViewMut, AsView, AsViewMut};
 pub(crate) use traits::{Holds, Sealed};

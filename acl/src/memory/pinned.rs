@@ -14,8 +14,14 @@ use smallvec::SmallVec;
 
 use super::{Kind, span::OwnedSpan};
 use crate::{
-    Device, Element, Error, ErrorKind, Event, Result, internal::prelude::*, stream::LockedQueue,
+    Device, Element, Error, ErrorKind, Event, Result,
+    event::EventKind,
+    internal::{Deadline, prelude::*},
+    stream::LockedQueue,
 };
+
+/// From this many events on, a buffer forgets those of streams that have been dropped.
+const MANY_EVENTS: usize = 16;
 
 /// Page-locked host memory, which makes [`Stream::copy`](crate::Stream::copy) asynchronous.
 ///
@@ -57,19 +63,73 @@ impl<T: Element> PinnedBuffer<T> {
         Ok(unsafe { slice::from_raw_parts_mut(self.as_raw().cast(), self.len()) })
     }
 
+    /// Whether the work queued on this buffer has finished, so that a borrow would not wait. It
+    /// does not block.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice), but it never times out.
+    pub fn is_ready(&self) -> Result<bool> {
+        for event in self.events()? {
+            if !event.query().map_err(undefined)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Waits for the work queued on this buffer, without blocking the executor. It is safe to
+    /// cancel.
+    ///
+    /// # Errors
+    /// As [`as_slice`](Self::as_slice).
+    pub async fn ready(&self) -> Result<()> {
+        self.ready_by(None).await
+    }
+
+    /// Like [`ready`](Self::ready), with `deadline` in place of the streams' own.
+    pub(crate) async fn ready_by(&self, deadline: Option<Deadline>) -> Result<()> {
+        let futures = self.events()?.into_iter().map(|event| match deadline {
+            Some(deadline) => event.into_future().with_deadline(deadline),
+            None => event.into_future(),
+        });
+        // All are made first, so that their deadlines run from now.
+        for future in futures.collect::<SmallVec<[_; 1]>>() {
+            future.await.map_err(undefined)?;
+        }
+        Ok(())
+    }
+
     fn wait(&self) -> Result<()> {
+        let events = self.events()?;
+        events
+            .iter()
+            .try_for_each(Event::synchronize)
+            .map_err(undefined)
+    }
+
+    fn events(&self) -> Result<Events> {
         match &self.span.allocation.kind {
-            Kind::Pinned(uses) => uses.wait(),
-            _ => Ok(()),
+            Kind::Pinned(uses) => uses.events(),
+            _ => Ok(Events::new()),
         }
     }
 }
 
+fn undefined(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Timeout => error,
+        _ => error.with_hint("this pinned buffer's contents are undefined, so allocate another"),
+    }
+}
+
+type Events = SmallVec<[Event; 1]>;
+
 /// The streams and graphs that use a pinned allocation.
 #[derive(Default)]
 pub(crate) struct PinnedUses {
-    /// For each stream, an event behind its last use.
-    events: Mutex<SmallVec<[Event; 1]>>,
+    /// For each stream, an event behind its last use. One that is known to be complete stays too,
+    /// since a borrow must declare its wait to the trace.
+    events: Mutex<Events>,
     /// Uses that have no event behind them yet, or never will because recording it failed.
     untracked: Mutex<usize>,
     /// Every graph that uses the allocation holds a clone.
@@ -95,15 +155,18 @@ impl PinnedUses {
         match events.iter().position(same) {
             Some(index) => queue.record_into(&mut events[index])?,
             None => {
-                events.retain(|event| !event.is_known_complete());
-                events.push(queue.record(false)?);
+                if events.len() >= MANY_EVENTS {
+                    events.retain(|it| !(it.is_known_complete() && it.stream().is_closed()));
+                }
+                events.push(queue.record(EventKind::HostOnly)?);
             }
         }
         *self.untracked.lock() -= 1;
         Ok(())
     }
 
-    fn wait(&self) -> Result<()> {
+    /// What the host must wait for before it borrows the memory.
+    fn events(&self) -> Result<Events> {
         if Arc::strong_count(&self.graphs) > 1 {
             return Err(Error::invalid(
                 "a graph uses this pinned buffer, so the host cannot; drop the graph and \
@@ -119,14 +182,6 @@ impl PinnedUses {
                  in that case allocate a new one",
             ));
         }
-        let events = self.events.lock().clone();
-        events
-            .iter()
-            .try_for_each(Event::synchronize)
-            .map_err(|error| match error.kind() {
-                ErrorKind::Timeout => error,
-                _ => error
-                    .with_hint("this pinned buffer's contents are undefined, so allocate another"),
-            })
+        Ok(self.events.lock().clone())
     }
 }

@@ -150,6 +150,12 @@ impl Core {
         }
     }
 
+    /// Whether the stream is known to have been dropped. It does not wait for the lock.
+    pub(crate) fn is_closed(&self) -> bool {
+        let queue = self.queue.try_lock();
+        queue.is_some_and(|queue| queue.try_borrow().is_ok_and(|it| it.is_none()))
+    }
+
     /// The stream, as something to wait for.
     ///
     /// # Safety

@@ -2,17 +2,23 @@
 
 mod abandoned_call;
 mod close;
+mod copy;
 mod core;
 mod failure;
+mod fill;
 mod in_flight;
 mod last_uses;
 mod operand;
+mod options;
+mod peer;
+mod pieces;
 mod progress;
 mod queue;
 mod reclaim;
 mod relay;
 mod release;
 mod transfer;
+mod transfer_async;
 mod wait;
 
 use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
@@ -26,8 +32,12 @@ use crate::{
     context::Context,
     internal::{RawHandle, prelude::*},
 };
+pub(crate) use fill::Seeds;
 pub(crate) use last_uses::{AsKeepAlive, KeepAlive};
 pub use operand::{Operand, OperandExt};
+pub use options::StreamOptions;
+pub(crate) use peer::Peers;
+pub use pieces::Rows;
 pub(crate) use queue::LockedQueue;
 pub(crate) use reclaim::Streams;
 pub(crate) use release::{Release, Releaser};
@@ -67,14 +77,29 @@ impl Device {
     pub fn new_stream(self) -> Result<Stream> {
         Stream::create(Context::for_compute(self)?, Origin::Ours)
     }
+
+    /// Like [`new_stream`](Self::new_stream), with options.
+    #[doc(alias = "aclrtCreateStreamWithConfig")]
+    pub fn new_stream_with(self, options: &StreamOptions) -> Result<Stream> {
+        Stream::create_with(Context::for_compute(self)?, Origin::Ours, options)
+    }
 }
 
 impl Stream {
     fn create(context: Arc<Context>, origin: Origin) -> Result<Self> {
+        Self::create_with(context, origin, &StreamOptions::new())
+    }
+
+    fn create_with(context: Arc<Context>, origin: Origin, options: &StreamOptions) -> Result<Self> {
         let api = context.device().api();
         let mut raw = ptr::null_mut();
         // SAFETY: `raw` is valid for a write.
-        context.enter(|| unsafe { call!(api, aclrtCreateStream(&mut raw)) })?;
+        context.enter(|| unsafe {
+            match options.flags() {
+                0 => call!(api, aclrtCreateStream(&mut raw)),
+                flags => call!(api, aclrtCreateStreamWithConfig(&mut raw, 0, flags)),
+            }
+        })?;
         Self::adopt(Core::new(context, RawHandle::new(raw), origin), None)
     }
 
@@ -211,7 +236,7 @@ impl Stream {
                 core.wait_by_blocking(epoch, &stream, timeout, Duration::ZERO)?
             {
                 // The stream itself might never be found idle, if another thread goes on using it.
-                self.record()?.wait_by_polling(deadline)?;
+                self.record_for_host()?.wait_by_polling(deadline)?;
             }
             core.finish_releases(timeout);
             Ok(())

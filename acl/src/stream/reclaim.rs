@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::{Core, KeepAlive};
 use crate::{
-    Device, Event, Result, graph::GraphCore, internal::Deadline, memory::Allocation,
-    unseen::quietly,
+    Device, Event, Result, event::EventKind, graph::GraphCore, internal::Deadline,
+    memory::Allocation, unseen::quietly,
 };
 
 /// The work may be waiting for the very thread that allocates, so the wait is short.
@@ -36,7 +36,9 @@ impl Streams {
 impl Device {
     /// Yields each time that a stream has released memory: first those that need no wait.
     pub(crate) fn reclaim(self) -> impl Iterator<Item = ()> {
-        let streams = self.0.streams.all();
+        // A peer's stream holds this device's memory while it copies from or to it.
+        let devices = std::iter::once(self).chain(self.0.peers.connected());
+        let streams: Vec<_> = devices.flat_map(|it| it.0.streams.all()).collect();
         let events = streams
             .iter()
             .filter_map(|core| quietly(|| end_of(core)).ok()?);
@@ -64,7 +66,9 @@ fn end_of(core: &Arc<Core>) -> Result<Option<Event>> {
     core.context.enter(|| {
         core.with_queue_here(LOCK_TIMEOUT, |queue| {
             let holds_memory = !queue.is_captured() && queue.in_flight().kept().any(is_memory);
-            holds_memory.then(|| queue.record(false)).transpose()
+            holds_memory
+                .then(|| queue.record(EventKind::HostOnly))
+                .transpose()
         })
     })
 }

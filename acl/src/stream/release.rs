@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 use super::{Core, LockedQueue, core::report, in_flight::Retired, progress};
 use crate::{
     Result,
+    event::EventKind,
     internal::{log_failure, spawn_named, trace_hooks},
     unseen::quietly,
 };
@@ -142,8 +143,8 @@ impl LockedQueue<'_> {
             return;
         }
         self.in_flight_mut().forget_backlog();
-        let watched = quietly(|| self.record(false).and_then(crate::poller::watch_checkpoint));
-        if let Err(error) = watched {
+        let watch = || crate::poller::watch_checkpoint(self.record(EventKind::HostOnly)?);
+        if let Err(error) = quietly(watch) {
             // A failed stream is reported by its next call.
             tracing::debug!("setting a checkpoint: {error}");
             core.releases.has_checkpoint.store(false, SeqCst);

@@ -1,10 +1,13 @@
 //! Devices, streams and buffers, through the safe API.
 
 mod buffers;
+mod copies;
+mod costs;
 mod futures;
 mod graphs;
 mod lifetimes;
 mod order;
+mod staging;
 mod upsets;
 
 use std::{sync::mpsc, time::Duration};

@@ -26,8 +26,9 @@ aclError aclrtDestroyContext(aclrtContext made) DONE(free(made))
 
 aclError aclrtMalloc(void **address, size_t size, aclrtMemMallocPolicy policy) DONE(*address = malloc(size))
 aclError aclrtFree(void *address) DONE(free(address))
+aclError aclrtMallocHost(void **address, size_t size) DONE(*address = malloc(size))
+aclError aclrtFreeHost(void *address) DONE(free(address))
 aclError aclrtMemcpy(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind) DONE()
-aclError aclrtMemsetAsync(void *to, size_t room, int32_t byte, size_t count, aclrtStream stream) DONE()
 aclError aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t count, aclrtMemcpyKind kind,
                           aclrtStream stream) DONE()
 

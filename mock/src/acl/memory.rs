@@ -1,6 +1,6 @@
 //! Allocation, copies and fills.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, sync::Arc};
 
 use cann_sys::*;
 
@@ -86,13 +86,13 @@ fn check_count(count: usize, room: usize) -> Result {
 }
 
 /// One end of a copy. Ordinary host memory has no span.
-struct CopyEnd {
-    host: *mut u8,
-    span: Option<Span>,
+pub(super) struct CopyEnd {
+    pub(super) host: *mut u8,
+    pub(super) span: Option<Span>,
 }
 
 impl CopyEnd {
-    fn new(address: *const c_void, bytes: usize) -> Result<Self> {
+    pub(super) fn new(address: *const c_void, bytes: usize) -> Result<Self> {
         let span = Span::find(address, bytes)?;
         Ok(Self {
             host: span.map_or(address.cast_mut().cast(), |span| span.host),
@@ -100,7 +100,7 @@ impl CopyEnd {
         })
     }
 
-    fn is_on_device(&self) -> bool {
+    pub(super) fn is_on_device(&self) -> bool {
         self.span
             .is_some_and(|span| span.location != MemoryLocation::Host)
     }
@@ -114,10 +114,21 @@ fn ends(
     count: usize,
     kind: aclrtMemcpyKind,
 ) -> Result<[CopyEnd; 2]> {
-    use aclrtMemcpyKind as Kind;
     check_count(count, room)?;
     let to = CopyEnd::new(to.as_ptr(), count).map_err(|fail| fail.about("dst"))?;
     let from = CopyEnd::new(from.as_ptr(), count).map_err(|fail| fail.about("src"))?;
+    check_kind(&to, &from, count, kind)?;
+    Ok([to, from])
+}
+
+/// Checks that `kind` describes the two ends, and that their devices reach each other.
+pub(super) fn check_kind(
+    to: &CopyEnd,
+    from: &CopyEnd,
+    count: usize,
+    kind: aclrtMemcpyKind,
+) -> Result {
+    use aclrtMemcpyKind as Kind;
     let actual = [from.is_on_device(), to.is_on_device()];
     let stated = match kind {
         Kind::ACL_MEMCPY_HOST_TO_HOST => [false, false],
@@ -145,7 +156,13 @@ fn ends(
             name(actual)
         )));
     }
-    Ok([to, from])
+    match [to, from].map(|end| end.span.map(|span| span.location)) {
+        [
+            Some(MemoryLocation::Device(a)),
+            Some(MemoryLocation::Device(b)),
+        ] if a != b => super::peer::require_access(a, b),
+        _ => Ok(()),
+    }
 }
 
 fn copy(
@@ -181,13 +198,18 @@ fn copy_async(
     if let (Some(to), Some(from)) = (to.span, from.span) {
         return stream.submit(Task::Copy { to, from });
     }
-    let captured = stream.refuse_if_capturing("given a copy of host memory that is not pinned");
-    captured.map_err(|fail| Fail::invalid(fail.message()))?;
-    stream.synchronize(None)?;
-    capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_BLOCK_ASYNC)?;
+    await_pageable_copy(&stream)?;
     // SAFETY: each end is a checked span, or host memory that the caller vouches for.
     unsafe { ptr::copy(from.host, to.host, count) };
     Ok(())
+}
+
+/// A stream's copy of pageable memory first waits for the stream, with no timeout.
+pub(super) fn await_pageable_copy(stream: &Arc<Stream>) -> Result {
+    let captured = stream.refuse_if_capturing("given a copy of host memory that is not pinned");
+    captured.map_err(|fail| Fail::invalid(fail.message()))?;
+    stream.synchronize(None)?;
+    capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_BLOCK_ASYNC)
 }
 
 fn filled(to: Out<c_void>, room: usize, count: usize) -> Result<Span> {

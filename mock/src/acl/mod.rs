@@ -5,6 +5,8 @@ mod event;
 mod graph;
 mod kernel;
 mod memory;
+mod peer;
+mod rows;
 mod runtime;
 mod stream;
 
@@ -22,6 +24,8 @@ pub(crate) fn install(api: &mut Api) {
     graph::install(api);
     kernel::install(api);
     memory::install(api);
+    peer::install(api);
+    rows::install(api);
     runtime::install(api);
     stream::install(api);
 }

@@ -180,6 +180,12 @@ impl Event {
 
     /// Makes later work on `stream` wait for the latest recording.
     pub(crate) fn enqueue_wait(self: &Arc<Self>, stream: &Arc<Stream>) -> Result {
+        if !self.needs_id {
+            return Err(Fail::new(
+                ACL_ERROR_RT_FEATURE_NOT_SUPPORT,
+                "only the host can wait for this event; make it with ACL_EVENT_SYNC",
+            ));
+        }
         let latest = self.latest.lock().clone();
         let capturing = self.capture_of(stream)?.is_some();
         if self.kind == EventKind::WithSyncFlag && latest.recordings() <= latest.reset_through {

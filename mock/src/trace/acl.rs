@@ -14,6 +14,9 @@ use crate::{
     memory::{MemoryLocation, Span},
 };
 
+/// Keeps a line of the trace well below the length that the checker reads.
+const ROWS_PER_RECORD: usize = 1 << 16;
+
 type Pointer = In<*mut c_void>;
 
 pub(super) fn install(observers: &mut Observers) {
@@ -50,6 +53,7 @@ pub(super) fn install(observers: &mut Observers) {
     observers
         .aclrtMemset(|call, to, _: usize, _: i32, bytes| call.at_entry("copy", fill(to, bytes)));
     observers.aclrtMemcpyAsync(copy_async);
+    observers.aclrtMemcpy2dAsync(copy_rows);
     observers.aclrtMemsetAsync(|call, to, _: usize, _: i32, bytes, stream: StreamArg| {
         call.at_entry("work", stream.add_to(fill(to, bytes)))
     });
@@ -151,6 +155,37 @@ fn copy_async(
 ) {
     call.at_entry("work", stream.add_to(copy(to, from, bytes)));
     // With pageable memory the call returns only when the copy is done.
+    if location(to).and(location(from)).is_none() {
+        sync_stream(call, stream);
+    }
+}
+
+/// Each row is a range of its own, since other work may use the gaps between them.
+#[allow(clippy::too_many_arguments)]
+fn copy_rows(
+    call: &Call,
+    to: Address,
+    to_pitch: usize,
+    from: Address,
+    from_pitch: usize,
+    width: usize,
+    height: usize,
+    _: aclrtMemcpyKind,
+    stream: StreamArg,
+) {
+    for first in (0..height).step_by(ROWS_PER_RECORD) {
+        let rows = |start: Address, pitch: usize| -> Value {
+            let rows = first..height.min(first + ROWS_PER_RECORD);
+            rows.map(|row| json!([start.0 + (row * pitch) as u64, width]))
+                .collect()
+        };
+        let fields = json!({
+            "detail": format!("{height} rows of {width} bytes"),
+            "reads": rows(from, from_pitch),
+            "writes": rows(to, to_pitch),
+        });
+        call.at_entry("work", stream.add_to(fields));
+    }
     if location(to).and(location(from)).is_none() {
         sync_stream(call, stream);
     }

@@ -6,6 +6,7 @@
 mod harness;
 mod collectives;
 mod contexts;
+mod copies;
 mod failures;
 mod faults;
 mod graphs;

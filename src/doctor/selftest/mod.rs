@@ -5,6 +5,7 @@
 mod asynchronous;
 mod case;
 mod collectives;
+mod copies;
 mod events;
 mod graphs;
 mod groups;
@@ -33,6 +34,7 @@ pub use worker::work;
 /// Neighbouring cases on ranks share a communicator, which takes seconds to form on hardware.
 const FEATURES: &[&[Case]] = &[
     memory::CASES,
+    copies::CASES,
     events::CASES,
     collectives::CASES,
     in_place::CASES,
