@@ -117,31 +117,33 @@ impl Launcher<'_, '_> {
                 if before == Detached::Abandoned {
                     quietly(|| core.end_abandoned_call());
                 }
-                outcome
+                Ok(outcome)
             }
         };
         *self.progress = LaunchProgress::Called;
-        let Err(error) = run_detached(what, deadline, poll, run) else {
-            return Ok(());
-        };
+        let waited = run_detached(what, deadline, poll, run);
         drop(lock);
+        let error = match waited {
+            Ok(outcome) => {
+                let name = |error: Error| error.with_timeout_setting(Some("HCCL_CONNECT_TIMEOUT"));
+                return outcome.map_err(|error| explain(name(error)));
+            }
+            Err(error) => explain(error.with_timeout_setting(setting)),
+        };
+        let cause = self.comm.tag_error(error);
         // A thread that could not start has dropped its share, and will never call.
         let has_thread = Arc::strong_count(&state) > 1;
         let mut state = state.lock();
-        let setting = error
-            .code()
-            .map_or(setting, |_| Some("HCCL_CONNECT_TIMEOUT"));
-        let error = explain(error.with_timeout_setting(setting));
         if *state == Detached::Running && has_thread {
             *state = Detached::Abandoned;
             *self.progress = LaunchProgress::Abandoned;
             self.queue.keep_in_stream(self.operands, self.comm);
-            core.abandon_call(&self.comm.tag_error(error.clone()));
-        } else if error.code().is_none() {
-            // The call returned just as the wait ended, so its work may be in the stream.
-            core.fail(&self.comm.tag_error(error.clone()));
+            core.abandon_call(&cause);
+        } else {
+            // The call may have returned just as the wait ended, and left its work in the stream.
+            core.fail(&cause);
         }
-        Err(error)
+        Err(cause)
     }
 }
 

@@ -9,6 +9,7 @@ mod context;
 mod engine;
 mod entry;
 mod error;
+mod exit;
 mod faults;
 mod handle;
 mod hccd;
@@ -17,6 +18,7 @@ mod health;
 #[doc(hidden)]
 pub mod internal;
 mod lccl;
+mod log;
 mod memory;
 mod onesided;
 mod os;

@@ -1,17 +1,13 @@
 //! Copies that a stream runs: of a whole view, of rows, and of blocks.
 
-use std::{collections::VecDeque, ffi::c_void, ops::Range};
+use std::{ffi::c_void, ops::Range};
 
 use cann_sys::aclrtMemcpyKind as Direction;
 
-use super::{
-    LockedQueue,
-    pieces::{Pieces, Rows},
-};
+use super::pieces::{Pieces, Rows};
 use crate::{
     AsView, AsViewMut, Device, Dyn, ElementOrDyn, Error, ErrorKind, Event, Operand, Result, Stream,
     View,
-    event::EventKind,
     internal::{Deadline, prelude::*, trace_hooks},
     memory::Span,
 };
@@ -140,26 +136,129 @@ impl Stream {
 
     fn queue_in_batches(&self, plan: &Plan<'_>) -> Result<()> {
         let count = plan.pieces.count();
-        let deadline = (count > BATCH).then(|| Deadline::after(self.timeout()));
-        let mut unfinished = VecDeque::<Event>::new();
+        if count <= 1 {
+            // SAFETY: this runs within `enqueue_plan`, for the plan's pieces.
+            return self.enqueue_plan(plan, || unsafe { self.queue_each(plan, 0..count) });
+        }
+        let deadline = Deadline::after(self.timeout());
+        let is_captured = self.capture_id()?.is_some();
+        // The manual does not say that a graph can hold a 2-D copy.
+        let mut may_be_native = !is_captured;
+        let mut previous = None::<Event>;
         let mut done = 0;
         loop {
-            self.core.with_queue(|queue| {
-                done += plan.launch(queue, done)?;
-                if done < count && !queue.is_captured() {
-                    unfinished.push_back(queue.record(EventKind::HostOnly)?);
+            done = self.enqueue_plan(plan, || {
+                let rows = done..count.min(done + ROWS_PER_CALL);
+                // SAFETY: this runs within `enqueue_plan`, and the range ends by `count`.
+                if may_be_native && unsafe { self.queue_natively(plan, rows.clone()) }? {
+                    return Ok(rows.end);
                 }
-                Ok(())
+                may_be_native = false;
+                let end = count.min(done + BATCH);
+                // SAFETY: as above.
+                unsafe { self.queue_each(plan, done..end) }.map(|()| end)
             })?;
             if done == count {
                 return Ok(());
             }
-            if unfinished.len() > 1
-                && let Some((event, deadline)) = unfinished.pop_front().zip(deadline)
-            {
+            if !is_captured && let Some(event) = previous.replace(self.record_for_host()?) {
                 // The program does not learn of this wait, so it must hide none of its races.
                 trace_hooks::internal(|| event.wait(deadline.timeout(), deadline.elapsed()))?;
             }
+        }
+    }
+
+    /// [`enqueue`](Self::enqueue), with the two ends of `plan` as operands.
+    pub(super) fn enqueue_plan<R>(
+        &self,
+        plan: &Plan<'_>,
+        launch: impl FnOnce() -> Result<R>,
+    ) -> Result<R> {
+        let ends = [plan.from, plan.to];
+        let views = ends.map(View::<Dyn>::of);
+        // Neither is given as an output, since the ends may interleave. The pieces are disjoint.
+        let operands = [0, 1].map(|end| {
+            if ends[end].is_host() || ends[end].device() == self.device() {
+                Operand::input(&views[end])
+            } else {
+                Operand::keep(ends[end].allocation)
+            }
+        });
+        self.enqueue(&operands, |_| launch())
+    }
+
+    /// Queues each piece in `range` by a call of its own.
+    ///
+    /// # Safety
+    /// It must run within [`enqueue_plan`](Self::enqueue_plan) of `plan`, which has the pieces.
+    unsafe fn queue_each(&self, plan: &Plan<'_>, range: Range<usize>) -> Result<()> {
+        for piece in range.map(|index| plan.pieces.get(index)) {
+            let to = plan.to.ptr_at(piece.to);
+            let from = plan.from.ptr_at(piece.from);
+            let bytes = piece.len * plan.to.data_type().size();
+            // SAFETY: a piece lies within both ends, which the stream keeps.
+            unsafe { self.queue_copy(to, from, bytes, plan.direction) }?;
+        }
+        Ok(())
+    }
+
+    /// Queues the pieces in `range` by one call, if the vendor has one that helps. Within a device
+    /// it makes a task of each row anyway.
+    ///
+    /// # Safety
+    /// As for [`queue_each`](Self::queue_each).
+    unsafe fn queue_natively(&self, plan: &Plan<'_>, range: Range<usize>) -> Result<bool> {
+        let Pieces::Rows(rows) = plan.pieces else {
+            return Ok(false);
+        };
+        let size = plan.to.data_type().size();
+        let width = rows.len * size;
+        if width > WIDEST_ROW || plan.direction == Direction::ACL_MEMCPY_DEVICE_TO_DEVICE {
+            return Ok(false);
+        }
+        let first = plan.pieces.get(range.start);
+        // SAFETY: the rows lie within both ends, which the stream keeps.
+        let queued = unsafe {
+            call!(
+                self.device().api(),
+                aclrtMemcpy2dAsync(
+                    plan.to.ptr_at(first.to),
+                    rows.destination_pitch * size,
+                    plan.from.ptr_at(first.from),
+                    rows.source_pitch * size,
+                    width,
+                    range.len(),
+                    plan.direction,
+                    self.as_raw()
+                )
+            )
+        };
+        match queued {
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// # Safety
+    /// Both addresses must hold `bytes`, where `direction` says, until the copy has run.
+    pub(super) unsafe fn queue_copy(
+        &self,
+        to: *mut c_void,
+        from: *mut c_void,
+        bytes: usize,
+        direction: Direction,
+    ) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        let api = self.device().api();
+        let raw = self.as_raw();
+        // SAFETY: the caller vouches for the ranges.
+        unsafe {
+            call!(
+                api,
+                aclrtMemcpyAsync(to, bytes, from, bytes, direction, raw)
+            )
         }
     }
 }
@@ -198,105 +297,4 @@ pub(super) struct Plan<'a> {
     pub(super) to: Span<'a>,
     direction: Direction,
     pub(super) pieces: Pieces,
-}
-
-impl Plan<'_> {
-    /// Keeps both ends, and queues some of the pieces from `first` on. Returns how many.
-    fn launch(&self, queue: &mut LockedQueue<'_>, first: usize) -> Result<usize> {
-        let [near, far] = if self.to.is_host() || self.to.device() != queue.core().device {
-            [self.from, self.to]
-        } else {
-            [self.to, self.from]
-        };
-        // Both are given as inputs, since the ends may interleave, and the pieces are disjoint.
-        let views = [near, far].map(View::<Dyn>::of);
-        let operands = views.each_ref().map(Operand::input);
-        let operands = if far.is_host() || far.device() == near.device() {
-            &operands[..]
-        } else {
-            queue.keep_memory(far.allocation);
-            &operands[..1]
-        };
-        let up_to = |most: usize| first..self.pieces.count().min(first + most);
-        queue.launch(operands, |queue| {
-            // SAFETY: the stream now keeps both ends.
-            if unsafe { self.queue_natively(queue, up_to(ROWS_PER_CALL)) }? {
-                return Ok(up_to(ROWS_PER_CALL).len());
-            }
-            for piece in up_to(BATCH).map(|index| self.pieces.get(index)) {
-                let to = self.to.ptr_at(piece.to);
-                let from = self.from.ptr_at(piece.from);
-                let bytes = piece.len * self.to.data_type().size();
-                // SAFETY: a piece lies within both ends, which the stream now keeps.
-                unsafe { queue.copy(to, from, bytes, self.direction) }?;
-            }
-            Ok(up_to(BATCH).len())
-        })
-    }
-
-    /// Queues the pieces in `range` by one call, if the vendor has one that helps. Within a device
-    /// it makes a task of each row anyway, and its manual does not say that a graph can hold one.
-    ///
-    /// # Safety
-    /// The stream must keep both ends.
-    unsafe fn queue_natively(&self, queue: &LockedQueue<'_>, range: Range<usize>) -> Result<bool> {
-        let Pieces::Rows(rows) = self.pieces else {
-            return Ok(false);
-        };
-        let size = self.to.data_type().size();
-        let width = rows.len * size;
-        if range.len() < 2
-            || width > WIDEST_ROW
-            || self.direction == Direction::ACL_MEMCPY_DEVICE_TO_DEVICE
-            || queue.is_captured()
-        {
-            return Ok(false);
-        }
-        let first = self.pieces.get(range.start);
-        // SAFETY: the rows lie within both ends, which the caller has kept.
-        let queued = unsafe {
-            call!(
-                queue.core().device.api(),
-                aclrtMemcpy2dAsync(
-                    self.to.ptr_at(first.to),
-                    rows.destination_pitch * size,
-                    self.from.ptr_at(first.from),
-                    rows.source_pitch * size,
-                    width,
-                    range.len(),
-                    self.direction,
-                    queue.raw()
-                )
-            )
-        };
-        match queued {
-            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
-            outcome => outcome.map(|()| true),
-        }
-    }
-}
-
-impl LockedQueue<'_> {
-    /// # Safety
-    /// Both addresses must hold `bytes`, where `direction` says, until the copy has run.
-    pub(super) unsafe fn copy(
-        &self,
-        to: *mut c_void,
-        from: *mut c_void,
-        bytes: usize,
-        direction: Direction,
-    ) -> Result<()> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        let api = self.core().device.api();
-        let raw = self.raw();
-        // SAFETY: the caller vouches for the ranges, and the locked queue holds the stream open.
-        unsafe {
-            call!(
-                api,
-                aclrtMemcpyAsync(to, bytes, from, bytes, direction, raw)
-            )
-        }
-    }
 }

@@ -95,19 +95,19 @@ impl Stream {
                 passing_seed.as_raw()
             }
         };
-        self.core.with_queue(|queue| {
-            queue.launch(&operands, |queue| {
-                // SAFETY: both hold `filled` bytes. The stream keeps what the device does not.
-                unsafe { queue.copy(to, from, filled, Direction::ACL_MEMCPY_HOST_TO_DEVICE) }?;
-                while filled < bytes {
-                    let count = filled.min(bytes - filled);
-                    let rest = to.wrapping_byte_add(filled);
-                    // SAFETY: both ranges lie in the destination, on either side of `filled`.
-                    unsafe { queue.copy(rest, to, count, Direction::ACL_MEMCPY_DEVICE_TO_DEVICE) }?;
-                    filled += count;
-                }
-                Ok(())
-            })
+        self.enqueue(&operands, |_| {
+            // SAFETY: both hold `filled` bytes. The stream keeps what the device does not.
+            unsafe { self.queue_copy(to, from, filled, Direction::ACL_MEMCPY_HOST_TO_DEVICE) }?;
+            while filled < bytes {
+                let count = filled.min(bytes - filled);
+                let rest = to.wrapping_byte_add(filled);
+                // SAFETY: both ranges lie in the destination, on either side of `filled`.
+                unsafe {
+                    self.queue_copy(rest, to, count, Direction::ACL_MEMCPY_DEVICE_TO_DEVICE)
+                }?;
+                filled += count;
+            }
+            Ok(())
         })
     }
 

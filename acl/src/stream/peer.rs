@@ -78,6 +78,9 @@ impl Stream {
                 to.device().logical_id()
             )));
         }
+        // The ends join the stream first, so that the wait covers all that a queued copy would
+        // follow.
+        self.enqueue_plan(plan, || Ok(()))?;
         self.synchronize()?;
         let size = to.data_type().size();
         let chunk = CHUNK_BYTES / size;

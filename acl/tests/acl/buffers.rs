@@ -78,7 +78,8 @@ fn copies_check_lengths_devices_and_overlap() -> Result<()> {
         "holds 4 elements, but the slice 1",
     );
     let far = Device::new(1)?.alloc::<i32>(4)?;
-    assert_fails(stream.copy(&far, &mut y), InvalidInput, "on device 1");
+    let mut host = stream.device().alloc_pinned::<i32>(4)?;
+    assert_fails(stream.copy(&far, &mut host), InvalidInput, "on device 1");
     assert_fails(stream.download(&far), InvalidInput, "its own device");
     let y = y.into_shared();
     assert_fails(

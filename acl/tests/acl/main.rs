@@ -5,10 +5,10 @@ mod copies;
 mod costs;
 mod futures;
 mod graphs;
+mod interruptions;
 mod lifetimes;
 mod order;
 mod staging;
-mod upsets;
 
 use std::{sync::mpsc, time::Duration};
 

@@ -13,11 +13,13 @@ pub(crate) mod names;
 mod point_to_point;
 mod reduce_op;
 mod reduction;
+pub(crate) mod remedy;
 mod root_info;
 mod rounds;
 mod rules;
 mod splits;
 mod sub_group;
+mod table_file;
 mod uneven;
 mod words;
 

@@ -18,3 +18,4 @@ mod property;
 mod recovery;
 mod releases;
 mod server;
+mod variables;

@@ -10,5 +10,6 @@ mod processes;
 mod regions;
 mod rejections;
 mod relay;
+mod secrets;
 mod tables;
 mod transfers;

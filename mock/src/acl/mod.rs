@@ -9,6 +9,7 @@ mod peer;
 mod rows;
 mod runtime;
 mod stream;
+mod visible;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use cann_sys::Api;
 use crate::error::{Fail, Result};
 
 pub(crate) use runtime::install_messages;
+pub(crate) use visible::visible_devices;
 
 pub(crate) fn install(api: &mut Api) {
     device::install(api);

@@ -1,17 +1,17 @@
-//! Connecting every rank to every other.
-//!
-//! Each rank calls all lower ranks, and then answers all higher ones.
+//! Making an endpoint: the full mesh of connections, the links between device pools, and the start.
 
-use std::{collections::HashMap, net::ToSocketAddrs, ops::Range, sync::Arc};
+use std::{collections::HashMap, net::ToSocketAddrs, sync::Arc};
 
 use super::{
     Peer, Tcp,
-    door::{self, CallAgain, Contact, Door, Hello},
+    acceptor::{self, Acceptor, CallAgain, Hello, PeerConnection},
     pending_link::PendingLink,
     wire::PROTOCOL,
 };
 use crate::{
     Error, ErrorKind, Launch, Result, Secret,
+    bootstrap::{FullMesh, MeshPeer, resolve},
+    internal::random,
     messaging::{Config, Endpoint, poller::Poller},
     net::{Address, Channel},
 };
@@ -22,7 +22,7 @@ impl Endpoint {
     ///
     /// All ranks must make their `from_env` calls, this and [`Comm`](crate::Comm)'s, in the same
     /// order. A job on one host uses Unix sockets. Across hosts each rank listens on a free port
-    /// until the group is complete, and admits anyone unless `HCCL_RS_SECRET` is set.
+    /// until the group is complete, so the job needs `HCCL_RS_SECRET`, or its waiver.
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
     }
@@ -32,11 +32,13 @@ impl Endpoint {
         let launch = Launch::from_env()?;
         let deadline = Deadline::after(config.timeout()?);
         let mesh = Mesh::new(launch.rank(), launch.size(), config)?;
-        let (listener, addresses) = launch.listen(PROTOCOL, config.timeout()?)?;
+        let (listener, addresses) = launch
+            .listen(PROTOCOL, config.timeout()?)
+            .map_err(|error| config.name_timeout(error))?;
         mesh.form(
-            Some(&mut Door::new(listener)),
+            Some(&mut Acceptor::new(listener)),
             &addresses[..launch.rank()],
-            launch.secret(),
+            &launch.secret(),
             deadline,
         )
     }
@@ -45,20 +47,22 @@ impl Endpoint {
     /// start first.
     pub fn connect(address: impl ToSocketAddrs, secret: &Secret, config: &Config) -> Result<Self> {
         let deadline = Deadline::after(config.timeout()?);
-        Mesh::new(1, 2, config)?.form(None, &[resolve(address)?], secret, deadline)
+        let server = resolve(address)?.into_iter().map(Address::Tcp).collect();
+        Mesh::new(1, 2, config)?.form(None, &[server], secret, deadline)
     }
 }
 
-/// At least one address.
-pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
-    let found = address
-        .to_socket_addrs()
-        .map_err(|error| Error::io("looking up the address", error));
-    let addresses = Vec::from_iter(found?.map(Address::Tcp));
-    if addresses.is_empty() {
-        Err(Error::invalid("the name has no address"))
-    } else {
-        Ok(addresses)
+impl MeshPeer for PeerConnection {
+    fn rank(&self) -> usize {
+        self.hello.rank
+    }
+
+    fn size(&self) -> usize {
+        self.hello.size
+    }
+
+    fn channel(&self) -> &Channel {
+        &self.channel
     }
 }
 
@@ -67,8 +71,7 @@ pub(super) fn resolve(address: impl ToSocketAddrs) -> Result<Vec<Address>> {
 pub(super) struct Mesh {
     ours: Hello,
     config: Config,
-    /// By rank.
-    peers: Vec<Option<Contact>>,
+    peers: FullMesh<PeerConnection>,
     links: HashMap<usize, PendingLink>,
 }
 
@@ -85,15 +88,10 @@ impl Mesh {
                 rank,
                 size,
                 max_message: config.max_message,
-                link: config
-                    .pools
-                    .as_ref()
-                    .map(|_| getrandom::u64())
-                    .transpose()
-                    .map_err(|error| Error::other(error.to_string()))?,
+                link: config.pools.is_some().then(random::u64).transpose()?,
             },
             config: config.clone(),
-            peers: (0..size).map(|_| None).collect(),
+            peers: FullMesh::new(rank, size),
             links: HashMap::new(),
         })
     }
@@ -104,7 +102,7 @@ impl Mesh {
 
     pub(super) fn form(
         mut self,
-        mut door: Option<&mut Door>,
+        mut acceptor: Option<&mut Acceptor>,
         lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
@@ -113,13 +111,7 @@ impl Mesh {
         let _span = tracing::info_span!("messaging", rank, size).entered();
         let config = self.config.clone();
         let form = || loop {
-            for (peer, addresses) in lower.iter().enumerate() {
-                self.call(peer, addresses, secret, deadline)
-                    .map_err(|error| tag_error(error, peer))?;
-            }
-            if let Some(door) = &mut door {
-                (rank + 1..size).try_for_each(|_| self.answer(door, deadline))?;
-            }
+            self.connect(acceptor.as_deref_mut(), lower, secret, deadline)?;
             // All go through their peers in rank order, so no two wait for each other.
             self.each_peer(|mesh, peer| mesh.link(peer, deadline))?;
             match self.agree_to_start(deadline)? {
@@ -127,51 +119,34 @@ impl Mesh {
                 Some(CallAgain::OtherConfig) => self = Self::new(rank, size, &config)?,
             }
         };
-        form().map_err(|error: Error| error.on_rank(rank))
+        form().map_err(|error: Error| config.name_timeout(error).on_rank(rank))
     }
 
-    fn call(
+    /// Connects to the `lower` ranks, and accepts the higher ones. Only the highest rank may lack a
+    /// listener.
+    pub(super) fn connect(
         &mut self,
-        peer: usize,
-        addresses: &[Address],
+        mut acceptor: Option<&mut Acceptor>,
+        lower: &[Vec<Address>],
         secret: &Secret,
         deadline: Deadline,
     ) -> Result<()> {
-        let contact = door::call(addresses, secret, self.ours, deadline)?;
-        self.seat(contact, peer..peer + 1)
-    }
-
-    pub(super) fn answer(&mut self, door: &mut Door, deadline: Deadline) -> Result<()> {
-        let higher = self.ours.rank + 1..self.ours.size;
-        let contact = door.answer(self.ours, deadline).map_err(|error| {
-            let missing = Vec::from_iter(higher.clone().filter(|&peer| self.peers[peer].is_none()));
-            error.with_hint(format!("still missing are the ranks {missing:?}"))
-        })?;
-        self.seat(contact, higher)
-    }
-
-    fn seat(&mut self, contact: Contact, expected: Range<usize>) -> Result<()> {
         let ours = self.ours;
-        let Hello { rank, size, .. } = contact.hello;
-        if size != ours.size || !expected.contains(&rank) || self.peers[rank].is_some() {
-            return Err(Error::invalid(format!(
-                "the peer at {} is rank {rank} of {size}, which rank {} of {} does not expect \
-                 there; give all ranks the same addresses, and each a rank of its own",
-                contact.channel.socket().peer(),
-                ours.rank,
-                ours.size
-            )));
-        }
-        self.peers[rank] = Some(contact);
-        Ok(())
-    }
-
-    fn contact(&mut self, peer: usize) -> &mut Contact {
-        self.peers[peer].as_mut().expect("the peer has been seated")
+        let connect = |peer: usize| {
+            acceptor::call(&lower[peer], secret, ours, deadline)
+                .map_err(|error| tag_error(error, peer))
+        };
+        let accept = |missing: &[usize]| {
+            let acceptor = acceptor.as_mut().expect("a rank below the highest listens");
+            acceptor.answer(ours, deadline).map_err(|error| {
+                error.with_hint(format!("still missing are the ranks {missing:?}"))
+            })
+        };
+        self.peers.connect_all(connect, accept)
     }
 
     pub(super) fn channel(&mut self, peer: usize) -> &mut Channel {
-        &mut self.contact(peer).channel
+        &mut self.peers.peer(peer).channel
     }
 
     fn each_peer(&mut self, mut action: impl FnMut(&mut Self, usize) -> Result<()>) -> Result<()> {
@@ -184,8 +159,11 @@ impl Mesh {
 
     /// Begins the link to a peer, if both ends have device pools.
     pub(super) fn start_link(&mut self, peer: usize) -> Result<()> {
-        let contact = self.contact(peer);
-        let channel = contact.link.take().filter(|_| contact.hello.link.is_some());
+        let connection = self.peers.peer(peer);
+        let channel = connection
+            .link
+            .take()
+            .filter(|_| connection.hello.link.is_some());
         if let Some((pools, channel)) = self.config.pools.clone().zip(channel) {
             let pools = pools.with_peer_timeout(self.config.peer_timeout);
             let link = PendingLink::start(pools, channel, self.ours.rank < peer)?;
@@ -209,7 +187,8 @@ impl Mesh {
         Err(Error::new(ErrorKind::Timeout, message))
     }
 
-    /// No rank may listen for heartbeats while another is still connecting.
+    /// A barrier. A rank that is still connecting sends no heartbeats, so it would look dead to one
+    /// that had started.
     fn agree_to_start(&mut self, deadline: Deadline) -> Result<Option<CallAgain>> {
         self.each_peer(|mesh, peer| mesh.channel(peer).send(&(), deadline))?;
         let mut again = None;
@@ -222,8 +201,8 @@ impl Mesh {
 
     /// `config` must [connect like](Config::connects_like) the mesh's own.
     pub(super) fn into_endpoint(mut self, config: &Config) -> Result<Endpoint> {
-        let split = |contact: Option<Contact>| match contact {
-            Some(Contact { hello, channel, .. }) => {
+        let split = |connection: Option<PeerConnection>| match connection {
+            Some(PeerConnection { hello, channel, .. }) => {
                 let peer = Peer::new(
                     hello.rank,
                     channel.into_socket(),
@@ -236,7 +215,7 @@ impl Mesh {
             }
             None => (None, 0),
         };
-        let (peers, limits): (_, Vec<_>) = self.peers.into_iter().map(split).unzip();
+        let (peers, limits): (_, Vec<_>) = self.peers.into_peers().into_iter().map(split).unzip();
         let poller = Arc::new(Poller::new()?);
         let transport = Tcp::new(peers, Arc::clone(&poller), config)?;
         Endpoint::start(transport, poller, self.ours.rank, &limits, config)
