@@ -13,7 +13,7 @@ use crate::expect;
 
 #[test]
 fn interleaved_rows_and_blocks_race_only_where_they_meet() {
-    let race: &[&str] = &["race"];
+    let race: &[&str] = &["memory-conflict"];
     let cases = [
         ("apart", &[][..]),
         ("rows", race),
@@ -57,7 +57,7 @@ impl Wake for Woken {
 #[test]
 fn a_pinned_borrow_declares_a_wait_that_the_library_has_made_for_it() {
     expect(
-        &[("borrowed", &[]), ("not borrowed", &["race"])],
+        &[("borrowed", &[]), ("not borrowed", &["memory-conflict"])],
         |variant| {
             let device = Device::new(0)?;
             let first = device.new_stream()?;
