@@ -15,7 +15,6 @@ use parking_lot::Mutex;
 
 use crate::{
     Event, Result, Stream,
-    event::EventKind,
     internal::{CancelToken, Deadline, prelude::*, trace_hooks, wake},
     poller,
     stream::Release,
@@ -57,10 +56,23 @@ enum State {
 }
 
 impl Stream {
-    /// A future of all work so far. Only the host can wait for it, so it takes none of the
-    /// device's event ids, and any number can be pending.
+    /// A future of all work so far.
+    ///
+    /// Other streams can wait for its [event](Completion::event), so it holds one of the device's
+    /// event ids until the work has run.
     pub fn completion(&self) -> Result<Completion> {
-        Ok(self.record_for_host()?.into_future())
+        Ok(self.record()?.into_future())
+    }
+
+    /// A future of all work up to this call, by the stream's deadline. Unlike a
+    /// [`completion`](Self::completion) it holds no event id, so any number can be pending. It is
+    /// safe to cancel.
+    ///
+    /// # Errors
+    /// As [`synchronize`](Self::synchronize).
+    pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let completion = self.record_for_host().map(Event::into_future);
+        async move { completion?.await }
     }
 }
 
@@ -90,23 +102,17 @@ impl Completion {
 
     /// Blocks until the work has finished.
     pub fn wait(self) -> Result<()> {
-        self.is_taken.store(true, Relaxed);
         let timeout = self.deadline.timeout();
         match self.deadline.remaining() {
-            Duration::ZERO => self.event.expire(timeout, Release::Now),
-            remaining => self.event.wait(timeout, timeout - remaining),
+            Duration::ZERO => self.event().expire(timeout, Release::Now),
+            remaining => self.event().wait(timeout, timeout - remaining),
         }
     }
 
     /// The event behind the work, for another stream to wait for.
-    ///
-    /// One from [`Stream::completion`] has none. Use `stream.record()?.into_future()` instead.
-    pub fn event(&self) -> Option<&Event> {
-        if self.event.kind() == EventKind::HostOnly {
-            return None;
-        }
+    pub fn event(&self) -> &Event {
         self.is_taken.store(true, Relaxed);
-        Some(&self.event)
+        &self.event
     }
 
     fn poll_outcome(&mut self, context: &Context<'_>) -> Poll<Result<()>> {

@@ -268,7 +268,7 @@ impl Event {
     /// Both must come from [`Stream::record_timed`].
     #[doc(alias = "aclrtEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
-        let is_timed = |event: &Event| event.kind() == EventKind::Timed;
+        let is_timed = |event: &Event| event.0.raw.kind == EventKind::Timed;
         if !(is_timed(self) && is_timed(start) && self.device() == start.device()) {
             let message = "both events must come from `Stream::record_timed`, on one device";
             return Err(Error::invalid(message).in_call("elapsed_since"));
@@ -346,10 +346,6 @@ impl Event {
         })?;
         trace_hooks::waited(self);
         Ok(())
-    }
-
-    pub(crate) fn kind(&self) -> EventKind {
-        self.0.raw.kind
     }
 
     pub(crate) fn stream(&self) -> &Arc<Core> {

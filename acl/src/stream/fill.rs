@@ -23,11 +23,13 @@ const MANY_SEEDS: usize = 32;
 /// A device's seeds, by the bytes that they repeat. They are never changed or freed, so any stream
 /// or graph, in any context, can read them at any time.
 #[derive(Default)]
-pub(crate) struct Seeds(Mutex<FxHashMap<Box<[u8]>, Arc<PinnedBuffer<u8>>>>);
+pub(crate) struct Seeds(Mutex<FxHashMap<Box<[u8]>, Seed>>);
+
+type Seed = Arc<PinnedBuffer<u8>>;
 
 impl Device {
     /// The lasting seed of `pattern`, unless there is no room for another.
-    fn lasting_seed(self, pattern: &[u8]) -> Result<Option<Arc<PinnedBuffer<u8>>>> {
+    fn lasting_seed(self, pattern: &[u8]) -> Result<Option<Seed>> {
         let seeds = self.0.seeds.0.lock();
         if let Some(seed) = seeds.get(pattern) {
             return Ok(Some(seed.clone()));

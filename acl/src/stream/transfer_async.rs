@@ -43,7 +43,7 @@ impl Stream {
             slot.as_mut_slice()?[..data.len()].copy_from_slice(data);
             self.copy(&slot.slice(..data.len())?, &mut part)?;
         }
-        self.completion()?.with_deadline(deadline).await
+        self.synchronize_by(deadline).await
     }
 
     /// Like [`download`](Self::download), without blocking the executor. It is safe to cancel.
@@ -98,7 +98,7 @@ impl Stream {
         let deadline = Deadline::after(self.timeout());
         let mut ring = self.staging_for::<T>("download_async", source.span(), len)?;
         if len == 0 {
-            return self.completion()?.with_deadline(deadline).await;
+            return self.synchronize_by(deadline).await;
         }
         let chunk = chunk_len::<T>();
         let count = len.div_ceil(chunk);
@@ -121,6 +121,11 @@ impl Stream {
             take(index * chunk, &slot.as_slice()?[..range(index).len()]);
         }
         Ok(())
+    }
+
+    async fn synchronize_by(&self, deadline: Deadline) -> Result<()> {
+        let completion = self.record_for_host()?.into_future();
+        completion.with_deadline(deadline).await
     }
 
     /// Checks a copy of `len` elements, and allocates its slots: two, unless it is one chunk.

@@ -76,12 +76,14 @@ fn only_events_that_streams_can_wait_for_take_ids() {
         other.wait_event(&events[1022])?;
         assert_eq!(stream.record().unwrap_err().code(), Some(207007));
         stream.copy(&x, &mut host)?;
-        let completion = stream.completion()?;
-        assert!(completion.event().is_none());
+        let completion = stream.synchronize_async();
+        let mut download = Box::pin(stream.download_async(&x));
+        assert!(crate::staging::poll_once(download.as_mut()).is_pending());
         drop(gate);
-        completion.wait()?;
+        pollster::block_on(completion)?;
+        assert_eq!(pollster::block_on(download)?, [3]);
         assert_eq!(host.as_slice()?, [3]);
-        other.wait_event(stream.record()?.into_future().event().unwrap())?;
+        other.wait_event(stream.completion()?.event())?;
         other.synchronize()
     });
 }
@@ -95,12 +97,12 @@ fn a_future_without_an_id_reports_failed_work() {
         let gate = hold(&stream)?;
         testing::kernel(&stream, "fault", &[], |_| Err(Error::other("a fault")))?;
         stream.copy(&x, ring.acquire()?)?;
-        let completion = stream.completion()?;
+        let completion = stream.synchronize_async();
         let mut download = std::pin::pin!(stream.download_async(&x));
         assert!(crate::staging::poll_once(download.as_mut()).is_pending());
         drop(gate);
         assert!(pollster::block_on(download).is_err());
-        assert!(completion.wait().is_err());
+        assert!(pollster::block_on(completion).is_err());
         assert!(ring.try_acquire().is_err() && ring.acquire().is_err());
         assert!(pollster::block_on(ring.acquire_async()).is_err());
         Ok(())
