@@ -18,8 +18,8 @@ use crate::{
     comm_health::CommHealth,
     hccl_threads::held_too_long,
     internal::{RawHandle, prelude::*},
-    recorder::Call,
     pool::CaptureMemory,
+    recorder::Call,
     stream::{AsKeepAlive, KeepAlive},
 };
 

@@ -57,8 +57,22 @@ enum State {
 
 impl Stream {
     /// A future of all work so far.
+    ///
+    /// Other streams can wait for its [event](Completion::event), so it holds one of the device's
+    /// event ids until the work has run.
     pub fn completion(&self) -> Result<Completion> {
         Ok(self.record()?.into_future())
+    }
+
+    /// A future of all work up to this call, by the stream's deadline. Unlike a
+    /// [`completion`](Self::completion) it holds no event id, so any number can be pending. It is
+    /// safe to cancel.
+    ///
+    /// # Errors
+    /// As [`synchronize`](Self::synchronize).
+    pub fn synchronize_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let completion = self.record_for_host().map(Event::into_future);
+        async move { completion?.await }
     }
 }
 
@@ -67,6 +81,12 @@ impl Completion {
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.deadline = self.deadline.with_timeout(timeout);
         self.waiter = None;
+        self
+    }
+
+    /// For one of several waits that share a deadline.
+    pub(crate) fn with_deadline(mut self, deadline: Deadline) -> Self {
+        self.deadline = deadline;
         self
     }
 

@@ -19,7 +19,7 @@ use crate::{
     member::Members,
     poller::Poller,
     pool::DevicePool,
-    stream::{Releaser, Streams},
+    stream::{Peers, Releaser, Seeds, Streams},
     visible::with_visible_devices,
 };
 
@@ -31,6 +31,8 @@ pub(crate) struct DeviceState {
     pub(crate) poller: Poller,
     pub(crate) pool: DevicePool,
     pub(crate) releaser: Releaser,
+    pub(crate) seeds: Seeds,
+    pub(crate) peers: Peers,
     pub(crate) threads: Threads,
     pub(crate) streams: Streams,
     pub(crate) captures: Captures,
@@ -47,6 +49,8 @@ impl DeviceState {
             poller: Poller::default(),
             pool: DevicePool::default(),
             releaser: Releaser::default(),
+            seeds: Seeds::default(),
+            peers: Peers::default(),
             threads: Threads::default(),
             streams: Streams::default(),
             captures: Captures::default(),

@@ -42,8 +42,8 @@ mod member;
 mod memory;
 pub mod operator;
 mod poller;
-mod recorder;
 mod pool;
+mod recorder;
 mod runtime;
 mod stream;
 mod task_group;
@@ -64,10 +64,10 @@ pub use half::{bf16, f16};
 pub use ids::{LogicalId, PhysicalId};
 pub use memory::{
     AnyView, AnyViewMut, AsView, AsViewMut, DeviceBuffer, PinnedBuffer, SharedBuffer,
-    SharedHostBuffer, View, ViewMut,
+    SharedHostBuffer, StagingRing, View, ViewMut,
 };
-pub use recorder::Counters;
 pub use pool::{GraphPool, PoolStats};
+pub use recorder::Counters;
 pub use runtime::{Feature, Runtime};
-pub use stream::{Operand, Stream};
+pub use stream::{Operand, Rows, Stream, StreamOptions};
 pub use task_group::TaskGroup;

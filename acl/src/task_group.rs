@@ -12,6 +12,7 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::event::EventKind;
 use crate::{
     CaptureId, Error, Event, Graph, Operand, Result, SharedBuffer, Stream,
     hccl_threads::lock,
@@ -87,7 +88,7 @@ impl Position {
         }
         let recorded = self.stream.with_queue(|queue| {
             queue.require_uncaptured("wait for a graph's last replay or update on")?;
-            queue.record(false)
+            queue.record(EventKind::Ordering)
         });
         match recorded {
             Err(_) if self.stream.has_confirmed(self.epoch) => Ok(None),

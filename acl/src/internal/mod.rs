@@ -29,8 +29,8 @@ pub use crate::{
     launcher::Launcher,
     member::{Member, Watcher},
     memory::{HOST_PAGE, Span},
-    recorder::{Call, Group, dump},
     operator::call::{Call as OperatorCall, Operator},
+    recorder::{Call, Group, dump},
     status::{Status, missing},
     unseen::quietly,
 };

@@ -8,6 +8,7 @@ mod buffer;
 mod host;
 mod owner;
 mod pinned;
+mod ring;
 mod span;
 mod view;
 
@@ -16,6 +17,7 @@ pub(crate) use allocation::{Allocation, Kind};
 pub use buffer::{DeviceBuffer, SharedBuffer};
 pub use host::SharedHostBuffer;
 pub use pinned::PinnedBuffer;
+pub use ring::StagingRing;
 pub(crate) use span::OwnedSpan;
 pub use span::Span;
 pub use traits::{AnyView, AnyViewMut, AsView, AsViewMut};

@@ -6,6 +6,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Piece, timeline::LastUse};
+use crate::event::EventKind;
 use crate::{
     CaptureId, Error, ErrorKind, Operand, Result, Stream,
     internal::{Deadline, prelude::*, trace_hooks},
@@ -114,7 +115,7 @@ impl Stream {
         producer: &Arc<Core>,
         check: impl FnOnce(&LockedQueue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let record = |queue: &mut LockedQueue<'_>| check(queue).and_then(|()| queue.record(false));
+        let record = |queue: &mut LockedQueue<'_>| check(queue).and_then(|()| queue.record(EventKind::Ordering));
         let event = quietly(|| producer.with_queue(record))?;
         if producer.device == self.device() {
             event.hide_waits();

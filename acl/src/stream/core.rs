@@ -23,8 +23,8 @@ use crate::{
     error::GIVEN_TIMEOUT,
     hccl_threads::held_too_long,
     internal::{RawHandle, ThreadState, prelude::*},
-    recorder::StreamClock,
     pool::{Timeline, TimelineGuard},
+    recorder::StreamClock,
     unseen::FailureLog,
 };
 
@@ -83,7 +83,7 @@ impl Core {
                 is_updating: AtomicBool::new(false),
                 queue: ReentrantMutex::new(RefCell::new(Some(InFlight::new(guard)))),
                 progress: Progress::new(),
- clock: StreamClock::new(),
+                clock: StreamClock::new(),
                 recorded: Recorded::default(),
                 releases: Releases::default(),
                 stall: Mutex::new(None),
@@ -186,6 +186,12 @@ impl Core {
                 "a stream was used within its own `enqueue`; use the raw handle that it passes",
             )),
         }
+    }
+
+    /// Whether the stream is known to have been dropped. It does not wait for the lock.
+    pub(crate) fn is_closed(&self) -> bool {
+        let queue = self.queue.try_lock();
+        queue.is_some_and(|queue| queue.try_borrow().is_ok_and(|it| it.is_none()))
     }
 
     /// The stream, as something to wait for.

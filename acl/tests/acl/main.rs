@@ -1,6 +1,8 @@
 //! Devices, streams and buffers, through the safe API.
 
 mod buffers;
+mod copies;
+mod costs;
 mod futures;
 mod graphs;
 mod interruptions;
@@ -8,6 +10,7 @@ mod lifetimes;
 mod operators;
 mod order;
 mod pool;
+mod staging;
 
 use std::{sync::mpsc, time::Duration};
 

@@ -6,6 +6,7 @@
 mod harness;
 mod collectives;
 mod contexts;
+mod copies;
 mod exit;
 mod failures;
 mod faults;
