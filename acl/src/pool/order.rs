@@ -115,7 +115,9 @@ impl Stream {
         producer: &Arc<Core>,
         check: impl FnOnce(&LockedQueue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let record = |queue: &mut LockedQueue<'_>| check(queue).and_then(|()| queue.record(EventKind::Ordering));
+        let record = |queue: &mut LockedQueue<'_>| {
+            check(queue).and_then(|()| queue.record(EventKind::Ordering))
+        };
         let event = quietly(|| producer.with_queue(record))?;
         if producer.device == self.device() {
             event.hide_waits();
