@@ -21,7 +21,8 @@ use crate::{
     stream::{AsKeepAlive, KeepAlive},
 };
 
-/// Names a capture that another library began. See [`Stream::capture_id`].
+/// Names a capture that another library began. See
+/// [`Stream::capture_id`](crate::Stream::capture_id).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CaptureId(RawHandle);
 

@@ -185,7 +185,7 @@ pub trait DeviceExt: Copy {
         call: impl FnOnce() -> Result<R> + Send,
     ) -> Result<R>;
 
-    /// [`Context::detached`], in the context of new work.
+    /// `Context::detached`, in the context of new work.
     fn detached<R: Send + 'static>(
         self,
         what: &'static str,

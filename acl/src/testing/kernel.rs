@@ -17,9 +17,9 @@ use crate::{
 
 /// Queues a closure that stands in for a kernel. In a graph, it runs at each replay.
 ///
-/// It reaches `operands` by their index, through [`KernelMemory`]. It must not wait for a stream. If it returns an error or
-/// panics, it fails as a real kernel does: with the error's code if that is one of the runtime's,
-/// and else with 507015. The error's text becomes the vendor's message.
+/// It reaches `operands` by their index, through [`KernelMemory`]. It must not wait for a stream.
+/// If it returns an error or panics, it fails as a real kernel does: with the error's code if that
+/// is one of the runtime's, and else with 507015. The error's text becomes the vendor's message.
 ///
 /// ```
 /// use acl::{Operand, testing};

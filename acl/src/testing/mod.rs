@@ -1,5 +1,5 @@
-//! The mock's extras, for tests: stand-ins for kernels and operators, injected faults, and hints for
-//! its traces.
+//! The mock's extras, for tests: stand-ins for kernels and operators, injected faults, and hints
+//! for its traces.
 //!
 //! They work on the built-in mock and on its `.so` files alike.
 
