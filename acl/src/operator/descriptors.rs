@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Tensor;
 use crate::{
-    DataType, Error, ErrorKind, Result,
+    DataType, Error, ErrorKind, Result, Runtime,
     internal::{log_failure, missing, prelude::*},
     status::vendor_message,
 };
@@ -81,7 +81,9 @@ impl Descriptors {
         handle: *mut c_void,
     ) -> Result<*mut c_void> {
         if handle.is_null() {
-            let reason = vendor_message(self.api).unwrap_or_else(|| "it gave no reason".into());
+            // Our table may hold only the functions of libnnopbase.
+            let reason = vendor_message(Runtime::get()?.api());
+            let reason = reason.unwrap_or_else(|| "it gave no reason".into());
             let message = format!("CANN made no descriptor: {reason}");
             return Err(Error::new(ErrorKind::Vendor, message).in_call(call));
         }
