@@ -93,8 +93,8 @@ impl Stream {
     fn create_with(context: Arc<Context>, origin: Origin, options: &StreamOptions) -> Result<Self> {
         let api = context.device().api();
         let mut raw = ptr::null_mut();
-        // SAFETY: `raw` is valid for a write.
         let create = || {
+            // SAFETY: `raw` is valid for a write.
             context.enter(|| unsafe {
                 match options.flags() {
                     0 => call!(api, aclrtCreateStream(&mut raw)),

@@ -36,10 +36,9 @@ fn counts_that_differ_are_named_on_every_rank_with_no_timeout() {
             all_reduce(&comm, &stream, 1000)?;
             let count = if comm.rank() == 1 { 1000 } else { 1024 };
             // Later calls that agree again must hide nothing.
-            let calls = [count, 1024, 1024].into_iter();
-            let queued = calls
-                .map(|count| all_reduce(&comm, &stream, count))
-                .collect::<Result<()>>();
+            let queued = [count, 1024, 1024]
+                .iter()
+                .try_for_each(|&it| all_reduce(&comm, &stream, it));
             finish(queued.and_then(|()| wait_for_failure(&comm, &stream)));
             Ok(())
         },

@@ -77,7 +77,11 @@ fn ranks_that_are_short_of_cpu_and_leave_at_different_times_raise_no_alarm() {
             .get()
             .min(runs() / 50)
         {
-            scope.spawn(|| while !is_over.load(Relaxed) {});
+            scope.spawn(|| {
+                while !is_over.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let outcome = jobs.join();
         is_over.store(true, Relaxed);
@@ -87,6 +91,7 @@ fn ranks_that_are_short_of_cpu_and_leave_at_different_times_raise_no_alarm() {
 
 /// Each rank has the side channel that a process has, over TCP. Rank 100 skips a collective.
 #[test]
+#[ignore = "it takes half a minute; the CI step `watch` runs it"]
 fn a_watch_of_256_ranks_explains_a_timeout_on_all() {
     const SIZE: usize = 256;
     let variables = [

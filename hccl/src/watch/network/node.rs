@@ -177,7 +177,7 @@ impl Node {
                 let records = heard.cloned().map(excerpt::last_record).collect();
                 self.announce(self.rank, Notice::Died(rank, records));
             }
-            Input::Message(from, message) => self.on_message(from, message),
+            Input::Message(from, message) => self.on_message(from, *message),
         }
     }
 

@@ -40,7 +40,7 @@ const MAX_READS: usize = 256;
 pub(super) enum Input {
     /// There is a new connection to this rank, which needs a hello.
     Linked(usize),
-    Message(usize, Message),
+    Message(usize, Box<Message>),
     Died(usize),
 }
 
@@ -72,7 +72,9 @@ pub(super) struct Overlay {
     next_accept: Instant,
     secret: Secret,
     notifier: Notifier,
-    dialled: (Sender<(usize, Dialled)>, Receiver<(usize, Dialled)>),
+    /// The two ends of the channel by which the threads that dial report, each with its rank.
+    report: Sender<(usize, Dialled)>,
+    reports: Receiver<(usize, Dialled)>,
 }
 
 impl Overlay {
@@ -92,6 +94,7 @@ impl Overlay {
             next_dial: Instant::now(),
             pause: FIRST_PAUSE,
         };
+        let (report, reports) = mpsc::channel();
         Self {
             rank,
             peers: addresses.into_iter().map(peer).collect(),
@@ -100,7 +103,8 @@ impl Overlay {
             next_accept: Instant::now(),
             secret,
             notifier,
-            dialled: mpsc::channel(),
+            report,
+            reports,
         }
     }
 
@@ -186,7 +190,7 @@ impl Overlay {
             self.accept(&mut inputs);
         }
         // After the messages, among which may be the goodbye of a rank that has refused.
-        while let Ok((rank, outcome)) = self.dialled.1.try_recv() {
+        while let Ok((rank, outcome)) = self.reports.try_recv() {
             let peer = &mut self.peers[rank];
             peer.is_being_dialled = false;
             peer.next_dial = Instant::now() + peer.pause;
@@ -224,7 +228,7 @@ impl Overlay {
                     inputs.extend(
                         message
                             .is_valid(size)
-                            .then_some(Input::Message(rank, message)),
+                            .then_some(Input::Message(rank, message.into())),
                     );
                 }
                 Err(error) => {
@@ -284,7 +288,7 @@ impl Overlay {
             let addresses = peer.addresses.clone();
             let secret = self.secret.clone();
             let own = self.rank;
-            let outcomes = self.dialled.0.clone();
+            let outcomes = self.report.clone();
             let notifier = self.notifier.clone();
             let run = move || {
                 let _ = outcomes.send((rank, dial(&addresses, &secret, own)));
