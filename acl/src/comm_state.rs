@@ -219,7 +219,8 @@ impl CommState {
     }
 
     /// Lets `launch` queue work behind the communicator's last, under HCCL's rules for threads. It
-    /// gets the `aclrtStream`, and is recorded as `call`. A failure poisons the communicator, unless it was a refusal.
+    /// gets the `aclrtStream`, and is recorded as `call`. A failure poisons the communicator,
+    /// unless it was a refusal.
     #[inline]
     pub fn enqueue(
         self: &Arc<Self>,

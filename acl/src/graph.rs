@@ -256,8 +256,8 @@ impl Graph {
 
     /// The `aclmdlRI`, which is valid while `self` lives.
     ///
-    /// Replays by this handle are not recorded, so this rank's calls on the graph's communicators are
-    /// no longer compared with those of its peers.
+    /// Replays by this handle are not recorded, so this rank's calls on the graph's communicators
+    /// are no longer compared with those of its peers.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.comms.iter().for_each(|comm| comm.expose());
         self.0.model.raw()

@@ -1,4 +1,5 @@
-//! The findings that no waiting can change: a dead rank, calls that differ, and a rank that has left.
+//! The findings that no waiting can change: a dead rank, calls that differ, and a rank that has
+//! left.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

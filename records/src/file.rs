@@ -12,8 +12,8 @@ use crate::{FILE_SUFFIX, Record};
 const MAX_NAME: usize = 40;
 
 impl Record {
-    /// Writes it into `directory`, in place of the rank's earlier record of the same group. A reader
-    /// never finds half a file.
+    /// Writes it into `directory`, in place of the rank's earlier record of the same group. A
+    /// reader never finds half a file.
     pub fn write_to(&self, directory: &Path) -> io::Result<PathBuf> {
         let plain = |c: char| if c.is_ascii_alphanumeric() { c } else { '_' };
         let name = String::from_iter(self.name.chars().take(MAX_NAME).map(plain));

@@ -31,7 +31,8 @@ pub struct Record {
     /// For a sub-group, each rank's number in the job.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub job_ranks: Vec<usize>,
-    /// A random number for the rank's process. With `device`, it tells which records are one rank's.
+    /// A random number for the rank's process. With `device`, it tells which records are one
+    /// rank's.
     pub process: u64,
     /// The process's id, and the name of its host.
     pub pid: u32,
@@ -109,7 +110,8 @@ pub struct Entry {
     pub digest: u64,
     /// The stream's number in its process.
     pub stream: u32,
-    /// It rises with each call on its stream, whatever the group. Across streams it follows the time.
+    /// It rises with each call on its stream, whatever the group. Across streams it follows the
+    /// time.
     pub order: u64,
     /// When it was called, in milliseconds since 1970.
     pub time_ms: u64,

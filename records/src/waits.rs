@@ -301,8 +301,8 @@ impl<'a> Simulation<'a> {
         Finding {
             kind: FindingKind::Cycle,
             text: format!(
-                "deadlock, in this cycle: {}, which waits for the first; make these calls in the same \
-                 order on all ranks",
+                "deadlock, in this cycle: {}, which waits for the first; make these calls in \
+                 the same order on all ranks",
                 steps.join(", which waits for ")
             ),
             affected: affected.collect(),
@@ -368,7 +368,8 @@ impl<'a> Simulation<'a> {
         let last = last_call(peer);
         if peer.is_stale {
             format!(
-                "{who} does not answer, so it or its host is stopped or cut off; when last heard, {last}"
+                "{who} does not answer, so it or its host is stopped or cut off; when last \
+                 heard, {last}"
             )
         } else if peer.is_closed {
             format!("{who} has left without making the call; {last}")

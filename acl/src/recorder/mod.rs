@@ -221,8 +221,8 @@ impl Recorder {
         );
     }
 
-    /// Shows `calls`, which are about to block in HCCL, in place of those shown so far. Of several on
-    /// one channel, only the first is shown.
+    /// Shows `calls`, which are about to block in HCCL, in place of those shown so far. Of several
+    /// on one channel, only the first is shown.
     #[cold]
     pub(crate) fn set_connecting(&self, calls: &[Call], stream: &StreamClock) {
         let mut channels = std::collections::HashSet::new();

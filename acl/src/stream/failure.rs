@@ -224,8 +224,8 @@ impl Core {
 }
 
 impl CommHealth {
-    /// Poisons it, and fails all its unconfirmed work. Calls that differ between ranks may complete,
-    /// with wrong numbers.
+    /// Poisons it, and fails all its unconfirmed work. Calls that differ between ranks may
+    /// complete, with wrong numbers.
     pub(crate) fn reject_work(self: &Arc<Self>, cause: &Error) {
         self.poison(cause);
         for stream in self.device.0.streams.all() {

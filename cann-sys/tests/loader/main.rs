@@ -82,7 +82,8 @@ fn symbols_are_found_in_both_libhccl_and_libhcomm() {
 }
 
 /// As in CANN 9.1, both libraries have a barrier, and libhccl has stubs of some of libhcomm's
-/// calls. Its barrier returns 100 more than libhcomm's, or 5 if it finds libhcomm's in its own place.
+/// calls. Its barrier returns 100 more than libhcomm's, or 5 if it finds libhcomm's in its own
+/// place.
 fn two_barriers(disk: &Disk) {
     let hcomm = "cann/lib64/libhcomm.so";
     let old = "int HcclBarrier(void) { return 1; }";

@@ -72,8 +72,8 @@ impl Launch {
         Ok(contacts)
     }
 
-    /// Runs a round that gives every rank what rank 0 makes, and tells them how to watch each other.
-    /// That second part never fails it.
+    /// Runs a round that gives every rank what rank 0 makes, and tells them how to watch each
+    /// other. That second part never fails it.
     pub(super) fn exchange_with_contacts<R: Serialize + DeserializeOwned>(
         &self,
         purpose: &str,

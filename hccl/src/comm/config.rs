@@ -64,7 +64,8 @@ impl Config {
         Self::default()
     }
 
-    /// A name of 1 to 127 bytes, which no other communicator on the device has. All ranks must give the same.
+    /// A name of 1 to 127 bytes, which no other communicator on the device has. All ranks must give
+    /// the same.
     ///
     /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group
     /// uses it. Groups on other devices may have the same name.
@@ -74,7 +75,8 @@ impl Config {
         self
     }
 
-    /// HCCL's staging buffer in MB, in place of `HCCL_BUFFSIZE` (200). All ranks must have the same. The communicator's first call allocates twice this.
+    /// HCCL's staging buffer in MB, in place of `HCCL_BUFFSIZE` (200). All ranks must have the
+    /// same. The communicator's first call allocates twice this.
     #[must_use]
     pub fn with_buffer_mb(mut self, megabytes: u32) -> Self {
         self.buffer_mb = Some(megabytes);

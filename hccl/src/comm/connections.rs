@@ -3,8 +3,9 @@
 //! HCCL connects to the peers, and blocks until they make their call, whenever a call takes an
 //! algorithm that the communicator has not used before. It chooses the algorithm by the operation,
 //! the type, the reduction, the root or peer, and by thresholds on the size. Those thresholds vary
-//! with the chip, the topology and the release, so we do not copy them. Instead, a size needs no new
-//! algorithm if it lies between two sizes that have been used, and that are at most a quarter apart.
+//! with the chip, the topology and the release, so we do not copy them. Instead, a size needs no
+//! new algorithm if it lies between two sizes that have been used, and that are at most a quarter
+//! apart.
 
 use std::{
     collections::HashMap,

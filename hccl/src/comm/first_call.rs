@@ -1,7 +1,7 @@
 //! A call that may have to connect, which blocks in HCCL until the peers make theirs.
 //!
-//! It runs on a thread of its own, so that the caller's deadline holds. `connections.rs` tells which
-//! calls these are.
+//! It runs on a thread of its own, so that the caller's deadline holds. `connections.rs` tells
+//! which calls these are.
 
 use std::ffi::c_void;
 
@@ -88,8 +88,8 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
         ))
     } else if error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed()) {
         error.with_hint(format!(
-            "ranks compare their calls as they connect, so check that all have the same buffer size \
-             (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}"
+            "ranks compare their calls as they connect, so check that all have the same buffer \
+             size (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}"
         ))
     } else if error.kind() == ErrorKind::OutOfMemory {
         error.with_hint(

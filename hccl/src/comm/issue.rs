@@ -188,8 +188,8 @@ impl Comm {
         Ok((whole, self.rank() * count, count))
     }
 
-    /// Queues a call on the elements of `record`, whose count it is given. HCCL does nothing for 0, and contacts
-    /// no peer, so that call is left out.
+    /// Queues a call on the elements of `record`, whose count it is given. HCCL does nothing for 0,
+    /// and contacts no peer, so that call is left out.
     #[inline]
     pub(super) fn issue_counted(
         &self,

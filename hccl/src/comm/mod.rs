@@ -138,8 +138,8 @@ impl Comm {
 
     /// The `HcclComm`, which is valid while `self` lives.
     ///
-    /// Calls by this handle are not recorded, so this rank's calls are no longer compared with those
-    /// of its peers.
+    /// Calls by this handle are not recorded, so this rank's calls are no longer compared with
+    /// those of its peers.
     pub fn as_raw(&self) -> *mut c_void {
         self.state.expose();
         self.raw.raw()

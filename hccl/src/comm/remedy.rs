@@ -24,7 +24,7 @@ const REMEDIES: &[(&[&str], &[&str])] = &[
         &["EJ0002", "EI0009"],
         &[
             "the device's network link is down: check its cable and switch with `hccn_tool -i ID \
-           -link -g`",
+             -link -g`",
         ],
     ),
     (&["EI0020"], &[SHARED_DEVICE]),
@@ -33,15 +33,15 @@ const REMEDIES: &[(&[&str], &[&str])] = &[
     (
         &["EJ0001"],
         &[
-            "an earlier job still holds the device: end it (`npu-smi info` lists it), wait 10 s and \
-           start again",
+            "an earlier job still holds the device: end it (`npu-smi info` lists it), wait 10 s \
+             and start again",
         ],
     ),
     (
         &["EJ0004", "EI0004", "EI0014", "EI0016", "EI0017"],
         &[
-            "check the rank table against this server: each device_ip must be what `hccn_tool -i ID \
-           -ip -g` shows",
+            "check the rank table against this server: each device_ip must be what \
+             `hccn_tool -i ID -ip -g` shows",
         ],
     ),
     (
@@ -55,8 +55,8 @@ const REMEDIES: &[(&[&str], &[&str])] = &[
     (
         &["EI0010"],
         &[
-            "the devices cannot reach each other within the server: check them with `npu-smi info`, \
-           or set HCCL_INTRA_ROCE_ENABLE=1",
+            "the devices cannot reach each other within the server: check them with \
+             `npu-smi info`, or set HCCL_INTRA_ROCE_ENABLE=1",
         ],
     ),
     (

@@ -33,8 +33,8 @@ impl RootInfo {
 
     /// Starts HCCL's listener in this process, which must live until the group has formed.
     ///
-    /// The listener waits for `HCCL_CONNECT_TIMEOUT` from now. HCCL's manual expects this process to
-    /// join the group on `device`. One that only starts the ranks works too, unless
+    /// The listener waits for `HCCL_CONNECT_TIMEOUT` from now. HCCL's manual expects this process
+    /// to join the group on `device`. One that only starts the ranks works too, unless
     /// `HCCL_OP_RETRY_ENABLE` is on.
     ///
     /// # Errors

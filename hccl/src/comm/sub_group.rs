@@ -116,7 +116,8 @@ impl Comm {
                 let members = members.as_mut_ptr();
                 let parent = &mut parent.raw();
                 let rank = rank as u32;
-                // SAFETY: `identity` keeps the parent, `members` holds `count`, and the rest is valid.
+                // SAFETY: `identity` keeps the parent, `members` holds `count`, and the rest is
+                // valid.
                 unsafe {
                     call!(
                         api,

@@ -13,12 +13,12 @@ use crate::{
 
 impl Comm {
     /// Has the ranks watch each other over the host's network, as those from a launcher or from
-    /// [`spawn`](crate::spawn) do without it. A rank that dies, or makes another call than its peers,
-    /// then fails the group within 3 s, and a timeout says what the other ranks were doing.
+    /// [`spawn`](crate::spawn) do without it. A rank that dies, or makes another call than its
+    /// peers, then fails the group within 3 s, and a timeout says what the other ranks were doing.
     ///
-    /// It is a collective. Each rank listens on a free port of `host_ip`, at which the others must be
-    /// able to reach it. The secret is made for this group, and is exchanged between the devices. It
-    /// covers the sub-groups that are made afterwards.
+    /// It is a collective. Each rank listens on a free port of `host_ip`, at which the others must
+    /// be able to reach it. The secret is made for this group, and is exchanged between the
+    /// devices. It covers the sub-groups that are made afterwards.
     ///
     /// Ranks that cannot reach each other are not watched, and that fails nothing.
     ///

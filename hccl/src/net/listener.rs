@@ -101,7 +101,8 @@ impl Listener {
         self.secret = secret.clone();
     }
 
-    /// What [`accept`](Self::accept) waits for: the pending clients, and then the listening sockets.
+    /// What [`accept`](Self::accept) waits for: the pending clients, and then the listening
+    /// sockets.
     pub(crate) fn poll_fds(&self) -> Vec<PollFd<'_>> {
         let sockets = self.pending.iter().map(|client| client.channel.socket());
         let mut fds: Vec<_> = sockets.map(|fd| PollFd::new(fd, PollFlags::IN)).collect();

@@ -36,8 +36,8 @@ pub(super) fn window(mut record: Record) -> Record {
     record
 }
 
-/// For each rank of the group that should check this one, the last call on each channel that the two
-/// share. Those are the peers of its sends and receives, and its two neighbours in rank order.
+/// For each rank of the group that should check this one, the last call on each channel that the
+/// two share. Those are the peers of its sends and receives, and its two neighbours in rank order.
 ///
 /// A call's digest covers all earlier calls of its channel, so the last one is enough.
 pub(super) fn claims(record: &Record) -> BTreeMap<usize, Record> {

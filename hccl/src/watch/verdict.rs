@@ -107,7 +107,8 @@ pub(super) fn lose_peer(watched: &Watched, dead: usize, last_heard: Option<&Reco
     }
 }
 
-/// The records of all groups of `device`, also those of other jobs, in which its thread may be stuck.
+/// The records of all groups of `device`, also those of other jobs, in which its thread may be
+/// stuck.
 pub(super) fn records_on(device: Device) -> impl Iterator<Item = Record> {
     let members = Member::all_on(device).into_iter();
     members.filter_map(|member| member.record())

@@ -21,8 +21,8 @@ use crate::fixture::{
     HARDWARE, all_reduce, choose, for_seeds, is_rank, launch, runs, setting, warm_stream,
 };
 
-/// Works in the whole group. Then the ranks leave one by one, in one of three ways, while the others
-/// go on in ever smaller groups.
+/// Works in the whole group. Then the ranks leave one by one, in one of three ways, while the
+/// others go on in ever smaller groups.
 fn work_and_leave(comm: Comm) -> Result<()> {
     let seed = setting("SEED");
     let size = comm.size();

@@ -118,7 +118,8 @@ impl Comm {
         comm
     }
 
-    /// Enqueues an operation whose arguments have been checked. Only a call that has to connect waits for a peer.
+    /// Enqueues an operation whose arguments have been checked. Only a call that has to connect
+    /// waits for a peer.
     #[inline]
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);

@@ -289,7 +289,8 @@ impl Connect {
         Ok(())
     }
 
-    /// Whether the group has failed, or a rank that it waits for has gone. The operation reports it.
+    /// Whether the group has failed, or a rank that it waits for has gone. The operation reports
+    /// it.
     pub(super) fn is_hopeless(&self) -> bool {
         let comm = &self.comm;
         let is_gone = |rank| comm.check_present(rank).is_err();
@@ -298,8 +299,8 @@ impl Connect {
             || self.missing().next().is_some_and(|(rank, _)| is_gone(rank))
     }
 
-    /// Begins it, and blocks until it is complete, for `limit` at most, or until it `gives_up`. Returns whether
-    /// it is complete.
+    /// Begins it, and blocks until it is complete, for `limit` at most, or until it `gives_up`.
+    /// Returns whether it is complete.
     pub(super) fn wait(&mut self, limit: Duration, gives_up: fn(&Self) -> bool) -> Result<bool> {
         self.begin();
         let end = self.deadline.min(Instant::now() + limit);

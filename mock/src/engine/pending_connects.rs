@@ -50,7 +50,8 @@ impl Hold {
     }
 }
 
-/// One thread's connects that are not complete, in the order of its calls. Only the first has begun.
+/// One thread's connects that are not complete, in the order of its calls. Only the first has
+/// begun.
 #[derive(Default)]
 pub(crate) struct PendingConnects {
     pending: Mutex<VecDeque<(Connect, Hold)>>,

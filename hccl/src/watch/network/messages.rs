@@ -1,4 +1,5 @@
-//! What the ranks of a job tell each other on the side channel. Ranks have their numbers in the job.
+//! What the ranks of a job tell each other on the side channel. Ranks have their numbers in the
+//! job.
 
 use hccl_records::{Finding, Record};
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,8 @@ pub(super) enum Notice {
     Closed(Record),
     /// A rank has left the job, and will close its connections.
     Goodbye(usize),
-    /// A rank's process has ended with no goodbye. The records are the last that were heard from it.
+    /// A rank's process has ended with no goodbye. The records are the last that were heard from
+    /// it.
     Died(usize, Vec<Record>),
     /// The calls of some ranks differ.
     Mismatch(Finding),

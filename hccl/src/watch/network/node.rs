@@ -38,8 +38,8 @@ pub(super) struct Node {
     /// The latest notices, for a peer that connects later.
     pub(super) notices: VecDeque<Notice>,
     known_notices: HashSet<NoticeKey>,
-    /// The notices of other ranks' leaving that wait for the next tick, each with the peers that are
-    /// known to have it. At the end of a job, most then need not be passed on at all.
+    /// The notices of other ranks' leaving that wait for the next tick, each with the peers that
+    /// are known to have it. At the end of a job, most then need not be passed on at all.
     delayed: Vec<(Notice, Vec<usize>)>,
     groups: Vec<OwnGroup>,
 }
@@ -287,8 +287,8 @@ impl Node {
                 FindingKind::Mismatch if group.differences >= PATIENCE => {
                     self.announce(self.rank, Notice::Mismatch(finding));
                 }
-                // A claim holds only the last call. With this rank's whole record, the peer can find
-                // the first that differs.
+                // A claim holds only the last call. With this rank's whole record, the peer can
+                // find the first that differs.
                 FindingKind::Mismatch => {
                     group.differences += 1;
                     group.has_news = true;

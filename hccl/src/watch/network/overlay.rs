@@ -1,7 +1,7 @@
 //! A rank's connections to some of the others, over which it reaches all, and notices a death.
 //!
-//! A rank dials those at distances 1, 2, 3, 4, 8, 16 and so on after it, so a job of 256 has about 18
-//! connections on each rank. In place of a rank that has gone, it takes the next.
+//! A rank dials those at distances 1, 2, 3, 4, 8, 16 and so on after it, so a job of 256 has about
+//! 18 connections on each rank. In place of a rank that has gone, it takes the next.
 //!
 //! A rank has died if a connection to it ends with no goodbye, and its address then refuses a new
 //! one. A firewall that only drops or resets connections does not cause both.
@@ -30,8 +30,8 @@ use crate::{
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How long after a connection has ended its goodbye may still arrive by way of other ranks. The two
-/// neighbours in rank order know the most about a rank, so the others let them report it first.
+/// How long after a connection has ended its goodbye may still arrive by way of other ranks. The
+/// two neighbours in rank order know the most about a rank, so the others let them report it first.
 const NEIGHBOUR_GRACE: Duration = Duration::from_millis(200);
 const GRACE: Duration = Duration::from_millis(600);
 /// The most messages that are taken from one link before the others have their turn.
