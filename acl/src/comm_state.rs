@@ -418,7 +418,7 @@ impl CommState {
             return true;
         };
         if !error.is_seen() {
-            tracing::warn!("dropping a communicator: {error}");
+            tracing::warn!(target: "hccl::acl", "dropping a communicator: {error}");
             if let Some(log) = ThreadState::failure_log() {
                 log.add(&error);
             }

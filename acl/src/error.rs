@@ -313,7 +313,7 @@ impl Error {
 /// Logs a failure that nobody can be given, as in a destructor.
 pub fn log_failure(what: &str, outcome: Result<()>) {
     if let Err(error) = outcome {
-        tracing::warn!("{what}: {error}");
+        tracing::warn!(target: "hccl::acl", "{what}: {error}");
     }
 }
 

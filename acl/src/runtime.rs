@@ -120,7 +120,7 @@ impl Runtime {
     }
 
     fn load(config: RuntimeConfig) -> Result<Self> {
-        let _span = tracing::info_span!("load").entered();
+        let _span = tracing::info_span!(target: "hccl::acl", "load").entered();
         let timeout = DefaultTimeout::new(config.timeout)?;
         let (api, cann) = config.load()?;
         let api: &'static Api = Box::leak(Box::new(api));
@@ -143,7 +143,7 @@ impl Runtime {
             hccd: OnceCell::new(),
             lcal: OnceCell::new(),
         };
-        tracing::info!(?runtime, "loaded");
+        tracing::info!(target: "hccl::acl", ?runtime, "loaded");
         Ok(runtime)
     }
 

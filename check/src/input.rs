@@ -1,6 +1,8 @@
-//! Turns a file, compressed or not, into text.
+//! Finds the files of an input, and turns each, compressed or not, into text.
 
+use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
@@ -13,6 +15,29 @@ const MAX_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 1 << 26;
 /// How much is read between two looks at the free memory.
 const CHUNK_BYTES: u64 = 1 << 24;
+
+/// The files of the folder `path` that are `wanted`, in order, or else the file `path`.
+pub(crate) fn files_at(path: &Path, wanted: fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = fs::read_dir(path).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
+    let mut files: Vec<PathBuf> = entries.map_err(Error::new)?;
+    files.retain(|file| wanted(file) && !file.is_dir());
+    files.sort();
+    Ok(files)
+}
+
+pub(crate) fn name_of(file: &Path) -> String {
+    let name = file.file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
+
+/// Whether `file` is not hidden, and its name ends in `suffix`, or in that and `.gz`.
+pub(crate) fn has_suffix(file: &Path, suffix: &str) -> bool {
+    let name = name_of(file).to_ascii_lowercase();
+    !name.starts_with('.') && name.trim_end_matches(".gz").ends_with(suffix)
+}
 
 struct Gzip<R>(MultiGzDecoder<R>);
 

@@ -21,6 +21,9 @@
 //!
 //! A [`Trace`] is what a program did on hccl-rs's mock. [`Trace::check`] applies the same analysis
 //! to its streams, events, host waits and ranks.
+//!
+//! [`Records`] are the recent calls that the ranks of a job wrote down, on any backend.
+//! [`Records::check`] says why that job hung.
 
 #![forbid(unsafe_code)]
 
@@ -32,12 +35,14 @@ mod error;
 mod history;
 mod input;
 mod memory;
+mod records;
 mod report;
 mod schedule;
 mod trace;
 mod verify;
 
 pub use error::{Error, Result};
+pub use records::Records;
 pub use report::{Bytes, Finding, FindingKind, Report, Site};
 pub use schedule::{
     Buffer, BufferSizes, Collective, CollectiveOp, DataType, DumpFormat, Link, Notify, ReduceOp,

@@ -8,12 +8,16 @@ use std::{
     time::Duration,
 };
 
-use acl::internal::{CommState, prelude::*};
-use hccl::{Device, Error, Result, Runtime, internal::RankInfo};
+use acl::internal::{CommState, Group, prelude::*};
+use hccl::{
+    Counters, Device, Error, Result, Runtime,
+    internal::{RankInfo, random},
+};
 
 use crate::{
     Kernel, Topology, config,
     handle::{CloseMode, LcclHandle, Ownership, Peers},
+    identity::Identity,
     raw::{Library, RawComm},
     rules::{self, Rules},
     scratch::Scratch,
@@ -23,7 +27,9 @@ use crate::{
 ///
 /// Every operation queues work on a [`Stream`](hccl::Stream) of the group's device and returns. All
 /// ranks must make the same calls in the same order, with the same type, count, op and root: LCCL
-/// does not compare them, and its kernels wait for ever.
+/// does not compare them, and its kernels wait for ever. Ranks from [`spawn`](crate::spawn), a
+/// launcher or a watched [`Comm`](hccl::Comm) watch each other, so calls that differ, or a rank that
+/// dies, fail the group within seconds.
 ///
 /// An operation checks its arguments first, and a refusal leaves the group usable. A timeout or a
 /// failure poisons it: later calls fail at once, and the survivors drop it and form a new one. With
@@ -66,6 +72,7 @@ impl Lccl {
     /// It must not fail, because the ranks have already agreed that the group has started.
     pub(crate) fn from_parts(
         info: RankInfo,
+        group: Group,
         raw: RawComm,
         ownership: Ownership,
         topology: Topology,
@@ -78,13 +85,7 @@ impl Lccl {
         };
         let handle = LcclHandle::new(ownership);
         let close_mode = handle.close_mode.clone();
-        let state = CommState::new(
-            info.device,
-            info.rank,
-            info.timeout,
-            acl::internal::Group::new(hccl_records::Library::Lccl, 0, "lccl", info.size),
-            handle,
-        );
+        let state = CommState::new(info.device, info.rank, info.timeout, group, handle);
         Self {
             scratch,
             peers,
@@ -139,13 +140,19 @@ impl Lccl {
         let scratch = Scratch::new(info)?;
         let _owner = Box::new(owner);
         let ownership = Ownership::Foreign { _owner };
-        Ok(Self::from_parts(
-            info, raw, ownership, topology, graphs, scratch,
-        ))
+        // Nothing in an `LcalComm` identifies its group, so each rank's record stands alone.
+        let group = Identity::named("foreign lccl").into_group(random::u64()?, size);
+        let lccl = Self::from_parts(info, group, raw, ownership, topology, graphs, scratch);
+        lccl.state.expose();
+        Ok(lccl)
     }
 
     /// The `LcalComm`, which is valid while `self` lives.
+    ///
+    /// Calls by this handle are not recorded, so this rank's calls are no longer compared with
+    /// those of its peers.
     pub fn as_raw(&self) -> *mut c_void {
+        self.state.expose();
         self.raw.as_ptr()
     }
 
@@ -170,6 +177,11 @@ impl Lccl {
     /// The deadline of its set-up and teardown. A wait for its work has the stream's deadline.
     pub fn timeout(&self) -> Duration {
         self.state.timeout()
+    }
+
+    /// Its running totals.
+    pub fn counters(&self) -> Counters {
+        self.state.counters()
     }
 
     /// Tells whether the communicator is still usable. It does not block.

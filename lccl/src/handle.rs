@@ -173,7 +173,7 @@ impl VendorComm for LcclHandle {
     }
 
     fn destroy(&mut self) -> Result<()> {
-        let _span = tracing::info_span!("destroy").entered();
+        let _span = tracing::info_span!(target: "hccl::lccl", "destroy").entered();
         match self.ownership.take() {
             Some(Ownership::Thread(group)) => match Arc::into_inner(group) {
                 Some(last) => last

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, fmt};
 
-use acl::internal::Span;
+use acl::internal::{Call, Span};
 use cann_sys::HcclDataType;
 use hccl::{
     AnyView, AnyViewMut, Error, ErrorKind, Operand, ReduceOp, Result, Stream,
@@ -11,6 +11,7 @@ use hccl::{
         prelude::*,
     },
 };
+use hccl_records::Operation;
 
 use crate::{Lccl, raw::Library};
 
@@ -75,6 +76,12 @@ impl<'a> Buffers<'a> {
     }
 }
 
+/// The record of an operation in which `part` is one rank's part.
+#[inline]
+pub(crate) fn record_of(operation: Operation, part: Span<'_>) -> Call {
+    Call::new(operation, part.data_type(), part.len())
+}
+
 /// What a C call needs besides its buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
@@ -133,13 +140,15 @@ impl Target {
 
 impl Lccl {
     /// Queues a call whose count is the length of `counted`, unless that is empty. The stream keeps
-    /// `operands` and the communicator until it has run, and no other call runs meanwhile.
+    /// `operands` and the communicator until it has run, and no other call runs meanwhile. It is
+    /// recorded as `record`, however many C calls it takes.
     #[inline]
     pub(crate) fn issue(
         &self,
         stream: &Stream,
         operands: &[Operand<'_>],
         counted: Span<'_>,
+        record: Call,
         call: impl FnOnce(Target) -> Result<()> + Send,
     ) -> Result<()> {
         self.rules.check_call_size(counted.byte_len())?;
@@ -148,7 +157,9 @@ impl Lccl {
         }
         let raw = self.raw;
         let count = counted.len() as i64;
-        self.state.enqueue(stream, operands, None, move |stream| {
+        // An empty call launches no kernel, so it meets no call of a peer.
+        let record = (count > 0).then_some(record);
+        self.state.enqueue(stream, operands, record, move |stream| {
             if count == 0 {
                 return Ok(());
             }

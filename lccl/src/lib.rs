@@ -35,6 +35,7 @@ mod collectives;
 mod config;
 mod group;
 mod handle;
+mod identity;
 mod issue;
 mod movement;
 mod quantized;

@@ -4,14 +4,15 @@ use hccl::{
     AnyViewMut, AsView, AsViewMut, Comm, CountMatrix, ElementOrDyn, Error, Operand, Result, Stream,
     internal::arguments::{even_share, require_member, span_of},
 };
+use hccl_records::Operation;
 
 use crate::{
     Lccl,
-    issue::Buffers,
+    issue::{Buffers, record_of},
     rules::{AllToAllKernel, copy_type},
     workarounds::BROADCAST_UNIT,
 };
-use acl::internal::prelude::*;
+use acl::internal::{Call, prelude::*};
 
 impl Lccl {
     /// Copies `root`'s `buffer` over every other rank's. It takes at most 8 ranks.
@@ -32,13 +33,14 @@ impl Lccl {
             buffer.require_device("the buffer")?;
             require_member("the root", root, self.size())?;
             self.rules.check_broadcast()?;
+            let record = record_of(Operation::Broadcast, buffer).with_peer(root as u32);
             if self.size() > 1 && !buffer.byte_len().is_multiple_of(BROADCAST_UNIT) {
-                return self.broadcast_odd(stream, operand, root);
+                return self.broadcast_odd(stream, operand, root, record);
             }
             let c_type = copy_type(buffer.data_type());
             // SAFETY: the buffer's elements are as wide as `c_type`, and its length and the root
             // were checked above.
-            self.issue(stream, &[operand], buffer, |target| unsafe {
+            self.issue(stream, &[operand], buffer, record, |target| unsafe {
                 target.broadcast(buffer.as_ptr(), buffer.len(), c_type, root)
             })
         })
@@ -62,25 +64,36 @@ impl Lccl {
     }
 
     pub(crate) fn all_gather_untyped(&self, stream: &Stream, buffers: &Buffers) -> Result<()> {
-        self.state.method("all_gather", || {
+        let record = record_of(Operation::AllGather, buffers.send);
+        self.issue_all_gather(stream, buffers, record)
+    }
+
+    fn issue_all_gather(&self, stream: &Stream, buffers: &Buffers, record: Call) -> Result<()> {
+        self.state.method(record.operation.name(), || {
             let size = self.size();
             buffers.require_same_type()?;
             buffers.require_len_ratio((1, size), format_args!("recv needs {size} ranks x send"))?;
             self.rules.check_all_gather(buffers.recv.byte_len())?;
             if !self.rules.has_all_gather_kernel(buffers.send.byte_len()) {
-                return self.all_gather_by_sum(stream, buffers);
+                return self.all_gather_by_sum(stream, buffers, record);
             }
             let c_type = copy_type(buffers.send.data_type());
             // SAFETY: `send` holds `count` elements as wide as `c_type`, and `recv` as many for
             // each rank.
-            self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
-                let send = buffers.send.as_ptr();
-                let recv = buffers.recv.as_ptr();
-                lcal!(
-                    target.library,
-                    LcclAllGather(send, recv, target.count, c_type, target.comm, target.stream)
-                )
-            })
+            self.issue(
+                stream,
+                &buffers.operands,
+                buffers.send,
+                record,
+                |target| unsafe {
+                    let send = buffers.send.as_ptr();
+                    let recv = buffers.recv.as_ptr();
+                    lcal!(
+                        target.library,
+                        LcclAllGather(send, recv, target.count, c_type, target.comm, target.stream)
+                    )
+                },
+            )
         })
     }
 
@@ -91,7 +104,8 @@ impl Lccl {
     /// Those of [every operation](Self#errors-of-every-operation).
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         let (send, mut recv) = self.scratch.barrier.split_at_mut(1)?;
-        self.all_gather(stream, &send, &mut recv)
+        let buffers = Buffers::new(&send, &mut recv);
+        self.issue_all_gather(stream, &buffers, Call::of(Operation::Barrier))
     }
 
     /// Puts the `j`th part of rank `i`'s `send` into the `i`th part of rank `j`'s `recv`. Both hold
@@ -122,24 +136,31 @@ impl Lccl {
         self.state.method("all_to_all", || {
             buffers.require_same_type_and_len()?;
             self.require_even_share("send", count)?;
+            let record = Call::new(Operation::AllToAll, data_type, count / self.size());
             if let AllToAllKernel::Strided =
                 self.rules.all_to_all_kernel(count, data_type.size())?
             {
-                return self.issue_strided(stream, buffers, count);
+                return self.issue_strided(stream, buffers, count, record);
             }
             // SAFETY: both buffers hold `count` elements as wide as `c_type`, which the ranks share
             // evenly.
-            self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
-                let send = buffers.send.as_ptr();
-                let recv = buffers.recv.as_ptr();
-                let c_type = copy_type(data_type);
-                raw.with_object(|this| {
-                    lcal!(
-                        target.library,
-                        LcclAll2All(this, send, recv, target.count, c_type, target.stream)
-                    )
-                })
-            })
+            self.issue(
+                stream,
+                &buffers.operands,
+                buffers.send,
+                record,
+                |target| unsafe {
+                    let send = buffers.send.as_ptr();
+                    let recv = buffers.recv.as_ptr();
+                    let c_type = copy_type(data_type);
+                    raw.with_object(|this| {
+                        lcal!(
+                            target.library,
+                            LcclAll2All(this, send, recv, target.count, c_type, target.stream)
+                        )
+                    })
+                },
+            )
         })
     }
 
@@ -190,12 +211,21 @@ impl Lccl {
             }
             self.require_even_share("a row", stride)?;
             self.rules.check_strided(count, stride, width)?;
-            self.issue_strided(stream, &buffers, stride)
+            let part = count / self.size();
+            let record = Call::new(Operation::AllToAllStrided, buffers.send.data_type(), part)
+                .with_shape((stride as u64).rotate_left(32) ^ count as u64);
+            self.issue_strided(stream, &buffers, stride, record)
         })
     }
 
     /// The caller must have checked the shape with `Rules::check_strided`.
-    fn issue_strided(&self, stream: &Stream, buffers: &Buffers, stride: usize) -> Result<()> {
+    fn issue_strided(
+        &self,
+        stream: &Stream,
+        buffers: &Buffers,
+        stride: usize,
+        record: Call,
+    ) -> Result<()> {
         // A row can exceed `i32` only with one rank, and LCCL then ignores both numbers.
         let burst = i32::try_from(stride / self.size()).unwrap_or(i32::MAX);
         let stride = i32::try_from(stride).unwrap_or(i32::MAX);
@@ -203,25 +233,31 @@ impl Lccl {
         let raw = self.raw;
         // SAFETY: both buffers hold `count` elements as wide as `c_type`, in rows that the kernel
         // can take.
-        self.issue(stream, &buffers.operands, buffers.send, |target| unsafe {
-            let send = buffers.send.as_ptr();
-            let recv = buffers.recv.as_ptr();
-            raw.with_object(|this| {
-                lcal!(
-                    target.library,
-                    LcclAll2AllStrided(
-                        this,
-                        send,
-                        recv,
-                        target.count,
-                        burst,
-                        stride,
-                        c_type,
-                        target.stream
+        self.issue(
+            stream,
+            &buffers.operands,
+            buffers.send,
+            record,
+            |target| unsafe {
+                let send = buffers.send.as_ptr();
+                let recv = buffers.recv.as_ptr();
+                raw.with_object(|this| {
+                    lcal!(
+                        target.library,
+                        LcclAll2AllStrided(
+                            this,
+                            send,
+                            recv,
+                            target.count,
+                            burst,
+                            stride,
+                            c_type,
+                            target.stream
+                        )
                     )
-                )
-            })
-        })
+                })
+            },
+        )
     }
 
     /// LCCL would leave out the remainder without an error.

@@ -5,8 +5,13 @@ use hccl::{
     AsView, AsViewMut, ElementOrDyn, Operand, ReduceOp, Result, Stream,
     internal::{arguments::span_of, prelude::*},
 };
+use hccl_records::Operation;
 
-use crate::{Lccl, issue::Buffers, rules::reduction_type};
+use crate::{
+    Lccl,
+    issue::{Buffers, record_of},
+    rules::reduction_type,
+};
 
 impl Lccl {
     /// Combines every rank's `send`, element by element, into every rank's `recv` of equal length.
@@ -76,8 +81,9 @@ impl Lccl {
     ) -> Result<()> {
         let c_type = reduction_type(send.data_type(), op)?;
         let piece = self.rules.max_all_reduce_bytes() / send.data_type().size();
+        let record = record_of(Operation::AllReduce, send).with_reduction(op.to_record());
         // SAFETY: both buffers hold `send.len()` elements of `c_type`, and each piece lies within.
-        self.issue(stream, operands, send, |target| unsafe {
+        self.issue(stream, operands, send, record, |target| unsafe {
             let mut start = 0;
             while start < send.len() {
                 let count = piece.min(send.len() - start);
@@ -121,25 +127,33 @@ impl Lccl {
             buffers.require_len_ratio((size, 1), format_args!("send needs {size} ranks x recv"))?;
             self.rules.check_peers_mapped("reduce-scatter")?;
             let c_type = reduction_type(buffers.send.data_type(), op)?;
+            let record =
+                record_of(Operation::ReduceScatter, buffers.recv).with_reduction(op.to_record());
             // SAFETY: `recv` holds `count` elements of type `c_type`, and `send` as many for each
             // rank.
-            self.issue(stream, &buffers.operands, buffers.recv, |target| unsafe {
-                let send = buffers.send.as_ptr();
-                let recv = buffers.recv.as_ptr();
-                let op = op.to_c();
-                lcal!(
-                    target.library,
-                    LcclReduceScatter(
-                        send,
-                        recv,
-                        target.count,
-                        c_type,
-                        op,
-                        target.comm,
-                        target.stream
+            self.issue(
+                stream,
+                &buffers.operands,
+                buffers.recv,
+                record,
+                |target| unsafe {
+                    let send = buffers.send.as_ptr();
+                    let recv = buffers.recv.as_ptr();
+                    let op = op.to_c();
+                    lcal!(
+                        target.library,
+                        LcclReduceScatter(
+                            send,
+                            recv,
+                            target.count,
+                            c_type,
+                            op,
+                            target.comm,
+                            target.stream
+                        )
                     )
-                )
-            })
+                },
+            )
         })
     }
 }

@@ -5,15 +5,17 @@
 
 use std::ffi::c_void;
 
+use acl::internal::Call;
 use cann_sys::{HcclDataType, aclrtMemcpyKind};
 use hccl::{
     DataType, ErrorKind, Operand, ReduceOp, Result, Stream,
     internal::{arguments::span_of, prelude::*},
 };
+use hccl_records::Operation;
 
 use crate::{
     Lccl,
-    issue::{Buffers, Target},
+    issue::{Buffers, Target, record_of},
     rules::{LARGE_ALL_REDUCE, MAX_KERNEL_RANKS},
 };
 
@@ -41,6 +43,7 @@ impl Lccl {
         stream: &Stream,
         operand: Operand<'_>,
         root: usize,
+        record: Call,
     ) -> Result<()> {
         let mut workspace = self.scratch.workspace.slice_mut(..BROADCAST_UNIT)?;
         let operands = [operand, Operand::in_place(&mut workspace)];
@@ -49,7 +52,7 @@ impl Lccl {
         let c_type = DataType::I8.to_c();
         // SAFETY: only elements of one byte give an odd length, so the buffer holds `even + 1`
         // bytes. Both broadcasts have an even length, which their memory holds.
-        self.issue(stream, &operands, buffer, |target| unsafe {
+        self.issue(stream, &operands, buffer, record, |target| unsafe {
             let even = buffer.len() - 1;
             let last = buffer.ptr_at(even);
             if even > 0 {
@@ -70,7 +73,12 @@ impl Lccl {
     /// its own part, so the result is exact for any element type.
     ///
     /// `recv` must be `size` times as long as `send`.
-    pub(crate) fn all_gather_by_sum(&self, stream: &Stream, buffers: &Buffers) -> Result<()> {
+    pub(crate) fn all_gather_by_sum(
+        &self,
+        stream: &Stream,
+        buffers: &Buffers,
+        record: Call,
+    ) -> Result<()> {
         let (mut piece, zeros) = self.scratch.workspace.split_at_mut(GATHER_PIECE)?;
         let [input, output] = buffers.operands;
         let operands = [
@@ -85,7 +93,7 @@ impl Lccl {
         let c_type = DataType::I8.to_c();
         // SAFETY: `piece` and `zeros` hold `GATHER_PIECE` bytes each, `start..end` lies within
         // `recv`, and `from..to` lies within both that range and this rank's part.
-        self.issue(stream, &operands, send, |target| unsafe {
+        self.issue(stream, &operands, send, record, |target| unsafe {
             for start in (0..recv.byte_len()).step_by(GATHER_PIECE) {
                 let end = recv.byte_len().min(start + GATHER_PIECE);
                 target.copy(zeros.as_ptr(), piece.as_ptr(), end - start)?;
@@ -114,8 +122,9 @@ impl Lccl {
         let mut copy = self.scratch.workspace.slice_mut(..bytes)?;
         let operands = [operand, Operand::in_place(&mut copy)];
         let [buffer, copy] = operands.each_ref().map(span_of);
+        let record = record_of(Operation::AllReduce, buffer).with_reduction(op.to_record());
         // SAFETY: both hold `bytes`, which are the buffer's elements of `c_type`.
-        self.issue(stream, &operands, buffer, |target| unsafe {
+        self.issue(stream, &operands, buffer, record, |target| unsafe {
             target.copy(buffer.as_ptr(), copy.as_ptr(), bytes)?;
             target.all_reduce(copy.as_ptr(), buffer.as_ptr(), buffer.len(), c_type, op)
         })

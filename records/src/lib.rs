@@ -22,6 +22,7 @@ pub use record::{
     Batch, Channel, Entry, FILE_SUFFIX, Library, Messages, Operation, Record, Reduction, VERSION,
 };
 use table::Table;
+pub use table::name_ranks;
 
 /// Where records come from, which tells what it means that a rank has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

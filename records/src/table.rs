@@ -59,7 +59,7 @@ impl<'a> Table<'a> {
 }
 
 /// Ranks of `record`'s group, in ascending order: "rank 3" or "ranks 0, 2, 5".
-pub(crate) fn name_ranks(record: &Record, ranks: &[usize]) -> String {
+pub fn name_ranks(record: &Record, ranks: &[usize]) -> String {
     if let [rank] = ranks {
         return record.name_rank(*rank);
     }

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use hccl_check::{BufferSizes, DumpFormat, Options, Report, Schedule, Trace};
+use hccl_check::{BufferSizes, DumpFormat, Options, Records, Report, Schedule, Trace};
 use serde::Serialize;
 use signal_hook::{consts::SIGABRT, flag};
 
@@ -18,13 +18,14 @@ use crate::json;
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// Find deadlocks, races and wrong results in a schedule or in a program's trace
+/// Find deadlocks, races and wrong results in a schedule or a program's trace, or explain a hang
+/// from a job's records
 ///
 /// Exits with 0 if the input is sound, 1 if there are findings, and 2 if it cannot be read.
 #[derive(clap::Args, Default)]
 pub struct Args {
     /// A log with HCCL task dumps, a JSON schedule (either may be gzipped; `-` is standard input),
-    /// or a folder that HCCL_MOCK_TRACE named
+    /// or a folder that HCCL_MOCK_TRACE or HCCL_RS_DUMP named
     path: PathBuf,
 
     /// Print the report as JSON
@@ -111,8 +112,8 @@ fn run(args: &Args) -> Outcome<bool> {
     let mut options = Options::default();
     options.strict_reduce = args.strict_reduce;
     options.timeline = args.html.is_some();
-    let reports = if args.path.is_dir() || Trace::is_named_like(&args.path) {
-        vec![check_trace(args, &options)?]
+    let reports = if args.path.is_dir() || is_of_a_run(&args.path) {
+        check_run(args, &options)?
     } else {
         let schedules = read_schedules(args)?;
         if let Some(form) = args.print {
@@ -138,11 +139,54 @@ fn run(args: &Args) -> Outcome<bool> {
     Ok(reports.iter().all(Report::is_sound))
 }
 
+/// Whether `file` is named as a trace or a record is.
+fn is_of_a_run(file: &Path) -> bool {
+    Trace::is_named_like(file) || Records::is_named_like(file)
+}
+
+/// Checks what a program has left: records, traces, or a folder with both.
+fn check_run(args: &Args, options: &Options) -> Outcome<Vec<Report>> {
+    let files = if args.path.is_dir() {
+        let entries = fs::read_dir(&args.path)?;
+        entries
+            .map(|it| Ok(it?.path()))
+            .collect::<io::Result<_>>()?
+    } else {
+        vec![args.path.clone()]
+    };
+    let has_records = files.iter().any(|file| Records::is_named_like(file));
+    let has_trace = files.iter().any(|file| Trace::is_named_like(file));
+    if !has_records && !has_trace {
+        Err(
+            "the folder holds no trace (*.jsonl) and no record (*.hccl-record.json); run the \
+             program with HCCL_MOCK_TRACE or HCCL_RS_DUMP set to it",
+        )?;
+    }
+    if args.print.is_some() || args.dump.is_some() || args.collective.names_an_op() {
+        let input = if has_trace {
+            "a trace"
+        } else {
+            "a job's records"
+        };
+        Err(format!(
+            "--op, --dump and --print are for schedules, and this is {input}"
+        ))?;
+    }
+    if args.chrome.is_some() && !has_trace {
+        Err("--chrome needs a trace, since records do not say how long a call took; try --html")?;
+    }
+    let mut reports = Vec::new();
+    if has_records {
+        reports.push(Records::open(&args.path)?.check(options)?);
+    }
+    if has_trace {
+        reports.push(check_trace(args, options)?);
+    }
+    Ok(reports)
+}
+
 fn check_trace(args: &Args, options: &Options) -> Outcome<Report> {
     let trace = Trace::open(&args.path)?;
-    if args.print.is_some() || args.dump.is_some() || args.collective.names_an_op() {
-        Err("--op, --dump and --print are for schedules, and this is a trace")?;
-    }
     if let Some(file) = &args.chrome {
         save(file, &trace.to_chrome()?, &args.path)?;
     }
@@ -209,8 +253,10 @@ fn save(file: &Path, text: &str, input: &Path) -> Outcome<()> {
     let same = |a: &Path| {
         fs::canonicalize(a).is_ok_and(|a| fs::canonicalize(input).is_ok_and(|it| it == a))
     };
-    if same(file) || Trace::is_named_like(file) {
-        Err("the output would replace the input, or be taken for a trace; name another file")?;
+    if same(file) || is_of_a_run(file) {
+        Err(
+            "the output would replace the input, or be taken for a trace or a record; name another file",
+        )?;
     }
     fs::write(file, text)
         .map_err(|error| format!("cannot write {}: {error}", file.display()).into())

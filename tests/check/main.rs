@@ -1,10 +1,12 @@
-//! `hccl-rs check`, on files and on the traces of real programs.
+//! `hccl-rs check`, on files and on the traces and records of real programs.
 
 mod command;
 mod library_waits;
 mod limits;
 mod links;
 mod programs;
+mod record_files;
+mod record_jobs;
 
 use std::{
     env,
@@ -79,6 +81,32 @@ fn expect(
         report
     };
     Some(cases.iter().map(run_variant).collect())
+}
+
+/// The kind and message of each finding in `folder`. The exit code must agree with them.
+fn findings(folder: &Path) -> Vec<(String, String)> {
+    let checked = check(folder, &["--json"]);
+    let report: Value = serde_json::from_slice(&checked.stdout).unwrap();
+    let findings = report["findings"]
+        .as_array()
+        .unwrap_or_else(|| panic!("{report}"));
+    assert_eq!(checked.status.code(), Some(i32::from(!findings.is_empty())));
+    let field = |finding: &Value, key| finding[key].as_str().unwrap().to_owned();
+    Vec::from_iter(
+        findings
+            .iter()
+            .map(|it| (field(it, "kind"), field(it, "message"))),
+    )
+}
+
+/// Requires the findings in `folder` to have these kinds, and their messages these words.
+#[track_caller]
+fn assert_findings(folder: &Path, expected: &[(&str, &str)]) {
+    let found = findings(folder);
+    assert_eq!(found.len(), expected.len(), "{found:#?}");
+    for ((kind, message), (expected, words)) in found.iter().zip(expected) {
+        assert!(kind == expected && message.contains(words), "{found:#?}");
+    }
 }
 
 /// The rank and function of each call in the first finding, in order of rank and then of name.

@@ -42,7 +42,7 @@ pub fn run_ranks<S: Send, R: Send>(
         failures.push(error);
     };
     let run = |rank, input| {
-        let _span = tracing::info_span!(parent: &span, "rank", rank).entered();
+        let _span = tracing::info_span!(target: "hccl::acl", parent: &span, "rank", rank).entered();
         let mut comm = None;
         let log = FailureLog::default();
         trace_hooks::awaited(&begun);

@@ -62,18 +62,20 @@ impl Group {
 
 /// Running totals of a communicator, link or endpoint, for a metrics library.
 ///
-/// Reading them takes no lock that work holds, and calls no vendor function.
+/// Reading them waits for no work, and calls no vendor function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// The operations that were accepted. Each item of a batch, and each replay, counts.
+    /// The operations that were accepted. Each item of a batch, and each replay, counts. A link
+    /// counts its transfers, and an endpoint its sends and receives.
     pub operations: u64,
     /// Their bytes. A collective counts one rank's part, or all parts if they are uneven.
     pub bytes: u64,
-    /// The calls that returned an error, and one more for the failure that ended it.
+    /// The calls that returned an error, and one more for the failure that ended it. An endpoint
+    /// counts one more for each peer that it has lost.
     pub failures: u64,
-    /// The operations that are not known to have finished, up to 2048. Those on a stream are known
-    /// to once a wait or a query has said so.
+    /// The operations that are not known to have finished. Those on a stream count up to 2048, and
+    /// are known to have finished once a wait or a query has said so.
     pub queue_depth: u64,
 }
 

@@ -61,7 +61,7 @@ impl Core {
         };
         // In a failed context this fails, and no late work can run either.
         if let Err(error) = quietly(|| self.context.enter(block)) {
-            tracing::debug!("blocking a stream behind an abandoned call: {error}");
+            tracing::debug!(target: "hccl::acl", "blocking a stream behind an abandoned call: {error}");
         }
     }
 

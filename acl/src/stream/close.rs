@@ -174,7 +174,7 @@ impl Stream {
         }) {
             Ok(()) => keep_until_comms_are_destroyed(&in_flight),
             Err(error) => {
-                tracing::error!("leaking a stream and the memory that its work uses: {error}");
+                tracing::error!(target: "hccl::acl", "leaking a stream and the memory that its work uses: {error}");
                 mem::forget((in_flight, self.core.clone(), self.owner.take()));
             }
         }
@@ -242,7 +242,9 @@ fn keep_until_comms_are_destroyed(in_flight: &InFlight) {
 impl Drop for Stream {
     fn drop(&mut self) {
         match quietly(|| self.close_once()) {
-            Err(error) if error.is_seen() => tracing::debug!("dropping a stream: {error}"),
+            Err(error) if error.is_seen() => {
+                tracing::debug!(target: "hccl::acl", "dropping a stream: {error}")
+            }
             outcome => log_failure("dropping a stream", outcome),
         }
     }

@@ -145,7 +145,7 @@ impl LockedQueue<'_> {
         let watched = quietly(|| self.record(false).and_then(crate::poller::watch_checkpoint));
         if let Err(error) = watched {
             // A failed stream is reported by its next call.
-            tracing::debug!("setting a checkpoint: {error}");
+            tracing::debug!(target: "hccl::acl", "setting a checkpoint: {error}");
             core.releases.has_checkpoint.store(false, SeqCst);
         }
     }

@@ -43,6 +43,12 @@ named! {
         CallMismatch = "call-mismatch",
         /// Tasks or calls are missing from the input, so it may hide any other fault.
         Incomplete = "incomplete",
+        /// A rank's process has died.
+        DeadRank = "dead-rank",
+        /// A call waits for a rank that has not made its own.
+        MissingRank = "missing-rank",
+        /// A rank has failed, and the calls on record do not show why.
+        Failure = "failure",
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds the files of a trace, and reads each for the first time.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
@@ -28,20 +28,6 @@ impl Source {
     }
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries =
-        fs::read_dir(folder).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
-    let mut files: Vec<PathBuf> = entries.map_err(Error::new)?;
-    files.retain(|file| Trace::is_named_like(file) && !file.is_dir());
-    files.sort();
-    Ok(files)
-}
-
-fn name_of(file: &Path) -> String {
-    let name = file.file_name().unwrap_or_default();
-    name.to_string_lossy().into_owned()
-}
-
 impl Trace {
     /// Reads a folder that `HCCL_MOCK_TRACE` named, or a single file of one. The records are not
     /// kept in memory, so the files must stay until the trace has been checked.
@@ -49,10 +35,7 @@ impl Trace {
     /// # Errors
     /// If the folder holds no trace, or a file cannot be [added](Self::add).
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let files = match path.as_ref() {
-            folder if folder.is_dir() => files_in(folder)?,
-            file => vec![file.to_owned()],
-        };
+        let files = input::files_at(path.as_ref(), Self::is_named_like)?;
         if files.is_empty() {
             bail!(
                 "the folder holds no trace (*.jsonl); run the program on the mock with \
@@ -61,7 +44,7 @@ impl Trace {
         }
         let mut trace = Self::default();
         for file in files {
-            let name = name_of(&file);
+            let name = input::name_of(&file);
             let added = trace.add_file(&name, &file);
             added.map_err(|error| error.in_file(&name))?;
         }
@@ -74,8 +57,7 @@ impl Trace {
     /// Whether `file` is named as the mock names a process's trace: `*.jsonl`, or `*.jsonl.gz` once
     /// it is compressed. Hidden files are not.
     pub fn is_named_like(file: &Path) -> bool {
-        let name = name_of(file).to_ascii_lowercase();
-        !name.starts_with('.') && name.trim_end_matches(".gz").ends_with(".jsonl")
+        input::has_suffix(file, ".jsonl")
     }
 
     /// Adds the trace of one process, which may be compressed with gzip. Messages call it `name`.

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Comm;
-use crate::{Device, Result, SharedBuffer};
-use acl::internal::prelude::*;
+use crate::{Device, Result, SharedBuffer, watch::Watch};
+use acl::internal::{Group, prelude::*};
 
 type Words = [i64; 2];
 
@@ -24,6 +24,12 @@ pub trait CommExt {
     ///
     /// A failure poisons the communicator, or this rank's next call would be taken for this one.
     fn all_gather_words(&self, timeout: Duration, words: Words) -> Result<Vec<Words>>;
+
+    /// What all its ranks know it by.
+    fn group(&self) -> &Group;
+
+    /// The watch over its job, if the ranks watch each other.
+    fn watch(&self) -> Option<&Watch>;
 }
 
 impl CommExt for Comm {
@@ -40,5 +46,13 @@ impl CommExt for Comm {
             Ok(gathered)
         };
         exchange().inspect_err(|error| self.state.poison(error))
+    }
+
+    fn group(&self) -> &Group {
+        self.state.group()
+    }
+
+    fn watch(&self) -> Option<&Watch> {
+        self.watch.get()
     }
 }

@@ -113,6 +113,10 @@ impl LinkId {
     pub(super) fn new() -> Result<Self> {
         random::u64().map(Self)
     }
+
+    pub(super) fn number(self) -> u64 {
+        self.0
+    }
 }
 
 impl fmt::Display for LinkId {

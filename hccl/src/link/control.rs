@@ -18,7 +18,7 @@ use std::{
 };
 
 use acl::internal::{
-    Deadline,
+    Deadline, Group,
     prelude::*,
     quietly, spawn_named,
     trace_hooks::{self, awaited, signal},
@@ -144,6 +144,7 @@ impl Control {
         options: &LinkBuilder,
         channel: Channel,
         comm: RawComm,
+        group: Group,
         rank: usize,
     ) -> Result<(Self, Arc<Queue>)> {
         let goodbye = MessageId::new()?;
@@ -151,7 +152,7 @@ impl Control {
         let (jobs, inbox) = mpsc::channel();
         let failures = jobs.clone();
         let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
-        let queue = Queue::new(comm, rank, options.timeout, on_failure)?;
+        let queue = Queue::new(comm, group, rank, options.timeout, on_failure)?;
         let flow = Arc::new(FlowControl::default());
         // It runs on the connection's thread, and says whether to keep a message for `recv`.
         let filter = {
@@ -175,6 +176,8 @@ impl Control {
         let failing = queue.clone();
         let on_loss = move |cause: &Error| drop(quietly(|| failing.abort(cause.clone())));
         let connection = Connection::start(channel, options.peer_timeout, filter, on_loss)?;
+        let peer = connection.peer().clone();
+        queue.monitor.set_peer(peer, connection.last_heard());
         let connection = Arc::new(connection);
         let worker = Worker {
             connection: connection.clone(),
@@ -321,7 +324,7 @@ impl Worker {
 
     fn wait_for_position(&self, position: &Position) -> Result<()> {
         let landed = position.event.synchronize();
-        landed.map_err(|error| self.queue.fail_transfer(error))
+        landed.map_err(|error| self.queue.fail_wait(position, error))
     }
 
     fn send_notification(

@@ -4,8 +4,9 @@ use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time
 
 use acl::{
     AnyView, AnyViewMut, Chip, Device, Event, call,
-    internal::{Deadline, prelude::*, quietly},
+    internal::{Deadline, Group, prelude::*, quietly},
 };
+use hccl_records::Library;
 use parking_lot::Mutex;
 
 use super::{
@@ -18,7 +19,7 @@ use super::{
     raw::RawComm,
     registry::to_hccl_mem,
 };
-use crate::{Error, ErrorKind, Result, net::Channel};
+use crate::{Counters, Error, ErrorKind, Result, net::Channel};
 
 /// A connection to one peer, over which either end reads and writes the other's regions.
 ///
@@ -59,8 +60,15 @@ impl Link {
     pub const MAX_NOTIFICATION: usize = 4096;
 
     pub(super) fn new(options: &LinkBuilder, offer: &Offer, parts: Parts) -> Result<Self> {
-        let (control, queue) = Control::start(options, parts.channel, parts.comm, parts.rank)?;
-        tracing::debug!(peer = %control.peer(), path = %parts.path, "linked");
+        let name = match parts.peer_rank {
+            Some(rank) => format!("{} to rank {rank}", options.name),
+            None => format!("{} to {}", options.name, parts.channel.socket().peer()),
+        };
+        let group = Group::new(Library::Link, parts.id.number(), name, 2);
+        let (control, queue) =
+            Control::start(options, parts.channel, parts.comm, group, parts.rank)?;
+        let group = &queue.state().group().name;
+        tracing::debug!(group, peer = %control.peer(), path = %parts.path, "linked");
         Ok(Self {
             queue: Some(queue),
             control: Some(control),
@@ -92,6 +100,11 @@ impl Link {
     /// The peer's rank, if the link was made from a rank table.
     pub fn peer_rank(&self) -> Option<usize> {
         self.peer_rank
+    }
+
+    /// Its running totals. They count this end's transfers, and none of the peer's.
+    pub fn counters(&self) -> Counters {
+        self.queue().counters()
     }
 
     /// Fails if the link has. It does not wait for any transfer.
@@ -143,7 +156,7 @@ impl Link {
         extents: impl IntoIterator<Item = Extent>,
     ) -> Result<Transfer> {
         self.move_bytes(Direction::Put, bytes_of(local), remote, extents.into_iter())
-            .map_err(|error| error.in_call("put"))
+            .map_err(|error| self.fail_call("put", error))
     }
 
     /// Like [`put`](Self::put) the other way: it copies from `remote` to `local`.
@@ -158,7 +171,7 @@ impl Link {
         extents: impl IntoIterator<Item = Extent>,
     ) -> Result<Transfer> {
         self.move_bytes(Direction::Get, bytes_of(local), remote, extents.into_iter())
-            .map_err(|error| error.in_call("get"))
+            .map_err(|error| self.fail_call("get", error))
     }
 
     /// Makes later transfers and notifications wait for `event`, of this device: behind the kernel
@@ -168,7 +181,7 @@ impl Link {
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.queue()
             .wait_event(event)
-            .map_err(|error| error.in_call("wait_event"))
+            .map_err(|error| self.fail_call("wait_event", error))
     }
 
     /// Sends the peer `bytes` once all transfers so far have landed, and never if one fails.
@@ -184,7 +197,7 @@ impl Link {
     pub fn notify(&self, bytes: &[u8]) -> Result<()> {
         self.control()
             .notify(self.queue(), bytes)
-            .map_err(|error| error.in_call("notify"))
+            .map_err(|error| self.fail_call("notify", error))
     }
 
     /// The peer's next notification, if one has come. Those that came before the link failed are
@@ -218,7 +231,7 @@ impl Link {
         let bytes = bytes_of(memory);
         let state = self.queue().state();
         let range = self.local_range(&bytes);
-        let host = range.map_err(|error| error.in_call("remap"))?.host;
+        let host = range.map_err(|error| self.fail_call("remap", error))?.host;
         let device = state.device();
         let comm = self.queue().comm();
         device.hccl_call(state.timeout(), || {
@@ -264,6 +277,13 @@ impl Link {
 
     fn queue(&self) -> &Arc<Queue> {
         self.queue.as_ref().expect("the link is open")
+    }
+
+    /// Counts the error of the public method `call`, and adds that name to it.
+    #[cold]
+    pub(super) fn fail_call(&self, call: &'static str, error: Error) -> Error {
+        self.queue().monitor.count_failed_call();
+        error.in_call(call)
     }
 
     fn control(&self) -> &Control {

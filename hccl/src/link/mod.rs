@@ -63,6 +63,7 @@ mod dial;
 mod handle;
 mod listener;
 mod location;
+mod monitor;
 mod paged;
 mod plan;
 mod queue;

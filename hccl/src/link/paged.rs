@@ -326,7 +326,7 @@ impl Link {
         remote_blocks: &[B],
     ) -> Result<Transfer> {
         self.move_blocks(Direction::Put, local, local_blocks, remote, remote_blocks)
-            .map_err(|error| error.in_call("push"))
+            .map_err(|error| self.fail_call("push", error))
     }
 
     /// Like [`push`](Self::push) the other way: the peer's blocks overwrite the local ones.
@@ -341,7 +341,7 @@ impl Link {
         remote_blocks: &[B],
     ) -> Result<Transfer> {
         self.move_blocks(Direction::Get, local, local_blocks, remote, remote_blocks)
-            .map_err(|error| error.in_call("pull"))
+            .map_err(|error| self.fail_call("pull", error))
     }
 
     fn move_blocks<B: Copy + TryInto<usize> + fmt::Display>(

@@ -14,11 +14,17 @@ use acl::{
     },
 };
 use cann_sys::{HcclDataType, HcclOneSideOpDesc};
-use hccl_records::Library;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Extent, bridge::Bridges, builder::TIMEOUT_SETTING, plan::Direction, raw::RawComm};
-use crate::{Error, ErrorKind, Result};
+use super::{
+    Extent,
+    bridge::Bridges,
+    builder::TIMEOUT_SETTING,
+    monitor::{Monitor, TransferLabel},
+    plan::Direction,
+    raw::RawComm,
+};
+use crate::{Counters, Error, ErrorKind, Result};
 
 /// The most descriptors that one call takes.
 const MAX_BATCH: usize = 256;
@@ -34,6 +40,8 @@ pub(super) struct Position {
     pub(super) event: Event,
     /// Later positions have higher numbers.
     pub(super) number: u64,
+    /// The last transfer before it.
+    transfer: Option<TransferLabel>,
 }
 
 /// What adding work to the queue changes.
@@ -42,6 +50,7 @@ struct Tail {
     positions: VecDeque<Position>,
     /// Whether work has been queued behind the last position.
     has_unrecorded_work: bool,
+    last_transfer: Option<TransferLabel>,
     spare: Vec<Event>,
     batch: Batch,
 }
@@ -71,7 +80,11 @@ impl Tail {
                 self.spare.push(old.event);
             }
         }
-        let position = Position { event, number };
+        let position = Position {
+            event,
+            number,
+            transfer: self.last_transfer,
+        };
         self.positions.push_back(position.clone());
         self.has_unrecorded_work = false;
         Ok(position)
@@ -86,6 +99,7 @@ pub(super) struct Queue {
     comm: RawHandle,
     /// Why no more work is taken.
     ended: FirstError,
+    pub(super) monitor: Monitor,
     /// Tells the link's worker of a failure.
     on_failure: Box<dyn Fn(&Error) + Send + Sync>,
 }
@@ -93,6 +107,7 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn new(
         comm: RawComm,
+        group: Group,
         rank: usize,
         timeout: Duration,
         on_failure: impl Fn(&Error) + Send + Sync + 'static,
@@ -107,18 +122,14 @@ impl Queue {
             tail: Mutex::new(Tail {
                 positions: VecDeque::with_capacity(SPARE_EVENTS),
                 has_unrecorded_work: false,
+                last_transfer: None,
                 spare: Vec::with_capacity(SPARE_EVENTS),
                 batch: Batch(Vec::with_capacity(MAX_BATCH)),
             }),
             comm: comm.handle(),
-            state: CommState::new(
-                device,
-                rank,
-                timeout,
-                Group::new(Library::Link, 0, "link", 2),
-                comm,
-            ),
+            state: CommState::new(device, rank, timeout, group, comm),
             ended: FirstError::default(),
+            monitor: Monitor::default(),
             on_failure: Box::new(on_failure),
         });
         for region in &regions {
@@ -129,6 +140,10 @@ impl Queue {
 
     pub(super) fn state(&self) -> &CommState {
         &self.state
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        self.monitor.counters(&self.state)
     }
 
     /// The communicator, which is live as long as `self`.
@@ -171,12 +186,13 @@ impl Queue {
         let api = self.state.device().api();
         let comm = self.comm;
         let peer = 1 - self.state.rank() as u32;
-        let mut descriptors = extents.map(|extent| HcclOneSideOpDesc {
+        let descriptors = extents.map(|extent| HcclOneSideOpDesc {
             localAddr: ptr::with_exposed_provenance_mut(extent.local),
             remoteAddr: ptr::without_provenance_mut(extent.remote),
             count: extent.len as u64,
             dataType: HcclDataType::HCCL_DATA_TYPE_UINT8,
         });
+        let mut descriptors = descriptors.peekable();
         let launch = |batch: &mut Batch, stream| {
             let comm = comm.raw();
             let first = batch.0.as_mut_ptr();
@@ -192,10 +208,16 @@ impl Queue {
         };
         let mut tail = self.lock_tail()?;
         self.check()?;
+        let mut transfer = TransferLabel {
+            number: tail.last_transfer.map_or(1, |last| last.number + 1),
+            direction,
+            byte_len: 0,
+        };
         let queued = loop {
             let Tail {
                 batch,
                 has_unrecorded_work,
+                last_transfer,
                 ..
             } = &mut *tail;
             batch.0.clear();
@@ -204,9 +226,13 @@ impl Queue {
                 break tail.position(&self.stream);
             }
             *has_unrecorded_work = true;
+            transfer.byte_len += batch.0.iter().map(|it| it.count as usize).sum::<usize>();
+            *last_transfer = Some(transfer);
+            // The record is made with the last batch, when all bytes have been counted.
+            let record = descriptors.peek().is_none().then(|| transfer.to_call(peer));
             if let Err(error) = self
                 .state
-                .enqueue(&self.stream, &[], None, |raw| launch(batch, raw))
+                .enqueue(&self.stream, &[], record, |raw| launch(batch, raw))
             {
                 break Err(error);
             }
@@ -267,9 +293,28 @@ impl Queue {
         self.bridges.record(&self.stream, position)
     }
 
-    /// Ends the link for a wait that has failed, and gives the error of its transfer.
+    /// Ends the link for a wait for `position` that has failed. A timeout then names the transfer,
+    /// and says whether the peer still answers.
     #[cold]
-    pub(super) fn fail_transfer(&self, error: Error) -> Error {
+    pub(super) fn fail_wait(&self, position: &Position, mut error: Error) -> Error {
+        if error.kind() == ErrorKind::Timeout
+            && let Some(peer) = self.monitor.describe_peer()
+        {
+            error = error.with_hint(peer);
+        }
+        let error = self.fail_transfer(error);
+        match position.transfer {
+            Some(transfer) if error.kind() == ErrorKind::Timeout => {
+                let name = &self.state.group().name;
+                error.with_hint(format!("the wait was for {transfer}, on {name:?}"))
+            }
+            _ => error,
+        }
+    }
+
+    /// Ends the link for a transfer that has failed, and gives that transfer's error.
+    #[cold]
+    fn fail_transfer(&self, error: Error) -> Error {
         let has_failed_work = quietly(|| self.stream.check().is_err());
         let cause = if has_failed_work {
             self.record_failure(error)
@@ -286,6 +331,10 @@ impl Queue {
     fn record_failure(&self, cause: Error) -> Error {
         let device = self.state.device().logical_id();
         let cause = cause.on_device(device).seen();
+        // A link that either end has closed has not failed, whatever follows.
+        if self.ended.get().is_none() {
+            self.monitor.report_failure(&self.state, &cause);
+        }
         let first = self.ended.set(&cause);
         (self.on_failure)(&cause);
         first.clone().seen()

@@ -90,7 +90,10 @@ impl Transfer {
     /// A wait that fails, even by a timeout, leaves the transfer in an unknown state, so it ends
     /// the link.
     fn fail_link_on_error<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| self.queue.fail_transfer(error))
+        outcome.map_err(|error| {
+            self.queue.monitor.count_failed_call();
+            self.queue.fail_wait(&self.position, error)
+        })
     }
 }
 

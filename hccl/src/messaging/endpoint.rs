@@ -1,6 +1,13 @@
 //! One rank's end of the messaging between a group of ranks.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use acl::{Element, internal::prelude::*};
 
@@ -14,7 +21,7 @@ use super::{
     state::{State, Topic},
     transport::{Route, Transport},
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Counters, Error, ErrorKind, Result};
 
 /// One rank's end of the messaging between a group of ranks.
 ///
@@ -31,6 +38,7 @@ pub(super) struct Shared {
     engine: RunningEngine,
     rank: usize,
     size: usize,
+    failed_calls: AtomicU64,
 }
 
 impl Endpoint {
@@ -45,7 +53,12 @@ impl Endpoint {
         let state = State::new(Box::new(transport), rank, limits, config)?;
         let engine = RunningEngine::start(state, poller, config.peer_timeout)?;
         let size = limits.len();
-        Ok(Self(Arc::new(Shared { engine, rank, size })))
+        Ok(Self(Arc::new(Shared {
+            engine,
+            rank,
+            size,
+            failed_calls: AtomicU64::new(0),
+        })))
     }
 
     /// This end's rank.
@@ -56,6 +69,13 @@ impl Endpoint {
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.0.size
+    }
+
+    /// The running totals of all its clones and channels.
+    pub fn counters(&self) -> Counters {
+        let mut counters = self.engine().with(|state| state.counters());
+        counters.failures += self.0.failed_calls.load(Relaxed);
+        counters
     }
 
     /// Fails if `peer` is lost, with the reason. It does not block.
@@ -344,6 +364,7 @@ impl Endpoint {
     }
 
     pub(super) fn context(&self, call: &'static str, error: Error) -> Error {
+        self.0.failed_calls.fetch_add(1, Relaxed);
         error.in_call(call).on_rank(self.rank())
     }
 

@@ -16,11 +16,14 @@ use super::{
     payload::AnyBuffer,
     transport::{Id, Notice, Registration, Route, Teardown, Transport},
 };
-use crate::{Error, ErrorKind, Result, internal::random};
+use crate::{Counters, Error, ErrorKind, Result, internal::random};
 use acl::internal::{FirstError, prelude::*, trace_hooks};
 
 /// Unfinished sends to one peer, on all tags. It bounds what a receiver has to remember.
 pub(super) const MAX_UNFINISHED: usize = 1 << 20;
+
+/// What the log gives as the group of an endpoint, which has no name.
+const GROUP: &str = "messaging";
 
 /// What a future can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,6 +107,8 @@ pub(super) struct State {
     last_id: Id,
     /// The first failure of a request whose outcome nobody collects.
     unreported: FirstError,
+    /// All but `queue_depth`, and of the failures only the lost peers.
+    totals: Counters,
     is_closed: bool,
 }
 
@@ -134,6 +139,7 @@ impl State {
             // Traces identify a message by its id, so two endpoints must not use the same ids.
             last_id: random::u64()? >> 1,
             unreported: FirstError::default(),
+            totals: Counters::default(),
             is_closed: false,
         })
     }
@@ -182,6 +188,26 @@ impl State {
             outcome: None,
         };
         self.requests.insert(id, request);
+        let bytes = envelope.byte_len() as u64;
+        self.totals.operations += 1;
+        self.totals.bytes = self.totals.bytes.wrapping_add(bytes);
+        tracing::trace!(
+            target: "hccl::call",
+            call = if is_send { "send" } else { "recv" },
+            group = GROUP,
+            rank = self.rank,
+            count = envelope.len(),
+            bytes,
+            peer = route.peer,
+            tag = %route.tag,
+        );
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let mut counters = self.totals;
+        let unfinished = self.peers.iter().map(|peer| peer.sends + peer.receives);
+        counters.queue_depth = unfinished.sum::<usize>() as u64;
+        counters
     }
 
     /// The oldest message of a route, without removing it.
@@ -431,7 +457,22 @@ impl State {
     }
 
     fn fail_peer(&mut self, peer: usize, error: Error) {
-        tracing::debug!(rank = self.rank, peer, %error, "lost a peer");
+        if self.peers[peer].is_leaving {
+            tracing::debug!(
+                group = GROUP,
+                rank = self.rank,
+                peer,
+                "a peer has left: {error}"
+            );
+        } else if self.peers[peer].failure.get().is_none() {
+            self.totals.failures += 1;
+            tracing::warn!(
+                group = GROUP,
+                rank = self.rank,
+                peer,
+                "an endpoint has lost a peer: {error}"
+            );
+        }
         let error = self.peers[peer].failure.set(&error).clone();
         let routes = self.routes.keys().filter(|route| route.peer == peer);
         for route in Vec::from_iter(routes.copied()) {

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Address, Channel, Header, Heartbeat, Socket,
+    Address, Channel, Header, Heartbeat, LastHeard, Socket,
     frame::{self, Frame, Reader},
     socket::poll,
 };
@@ -36,6 +36,7 @@ struct Shared<M> {
     socket: Socket,
     limit: u32,
     timeout: Duration,
+    last_heard: LastHeard,
     /// Held while a frame is written.
     writing: Mutex<()>,
     /// A message for the connection's thread to send.
@@ -75,6 +76,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
             socket,
             limit,
             timeout,
+            last_heard: LastHeard::now(),
             writing: Mutex::new(()),
             posted: Mutex::new(None),
             inbox: Mutex::new(Inbox {
@@ -103,6 +105,10 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 
     pub(crate) fn peer(&self) -> &Address {
         self.shared.socket.peer()
+    }
+
+    pub(crate) fn last_heard(&self) -> LastHeard {
+        self.shared.last_heard.clone()
     }
 
     /// The failure that ended the connection, if one has.
@@ -206,7 +212,9 @@ impl<M> Shared<M> {
             let mut fds = [PollFd::new(&self.socket, PollFlags::IN)];
             poll(&mut fds, Heartbeat::INTERVAL / 2);
             if !fds[0].revents().is_empty() {
-                heartbeat.record_activity(Instant::now());
+                let heard = Instant::now();
+                heartbeat.record_activity(heard);
+                self.last_heard.set(heard);
                 if let Some(Frame::Message(message)) = reader.read(&self.socket, self.limit)?
                     && filter(&message)
                         .map_err(|why| self.socket.refuse(format!("was refused: {why}")))?

@@ -1,9 +1,33 @@
 //! Detecting a peer that is frozen or cut off.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
 
 use super::Socket;
 use crate::Result;
+
+/// When something last came from a peer, for threads other than the connection's.
+#[derive(Clone, Debug)]
+pub(crate) struct LastHeard(Arc<Mutex<Instant>>);
+
+impl LastHeard {
+    pub(super) fn now() -> Self {
+        Self(Arc::new(Mutex::new(Instant::now())))
+    }
+
+    pub(super) fn set(&self, time: Instant) {
+        *self.0.lock() = time;
+    }
+
+    /// How long the peer has been silent, if it has missed heartbeats.
+    pub(crate) fn silence(&self) -> Option<Duration> {
+        Some(self.0.lock().elapsed()).filter(|&silence| silence > Heartbeat::MIN_TIMEOUT)
+    }
+}
 
 /// Decides when to send a heartbeat, and when the peer has been silent for too long.
 #[derive(Debug)]
@@ -16,12 +40,14 @@ pub(crate) struct Heartbeat {
 impl Heartbeat {
     /// Fixed, so that the two ends need not agree on their timeouts.
     pub(crate) const INTERVAL: Duration = Duration::from_millis(250);
+    /// A shorter silence means nothing.
+    const MIN_TIMEOUT: Duration = Self::INTERVAL.saturating_mul(3);
 
     /// `timeout` is the silence after which the peer counts as dead: at least three intervals.
     pub(crate) fn new(timeout: Duration) -> Self {
         let now = Instant::now();
         Self {
-            timeout: timeout.max(3 * Self::INTERVAL),
+            timeout: timeout.max(Self::MIN_TIMEOUT),
             last_received: now,
             last_sent: now,
         }

@@ -35,7 +35,7 @@ pub(crate) use channel::{Backoff, Channel, connect, connect_once, try_connect};
 pub(crate) use connection::Connection;
 pub(crate) use frame::{Header, encode};
 pub(crate) use handshake::{ForeignPeer, Protocol};
-pub(crate) use heartbeat::Heartbeat;
+pub(crate) use heartbeat::{Heartbeat, LastHeard};
 pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};

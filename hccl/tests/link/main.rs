@@ -3,6 +3,7 @@
 mod closing;
 mod failures;
 mod fixture;
+mod monitoring;
 mod names;
 mod paged;
 mod platforms;

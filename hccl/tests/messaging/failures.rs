@@ -42,6 +42,8 @@ fn lose_victim(transport: &Transport, signal: Signal, words: &str) -> Result<()>
         ErrorKind::Disconnected,
         words,
     );
+    // The lost peer, and the probe.
+    assert_eq!(endpoint.counters().failures, 2);
     for (mut request, len) in [(receive, 1 << 20), (send, 3)] {
         let failed = request.wait(LONG).unwrap_err();
         // libhccd cannot cancel a request, so its network card may still touch the buffer.

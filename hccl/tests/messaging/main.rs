@@ -2,6 +2,7 @@
 
 mod cancellation;
 mod channels;
+mod counters;
 mod deadlines;
 mod device;
 mod failures;

@@ -12,11 +12,12 @@ use hccl::{
     AsView, AsViewMut, DataType, DeviceBuffer, Error, Operand, ReduceOp, Result, Stream, f16,
     internal::{arguments::span_of, prelude::*},
 };
+use hccl_records::Operation;
 use sha2::{Digest, Sha256};
 
 use crate::{
     Lccl,
-    issue::{Buffers, require_uncaptured},
+    issue::{Buffers, record_of, require_uncaptured},
 };
 use pieces::pieces;
 
@@ -163,9 +164,10 @@ impl Lccl {
             let input_type = DataType::I8.to_c();
             let output_type = DataType::F16.to_c();
             let scales = span_of(&operands[2]);
+            let record = record_of(Operation::AllReduceQuantized, buffers.send);
             // SAFETY: `send` holds `count` of i8 and `recv` as many of f16. Each piece lies within
             // them and within the scales, and the offset is one f16.
-            self.issue(stream, &operands, buffers.send, |target| unsafe {
+            self.issue(stream, &operands, buffers.send, record, |target| unsafe {
                 raw.with_object(|this| {
                     pieces(self.size(), columns, count).try_for_each(|piece| {
                         lcal!(

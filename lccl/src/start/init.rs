@@ -18,7 +18,7 @@ use crate::{
     rules,
     scratch::Scratch,
 };
-use acl::internal::prelude::*;
+use acl::internal::{Group, prelude::*};
 
 /// The size and options of a group, after the checks that one rank can make alone.
 pub(super) struct Plan {
@@ -131,6 +131,7 @@ impl Plan {
     pub(super) fn finish(
         &self,
         info: RankInfo,
+        group: Group,
         raw: RawComm,
         ownership: Ownership,
         scratch: Scratch,
@@ -146,7 +147,8 @@ impl Plan {
                 .with_pcie(!a3 && info.size == 2)
                 .with_deterministic(config::deterministic())
         });
-        Lccl::from_parts(info, raw, ownership, topology, self.config.graphs, scratch)
+        let graphs = self.config.graphs;
+        Lccl::from_parts(info, group, raw, ownership, topology, graphs, scratch)
     }
 
     /// Makes an init call on its own thread, and adds the likely cause to its errors.
@@ -159,7 +161,9 @@ impl Plan {
         let RankInfo {
             device, rank, size, ..
         } = info;
-        let _span = tracing::info_span!("init", call = name, rank, size, ?device).entered();
+        let _span =
+            tracing::info_span!(target: "hccl::lccl", "init", call = name, rank, size, ?device)
+                .entered();
         let pcie = "LCCL refuses more than 2 ranks on cards that are linked by PCIe, as `npu-smi \
                     info -t topo` shows; use HCCL, whose `Comm` takes the same calls";
         device

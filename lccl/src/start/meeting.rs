@@ -19,6 +19,7 @@ use super::{
 use crate::{
     Config, Lccl, config,
     handle::{Ownership, Peers, ThreadGroup},
+    identity::Identity,
     scratch::Scratch,
 };
 use acl::internal::prelude::*;
@@ -36,7 +37,7 @@ struct Hello {
     placement: Placement,
     /// Names and values of what must be the same on all ranks.
     settings: Vec<(String, String)>,
-    /// A random number. If the ranks are threads, rank 0's becomes the id of their `ThreadGroup`.
+    /// A random number. Rank 0's becomes the id of the group, and of its `ThreadGroup` if it has one.
     group_id: i64,
 }
 
@@ -120,7 +121,7 @@ impl Ready {
         prepare().map_err(|error: Error| error.on_device(device.logical_id()))
     }
 
-    fn start(self, name: String) -> Result<Lccl> {
+    fn start(self, name: String, identity: Identity) -> Result<Lccl> {
         let Self {
             plan,
             info,
@@ -133,11 +134,13 @@ impl Ready {
         };
         let timeout = info.timeout.saturating_mul(2).saturating_add(MARGIN);
         let (hellos, mut ranks) = info.device.detached("meeting", timeout, greet)?;
+        let id = hellos[0].group_id;
+        let group = identity.into_group(id.cast_unsigned(), info.size);
         if are_threads(&hellos)? {
             plan.config.check_for_threads(info.size)?;
-            let group = ThreadGroup::with_id(hellos[0].group_id);
-            let raw = ranks.agree_on_init(|| plan.init_thread(info, &group))?;
-            return Ok(plan.finish(info, raw, Ownership::Thread(group), scratch));
+            let threads = ThreadGroup::with_id(id);
+            let raw = ranks.agree_on_init(|| plan.init_thread(info, &threads))?;
+            return Ok(plan.finish(info, group, raw, Ownership::Thread(threads), scratch));
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)
@@ -149,7 +152,7 @@ impl Ready {
         let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
         let ownership = Ownership::Process(owned, Peers::new(ranks.peers.into()));
-        Ok(plan.finish(info, raw, ownership, scratch))
+        Ok(plan.finish(info, group, raw, ownership, scratch))
     }
 }
 
@@ -157,6 +160,7 @@ impl Ready {
 /// not ready comes too, for up to `timeout`, to tell them why.
 pub(super) fn join(
     name: String,
+    identity: Identity,
     rank: usize,
     size: usize,
     timeout: Duration,
@@ -165,7 +169,9 @@ pub(super) fn join(
     match ready {
         Ok(ready) => {
             let info = ready.info;
-            ready.start(name).map_err(|error| info.tag_error(error))
+            ready
+                .start(name, identity)
+                .map_err(|error| info.tag_error(error))
         }
         Err(error) => {
             let error = error.on_rank(rank);

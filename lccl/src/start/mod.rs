@@ -11,7 +11,7 @@ use std::time::Duration;
 use hccl::{
     Comm, Device, Error, ErrorKind, Launch, Result,
     internal::{
-        ThreadRanks, device_of_launch, first_devices, prelude::*, random, require_rank,
+        ThreadRanks, Watch, device_of_launch, first_devices, prelude::*, random, require_rank,
         table_of_launch,
     },
 };
@@ -19,6 +19,7 @@ use hccl::{
 use crate::{
     Config, Lccl,
     handle::{Ownership, ThreadGroup},
+    identity::Identity,
     scratch::Scratch,
     topology::MAX_RANKS,
 };
@@ -30,6 +31,9 @@ use placement::Placement;
 /// not load and so gives no timeout, or all ranks probably have the same error and none may ever
 /// come.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What records and logs call the group of a `spawn` or a launcher.
+const DEFAULT_NAME: &str = "lccl";
 
 /// The host id of a rank that could not read its own.
 const UNKNOWN_HOST: i64 = 0;
@@ -57,7 +61,7 @@ pub fn spawn_with<R: Send>(
     body: impl Fn(Lccl) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let size = devices.len();
-    let _span = tracing::info_span!("spawn", size).entered();
+    let _span = tracing::info_span!(target: "hccl::lccl", "spawn", size).entered();
     let plan = Plan::new(size, config)?;
     config.check_for_threads(size)?;
     let ranks =
@@ -65,11 +69,15 @@ pub fn spawn_with<R: Send>(
     let placements = devices.iter().map(|&device| Placement::of(device));
     placement::check(&placements.collect::<Result<Vec<_>>>()?)?;
     let id = random()?;
+    let watch = Watch::of_threads(size);
     let init = |info, _guard| {
-        let group = ThreadGroup::with_id(id);
-        let raw = plan.init_thread(info, &group)?;
-        let lccl = plan.finish(info, raw, Ownership::Thread(group), Scratch::new(info)?);
+        let threads = ThreadGroup::with_id(id);
+        let raw = plan.init_thread(info, &threads)?;
+        let group = Identity::named(DEFAULT_NAME).into_group(id.cast_unsigned(), size);
+        let ownership = Ownership::Thread(threads);
+        let lccl = plan.finish(info, group, raw, ownership, Scratch::new(info)?);
         let state = lccl.state.clone();
+        watch.iter().for_each(|watch| watch.add(&state));
         Ok((lccl, state))
     };
     ranks.run(init, body)
@@ -102,7 +110,19 @@ impl Lccl {
     fn launched(launch: &Launch, device: Result<Device>, config: &Config) -> Result<Self> {
         let chosen = device.as_ref().ok().copied();
         let all_gather = |timeout, own| launch.all_gather("LCCL", chosen, timeout, own);
-        join_through(launch.rank(), launch.size(), device, config, all_gather)
+        let identity = Identity::named(DEFAULT_NAME);
+        let lccl = join_through(
+            identity,
+            launch.rank(),
+            launch.size(),
+            device,
+            config,
+            all_gather,
+        )?;
+        // A start succeeds on all ranks or on none, so all come to this round. The state keeps the
+        // watch.
+        Watch::after_launch(launch, &lccl.state);
+        Ok(lccl)
     }
 
     /// Makes a group of the ranks of `comm`, with the same numbers and devices. Every rank calls
@@ -132,13 +152,18 @@ impl Lccl {
     /// ```
     pub fn from_comm(comm: &Comm, config: &Config) -> Result<Self> {
         let all_gather = |timeout, own| comm.all_gather_words(timeout, own);
-        join_through(
+        let lccl = join_through(
+            Identity::beside(comm),
             comm.rank(),
             comm.size(),
             Ok(comm.device()),
             config,
             all_gather,
-        )
+        )?;
+        if let Some(watch) = comm.watch() {
+            watch.add(&lccl.state);
+        }
+        Ok(lccl)
     }
 
     /// Joins the `size` ranks on this host that have the config's [domain](Config::with_domain). It
@@ -189,7 +214,9 @@ impl Lccl {
             }
             _ => config.timeout()?,
         };
-        meeting::join(name, rank, size, timeout, ready).map_err(|error| config.name_timeout(error))
+        let identity = Identity::named(format!("lccl domain {domain}"));
+        meeting::join(name, identity, rank, size, timeout, ready)
+            .map_err(|error| config.name_timeout(error))
     }
 
     /// Makes all ranks of a group in this process: rank `i` on `devices[i]`.
@@ -227,6 +254,7 @@ fn check_size(size: usize, config: &Config) -> Result<()> {
 /// and a random name. A rank calls `all_gather` even after a failure, because its next collective
 /// would otherwise be matched with this one of its peers.
 fn join_through(
+    identity: Identity,
     rank: usize,
     size: usize,
     device: Result<Device>,
@@ -242,7 +270,8 @@ fn join_through(
     let ready = words
         .and(device)
         .and_then(|device| Ready::new(rank, size, device, config));
-    meeting::join(name, rank, size, timeout, ready).map_err(|error| config.name_timeout(error))
+    meeting::join(name, identity, rank, size, timeout, ready)
+        .map_err(|error| config.name_timeout(error))
 }
 
 /// The name under which the ranks meet, from each rank's host id and random number.

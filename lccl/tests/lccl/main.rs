@@ -13,4 +13,5 @@ mod refusals;
 mod start;
 mod variables;
 mod verdicts;
+mod watch;
 mod workarounds;

@@ -263,6 +263,8 @@ impl Hccd {
                 }
                 peer.max_message = Some(beat.max_message as usize);
                 if beat.stage == CLOSED {
+                    // It may have closed before any heartbeat said that it leaves.
+                    self.notices.push_back(Notice::Leaving(rank));
                     return self.mark_failed(rank, lost("it has closed its endpoint".into()));
                 }
                 peer.leaving_heartbeats += u64::from(beat.stage == LEAVING);
