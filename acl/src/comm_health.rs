@@ -31,6 +31,8 @@ pub(crate) struct CommHealth {
     is_one_sided: bool,
     cancel: Option<CancelToken>,
     cause: FirstError,
+    /// A failure that has ended it without poisoning it.
+    noted: FirstError,
     watcher: OnceLock<Box<dyn Watcher>>,
     /// The ranks whose processes are known to have died.
     dead: Mutex<Vec<usize>>,
@@ -72,6 +74,7 @@ impl CommHealth {
             is_one_sided,
             cancel: CancelToken::current(),
             cause: FirstError::default(),
+            noted: FirstError::default(),
             watcher: OnceLock::new(),
             dead: Mutex::default(),
             has_failed: AtomicBool::new(false),
@@ -84,6 +87,15 @@ impl CommHealth {
     /// The first cause counts.
     pub(crate) fn poison(&self, cause: &Error) {
         self.cause.set(cause);
+        self.report_failure();
+    }
+
+    pub(crate) fn note_failure(&self, cause: &Error) {
+        self.noted.set(cause);
+        self.report_failure();
+    }
+
+    fn report_failure(&self) {
         if self.has_failed.swap(true, Relaxed) || self.is_closed() {
             return;
         }
@@ -124,7 +136,7 @@ impl CommHealth {
     pub(crate) fn record(&self) -> Record {
         Record {
             is_closed: self.is_closed(),
-            failure: self.cause().map(Error::to_string),
+            failure: self.cause().or(self.noted.get()).map(Error::to_string),
             dead: self.dead.lock().clone(),
             ..self.recorder.record(self.device.logical_id().0)
         }

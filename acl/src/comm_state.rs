@@ -181,6 +181,11 @@ impl CommState {
         self.health.poison(cause);
     }
 
+    /// Counts and records a failure as [`poison`](Self::poison) does, but lets queued work finish.
+    pub fn note_failure(&self, cause: &Error) {
+        self.health.note_failure(cause);
+    }
+
     /// Fails if it is poisoned.
     #[inline]
     pub fn check(&self) -> Result<()> {

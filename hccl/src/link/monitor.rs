@@ -8,8 +8,8 @@ use std::{
     },
 };
 
-use acl::internal::{Call, CommState, dump};
-use hccl_records::{Operation, Record};
+use acl::internal::{Call, CommState};
+use hccl_records::Operation;
 
 use super::plan::Direction;
 use crate::{
@@ -51,9 +51,6 @@ impl fmt::Display for TransferLabel {
 }
 
 /// A link's failures, and the state of its peer.
-///
-/// A link that fails does not poison its `CommState`, since its earlier transfers must still land.
-/// So the recorder does not learn of every failure.
 #[derive(Default)]
 pub(super) struct Monitor {
     peer: OnceLock<(Address, LastHeard)>,
@@ -85,16 +82,13 @@ impl Monitor {
                 "a link has lost its peer: {cause}"
             );
         }
-        if let Some(record) = state.member().record() {
-            let failure = Some(cause.to_string());
-            dump::record(&Record { failure, ..record });
-        }
+        // Poisoning it would end the waits for the earlier transfers, which must still land.
+        state.note_failure(cause);
     }
 
     pub(super) fn counters(&self, state: &CommState) -> Counters {
         let mut counters = state.counters();
-        counters.failures =
-            self.failed_calls.load(Relaxed) + u64::from(self.has_failed.load(Relaxed));
+        counters.failures += self.failed_calls.load(Relaxed);
         counters
     }
 

@@ -4,9 +4,20 @@ use std::{fs, thread, time::Duration};
 
 use hccl::{ErrorKind::Timeout, Result, Runtime, link::Extent};
 use serde_json::{Value, json};
-use test_support::{assert_fails, process::alone};
+use test_support::{assert_fails, assert_mentions, process::alone};
 
 use crate::{fixture::*, relay::Relay};
+
+/// The files that this process writes when it is asked to.
+fn records() -> Result<Vec<Value>> {
+    let folder = tempfile::tempdir().unwrap();
+    Runtime::get()?.dump_records_to(&folder)?;
+    let files = fs::read_dir(&folder).unwrap();
+    let files = files.map(|it| fs::read(it.unwrap().path()).unwrap());
+    Ok(files
+        .map(|it| serde_json::from_slice(&it).unwrap())
+        .collect())
+}
 
 #[test]
 fn a_transfer_counts_once_however_many_batches_it_takes() -> Result<()> {
@@ -37,18 +48,32 @@ fn each_end_of_each_link_has_a_file_of_its_own() {
         let _second = link(&a.builder(), &b.builder())?;
         near.put(&a.memory, &near.remote_region("kv")?, whole(8))?
             .wait()?;
-        let folder = tempfile::tempdir().unwrap();
-        Runtime::get()?.dump_records_to(&folder)?;
-        let files = fs::read_dir(&folder)
-            .unwrap()
-            .map(|it| fs::read(it.unwrap().path()).unwrap());
-        let records = Vec::from_iter(files.map(|it| serde_json::from_slice::<Value>(&it).unwrap()));
+        let records = records()?;
         assert_eq!(records.len(), 4);
         let entries = records
             .iter()
             .flat_map(|it| it["entries"].as_array().unwrap());
         let calls = entries.map(|it| json!([it["operation"], it["count"], it["peer"]]));
         assert_eq!(Vec::from_iter(calls), [json!(["put", 8, 1])]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_idle_link_that_loses_its_peer_has_the_failure_on_record() {
+    alone(&[], || {
+        let a = End::new(0, 8)?;
+        let b = End::new(1, 8)?;
+        let listener = listen(&b.builder().with_peer_timeout(Duration::ZERO));
+        let relay = Relay::new(listener.local_addr(), usize::MAX);
+        let (_near, far) = connect_to(&listener, || a.builder().connect(relay.address, &secret()))?;
+        relay.silence();
+        while far.check().is_ok() {
+            thread::sleep(Duration::from_millis(10));
+        }
+        assert_eq!(far.counters().failures, 1);
+        let record = records()?.into_iter().find(|it| it["device"] == 1).unwrap();
+        assert_mentions(&record["failure"], "silent");
         Ok(())
     });
 }
