@@ -28,8 +28,8 @@ use crate::{
 /// Every operation queues work on a [`Stream`](hccl::Stream) of the group's device and returns. All
 /// ranks must make the same calls in the same order, with the same type, count, op and root: LCCL
 /// does not compare them, and its kernels wait for ever. Ranks from [`spawn`](crate::spawn), a
-/// launcher or a watched [`Comm`](hccl::Comm) watch each other, so calls that differ, or a rank that
-/// dies, fail the group within seconds.
+/// launcher or a watched [`Comm`](hccl::Comm) watch each other, so calls that differ, or a rank
+/// that dies, fail the group within seconds.
 ///
 /// An operation checks its arguments first, and a refusal leaves the group usable. A timeout or a
 /// failure poisons it: later calls fail at once, and the survivors drop it and form a new one. With

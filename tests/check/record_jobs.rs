@@ -1,6 +1,9 @@
 //! The records of jobs that hang, with the mock in hardware mode.
 
-use std::{fs, process, time::Duration};
+use std::{
+    fs, process,
+    time::{Duration, Instant},
+};
 
 use hccl::{Collectives, Comm, ReduceOp::Sum, Result, Runtime, Stream};
 use lccl::Lccl;
@@ -76,7 +79,9 @@ fn a_mismatch_is_named() {
         let lccl = Lccl::from_comm(comm, &lccl::Config::new())?;
         all_reduce(&lccl, stream, 8 << comm.rank())?;
         // The calls may finish, with wrong numbers.
+        let start = Instant::now();
         while lccl.check().is_ok() {
+            assert!(start.elapsed() < 60 * SHORT);
             std::thread::sleep(SHORT / 50);
         }
         Runtime::get()?.dump_records().map(drop)

@@ -33,8 +33,8 @@ impl AbandonedCall {
 }
 
 impl Core {
-    /// Call it under the queue's lock, and [`end_abandoned_call`](Self::end_abandoned_call) when the
-    /// call returns.
+    /// Call it under the queue's lock, and [`end_abandoned_call`](Self::end_abandoned_call) when
+    /// the call returns.
     pub(crate) fn abandon_call(self: &Arc<Self>, cause: &Error) {
         *self.abandoned_call.0.lock() = Some(Blocked { dropped: None });
         self.fail(cause);

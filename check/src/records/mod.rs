@@ -1,7 +1,7 @@
 //! Checks the records that the ranks of a job wrote.
 //!
-//! `hccl-records` compares them, as it does in a running job. This module reads the files, says what
-//! they lack, and makes a report of both.
+//! `hccl-records` compares them, as it does in a running job. This module reads the files, says
+//! what they lack, and makes a report of both.
 
 mod gaps;
 mod read;
@@ -47,8 +47,9 @@ pub struct Records {
 }
 
 impl Records {
-    /// Looks for dead ranks, calls that differ, calls that wait for each other, and ranks that never
-    /// made a call. The report is sound only if every rank has a whole record, and none has failed.
+    /// Looks for dead ranks, calls that differ, calls that wait for each other, and ranks that
+    /// never made a call. The report is sound only if every rank has a whole record, and none has
+    /// failed.
     ///
     /// # Errors
     /// If memory runs short.

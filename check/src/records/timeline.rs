@@ -60,8 +60,8 @@ impl<'a> Lanes<'a> {
         }
     }
 
-    /// A rank's calls stand in the order in which it made them, whatever their group. Calls that meet
-    /// share a column, where that order allows it.
+    /// A rank's calls stand in the order in which it made them, whatever their group. Calls that
+    /// meet share a column, where that order allows it.
     pub(super) fn timeline(&self, verdicts: &[Finding]) -> Timeline {
         let mut timeline = Timeline::default();
         let mut calls = Vec::new();

@@ -1,6 +1,9 @@
 //! A link's counters and records, and what its timeouts say.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
 
 use hccl::{ErrorKind::Timeout, Result, Runtime, link::Extent};
 use serde_json::{Value, json};
@@ -68,7 +71,9 @@ fn an_idle_link_that_loses_its_peer_has_the_failure_on_record() {
         let relay = Relay::new(listener.local_addr(), usize::MAX);
         let (_near, far) = connect_to(&listener, || a.builder().connect(relay.address, &secret()))?;
         relay.silence();
+        let start = Instant::now();
         while far.check().is_ok() {
+            assert!(start.elapsed() < TIMEOUT);
             thread::sleep(Duration::from_millis(10));
         }
         assert_eq!(far.counters().failures, 1);

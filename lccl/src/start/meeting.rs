@@ -37,7 +37,8 @@ struct Hello {
     placement: Placement,
     /// Names and values of what must be the same on all ranks.
     settings: Vec<(String, String)>,
-    /// A random number. Rank 0's becomes the id of the group, and of its `ThreadGroup` if it has one.
+    /// A random number. Rank 0's becomes the id of the group, and of its `ThreadGroup` if it has
+    /// one.
     group_id: i64,
 }
 
