@@ -255,7 +255,8 @@ fn save(file: &Path, text: &str, input: &Path) -> Outcome<()> {
     };
     if same(file) || is_of_a_run(file) {
         Err(
-            "the output would replace the input, or be taken for a trace or a record; name another file",
+            "the output would replace the input, or be taken for a trace or a record; name \
+             another file",
         )?;
     }
     fs::write(file, text)

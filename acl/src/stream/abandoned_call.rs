@@ -33,8 +33,8 @@ impl AbandonedCall {
 }
 
 impl Core {
-    /// Call it under the queue's lock, and [`end_abandoned_call`](Self::end_abandoned_call) when
-    /// the call returns.
+    /// Call it under the queue's lock, and [`end_abandoned_call`](Self::end_abandoned_call) when the
+    /// call returns.
     pub(crate) fn abandon_call(self: &Arc<Self>, cause: &Error) {
         *self.abandoned_call.0.lock() = Some(Blocked { dropped: None });
         self.fail(cause);
@@ -61,7 +61,10 @@ impl Core {
         };
         // In a failed context this fails, and no late work can run either.
         if let Err(error) = quietly(|| self.context.enter(block)) {
-            tracing::debug!(target: "hccl::acl", "blocking a stream behind an abandoned call: {error}");
+            tracing::debug!(
+                target: "hccl::acl",
+                "blocking a stream behind an abandoned call: {error}"
+            );
         }
     }
 

@@ -82,8 +82,8 @@ impl Stream {
     /// Discards the work that has not run, and ends the waits for it on other threads.
     ///
     /// The stream fails for good, and so do the streams that wait for the discarded work. The
-    /// communicators that had work there are poisoned. A first call that is still connecting on
-    /// this stream returns an error. The device discards the work only when HCCL has given up too.
+    /// communicators that had work there are poisoned. A first call that is still connecting on this
+    /// stream returns an error. The device discards the work only when HCCL has given up too.
     #[doc(alias = "aclrtStreamAbort")]
     pub fn abort(&self) -> Result<()> {
         self.abort_with(&Error::intended("the stream was aborted"))
@@ -174,7 +174,10 @@ impl Stream {
         }) {
             Ok(()) => keep_until_comms_are_destroyed(&in_flight),
             Err(error) => {
-                tracing::error!(target: "hccl::acl", "leaking a stream and the memory that its work uses: {error}");
+                tracing::error!(
+                    target: "hccl::acl",
+                    "leaking a stream and the memory that its work uses: {error}"
+                );
                 mem::forget((in_flight, self.core.clone(), self.owner.take()));
             }
         }

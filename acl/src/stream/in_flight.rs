@@ -46,7 +46,11 @@ impl Drop for Retired {
             // This may be the thread that releases for a whole device, or a stream that is half
             // closed.
             if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(keep))) {
-                tracing::error!(target: "hccl::acl", "dropping a kept value: {}", Error::panicked(&*payload));
+                tracing::error!(
+                    target: "hccl::acl",
+                    "dropping a kept value: {}",
+                    Error::panicked(&*payload)
+                );
             }
         }
         let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.keeps)));

@@ -96,7 +96,8 @@ impl Records {
         let files = input::files_at(path.as_ref(), Self::is_named_like)?;
         if files.is_empty() {
             bail!(
-                "the folder holds no record (*{FILE_SUFFIX}); run the job with HCCL_RS_DUMP set to it"
+                "the folder holds no record (*{FILE_SUFFIX}); run the job with HCCL_RS_DUMP set \
+                 to it"
             );
         }
         let mut newest = BTreeMap::new();

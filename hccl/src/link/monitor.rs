@@ -101,7 +101,8 @@ impl Monitor {
                  or in work that the link waits for"
             ),
             Some(silence) => format!(
-                "the peer at {address} has not answered for {silence:.1?}, so it is frozen or cut off"
+                "the peer at {address} has not answered for {silence:.1?}, so it is frozen or \
+                 cut off"
             ),
         })
     }
