@@ -182,6 +182,11 @@ impl CommState {
         self.health.poison(cause);
     }
 
+    /// Counts and records a failure as [`poison`](Self::poison) does, but lets queued work finish.
+    pub fn note_failure(&self, cause: &Error) {
+        self.health.note_failure(cause);
+    }
+
     /// Fails if it is poisoned.
     #[inline]
     pub fn check(&self) -> Result<()> {
@@ -425,7 +430,7 @@ impl CommState {
             return true;
         };
         if !error.is_seen() {
-            tracing::warn!("dropping a communicator: {error}");
+            tracing::warn!(target: "hccl::acl", "dropping a communicator: {error}");
             if let Some(log) = ThreadState::failure_log() {
                 log.add(&error);
             }

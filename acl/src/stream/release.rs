@@ -146,7 +146,7 @@ impl LockedQueue<'_> {
         let watch = || crate::poller::watch_checkpoint(self.record(EventKind::HostOnly)?);
         if let Err(error) = quietly(watch) {
             // A failed stream is reported by its next call.
-            tracing::debug!("setting a checkpoint: {error}");
+            tracing::debug!(target: "hccl::acl", "setting a checkpoint: {error}");
             core.releases.has_checkpoint.store(false, SeqCst);
         }
     }
