@@ -87,6 +87,11 @@ impl Launch {
         self.rank_table.as_deref()
     }
 
+    /// The launcher's key for the job. It may be empty.
+    pub(crate) fn job(&self) -> &str {
+        &self.job
+    }
+
     /// Refuses the job's rank table if it puts two ranks on one card.
     pub(crate) fn check_cards_of(&self, table: &RankTable, path: &Path) -> Result<()> {
         let source = format!("the table is {}={}", self.table_variable, path.display());

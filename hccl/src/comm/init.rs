@@ -64,7 +64,7 @@ impl Comm {
             let table = table_of_launch(launch, timeout)?;
             let device = device.map_or_else(|| device_of_launch(launch, table.as_ref()), Ok)?;
             if let Some(table) = table {
-                let comm = Self::init_by_table(&table, rank, Some(device), config)?;
+                let comm = Self::init_by_table(&table, rank, Some((launch, device)), config)?;
                 comm.join_watch(Watch::after_launch(launch, &comm.state));
                 return Ok(comm);
             }
@@ -202,9 +202,10 @@ impl Comm {
     fn init_by_table(
         table: &RankTable,
         rank: usize,
-        device: Option<Device>,
+        launched: Option<(&Launch, Device)>,
         config: &Config,
     ) -> Result<Self> {
+        let (launch, device) = launched.unzip();
         let Some(entry) = table.rank(rank) else {
             let last = table.len() - 1;
             let message = format!("there is no rank {rank} in the table, which has 0 to {last}");
@@ -232,7 +233,9 @@ impl Comm {
             .map_err(|error| Error::io("writing the rank table to $TMPDIR for HCCL", error))?;
         let api = device.api();
         let rank = rank as u32;
-        let identity = Identity::of_first_group(digest(table.to_json()), config, info.size);
+        // The job's key keeps the records of two runs with one table apart.
+        let source = format!("{} {}", launch.map_or("", Launch::job), table.to_json());
+        let identity = Identity::of_first_group(digest(source), config, info.size);
         let what = "HcclCommInitClusterInfoConfig";
         let joined = Comm::init(
             info,

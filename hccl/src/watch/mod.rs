@@ -50,7 +50,7 @@ trait Job: Send + Sync {
     /// What a comparison at `since` or later has found. `None` if no other rank can be asked.
     fn poll_findings(&self, since: Instant) -> Poll<Option<Arc<[Finding]>>>;
 
-    fn on_failure(&self) {}
+    fn on_failure(&self);
 
     fn on_close(&self, record: Record);
 }

@@ -81,16 +81,15 @@ impl Threads {
             let records = open.iter().filter_map(|it| it.member.record());
             let mut records = Vec::from_iter(records.map(excerpt::settled).map(cut));
             records.extend(closed.iter().cloned());
-            (find_certain(&records), records)
+            find_certain(&records)
         };
-        let (mut findings, mut records) = compare(excerpt::window);
+        let mut findings = compare(excerpt::window);
         // The first call that differs may be outside the windows.
         if findings.iter().any(|it| it.kind == FindingKind::Mismatch) {
-            (findings, records) = compare(|record| record);
+            findings = compare(|record| record);
         }
         for finding in &findings {
-            open.iter()
-                .for_each(|it| verdict::apply(it, finding, &records));
+            open.iter().for_each(|it| verdict::apply(it, finding));
         }
     }
 
@@ -127,6 +126,7 @@ impl Job for Threads {
         let mut dumped = self.dumped.lock();
         if dumped.is_none_or(|at| at.elapsed() > DUMP_INTERVAL) {
             self.devices().into_iter().for_each(dump::device);
+            verdict::dump_closed(&self.ranks.lock().closed);
             *dumped = Some(Instant::now());
         }
     }

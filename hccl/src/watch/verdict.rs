@@ -52,8 +52,8 @@ pub(super) fn explain(watched: &Watched, findings: Option<&[Finding]>) -> Option
 }
 
 /// Fails `watched` if `finding` shows that its calls differ from a peer's, or wait for a rank that
-/// has left. `records` were compared, and hold the last record of such a rank.
-pub(super) fn apply(watched: &Watched, finding: &Finding, records: &[Record]) {
+/// has left.
+pub(super) fn apply(watched: &Watched, finding: &Finding) {
     if !watched.is_affected_by(finding) {
         return;
     }
@@ -75,12 +75,7 @@ pub(super) fn apply(watched: &Watched, finding: &Finding, records: &[Record]) {
             let message = format!("{text}; make the same calls, in the same order, on all ranks");
             member.fail_work(Error::new(ErrorKind::Mismatch, message));
         }
-        FindingKind::Left if is_healthy => {
-            // That rank knew of no failure, so it has written no record itself.
-            let has_left = |record: &&Record| record.is_closed && record.group == group.id;
-            records.iter().filter(has_left).for_each(dump::record);
-            member.poison(Error::new(ErrorKind::Disconnected, text));
-        }
+        FindingKind::Left => member.poison(Error::new(ErrorKind::Disconnected, text)),
         _ => {}
     }
 }
@@ -105,6 +100,15 @@ pub(super) fn lose_peer(watched: &Watched, dead: usize, last_heard: Option<&Reco
             .member
             .lose_peer(dead, Error::new(ErrorKind::Disconnected, text));
     }
+}
+
+/// Writes the last records of the ranks that left while they knew of no failure, and so wrote none.
+pub(super) fn dump_closed<'a>(records: impl IntoIterator<Item = &'a Record>) {
+    let is_unwritten = |record: &&Record| record.is_closed && record.failure.is_none();
+    records
+        .into_iter()
+        .filter(is_unwritten)
+        .for_each(dump::record);
 }
 
 /// The records of all groups of `device`, also those of other jobs, in which its thread may be

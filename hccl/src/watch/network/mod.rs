@@ -46,6 +46,7 @@ enum Event {
     Add(Watched),
     /// A wait has reached its deadline.
     Ask,
+    Failed,
     Close(Box<Record>),
     Exit,
 }
@@ -178,6 +179,10 @@ impl Job for Network {
             self.send(Event::Ask);
         }
         Poll::Pending
+    }
+
+    fn on_failure(&self) {
+        self.send(Event::Failed);
     }
 
     fn on_close(&self, record: Record) {

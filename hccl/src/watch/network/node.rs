@@ -120,6 +120,7 @@ impl Node {
                     .for_each(|it| self.apply(it));
             }
             Event::Ask => self.rounds.is_wanted = true,
+            Event::Failed => verdict::dump_closed(self.heard.values()),
             Event::Close(record) => {
                 self.close(*record);
                 return !self.groups.is_empty();
@@ -299,7 +300,7 @@ impl Node {
                         self.send_claim(peer.job_rank(peer.rank), records[0].clone(), true);
                     }
                 }
-                _ => verdict::apply(&watched, &finding, &records),
+                _ => verdict::apply(&watched, &finding),
             }
         }
         Some(records.swap_remove(0))
@@ -341,7 +342,7 @@ impl Node {
             Notice::Mismatch(finding) => {
                 self.groups
                     .iter()
-                    .for_each(|it| verdict::apply(&it.watched, finding, &[]));
+                    .for_each(|it| verdict::apply(&it.watched, finding));
             }
         }
     }
