@@ -16,7 +16,7 @@ use crate::{
     Device, Error, Result,
     context::Context,
     internal::{CancelToken, FirstError, Watcher, prelude::*},
-    recorder::{Group, Recorder, dump},
+    recorder::{Call, Group, Recorder, StreamClock, dump},
 };
 
 /// The part of a communicator that streams poison. It does not keep the vendor's object alive.
@@ -28,6 +28,8 @@ pub(crate) struct CommHealth {
     pub(crate) recorder: Recorder,
     /// When a wait for its work first reached its deadline.
     pub(crate) asked: OnceLock<Instant>,
+    /// Whether the next call must wake the watcher.
+    pub(crate) wakes_watcher: AtomicBool,
     is_one_sided: bool,
     cancel: Option<CancelToken>,
     cause: FirstError,
@@ -71,6 +73,7 @@ impl CommHealth {
             context,
             recorder: Recorder::new(group, rank),
             asked: OnceLock::new(),
+            wakes_watcher: AtomicBool::new(false),
             is_one_sided,
             cancel: CancelToken::current(),
             cause: FirstError::default(),
@@ -119,6 +122,21 @@ impl CommHealth {
     #[inline]
     pub(crate) fn watcher(&self) -> Option<&dyn Watcher> {
         self.watcher.get().map(Box::as_ref)
+    }
+
+    /// Records a call that has joined `stream`, which is locked.
+    #[inline]
+    pub(crate) fn record_call(&self, call: &Call, stream: &StreamClock, is_replay: bool) {
+        self.recorder.add(call, stream, is_replay);
+        self.wake_watcher();
+    }
+
+    #[inline]
+    pub(crate) fn wake_watcher(&self) {
+        if self.wakes_watcher.load(Relaxed) {
+            self.wakes_watcher.store(false, Relaxed);
+            self.watcher().into_iter().for_each(Watcher::wake);
+        }
     }
 
     /// Notes that it will make no more calls.

@@ -238,7 +238,7 @@ impl Graph {
             }?;
             tracing::trace!(target: "hccl::call", call = "replay", operations = graph.calls.len());
             for (comm, call) in &graph.calls {
-                comm.recorder.add(call, &stream.core.clock, true);
+                comm.record_call(call, &stream.core.clock, true);
             }
             Ok(())
         });

@@ -137,6 +137,7 @@ impl Launcher<'_, '_> {
         // A captured call runs only when it is replayed, so it has no place in the sequence yet.
         if !self.is_captured() {
             health.recorder.set_connecting(calls, &core.clock);
+            health.wake_watcher();
         }
         let waited = run_detached(what, deadline, poll, run);
         drop(lock);

@@ -1,5 +1,6 @@
 //! What the code that compares ranks sees of a communicator, and what it gives back.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::{
     sync::{Arc, Weak},
     task::Poll,
@@ -21,6 +22,9 @@ pub trait Watcher: Send + Sync {
     /// Says why the communicator's work had not finished at `since`. It does not block: the first
     /// call asks the peers.
     fn poll_explanation(&self, since: Instant) -> Poll<Option<String>>;
+
+    /// Called at the first call after [`Member::wake_on_call`]. It must not block or allocate.
+    fn wake(&self);
 
     /// Called once, when the communicator has failed.
     fn on_failure(&self);
@@ -63,6 +67,16 @@ impl Member {
     /// A number that rises with each call, unless it has been closed.
     pub fn version(&self) -> Option<u64> {
         Some(self.open()?.recorder.version())
+    }
+
+    /// Has the next call wake the watcher, which can then sleep while there are none.
+    ///
+    /// Calls pay for no fence, so one that runs just now may miss this. Look at the
+    /// [version](Self::version) once more a moment later, before sleeping.
+    pub fn wake_on_call(&self) {
+        if let Some(health) = self.open() {
+            health.wakes_watcher.store(true, Relaxed);
+        }
     }
 
     /// Poisons it, since the process of its peer `rank` has died.

@@ -122,8 +122,12 @@ fn describe_mismatch(table: &Table<'_>, channel: Channel, sites: &[Site]) -> Fin
             is_batched,
         )
     };
+    let is_batched_alike =
+        |(site, _): &(Site, _)| table.at(*site).1.batch.is_some() == first.batch.is_some();
     let detail = if !sides.iter().all(has_previous) {
         "; they may first have differed in an earlier call, which is no longer on record"
+    } else if channel != Channel::Collectives && !sides.iter().all(is_batched_alike) {
+        "; `send_recv` and `gather` pair only with their own kind, never with `send` or `recv`"
     } else if sides.iter().all(|side| shape(side) == shape(&sides[0])) {
         "; their splits or strides differ"
     } else {

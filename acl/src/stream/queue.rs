@@ -195,7 +195,7 @@ impl LockedQueue<'_> {
     ) {
         for call in calls {
             match self.capture {
-                None => comm.recorder.add(&call, &self.core.clock, false),
+                None => comm.record_call(&call, &self.core.clock, false),
                 Some(capture) => self.core.device.0.captures.add_call(capture, comm, call),
             }
         }

@@ -31,7 +31,7 @@ pub(crate) use network::PROTOCOL;
 
 use crate::{Device, Launch, Result, bootstrap::Contacts};
 
-/// How often the records are looked at.
+/// How often the records are looked at, while they change. An idle job wakes no thread.
 const TICK: Duration = Duration::from_millis(250);
 /// For how many ticks a change is looked at again. It covers a first call, which counts only after
 /// a while, and a message that was sent before the side channel was up.
@@ -49,6 +49,9 @@ trait Job: Send + Sync {
 
     /// What a comparison at `since` or later has found. `None` if no other rank can be asked.
     fn poll_findings(&self, since: Instant) -> Poll<Option<Arc<[Finding]>>>;
+
+    /// A rank has made a call, after a time with none.
+    fn wake(&self);
 
     fn on_failure(&self);
 
@@ -132,6 +135,10 @@ impl Watcher for GroupWatcher {
         let explain =
             |findings: Option<Arc<[_]>>| verdict::explain(&self.watched, findings.as_deref());
         self.job.poll_findings(since).map(explain)
+    }
+
+    fn wake(&self) {
+        self.job.wake();
     }
 
     fn on_failure(&self) {

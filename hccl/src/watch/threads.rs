@@ -2,17 +2,14 @@
 
 use std::{
     collections::HashSet,
-    sync::{
-        Arc, Weak,
-        mpsc::{self, Receiver, RecvTimeoutError, Sender},
-    },
+    sync::{Arc, Weak},
     task::Poll,
     time::{Duration, Instant},
 };
 
 use acl::internal::{dump, spawn_named};
 use hccl_records::{Finding, FindingKind, Record, Source, diagnose, find_certain};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use super::{Job, REPEATS, TICK, Watched, excerpt, verdict};
 use crate::{Device, Result};
@@ -25,8 +22,44 @@ pub(super) struct Threads {
     /// The last comparison, and when it began.
     findings: Mutex<Option<(Instant, Arc<[Finding]>)>>,
     dumped: Mutex<Option<Instant>>,
-    /// Dropping it ends the thread.
-    _stop: Sender<()>,
+    wakeup: Arc<Wakeup>,
+}
+
+/// What the thread sleeps on. It does not keep the job alive.
+#[derive(Default)]
+struct Wakeup {
+    reason: Mutex<Option<Reason>>,
+    changed: Condvar,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reason {
+    Changed,
+    Dropped,
+}
+
+impl Wakeup {
+    fn wake(&self, reason: Reason) {
+        let mut current = self.reason.lock();
+        *current = Some(reason).max(*current);
+        self.changed.notify_one();
+    }
+
+    /// Sleeps for a tick, and before that until a change if `is_idle`. Returns whether to go on.
+    fn sleep(&self, is_idle: bool) -> bool {
+        let mut reason = self.reason.lock();
+        self.changed
+            .wait_while(&mut reason, |it| is_idle && it.is_none());
+        let goes_on = |it: &mut Option<Reason>| *it != Some(Reason::Dropped);
+        self.changed.wait_while_for(&mut reason, goes_on, TICK);
+        reason.take() != Some(Reason::Dropped)
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.wakeup.wake(Reason::Dropped);
+    }
 }
 
 #[derive(Clone, Default)]
@@ -34,30 +67,35 @@ struct Ranks {
     open: Vec<Watched>,
     /// The last records of the ranks that have left a group which others still have, or may make.
     closed: Vec<Record>,
+    /// How often a rank has joined or left.
+    changes: u64,
 }
 
 pub(super) fn start() -> Result<Arc<Threads>> {
-    let (_stop, stopped) = mpsc::channel();
+    let wakeup = Arc::<Wakeup>::default();
     let job = Arc::new(Threads {
         ranks: Mutex::default(),
         findings: Mutex::default(),
         dumped: Mutex::default(),
-        _stop,
+        wakeup: wakeup.clone(),
     });
     let weak = Arc::downgrade(&job);
-    spawn_named("hccl-watch", move || watch(&weak, &stopped))?;
+    spawn_named("hccl-watch", move || watch(&weak, &wakeup))?;
     Ok(job)
 }
 
-fn watch(job: &Weak<Threads>, stopped: &Receiver<()>) {
+fn watch(job: &Weak<Threads>, wakeup: &Wakeup) {
     let mut known = (0, 0);
     let mut repeats = 0;
-    while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout)
+    while wakeup.sleep(repeats == 0)
         && let Some(job) = job.upgrade()
     {
         let version = job.version();
         if std::mem::replace(&mut known, version) != version {
             repeats = REPEATS;
+        } else {
+            let open = job.ranks.lock().open.clone();
+            open.iter().for_each(|it| it.member.wake_on_call());
         }
         if repeats > 0 {
             repeats -= 1;
@@ -68,15 +106,18 @@ fn watch(job: &Weak<Threads>, stopped: &Receiver<()>) {
 
 impl Threads {
     /// It changes when a rank makes a call or leaves.
-    fn version(&self) -> (u64, usize) {
-        let open = self.ranks.lock().open.clone();
+    fn version(&self) -> (u64, u64) {
+        let ranks = self.ranks.lock();
+        let open = ranks.open.clone();
+        let changes = ranks.changes;
+        drop(ranks);
         let versions = open.iter().filter_map(|it| it.member.version());
-        (versions.sum(), open.len())
+        (versions.sum(), changes)
     }
 
     /// Fails the ranks for which waiting cannot help.
     fn check(&self) {
-        let Ranks { open, closed } = self.ranks.lock().clone();
+        let Ranks { open, closed, .. } = self.ranks.lock().clone();
         let compare = |cut: fn(Record) -> Record| {
             let records = open.iter().filter_map(|it| it.member.record());
             let mut records = Vec::from_iter(records.map(excerpt::settled).map(cut));
@@ -103,7 +144,14 @@ impl Threads {
 
 impl Job for Threads {
     fn add(&self, watched: Watched) {
-        self.ranks.lock().open.push(watched);
+        let mut ranks = self.ranks.lock();
+        ranks.open.push(watched);
+        ranks.changes += 1;
+        self.wake();
+    }
+
+    fn wake(&self) {
+        self.wakeup.wake(Reason::Changed);
     }
 
     fn poll_findings(&self, since: Instant) -> Poll<Option<Arc<[Finding]>>> {
@@ -133,6 +181,7 @@ impl Job for Threads {
 
     fn on_close(&self, record: Record) {
         let mut ranks = self.ranks.lock();
+        ranks.changes += 1;
         ranks.open.retain(|it| !it.is_of(&record));
         let is_same = |other: &Record| other.group == record.group;
         if ranks.closed.iter().filter(|it| is_same(it)).count() + 1 == record.size {
@@ -140,5 +189,6 @@ impl Job for Threads {
         } else {
             ranks.closed.push(excerpt::window(record));
         }
+        self.wake();
     }
 }

@@ -168,15 +168,14 @@ fn a_lost_rank_fails_every_observer_on_a_chip_with_no_async_errors() {
 #[test]
 fn spawn_fails_for_a_mismatch_that_its_body_was_never_told_of() {
     in_both_modes(|| {
-        let config = Config::new().with_execution_timeout(Duration::from_secs(1));
-        let outcome = hccl::spawn_with(&[Device::new(0)?, Device::new(1)?], &config, |comm| {
+        let outcome = hccl::spawn(2, |comm| {
             let stream = comm.device().new_stream()?;
             let mut x = stream.zeros::<f32>(4 + comm.rank())?;
             comm.all_reduce_in_place(&stream, &mut x, Sum)
         });
         let error = outcome.unwrap_err();
         if is_hardware() {
-            assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
         } else {
             assert_eq!(error.code(), Some(507018), "{error}");
         }

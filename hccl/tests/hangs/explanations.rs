@@ -34,6 +34,8 @@ fn counts_that_differ_are_named_on_every_rank_with_no_timeout() {
         |comm, finish| {
             let stream = warm_stream(&comm)?;
             all_reduce(&comm, &stream, 1000)?;
+            // The watch has then gone to sleep.
+            std::thread::sleep(BRIEF);
             let count = if comm.rank() == 1 { 1000 } else { 1024 };
             // Later calls that agree again must hide nothing.
             let queued = [count, 1024, 1024]

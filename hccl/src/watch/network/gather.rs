@@ -54,6 +54,10 @@ enum Role {
 }
 
 impl Rounds {
+    pub(super) fn is_running(&self) -> bool {
+        self.current.is_some()
+    }
+
     pub(super) fn new(size: usize) -> Self {
         Self {
             current: None,

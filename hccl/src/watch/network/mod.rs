@@ -181,6 +181,10 @@ impl Job for Network {
         Poll::Pending
     }
 
+    fn wake(&self) {
+        self.notifier.notify();
+    }
+
     fn on_failure(&self) {
         self.send(Event::Failed);
     }

@@ -92,8 +92,17 @@ impl Node {
                 (0..self.groups.len()).for_each(|index| self.on_tick(index));
             }
             self.advance_round();
-            for input in self.overlay.wait(tick.remaining()) {
+            let is_idle = self.is_idle();
+            let timeout = if is_idle {
+                Duration::MAX
+            } else {
+                tick.remaining()
+            };
+            for input in self.overlay.wait(timeout) {
                 self.on_input(input);
+            }
+            if is_idle {
+                tick = Deadline::after(TICK);
             }
             if self.overlay.is_connected() {
                 self.shared.set_connected();
@@ -101,6 +110,14 @@ impl Node {
         }
         self.announce(self.rank, Notice::Goodbye(self.rank));
         self.overlay.flush(Deadline::after(GOODBYE_TIMEOUT));
+    }
+
+    /// Whether a tick would have nothing to do.
+    fn is_idle(&self) -> bool {
+        let is_idle = |group: &OwnGroup| {
+            group.repeats == 0 && !group.has_news && group.version == group.watched.member.version()
+        };
+        self.groups.iter().all(is_idle) && self.delayed.is_empty() && !self.rounds.is_running()
     }
 
     /// Returns whether to go on.
@@ -241,6 +258,8 @@ impl Node {
         let version = group.watched.member.version();
         if std::mem::replace(&mut group.version, version) != version {
             group.repeats = REPEATS;
+        } else {
+            group.watched.member.wake_on_call();
         }
         let has_changed = group.repeats > 0;
         group.repeats = group.repeats.saturating_sub(1);

@@ -6,6 +6,7 @@
 //! A rank has died if a connection to it ends with no goodbye, and its address then refuses a new
 //! one. A firewall that only drops or resets connections does not cause both.
 
+use std::collections::BTreeSet;
 use std::{
     cell::LazyCell,
     io,
@@ -168,11 +169,17 @@ impl Overlay {
     /// Sleeps until something arrives, another thread notifies, or `timeout` has passed.
     pub(super) fn wait(&mut self, timeout: Duration) -> Vec<Input> {
         self.dial_where_due();
+        let now = Instant::now();
+        let dials = self
+            .to_dial()
+            .into_iter()
+            .map(|rank| self.peers[rank].next_dial);
+        let timers = dials.chain(Some(self.next_accept).filter(|&at| at > now));
+        let timeout = timers
+            .map(|at| at.saturating_duration_since(now))
+            .fold(timeout, Duration::min);
         let mut fds = Vec::from_iter(self.links.iter().map(Link::poll_fd));
-        let listener = self
-            .listener
-            .as_ref()
-            .filter(|_| self.next_accept <= Instant::now());
+        let listener = self.listener.as_ref().filter(|_| self.next_accept <= now);
         fds.extend(listener.into_iter().flat_map(Listener::poll_fds));
         fds.push(self.notifier.poll_fd());
         net::poll(&mut fds, timeout);
@@ -276,13 +283,20 @@ impl Overlay {
         distances.filter_map(first_from).collect()
     }
 
-    fn dial_where_due(&mut self) {
+    /// The ranks that need a connection, and are not being dialled.
+    fn to_dial(&self) -> BTreeSet<usize> {
         let lost = (0..self.size()).filter(|&rank| self.peers[rank].is_lost);
-        for rank in Vec::from_iter(lost.chain(self.successors())) {
+        let needs_dial = |&rank: &usize| {
+            let peer = &self.peers[rank];
+            !peer.is_gone && !peer.is_being_dialled && !self.links.iter().any(|it| it.peer == rank)
+        };
+        lost.chain(self.successors()).filter(needs_dial).collect()
+    }
+
+    fn dial_where_due(&mut self) {
+        for rank in self.to_dial() {
             let peer = &mut self.peers[rank];
-            let is_due =
-                !peer.is_gone && !peer.is_being_dialled && peer.next_dial <= Instant::now();
-            if !is_due || self.links.iter().any(|link| link.peer == rank) {
+            if peer.next_dial > Instant::now() {
                 continue;
             }
             let addresses = peer.addresses.clone();
