@@ -112,7 +112,8 @@ impl TestProcess {
         let backend = env::var_os("HCCL_RS_BACKEND").unwrap_or("mock".into());
         let mut child = this_program()
             .env("HCCL_RS_BACKEND", backend)
-            .args(["--exact", "--nocapture", thread::current().name().unwrap()])
+            .args(["--exact", "--include-ignored", "--nocapture"])
+            .arg(thread::current().name().unwrap())
             .env(ROLE, role)
             .envs(variables.iter().copied())
             .stdin(Stdio::piped())
