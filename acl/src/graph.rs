@@ -103,6 +103,7 @@ impl Stream {
         let memory = CaptureMemory::begin(pool, device)?;
         let capture = self.core.with_queue(|queue| {
             queue.require_uncaptured("capture")?;
+            memory.set_earlier_work(queue.record_if_holding_memory()?);
             // Other threads, such as other ranks, may go on allocating and waiting.
             let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
             // SAFETY: the locked queue holds the stream open, with its device selected.
@@ -236,6 +237,7 @@ impl Graph {
                     aclmdlRIExecuteAsync(graph.model.raw(), queue.raw())
                 )
             }?;
+            replay.iter().for_each(|replay| replay.end());
             tracing::trace!(target: "hccl::call", call = "replay", operations = graph.calls.len());
             for (comm, call) in &graph.calls {
                 comm.record_call(call, &stream.core.clock, true);

@@ -124,6 +124,8 @@ pub(crate) struct Updates {
 struct LastUpdate {
     /// `None` if there was none, or it is known to have run.
     end: Option<Position>,
+    /// Earlier ones that may still run, even if this one is aborted.
+    earlier: Vec<Position>,
     is_incomplete: bool,
     /// What the group's kernels now use. Each replay keeps it too.
     kept: Option<Arc<Vec<KeepAlive>>>,
@@ -372,12 +374,26 @@ impl Graph {
                 .map_or(Ok(()), |event| event.synchronize())?;
         }
         replays.clear();
-        last.end
-            .as_ref()
-            .map_or(Ok(()), |end| end.precede(stream))?;
+        last.earlier.extend(last.end.take());
+        last.earlier.retain(|end| !end.is_over());
+        last.earlier
+            .iter()
+            .try_for_each(|end| end.precede(stream))?;
 
         let kept = rewrite(self, stream, &groups[index], &mut last.end, work)?;
+        last.earlier
+            .retain(|end| !Arc::ptr_eq(&end.stream, &stream.core));
         last.pieces_to_prepare = graph.memory.pieces_to_prepare(&kept);
+        if last
+            .pieces_to_prepare
+            .iter()
+            .any(|piece| graph.memory.may_overwrite(piece))
+        {
+            return Err(tag(Error::invalid(
+                "a tensor was allocated in a later capture of this graph's pool, so this graph may \
+                 overwrite it before the group runs; copy it to a buffer from outside the pool",
+            )));
+        }
         last.is_incomplete = false;
         let old = last.kept.replace(Arc::new(kept));
         // A kept value's destructor may do anything.

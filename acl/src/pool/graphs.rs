@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Timeline, TimelineGuard, arena::Arena, blocks::Segment, timeline::LastUse};
 use crate::{
-    CaptureId, Device, Error, Result, Stream,
+    CaptureId, Device, Error, Event, Result, Stream,
     hccl_threads::lock,
     internal::prelude::*,
     memory::{Allocation, Kind},
@@ -51,8 +51,9 @@ struct Shared {
     is_capturing: AtomicBool,
     /// How many captures and graphs use it. It is held while the pool is trimmed.
     users: Mutex<usize>,
-    /// Held while a replay is queued.
-    last_replay: Mutex<Option<LastUse>>,
+    /// The last replay on each stream, held while one is queued. The very last would not do: if it
+    /// is aborted, those that it waited for may still run.
+    last_replays: Mutex<Vec<LastUse>>,
     /// Each capture's [`CaptureMemory::is_overwritten`], the earliest first.
     captures: Mutex<Vec<Weak<AtomicBool>>>,
 }
@@ -65,7 +66,7 @@ impl GraphPool {
             arena: Arc::default(),
             is_capturing: AtomicBool::new(false),
             users: Mutex::new(0),
-            last_replay: Mutex::default(),
+            last_replays: Mutex::default(),
             captures: Mutex::default(),
         });
         let mut pools = device.0.pool.graph_pools.0.lock();
@@ -128,6 +129,8 @@ struct OpenCapture {
     timelines: Vec<TimelineGuard>,
     /// By the addresses of two streams: the last epoch of the second that the first has waited for.
     waits: FxHashMap<[usize; 2], u64>,
+    /// A captured stream records no event, so this one tells when its cached memory can be freed.
+    earlier_work: Option<Event>,
 }
 
 fn addresses(consumer: &Arc<Core>, producer: &Arc<Core>) -> [usize; 2] {
@@ -170,7 +173,8 @@ impl CaptureMemory {
 
     /// Lets later captures have the blocks that this one has dropped.
     pub(crate) fn end(&self) {
-        if self.open.lock().take().is_some() {
+        let open = self.open.lock().take();
+        if open.is_some() {
             self.pool.0.is_capturing.store(false, Relaxed);
         }
     }
@@ -249,17 +253,48 @@ impl CaptureMemory {
         allocations.filter(needs_it).collect()
     }
 
-    /// Orders `stream` behind the last replay that used the pool, if this graph uses it.
+    /// Shows the flags of the pool's later captures, whose buffers this graph may overwrite.
+    fn for_later_captures(&self, visit: impl FnMut(Arc<AtomicBool>)) {
+        let own = Arc::as_ptr(&self.is_overwritten);
+        let captures = self.pool.0.captures.lock();
+        let later = captures.iter().rev().take_while(|it| it.as_ptr() != own);
+        later.filter_map(Weak::upgrade).for_each(visit);
+    }
+
+    /// Whether `allocation` may lie in the memory that this graph uses for its temporaries.
+    pub(crate) fn may_overwrite(&self, allocation: &Allocation) -> bool {
+        let mut is_later = false;
+        if let Kind::Pooled(piece) = &allocation.kind
+            && let Some(flag) = &piece.is_overwritten
+            && self.has_allocated.load(Relaxed)
+        {
+            self.for_later_captures(|later| is_later |= Arc::ptr_eq(&later, flag));
+        }
+        is_later
+    }
+
+    /// Keeps an event behind the work that was queued before the capture, until that ends.
+    pub(crate) fn set_earlier_work(&self, event: Option<Event>) {
+        if let Some(open) = &mut *self.open.lock() {
+            open.earlier_work = event;
+        }
+    }
+
+    pub(crate) fn earlier_work(&self) -> Option<Event> {
+        self.open.lock().as_ref()?.earlier_work.clone()
+    }
+
+    /// Orders `stream` behind the replays that have used the pool, if this graph uses it.
     pub(crate) fn begin_replay(&self, stream: &Stream) -> Result<Option<Replay<'_>>> {
         if !self.has_allocated.load(Relaxed) {
             return Ok(None);
         }
         let last = lock(
-            &self.pool.0.last_replay,
+            &self.pool.0.last_replays,
             stream.timeout(),
             "this graph's pool",
         )?;
-        if let Some(last) = &*last {
+        for last in last.iter().rev() {
             stream.wait_for_last_use(last)?;
         }
         Ok(Some(Replay { memory: self, last }))
@@ -275,24 +310,23 @@ impl Drop for CaptureMemory {
 /// The right to queue a pool's next replay.
 pub(crate) struct Replay<'a> {
     memory: &'a CaptureMemory,
-    last: MutexGuard<'a, Option<LastUse>>,
+    last: MutexGuard<'a, Vec<LastUse>>,
 }
 
 impl Replay<'_> {
     /// Makes the work that joins `queue` the pool's last replay.
     pub(crate) fn commit(&mut self, queue: &mut LockedQueue<'_>) {
         queue.keep_timeline();
-        *self.last = Some(LastUse {
-            timeline: queue.core().timeline.clone(),
-            epoch: queue.epoch(),
-        });
-        let own = &self.memory.is_overwritten;
-        own.store(false, Relaxed);
-        let captures = self.memory.pool.0.captures.lock();
-        let is_later = |capture: &&Weak<AtomicBool>| capture.as_ptr() != Arc::as_ptr(own);
-        let later = captures.iter().rev().take_while(is_later);
-        for is_overwritten in later.filter_map(Weak::upgrade) {
-            is_overwritten.store(true, Relaxed);
-        }
+        let timeline = queue.core().timeline.clone();
+        self.last.retain(|last| !last.precedes(&timeline));
+        let epoch = queue.epoch();
+        self.last.push(LastUse { timeline, epoch });
+        self.memory
+            .for_later_captures(|is_overwritten| is_overwritten.store(true, Relaxed));
+    }
+
+    /// Notes that the launch has succeeded, so that the graph's outputs have their values again.
+    pub(crate) fn end(&self) {
+        self.memory.is_overwritten.store(false, Relaxed);
     }
 }

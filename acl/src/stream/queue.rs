@@ -239,6 +239,12 @@ impl LockedQueue<'_> {
         launch: impl FnOnce(&mut Self) -> Result<R>,
     ) -> Result<R> {
         operand::check(operands, self.core.device)?;
+        let is_pinned = |operand: &Operand<'_>| matches!(operand.kind(), Some(Kind::Pinned(_)));
+        if self.in_flight.groups.is_open() && !self.is_captured() && operands.iter().any(is_pinned)
+        {
+            // An update takes no event, so nothing could tell when the buffer is free again.
+            self.require_no_group("use pinned memory on")?;
+        }
         self.in_flight.groups.keep(operands);
         let mut pinned = false;
         for operand in operands {

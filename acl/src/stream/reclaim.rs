@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Core, KeepAlive};
+use super::{Core, KeepAlive, LockedQueue};
 use crate::{
     Device, ErrorKind, Event, Result, event::EventKind, graph::GraphCore, internal::Deadline,
     memory::Allocation, pool::TimelineGuard, unseen::quietly,
@@ -87,16 +87,26 @@ impl Device {
 
 /// An event behind a stream's work, if that work holds memory.
 fn end_of(core: &Arc<Core>) -> Result<Option<Event>> {
-    let is_memory = |keep: &KeepAlive| {
-        keep.is::<Allocation>() || keep.is::<GraphCore>() || keep.is::<TimelineGuard>()
-    };
     core.check()?;
     core.context.enter(|| {
-        core.with_queue_here(LOCK_TIMEOUT, |queue| {
-            let holds_memory = !queue.is_captured() && queue.in_flight().kept().any(is_memory);
-            holds_memory
-                .then(|| queue.record(EventKind::HostOnly))
-                .transpose()
+        core.with_queue_here(LOCK_TIMEOUT, |queue| match queue.capture() {
+            None => queue.record_if_holding_memory(),
+            Some(capture) => {
+                let memory = core.device.0.captures.memory(capture);
+                Ok(memory.and_then(|memory| memory.earlier_work()))
+            }
         })
     })
+}
+
+impl LockedQueue<'_> {
+    pub(crate) fn record_if_holding_memory(&mut self) -> Result<Option<Event>> {
+        let is_memory = |keep: &KeepAlive| {
+            keep.is::<Allocation>() || keep.is::<GraphCore>() || keep.is::<TimelineGuard>()
+        };
+        let holds_memory = self.in_flight().kept().any(is_memory);
+        holds_memory
+            .then(|| self.record(EventKind::HostOnly))
+            .transpose()
+    }
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use acl::{
-    DataType, Device, DeviceBuffer, ErrorKind::*, GraphPool, Operand, Result, Stream, testing,
+    DataType, Device, DeviceBuffer, ErrorKind::*, Graph, GraphPool, Operand, Result, Stream,
+    testing,
 };
 use test_support::{assert_fails, process::alone};
 
@@ -212,10 +213,15 @@ fn cached_memory_is_freed_before_anything_runs_out() {
         let device = first.device();
         let limit = used(device)? + 17 * MIB;
         let _faults = testing::inject_faults(&format!("oom bytes={limit}"))?;
-        let takers: [&dyn Fn() -> Result<()>; 4] = [
+        let takers: [&dyn Fn() -> Result<()>; 5] = [
             &|| device.alloc::<u8>(12 * MIB).map(drop),
             &|| second.alloc::<u8>(12 * MIB).map(drop),
             &|| first.alloc::<u8>(15 * MIB).map(drop),
+            &|| {
+                first
+                    .capture(|it| scribble(it, 12 * MIB).map(drop))
+                    .map(drop)
+            },
             &|| {
                 second
                     .capture(|it| scribble(it, 12 * MIB).map(drop))
@@ -292,4 +298,44 @@ fn graphs_that_share_a_pool_take_turns_and_refuse_overwritten_buffers() -> Resul
     let refused = first.capture_in(&elsewhere, |_| Ok(()));
     assert_fails(refused, InvalidInput, "of device 1");
     Ok(())
+}
+
+/// Two graphs of one pool. The later one's output lies in the earlier one's temporary.
+fn graphs_of_one_pool(stream: &Stream) -> Result<([Graph; 2], DeviceBuffer<u8>)> {
+    let pool = GraphPool::new(stream.device());
+    let earlier = stream.capture_in(&pool, |it| scribble(it, 4).map(drop))?;
+    let mut output = None;
+    let later = stream.capture_in(&pool, |it| it.fill(output.insert(it.alloc::<u8>(4)?), 5))?;
+    Ok(([earlier, later], output.unwrap()))
+}
+
+#[test]
+fn a_replay_waits_for_the_one_before_an_aborted_one() -> Result<()> {
+    let [first, aborted, last] = [stream()?, stream()?, stream()?];
+    let ([earlier, later], output) = graphs_of_one_pool(&first)?;
+    let gate = hold(&first)?;
+    earlier.replay(&first)?;
+    later.replay(&aborted)?;
+    aborted.abort()?;
+    drop(aborted);
+    later.replay(&last)?;
+    let short = std::time::Duration::from_millis(50);
+    assert_fails(last.synchronize_timeout(short), Timeout, "50ms");
+    drop(gate);
+    assert_eq!(last.download(&output)?, [5; 4]);
+    Ok(())
+}
+
+#[test]
+fn a_replay_that_was_refused_restores_no_output() {
+    alone(&[], || {
+        let stream = stream()?;
+        let ([earlier, later], output) = graphs_of_one_pool(&stream)?;
+        earlier.replay(&stream)?;
+        let faults = testing::inject_faults("fail call=aclmdlRIExecuteAsync")?;
+        assert!(later.replay(&stream).is_err());
+        drop(faults);
+        assert_fails(stream.download(&output), InvalidInput, "another graph");
+        Ok(())
+    });
 }

@@ -349,3 +349,58 @@ fn misplaced_groups_and_updates_are_refused() -> Result<()> {
     assert_eq!(layers.replay(&graph, &stream)?, [3.0; 4]);
     Ok(())
 }
+
+#[test]
+fn an_update_follows_the_one_before_an_aborted_one() -> Result<()> {
+    let [first, aborted, last] = [stream()?, stream()?, stream()?];
+    let (layers, graph, groups) = Layers::capture(&first)?;
+    let gate = hold(&first)?;
+    graph.update(&first, &groups[0], |stream| layers.run(stream, 0, 4.0))?;
+    graph.update(&aborted, &groups[0], |stream| layers.run(stream, 0, 5.0))?;
+    aborted.abort()?;
+    graph.update(&last, &groups[0], |stream| layers.run(stream, 0, 6.0))?;
+    let waited = last.synchronize_timeout(Duration::from_millis(50));
+    assert_fails(waited, ErrorKind::Timeout, "50ms");
+    drop(gate);
+    first.synchronize()?;
+    assert_eq!(layers.replay(&graph, &last)?, [7.0, 7.0, 3.0, 3.0]);
+    Ok(())
+}
+
+#[test]
+fn an_update_refuses_pinned_memory_and_leaves_it_usable() -> Result<()> {
+    let stream = stream()?;
+    let (mut layers, graph, groups) = Layers::capture(&stream)?;
+    let mut pinned = stream.device().alloc_pinned::<f32>(1)?;
+    let copy = graph.update(&stream, &groups[0], |it| it.copy(&pinned, &mut layers.one));
+    assert_invalid(copy, "cannot use pinned memory");
+    assert_eq!(pinned.as_mut_slice()?.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn an_update_refuses_a_tensor_that_its_own_graph_would_overwrite() -> Result<()> {
+    let stream = stream()?;
+    let pool = GraphPool::new(stream.device());
+    let one = stream.upload(&[1f32])?;
+    let mut out = stream.zeros::<f32>(1)?;
+    let mut double = |stream: &Stream, x: &DeviceBuffer<f32>| {
+        let x = Tensor::new(x, &[])?;
+        add(stream, x, x, 1f32.into(), TensorMut::new(&mut out, &[])?)
+    };
+    let mut group = None;
+    let earlier = stream.capture_in(&pool, |stream| {
+        stream.fill_bytes(&mut stream.alloc::<f32>(1)?, 0)?;
+        group = Some(stream.task_group(|stream| double(stream, &one))?);
+        Ok(())
+    })?;
+    let mut input = None;
+    let later = stream.capture_in(&pool, |it| {
+        it.fill_bytes(input.insert(it.alloc::<f32>(1)?), 0)
+    })?;
+    later.replay(&stream)?;
+    let update = earlier.update(&stream, &group.unwrap(), |it| double(it, &input.unwrap()));
+    assert_invalid(update, "a later capture");
+    assert_invalid(earlier.replay(&stream), "update it again");
+    Ok(())
+}
