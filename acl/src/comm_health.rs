@@ -26,8 +26,9 @@ pub(crate) struct CommHealth {
     /// The context that the communicator is tied to, if it is.
     pub(crate) context: Option<Arc<Context>>,
     pub(crate) recorder: Recorder,
-    /// When a wait for its work first reached its deadline.
-    pub(crate) asked: OnceLock<Instant>,
+    /// When a wait for its work reached its deadline, and how far the work had finished by then.
+    pub(crate) asked: Mutex<Option<(Instant, u64)>>,
+    pub(crate) has_used_foreign_stream: AtomicBool,
     /// Whether the next call must wake the watcher.
     pub(crate) wakes_watcher: AtomicBool,
     is_one_sided: bool,
@@ -72,7 +73,8 @@ impl CommHealth {
             rank,
             context,
             recorder: Recorder::new(group, rank),
-            asked: OnceLock::new(),
+            asked: Mutex::default(),
+            has_used_foreign_stream: AtomicBool::new(false),
             wakes_watcher: AtomicBool::new(false),
             is_one_sided,
             cancel: CancelToken::current(),

@@ -69,6 +69,12 @@ impl Member {
         Some(self.open()?.recorder.version())
     }
 
+    /// Whether it has had work on another library's stream.
+    pub fn has_used_foreign_stream(&self) -> bool {
+        self.open()
+            .is_some_and(|health| health.has_used_foreign_stream.load(Relaxed))
+    }
+
     /// Has the next call wake the watcher, which can then sleep while there are none.
     ///
     /// Calls pay for no fence, so one that runs just now may miss this. Look at the
@@ -111,7 +117,12 @@ impl CommHealth {
         let Some(watcher) = self.watcher() else {
             return Poll::Ready(None);
         };
-        let since = *self.asked.get_or_init(Instant::now);
+        // Work that finishes while the peers are asked poisons nothing, so they may be asked again.
+        let finished = self.recorder.finished();
+        let mut asked = self.asked.lock();
+        asked.take_if(|(_, then)| *then != finished);
+        let (since, _) = *asked.get_or_insert_with(|| (Instant::now(), finished));
+        drop(asked);
         match watcher.poll_explanation(since) {
             Poll::Pending if since.elapsed() > EXPLANATION_TIMEOUT => Poll::Ready(None),
             outcome => outcome,
@@ -121,8 +132,6 @@ impl CommHealth {
 
 /// Adds to a timeout what the peers of `comms` say about it. It blocks until they have
 /// answered, and a silent one is given about a second.
-///
-/// Each communicator is explained once, since a timeout poisons it.
 #[cold]
 pub(crate) fn explain(error: Error, comms: &[Arc<CommHealth>]) -> Error {
     let is_pending = |comm: &&Arc<CommHealth>| !comm.has_explanation();

@@ -191,6 +191,11 @@ impl Recorder {
         self.finished.fetch_max(mark, Relaxed);
     }
 
+    /// The last mark that has finished.
+    pub(crate) fn finished(&self) -> u64 {
+        self.finished.load(Relaxed)
+    }
+
     /// Records a call that has joined `stream`, which is locked.
     #[inline]
     pub(crate) fn add(&self, call: &Call, stream: &StreamClock, is_replay: bool) {

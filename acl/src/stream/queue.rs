@@ -1,5 +1,6 @@
 //! The locked end of a stream's queue: the one way by which work joins a stream.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ffi::c_void, sync::Arc, time::Duration};
 
 use super::{AsKeepAlive, Core, Operand, core::report, in_flight::InFlight, operand, progress};
@@ -178,6 +179,9 @@ impl LockedQueue<'_> {
     #[inline]
     pub(crate) fn add_user(&mut self, user: &Arc<CommHealth>) -> Result<()> {
         self.in_flight.count_entry();
+        if self.core.is_foreign() {
+            user.has_used_foreign_stream.store(true, Relaxed);
+        }
         let work = CommWork {
             health: user.clone(),
             mark: user.recorder.next_mark(),

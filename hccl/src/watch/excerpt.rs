@@ -6,7 +6,7 @@ use hccl_records::{Channel, Entry, Record};
 
 /// A first call counts only once it has been connecting for this long. HCCL may still refuse it, or
 /// itself report how it differs from a peer's.
-const MIN_CONNECTING_MS: u64 = 400;
+const MIN_CONNECTING_MS: u64 = 1200;
 /// The entries of all ranks of a group that go into one explanation, roughly.
 const ENTRY_BUDGET: usize = 4096;
 /// The most unfinished calls that a rank announces as it leaves.
@@ -20,19 +20,23 @@ pub(super) fn settled(mut record: Record) -> Record {
     record
 }
 
-/// The entries around the first unfinished one, where a hang begins, and the last ones.
+/// The entries around the first unfinished one, where a hang begins; the last ones; and the last of
+/// each channel, whose digest covers all before it.
 pub(super) fn window(mut record: Record) -> Record {
     let width = (ENTRY_BUDGET / record.size).clamp(24, 1024);
-    let len = record.entries.len();
-    let first = record.entries.iter().position(|entry| !entry.is_finished);
+    let entries = std::mem::take(&mut record.entries);
+    let len = entries.len();
+    let first = entries.iter().position(|entry| !entry.is_finished);
     let start = first.unwrap_or(len).saturating_sub(width / 4);
-    let gap = start.saturating_add(width).min(len)..len.saturating_sub(width);
-    if !gap.is_empty() {
-        record.entries.drain(gap);
-    }
-    record
-        .entries
-        .drain(..start.min(record.entries.len().saturating_sub(width)));
+    let mut channels = HashSet::new();
+    let is_kept = |(index, entry): &(usize, Entry)| {
+        channels.insert(record.channel_of(entry))
+            || (start..start + width).contains(index)
+            || index + width >= len
+    };
+    let kept = entries.into_iter().enumerate().rev().filter(is_kept);
+    record.entries = kept.map(|(_, entry)| entry).collect();
+    record.entries.reverse();
     record
 }
 

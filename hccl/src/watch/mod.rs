@@ -26,7 +26,7 @@ use std::{
 };
 
 use acl::internal::{CommState, Group, Member, Watcher};
-use hccl_records::{Finding, Record};
+use hccl_records::{Finding, Record, VERSION};
 pub(crate) use network::PROTOCOL;
 
 use crate::{Device, Launch, Result, bootstrap::Contacts};
@@ -35,7 +35,7 @@ use crate::{Device, Launch, Result, bootstrap::Contacts};
 const TICK: Duration = Duration::from_millis(250);
 /// For how many ticks a change is looked at again. It covers a first call, which counts only after
 /// a while, and a message that was sent before the side channel was up.
-const REPEATS: u32 = 4;
+const REPEATS: u32 = 7;
 /// How long the ranks of a job with a rank table wait for each other's addresses.
 const CONTACTS_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -70,6 +70,31 @@ struct Watched {
 impl Watched {
     fn is_affected_by(&self, finding: &Finding) -> bool {
         finding.affected.contains(&(self.group.id, self.rank))
+    }
+
+    /// The number in this group of a rank of the job.
+    fn rank_of(&self, in_job: usize) -> Option<usize> {
+        match &self.group.job_ranks[..] {
+            [] => Some(in_job),
+            ranks => ranks.iter().position(|&rank| rank == in_job),
+        }
+    }
+
+    /// The record that stands for a rank which has left the job without making this group.
+    fn record_of_absent(&self, in_job: usize) -> Option<Record> {
+        let group = &self.group;
+        Some(Record {
+            version: VERSION,
+            job: group.job,
+            group: group.id,
+            name: group.name.clone(),
+            library: group.library,
+            rank: self.rank_of(in_job)?,
+            size: group.size,
+            job_ranks: group.job_ranks.clone(),
+            is_closed: true,
+            ..Record::default()
+        })
     }
 
     fn is_of(&self, record: &Record) -> bool {

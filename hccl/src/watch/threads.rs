@@ -104,6 +104,28 @@ fn watch(job: &Weak<Threads>, wakeup: &Wakeup) {
     }
 }
 
+/// Records for the ranks that have left the job without making a sub-group that others have.
+fn records_of_absent(open: &[Watched], closed: &[Record]) -> Vec<Record> {
+    let known = open.iter().map(|it| (it.group.id, it.rank));
+    let mut known =
+        HashSet::<_>::from_iter(known.chain(closed.iter().map(|it| (it.group, it.rank))));
+    let mut groups = HashSet::new();
+    let sub_groups = open
+        .iter()
+        .filter(|it| it.group.id != it.group.job && groups.insert(it.group.id));
+    let gone = Vec::from_iter(
+        closed
+            .iter()
+            .filter(|it| it.group == it.job)
+            .map(|it| it.rank),
+    );
+    let absent =
+        sub_groups.flat_map(|it| gone.iter().filter_map(|&rank| it.record_of_absent(rank)));
+    absent
+        .filter(|it| known.insert((it.group, it.rank)))
+        .collect()
+}
+
 impl Threads {
     /// It changes when a rank makes a call or leaves.
     fn version(&self) -> (u64, u64) {
@@ -117,7 +139,10 @@ impl Threads {
 
     /// Fails the ranks for which waiting cannot help.
     fn check(&self) {
-        let Ranks { open, closed, .. } = self.ranks.lock().clone();
+        let Ranks {
+            open, mut closed, ..
+        } = self.ranks.lock().clone();
+        closed.extend(records_of_absent(&open, &closed));
         let compare = |cut: fn(Record) -> Record| {
             let records = open.iter().filter_map(|it| it.member.record());
             let mut records = Vec::from_iter(records.map(excerpt::settled).map(cut));

@@ -103,8 +103,10 @@ pub(super) fn lose_peer(watched: &Watched, dead: usize, last_heard: Option<&Reco
 }
 
 /// Writes the last records of the ranks that left while they knew of no failure, and so wrote none.
+/// A record with no process stands for a rank that never made the group.
 pub(super) fn dump_closed<'a>(records: impl IntoIterator<Item = &'a Record>) {
-    let is_unwritten = |record: &&Record| record.is_closed && record.failure.is_none();
+    let is_unwritten =
+        |record: &&Record| record.is_closed && record.failure.is_none() && record.pid != 0;
     records
         .into_iter()
         .filter(is_unwritten)

@@ -138,6 +138,28 @@ fn work_when_told(comm: Comm) -> Result<()> {
 }
 
 #[test]
+fn a_rank_that_exits_with_queued_work_ends_the_wait() {
+    let rank = |comm: Comm| {
+        let stream = warm_stream(&comm)?;
+        if comm.rank() == 0 {
+            hccl::testing::kernel(&stream, "endless", &[], |_| {
+                loop {
+                    std::thread::park()
+                }
+            })?;
+            all_reduce(&comm, &stream, 1024)?;
+            std::process::exit(1);
+        }
+        finish(all_reduce(&comm, &stream, 1024).and_then(|()| stream.synchronize()));
+        Ok(())
+    };
+    if !is_rank(rank) {
+        let left = "rank 0 has left without doing its part of collective #2";
+        assert_mentions(&launch(2, &[])[1].next_report(), &["Disconnected: ", left]);
+    }
+}
+
+#[test]
 fn a_frozen_rank_is_named_at_the_deadline() {
     if is_rank(work_when_told) {
         return;

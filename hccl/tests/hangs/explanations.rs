@@ -293,3 +293,23 @@ fn replays_and_batches_are_numbered_like_other_calls() {
         },
     );
 }
+
+#[test]
+fn a_rank_that_leaves_before_making_a_sub_group_ends_the_wait() {
+    as_threads_and_processes(
+        2,
+        |comm, finish| {
+            if comm.rank() == 1 {
+                finish(warm_stream(&named(&comm, "tp", &[0, 1])?.unwrap()).map(drop));
+            }
+            Ok(())
+        },
+        |outcomes| {
+            let left = "rank 0 has left without doing its part of collective #1";
+            assert_all(
+                &outcomes[1..],
+                &["Disconnected: ", left, "no call on \"tp\""],
+            );
+        },
+    );
+}

@@ -51,8 +51,9 @@ pub(super) struct RoundId {
 pub(super) enum Notice {
     /// A rank has left one group, with this last record.
     Closed(Record),
-    /// A rank has left the job, and will close its connections.
-    Goodbye(usize),
+    /// A rank has left the job, and will close its connections. It has made these groups, unless
+    /// they are too many to list.
+    Goodbye(usize, Option<Vec<u64>>),
     /// A rank's process has ended with no goodbye. The records are the last that were heard from
     /// it.
     Died(usize, Vec<Record>),
@@ -61,7 +62,7 @@ pub(super) enum Notice {
 }
 
 /// The same for notices that say the same.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum NoticeKey {
     Closed(u64, usize),
     Gone(usize),
@@ -72,7 +73,7 @@ impl Notice {
     pub(super) fn key(&self) -> NoticeKey {
         match self {
             Self::Closed(record) => NoticeKey::Closed(record.group, record.rank),
-            Self::Goodbye(rank) | Self::Died(rank, _) => NoticeKey::Gone(*rank),
+            Self::Goodbye(rank, _) | Self::Died(rank, _) => NoticeKey::Gone(*rank),
             // All ranks of the group, or the two ends of a message.
             Self::Mismatch(it) => {
                 NoticeKey::Mismatch(it.affected.iter().copied().take(3).collect())
@@ -88,7 +89,7 @@ impl Message {
             Self::Hello(record) => (0, record.as_slice()),
             Self::Claim { to, record, .. } => (*to, std::slice::from_ref(record)),
             Self::Notice(Notice::Closed(record)) => (0, std::slice::from_ref(record)),
-            Self::Notice(Notice::Goodbye(rank)) => (*rank, &[][..]),
+            Self::Notice(Notice::Goodbye(rank, _)) => (*rank, &[][..]),
             Self::Notice(Notice::Died(rank, records)) => (*rank, &records[..]),
             Self::Notice(Notice::Mismatch(_)) => (0, &[][..]),
             Self::Query(round) | Self::Verdict(round, _) => (round.asker, &[][..]),

@@ -25,6 +25,10 @@ use crate::{
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// For how many ticks a rank that has found a difference waits for the peer's more exact account.
 const PATIENCE: u32 = 2;
+/// Far more than are ever on their way at once, so none is passed on twice.
+const MAX_KNOWN_NOTICES: usize = 1 << 16;
+/// The most groups that a goodbye lists.
+const MAX_MADE: usize = 64;
 
 pub(super) struct Node {
     pub(super) rank: usize,
@@ -37,7 +41,11 @@ pub(super) struct Node {
     pub(super) heard: HashMap<(u64, usize), Record>,
     /// The latest notices, for a peer that connects later.
     pub(super) notices: VecDeque<Notice>,
+    /// What has been passed on, and the same with the oldest first.
     known_notices: HashSet<NoticeKey>,
+    notice_order: VecDeque<NoticeKey>,
+    /// The ids of the groups that this rank has made, up to one more than [`MAX_MADE`].
+    made: Vec<u64>,
     /// The notices of other ranks' leaving that wait for the next tick, each with the peers that
     /// are known to have it. At the end of a job, most then need not be passed on at all.
     delayed: Vec<(Notice, Vec<usize>)>,
@@ -74,6 +82,8 @@ impl Node {
             heard: HashMap::new(),
             notices: VecDeque::new(),
             known_notices: HashSet::new(),
+            notice_order: VecDeque::new(),
+            made: Vec::new(),
             delayed: Vec::new(),
             groups: Vec::new(),
         }
@@ -85,10 +95,7 @@ impl Node {
         while events.try_iter().all(|event| self.on_event(event)) {
             if tick.passed() {
                 tick = Deadline::after(TICK);
-                for (notice, informed) in std::mem::take(&mut self.delayed) {
-                    self.overlay
-                        .send_where(|peer| !informed.contains(&peer), &Message::Notice(notice));
-                }
+                self.send_delayed();
                 (0..self.groups.len()).for_each(|index| self.on_tick(index));
             }
             self.advance_round();
@@ -108,8 +115,16 @@ impl Node {
                 self.shared.set_connected();
             }
         }
-        self.announce(self.rank, Notice::Goodbye(self.rank));
+        let made = (self.made.len() <= MAX_MADE).then(|| self.made.clone());
+        self.announce(self.rank, Notice::Goodbye(self.rank, made));
         self.overlay.flush(Deadline::after(GOODBYE_TIMEOUT));
+    }
+
+    fn send_delayed(&mut self) {
+        for (notice, informed) in std::mem::take(&mut self.delayed) {
+            self.overlay
+                .send_where(|peer| !informed.contains(&peer), &Message::Notice(notice));
+        }
     }
 
     /// Whether a tick would have nothing to do.
@@ -124,6 +139,9 @@ impl Node {
     fn on_event(&mut self, event: Event) -> bool {
         match event {
             Event::Add(watched) => {
+                if self.made.len() <= MAX_MADE {
+                    self.made.push(watched.group.id);
+                }
                 self.groups.push(OwnGroup {
                     watched,
                     version: None,
@@ -143,14 +161,14 @@ impl Node {
                 return !self.groups.is_empty();
             }
             Event::Exit => {
-                let records = self
-                    .groups
-                    .iter()
-                    .filter_map(|it| it.watched.member.record());
-                for mut record in Vec::from_iter(records) {
+                for member in Vec::from_iter(self.groups.iter().map(|it| it.watched.member.clone()))
+                {
+                    let Some(mut record) = member.record() else {
+                        continue;
+                    };
                     record.is_closed = true;
-                    // The program may have waited for them by a raw handle.
-                    if record.failure.is_none() {
+                    // The program may have waited for that work through the stream's own library.
+                    if member.has_used_foreign_stream() && record.failure.is_none() {
                         record
                             .entries
                             .iter_mut()
@@ -334,10 +352,18 @@ impl Node {
                 .into_iter()
                 .for_each(|(_, informed)| informed.push(from));
         }
-        self.known_notices.insert(key);
-        if from != self.rank && matches!(notice, Notice::Closed(_) | Notice::Goodbye(_)) {
+        self.known_notices.insert(key.clone());
+        self.notice_order.push_back(key);
+        if self.notice_order.len() > MAX_KNOWN_NOTICES
+            && let Some(oldest) = self.notice_order.pop_front()
+        {
+            self.known_notices.remove(&oldest);
+        }
+        if from != self.rank && matches!(notice, Notice::Closed(_) | Notice::Goodbye(..)) {
             self.delayed.push((notice.clone(), vec![from]));
         } else {
+            // A rank that has left a group before it died fails only its other groups.
+            self.send_delayed();
             self.overlay
                 .send_where(|peer| peer != from, &Message::Notice(notice.clone()));
         }
@@ -351,7 +377,18 @@ impl Node {
     fn apply(&mut self, notice: &Notice) {
         match notice {
             Notice::Closed(record) => self.hear(record.clone()),
-            Notice::Goodbye(rank) => self.overlay.set_gone(*rank),
+            Notice::Goodbye(rank, made) => {
+                self.overlay.set_gone(*rank);
+                let never_made = |it: &&OwnGroup| {
+                    made.as_ref()
+                        .is_some_and(|made| !made.contains(&it.watched.group.id))
+                };
+                let groups = self.groups.iter().filter(never_made);
+                let absent = groups.filter_map(|it| it.watched.record_of_absent(*rank));
+                Vec::from_iter(absent)
+                    .into_iter()
+                    .for_each(|it| self.hear(it));
+            }
             Notice::Died(rank, records) => {
                 self.overlay.set_gone(*rank);
                 self.groups
@@ -369,16 +406,12 @@ impl Node {
     /// Fails a group in which the job's rank `dead` still was.
     fn lose_peer(&self, watched: &Watched, dead: usize, last_heard: &[Record]) {
         let group = &watched.group;
-        let in_group = match &group.job_ranks[..] {
-            [] => Some(dead),
-            ranks => ranks.iter().position(|&rank| rank == dead),
+        let has_left = |rank| {
+            self.heard
+                .get(&(group.id, rank))
+                .is_some_and(|it| it.is_closed)
         };
-        let is_member = |&rank: &usize| {
-            !self
-                .known_notices
-                .contains(&NoticeKey::Closed(group.id, rank))
-        };
-        if let Some(rank) = in_group.filter(is_member) {
+        if let Some(rank) = watched.rank_of(dead).filter(|&rank| !has_left(rank)) {
             let heard = last_heard.iter().chain(self.heard.get(&(group.id, rank)));
             let latest = heard
                 .filter(|it| it.group == group.id)

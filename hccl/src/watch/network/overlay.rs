@@ -302,10 +302,11 @@ impl Overlay {
             let addresses = peer.addresses.clone();
             let secret = self.secret.clone();
             let own = self.rank;
+            let is_lost = peer.is_lost;
             let outcomes = self.report.clone();
             let notifier = self.notifier.clone();
             let run = move || {
-                let _ = outcomes.send((rank, dial(&addresses, &secret, own)));
+                let _ = outcomes.send((rank, dial(&addresses, &secret, own, is_lost)));
                 notifier.notify();
             };
             peer.is_being_dialled = spawn_named("hccl-watch-dial", run).is_ok();
@@ -322,7 +323,9 @@ fn encode(message: &Message) -> Option<Vec<u8>> {
         .ok()
 }
 
-fn dial(addresses: &[Address], secret: &Secret, own: usize) -> Dialled {
+/// For a peer that `is_lost`, the first refusal decides. Its other addresses may drop packets, and
+/// take seconds to fail.
+fn dial(addresses: &[Address], secret: &Secret, own: usize, is_lost: bool) -> Dialled {
     let mut outcome = Dialled::NoAnswer;
     for address in addresses {
         let deadline = Deadline::after(DIAL_TIMEOUT);
@@ -334,6 +337,9 @@ fn dial(addresses: &[Address], secret: &Secret, own: usize) -> Dialled {
         let cause = error.downcast_ref::<io::Error>().map(io::Error::kind);
         if cause == Some(io::ErrorKind::ConnectionRefused) || error.kind() == ErrorKind::Refused {
             outcome = Dialled::Refused;
+            if is_lost {
+                break;
+            }
         }
     }
     outcome
