@@ -138,10 +138,10 @@ impl Heap {
     /// Takes device memory that the mock only accounts for, and so never fills.
     pub(crate) fn reserve_unfilled(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
         // A small block may still be written. A large one goes past the end of a short file.
-        let within = if bytes < HUGE_PAGE {
+        let within = if bytes < HUGE_PAGE || self.file_end > END_OFFSET / 2 {
             0..self.file_end
         } else {
-            self.file_end.min(END_OFFSET / 2)..END_OFFSET
+            self.file_end..END_OFFSET
         };
         let offset = self
             .reserve(MemoryLocation::Device(device), bytes, within)?
