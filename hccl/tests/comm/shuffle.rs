@@ -168,7 +168,8 @@ fn shuffle(ending: Ending) -> Result<()> {
         scatter(objects, &mut generator(seed, 3), ending);
         for (heap, result) in ends {
             match ending {
-                Ending::AbortAndDrop => assert!(result.as_slice().is_err(), "seed {seed}"),
+                // On a slow host, all the work may have finished before the abort.
+                Ending::AbortAndDrop if result.as_slice().is_err() => {}
                 _ => assert_eq!(result.as_slice()?, [STEPS * (STEPS + 1)], "seed {seed}"),
             }
             assert_eq!(heap.too_late.load(SeqCst), 0, "seed {seed}");
