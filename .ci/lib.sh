@@ -38,6 +38,14 @@ need_conda() {
     echo "$*" >"$prefix/.packages"
 }
 
+# need_torch: makes $CI_CACHE/torch, with PyTorch for the CPU and the vendor's torch_npu. That wheel
+# asks for PyTorch's own build by name, so its dependencies are not installed.
+need_torch() {
+    need_conda torch python=3.11 pytorch-cpu=2.10.0 numpy pyyaml pytest pip
+    "$CI_CACHE/torch/bin/python" -m pip install -q --root-user-action ignore --no-deps \
+        --require-hashes -r .ci/torch-npu.txt
+}
+
 # need_pip PACKAGE...: installs Python packages into $CI_CACHE/venv.
 need_pip() {
     if [ ! -x "$CI_CACHE/venv/bin/pip" ]; then
