@@ -40,7 +40,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    net::{Address, Channel, Connection},
+    net::{Address, Connection, Transport},
 };
 
 /// How much of one end's notifications the other may leave unread.
@@ -50,8 +50,9 @@ const NOTIFICATION_OVERHEAD: u64 = 64;
 /// How often the worker looks for the failure of a transfer that nobody waits for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
+/// What the two ends tell each other. A [`Transport`] of another protocol translates it.
 #[derive(Debug, Serialize, Deserialize)]
-enum Message {
+pub(super) enum Message {
     Notification {
         token: MessageId,
         bytes: Vec<u8>,
@@ -70,7 +71,7 @@ enum Message {
 /// heartbeat if the connection's thread did it.
 enum Job {
     /// Send this notification when the queue has reached the position.
-    Notify(Position, MessageId, Vec<u8>),
+    Notify(Position, MessageId, Message),
     /// The peer has said goodbye.
     PeerGoodbye(MessageId),
     /// The program closes the link.
@@ -106,7 +107,7 @@ fn trace_goodbye(token: &OnceLock<MessageId>) {
     }
 }
 
-fn size_of_notification(bytes: &[u8]) -> Result<u64> {
+pub(super) fn size_of_notification(bytes: &[u8]) -> Result<u64> {
     match bytes.len() {
         len @ ..=Link::MAX_NOTIFICATION => Ok(len as u64 + NOTIFICATION_OVERHEAD),
         len => Err(Error::invalid(format!(
@@ -149,7 +150,7 @@ impl FlowControl {
 impl Control {
     pub(super) fn start(
         options: &LinkBuilder,
-        channel: Channel,
+        transport: Box<dyn Transport<Message>>,
         comm: RawComm,
         group: Group,
         rank: usize,
@@ -182,9 +183,12 @@ impl Control {
         };
         let failing = queue.clone();
         let on_loss = move |cause: &Error| drop(quietly(|| failing.abort(cause.clone())));
-        let connection = Connection::start(channel, options.peer_timeout, filter, on_loss)?;
-        let peer = connection.peer().clone();
-        queue.monitor.set_peer(peer, connection.last_heard());
+        let connection = Connection::start(transport, filter, on_loss)?;
+        if let Some(last_heard) = connection.last_heard() {
+            queue
+                .monitor
+                .set_peer(connection.peer().clone(), last_heard);
+        }
         let connection = Arc::new(connection);
         let worker = Worker {
             connection: connection.clone(),
@@ -214,12 +218,15 @@ impl Control {
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
         let size = size_of_notification(bytes)?;
         let token = MessageId::new()?;
+        let bytes = bytes.to_vec();
+        let message = Message::Notification { token, bytes };
+        self.connection.validate(&message)?;
         // The job is sent under the queue's lock. `send_goodbye` takes that lock to refuse further
         // work, and then reads the remaining jobs, so it cannot miss this one.
         queue.with_current_position(|position| {
             self.flow.reserve(size)?;
             signal(token);
-            let _ = self.jobs.send(Job::Notify(position, token, bytes.to_vec()));
+            let _ = self.jobs.send(Job::Notify(position, token, message));
             Ok(())
         })
     }
@@ -311,8 +318,8 @@ impl Worker {
     fn serve(&mut self) -> Result<()> {
         loop {
             match self.inbox.recv_timeout(PROBE_INTERVAL) {
-                Ok(Job::Notify(position, token, bytes)) => {
-                    self.send_notification(&position, token, bytes)?
+                Ok(Job::Notify(position, token, message)) => {
+                    self.send_notification(&position, token, &message)?
                 }
                 Ok(Job::PeerGoodbye(token)) => {
                     self.note_peer_goodbye(token);
@@ -340,12 +347,11 @@ impl Worker {
         &self,
         position: &Position,
         token: MessageId,
-        bytes: Vec<u8>,
+        message: &Message,
     ) -> Result<()> {
         self.wait_for_position(position)?;
         signal(token);
-        self.connection
-            .send(&Message::Notification { token, bytes })
+        self.connection.send(message)
     }
 
     fn note_peer_goodbye(&mut self, goodbye: MessageId) {
@@ -360,8 +366,8 @@ impl Worker {
         let later: Vec<_> = self.inbox.try_iter().collect();
         for job in later {
             match job {
-                Job::Notify(position, token, bytes) => {
-                    self.send_notification(&position, token, bytes)?
+                Job::Notify(position, token, message) => {
+                    self.send_notification(&position, token, &message)?
                 }
                 Job::PeerGoodbye(token) => self.note_peer_goodbye(token),
                 Job::Close | Job::Fail(_) => {}

@@ -28,7 +28,7 @@ use super::{
 use crate::{
     ErrorKind, Result, Secret,
     bootstrap::{self, resolve},
-    net::{self, Address, Channel, Protocol},
+    net::{self, Address, Channel, Framed, Protocol},
 };
 
 /// The largest message is a catalog, and this holds one of 100,000 tensors.
@@ -200,7 +200,7 @@ impl End {
         let prepared = comm.prepare(deadline, watch).map_err(explain);
         let parts = Parts {
             comm: agree(&mut channel, prepared, leads, deadline)?,
-            channel,
+            transport: Framed::new(channel, options.peer_timeout),
             id,
             rank,
             path: Path::of(options.device, &table),

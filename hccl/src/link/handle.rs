@@ -13,13 +13,13 @@ use super::{
     Extent, LinkBuilder, Path, RemoteCache, RemoteRegion, Transfer,
     builder::Offer,
     catalog::{Catalog, LinkId, MemoryRange, MemoryRanges},
-    control::Control,
+    control::{Control, Message},
     plan::{self, Direction},
     queue::Queue,
     raw::RawComm,
     registry::to_hccl_mem,
 };
-use crate::{Counters, Error, ErrorKind, Result, net::Channel};
+use crate::{Counters, Error, ErrorKind, Result, net::Transport};
 
 /// A connection to one peer, over which either end reads and writes the other's regions.
 ///
@@ -46,7 +46,7 @@ pub struct Link {
 /// The results of connecting, from which a link is made.
 pub(super) struct Parts {
     pub(super) comm: RawComm,
-    pub(super) channel: Channel,
+    pub(super) transport: Box<dyn Transport<Message>>,
     pub(super) id: LinkId,
     /// This end's rank in the link's communicator: 0 or 1.
     pub(super) rank: usize,
@@ -62,11 +62,11 @@ impl Link {
     pub(super) fn new(options: &LinkBuilder, offer: &Offer, parts: Parts) -> Result<Self> {
         let name = match parts.peer_rank {
             Some(rank) => format!("{} to rank {rank}", options.name),
-            None => format!("{} to {}", options.name, parts.channel.socket().peer()),
+            None => format!("{} to {}", options.name, parts.transport.socket().peer()),
         };
         let group = Group::new(Library::Link, parts.id.number(), name, 2);
         let (control, queue) =
-            Control::start(options, parts.channel, parts.comm, group, parts.rank)?;
+            Control::start(options, parts.transport, parts.comm, group, parts.rank)?;
         let group = &queue.state().group().name;
         tracing::debug!(group, peer = %control.peer(), path = %parts.path, "linked");
         Ok(Self {

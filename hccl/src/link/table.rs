@@ -34,7 +34,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result, Secret,
     internal::random,
-    net::{self, Address},
+    net::{self, Address, Framed},
     ranktable::RankTable,
 };
 
@@ -164,7 +164,7 @@ impl LinkBuilder {
         awaited(Bound(id, 1 - side));
         let parts = Parts {
             comm,
-            channel,
+            transport: Framed::new(channel, self.peer_timeout),
             id,
             rank: side,
             path: Path::of(self.device, &table),

@@ -5,18 +5,11 @@ use std::{
     sync::Arc,
     task::{Context, Poll, Waker},
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
 };
 
 use parking_lot::{Condvar, Mutex};
-use rustix::event::{PollFd, PollFlags};
-use serde::{Serialize, de::DeserializeOwned};
 
-use super::{
-    Address, Channel, Header, Heartbeat, LastHeard, Socket,
-    frame::{self, Frame, Reader},
-    socket::poll,
-};
+use super::{Address, LastHeard, Transport};
 use crate::{Error, ErrorKind, Result};
 use acl::internal::{Deadline, FirstError, prelude::*, wake};
 
@@ -33,14 +26,7 @@ pub(crate) struct Connection<M> {
 
 #[derive(Debug)]
 struct Shared<M> {
-    socket: Socket,
-    limit: u32,
-    timeout: Duration,
-    last_heard: LastHeard,
-    /// Held while a frame is written.
-    writing: Mutex<()>,
-    /// A message for the connection's thread to send.
-    posted: Mutex<Option<M>>,
+    transport: Box<dyn Transport<M>>,
     inbox: Mutex<Inbox<M>>,
     /// Set only while `inbox` is locked, so that a receiver cannot miss the wake-up.
     failure: FirstError,
@@ -55,30 +41,19 @@ struct Inbox<M> {
     wake_at: Option<Deadline>,
 }
 
-impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
-    /// Starts the heartbeat. A peer that is silent for `timeout` counts as dead.
+impl<M: Send + 'static> Connection<M> {
+    /// Starts the connection's thread.
     ///
     /// Both closures run on the connection's thread. `filter` says whether to queue a message, or
     /// refuses it, which is the only bound on the queue. `on_failure` runs once, when the peer is
     /// lost or misbehaves, but not for a connection that is dropped first.
     pub(crate) fn start(
-        channel: Channel,
-        timeout: Duration,
+        transport: Box<dyn Transport<M>>,
         filter: impl Fn(&M) -> Result<bool> + Send + 'static,
         on_failure: impl FnOnce(&Error) + Send + 'static,
     ) -> Result<Self> {
-        let Channel {
-            socket,
-            reader,
-            limit,
-        } = channel;
         let shared = Arc::new(Shared {
-            socket,
-            limit,
-            timeout,
-            last_heard: LastHeard::now(),
-            writing: Mutex::new(()),
-            posted: Mutex::new(None),
+            transport,
             inbox: Mutex::new(Inbox {
                 messages: VecDeque::new(),
                 wakers: Vec::new(),
@@ -89,7 +64,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
         });
         let served = Arc::clone(&shared);
         let serve = move || {
-            let Err(error) = served.serve(reader, filter);
+            let Err(error) = served.serve(filter);
             let error = served.fail(error);
             if error.kind() != ErrorKind::Poisoned {
                 on_failure(&error);
@@ -104,11 +79,16 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     }
 
     pub(crate) fn peer(&self) -> &Address {
-        self.shared.socket.peer()
+        self.shared.transport.socket().peer()
     }
 
-    pub(crate) fn last_heard(&self) -> LastHeard {
-        self.shared.last_heard.clone()
+    pub(crate) fn last_heard(&self) -> Option<LastHeard> {
+        self.shared.transport.last_heard()
+    }
+
+    /// Fails if the protocol cannot carry `message`.
+    pub(crate) fn validate(&self, message: &M) -> Result<()> {
+        self.shared.transport.validate(message)
     }
 
     /// The failure that ended the connection, if one has.
@@ -119,7 +99,7 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
     /// Ends the connection with `cause`, unless it has ended, and closes the socket.
     pub(crate) fn close(&self, cause: Error) {
         self.fail(cause);
-        self.shared.socket.shut_down();
+        self.shared.transport.socket().shut_down();
     }
 
     /// Like [`close`](Self::close), with the socket left open.
@@ -129,23 +109,22 @@ impl<M: Serialize + DeserializeOwned + Send + 'static> Connection<M> {
 
     /// Whether the peer has closed its end, or died. Call it before [`close`](Self::close).
     pub(crate) fn is_closed_by_peer(&self) -> bool {
-        self.shared.socket.is_closed()
+        self.shared.transport.socket().is_closed()
     }
 
     /// Has the connection's thread send a message soon, in place of any that is still waiting.
-    pub(crate) fn post(&self, message: impl FnOnce() -> M) {
-        let mut posted = self.shared.posted.lock();
-        *posted = Some(message());
+    pub(crate) fn post(&self, mut message: impl FnMut() -> M) {
+        self.shared.transport.post(&mut message);
     }
 
     /// Sends a message. It blocks only while the peer's buffers are full, and at most `timeout`.
     pub(crate) fn send(&self, message: &M) -> Result<()> {
         self.check()?;
-        let frame = frame::encode(message, self.shared.limit)?;
-        let _writing = self.shared.writing.lock();
-        self.shared
-            .write(&frame)
-            .map_err(|error| self.shared.fail(error))
+        let sent = self.shared.transport.send(message);
+        sent.map_err(|error| match error.kind() {
+            ErrorKind::InvalidInput => error,
+            _ => self.shared.fail(error),
+        })
     }
 
     /// The next message, or `None` if none has come by the deadline.
@@ -197,53 +176,19 @@ impl<M> Shared<M> {
         }
     }
 
-    fn serve(
-        &self,
-        mut reader: Reader,
-        filter: impl Fn(&M) -> Result<bool>,
-    ) -> Result<std::convert::Infallible>
-    where
-        M: Serialize + DeserializeOwned,
-    {
-        let mut heartbeat = Heartbeat::new(self.timeout);
+    fn serve(&self, filter: impl Fn(&M) -> Result<bool>) -> Result<std::convert::Infallible> {
+        let socket = self.transport.socket();
         loop {
             self.failure.check()?;
-            let now = Instant::now();
-            let mut fds = [PollFd::new(&self.socket, PollFlags::IN)];
-            poll(&mut fds, Heartbeat::INTERVAL / 2);
-            if !fds[0].revents().is_empty() {
-                let heard = Instant::now();
-                heartbeat.record_activity(heard);
-                self.last_heard.set(heard);
-                if let Some(Frame::Message(message)) = reader.read(&self.socket, self.limit)?
-                    && filter(&message)
-                        .map_err(|why| self.socket.refuse(format!("was refused: {why}")))?
-                {
-                    self.update(|inbox| inbox.messages.push_back(message));
-                }
+            if let Some(message) = self.transport.receive()?
+                && filter(&message).map_err(|why| socket.refuse(format!("was refused: {why}")))?
+            {
+                self.update(|inbox| inbox.messages.push_back(message));
             }
             if self.inbox.lock().wake_at.is_some_and(Deadline::passed) {
                 self.update(|_| ());
             }
-            let is_due = heartbeat.is_due_on(&self.socket, now)?;
-            // This thread must go on reading, so it writes only when there is room. If another
-            // thread is writing, its frame serves as the heartbeat.
-            if (is_due || self.posted.lock().is_some())
-                && let Some(_writing) = self.writing.try_lock()
-                && self.socket.has_room()
-            {
-                let posted = self.posted.lock().take();
-                match posted {
-                    Some(message) => self.write(&frame::encode(&message, self.limit)?)?,
-                    None => self.write(&Header::HEARTBEAT.to_bytes())?,
-                }
-            }
         }
-    }
-
-    fn write(&self, frame: &[u8]) -> Result<()> {
-        let written = self.socket.write_all(frame, Deadline::after(self.timeout));
-        written.map_err(|error| error.with_kind(ErrorKind::Disconnected))
     }
 
     /// Ends the connection, and returns the first failure.
@@ -269,7 +214,7 @@ impl<M> Drop for Connection<M> {
             ErrorKind::Poisoned,
             "the connection was dropped",
         ));
-        self.shared.socket.shut_down();
+        self.shared.transport.socket().shut_down();
         // `on_failure` may drop the last owner, on the connection's own thread.
         let is_other = |thread: &mut JoinHandle<()>| thread.thread().id() != thread::current().id();
         if let Some(thread) = self.thread.take_if(is_other)

@@ -30,6 +30,7 @@ mod secret;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 pub(crate) use channel::{Backoff, Channel, connect, connect_once, try_connect};
 pub(crate) use connection::Connection;
@@ -39,3 +40,4 @@ pub(crate) use heartbeat::{Heartbeat, LastHeard};
 pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};
+pub(crate) use transport::{Framed, Transport};

@@ -136,8 +136,8 @@ fn a_secret_is_never_empty_or_printed() {
 #[test]
 fn messages_sent_before_a_close_arrive_in_order() -> Result<()> {
     let (near, far) = pair_after(|_| ());
-    let near = Connection::<String>::start(near, Duration::MAX, |_| Ok(true), |_| ())?;
-    let far = Connection::<String>::start(far, Duration::MAX, |_| Ok(true), |_| ())?;
+    let near = Connection::<String>::start(Framed::new(near, Duration::MAX), |_| Ok(true), |_| ())?;
+    let far = Connection::<String>::start(Framed::new(far, Duration::MAX), |_| Ok(true), |_| ())?;
     let error = far.send(&"x".repeat(1 << 20)).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
     far.send(&"x".repeat(900_000))?;
@@ -159,15 +159,14 @@ fn messages_sent_before_a_close_arrive_in_order() -> Result<()> {
 fn a_frozen_peer_is_found_and_an_idle_one_is_not() -> Result<()> {
     let timeout = Duration::from_secs(2);
     let (near, far) = pair_after(|_| ());
-    let idle = Connection::<u8>::start(near, timeout, |_| Ok(true), |_| ())?;
-    let _beating = Connection::<u8>::start(far, timeout, |_| Ok(true), |_| ())?;
+    let idle = Connection::<u8>::start(Framed::new(near, timeout), |_| Ok(true), |_| ())?;
+    let _beating = Connection::<u8>::start(Framed::new(far, timeout), |_| Ok(true), |_| ())?;
 
     let (near, _frozen) = pair_after(|_| ());
     let (report, reported) = mpsc::channel();
     let on_failure = move |error: &crate::Error| report.send(error.clone()).unwrap();
     let watching = Connection::<u8>::start(
-        near,
-        timeout + Heartbeat::INTERVAL,
+        Framed::new(near, timeout + Heartbeat::INTERVAL),
         |_| Ok(true),
         on_failure,
     )?;
