@@ -442,6 +442,7 @@ impl aclrtDevAttr {
     pub const ACL_DEV_ATTR_AICPU_CORE_NUM: aclrtDevAttr = aclrtDevAttr(1);
     pub const ACL_DEV_ATTR_AICORE_CORE_NUM: aclrtDevAttr = aclrtDevAttr(101);
     pub const ACL_DEV_ATTR_VECTOR_CORE_NUM: aclrtDevAttr = aclrtDevAttr(201);
+    pub const ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE: aclrtDevAttr = aclrtDevAttr(301);
     pub const ACL_DEV_ATTR_SUPER_POD_DEVICE_ID: aclrtDevAttr = aclrtDevAttr(403);
     pub const ACL_DEV_ATTR_SUPER_POD_SERVER_ID: aclrtDevAttr = aclrtDevAttr(404);
     pub const ACL_DEV_ATTR_SUPER_POD_ID: aclrtDevAttr = aclrtDevAttr(405);
@@ -449,6 +450,79 @@ impl aclrtDevAttr {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
 pub struct aclrtDevAttr(pub ::core::ffi::c_uint);
+impl aclDeviceInfo {
+    pub const ACL_DEVICE_INFO_UNDEFINED: aclDeviceInfo = aclDeviceInfo(-1);
+    pub const ACL_DEVICE_INFO_AI_CORE_NUM: aclDeviceInfo = aclDeviceInfo(0);
+    pub const ACL_DEVICE_INFO_VECTOR_CORE_NUM: aclDeviceInfo = aclDeviceInfo(1);
+    pub const ACL_DEVICE_INFO_L2_SIZE: aclDeviceInfo = aclDeviceInfo(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
+pub struct aclDeviceInfo(pub ::core::ffi::c_int);
+impl aclSysParamOpt {
+    pub const ACL_OPT_DETERMINISTIC: aclSysParamOpt = aclSysParamOpt(0);
+    pub const ACL_OPT_ENABLE_DEBUG_KERNEL: aclSysParamOpt = aclSysParamOpt(1);
+    pub const ACL_OPT_STRONG_CONSISTENCY: aclSysParamOpt = aclSysParamOpt(2);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
+pub struct aclSysParamOpt(pub ::core::ffi::c_uint);
+impl aclrtStreamAttr {
+    pub const ACL_STREAM_ATTR_FAILURE_MODE: aclrtStreamAttr = aclrtStreamAttr(1);
+    pub const ACL_STREAM_ATTR_FLOAT_OVERFLOW_CHECK: aclrtStreamAttr = aclrtStreamAttr(2);
+    pub const ACL_STREAM_ATTR_USER_CUSTOM_TAG: aclrtStreamAttr = aclrtStreamAttr(3);
+    pub const ACL_STREAM_ATTR_CACHE_OP_INFO: aclrtStreamAttr = aclrtStreamAttr(4);
+}
+#[repr(transparent)]
+#[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
+pub struct aclrtStreamAttr(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub union aclrtStreamAttrValue {
+    pub failureMode: u64,
+    pub overflowSwitch: u32,
+    pub userCustomTag: u32,
+    pub cacheOpInfoSwitch: u32,
+    pub reserve: [u32; 4usize],
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    [
+        "Size of aclrtStreamAttrValue",
+    ][::core::mem::size_of::<aclrtStreamAttrValue>() - 16usize];
+    [
+        "Alignment of aclrtStreamAttrValue",
+    ][::core::mem::align_of::<aclrtStreamAttrValue>() - 8usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::failureMode",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, failureMode) - 0usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::overflowSwitch",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, overflowSwitch) - 0usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::userCustomTag",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, userCustomTag) - 0usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::cacheOpInfoSwitch",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, cacheOpInfoSwitch) - 0usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::reserve",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, reserve) - 0usize];
+};
+impl Default for aclrtStreamAttrValue {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+impl ::core::fmt::Debug for aclrtStreamAttrValue {
+    fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+        write!(f, "aclrtStreamAttrValue {{ union }}")
+    }
+}
 impl aclmdlRICaptureMode {
     pub const ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: aclmdlRICaptureMode = aclmdlRICaptureMode(
         0,
@@ -1397,6 +1471,7 @@ macro_rules! for_each_function {
             [Acl] aclrtDestroyStream = "aclrtDestroyStream" (stream: aclrtStream) -> aclError;
             [Acl] aclrtDestroyStreamForce = "aclrtDestroyStreamForce" (stream: aclrtStream) -> aclError;
             [Acl] aclrtGetStreamAvailableNum = "aclrtGetStreamAvailableNum" (streamCount: *mut u32) -> aclError;
+            [Acl] aclrtSetStreamAttribute = "aclrtSetStreamAttribute" (stream: aclrtStream, stmAttrType: aclrtStreamAttr, value: *mut aclrtStreamAttrValue) -> aclError;
             [Acl] aclrtSetStreamFailureMode = "aclrtSetStreamFailureMode" (stream: aclrtStream, mode: u64) -> aclError;
             [Acl] aclrtStreamAbort = "aclrtStreamAbort" (stream: aclrtStream) -> aclError;
             [Acl] aclrtStreamGetId = "aclrtStreamGetId" (stream: aclrtStream, streamId: *mut i32) -> aclError;
@@ -1426,7 +1501,9 @@ macro_rules! for_each_function {
             [Acl] aclrtMemset = "aclrtMemset" (devPtr: *mut c_void, maxCount: usize, value: i32, count: usize) -> aclError;
             [Acl] aclrtMemsetAsync = "aclrtMemsetAsync" (devPtr: *mut c_void, maxCount: usize, value: i32, count: usize, stream: aclrtStream) -> aclError;
             [Acl] aclrtPointerGetAttributes = "aclrtPointerGetAttributes" (ptr: *const c_void, attributes: *mut aclrtPtrAttributes) -> aclError;
+            [Acl] aclGetDeviceCapability = "aclGetDeviceCapability" (deviceId: u32, deviceInfo: aclDeviceInfo, value: *mut i64) -> aclError;
             [Acl] aclrtCreateContext = "aclrtCreateContext" (context: *mut aclrtContext, deviceId: i32) -> aclError;
+            [Acl] aclrtCtxSetSysParamOpt = "aclrtCtxSetSysParamOpt" (opt: aclSysParamOpt, value: i64) -> aclError;
             [Acl] aclrtDestroyContext = "aclrtDestroyContext" (context: aclrtContext) -> aclError;
             [Acl] aclrtDeviceCanAccessPeer = "aclrtDeviceCanAccessPeer" (canAccessPeer: *mut i32, deviceId: i32, peerDeviceId: i32) -> aclError;
             [Acl] aclrtDeviceDisablePeerAccess = "aclrtDeviceDisablePeerAccess" (peerDeviceId: i32) -> aclError;

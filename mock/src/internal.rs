@@ -87,6 +87,18 @@ pub fn refuse(library: Library, call: &str) -> i32 {
     fail.code()
 }
 
+/// The code of a call of the old operator interface. The thread's message names the operator.
+#[cold]
+pub fn refuse_operator(call: &str, operator: &str) -> i32 {
+    let message = format!(
+        "the mock has no operator {operator}; compute this on the host, as \
+         hccl_mock.enable_host_fallback() does for PyTorch"
+    );
+    let fail = Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message);
+    fail.report(call);
+    fail.code()
+}
+
 /// Reads the contents of a rank table's file as the chip `soc` would, whatever this process's
 /// settings are. It gives each rank's physical device, or the reason for a refusal.
 ///

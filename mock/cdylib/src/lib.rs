@@ -69,3 +69,17 @@ unsafe extern "C" fn hccl_mock_installed_as(release: *const c_char) {
         release.select();
     }
 }
+
+/// The body of a call that exists only to be linked. `operator` is the one that it was to run, or
+/// null.
+// SAFETY: no other library has symbols with this prefix.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hccl_mock_refuse(call: *const c_char, operator: *const c_char) -> i32 {
+    // SAFETY: the installer passes a string literal, and an operator's type is a C string.
+    let text = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    if operator.is_null() {
+        internal::refuse(Library::Acl, &text(call))
+    } else {
+        internal::refuse_operator(&text(call), &text(operator))
+    }
+}

@@ -8,13 +8,18 @@ use crate::{
     context::{Context, device},
     entry::{Bind, Out},
     error::{Fail, Result},
-    platform::Release,
+    platform::{Cores, Release},
     settings::settings,
     stream::{STREAMS, Stream},
 };
 
 pub(super) fn install(api: &mut Api) {
     api.aclrtGetDeviceInfo(information);
+    api.aclGetDeviceCapability(capability);
+    api.aclrtCtxSetSysParamOpt(set_option);
+    // These limit the device's time, of which a CPU's says nothing.
+    api.aclrtSetOpExecuteTimeOut(|_seconds: u32| Ok(()));
+    api.aclrtSetOpWaitTimeout(|_seconds: u32| Ok(()));
     api.aclrtGetDeviceCount(count);
     api.aclrtSetDevice(|id| Context::retain_default(device(id)?).map(Context::select));
     api.aclrtResetDevice(|id| Context::release_default(device(id)?, 1));
@@ -147,6 +152,10 @@ fn abort_tasks(id: i32, _timeout: u32) -> Result {
 fn information(id: u32, attribute: aclrtDevAttr, value: Out<i64>) -> Result {
     let device = device(id.cast_signed())?;
     value.put(match attribute {
+        aclrtDevAttr::ACL_DEV_ATTR_AICPU_CORE_NUM => cores().ai_cpus,
+        aclrtDevAttr::ACL_DEV_ATTR_AICORE_CORE_NUM => cores().ai_cores,
+        aclrtDevAttr::ACL_DEV_ATTR_VECTOR_CORE_NUM => cores().vector_cores,
+        aclrtDevAttr::ACL_DEV_ATTR_TOTAL_GLOBAL_MEM_SIZE => settings().chip.memory() as i64,
         aclrtDevAttr::ACL_DEV_ATTR_SUPER_POD_DEVICE_ID => {
             settings().visible[device as usize].into()
         }
@@ -157,4 +166,32 @@ fn information(id: u32, attribute: aclrtDevAttr, value: Out<i64>) -> Result {
             return Err(Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message));
         }
     })
+}
+
+fn cores() -> Cores {
+    Cores::of(settings().chip, &settings().soc)
+}
+
+fn capability(id: u32, kind: aclDeviceInfo, value: Out<i64>) -> Result {
+    let invalid = |message: &str| Fail::new(ACL_ERROR_INVALID_PARAM, message);
+    device(id.cast_signed()).map_err(|fail| invalid(fail.message()))?;
+    value.put(match kind {
+        aclDeviceInfo::ACL_DEVICE_INFO_AI_CORE_NUM => cores().ai_cores,
+        aclDeviceInfo::ACL_DEVICE_INFO_VECTOR_CORE_NUM => cores().vector_cores,
+        aclDeviceInfo::ACL_DEVICE_INFO_L2_SIZE => cores().l2_bytes,
+        _ => return Err(invalid(&format!("deviceInfo is {}; use 0 to 2", kind.0))),
+    })
+}
+
+/// The options choose among kernels. The mock has one of each, which is deterministic.
+fn set_option(option: aclSysParamOpt, value: i64) -> Result {
+    const EARLY_START: u32 = 3;
+    if option.0 > EARLY_START {
+        let message = format!("opt is {}; use 0 to {EARLY_START}", option.0);
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, message));
+    }
+    if !(0..=1).contains(&value) {
+        return Err(Fail::invalid(format!("value is {value}; use 0 or 1")));
+    }
+    Context::current().map(drop)
 }

@@ -22,6 +22,7 @@ pub(super) fn install(api: &mut Api) {
     api.aclFinalizeReference(finalize_reference);
     api.aclrtGetRunMode(|mode: Out<_>| mode.put(aclrtRunMode::ACL_HOST));
     api.aclrtGetVersion(api_level);
+    api.aclsysGetCANNVersion(package_version);
     api.aclsysGetVersionStr(version_text);
     api.aclsysGetVersionNum(version_number);
     api.aclrtGetSocName = Some(soc_name);
@@ -72,6 +73,23 @@ fn api_level(major: Out<i32>, minor: Out<i32>, patch: Out<i32>) -> Result {
     major.put(1)?;
     minor.put(settings().release.api_level())?;
     patch.put(0)
+}
+
+fn package_version(package: aclCANNPackageName, version: Out<aclCANNPackageVersion>) -> Result {
+    let driver = aclCANNPackageName::ACL_PKG_NAME_DRIVER;
+    if package.0 > driver.0 {
+        let message = format!("name is {}; use 0 to {}", package.0, driver.0);
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, message));
+    }
+    let parts = settings().release.numbers().map(|part| part.to_string());
+    version.put(aclCANNPackageVersion {
+        version: c_text(&parts.join(".")),
+        majorVersion: c_text(&parts[0]),
+        minorVersion: c_text(&parts[1]),
+        releaseVersion: c_text(&parts[2]),
+        patchVersion: c_text("0"),
+        reserved: c_text(""),
+    })
 }
 
 fn version_text(_package: In<c_char>, text: Out<c_char>) -> Result {

@@ -6,7 +6,7 @@ use cann_sys::*;
 
 use crate::{
     context::Context,
-    entry::{Bind, Out},
+    entry::{Bind, In, Out},
     error::{Fail, Result},
     platform::Chip,
     settings::settings,
@@ -24,6 +24,7 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtGetStreamAvailableNum(|count: Out<_>| {
         count.put(Stream::available(Context::current()?.device))
     });
+    api.aclrtSetStreamAttribute(set_attribute);
     api.aclrtSetStreamFailureMode(set_failure_mode);
     api.aclrtStreamAbort(abort);
     api.aclrtStreamGetId(|stream, id: Out<_>| id.put(Stream::get(stream)?.id as i32));
@@ -82,6 +83,34 @@ fn set_failure_mode(handle: aclrtStream, mode: u64) -> Result {
         return refuse("stop mode cannot be undone");
     }
     Ok(())
+}
+
+/// But for the failure mode, the attributes serve only the profiler and saturating floats.
+fn set_attribute(
+    stream: aclrtStream,
+    attribute: aclrtStreamAttr,
+    value: In<aclrtStreamAttrValue>,
+) -> Result {
+    if attribute == aclrtStreamAttr::ACL_STREAM_ATTR_FAILURE_MODE {
+        // SAFETY: the attribute says which member the caller has set.
+        return set_failure_mode(stream, unsafe { value.get().failureMode });
+    }
+    Stream::current(stream)?;
+    match attribute {
+        aclrtStreamAttr::ACL_STREAM_ATTR_USER_CUSTOM_TAG => Ok(()),
+        aclrtStreamAttr::ACL_STREAM_ATTR_FLOAT_OVERFLOW_CHECK
+        | aclrtStreamAttr::ACL_STREAM_ATTR_CACHE_OP_INFO => {
+            // SAFETY: both of these attributes' members are the union's first 32 bits.
+            match unsafe { value.get().overflowSwitch } {
+                0 | 1 => Ok(()),
+                other => Err(Fail::invalid(format!("the switch is {other}; use 0 or 1"))),
+            }
+        }
+        _ => Err(Fail::invalid(format!(
+            "stmAttrType is {}; use 1 to 4",
+            attribute.0
+        ))),
+    }
 }
 
 fn write_value(word: Out<c_void>, value: u64, flag: u32, stream: aclrtStream) -> Result {

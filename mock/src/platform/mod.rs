@@ -1,5 +1,6 @@
 //! What differs between chips and between releases.
 
+mod cores;
 mod release;
 mod symbols;
 
@@ -7,6 +8,7 @@ use std::ops::RangeInclusive;
 
 use cann_sys::{HcclDataType, HcclReduceOp};
 
+pub(crate) use cores::Cores;
 pub(crate) use release::Release;
 
 use crate::engine::{Call, Kind};

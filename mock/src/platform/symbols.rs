@@ -37,6 +37,7 @@ fn first_release(call: &str) -> Release {
         | "aclrtGetPhyDevIdByLogicDevId"
         | "aclrtGetStreamAvailableNum"
         | "aclrtLaunchHostFunc"
+        | "aclrtSetStreamAttribute"
         | "aclrtValueWait"
         | "aclrtValueWrite"
         | "aclsysGetVersionNum"

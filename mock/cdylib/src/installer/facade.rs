@@ -5,10 +5,15 @@ use std::{env, fs, path::Path, process::Command};
 use cann_sys::Library::{self, *};
 use hccl_mock::internal::InstalledRelease;
 
-use crate::{Result, at};
+use crate::{
+    Result, at,
+    link_only::{self, Home},
+};
 
 /// The library that does the work, under an install's root.
 pub const CORE: &str = "lib64/libhccl_mock.so";
+const RUNTIME: &str = "lib64/libruntime.so";
+const PROFILER_REPORTS: &str = "lib64/libprofapi.so";
 
 const JUMP: &str = if cfg!(target_arch = "aarch64") {
     "b"
@@ -46,43 +51,66 @@ pub struct Facade {
     holds: &'static [Library],
     /// Which of their functions it has.
     picks: fn(&str) -> bool,
-    /// The library that it links to, as the vendor's does, because `dlsym` also searches that one.
-    needs: Option<&'static str>,
+    link_only: &'static [Home],
+    /// The libraries that it links to, as the vendor's does, because `dlsym` also searches those.
+    needs: &'static [&'static str],
 }
 
-/// The libraries of a release, or of all, each after the one that it needs.
+/// The libraries of a release, or of all, each after those that it needs.
 pub fn all(release: Option<InstalledRelease>) -> Vec<Facade> {
     let facade = |path, holds, needs| Facade {
         path,
         holds,
         picks: |_| true,
+        link_only: &[],
         needs,
     };
     let operators = |path, picks| Facade {
         picks,
-        ..facade(path, &[Opapi], Some("lib64/libnnopbase.so"))
+        ..facade(path, &[Opapi], &["lib64/libnnopbase.so"])
+    };
+    let unmodelled = |path, link_only| Facade {
+        link_only,
+        ..facade(path, &[], &[])
+    };
+    let acl = |path, link_only| Facade {
+        link_only,
+        ..facade(path, &[Acl, Mock], &[RUNTIME, PROFILER_REPORTS])
     };
     let mut all = vec![
-        facade("lib64/libascendcl.so", &[Acl, Mock], None),
-        facade("lib64/libmsprofiler.so", &[Profiler], None),
-        facade("lib64/libnnopbase.so", &[Nnopbase], None),
+        facade("lib64/libmsprofiler.so", &[Profiler], &[]),
+        facade("lib64/libnnopbase.so", &[Nnopbase], &[]),
         operators("lib64/libopapi.so", |_| true),
-        facade("lib/libmki.so", &[], None),
-        facade("lib/liblcal.so", &[Lcal], Some("lib/libmki.so")),
+        facade("lib/libmki.so", &[], &[]),
+        facade("lib/liblcal.so", &[Lcal], &["lib/libmki.so"]),
     ];
     if release.is_none_or(InstalledRelease::is_split) {
         all.extend([
-            facade("lib64/libacl_rt.so", &[Acl, Mock], None),
-            facade("lib64/libhcomm.so", &[Hcomm], None),
-            facade("lib64/libhccl.so", &[Hccl], Some("lib64/libhcomm.so")),
+            unmodelled(RUNTIME, &[Home::Runtime]),
+            unmodelled(PROFILER_REPORTS, &[Home::ProfilerReports]),
+            unmodelled("lib64/libacl_tdt_channel.so", &[]),
+            unmodelled("lib64/libge_runner.so", &[]),
+            unmodelled("lib64/libgraph.so", &[]),
+            acl("lib64/libacl_rt.so", &[Home::AclRuntime]),
+            acl("lib64/libascendcl.so", &[Home::AclRuntime, Home::AclModels]),
+            Facade {
+                needs: &["lib64/libascendcl.so"],
+                ..unmodelled("lib64/libacl_op_compiler.so", &[Home::OpCompiler])
+            },
+            facade("lib64/libhcomm.so", &[Hcomm], &[]),
+            facade("lib64/libhccl.so", &[Hccl], &["lib64/libhcomm.so"]),
             operators("lib64/libopapi_math.so", |name| !name.contains("Matmul")),
             operators("lib64/libopapi_nn.so", |name| name.contains("Matmul")),
         ]);
     } else {
-        all.push(facade("lib64/libhccl.so", &[Hccl, Hcomm], None));
+        // We have no headers of 8.1.RC1 that show which link-only calls it has.
+        all.extend([
+            facade("lib64/libascendcl.so", &[Acl, Mock], &[]),
+            facade("lib64/libhccl.so", &[Hccl, Hcomm], &[]),
+        ]);
     }
     if release.is_none_or(|release| release.exports(Hccd, "HcclInitComm")) {
-        all.push(facade("lib64/libhccd.so", &[Hccd], None));
+        all.push(facade("lib64/libhccd.so", &[Hccd], &[]));
     }
     all
 }
@@ -104,6 +132,7 @@ impl Facade {
                 );
             }
         }
+        source += &link_only::source(self.link_only);
         if let Some(name) = release.map(InstalledRelease::name) {
             source += &format!(
                 "void hccl_mock_installed_as(const char *);\n\
@@ -132,8 +161,8 @@ impl Facade {
             .args(["-Llib64", "-Llib", "-ldl"])
             .args(
                 self.needs
-                    .into_iter()
-                    .chain([CORE])
+                    .iter()
+                    .chain(&[CORE])
                     .map(|path| format!("-l:{}", name(path))),
             )
             .output()

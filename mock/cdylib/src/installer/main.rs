@@ -1,6 +1,7 @@
 //! Lays the mock out as a CANN install. `mock/install` builds and runs this.
 
 mod facade;
+mod link_only;
 
 use std::{
     env, fs, io,
@@ -36,10 +37,14 @@ const ALIASES: [(&str, &[&str]); 14] = [
 const VERSION_FILE: &str = "share/info/runtime/version.info";
 const VERSION_FILE_8_1: &str = "runtime/version.info";
 
+/// torch_npu demands these folders. Each holds a file, since archives and wheels drop empty ones.
+const PLACEHOLDERS: [&str; 3] = ["compiler/README", "opp/README", "runtime/README"];
+
 /// The text of `set_env.sh`. It finds its own folder, so that the install can be moved.
 const SET_ENV: &str = r#"# Source this from bash or zsh, and programs use the mock in this folder.
 ASCEND_HOME_PATH=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE:-$0}")" && pwd)
 export ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME="$ASCEND_HOME_PATH" ATB_HOME_PATH="$ASCEND_HOME_PATH"
+export ASCEND_OPP_PATH="$ASCEND_HOME_PATH/opp"
 LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64:$LD_LIBRARY_PATH"
 "#;
@@ -80,7 +85,8 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> String {
 /// The files that an install consists of, or may have consisted of, apart from headers.
 fn owned_files() -> impl Iterator<Item = &'static str> {
     let libraries = facade::all(None).into_iter().map(|facade| facade.path);
-    libraries.chain([VERSION_FILE, VERSION_FILE_8_1, "set_env.sh"])
+    let others = [VERSION_FILE, VERSION_FILE_8_1, "set_env.sh"];
+    libraries.chain(others).chain(PLACEHOLDERS)
 }
 
 fn install(dir: &Path, release: Option<InstalledRelease>) -> Result {
@@ -157,6 +163,12 @@ fn stage(root: &Path, release: Option<InstalledRelease>) -> Result<Vec<PathBuf>>
         write(&include.join(alias), lines.collect::<String>().as_bytes())?;
     }
 
+    for file in PLACEHOLDERS {
+        write(
+            file.as_ref(),
+            b"torch_npu checks that this folder exists.\n",
+        )?;
+    }
     write("set_env.sh".as_ref(), SET_ENV.as_bytes())?;
     if let Some(release) = release {
         let (file, text) = if release.is_split() {

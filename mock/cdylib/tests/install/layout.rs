@@ -36,7 +36,8 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     let install = Install::new(None);
     assert_eq!(
         install.libraries(),
-        "acl_rt ascendcl hccd hccl hcomm lcal mki msprofiler nnopbase opapi opapi_math opapi_nn"
+        "acl_op_compiler acl_rt acl_tdt_channel ascendcl ge_runner graph hccd hccl hcomm lcal mki \
+         msprofiler nnopbase opapi opapi_math opapi_nn profapi runtime"
     );
     assert!(install.exports("lib64/libhcomm.so", "HcclCommGetStatus"));
     assert!(install.exports("lib/liblcal.so", "_ZN4Lcal4LcclD1Ev"));
@@ -54,7 +55,8 @@ fn each_release_replaces_the_last_with_its_own_files_and_symbols() {
     install.again(Some("8.5.0"));
     assert_eq!(
         install.libraries(),
-        "acl_rt ascendcl hccl hcomm lcal mki msprofiler nnopbase opapi opapi_math opapi_nn"
+        "acl_op_compiler acl_rt acl_tdt_channel ascendcl ge_runner graph hccl hcomm lcal mki \
+         msprofiler nnopbase opapi opapi_math opapi_nn profapi runtime"
     );
     assert!(install.exports("lib64/libopapi_nn.so", "aclnnMatmul"));
     assert!(!install.exports("lib64/libopapi_math.so", "aclnnMatmul"));
@@ -84,6 +86,31 @@ print(loaded['hccl'].HcclBarrier(None, None))";
     // A null pointer is found only once the call has reached libhcomm.
     assert_eq!(code(["hccl", "hcomm"]), "2\n");
     assert_eq!(code(["hcomm", "hccl"]), "5\n");
+}
+
+#[test]
+fn calls_that_are_only_linked_fail_and_say_why() {
+    let install = Install::new(None);
+    let script = "import ctypes
+acl, compiler = ctypes.CDLL('./libacl_rt.so'), ctypes.CDLL('./libacl_op_compiler.so')
+acl.aclGetRecentErrMsg.restype = ctypes.c_char_p
+def show(result): print(result, (acl.aclGetRecentErrMsg() or b'-').decode().split(';')[0])
+show(acl.aclrtMemcpyBatch())
+show(acl.rtStreamGetSqid())
+show(acl.aclCreateDataBuffer())
+show(acl.MsprofRegisterCallback())
+show(compiler.aclopCompileAndExecute(b'Erf') + acl.aclDestroyDataBuffer(None))";
+    let mut python = tool("python3");
+    python.args(["-c", script]);
+    assert_eq!(
+        succeeds(python.current_dir(install.path("lib64"))),
+        "207000 aclrtMemcpyBatch: the mock does not model this call
+207000 rtStreamGetSqid: the mock does not model this call
+0 aclCreateDataBuffer: the mock does not model this call
+0 -
+207000 aclopCompileAndExecute: the mock has no operator Erf
+"
+    );
 }
 
 #[test]
