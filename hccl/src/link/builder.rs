@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, ops::Range, time::Duration};
 
 use acl::{Device, internal::prelude::*};
 
-use super::{Link, PagedCache, Region, catalog::Catalog, support};
+use super::{Link, PagedCache, Region, catalog::Catalog, steps::STEP_BYTES, support};
 use crate::{Error, Result, Secret};
 
 /// Regions and options, from which any number of links can be made.
@@ -19,6 +19,7 @@ pub struct LinkBuilder {
     pub(super) device: Device,
     regions: Vec<Region>,
     caches: Vec<PagedCache>,
+    staging_len: Option<usize>,
     pub(super) timeout: Duration,
     pub(super) peer_timeout: Duration,
     pub(super) traffic_class: Option<u8>,
@@ -48,6 +49,7 @@ impl Link {
             device,
             regions: Vec::new(),
             caches: Vec::new(),
+            staging_len: None,
             timeout: device.default_timeout(),
             peer_timeout: Duration::from_secs(5),
             traffic_class: None,
@@ -75,6 +77,20 @@ impl LinkBuilder {
         self.regions.extend_from_slice(cache.regions());
         self.caches.push(cache.clone());
         self
+    }
+
+    /// Sets the bytes of device memory through which each link rearranges the blocks of unlike
+    /// caches. It is a region of its own. With 0, such blocks move in many small pieces.
+    ///
+    /// The default is 16 MiB with a cache from [`PagedCache::from_tensors`], and else 0.
+    pub fn with_staging(mut self, byte_len: usize) -> Self {
+        self.staging_len = Some(byte_len);
+        self
+    }
+
+    pub(super) fn staging_len(&self) -> usize {
+        let is_needed = self.caches.iter().any(|it| it.block_tokens().is_some());
+        (self.staging_len).unwrap_or(if is_needed { STEP_BYTES } else { 0 })
     }
 
     /// Sets the deadline of connecting, of each transfer and of closing, in place of the runtime's.

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{PagedCache, Region, paged::Layout};
+use super::{PagedCache, Region, layout::Layout};
 use crate::{Error, ErrorKind, Result, internal::random};
 use acl::internal::prelude::*;
 
@@ -55,14 +55,23 @@ impl Catalog {
             regions: named.into_iter().map(range).collect(),
             caches: BTreeMap::new(),
         };
+        let ranges = MemoryRanges::new(catalog.regions.values().cloned());
         for cache in caches {
+            let layout = cache.layers.to_layout();
+            if let Some(tensor) = layout.first_outside(&ranges) {
+                return Err(Error::invalid(format!(
+                    "in the cache {:?}, {tensor} lies in no region; call `Region::register` on \
+                     its buffer before you make the cache, and keep the result until then",
+                    cache.name()
+                )));
+            }
             let Entry::Vacant(entry) = catalog.caches.entry(cache.name().into()) else {
                 return Err(Error::invalid(format!(
                     "two caches are named {:?}; peers tell them apart by their names",
                     cache.name()
                 )));
             };
-            entry.insert(cache.layout());
+            entry.insert(layout);
         }
         Ok(catalog)
     }
@@ -72,10 +81,11 @@ impl Catalog {
     pub(super) fn check(&self) -> Result<()> {
         let ranges = MemoryRanges::new(self.regions.values().cloned());
         let empty = self.regions.iter().find(|(_, it)| it.bytes.is_empty());
-        let outside = self.caches.iter().find(|(_, it)| !it.lies_in(&ranges));
-        let why = match (empty, outside) {
+        let mut caches = self.caches.iter();
+        let wrong = caches.find_map(|(name, it)| Some((name, it.check_within(&ranges).err()?)));
+        let why = match (empty, wrong) {
             (Some((name, _)), _) => format!("its region {name:?} is empty"),
-            (_, Some((name, _))) => format!("its cache {name:?} does not lie in its regions"),
+            (_, Some((name, why))) => format!("in its cache {name:?}, {why}"),
             _ => return Ok(()),
         };
         let message = format!("the peer's account of its memory is wrong: {why}");
@@ -92,6 +102,10 @@ impl MemoryRanges {
         let mut ranges: Vec<_> = ranges.collect();
         ranges.sort_by_key(|range| range.bytes.start);
         Self(ranges)
+    }
+
+    pub(super) fn is_host(&self, bytes: &Range<usize>) -> bool {
+        self.containing(bytes).is_some_and(|range| range.host)
     }
 
     /// The range that holds all of `bytes`.

@@ -31,10 +31,10 @@ use crate::{
     net::{self, Address, Channel, Framed, Protocol},
 };
 
-/// The largest message is a catalog, and this holds one of 100,000 tensors.
+/// The largest message is a catalog, and this holds one of 20,000 tensors.
 pub(crate) const PROTOCOL: Protocol = Protocol {
     name: "link",
-    version: 3,
+    version: 4,
     max_message: 4 << 20,
 };
 

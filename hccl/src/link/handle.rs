@@ -3,7 +3,7 @@
 use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time::Duration};
 
 use acl::{
-    AnyView, AnyViewMut, Chip, Device, Event, call,
+    AnyView, AnyViewMut, Device, Event, call,
     internal::{Deadline, Group, prelude::*, quietly},
 };
 use hccl_records::Library;
@@ -17,6 +17,7 @@ use super::{
     plan::{self, Direction},
     queue::Queue,
     raw::RawComm,
+    reach::LinkMemory,
     registry::to_hccl_mem,
 };
 use crate::{Counters, Error, ErrorKind, Result, net::Transport};
@@ -34,11 +35,9 @@ pub struct Link {
     queue: Option<Arc<Queue>>,
     control: Option<Control>,
     id: LinkId,
-    path: Path,
     peer_rank: Option<usize>,
     peer: Catalog,
-    local_ranges: MemoryRanges,
-    remote_ranges: MemoryRanges,
+    memory: Arc<LinkMemory>,
     /// The list that [`with_plan`](Self::with_plan) lends. Reusing it avoids an allocation.
     plan: Mutex<Vec<Extent>>,
 }
@@ -65,6 +64,13 @@ impl Link {
             None => format!("{} to {}", options.name, parts.transport.socket().peer()),
         };
         let group = Group::new(Library::Link, parts.id.number(), name, 2);
+        let memory = Arc::new(LinkMemory {
+            device: options.device,
+            path: parts.path,
+            local: MemoryRanges::new(offer.regions.iter().map(MemoryRange::of)),
+            remote: MemoryRanges::new(parts.peer.regions.values().cloned()),
+            staging_len: parts.comm.staging().map_or(0, |it| it.buffer.len()),
+        });
         let (control, queue) =
             Control::start(options, parts.transport, parts.comm, group, parts.rank)?;
         let group = &queue.state().group().name;
@@ -73,10 +79,8 @@ impl Link {
             queue: Some(queue),
             control: Some(control),
             id: parts.id,
-            path: parts.path,
             peer_rank: parts.peer_rank,
-            local_ranges: MemoryRanges::new(offer.regions.iter().map(MemoryRange::of)),
-            remote_ranges: MemoryRanges::new(parts.peer.regions.values().cloned()),
+            memory,
             peer: parts.peer,
             plan: Mutex::default(),
         })
@@ -89,7 +93,7 @@ impl Link {
 
     /// The way that the data takes.
     pub fn path(&self) -> Path {
-        self.path
+        self.memory.path
     }
 
     /// The peer's end of the control channel, if that is TCP.
@@ -230,7 +234,7 @@ impl Link {
     pub fn remap(&self, memory: &(impl AnyView + ?Sized)) -> Result<()> {
         let bytes = bytes_of(memory);
         let state = self.queue().state();
-        let range = self.local_range(&bytes);
+        let range = self.memory.local_range(&bytes);
         let host = range.map_err(|error| self.fail_call("remap", error))?.host;
         let device = state.device();
         let comm = self.queue().comm();
@@ -275,7 +279,15 @@ impl Link {
         closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
     }
 
-    fn queue(&self) -> &Arc<Queue> {
+    pub(super) fn id(&self) -> LinkId {
+        self.id
+    }
+
+    pub(super) fn memory(&self) -> &LinkMemory {
+        &self.memory
+    }
+
+    pub(super) fn queue(&self) -> &Arc<Queue> {
         self.queue.as_ref().expect("the link is open")
     }
 
@@ -326,7 +338,8 @@ impl Link {
     ) -> Result<Transfer> {
         let theirs = &remote.range.bytes;
         self.require_own(remote.link, remote.name())?;
-        self.require_reachable(&ours, theirs, remote.name())?;
+        self.memory
+            .require_reachable(&ours, theirs, remote.name())?;
         self.with_plan(|plan| {
             plan::collect_checked(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
             plan::merge(plan, direction).map_err(|offset| {
@@ -380,42 +393,6 @@ impl Link {
             )))
         }
     }
-
-    fn local_range(&self, bytes: &Range<usize>) -> Result<&MemoryRange> {
-        self.local_ranges.containing(bytes).ok_or_else(|| {
-            Error::invalid(format!(
-                "the local memory {:#x}..{:#x} lies in no region of this link; register its \
-                 buffer, and give the region to the builder before connecting",
-                bytes.start, bytes.end
-            ))
-        })
-    }
-
-    /// Refuses local memory that is not bound, and host memory that the path does not reach.
-    pub(super) fn require_reachable(
-        &self,
-        ours: &Range<usize>,
-        theirs: &Range<usize>,
-        name: &str,
-    ) -> Result<()> {
-        let local_host = self.local_range(ours)?.host;
-        let remote_host = self
-            .remote_ranges
-            .containing(theirs)
-            .is_some_and(|range| range.host);
-        let what = match self.path {
-            Path::Hccs if remote_host => format!("the peer's host memory {name:?}"),
-            Path::Hccs if local_host && self.device().chip() != Some(Chip::A3) => {
-                "local host memory on this chip".into()
-            }
-            _ => return Ok(()),
-        };
-        let message = format!(
-            "this link runs over HCCS, which does not reach {what}; use device memory, or set \
-             HCCL_INTRA_ROCE_ENABLE=1 at both ends"
-        );
-        Err(Error::new(ErrorKind::Unsupported, message))
-    }
 }
 
 fn bytes_of(view: &(impl AnyView + ?Sized)) -> Range<usize> {
@@ -450,7 +427,7 @@ impl fmt::Debug for Link {
         f.debug_struct("Link")
             .field("device", &self.device())
             .field("peer", self.control().peer())
-            .field("path", &self.path)
+            .field("path", &self.memory.path)
             .field("failure", &quietly(|| self.queue().check().err()))
             .finish_non_exhaustive()
     }

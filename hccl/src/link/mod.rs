@@ -46,39 +46,56 @@
 // The files, in the order in which a link uses them:
 //
 // - Memory: `region` and `paged` are the user's handles, `registry` counts the registrations, and
-//   `catalog` describes them to the peer.
+//   `catalog` describes them to the peer. `describe` builds a cache's `layout`, which `overlap`
+//   checks, and `buffers` finds its memory by address.
 // - Connecting: `builder` has the options, and `support` the limits of each release and chip.
 //   `dial` and `listener` link by address, with the help of `location` and `device_ip`, and `table`
 //   links by rank table. `raw` makes HCCL's communicator.
 // - Transfers: `handle` checks the arguments, `plan` merges the ranges, and `queue` submits them.
 //   `transfer` waits for them on the host, and `bridge` on another stream.
+// - Blocks: `matching` pairs the tensors of two caches, `tiles` turns block lists into strided
+//   copies, and `steps` those into descriptors and operators, which `staging` launches. `reach`
+//   checks a plan against a link. `blocks` runs it there, and `offload` on a stream.
 // - Notifications, the heartbeat and closing: `control`.
 
+mod blocks;
 mod bridge;
+mod buffers;
 mod builder;
 mod catalog;
 mod control;
+mod describe;
 mod device_ip;
 mod dial;
 mod handle;
+mod layout;
 mod listener;
 mod location;
+mod matching;
 mod monitor;
+mod offload;
+mod overlap;
 mod paged;
 mod plan;
 mod queue;
 mod raw;
+mod reach;
 mod region;
 mod registry;
+mod staging;
+mod steps;
 mod support;
 mod table;
+mod tiles;
 mod trace;
 mod transfer;
 
 pub use builder::LinkBuilder;
 pub use catalog::RemoteRegion;
+pub use describe::{CacheTensor, RemoteTensor};
 pub(crate) use dial::PROTOCOL;
 pub use handle::Link;
+pub use layout::BlockLayout;
 pub use listener::Listener;
 pub use location::Path;
 pub use paged::{PagedCache, RemoteCache};

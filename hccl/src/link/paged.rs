@@ -1,4 +1,4 @@
-//! Paged KV caches: tensors of equal blocks, layer by layer.
+//! The user's handles on paged KV caches, and the constructor for caches of equal, opaque blocks.
 
 use std::{
     fmt,
@@ -7,84 +7,87 @@ use std::{
 };
 
 use acl::{AnyView, DataType, Device, internal::prelude::*};
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Extent, Link, Region, Transfer,
-    catalog::{LinkId, MemoryRanges, resolve_range},
-    plan::{self, Direction},
+    BlockLayout, Region,
+    buffers::{Buffer, Buffers},
+    catalog::{LinkId, resolve_range},
+    layout::{Layout, TensorLayout},
     region::check_name,
 };
 use crate::{Error, Result};
 
-/// Where a cache's blocks are.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Layout {
-    data_type: String,
-    block_bytes: usize,
-    /// In each tensor.
-    blocks: usize,
-    tensors_per_layer: usize,
-    /// The first address of each, layer by layer.
-    tensors: Vec<usize>,
-}
-
-impl Layout {
-    pub(super) fn lies_in(&self, ranges: &MemoryRanges) -> bool {
-        let len = self.block_bytes.checked_mul(self.blocks);
-        let holds = |&start: &usize| {
-            let end = len
-                .filter(|&len| len > 0)
-                .and_then(|len| start.checked_add(len));
-            end.is_some_and(|end| ranges.containing(&(start..end)).is_some())
-        };
-        !self.tensors.is_empty()
-            && self.tensors.len().is_multiple_of(self.tensors_per_layer)
-            && self.tensors.iter().all(holds)
-    }
-}
-
-/// Some layers of a named layout.
+/// Some layers of a named layout, which has been checked.
 #[derive(Clone)]
-struct Layers {
-    name: Arc<str>,
-    layout: Arc<Layout>,
+pub(super) struct Layers {
+    pub(super) name: Arc<str>,
+    pub(super) layout: Arc<Layout>,
+    /// Indices of the layout's tensors.
     range: Range<usize>,
 }
 
 impl Layers {
-    fn new(name: &str, layout: Layout) -> Self {
+    pub(super) fn new(name: &str, layout: Layout) -> Self {
         Self {
             name: name.into(),
-            range: 0..layout.tensors.len() / layout.tensors_per_layer,
+            range: 0..layout.tensors.len(),
             layout: Arc::new(layout),
         }
     }
 
+    pub(super) fn tensors(&self) -> &[TensorLayout] {
+        &self.layout.tensors[self.range.clone()]
+    }
+
+    pub(super) fn by_layer(&self) -> impl Iterator<Item = &[TensorLayout]> {
+        self.tensors().chunk_by(|a, b| a.layer == b.layer)
+    }
+
+    pub(super) fn layer_count(&self) -> usize {
+        self.by_layer().count()
+    }
+
+    /// A layout of only these layers.
+    pub(super) fn to_layout(&self) -> Layout {
+        Layout {
+            tensors: self.tensors().to_vec(),
+            ..*self.layout
+        }
+    }
+
     fn narrow(&mut self, layers: impl RangeBounds<usize>) -> Result<()> {
-        let part = resolve_range(layers, self.range.len(), "layers")?;
-        self.range = self.range.start + part.start..self.range.start + part.end;
+        let part = resolve_range(layers, self.layer_count(), "layers")?;
+        let start_of = |layer| {
+            let before = self.by_layer().take(layer);
+            self.range.start + before.map(<[_]>::len).sum::<usize>()
+        };
+        self.range = start_of(part.start)..start_of(part.end);
         Ok(())
     }
 
-    fn tensors(&self) -> &[usize] {
-        let each = self.layout.tensors_per_layer;
-        &self.layout.tensors[self.range.start * each..self.range.end * each]
+    fn narrow_heads(&mut self, heads: &Range<usize>) -> Result<()> {
+        if self.layout.is_opaque {
+            return Err(Error::invalid(
+                "a cache from `PagedCache::new` does not tell its heads; use \
+                 `PagedCache::from_tensors`",
+            ));
+        }
+        let tensors = self.layout.tensors.iter().map(|it| it.narrowed(heads));
+        let Layout {
+            blocks,
+            block_tokens,
+            ..
+        } = *self.layout;
+        self.layout = Arc::new(Layout::new(blocks, block_tokens, tensors.collect()));
+        Ok(())
     }
 
-    fn tensor_bytes(&self) -> impl Iterator<Item = Range<usize>> {
-        let len = self.layout.blocks * self.layout.block_bytes;
-        self.tensors().iter().map(move |&start| start..start + len)
+    fn block_byte_len(&self) -> usize {
+        let first = self.tensors().first().unwrap_or(&self.layout.tensors[0]);
+        self.layout.block_tokens * first.heads.len() * first.head_bytes
     }
 
-    /// What the two ends of a transfer must agree on.
-    fn shape(&self) -> impl PartialEq {
-        let layout = &*self.layout;
-        let block = (&layout.data_type, layout.block_bytes);
-        (self.range.len(), layout.tensors_per_layer, block)
-    }
-
-    fn block<B>(&self, end: &str, index: usize, id: B) -> Result<usize>
+    pub(super) fn block<B>(&self, end: &str, index: usize, id: B) -> Result<usize>
     where
         B: Copy + TryInto<usize> + fmt::Display,
     {
@@ -97,41 +100,63 @@ impl Layers {
             ))
         })
     }
+
+    /// The model's numbers of the first and the last layer.
+    pub(super) fn describe_layers(&self) -> String {
+        match self.tensors().first().zip(self.tensors().last()) {
+            Some((first, last)) => format!("the layers {}..={}", first.layer, last.layer),
+            None => "no layers".into(),
+        }
+    }
 }
 
 impl fmt::Debug for Layers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let layout = &*self.layout;
+        let first = &layout.tensors[0];
+        if !layout.is_opaque {
+            return write!(
+                f,
+                "{:?}: {} tensors of {}, each {} blocks of {} tokens",
+                self.name,
+                self.range.len(),
+                self.describe_layers(),
+                layout.blocks,
+                layout.block_tokens
+            );
+        }
         write!(
             f,
             "{:?}: {} layers of {} tensors, each {} blocks of {} bytes of {}",
             self.name,
-            self.range.len(),
-            layout.tensors_per_layer,
+            self.layer_count(),
+            self.by_layer().next().map_or(0, <[_]>::len),
             layout.blocks,
-            layout.block_bytes,
-            layout.data_type
+            first.head_bytes,
+            first.data_type
         )
     }
 }
 
-/// A paged cache in registered memory: layers of tensors, such as keys and values, that are each a
-/// row of equal blocks. One block id means the same place in every tensor.
+/// A paged cache: layers of tensors, such as keys and values, that are each a row of blocks. One
+/// block id means the same place in every tensor.
 ///
-/// Where tensors differ in their block size, as those of MLA do, make a cache for each size.
+/// [`from_tensors`](Self::from_tensors) describes any layout. [`new`](Self::new) is shorter, for
+/// two ends whose caches are alike.
 #[derive(Clone, Debug)]
 pub struct PagedCache {
-    layers: Layers,
+    pub(super) layers: Layers,
     regions: Arc<[Region]>,
+    pub(super) buffers: Arc<Buffers>,
 }
 
-/// A peer's [`PagedCache`], from [`Link::remote_cache`].
+/// A peer's [`PagedCache`], from [`Link::remote_cache`](super::Link::remote_cache).
 ///
 /// Only that link takes it. After the peer has restarted, ask the new link for a new one.
 #[derive(Clone, Debug)]
 pub struct RemoteCache {
-    layers: Layers,
-    link: LinkId,
+    pub(super) layers: Layers,
+    pub(super) link: LinkId,
 }
 
 /// The methods that a local and a remote cache share.
@@ -145,7 +170,7 @@ macro_rules! paged {
 
             /// The number of layers.
             pub fn layer_count(&self) -> usize {
-                self.layers.range.len()
+                self.layers.layer_count()
             }
 
             /// The number of blocks in each tensor.
@@ -153,12 +178,21 @@ macro_rules! paged {
                 self.layers.layout.blocks
             }
 
-            /// The number of bytes in one block of one tensor.
+            /// The number of bytes in one block of its first tensor, without padding.
             pub fn block_byte_len(&self) -> usize {
-                self.layers.layout.block_bytes
+                self.layers.block_byte_len()
             }
 
-            /// Some of the layers, numbered from 0 again. Fails if `layers` is out of bounds.
+            /// The number of tokens in a block, unless it is from [`PagedCache::new`].
+            pub fn block_tokens(&self) -> Option<usize> {
+                let layout = &self.layers.layout;
+                (!layout.is_opaque).then_some(layout.block_tokens)
+            }
+
+            /// Some of the layers, counted from its first. Fails if `layers` is out of bounds.
+            ///
+            /// Those of [`PagedCache::new`] are then numbered from 0 again. Others keep their
+            /// numbers in the model.
             pub fn layers(&self, layers: impl RangeBounds<usize>) -> Result<Self> {
                 let mut part = self.clone();
                 part.layers.narrow(layers).map(|()| part)
@@ -167,6 +201,13 @@ macro_rules! paged {
             /// One layer, to move it while the next is computed.
             pub fn layer(&self, layer: usize) -> Result<Self> {
                 self.layers(layer..=layer)
+            }
+
+            /// Those of its heads that are among `heads`, as the model numbers them. Fails if it
+            /// is from [`PagedCache::new`].
+            pub fn heads(&self, heads: Range<usize>) -> Result<Self> {
+                let mut part = self.clone();
+                part.layers.narrow_heads(&heads).map(|()| part)
             }
         }
     };
@@ -186,6 +227,7 @@ impl PagedCache {
     /// Describes `layers`, each of which lists its tensors, with blocks of `block_len` elements.
     ///
     /// All tensors have one type and length, and each lies in a [`Region`], which the cache keeps.
+    /// It pairs only with a cache from this constructor that differs in its number of blocks alone.
     ///
     /// # Errors
     /// `InvalidInput` if the tensors differ in type, length or device, overlap, are no whole number
@@ -209,13 +251,24 @@ impl PagedCache {
             .into_iter()
             .map(|layer| layer.into_iter().map(tensor));
         let layers: Vec<Vec<_>> = layers.map(Iterator::collect).collect();
-        let cache = layout_of(&layers, block_len).and_then(|layout| {
-            Ok(Self {
-                regions: regions_of(&layers)?.into(),
-                layers: Layers::new(name, layout),
-            })
-        });
+        let cache = layout_of(&layers, block_len)
+            .and_then(|layout| Ok(Self::of(name, layout, regions_of(&layers)?, Vec::new())));
         cache.map_err(|why| Error::invalid(format!("the cache {name:?}: {why}")))
+    }
+
+    /// Each tensor lies in one of `regions`, or else in one of `buffers`.
+    pub(super) fn of(
+        name: &str,
+        layout: Layout,
+        regions: Vec<Region>,
+        mut buffers: Vec<Buffer>,
+    ) -> Self {
+        buffers.extend(regions.iter().map(|it| it.registration().buffer.clone()));
+        Self {
+            layers: Layers::new(name, layout),
+            regions: regions.into(),
+            buffers: Arc::new(Buffers::new(buffers)),
+        }
     }
 
     /// [Deregisters](Region::deregister) the regions that it lies in, which ends all their links.
@@ -225,13 +278,6 @@ impl PagedCache {
 
     pub(super) fn regions(&self) -> &[Region] {
         &self.regions
-    }
-
-    pub(super) fn layout(&self) -> Layout {
-        Layout {
-            tensors: self.layers.tensors().to_vec(),
-            ..Layout::clone(&self.layers.layout)
-        }
     }
 }
 
@@ -258,18 +304,22 @@ fn layout_of(layers: &[Vec<Tensor>], block_len: usize) -> Result<Layout, String>
         }
         if let Some(other) = layer.iter().map(kind).find(|other| *other != kind(first)) {
             return Err(format!(
-                "a tensor of layer {index} holds {other}, and the first {}; make a cache for each \
-                 kind",
+                "a tensor of layer {index} holds {other}, and the first {}; describe such a cache \
+                 by `PagedCache::from_tensors`",
                 kind(first)
             ));
         }
     }
+    let block = BlockLayout::tokens_first(1, 0..1, block_len);
+    let tensors = layers.iter().enumerate().flat_map(|(layer, tensors)| {
+        let block = &block;
+        (tensors.iter()).map(move |it| block.place(layer, "", it.data_type, it.bytes.start))
+    });
     Ok(Layout {
-        data_type: first.data_type.to_string(),
-        block_bytes: block_len * first.data_type.size(),
         blocks: len(first) / block_len,
-        tensors_per_layer,
-        tensors: layers.iter().flatten().map(|t| t.bytes.start).collect(),
+        block_tokens: 1,
+        is_opaque: true,
+        tensors: tensors.collect(),
     })
 }
 
@@ -305,95 +355,5 @@ impl RemoteCache {
     pub(super) fn new(link: LinkId, name: &str, layout: Layout) -> Self {
         let layers = Layers::new(name, layout);
         Self { layers, link }
-    }
-}
-
-impl Link {
-    /// Writes block `local_blocks[i]` over the peer's block `remote_blocks[i]`, in every tensor.
-    ///
-    /// The caches must agree in all but their number of blocks, and no block may be written twice.
-    /// It does not block, and queues nothing unless all of it is valid.
-    ///
-    /// # Errors
-    /// - `InvalidInput`: the caches or the lengths of the lists differ, a block is out of range or
-    ///   would be written twice, or a cache is not this link's. The link stays usable.
-    /// - Any other kind: as for [`put`](Self::put).
-    pub fn push<B: Copy + TryInto<usize> + fmt::Display>(
-        &self,
-        local: &PagedCache,
-        local_blocks: &[B],
-        remote: &RemoteCache,
-        remote_blocks: &[B],
-    ) -> Result<Transfer> {
-        self.move_blocks(Direction::Put, local, local_blocks, remote, remote_blocks)
-            .map_err(|error| self.fail_call("push", error))
-    }
-
-    /// Like [`push`](Self::push) the other way: the peer's blocks overwrite the local ones.
-    ///
-    /// # Errors
-    /// As for [`push`](Self::push).
-    pub fn pull<B: Copy + TryInto<usize> + fmt::Display>(
-        &self,
-        local: &PagedCache,
-        local_blocks: &[B],
-        remote: &RemoteCache,
-        remote_blocks: &[B],
-    ) -> Result<Transfer> {
-        self.move_blocks(Direction::Get, local, local_blocks, remote, remote_blocks)
-            .map_err(|error| self.fail_call("pull", error))
-    }
-
-    fn move_blocks<B: Copy + TryInto<usize> + fmt::Display>(
-        &self,
-        direction: Direction,
-        local: &PagedCache,
-        local_blocks: &[B],
-        remote: &RemoteCache,
-        remote_blocks: &[B],
-    ) -> Result<Transfer> {
-        self.require_own(remote.link, remote.name())?;
-        let local = &local.layers;
-        let remote = &remote.layers;
-        if local.shape() != remote.shape() {
-            return Err(Error::invalid(format!(
-                "the caches may differ only in their number of blocks, but the local one is \
-                 {local:?}, and the peer's {remote:?}"
-            )));
-        }
-        if local_blocks.len() != remote_blocks.len() {
-            return Err(Error::invalid(format!(
-                "{} local blocks cannot be paired with {} remote ones",
-                local_blocks.len(),
-                remote_blocks.len()
-            )));
-        }
-        for (ours, theirs) in local.tensor_bytes().zip(remote.tensor_bytes()) {
-            self.require_reachable(&ours, &theirs, &remote.name)?;
-        }
-        self.with_plan(|runs| {
-            for (index, (&ours, &theirs)) in local_blocks.iter().zip(remote_blocks).enumerate() {
-                let ours = local.block("local", index, ours)?;
-                runs.push(Extent::new(ours, remote.block("remote", index, theirs)?, 1));
-            }
-            plan::merge(runs, direction).map_err(|block| {
-                let end = direction.destination_name();
-                Error::invalid(format!("{end} block {block} would be written twice"))
-            })?;
-            let runs = &*runs;
-            let size = local.layout.block_bytes;
-            let in_tensor = |(&ours, &theirs): (&usize, &usize)| {
-                runs.iter().map(move |run| {
-                    Extent::new(
-                        ours + run.local * size,
-                        theirs + run.remote * size,
-                        run.len * size,
-                    )
-                })
-            };
-            let tensors = local.tensors().iter().zip(remote.tensors());
-            // SAFETY: each run lies within both tensors, which lie in regions of this link.
-            unsafe { self.start(direction, tensors.flat_map(in_tensor)) }
-        })
     }
 }

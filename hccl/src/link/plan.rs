@@ -52,6 +52,11 @@ impl Direction {
         }
     }
 
+    pub(super) fn block_written_twice(self, block: usize) -> Error {
+        let end = self.destination_name();
+        Error::invalid(format!("{end} block {block} would be written twice"))
+    }
+
     pub(super) fn destination_name(self) -> &'static str {
         match self {
             Self::Put => "remote",

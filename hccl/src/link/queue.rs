@@ -19,15 +19,18 @@ use parking_lot::{Mutex, MutexGuard};
 use super::{
     Extent,
     bridge::Bridges,
+    buffers::Buffers,
     builder::TIMEOUT_SETTING,
     monitor::{Monitor, TransferLabel},
     plan::Direction,
     raw::RawComm,
+    staging::{Staging, rearrange},
+    steps::Step,
 };
 use crate::{Counters, Error, ErrorKind, Result};
 
 /// The most descriptors that one call takes.
-const MAX_BATCH: usize = 256;
+pub(super) const MAX_BATCH: usize = 256;
 /// The most events that are kept for later transfers.
 const SPARE_EVENTS: usize = 64;
 /// How long an abort waits for the queue's lock. If another call holds it for longer, the abort
@@ -97,6 +100,8 @@ pub(super) struct Queue {
     tail: Mutex<Tail>,
     state: Arc<CommState>,
     comm: RawHandle,
+    /// With the buffers of the link's regions, between which and it the operator copies.
+    staging: Option<(Staging, Buffers)>,
     /// Why no more work is taken.
     ended: FirstError,
     pub(super) monitor: Monitor,
@@ -116,6 +121,9 @@ impl Queue {
         let stream = Stream::isolated(device)?;
         stream.set_timeout_from(timeout, TIMEOUT_SETTING);
         let regions = comm.regions().to_vec();
+        let buffers = || regions.iter().map(|it| it.registration().buffer.clone());
+        let staging = comm.staging().cloned();
+        let staging = staging.map(|staging| (staging, Buffers::new(buffers().collect())));
         let queue = Arc::new(Self {
             stream,
             bridges: Bridges::default(),
@@ -127,6 +135,7 @@ impl Queue {
                 batch: Batch(Vec::with_capacity(MAX_BATCH)),
             }),
             comm: comm.handle(),
+            staging,
             state: CommState::new(device, rank, timeout, group, comm),
             ended: FirstError::default(),
             monitor: Monitor::default(),
@@ -183,6 +192,73 @@ impl Queue {
         direction: Direction,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Position> {
+        let mut tail = self.lock_tail()?;
+        self.check()?;
+        // SAFETY: the caller vouches for the extents.
+        let queued = unsafe { self.queue_batches(&mut tail, direction, extents) };
+        let position = queued.and_then(|()| tail.position(&self.stream));
+        drop(tail);
+        position.map_err(|error| self.fail_submission(error))
+    }
+
+    /// Queues a step, with no other work in between. Beside the position after it, this gives the
+    /// outcome of queueing its operators, whose refusal does the link no harm.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit), and the step must use no more staging than the link has.
+    pub(super) unsafe fn submit_step(
+        &self,
+        direction: Direction,
+        step: &Step,
+    ) -> Result<(Position, Result<()>)> {
+        let staging = self.staging.as_ref().filter(|_| step.staging_len > 0);
+        let copy = |tail: &mut Tail| {
+            let Some((staging, regions)) = staging else {
+                return Ok(());
+            };
+            tail.has_unrecorded_work = true;
+            rearrange(&self.stream, direction, step, regions, &staging.buffer)
+        };
+        let start = staging.map_or(0, |(staging, _)| staging.region.bytes().start);
+        let extents = step.direct.iter().copied().chain(step.staged_from(start));
+        let mut tail = self.lock_tail()?;
+        self.check()?;
+        let queue = || {
+            if direction == Direction::Put
+                && let refused @ Err(_) = copy(&mut tail)
+            {
+                return Ok((tail.position(&self.stream)?, refused));
+            }
+            // SAFETY: the caller vouches for the extents, and the staging is a bound region.
+            unsafe { self.queue_batches(&mut tail, direction, extents) }?;
+            let copied = match direction {
+                Direction::Put => Ok(()),
+                Direction::Get => copy(&mut tail),
+            };
+            Ok((tail.position(&self.stream)?, copied))
+        };
+        let queued = queue();
+        drop(tail);
+        queued.map_err(|error| self.fail_submission(error))
+    }
+
+    /// Ends the link, since even a refusal may leave part of a transfer queued.
+    #[cold]
+    pub(super) fn fail_submission(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::InvalidInput => self.fail_transfer(error.with_kind(ErrorKind::Vendor)),
+            _ => self.fail_transfer(error),
+        }
+    }
+
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    unsafe fn queue_batches(
+        &self,
+        tail: &mut Tail,
+        direction: Direction,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<()> {
         let api = self.state.device().api();
         let comm = self.comm;
         let peer = 1 - self.state.rank() as u32;
@@ -206,14 +282,12 @@ impl Queue {
                 }
             }
         };
-        let mut tail = self.lock_tail()?;
-        self.check()?;
         let mut transfer = TransferLabel {
             number: tail.last_transfer.map_or(1, |last| last.number + 1),
             direction,
             byte_len: 0,
         };
-        let queued = loop {
+        loop {
             let Tail {
                 batch,
                 has_unrecorded_work,
@@ -223,26 +297,16 @@ impl Queue {
             batch.0.clear();
             batch.0.extend(descriptors.by_ref().take(MAX_BATCH));
             if batch.0.is_empty() {
-                break tail.position(&self.stream);
+                return Ok(());
             }
             *has_unrecorded_work = true;
             transfer.byte_len += batch.0.iter().map(|it| it.count as usize).sum::<usize>();
             *last_transfer = Some(transfer);
             // The record is made with the last batch, when all bytes have been counted.
             let record = descriptors.peek().is_none().then(|| transfer.to_call(peer));
-            if let Err(error) = self
-                .state
-                .enqueue(&self.stream, &[], record, |raw| launch(batch, raw))
-            {
-                break Err(error);
-            }
-        };
-        drop(tail);
-        // Even a refusal may leave part of the transfer queued.
-        queued.map_err(|error| match error.kind() {
-            ErrorKind::InvalidInput => self.fail_transfer(error.with_kind(ErrorKind::Vendor)),
-            _ => self.fail_transfer(error),
-        })
+            self.state
+                .enqueue(&self.stream, &[], record, |raw| launch(batch, raw))?;
+        }
     }
 
     /// Makes later work wait for `event`. If the event's work is known to have failed, the link

@@ -11,7 +11,7 @@ use acl::{
 use cann_sys::HcclPrepareConfig;
 use parking_lot::Mutex;
 
-use super::{LinkBuilder, Region};
+use super::{LinkBuilder, Region, staging::Staging};
 use crate::{
     Config, Error, Result,
     comm::{
@@ -67,11 +67,12 @@ pub(super) struct RawComm {
     /// `None` once it is destroyed.
     bound: Option<Vec<Region>>,
     name: Option<Name>,
+    staging: Option<Staging>,
 }
 
 impl RawComm {
-    /// Binds `regions`, which are distinct. It does not contact the peer, who must use the same
-    /// name.
+    /// Binds `regions`, which are distinct, and new staging. It does not contact the peer, who
+    /// must use the same name.
     pub(super) fn new(
         options: &LinkBuilder,
         table: &RankTable,
@@ -83,11 +84,12 @@ impl RawComm {
         let api = options.device.api();
         let table = CString::new(table.for_hccl(rank, device)?).map_err(Error::other)?;
         let mut config = config_of(options, name).to_c()?;
+        let staging = Staging::new(device, options.staging_len())?;
         let init_guard = InitGuard::acquire(device, options.timeout)?;
         let request = Request::new(name.into(), Source::Local);
         let timeout = options.timeout;
         let context = Context::for_links(device)?;
-        let comm = with_global_lock_in(
+        let mut comm = with_global_lock_in(
             &context.clone(),
             "HcclCommInitClusterInfoMemConfig",
             move || {
@@ -113,10 +115,18 @@ impl RawComm {
                     handle: RawHandle::new(comm),
                     bound: Some(Vec::new()),
                     name: Some(name.made()),
+                    staging: None,
                 })
             },
         )?;
-        comm.bind(regions.to_vec())
+        let regions = regions.iter().chain(staging.iter().map(|it| &it.region));
+        let regions = regions.cloned().collect();
+        comm.staging = staging;
+        comm.bind(regions)
+    }
+
+    pub(super) fn staging(&self) -> Option<&Staging> {
+        self.staging.as_ref()
     }
 
     fn bind(mut self, regions: Vec<Region>) -> Result<Self> {

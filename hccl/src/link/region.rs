@@ -8,6 +8,7 @@ use acl::{
 };
 
 use super::{
+    buffers::Buffer,
     raw,
     registry::{self, Memory, Registration},
     support,
@@ -60,7 +61,7 @@ impl Region {
             bytes: start..start + buffer.byte_len(),
             host: false,
         };
-        Self::new(memory, Box::new(buffer.clone().into_dyn()))
+        Self::new(memory, Buffer::Device(buffer.clone().into_dyn()))
     }
 
     /// Registers pinned host memory, for links of the device that allocated it. It must start on a
@@ -81,10 +82,10 @@ impl Region {
             bytes: start..start + buffer.byte_len(),
             host: true,
         };
-        Self::new(memory, Box::new(buffer.clone().into_dyn()))
+        Self::new(memory, Buffer::Host(buffer.clone().into_dyn()))
     }
 
-    fn new(memory: Memory, buffer: Box<dyn Send + Sync>) -> Result<Self> {
+    fn new(memory: Memory, buffer: Buffer) -> Result<Self> {
         let device = memory.device;
         support::require_one_sided(device)?;
         check_name(&memory.name)?;
@@ -148,7 +149,7 @@ impl Region {
         self.0.registration.handle
     }
 
-    pub(super) fn registration(&self) -> &Registration {
+    pub(super) fn registration(&self) -> &Arc<Registration> {
         &self.0.registration
     }
 

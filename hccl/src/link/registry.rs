@@ -18,7 +18,7 @@ use acl::{
 use cann_sys::{HcclMem, HcclMemType};
 use parking_lot::Mutex;
 
-use super::{queue::Queue, raw, support};
+use super::{buffers::Buffer, queue::Queue, raw, support};
 use crate::{Error, ErrorKind, Result};
 
 /// HCCS maps device memory by huge pages.
@@ -60,7 +60,7 @@ pub(super) struct Registration {
     pub(super) memory: Memory,
     pub(super) handle: RawHandle,
     links: Mutex<Links>,
-    _buffer: Box<dyn Send + Sync>,
+    pub(super) buffer: Buffer,
 }
 
 #[derive(Default)]
@@ -86,7 +86,7 @@ pub(super) fn to_hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
 
 /// Counts one more user of `memory`, and registers it for the first. Call it within
 /// [`raw::with_global_lock`].
-pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<Arc<Registration>> {
+pub(super) fn acquire(memory: &Memory, buffer: Buffer) -> Result<Arc<Registration>> {
     if memory.bytes.is_empty() {
         return Err(Error::invalid(format!("the region {memory} is empty")));
     }
@@ -144,7 +144,7 @@ pub(super) fn acquire(memory: &Memory, buffer: Box<dyn Send + Sync>) -> Result<A
         memory: memory.clone(),
         handle: RawHandle::new(handle),
         links: Mutex::default(),
-        _buffer: buffer,
+        buffer,
     });
     let entry = Entry {
         registration: registration.clone(),

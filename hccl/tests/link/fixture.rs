@@ -54,9 +54,10 @@ impl End {
         builder.with_timeout(TIMEOUT).with_peer_timeout(TIMEOUT)
     }
 
+    /// Overwrites its first bytes.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         self.stream
-            .upload_into(bytes, &mut self.memory.view_mut())?;
+            .upload_into(bytes, &mut self.memory.slice_mut(..bytes.len())?)?;
         self.stream.synchronize()
     }
 

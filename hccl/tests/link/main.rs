@@ -1,8 +1,10 @@
 //! One-sided links, on the mock.
 
 mod closing;
+mod descriptions;
 mod failures;
 mod fixture;
+mod layouts;
 mod monitoring;
 mod names;
 mod paged;
@@ -12,5 +14,6 @@ mod regions;
 mod rejections;
 mod relay;
 mod secrets;
+mod shards;
 mod tables;
 mod transfers;
