@@ -14,6 +14,8 @@ pub use digest::digest;
 pub use rank_info::{RankInfo, require_rank};
 pub use thread_ranks::{ThreadRanks, first_devices};
 
+#[cfg(fuzzing)]
+pub use crate::link::hixl::fuzz;
 pub use crate::{
     bootstrap::{HostGroup, WireError},
     comm::SealedCollectives,

@@ -155,6 +155,11 @@ impl RemoteRegion {
         &self.name
     }
 
+    /// The address of its first byte, in the peer's process.
+    pub fn address(&self) -> usize {
+        self.range.bytes.start
+    }
+
     /// The number of bytes.
     pub fn byte_len(&self) -> usize {
         self.range.bytes.len()

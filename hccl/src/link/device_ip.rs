@@ -17,6 +17,7 @@ pub(super) enum IpSource {
     Tool,
     Builder,
     RankTable,
+    HixlPeer,
 }
 
 impl fmt::Display for IpSource {
@@ -26,6 +27,7 @@ impl fmt::Display for IpSource {
             Self::Tool => "hccn_tool",
             Self::Builder => "`with_device_ip`",
             Self::RankTable => "the rank table",
+            Self::HixlPeer => "the peer",
         })
     }
 }

@@ -100,12 +100,12 @@ fn roce_is_forced() -> bool {
 pub(super) struct Location {
     /// If the user names none, the listener fills in the IP address that it sees.
     pub(super) server: Option<String>,
-    card: u32,
-    ip: Option<IpAddr>,
+    pub(super) card: u32,
+    pub(super) ip: Option<IpAddr>,
     pub(super) ip_source: IpSource,
-    port: Option<u16>,
+    pub(super) port: Option<u16>,
     /// The super pod, and the device's id in it.
-    pod: Option<(i64, u32)>,
+    pub(super) pod: Option<(i64, u32)>,
     forces_roce: bool,
 }
 

@@ -40,8 +40,8 @@
 //! # Ok::<(), hccl::Error>(())
 //! ```
 //!
-//! A peer can read and write all of every region that its link was built with. Both ends must use
-//! this module: it does not speak the handshake of HIXL, LLM-DataDist or Mooncake.
+//! A peer can read and write all of every region that its link was built with. For a peer that
+//! uses HIXL or Mooncake, see [`hixl`].
 
 // The files, in the order in which a link uses them:
 //
@@ -68,6 +68,7 @@ mod describe;
 mod device_ip;
 mod dial;
 mod handle;
+pub mod hixl;
 mod layout;
 mod listener;
 mod location;

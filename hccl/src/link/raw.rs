@@ -80,9 +80,21 @@ impl RawComm {
         name: &str,
         regions: &[Region],
     ) -> Result<Self> {
+        let table = table.for_hccl(rank, options.device)?;
+        Self::from_text(options, &table, rank, name, regions)
+    }
+
+    /// Like [`new`](Self::new), with the text of a table that has been checked for this device.
+    pub(super) fn from_text(
+        options: &LinkBuilder,
+        table: &str,
+        rank: usize,
+        name: &str,
+        regions: &[Region],
+    ) -> Result<Self> {
         let device = options.device;
         let api = options.device.api();
-        let table = CString::new(table.for_hccl(rank, device)?).map_err(Error::other)?;
+        let table = CString::new(table).map_err(Error::other)?;
         let mut config = config_of(options, name).to_c()?;
         let staging = Staging::new(device, options.staging_len())?;
         let init_guard = InitGuard::acquire(device, options.timeout)?;

@@ -297,6 +297,13 @@ impl Registration {
         }
     }
 
+    /// Notes that `comm` has connected, and that this end will queue no work on it.
+    pub(super) fn attach_without_queue(&self, comm: RawHandle) {
+        for (_, known) in self.links.lock().bound.iter_mut().filter(|it| it.0 == comm) {
+            *known = Some(Weak::new());
+        }
+    }
+
     /// Ends all its links, and deregisters it whoever still holds it.
     pub(super) fn revoke(self: &Arc<Self>) -> Result<()> {
         let mut links = self.links.lock();

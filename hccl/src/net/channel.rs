@@ -69,12 +69,17 @@ pub(crate) fn connect_once<R: Serialize>(
     request: impl Fn() -> R,
     deadline: Deadline,
 ) -> Result<Channel> {
-    let socket = Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
-        .map_err(|error| Error::io(address, error))?;
+    let socket = dial(address, deadline)?;
     handshake::as_client(&socket, protocol, secret, deadline)?;
     let channel = Channel::new(socket, protocol);
     channel.send(&request(), deadline)?;
     Ok(channel)
+}
+
+/// Opens a connection, with no handshake. If nobody listens, the error holds the `io::Error`.
+pub(crate) fn dial(address: &Address, deadline: Deadline) -> Result<Socket> {
+    Socket::dial(address, deadline.min(Deadline::after(DIAL_TIMEOUT)))
+        .map_err(|error| Error::io(address, error))
 }
 
 fn is_transient(error: &Error) -> bool {

@@ -1,17 +1,14 @@
 //! A connection in service: a thread keeps its heartbeat and queues what arrives.
 
 use std::{
-    collections::VecDeque,
     sync::Arc,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
     thread::{self, JoinHandle},
 };
 
-use parking_lot::{Condvar, Mutex};
-
-use super::{Address, LastHeard, Transport};
+use super::{Address, Inbox, LastHeard, Transport};
 use crate::{Error, ErrorKind, Result};
-use acl::internal::{Deadline, FirstError, prelude::*, wake};
+use acl::internal::{Deadline, prelude::*};
 
 /// A connection that carries messages of type `M` both ways, and notices a dead or frozen peer.
 ///
@@ -27,18 +24,7 @@ pub(crate) struct Connection<M> {
 #[derive(Debug)]
 struct Shared<M> {
     transport: Box<dyn Transport<M>>,
-    inbox: Mutex<Inbox<M>>,
-    /// Set only while `inbox` is locked, so that a receiver cannot miss the wake-up.
-    failure: FirstError,
-    changed: Condvar,
-}
-
-#[derive(Debug)]
-struct Inbox<M> {
-    messages: VecDeque<M>,
-    wakers: Vec<Waker>,
-    /// The earliest deadline among the wakers.
-    wake_at: Option<Deadline>,
+    inbox: Inbox<M>,
 }
 
 impl<M: Send + 'static> Connection<M> {
@@ -54,18 +40,12 @@ impl<M: Send + 'static> Connection<M> {
     ) -> Result<Self> {
         let shared = Arc::new(Shared {
             transport,
-            inbox: Mutex::new(Inbox {
-                messages: VecDeque::new(),
-                wakers: Vec::new(),
-                wake_at: None,
-            }),
-            failure: FirstError::default(),
-            changed: Condvar::new(),
+            inbox: Inbox::new(),
         });
         let served = Arc::clone(&shared);
         let serve = move || {
             let Err(error) = served.serve(filter);
-            let error = served.fail(error);
+            let error = served.inbox.fail(error);
             if error.kind() != ErrorKind::Poisoned {
                 on_failure(&error);
             }
@@ -93,7 +73,7 @@ impl<M: Send + 'static> Connection<M> {
 
     /// The failure that ended the connection, if one has.
     pub(crate) fn check(&self) -> Result<()> {
-        self.shared.failure.check()
+        self.shared.inbox.check()
     }
 
     /// Ends the connection with `cause`, unless it has ended, and closes the socket.
@@ -104,7 +84,7 @@ impl<M: Send + 'static> Connection<M> {
 
     /// Like [`close`](Self::close), with the socket left open.
     pub(crate) fn fail(&self, cause: Error) {
-        self.shared.fail(cause);
+        self.shared.inbox.fail(cause);
     }
 
     /// Whether the peer has closed its end, or died. Call it before [`close`](Self::close).
@@ -123,20 +103,13 @@ impl<M: Send + 'static> Connection<M> {
         let sent = self.shared.transport.send(message);
         sent.map_err(|error| match error.kind() {
             ErrorKind::InvalidInput => error,
-            _ => self.shared.fail(error),
+            _ => self.shared.inbox.fail(error),
         })
     }
 
     /// The next message, or `None` if none has come by the deadline.
     pub(crate) fn recv(&self, deadline: Deadline) -> Result<Option<M>> {
-        let shared = &*self.shared;
-        let idle =
-            |inbox: &mut Inbox<M>| inbox.messages.is_empty() && shared.failure.get().is_none();
-        let mut inbox = shared.inbox.lock();
-        shared
-            .changed
-            .wait_while_for(&mut inbox, idle, deadline.remaining());
-        shared.take(&mut inbox)
+        self.shared.inbox.recv(deadline)
     }
 
     /// Like [`recv`](Self::recv), for a future on any executor. The connection's thread wakes it at
@@ -146,71 +119,28 @@ impl<M: Send + 'static> Connection<M> {
         context: &Context<'_>,
         deadline: Deadline,
     ) -> Poll<Result<Option<M>>> {
-        let mut inbox = self.shared.inbox.lock();
-        let outcome = self.shared.take(&mut inbox);
-        if !matches!(outcome, Ok(None)) || deadline.passed() {
-            return Poll::Ready(outcome);
-        }
-        inbox.wake_at = Some(
-            inbox
-                .wake_at
-                .map_or(deadline, |wake_at| wake_at.min(deadline)),
-        );
-        if !inbox
-            .wakers
-            .iter()
-            .any(|waker| waker.will_wake(context.waker()))
-        {
-            inbox.wakers.push(context.waker().clone());
-        }
-        Poll::Pending
+        self.shared.inbox.poll_recv(context, deadline)
     }
 }
 
 impl<M> Shared<M> {
-    /// The next message. The failure is reported only after the messages that arrived before it.
-    fn take(&self, inbox: &mut Inbox<M>) -> Result<Option<M>> {
-        match inbox.messages.pop_front() {
-            Some(message) => Ok(Some(message)),
-            None => self.failure.check().map(|()| None),
-        }
-    }
-
     fn serve(&self, filter: impl Fn(&M) -> Result<bool>) -> Result<std::convert::Infallible> {
         let socket = self.transport.socket();
         loop {
-            self.failure.check()?;
+            self.inbox.check()?;
             if let Some(message) = self.transport.receive()?
                 && filter(&message).map_err(|why| socket.refuse(format!("was refused: {why}")))?
             {
-                self.update(|inbox| inbox.messages.push_back(message));
+                self.inbox.push(message);
             }
-            if self.inbox.lock().wake_at.is_some_and(Deadline::passed) {
-                self.update(|_| ());
-            }
+            self.inbox.wake_overdue();
         }
-    }
-
-    /// Ends the connection, and returns the first failure.
-    fn fail(&self, error: Error) -> Error {
-        self.update(|_| self.failure.set(&error).clone())
-    }
-
-    fn update<T>(&self, change: impl FnOnce(&mut Inbox<M>) -> T) -> T {
-        let mut inbox = self.inbox.lock();
-        let outcome = change(&mut inbox);
-        let wakers = std::mem::take(&mut inbox.wakers);
-        inbox.wake_at = None;
-        drop(inbox);
-        self.changed.notify_all();
-        wakers.into_iter().for_each(wake);
-        outcome
     }
 }
 
 impl<M> Drop for Connection<M> {
     fn drop(&mut self) {
-        self.shared.fail(Error::new(
+        self.shared.inbox.fail(Error::new(
             ErrorKind::Poisoned,
             "the connection was dropped",
         ));

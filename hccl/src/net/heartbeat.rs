@@ -41,7 +41,7 @@ impl Heartbeat {
     /// Fixed, so that the two ends need not agree on their timeouts.
     pub(crate) const INTERVAL: Duration = Duration::from_millis(250);
     /// A shorter silence means nothing.
-    const MIN_TIMEOUT: Duration = Self::INTERVAL.saturating_mul(3);
+    pub(crate) const MIN_TIMEOUT: Duration = Self::INTERVAL.saturating_mul(3);
 
     /// `timeout` is the silence after which the peer counts as dead: at least three intervals.
     pub(crate) fn new(timeout: Duration) -> Self {

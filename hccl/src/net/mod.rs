@@ -20,11 +20,13 @@
 //!
 //! The secret authenticates the two ends in the handshake. Frames are neither encrypted nor signed.
 
+mod acceptor;
 mod channel;
 mod connection;
 mod frame;
 mod handshake;
 mod heartbeat;
+mod inbox;
 mod listener;
 mod secret;
 mod socket;
@@ -32,11 +34,13 @@ mod socket;
 mod tests;
 mod transport;
 
-pub(crate) use channel::{Backoff, Channel, connect, connect_once, try_connect};
+pub(crate) use acceptor::Acceptor;
+pub(crate) use channel::{Backoff, Channel, connect, connect_once, dial, try_connect};
 pub(crate) use connection::Connection;
 pub(crate) use frame::{Header, encode};
 pub(crate) use handshake::{ForeignPeer, Protocol};
 pub(crate) use heartbeat::{Heartbeat, LastHeard};
+pub(crate) use inbox::Inbox;
 pub(crate) use listener::Listener;
 pub use secret::Secret;
 pub(crate) use socket::{Address, Socket, poll};

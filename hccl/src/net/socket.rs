@@ -145,7 +145,7 @@ impl Socket {
         }
     }
 
-    pub(super) fn write_all(&self, mut bytes: &[u8], deadline: Deadline) -> Result<()> {
+    pub(crate) fn write_all(&self, mut bytes: &[u8], deadline: Deadline) -> Result<()> {
         loop {
             bytes = &bytes[self.write(&[IoSlice::new(bytes)])?..];
             if bytes.is_empty() {
@@ -158,7 +158,7 @@ impl Socket {
     /// Reads what has arrived until `buffer` holds `len` bytes, and says whether it does.
     ///
     /// The buffer grows with what arrives, not with what a peer announces.
-    pub(super) fn fill(&self, buffer: &mut Vec<u8>, len: usize) -> Result<bool> {
+    pub(crate) fn fill(&self, buffer: &mut Vec<u8>, len: usize) -> Result<bool> {
         let mut chunk = [0; 16 << 10];
         while buffer.len() < len {
             let wanted = chunk.len().min(len - buffer.len());
@@ -171,7 +171,7 @@ impl Socket {
     }
 
     /// Sleeps until the socket may be ready. Fails only once the deadline has passed.
-    pub(super) fn wait(&self, events: PollFlags, deadline: Deadline) -> Result<()> {
+    pub(crate) fn wait(&self, events: PollFlags, deadline: Deadline) -> Result<()> {
         if deadline.passed() {
             let message = format!("{} did not answer in time", self.peer);
             return Err(Error::new(ErrorKind::Timeout, message));

@@ -26,7 +26,7 @@ pub(crate) trait Transport<M>: fmt::Debug + Send + Sync {
         None
     }
 
-    /// Fails if the protocol cannot carry `message`.
+    /// Fails if the protocol cannot carry `message`. The program's thread calls it.
     fn validate(&self, _message: &M) -> Result<()> {
         Ok(())
     }

@@ -180,7 +180,11 @@ impl Overlay {
             .fold(timeout, Duration::min);
         let mut fds = Vec::from_iter(self.links.iter().map(Link::poll_fd));
         let listener = self.listener.as_ref().filter(|_| self.next_accept <= now);
-        fds.extend(listener.into_iter().flat_map(Listener::poll_fds));
+        fds.extend(
+            listener
+                .into_iter()
+                .flat_map(|listener| listener.poll_fds()),
+        );
         fds.push(self.notifier.poll_fd());
         net::poll(&mut fds, timeout);
         let mut ready = Vec::from_iter(fds.iter().map(|fd: &PollFd<'_>| !fd.revents().is_empty()));

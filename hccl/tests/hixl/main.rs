@@ -1,0 +1,9 @@
+//! Links in HIXL's protocol, against a peer that shares no code with them, on the mock.
+
+mod client;
+mod fixture;
+mod mooncake;
+mod peer;
+mod rejections;
+mod server;
+mod wire;
