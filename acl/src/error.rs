@@ -50,6 +50,8 @@ pub enum ErrorKind {
     Other,
     /// The ranks have made different calls. The message gives the first.
     Mismatch,
+    /// The program cancelled a request.
+    Cancelled,
 }
 
 /// A failure, with as much of the call, rank, device, code and CANN's own message as is known.

@@ -23,7 +23,7 @@ impl Link {
     /// unless all of it is valid.
     ///
     /// Into some of the heads of a cache that has its tokens first, it takes a descriptor for each
-    /// token. A pull does not.
+    /// token. A [`request`](Self::request) does not.
     ///
     /// # Errors
     /// - `InvalidInput`: the caches or the lists do not match, a block is out of range or would be

@@ -5,9 +5,10 @@
 //! done, and the end that closes waits for the peer's. An end that fails closes its socket only
 //! after its transfers have stopped, so a closed socket means the same as a `Goodbye`.
 //!
-//! Three kinds of thread meet here. The program's threads queue a [`Job`] or read notifications.
+//! Four kinds of thread meet here. The program's threads queue a [`Job`] or read notifications.
 //! The connection's thread reads the socket and keeps the heartbeat. The [`Worker`] waits for
-//! transfers and sends notifications and the goodbye, in the order of its jobs.
+//! transfers and sends notifications and the goodbye, in the order of its jobs. The
+//! [`Scheduler`] runs the requests, and ends before the goodbye of a link that the program closes.
 //!
 //! The tokens, `signal` and `awaited` only tell the mock's trace what precedes what. They block
 //! nothing, and the protocol does not depend on them.
@@ -16,7 +17,6 @@ use std::{
     mem,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::SeqCst},
         mpsc::{self, Receiver, Sender},
     },
     task::{Context, Poll},
@@ -33,9 +33,13 @@ use acl::internal::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Link, LinkBuilder,
+    LinkBuilder,
+    delegation::Delegation,
+    outbox::{FlowControl, Notification, Outbox},
     queue::{Position, Queue},
     raw::RawComm,
+    reach::LinkMemory,
+    scheduler::{Commands, Scheduler},
     trace::MessageId,
 };
 use crate::{
@@ -43,12 +47,10 @@ use crate::{
     net::{Address, Connection, Transport},
 };
 
-/// How much of one end's notifications the other may leave unread.
-const MAX_UNREAD: u64 = 32 << 20;
-/// What a notification counts for, beside its bytes.
-const NOTIFICATION_OVERHEAD: u64 = 64;
 /// How often the worker looks for the failure of a transfer that nobody waits for.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+/// How often it looks whether the peer has closed its socket, while it waits for that.
+const CLOSE_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What the two ends tell each other. A [`Transport`] of another protocol translates it.
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,13 +67,14 @@ pub(super) enum Message {
     Goodbye {
         token: MessageId,
     },
+    Delegation(Delegation),
 }
 
 /// Work for the link's worker thread. It involves waiting for transfers, which would delay the
 /// heartbeat if the connection's thread did it.
 enum Job {
     /// Send this notification when the queue has reached the position.
-    Notify(Position, MessageId, Message),
+    Notify(Position, Notification),
     /// The peer has said goodbye.
     PeerGoodbye(MessageId),
     /// The program closes the link.
@@ -80,20 +83,12 @@ enum Job {
     Fail(Error),
 }
 
-/// Running totals of the sizes of notifications, which keep the unread ones below `MAX_UNREAD`.
-#[derive(Default)]
-struct FlowControl {
-    sent: AtomicU64,
-    read_by_peer: AtomicU64,
-    arrived: AtomicU64,
-    read: AtomicU64,
-}
-
 pub(super) struct Control {
-    connection: Arc<Connection<Message>>,
-    flow: Arc<FlowControl>,
+    outbox: Outbox,
     jobs: Sender<Job>,
     worker: JoinHandle<Result<()>>,
+    commands: Commands,
+    scheduler: JoinHandle<()>,
     /// The token of our goodbye.
     goodbye: MessageId,
     /// The token of the peer's goodbye, once it has come.
@@ -107,46 +102,6 @@ fn trace_goodbye(token: &OnceLock<MessageId>) {
     }
 }
 
-pub(super) fn size_of_notification(bytes: &[u8]) -> Result<u64> {
-    match bytes.len() {
-        len @ ..=Link::MAX_NOTIFICATION => Ok(len as u64 + NOTIFICATION_OVERHEAD),
-        len => Err(Error::invalid(format!(
-            "a notification of {len} bytes is above the limit of {}; put large data in a region",
-            Link::MAX_NOTIFICATION
-        ))),
-    }
-}
-
-impl FlowControl {
-    /// Counts a notification that is about to be sent, if the peer has room for it.
-    fn reserve(&self, size: u64) -> Result<()> {
-        let limit = self.read_by_peer.load(SeqCst).saturating_add(MAX_UNREAD);
-        let add = |sent| Some(sent + size).filter(|&sent| sent <= limit);
-        self.sent
-            .fetch_update(SeqCst, SeqCst, add)
-            .map(drop)
-            .map_err(|_| {
-                let message = format!(
-                    "the peer has yet to read {} MiB of notifications; call again once it has \
-                     read some",
-                    MAX_UNREAD >> 20
-                );
-                Error::new(ErrorKind::NotReady, message)
-            })
-    }
-
-    /// Counts a notification that has arrived.
-    fn admit(&self, size: u64) -> Result<()> {
-        let arrived = self.arrived.fetch_add(size, SeqCst) + size;
-        if arrived > self.read.load(SeqCst) + MAX_UNREAD {
-            return Err(Error::invalid(
-                "it sent more notifications than there is room for",
-            ));
-        }
-        Ok(())
-    }
-}
-
 impl Control {
     pub(super) fn start(
         options: &LinkBuilder,
@@ -154,6 +109,7 @@ impl Control {
         comm: RawComm,
         group: Group,
         rank: usize,
+        memory: Arc<LinkMemory>,
     ) -> Result<(Self, Arc<Queue>)> {
         let goodbye = MessageId::new()?;
         let peer_goodbye = Arc::new(OnceLock::new());
@@ -162,21 +118,22 @@ impl Control {
         let on_failure = move |cause: &Error| drop(failures.send(Job::Fail(cause.clone())));
         let queue = Queue::new(comm, group, rank, options.timeout, on_failure)?;
         let flow = Arc::new(FlowControl::default());
+        let (commands, orders) = Commands::new();
         // It runs on the connection's thread, and says whether to keep a message for `recv`.
         let filter = {
             let jobs = jobs.clone();
             let flow = flow.clone();
             let peer_goodbye = peer_goodbye.clone();
+            let commands = commands.clone();
             move |message: &Message| {
                 match message {
-                    Message::Notification { bytes, .. } => {
-                        flow.admit(size_of_notification(bytes)?)?
-                    }
-                    Message::Read { total } => _ = flow.read_by_peer.fetch_max(*total, SeqCst),
+                    Message::Notification { bytes, .. } => flow.admit(bytes)?,
+                    Message::Read { total } => flow.set_read_by_peer(*total),
                     Message::Goodbye { token } => {
                         let _ = peer_goodbye.set(*token);
                         let _ = jobs.send(Job::PeerGoodbye(*token));
                     }
+                    Message::Delegation(message) => commands.pass_on(message.clone())?,
                 }
                 Ok(matches!(message, Message::Notification { .. }))
             }
@@ -190,8 +147,12 @@ impl Control {
                 .set_peer(connection.peer().clone(), last_heard);
         }
         let connection = Arc::new(connection);
+        let outbox = Outbox { connection, flow };
+        let scheduler = Scheduler::new(queue.clone(), memory, outbox.clone(), &commands);
+        let run = move || quietly(|| scheduler.run(&orders));
+        let scheduler = spawn_named("hccl-requests", run)?;
         let worker = Worker {
-            connection: connection.clone(),
+            outbox: outbox.clone(),
             queue: queue.clone(),
             inbox,
             peer_timeout: options.peer_timeout,
@@ -199,12 +160,13 @@ impl Control {
             goodbye,
         };
         let run = move || trace_hooks::internal(|| quietly(|| worker.run()));
-        let worker = spawn_named("hccl-link", run)?;
+        let worker = spawn_named("hccl-link", run).inspect_err(|_| commands.close())?;
         let control = Self {
-            connection,
-            flow,
+            outbox,
             jobs,
             worker,
+            commands,
+            scheduler,
             goodbye,
             peer_goodbye,
         };
@@ -212,27 +174,31 @@ impl Control {
     }
 
     pub(super) fn peer(&self) -> &Address {
-        self.connection.peer()
+        self.outbox.connection.peer()
+    }
+
+    pub(super) fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
+    pub(super) fn commands(&self) -> &Commands {
+        &self.commands
     }
 
     pub(super) fn notify(&self, queue: &Queue, bytes: &[u8]) -> Result<()> {
-        let size = size_of_notification(bytes)?;
-        let token = MessageId::new()?;
-        let bytes = bytes.to_vec();
-        let message = Message::Notification { token, bytes };
-        self.connection.validate(&message)?;
+        let notification = self.outbox.prepare(bytes)?;
         // The job is sent under the queue's lock. `send_goodbye` takes that lock to refuse further
         // work, and then reads the remaining jobs, so it cannot miss this one.
         queue.with_current_position(|position| {
-            self.flow.reserve(size)?;
-            signal(token);
-            let _ = self.jobs.send(Job::Notify(position, token, message));
+            self.outbox.reserve(&notification)?;
+            let _ = self.jobs.send(Job::Notify(position, notification));
             Ok(())
         })
     }
 
     pub(super) fn recv(&self, deadline: Deadline) -> Result<Option<Vec<u8>>> {
         Ok(self
+            .outbox
             .connection
             .recv(deadline)?
             .map(|message| self.deliver(message)))
@@ -243,7 +209,7 @@ impl Control {
         context: &Context<'_>,
         deadline: Deadline,
     ) -> Poll<Result<Option<Vec<u8>>>> {
-        let received = self.connection.poll_recv(context, deadline);
+        let received = self.outbox.connection.poll_recv(context, deadline);
         received.map_ok(|message| message.map(|message| self.deliver(message)))
     }
 
@@ -252,11 +218,10 @@ impl Control {
         let Message::Notification { token, bytes } = message else {
             unreachable!("the other messages are filtered out");
         };
-        self.flow
-            .read
-            .fetch_add(bytes.len() as u64 + NOTIFICATION_OVERHEAD, SeqCst);
-        self.connection.post(|| Message::Read {
-            total: self.flow.read.load(SeqCst),
+        let Outbox { connection, flow } = &self.outbox;
+        flow.count_read(&bytes);
+        connection.post(|| Message::Read {
+            total: flow.total_read(),
         });
         awaited(token);
         bytes
@@ -267,18 +232,21 @@ impl Control {
         trace_goodbye(&self.peer_goodbye);
     }
 
-    /// Finishes the queued transfers and notifications, and exchanges goodbyes with the peer.
+    /// Finishes the requests, the queued transfers and the notifications, and exchanges goodbyes
+    /// with the peer.
     pub(super) fn close(self) -> Result<()> {
+        self.commands.close();
+        let scheduled = self.scheduler.join();
         signal(self.goodbye);
         let _ = self.jobs.send(Job::Close);
-        let outcome = self.worker.join();
+        let outcome = scheduled.and(self.worker.join());
         trace_goodbye(&self.peer_goodbye);
         outcome.unwrap_or_else(|payload| Err(Error::panicked(&*payload)))
     }
 }
 
 struct Worker {
-    connection: Arc<Connection<Message>>,
+    outbox: Outbox,
     queue: Arc<Queue>,
     inbox: Receiver<Job>,
     peer_timeout: Duration,
@@ -295,12 +263,18 @@ impl Worker {
             if let Err(stop_error) = self.queue.stop(error.clone()) {
                 // A closed socket would tell the peer that our transfers have stopped. Dropping the
                 // connection closes it, so the connection is leaked.
-                self.connection.fail(error.clone());
-                mem::forget(self.connection);
+                self.outbox.connection.fail(error.clone());
+                mem::forget(self.outbox.connection);
+                self.queue.ending.settle(false);
                 return Err(stop_error.with_hint("the link's transfers may still run"));
             }
+            if !self.has_peer_goodbye && self.queue.ending.has_interest() {
+                self.wait_for_peer_to_stop(self.queue.check().err().unwrap_or(error.clone()));
+            }
         }
-        if !self.has_peer_goodbye && !self.connection.is_closed_by_peer() {
+        let has_stopped = self.has_peer_goodbye || self.outbox.connection.is_closed_by_peer();
+        self.queue.ending.settle(has_stopped);
+        if !has_stopped {
             outcome = outcome.map_err(|error| {
                 error.with_hint(
                     "the peer may still write into the link's regions, so call \
@@ -310,20 +284,35 @@ impl Worker {
             });
         }
         if let Err(cause) = self.queue.check() {
-            self.connection.close(cause);
+            self.outbox.connection.close(cause);
         }
         outcome
+    }
+
+    /// Closes only our half of the socket, and waits for the peer to close the other, as it does
+    /// once its transfers have stopped. A peer that has fallen silent has had its time already.
+    fn wait_for_peer_to_stop(&self, cause: Error) {
+        let connection = &self.outbox.connection;
+        if connection.check().is_err() {
+            return;
+        }
+        connection.close_sending(cause);
+        let deadline = Deadline::after(self.peer_timeout);
+        while !connection.is_closed_by_peer() && deadline.pause(CLOSE_INTERVAL) {}
     }
 
     fn serve(&mut self) -> Result<()> {
         loop {
             match self.inbox.recv_timeout(PROBE_INTERVAL) {
-                Ok(Job::Notify(position, token, message)) => {
-                    self.send_notification(&position, token, &message)?
+                Ok(Job::Notify(position, notification)) => {
+                    self.send_notification(&position, &notification)?
                 }
                 Ok(Job::PeerGoodbye(token)) => {
                     self.note_peer_goodbye(token);
-                    let closed = format!("the peer at {} closed the link", self.connection.peer());
+                    let closed = format!(
+                        "the peer at {} closed the link",
+                        self.outbox.connection.peer()
+                    );
                     return self.send_goodbye(Error::new(ErrorKind::Disconnected, closed));
                 }
                 Ok(Job::Close) => {
@@ -343,15 +332,9 @@ impl Worker {
         landed.map_err(|error| self.queue.fail_wait(position, error))
     }
 
-    fn send_notification(
-        &self,
-        position: &Position,
-        token: MessageId,
-        message: &Message,
-    ) -> Result<()> {
+    fn send_notification(&self, position: &Position, notification: &Notification) -> Result<()> {
         self.wait_for_position(position)?;
-        signal(token);
-        self.connection.send(message)
+        self.outbox.send_reserved(notification)
     }
 
     fn note_peer_goodbye(&mut self, goodbye: MessageId) {
@@ -366,8 +349,8 @@ impl Worker {
         let later: Vec<_> = self.inbox.try_iter().collect();
         for job in later {
             match job {
-                Job::Notify(position, token, message) => {
-                    self.send_notification(&position, token, &message)?
+                Job::Notify(position, notification) => {
+                    self.send_notification(&position, &notification)?
                 }
                 Job::PeerGoodbye(token) => self.note_peer_goodbye(token),
                 Job::Close | Job::Fail(_) => {}
@@ -377,7 +360,7 @@ impl Worker {
         let token = self.goodbye;
         signal(token);
         // A peer that has gone already needs no answer.
-        let _ = self.connection.send(&Message::Goodbye { token });
+        let _ = self.outbox.connection.send(&Message::Goodbye { token });
         Ok(())
     }
 
@@ -386,7 +369,7 @@ impl Worker {
         while !self.has_peer_goodbye {
             // The connection queues a goodbye before it records its loss. So checking it first, and
             // the jobs second, misses no goodbye.
-            let connected = self.connection.check();
+            let connected = self.outbox.connection.check();
             let wait = if connected.is_ok() {
                 deadline.remaining()
             } else {
@@ -395,7 +378,7 @@ impl Worker {
             match (self.inbox.recv_timeout(wait), connected) {
                 (Ok(Job::PeerGoodbye(token)), _) => self.note_peer_goodbye(token),
                 (Ok(_), _) => {}
-                (Err(_), Err(_)) if self.connection.is_closed_by_peer() => break,
+                (Err(_), Err(_)) if self.outbox.connection.is_closed_by_peer() => break,
                 (Err(_), Err(lost)) => return Err(lost),
                 (Err(_), Ok(())) => {
                     let message = format!(

@@ -26,7 +26,7 @@ use crate::{Counters, Error, ErrorKind, Result, net::Transport};
 ///
 /// Its work runs in the order of the calls, on a stream and in a context of its own, so that a dead
 /// peer stops nothing else. [`wait_event`](Self::wait_event) and [`Transfer::record`] order it
-/// against kernels.
+/// against kernels. For transfers that are independent of each other, see [`request`](Self::request).
 ///
 /// A link fails for good when a transfer does, or work that one waits for, or when the peer dies,
 /// falls silent or closes it. Every call then gives the cause. Drop it, and connect anew.
@@ -69,10 +69,17 @@ impl Link {
             path: parts.path,
             local: MemoryRanges::new(offer.regions.iter().map(MemoryRange::of)),
             remote: MemoryRanges::new(parts.peer.regions.values().cloned()),
+            registrations: Vec::from_iter(offer.regions.iter().map(|it| it.registration().clone())),
             staging_len: parts.comm.staging().map_or(0, |it| it.buffer.len()),
         });
-        let (control, queue) =
-            Control::start(options, parts.transport, parts.comm, group, parts.rank)?;
+        let (control, queue) = Control::start(
+            options,
+            parts.transport,
+            parts.comm,
+            group,
+            parts.rank,
+            memory.clone(),
+        )?;
         let group = &queue.state().group().name;
         tracing::debug!(group, peer = %control.peer(), path = %parts.path, "linked");
         Ok(Self {
@@ -204,6 +211,17 @@ impl Link {
             .map_err(|error| self.fail_call("notify", error))
     }
 
+    /// Like [`notify`](Self::notify), but at once: it waits for no transfer, event or request, and
+    /// may overtake earlier notifications.
+    ///
+    /// # Errors
+    /// As for [`notify`](Self::notify).
+    pub fn notify_now(&self, bytes: &[u8]) -> Result<()> {
+        let outbox = self.control().outbox();
+        let sent = (outbox.prepare(bytes)).and_then(|it| outbox.send(self.queue(), &it));
+        sent.map_err(|error| self.fail_call("notify_now", error))
+    }
+
     /// The peer's next notification, if one has come. Those that came before the link failed are
     /// handed out before the failure.
     pub fn try_notification(&self) -> Result<Option<Vec<u8>>> {
@@ -251,10 +269,21 @@ impl Link {
         })
     }
 
+    /// Fails the link at both ends, from any thread that shares it. Its unfinished work is
+    /// discarded, and every wait on it ends with `Poisoned`. It does not wait for the peer.
+    ///
+    /// Closing or dropping it then waits, up to the peer timeout, for the peer to stop as well.
+    #[doc(alias = "aclrtStreamAbort")]
+    pub fn abort(&self) {
+        self.queue().ending.add_interest();
+        self.queue().abort(Error::intended("the link was aborted"));
+    }
+
     /// Closes the link, as dropping does, but returns a failure.
     ///
-    /// It lets queued transfers and notifications finish, and waits up to the peer timeout for
-    /// the peer's. There is no wait for the peer on a failed link, or during a panic.
+    /// It lets requests, queued transfers and notifications finish, and waits up to the peer
+    /// timeout for the peer's. A link that has failed, as it does in a panic, waits for the peer
+    /// only if it was aborted or had requests in flight.
     ///
     /// It succeeds only if the peer has said goodbye or has died, and so writes nothing more. A
     /// peer that is frozen or cut off still may: the error then says to call
@@ -298,7 +327,7 @@ impl Link {
         error.in_call(call)
     }
 
-    fn control(&self) -> &Control {
+    pub(super) fn control(&self) -> &Control {
         self.control.as_ref().expect("the link is open")
     }
 
@@ -336,29 +365,37 @@ impl Link {
         remote: &RemoteRegion,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Transfer> {
+        self.with_plan(|plan| {
+            self.plan_bytes(plan, direction, &ours, remote, extents)?;
+            // SAFETY: each extent lies in regions of this link.
+            unsafe { self.start(direction, plan.iter().copied()) }
+        })
+    }
+
+    /// Fills `plan` with the merged `extents`, by their addresses. They lie in regions of this link.
+    pub(super) fn plan_bytes(
+        &self,
+        plan: &mut Vec<Extent>,
+        direction: Direction,
+        ours: &Range<usize>,
+        remote: &RemoteRegion,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<()> {
         let theirs = &remote.range.bytes;
         self.require_own(remote.link, remote.name())?;
-        self.memory
-            .require_reachable(&ours, theirs, remote.name())?;
-        self.with_plan(|plan| {
-            plan::collect_checked(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
-            plan::merge(plan, direction).map_err(|offset| {
-                let end = direction.destination_name();
-                Error::invalid(format!(
-                    "two extents write the {end} byte at offset {offset}"
-                ))
-            })?;
-            let to_addresses = |extent: &Extent| {
-                Extent::new(
-                    ours.start + extent.local,
-                    theirs.start + extent.remote,
-                    extent.len,
-                )
-            };
-            // SAFETY: each extent lies within `ours` and `theirs`, which lie in regions of this
-            // link.
-            unsafe { self.start(direction, plan.iter().map(to_addresses)) }
-        })
+        self.memory.require_reachable(ours, theirs, remote.name())?;
+        plan::collect_checked(plan, extents, ours.len(), (remote.name(), theirs.len()))?;
+        plan::merge(plan, direction).map_err(|offset| {
+            let end = direction.destination_name();
+            Error::invalid(format!(
+                "two extents write the {end} byte at offset {offset}"
+            ))
+        })?;
+        for extent in plan {
+            extent.local += ours.start;
+            extent.remote += theirs.start;
+        }
+        Ok(())
     }
 
     /// Lends an empty list. No lock is held meanwhile, because the user's iterator may use the
@@ -395,7 +432,7 @@ impl Link {
     }
 }
 
-fn bytes_of(view: &(impl AnyView + ?Sized)) -> Range<usize> {
+pub(super) fn bytes_of(view: &(impl AnyView + ?Sized)) -> Range<usize> {
     let view = view.as_dyn();
     let start = view.as_raw().expose_provenance();
     start..start + view.byte_len()

@@ -36,13 +36,13 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 /// Dropping it leaves the links that it has given out as they are.
 #[derive(Debug)]
 pub struct Listener {
-    socket: Mutex<net::Listener>,
+    socket: Arc<Mutex<net::Listener>>,
     address: SocketAddr,
     end: Arc<End>,
     /// How many set-ups have started whose outcome has not been taken.
-    pending: AtomicUsize,
+    pending: Arc<AtomicUsize>,
     report: Sender<Result<Link>>,
-    outcomes: Mutex<Receiver<Result<Link>>>,
+    outcomes: Arc<Mutex<Receiver<Result<Link>>>>,
 }
 
 impl LinkBuilder {
@@ -63,11 +63,11 @@ impl LinkBuilder {
             let (report, outcomes) = mpsc::channel();
             Ok(Listener {
                 address: socket.address().as_tcp().unwrap_or(address),
-                socket: Mutex::new(socket),
+                socket: Arc::new(Mutex::new(socket)),
                 end: Arc::new(end),
-                pending: AtomicUsize::new(0),
+                pending: Arc::default(),
                 report,
-                outcomes: Mutex::new(outcomes),
+                outcomes: Arc::new(Mutex::new(outcomes)),
             })
         };
         listen().map_err(|error: Error| error.in_call("listen"))
@@ -91,11 +91,38 @@ impl Listener {
     /// `Timeout` if no link was ready in time, with the reason of the last rejection if there was
     /// one. Any other error is a failure to set up this end, as in [`LinkBuilder::connect`].
     pub fn accept(&self, timeout: Duration) -> Result<Link> {
-        self.accept_by(Deadline::after(timeout))
+        self.accept_by(Deadline::after(timeout), || true)
             .map_err(|error| error.in_call("accept"))
     }
 
-    fn accept_by(&self, deadline: Deadline) -> Result<Link> {
+    /// Another handle on it, for a thread.
+    pub(super) fn share(&self) -> Self {
+        Self {
+            socket: self.socket.clone(),
+            address: self.address,
+            end: self.end.clone(),
+            pending: self.pending.clone(),
+            report: self.report.clone(),
+            outcomes: self.outcomes.clone(),
+        }
+    }
+
+    /// A function that leaves an accepted link to a later call. It does not keep the port.
+    pub(super) fn put_back(&self) -> impl Fn(Link) + Clone + Send + use<> {
+        let pending = self.pending.clone();
+        let report = self.report.clone();
+        move |link| {
+            pending.fetch_add(1, SeqCst);
+            let _ = report.send(Ok(link));
+        }
+    }
+
+    /// It gives up early once `is_wanted` says no.
+    pub(super) fn accept_by(
+        &self,
+        deadline: Deadline,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<Link> {
         let mut last_rejection = None;
         let mut next_caller = Deadline::after(Duration::ZERO);
         loop {
@@ -117,7 +144,7 @@ impl Listener {
                 None => {}
             }
             CancelToken::check_current()?;
-            if deadline.passed() {
+            if deadline.passed() || !is_wanted() {
                 return Err(self.timed_out(last_rejection));
             }
         }

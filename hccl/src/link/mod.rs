@@ -7,6 +7,8 @@
 //!    alone.
 //! 4. [`put`](Link::put) and [`get`](Link::get) byte ranges, or [`push`](Link::push) and
 //!    [`pull`](Link::pull) blocks. Wait for the [`Transfer`], or [`notify`](Link::notify) the peer.
+//!    Tasks that share a link start each transfer as a [`request`](Link::request), which can be
+//!    cancelled and fails alone.
 //!
 //! ```
 //! use std::{thread, time::Duration};
@@ -56,33 +58,45 @@
 // - Blocks: `matching` pairs the tensors of two caches, `tiles` turns block lists into strided
 //   copies, and `steps` those into descriptors and operators, which `staging` launches. `reach`
 //   checks a plan against a link. `blocks` runs it there, and `offload` on a stream.
-// - Notifications, the heartbeat and closing: `control`.
+// - Requests: `request_builder` makes a `job`, which `scheduler` runs, or by `delegation` leaves to
+//   the peer. The handles in `request` read its `progress`, and `ending` drains it after a failure.
+// - Notifications, the heartbeat and closing: `control` and `outbox`. `background` has the async
+//   forms of the calls that block.
 
+mod background;
 mod blocks;
 mod bridge;
 mod buffers;
 mod builder;
 mod catalog;
 mod control;
+mod delegation;
 mod describe;
 mod device_ip;
 mod dial;
+mod ending;
 mod handle;
 pub mod hixl;
+mod job;
 mod layout;
 mod listener;
 mod location;
 mod matching;
 mod monitor;
 mod offload;
+mod outbox;
 mod overlap;
 mod paged;
 mod plan;
+mod progress;
 mod queue;
 mod raw;
 mod reach;
 mod region;
 mod registry;
+mod request;
+mod request_builder;
+mod scheduler;
 mod staging;
 mod steps;
 mod support;
@@ -102,4 +116,6 @@ pub use location::Path;
 pub use paged::{PagedCache, RemoteCache};
 pub use plan::Extent;
 pub use region::Region;
+pub use request::{Drained, Request};
+pub use request_builder::RequestBuilder;
 pub use transfer::Transfer;

@@ -21,6 +21,7 @@ use super::{
     bridge::Bridges,
     buffers::Buffers,
     builder::TIMEOUT_SETTING,
+    ending::Ending,
     monitor::{Monitor, TransferLabel},
     plan::Direction,
     raw::RawComm,
@@ -105,6 +106,7 @@ pub(super) struct Queue {
     /// Why no more work is taken.
     ended: FirstError,
     pub(super) monitor: Monitor,
+    pub(super) ending: Ending,
     /// Tells the link's worker of a failure.
     on_failure: Box<dyn Fn(&Error) + Send + Sync>,
 }
@@ -139,6 +141,7 @@ impl Queue {
             state: CommState::new(device, rank, timeout, group, comm),
             ended: FirstError::default(),
             monitor: Monitor::default(),
+            ending: Ending::default(),
             on_failure: Box::new(on_failure),
         });
         for region in &regions {

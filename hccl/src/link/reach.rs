@@ -1,6 +1,6 @@
 //! The memory that a link reaches at its two ends, against which each transfer is checked.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use acl::{Chip, Device, internal::prelude::*};
 
@@ -9,6 +9,7 @@ use super::{
     catalog::{MemoryRange, MemoryRanges},
     paged::Layers,
     plan::Direction,
+    registry::Registration,
     steps::Steps,
     tiles::{BlockLists, BlockPlan},
 };
@@ -19,6 +20,8 @@ pub(super) struct LinkMemory {
     pub(super) path: Path,
     pub(super) local: MemoryRanges,
     pub(super) remote: MemoryRanges,
+    /// Those of `local`, in order of address.
+    pub(super) registrations: Vec<Arc<Registration>>,
     /// 0 if the link has no staging.
     pub(super) staging_len: usize,
 }
@@ -75,14 +78,26 @@ impl LinkMemory {
         Ok(plan)
     }
 
-    /// The staging that `plan` can use. An operator reaches no host memory.
-    pub(super) fn staging_for(&self, plan: &BlockPlan) -> usize {
+    pub(super) fn steps(&self, plan: BlockPlan) -> Steps {
+        // An operator reaches no host memory.
         let is_on_host = plan.ranges().any(|[ours, _]| self.local.is_host(ours));
-        if is_on_host { 0 } else { self.staging_len }
+        let staging_len = if is_on_host { 0 } else { self.staging_len };
+        Steps::new(plan.into_tiles(), staging_len)
     }
 
-    pub(super) fn steps(&self, plan: BlockPlan) -> Steps {
-        let staging_len = self.staging_for(&plan);
-        Steps::new(plan.into_tiles(), staging_len)
+    /// The distinct local regions in which `ranges` lie.
+    pub(super) fn registrations<'a>(
+        &self,
+        ranges: impl Iterator<Item = &'a Range<usize>>,
+    ) -> Vec<Arc<Registration>> {
+        let all = &self.registrations;
+        let index =
+            |bytes: &Range<usize>| all.partition_point(|it| it.memory.bytes.end <= bytes.start);
+        let indices = BTreeSet::from_iter(ranges.map(index));
+        Vec::from_iter(
+            indices
+                .into_iter()
+                .filter_map(|index| all.get(index).cloned()),
+        )
     }
 }

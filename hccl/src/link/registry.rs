@@ -69,6 +69,9 @@ struct Links {
     bound: Vec<(RawHandle, Option<Weak<Queue>>)>,
     /// Whether the program has asked to deregister it.
     is_revoked: bool,
+    is_deregistered: bool,
+    /// What to call once it is.
+    waiting: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 /// The vendor's description of `bytes`.
@@ -243,8 +246,23 @@ impl Registration {
                 )
             }?;
             registry.remove(&self.memory.key());
+            let mut links = self.links.lock();
+            links.is_deregistered = true;
+            let waiting = std::mem::take(&mut links.waiting);
+            drop(links);
+            waiting.into_iter().for_each(|call| call());
         }
         Ok(())
+    }
+
+    /// Calls `call` once it has been deregistered. That may be under the global lock.
+    pub(super) fn when_deregistered(&self, call: Box<dyn FnOnce() + Send>) {
+        let mut links = self.links.lock();
+        if !links.is_deregistered {
+            return links.waiting.push(call);
+        }
+        drop(links);
+        call();
     }
 
     /// Fails if the program has deregistered it.

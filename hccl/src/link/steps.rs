@@ -91,6 +91,15 @@ impl Staged {
     }
 }
 
+/// About how many descriptors `tiles` take.
+pub(super) fn descriptor_count(tiles: impl Iterator<Item = Tile>, has_staging: bool) -> usize {
+    let count = |tile: Tile| {
+        let staged = has_staging.then(|| Staged::if_worthwhile(&tile)).flatten();
+        staged.map_or(tile, |it| it.transfer).piece_count()
+    };
+    tiles.map(count).sum()
+}
+
 /// The steps of one transfer, which are worked out as they are taken.
 pub(super) struct Steps {
     tiles: Box<dyn Iterator<Item = Tile> + Send>,
@@ -112,6 +121,10 @@ impl Steps {
         };
         steps.refill();
         steps
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.parts.is_empty()
     }
 
     fn refill(&mut self) {
@@ -219,15 +232,20 @@ mod tests {
         )
     }
 
-    /// The descriptors and the operators for two heads of blocks of which no two are neighbours.
-    fn cost(direction: Direction, local: &Layers, remote: &Layers, staging: usize) -> [usize; 2] {
+    /// For blocks of which no two are neighbours.
+    fn plan(direction: Direction, local: &Layers, remote: &Layers) -> BlockPlan {
         let list = |stride| Vec::from_iter((0..TOKENS / BLOCK_TOKENS).map(|n| n * stride % BLOCKS));
         let lists = BlockLists {
             local: list(3),
             remote: list(77),
             tokens: None,
         };
-        let plan = BlockPlan::new(direction, local, remote, &lists, |_, _| true).unwrap();
+        BlockPlan::new(direction, local, remote, &lists, |_, _| true).unwrap()
+    }
+
+    /// The descriptors and the operators, for caches that have two heads in common.
+    fn cost(direction: Direction, local: &Layers, remote: &Layers, staging: usize) -> [usize; 2] {
+        let plan = plan(direction, local, remote);
         let mut cost = [0; 2];
         let mut bytes = 0;
         for step in Steps::new(plan.into_tiles(), staging) {
@@ -259,6 +277,16 @@ mod tests {
             assert!(descriptors <= 20_000, "{descriptors}");
             assert_eq!([descriptors, operators], [8192, 256]);
         }
+    }
+
+    #[test]
+    fn a_push_into_some_heads_is_as_cheap_once_the_peer_pulls_it() {
+        let push = plan(Direction::Put, &tokens_first(2..4), &tokens_first(0..4));
+        assert_eq!(
+            descriptor_count(push.as_peers_pull().into_tiles(), true),
+            8192
+        );
+        assert_eq!(descriptor_count(push.into_tiles(), true), 1 << 20);
     }
 
     #[test]

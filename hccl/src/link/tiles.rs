@@ -1,6 +1,6 @@
 //! From two caches and two block lists to tiles: strided copies that together move the blocks.
 
-use std::{fmt, ops::Range};
+use std::{fmt, mem, ops::Range};
 
 use acl::internal::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -329,6 +329,23 @@ impl BlockPlan {
     /// The local and the remote range within which each tile lies.
     pub(super) fn ranges(&self) -> impl Iterator<Item = &[Range<usize>; 2]> {
         self.groups.iter().map(|group| &group.bytes)
+    }
+
+    /// The same transfer, as a pull by the peer.
+    pub(super) fn as_peers_pull(&self) -> Self {
+        let mut plan = self.clone();
+        plan.direction = Direction::Get;
+        for group in &mut plan.groups {
+            mem::swap(&mut group.first.local, &mut group.first.remote);
+            mem::swap(&mut group.tensors.local, &mut group.tensors.remote);
+            group.strides.reverse();
+            group.bytes.reverse();
+        }
+        for run in &mut plan.runs {
+            run.starts.reverse();
+            run.steps.reverse();
+        }
+        plan
     }
 
     pub(super) fn into_tiles(self) -> impl Iterator<Item = Tile> + Send {

@@ -11,7 +11,7 @@ use super::{
     handshake,
 };
 use crate::{Error, ErrorKind, Result};
-use acl::internal::{Deadline, prelude::*};
+use acl::internal::{CancelToken, Deadline, prelude::*};
 
 /// How long an address that does not answer may delay the next one.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +33,7 @@ pub(crate) fn connect(
     loop {
         match try_connect(addresses, protocol, secret, || request, deadline)? {
             Ok(channel) => return Ok(channel),
-            Err(_) if backoff.pause(deadline) => {}
+            Err(_) if backoff.pause(deadline) => CancelToken::check_current()?,
             Err(why) => {
                 let message = format!("could not connect in time ({why})");
                 return Err(Error::new(ErrorKind::Timeout, message));

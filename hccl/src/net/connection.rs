@@ -82,6 +82,12 @@ impl<M: Send + 'static> Connection<M> {
         self.shared.transport.socket().shut_down();
     }
 
+    /// Like [`close`](Self::close), but the peer's own closing can still be seen.
+    pub(crate) fn close_sending(&self, cause: Error) {
+        self.fail(cause);
+        self.shared.transport.socket().stop_writing();
+    }
+
     /// Like [`close`](Self::close), with the socket left open.
     pub(crate) fn fail(&self, cause: Error) {
         self.shared.inbox.fail(cause);

@@ -18,7 +18,7 @@ use rustix::{
 };
 
 use crate::{Error, ErrorKind, Result, internal::random};
-use acl::internal::{Deadline, prelude::*};
+use acl::internal::{CANCEL_POLL_INTERVAL, CancelToken, Deadline, prelude::*};
 
 /// Where a listener is.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -170,13 +170,19 @@ impl Socket {
         Ok(true)
     }
 
-    /// Sleeps until the socket may be ready. Fails only once the deadline has passed.
+    /// Sleeps until the socket may be ready. Fails only once the deadline has passed, or the
+    /// thread's token is cancelled.
     pub(crate) fn wait(&self, events: PollFlags, deadline: Deadline) -> Result<()> {
         if deadline.passed() {
             let message = format!("{} did not answer in time", self.peer);
             return Err(Error::new(ErrorKind::Timeout, message));
         }
-        poll(&mut [PollFd::new(self, events)], deadline.remaining());
+        CancelToken::check_current()?;
+        let longest = CancelToken::current().map_or(Duration::MAX, |_| CANCEL_POLL_INTERVAL);
+        poll(
+            &mut [PollFd::new(self, events)],
+            longest.min(deadline.remaining()),
+        );
         Ok(())
     }
 

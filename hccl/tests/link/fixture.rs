@@ -1,9 +1,13 @@
 //! Devices with a region, links between them, and a kernel that blocks a link's work.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use hccl::{
-    Device, Result, Secret, SharedBuffer, Stream,
+    Device, Event, Result, Secret, SharedBuffer, Stream,
     link::{Extent, Link, LinkBuilder, Listener, Region},
     testing,
 };
@@ -102,17 +106,33 @@ pub struct Gate {
 }
 
 pub fn gate(link: &Link) -> Result<Gate> {
-    let stream = link.device().new_stream()?;
+    let (gate, event) = closed_gate(link.device())?;
+    link.wait_event(&event).map(|()| gate)
+}
+
+/// A gate, and an event that completes when it is dropped.
+pub fn closed_gate(device: Device) -> Result<(Gate, Event)> {
+    let stream = device.new_stream()?;
     let (opener, opened) = mpsc::channel();
     testing::kernel(&stream, "gate", &[], move |_| {
         let _ = opened.recv_timeout(TIMEOUT);
         Ok(())
     })?;
-    link.wait_event(&stream.record()?)?;
-    Ok(Gate {
+    let event = stream.record()?;
+    let gate = Gate {
         _opener: opener,
         _stream: stream,
-    })
+    };
+    Ok((gate, event))
+}
+
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < TIMEOUT, "the condition never held");
+        thread::sleep(Duration::from_millis(2));
+    }
 }
 
 /// Asserts that the link still moves `peer`'s bytes to `end`.

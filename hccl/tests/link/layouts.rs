@@ -14,6 +14,8 @@ const MEMORY: usize = 1 << 20;
 enum Call {
     Pull,
     Push,
+    PullRequest,
+    PushRequest,
     Offload,
     Restore,
 }
@@ -25,6 +27,8 @@ struct Case {
     /// The local shard, and then the peer's or the host's.
     shards: [Shard; 2],
     blocks: [Vec<usize>; 2],
+    /// Those that a request moves.
+    tokens: Range<usize>,
 }
 
 fn range_around(at: usize) -> impl Strategy<Value = Range<usize>> {
@@ -62,20 +66,32 @@ fn shard(roles: Vec<Role>, tokens: usize) -> impl Strategy<Value = (Shard, Vec<u
 fn cases() -> impl Strategy<Value = Case> {
     let kind = (select(&[1, 3, 4, 4, 8, 32]), prop::bool::weighted(0.2));
     let kinds = prop_oneof![kind.clone().prop_map(|it| vec![it; 2]), vec(kind, 1..=3)];
-    let calls = select(&[Call::Pull, Call::Push, Call::Offload, Call::Restore]);
-    (kinds, 0..50usize, calls, any::<bool>()).prop_flat_map(|(kinds, tokens, call, is_little)| {
+    let calls = select(&[
+        Call::Pull,
+        Call::Push,
+        Call::PullRequest,
+        Call::PushRequest,
+        Call::PushRequest,
+        Call::Offload,
+        Call::Restore,
+    ]);
+    (kinds, 0..70usize, calls, any::<bool>()).prop_flat_map(|(kinds, tokens, call, is_little)| {
         let role = |(name, (head_len, is_replicated))| Role {
             name,
             head_len,
             is_replicated,
         };
         let roles = Vec::from_iter(["keys", "values", "index"].into_iter().zip(kinds).map(role));
-        (shard(roles.clone(), tokens), shard(roles, tokens)).prop_map(move |(ours, theirs)| Case {
-            call,
-            has_little_staging: is_little,
-            shards: [ours.0, theirs.0],
-            blocks: [ours.1, theirs.1],
-        })
+        let first = prop_oneof![Just(0), 0..=tokens];
+        (shard(roles.clone(), tokens), shard(roles, tokens), first).prop_map(
+            move |(ours, theirs, first)| Case {
+                call,
+                has_little_staging: is_little,
+                shards: [ours.0, theirs.0],
+                blocks: [ours.1, theirs.1],
+                tokens: first..tokens,
+            },
+        )
     })
 }
 
@@ -106,16 +122,22 @@ fn random_layouts_and_block_lists_match_a_copy_of_each_element() -> Result<()> {
         let remote = shards[1].remote(link, &b.memory)?;
         let on_host = shards[1].on_host(&host)?;
         let held = [0, 1].map(|end| case.blocks[end].len() * shards[end].block_tokens);
-        let tokens = 0..held[0].min(held[1]);
+        let tokens = match call {
+            Call::PullRequest | Call::PushRequest => case.tokens.clone(),
+            _ => 0..held[0].min(held[1]),
+        };
+        let request = link.request().with_tokens(tokens.clone());
         match call {
             Call::Pull => link.pull(&cache, ours, &remote, theirs)?.wait()?,
             Call::Push => link.push(&cache, ours, &remote, theirs)?.wait()?,
+            Call::PullRequest => request.pull(&cache, ours, &remote, theirs)?.wait()?,
+            Call::PushRequest => request.push(&cache, ours, &remote, theirs)?.wait()?,
             Call::Offload => cache.offload(&a.stream, ours, &on_host, theirs)?,
             Call::Restore => cache.restore(&a.stream, ours, &on_host, theirs)?,
         }
 
         let [local, other] = &mut expected;
-        if matches!(call, Call::Push | Call::Offload) {
+        if matches!(call, Call::Push | Call::PushRequest | Call::Offload) {
             copy_elements(
                 (&shards[0], ours, local),
                 (&shards[1], theirs, other),
@@ -137,6 +159,9 @@ fn random_layouts_and_block_lists_match_a_copy_of_each_element() -> Result<()> {
         Ok(())
     });
     outcome.unwrap();
+    // The far ends have made no call, so these are pushes that they carried out.
+    let pulled = links.each_ref().map(|(_, far)| far.counters().operations);
+    assert!(pulled.iter().all(|&batches| batches > 0), "{pulled:?}");
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! One-sided links, on the mock.
 
+mod background;
 mod closing;
 mod descriptions;
 mod failures;
@@ -13,7 +14,9 @@ mod processes;
 mod regions;
 mod rejections;
 mod relay;
+mod requests;
 mod secrets;
 mod shards;
+mod sharing;
 mod tables;
 mod transfers;

@@ -103,7 +103,7 @@ impl LinkBuilder {
     #[doc(alias = "listen_hixl")]
     pub fn serve_hixl(&self, address: impl ToSocketAddrs, secret: &Secret) -> Result<Server> {
         let serve = || {
-            let end = End::new(self, secret)?;
+            let end = End::new(&self.clone().with_staging(0), secret)?;
             let port = Port::bind(address)?;
             let address = port.address;
             let name = name_at(address);

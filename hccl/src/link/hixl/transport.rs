@@ -27,11 +27,8 @@ use super::{
     },
 };
 use crate::{
-    ErrorKind, Result,
-    link::{
-        control::{Message, size_of_notification},
-        trace::MessageId,
-    },
+    Error, ErrorKind, Result,
+    link::{control::Message, outbox::size_of_notification, trace::MessageId},
     net::{self, Socket, Transport},
 };
 
@@ -223,9 +220,13 @@ impl Transport<Message> for ClientTransport {
     }
 
     fn validate(&self, message: &Message) -> Result<()> {
-        if let Message::Notification { bytes, .. } = message {
+        match message {
             // The trace orders the server's program only after a signal from ours.
-            signal(Token::Note(&self.comm_name, &Note::from_bytes(bytes, 0)?));
+            Message::Notification { bytes, .. } => {
+                signal(Token::Note(&self.comm_name, &Note::from_bytes(bytes, 0)?))
+            }
+            Message::Delegation(_) => return Err(Error::invalid("a HIXL server pulls nothing")),
+            Message::Goodbye { .. } | Message::Read { .. } => {}
         }
         Ok(())
     }
@@ -234,7 +235,7 @@ impl Transport<Message> for ClientTransport {
         match message {
             Message::Notification { bytes, .. } => self.notify(bytes),
             Message::Goodbye { .. } => self.say_goodbye(),
-            Message::Read { .. } => Ok(()),
+            Message::Read { .. } | Message::Delegation(_) => self.validate(message),
         }
     }
 
