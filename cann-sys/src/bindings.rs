@@ -1391,7 +1391,10 @@ impl aclFormat {
     pub const ACL_FORMAT_NCHW: aclFormat = aclFormat(0);
     pub const ACL_FORMAT_NHWC: aclFormat = aclFormat(1);
     pub const ACL_FORMAT_ND: aclFormat = aclFormat(2);
+    pub const ACL_FORMAT_NDHWC: aclFormat = aclFormat(27);
     pub const ACL_FORMAT_FRACTAL_NZ: aclFormat = aclFormat(29);
+    pub const ACL_FORMAT_NCDHW: aclFormat = aclFormat(30);
+    pub const ACL_FORMAT_NCL: aclFormat = aclFormat(47);
 }
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq, Default)]
@@ -1445,6 +1448,7 @@ macro_rules! for_each_function {
             [Acl] aclrtGetRunMode = "aclrtGetRunMode" (runMode: *mut aclrtRunMode) -> aclError;
             [Acl] aclrtGetVersion = "aclrtGetVersion" (majorVersion: *mut i32, minorVersion: *mut i32, patchVersion: *mut i32) -> aclError;
             [Acl] aclrtPeekAtLastError = "aclrtPeekAtLastError" (level: aclrtLastErrLevel) -> aclError;
+            [Acl] aclrtSetSysParamOpt = "aclrtSetSysParamOpt" (opt: aclSysParamOpt, value: i64) -> aclError;
             [Acl] aclsysGetCANNVersion = "aclsysGetCANNVersion" (name: aclCANNPackageName, version: *mut aclCANNPackageVersion) -> aclError;
             [Acl] aclsysGetVersionNum = "aclsysGetVersionNum" (pkgName: *mut c_char, versionNum: *mut i32) -> aclError;
             [Acl] aclsysGetVersionStr = "aclsysGetVersionStr" (pkgName: *mut c_char, versionStr: *mut c_char) -> aclError;
@@ -1515,6 +1519,7 @@ macro_rules! for_each_function {
             [Acl] aclrtGetLogicDevIdByPhyDevId = "aclrtGetLogicDevIdByPhyDevId" (phyDevId: i32, logicDevId: *mut i32) -> aclError;
             [Acl] aclrtGetLogicDevIdByUserDevId = "aclrtGetLogicDevIdByUserDevId" (userDevid: i32, logicDevId: *mut i32) -> aclError;
             [Acl] aclrtGetPhyDevIdByLogicDevId = "aclrtGetPhyDevIdByLogicDevId" (logicDevId: i32, phyDevId: *mut i32) -> aclError;
+            [Acl] aclrtGetPrimaryCtxState = "aclrtGetPrimaryCtxState" (deviceId: i32, flags: *mut u32, active: *mut i32) -> aclError;
             [Acl] aclrtGetSocName = "aclrtGetSocName" () -> *const c_char;
             [Acl] aclrtQueryDeviceStatus = "aclrtQueryDeviceStatus" (deviceId: i32, deviceStatus: *mut aclrtDeviceStatus) -> aclError;
             [Acl] aclrtResetDevice = "aclrtResetDevice" (deviceId: i32) -> aclError;
@@ -1665,6 +1670,46 @@ macro_rules! for_each_function {
             [Opapi] aclnnInplaceCopy = "aclnnInplaceCopy" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             [Opapi] aclnnInplaceZeroGetWorkspaceSize = "aclnnInplaceZeroGetWorkspaceSize" (selfRef: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
             [Opapi] aclnnInplaceZero = "aclnnInplaceZero" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnAddsGetWorkspaceSize = "aclnnAddsGetWorkspaceSize" (self_: *const aclTensor, other: *const aclScalar, alpha: *const aclScalar, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnAdds = "aclnnAdds" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceAddGetWorkspaceSize = "aclnnInplaceAddGetWorkspaceSize" (selfRef: *const aclTensor, other: *const aclTensor, alpha: *const aclScalar, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceAdd = "aclnnInplaceAdd" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceAddsGetWorkspaceSize = "aclnnInplaceAddsGetWorkspaceSize" (selfRef: *const aclTensor, other: *const aclScalar, alpha: *const aclScalar, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceAdds = "aclnnInplaceAdds" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnMulGetWorkspaceSize = "aclnnMulGetWorkspaceSize" (self_: *const aclTensor, other: *const aclTensor, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnMul = "aclnnMul" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnMulsGetWorkspaceSize = "aclnnMulsGetWorkspaceSize" (self_: *const aclTensor, other: *const aclScalar, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnMuls = "aclnnMuls" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceMulGetWorkspaceSize = "aclnnInplaceMulGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceMul = "aclnnInplaceMul" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceMulsGetWorkspaceSize = "aclnnInplaceMulsGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclScalar, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceMuls = "aclnnInplaceMuls" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnDivGetWorkspaceSize = "aclnnDivGetWorkspaceSize" (self_: *const aclTensor, other: *const aclTensor, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnDiv = "aclnnDiv" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnDivsGetWorkspaceSize = "aclnnDivsGetWorkspaceSize" (self_: *const aclTensor, other: *const aclScalar, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnDivs = "aclnnDivs" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivGetWorkspaceSize = "aclnnInplaceDivGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceDiv = "aclnnInplaceDiv" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivsGetWorkspaceSize = "aclnnInplaceDivsGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclScalar, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivs = "aclnnInplaceDivs" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivModGetWorkspaceSize = "aclnnInplaceDivModGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclTensor, mode: c_int, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivMod = "aclnnInplaceDivMod" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivModsGetWorkspaceSize = "aclnnInplaceDivModsGetWorkspaceSize" (selfRef: *mut aclTensor, other: *const aclScalar, mode: c_int, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceDivMods = "aclnnInplaceDivMods" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnGtTensorGetWorkspaceSize = "aclnnGtTensorGetWorkspaceSize" (self_: *const aclTensor, other: *const aclTensor, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnGtTensor = "aclnnGtTensor" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnReduceSumGetWorkspaceSize = "aclnnReduceSumGetWorkspaceSize" (self_: *const aclTensor, dims: *const aclIntArray, keepDims: bool, dtype: aclDataType, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnReduceSum = "aclnnReduceSum" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnCatGetWorkspaceSize = "aclnnCatGetWorkspaceSize" (tensors: *const aclTensorList, dim: i64, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnCat = "aclnnCat" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnConstantPadNdGetWorkspaceSize = "aclnnConstantPadNdGetWorkspaceSize" (self_: *const aclTensor, pad: *const aclIntArray, value: *const aclScalar, out: *mut aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnConstantPadNd = "aclnnConstantPadNd" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceOneGetWorkspaceSize = "aclnnInplaceOneGetWorkspaceSize" (selfRef: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceOne = "aclnnInplaceOne" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceFillScalarGetWorkspaceSize = "aclnnInplaceFillScalarGetWorkspaceSize" (selfRef: *mut aclTensor, value: *const aclScalar, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceFillScalar = "aclnnInplaceFillScalar" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
+            [Opapi] aclnnInplaceFillTensorGetWorkspaceSize = "aclnnInplaceFillTensorGetWorkspaceSize" (selfRef: *mut aclTensor, value: *const aclTensor, workspaceSize: *mut u64, executor: *mut *mut aclOpExecutor) -> aclnnStatus;
+            [Opapi] aclnnInplaceFillTensor = "aclnnInplaceFillTensor" (workspace: *mut c_void, workspaceSize: u64, executor: *mut aclOpExecutor, stream: aclrtStream) -> aclnnStatus;
             [Profiler] aclprofCreateConfig = "aclprofCreateConfig" (deviceIdList: *mut u32, deviceNums: u32, aicoreMetrics: aclprofAicoreMetrics, aicoreEvents: *const aclprofAicoreEvents, dataTypeConfig: u64) -> *mut aclprofConfig;
             [Profiler] aclprofFinalize = "aclprofFinalize" () -> aclError;
             [Profiler] aclprofInit = "aclprofInit" (profilerResultPath: *const c_char, length: usize) -> aclError;

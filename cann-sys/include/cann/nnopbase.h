@@ -56,7 +56,10 @@ typedef enum {
     ACL_FORMAT_NCHW = 0,
     ACL_FORMAT_NHWC = 1,
     ACL_FORMAT_ND = 2,
+    ACL_FORMAT_NDHWC = 27,
     ACL_FORMAT_FRACTAL_NZ = 29,
+    ACL_FORMAT_NCDHW = 30,
+    ACL_FORMAT_NCL = 47,
 } aclFormat;
 
 /* Each copies its host arguments, and gives null if it fails. */

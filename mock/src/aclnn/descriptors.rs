@@ -5,9 +5,9 @@ use std::{ffi::c_void, ptr, slice, sync::Arc};
 use cann_sys::*;
 
 use super::{
-    element::{Number, Type},
+    element::{Scalar, Type},
     invalid,
-    tensor::Tensor,
+    tensor::{Tensor, packed_strides},
 };
 use crate::{
     entry::{Bind, enter},
@@ -18,14 +18,25 @@ use crate::{
 static DESCRIPTORS: Handles<Descriptor> = Handles::new(40);
 /// What the manual requires of a tensor's address.
 const ALIGNMENT: usize = 32;
+/// The formats that only name the axes, and leave the elements where the strides say.
+const PLAIN_FORMATS: [aclFormat; 6] = [
+    aclFormat::ACL_FORMAT_ND,
+    aclFormat::ACL_FORMAT_NCL,
+    aclFormat::ACL_FORMAT_NCHW,
+    aclFormat::ACL_FORMAT_NHWC,
+    aclFormat::ACL_FORMAT_NCDHW,
+    aclFormat::ACL_FORMAT_NDHWC,
+];
 
 enum Descriptor {
     /// The vendor makes a tensor of any numbers, so a fault shows only when it is used.
     Tensor(Result<Tensor>),
-    Scalar(Type, Number),
+    Scalar(Scalar),
     /// The handles of its tensors.
     List(Vec<usize>),
-    Array,
+    Integers(Vec<i64>),
+    /// Of floats or of booleans. None of the mock's operators takes one, so its values are not kept.
+    OtherArray,
 }
 
 pub(super) fn install(api: &mut Api) {
@@ -73,11 +84,26 @@ pub(super) fn tensor(name: &str, handle: *const aclTensor) -> Result<Tensor> {
     }
 }
 
-pub(super) fn scalar(name: &str, handle: *const aclScalar) -> Result<(Type, Number)> {
+pub(super) fn scalar(name: &str, handle: *const aclScalar) -> Result<Scalar> {
     match *get(name, handle.addr())? {
-        Descriptor::Scalar(data_type, value) => Ok((data_type, value)),
+        Descriptor::Scalar(scalar) => Ok(scalar),
         _ => Err(invalid(format!("{name} is no scalar"))),
     }
+}
+
+pub(super) fn integers(name: &str, handle: *const aclIntArray) -> Result<Vec<i64>> {
+    match &*get(name, handle.addr())? {
+        Descriptor::Integers(values) => Ok(values.clone()),
+        _ => Err(invalid(format!("{name} is no array of integers"))),
+    }
+}
+
+pub(super) fn tensors(name: &str, handle: *const aclTensorList) -> Result<Vec<Tensor>> {
+    let Descriptor::List(handles) = &*get(name, handle.addr())? else {
+        return Err(invalid(format!("{name} is no list of tensors")));
+    };
+    let item = |(index, &it)| tensor(&format!("{name}[{index}]"), ptr::without_provenance(it));
+    handles.iter().enumerate().map(item).collect()
 }
 
 /// An executor points to its tensors until it is launched.
@@ -149,15 +175,13 @@ impl Description<'_> {
         let data_type = Type::from_c(self.data_type)?;
         let shape = lengths(self.shape)?;
         product(&shape)?;
-        let row_major = || {
-            (1..=shape.len())
-                .map(|axis| product(&shape[axis..]))
-                .collect()
-        };
+        let row_major = || Ok(packed_strides(&shape));
         let strides = self.strides.map_or_else(row_major, lengths)?;
         let offset = lengths(&[self.offset])?[0];
-        if !(0..=aclFormat::ACL_FORMAT_ND.0).contains(&self.format.0) {
-            return Err(invalid("the mock has only the formats ND, NCHW and NHWC"));
+        if !PLAIN_FORMATS.contains(&self.format) {
+            return Err(invalid(
+                "the mock has only the formats ND, NCL, NCHW, NHWC, NCDHW and NDHWC",
+            ));
         }
         if !self.base.is_multiple_of(ALIGNMENT) {
             let message = format!("its address is no multiple of {ALIGNMENT}; pass an offset");
@@ -169,6 +193,7 @@ impl Description<'_> {
                 .base
                 .wrapping_add(offset.wrapping_mul(data_type.size())),
             data_type,
+            format: self.format,
             shape,
             strides,
         };
@@ -225,27 +250,29 @@ unsafe extern "C" fn create_list(start: *const *const aclTensor, len: u64) -> *m
 
 unsafe extern "C" fn create_scalar(value: *mut c_void, data_type: aclDataType) -> *mut aclScalar {
     let make = || {
-        if value.is_null() {
-            return Err(null("value"));
-        }
         let data_type = Type::from_c(data_type)?;
         // SAFETY: by the call's contract, the value is of this type.
-        let bits = unsafe { data_type.load(value.cast()) };
-        Ok(Descriptor::Scalar(data_type, data_type.decode(bits)))
+        let bytes = unsafe { array("value", value.cast(), data_type.size() as u64) }?;
+        let value = data_type.unpack(bytes).next().expect("it holds an element");
+        Ok(Descriptor::Scalar(Scalar { data_type, value }))
     };
     create("aclCreateScalar", &make).cast()
 }
 
-// None of the mock's operators takes an array, so its values are not kept.
-
-extern "C" fn create_int_array(_: *const i64, _: u64) -> *mut aclIntArray {
-    create("aclCreateIntArray", &|| Ok(Descriptor::Array)).cast()
+unsafe extern "C" fn create_int_array(start: *const i64, len: u64) -> *mut aclIntArray {
+    // SAFETY: the call's contract gives the array this length.
+    let make = || {
+        Ok(Descriptor::Integers(
+            unsafe { array("value", start, len) }?.into(),
+        ))
+    };
+    create("aclCreateIntArray", &make).cast()
 }
 
 extern "C" fn create_float_array(_: *const f32, _: u64) -> *mut aclFloatArray {
-    create("aclCreateFloatArray", &|| Ok(Descriptor::Array)).cast()
+    create("aclCreateFloatArray", &|| Ok(Descriptor::OtherArray)).cast()
 }
 
 extern "C" fn create_bool_array(_: *const bool, _: u64) -> *mut aclBoolArray {
-    create("aclCreateBoolArray", &|| Ok(Descriptor::Array)).cast()
+    create("aclCreateBoolArray", &|| Ok(Descriptor::OtherArray)).cast()
 }

@@ -3,7 +3,7 @@
 use cann_sys::aclDataType;
 use half::{bf16, f16};
 
-use super::invalid;
+use super::{has_950_rules, invalid};
 use crate::{error::Result, platform::Chip, settings::settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,13 @@ pub(super) enum Type {
 pub(super) enum Number {
     Integer(i128),
     Float(f64),
+}
+
+/// The value of an `aclScalar`.
+#[derive(Clone, Copy)]
+pub(super) struct Scalar {
+    pub(super) data_type: Type,
+    pub(super) value: Number,
 }
 
 impl Number {
@@ -85,12 +92,21 @@ impl Type {
         )
     }
 
+    /// Whether it is one of the ten types that nearly every operator takes.
+    pub(super) fn is_usual(self) -> bool {
+        !matches!(self, Self::U16 | Self::U32 | Self::U64 | Self::Float8(_))
+    }
+
+    pub(super) fn is_float8(self) -> bool {
+        matches!(self, Self::Float8(_))
+    }
+
     /// Refuses it for the argument `name` unless the operator `takes` it and the chip has it.
     pub(super) fn require(self, name: &str, takes: bool) -> Result {
         let chip = settings().chip;
         let is_on_chip = match self {
             Self::Bf16 => !matches!(chip, Chip::A1 | Chip::P310),
-            Self::Float8(_) => matches!(chip, Chip::A950 | Chip::Unknown),
+            Self::Float8(_) => has_950_rules(),
             _ => true,
         };
         if takes && is_on_chip {
@@ -112,16 +128,22 @@ impl Type {
         }
     }
 
-    /// Whether an operator converts to `to` without being asked.
-    pub(super) fn converts_to(self, to: Self) -> bool {
-        match to {
+    /// Refuses a result of this type, unless an operator converts it to `out` without being asked.
+    pub(super) fn require_converts_to(self, out: Self) -> Result {
+        let converts = match out {
             Self::Bool => self == Self::Bool,
-            _ => to.is_float() || !self.is_float(),
+            _ => out.is_float() || !self.is_float(),
+        };
+        if converts {
+            return Ok(());
         }
+        Err(invalid(format!(
+            "out is of type {out:?}, and the result of {self:?}"
+        )))
     }
 
     /// The value of an element whose bytes are the low ones of `bits`.
-    pub(super) fn decode(self, bits: u64) -> Number {
+    fn decode(self, bits: u64) -> Number {
         let unused = 64 - 8 * self.size();
         match self {
             Self::F16 => Number::Float(f16::from_bits(bits as u16).into()),
@@ -136,7 +158,7 @@ impl Type {
     }
 
     /// Floats round to the nearest, and integers are cut towards zero and wrap.
-    pub(super) fn encode(self, value: Number) -> u64 {
+    fn encode(self, value: Number) -> u64 {
         match self {
             Self::Bool => (value.float() != 0.0).into(),
             Self::F16 => f16::from_f32(value.float() as f32).to_bits().into(),
@@ -152,19 +174,22 @@ impl Type {
         self.decode(self.encode(value))
     }
 
-    /// # Safety
-    /// `from` must point to an element of this type.
-    pub(super) unsafe fn load(self, from: *const u8) -> u64 {
-        let mut bytes = [0; 8];
-        // SAFETY: the caller vouches for the source, and no element is longer than `bytes`.
-        unsafe { from.copy_to_nonoverlapping(bytes.as_mut_ptr(), self.size()) };
-        u64::from_le_bytes(bytes)
+    /// The values of packed elements.
+    pub(super) fn unpack(self, bytes: &[u8]) -> impl Iterator<Item = Number> {
+        bytes.chunks_exact(self.size()).map(move |element| {
+            let mut bits = [0; 8];
+            bits[..element.len()].copy_from_slice(element);
+            self.decode(u64::from_le_bytes(bits))
+        })
     }
 
-    /// # Safety
-    /// `to` must point to an element of this type.
-    pub(super) unsafe fn store(self, to: *mut u8, bits: u64) {
-        // SAFETY: the caller vouches for the target, and no element is longer than `bits`.
-        unsafe { to.copy_from_nonoverlapping(bits.to_le_bytes().as_ptr(), self.size()) };
+    pub(super) fn pack(self, values: impl IntoIterator<Item = Number>) -> Vec<u8> {
+        let values = values.into_iter();
+        let size = self.size();
+        let mut bytes = Vec::with_capacity(values.size_hint().0 * size);
+        for value in values {
+            bytes.extend_from_slice(&self.encode(value).to_le_bytes()[..size]);
+        }
+        bytes
     }
 }

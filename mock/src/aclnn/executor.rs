@@ -17,8 +17,8 @@ use crate::{
 static EXECUTORS: Handles<Plan> = Handles::new(41);
 const WORKSPACE_STEP: usize = 512;
 
-/// Takes the bits of each input's elements, and gives those of the output's, in row-major order.
-pub(super) type Compute = Box<dyn Fn(&[Vec<u64>]) -> Vec<u64> + Send + Sync>;
+/// Takes the bytes of each input, and gives those of the output, packed in row-major order.
+pub(super) type Compute = Box<dyn Fn(Vec<Vec<u8>>) -> Vec<u8> + Send + Sync>;
 
 pub(super) struct Plan {
     /// The name of the second phase.
@@ -32,7 +32,7 @@ pub(super) struct Plan {
 
 pub(super) fn install(api: &mut Api) {
     macro_rules! second_phases {
-        ($($name:ident),*) => {$({
+        ($($name:ident)*) => {$({
             extern "C" fn shim(
                 workspace: *mut c_void,
                 bytes: u64,
@@ -44,13 +44,13 @@ pub(super) fn install(api: &mut Api) {
             api.$name = Some(shim);
         })*};
     }
-    second_phases!(
-        aclnnAdd,
-        aclnnCast,
-        aclnnInplaceCopy,
-        aclnnInplaceZero,
-        aclnnMatmul
-    );
+    second_phases! {
+        aclnnAdd aclnnAdds aclnnCast aclnnCat aclnnConstantPadNd aclnnDiv aclnnDivs aclnnGtTensor
+        aclnnInplaceAdd aclnnInplaceAdds aclnnInplaceCopy aclnnInplaceDiv aclnnInplaceDivMod
+        aclnnInplaceDivMods aclnnInplaceDivs aclnnInplaceFillScalar aclnnInplaceFillTensor
+        aclnnInplaceMul aclnnInplaceMuls aclnnInplaceOne aclnnInplaceZero aclnnMatmul aclnnMul
+        aclnnMuls aclnnReduceSum
+    }
     api.aclDestroyAclOpExecutor(|executor: *mut aclOpExecutor| {
         let plan = EXECUTORS.remove(executor.cast());
         plan.map(drop).ok_or_else(|| stale(executor))
@@ -129,8 +129,7 @@ impl Plan {
         if self.call != "aclnnMatmul" && self.tensors().all(Tensor::is_contiguous) {
             return 0;
         }
-        let bytes = self.output.len() * self.output.data_type.size();
-        bytes.next_multiple_of(WORKSPACE_STEP)
+        self.output.packed_bytes().next_multiple_of(WORKSPACE_STEP)
     }
 
     /// Its spans are those of the inputs, the output and the workspace.
@@ -174,21 +173,11 @@ impl Body for Arc<Plan> {
         // This comes first, so that an input that shares its memory gives a wrong result.
         // SAFETY: the span is mapped.
         unsafe { workspace.host.write_bytes(0x7f, workspace.bytes) };
-        let gather = |(tensor, span): (&Tensor, &Span)| {
-            // SAFETY: the span is mapped, and covers the tensor's extent.
-            let load = |offset| unsafe { tensor.data_type.load(span.host.add(offset)) };
-            tensor.offsets().into_iter().map(load).collect()
-        };
-        let inputs: Vec<_> = self.inputs.iter().zip(inputs).map(gather).collect();
-        for (offset, bits) in self
-            .output
-            .offsets()
-            .into_iter()
-            .zip((self.compute)(&inputs))
-        {
-            // SAFETY: the span is mapped, and covers the output's extent.
-            unsafe { self.output.data_type.store(output.host.add(offset), bits) };
-        }
+        // SAFETY: the span is mapped, and covers the tensor's extent.
+        let gather = |(tensor, span): (&Tensor, &Span)| unsafe { tensor.gather(span.host) };
+        let result = (self.compute)(self.inputs.iter().zip(inputs).map(gather).collect());
+        // SAFETY: the span is mapped, and covers the output's extent.
+        unsafe { self.output.scatter(&result, output.host) };
         Ok(())
     }
 }

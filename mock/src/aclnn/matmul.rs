@@ -86,10 +86,10 @@ fn matmul(mut a: Tensor, mut b: Tensor, out: Tensor, mode: i8) -> Result<Plan> {
     shape.extend((!b_is_vector).then_some(n));
     out.require_shape("out", &shape)?;
     let len = out.len();
-    let compute = move |inputs: &[Vec<u64>]| {
-        let floats = |data_type: Type, elements: &[u64]| -> Vec<f32> {
-            let float = |&bits| rounded.round(data_type.decode(bits)).float() as f32;
-            elements.iter().map(float).collect()
+    let compute = move |inputs: Vec<Vec<u8>>| {
+        let floats = |data_type: Type, elements: &[u8]| -> Vec<f32> {
+            let float = |value| rounded.round(value).float() as f32;
+            data_type.unpack(elements).map(float).collect()
         };
         let a = floats(a_type, &inputs[0]);
         let b = floats(b_type, &inputs[1]);
@@ -102,8 +102,8 @@ fn matmul(mut a: Tensor, mut b: Tensor, out: Tensor, mode: i8) -> Result<Plan> {
                     .for_each(|(sum, b)| *sum += factor * b);
             }
         }
-        let encode = |sum: f32| out_type.encode(rounded.round(Number::Float(sum.into())));
-        sums.into_iter().map(encode).collect()
+        let round = |sum: f32| rounded.round(Number::Float(sum.into()));
+        out_type.pack(sums.into_iter().map(round))
     };
     let batched = |tensor: &Tensor, matrix: &[usize]| tensor.stretched(&[&batch, matrix].concat());
     Ok(Plan {

@@ -58,6 +58,69 @@ fn a_tensor_is_aligned_and_within_its_storage() {
     fails(plan_zero(row(x.at, 2, -1, 1, 4)), 161002, &["negative"]);
 }
 
+/// PyTorch refuses these itself, so only a C program meets the operators' own checks.
+#[test]
+fn joining_padding_and_summing_refuse_shapes_that_do_not_fit() {
+    let _stream = Stream::on(0);
+    let x = Buffer::filled(1, 16);
+    let row = |len| row(x.at, len, 1, 0, 16);
+    let integers = |values: &[i64]| unsafe {
+        API.aclCreateIntArray.unwrap()(values.as_ptr(), values.len() as u64)
+    };
+    let int32 = aclDataType::ACL_INT32;
+    let mut zero = 0i32;
+    let zero = unsafe { API.aclCreateScalar.unwrap()((&raw mut zero).cast(), int32) };
+    let parts = [row(2), row(3)].map(|part| part.cast_const());
+    let parts = unsafe { API.aclCreateTensorList.unwrap()(parts.as_ptr(), 2) };
+    let cat = |dim, len| {
+        c!(aclnnCatGetWorkspaceSize(
+            parts,
+            dim,
+            row(len),
+            &mut 0,
+            &mut ptr::null_mut()
+        ))
+    };
+    let pad = |widths: &[i64], len| {
+        c!(aclnnConstantPadNdGetWorkspaceSize(
+            row(3),
+            integers(widths),
+            zero,
+            row(len),
+            &mut 0,
+            &mut ptr::null_mut()
+        ))
+    };
+    let sum = |dims: &[i64], len| {
+        c!(aclnnReduceSumGetWorkspaceSize(
+            row(3),
+            integers(dims),
+            true,
+            int32,
+            row(len),
+            &mut 0,
+            &mut ptr::null_mut()
+        ))
+    };
+    for fitting in [cat(-1, 5), pad(&[-1, 2], 4), sum(&[0], 1)] {
+        fitting.unwrap();
+    }
+    for (refused, clue) in [
+        (cat(1, 5), "has no axis 1"),
+        (cat(0, 4), "must have [5]"),
+        (pad(&[1], 4), "two widths for each axis"),
+        (pad(&[0; 4], 3), "more than 1 axes"),
+        (pad(&[-2, -2], 0), "cuts more than axis 0 has"),
+        (pad(&[i64::MIN, i64::MIN], 0), "cuts more than axis 0 has"),
+        (pad(&[i64::MAX, i64::MAX], 1), "must have"),
+        (sum(&[0, -1], 1), "names axis 0 twice"),
+        (sum(&[i64::MIN], 1), "has no axis"),
+        (sum(&[], 3), "must have [1]"),
+    ] {
+        fails(refused, ACLNN_ERR_PARAM_INVALID, &[clue]);
+    }
+}
+
 #[test]
 fn an_executor_serves_one_launch_and_needs_its_tensors_and_workspace() {
     let stream = Stream::on(0);

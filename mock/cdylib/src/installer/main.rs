@@ -17,7 +17,7 @@ type Result<T = ()> = std::result::Result<T, String>;
 const HEADERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../cann-sys/include");
 
 /// The vendor's headers that programs include, and ours that stand in for each.
-const ALIASES: [(&str, &[&str]); 14] = [
+const ALIASES: &[(&str, &[&str])] = &[
     ("acl/acl.h", &["acl"]),
     ("acl/acl_base.h", &["acl"]),
     ("acl/acl_prof.h", &["acl", "profiler"]),
@@ -25,8 +25,17 @@ const ALIASES: [(&str, &[&str]); 14] = [
     ("aclnn/acl_meta.h", &["nnopbase"]),
     ("aclnnop/aclnn_add.h", &["opapi"]),
     ("aclnnop/aclnn_cast.h", &["opapi"]),
+    ("aclnnop/aclnn_cat.h", &["opapi"]),
+    ("aclnnop/aclnn_constant_pad_nd.h", &["opapi"]),
     ("aclnnop/aclnn_copy.h", &["opapi"]),
+    ("aclnnop/aclnn_div.h", &["opapi"]),
+    ("aclnnop/aclnn_fill_scalar.h", &["opapi"]),
+    ("aclnnop/aclnn_fill_tensor.h", &["opapi"]),
+    ("aclnnop/aclnn_gt_tensor.h", &["opapi"]),
     ("aclnnop/aclnn_matmul.h", &["opapi"]),
+    ("aclnnop/aclnn_mul.h", &["opapi"]),
+    ("aclnnop/aclnn_ones.h", &["opapi"]),
+    ("aclnnop/aclnn_reduce_sum.h", &["opapi"]),
     ("aclnnop/aclnn_zero.h", &["opapi"]),
     ("hccl/hccl.h", &["acl", "hccl", "hcomm"]),
     ("hccl/hccl_comm.h", &["acl", "hcomm"]),
