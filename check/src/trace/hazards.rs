@@ -80,9 +80,19 @@ pub(super) struct AllocationState {
 impl AllocationState {
     /// The first bytes of `range` that are wrong to read. A kernel is given whole buffers, such as
     /// a cache, and reads only their filled part. So any written byte is enough for a kernel.
-    fn unwritten(&self, range: &Range<u64>, call: &Call) -> Option<Range<u64>> {
-        let gap = self.written.gaps(range).next()?;
-        (gap == *range || !call.record.is_kernel()).then_some(gap)
+    ///
+    /// PyTorch's collectives pad and join their outputs before they fill them, and send objects
+    /// with an unwritten tail. So in its memory any written byte is enough for every call, and a
+    /// copy needs none.
+    fn unwritten(&self, region: &Region, call: &Call) -> Option<Range<u64>> {
+        let gap = self.written.gaps(&region.range).next()?;
+        let is_whole = gap == region.range;
+        let is_wrong = if region.allocation.is_torch {
+            is_whole && !call.record.is_copy()
+        } else {
+            is_whole || !call.record.is_kernel()
+        };
+        is_wrong.then_some(gap)
     }
 }
 
@@ -181,7 +191,7 @@ impl RaceDetector {
         };
         if mode == Mode::Read
             && allocation.memory == Memory::Device
-            && let Some(gap) = state.unwritten(range, &this.call)
+            && let Some(gap) = state.unwritten(region, &this.call)
         {
             self.add(allocation, None, &this, gap);
         }

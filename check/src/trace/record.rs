@@ -130,6 +130,9 @@ pub(super) enum Action {
     Alloc {
         span: Span,
         memory: Memory,
+        /// Whether it is a block from which PyTorch cuts its tensors.
+        #[serde(default)]
+        torch: bool,
     },
     Free {
         address: u64,
@@ -312,6 +315,16 @@ impl Body {
 
     pub fn is_kernel(&self) -> bool {
         self.call == "hcclMockLaunchKernel" || self.call.starts_with("aclnn")
+    }
+
+    /// Whether it only moves or converts data within one rank.
+    pub fn is_copy(&self) -> bool {
+        let operator = self.call.strip_prefix("aclnn");
+        self.call.starts_with("aclrtMemcpy")
+            || matches!(
+                operator,
+                Some("Cast" | "Cat" | "ConstantPadNd" | "InplaceCopy")
+            )
     }
 
     /// The call, in a line.

@@ -12,7 +12,7 @@ pub(crate) use file_server::{FileServer, Reply, fetch, is_same_user};
 pub(crate) use interfaces::{Interface, interfaces};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
-pub(crate) use process::{ProcessId, random, refuse_if_forked};
+pub(crate) use process::{ProcessId, has_torch_npu, random, refuse_if_forked};
 pub(crate) use shm::{HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, memory_file};
 pub(crate) use text::SharedText;
 

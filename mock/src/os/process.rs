@@ -78,3 +78,13 @@ impl ProcessId {
         socket(SocketType::DGRAM).and_then(probe) != Err(Errno::CONNREFUSED)
     }
 }
+
+/// Whether this process has loaded torch_npu.
+pub(crate) fn has_torch_npu() -> bool {
+    let library = c"libtorch_npu.so";
+    // SAFETY: with RTLD_NOLOAD no code is loaded or run, and the close only undoes the open.
+    unsafe {
+        let handle = libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        !handle.is_null() && libc::dlclose(handle) == 0
+    }
+}

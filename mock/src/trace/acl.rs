@@ -9,6 +9,7 @@ use super::observe::{Address, Call, Observers, StreamArg};
 use crate::{
     entry::In,
     memory::{MemoryLocation, Span},
+    os,
 };
 
 /// Keeps a line of the trace well below the length that the checker reads.
@@ -17,11 +18,17 @@ const ROWS_PER_RECORD: usize = 1 << 16;
 type Pointer = In<*mut c_void>;
 
 pub(super) fn install(observers: &mut Observers) {
-    let on_device = |call: &Call, address, bytes, _: aclrtMemMallocPolicy| {
+    observers.aclrtMalloc(|call, address, bytes, _: aclrtMemMallocPolicy| {
         allocate(call, address, bytes, "device")
-    };
-    observers.aclrtMalloc(on_device);
-    observers.aclrtMallocAlign32(on_device);
+    });
+    observers.aclrtMallocAlign32(|call, address, bytes, _: aclrtMemMallocPolicy| {
+        let mut fields = allocation(address, bytes, "device");
+        // torch_npu's allocators get their blocks by this call.
+        if os::has_torch_npu() {
+            fields["torch"] = true.into();
+        }
+        call.at_return("alloc", fields);
+    });
     observers.aclrtMallocHost(|call, address, bytes| allocate(call, address, bytes, "host"));
     observers.aclrtHostRegister(
         |call, address: Address, bytes: u64, _: aclrtHostRegisterType, _: Address| {
@@ -107,11 +114,12 @@ pub(super) fn install(observers: &mut Observers) {
     });
 }
 
+fn allocation(address: Pointer, bytes: usize, memory: &str) -> Value {
+    json!({"span": [address.get().addr(), bytes], "memory": memory})
+}
+
 fn allocate(call: &Call, address: Pointer, bytes: usize, memory: &str) {
-    call.at_return(
-        "alloc",
-        json!({"span": [address.get().addr(), bytes], "memory": memory}),
-    );
+    call.at_return("alloc", allocation(address, bytes, memory));
 }
 
 fn free(call: &Call, address: Address) {

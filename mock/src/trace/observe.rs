@@ -15,6 +15,7 @@ use super::{
 use crate::{
     context::Context,
     entry::{Arg, zst},
+    os,
     stream::Stream,
 };
 
@@ -151,7 +152,18 @@ impl Call {
     }
 }
 
+/// torch_npu launches work on one thread and runs the backward pass on another, both for the
+/// program. They count as its main thread, since what a query tells one of the three orders all.
 pub(super) fn thread_id() -> i32 {
+    thread_local! {
+        static IS_TORCH_WORKER: bool = rustix::thread::name().is_ok_and(|name| {
+            let name = name.to_bytes();
+            (name == b"acl_thread" || name.starts_with(b"pt_autograd_")) && os::has_torch_npu()
+        });
+    }
+    if IS_TORCH_WORKER.with(|is_worker| *is_worker) {
+        return std::process::id() as i32;
+    }
     crate::caller::thread_id() as i32
 }
 

@@ -19,6 +19,8 @@ pub(in crate::trace) struct Allocation {
     pub number: usize,
     pub device_key: DeviceKey,
     pub memory: Memory,
+    /// Whether PyTorch cuts its tensors from it.
+    pub is_torch: bool,
     pub addresses: Range<u64>,
     pub state: RefCell<AllocationState>,
     /// Whether its free has been read. The walk may not have reached that yet.
@@ -58,12 +60,13 @@ impl Region {
 }
 
 impl Builder<'_> {
-    pub(super) fn allocate(&mut self, line: TraceLine, span: Span, memory: Memory) {
+    pub(super) fn allocate(&mut self, line: TraceLine, span: Span, memory: Memory, is_torch: bool) {
         if !span.range().is_empty() {
             let allocation = Rc::new(Allocation {
                 number: self.allocation_count,
                 device_key: line.device_key(),
                 memory,
+                is_torch,
                 addresses: span.range(),
                 state: RefCell::default(),
                 freed: Cell::new(false),

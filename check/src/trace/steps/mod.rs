@@ -172,7 +172,11 @@ impl Builder<'_> {
 
     fn add_record(&mut self, line: TraceLine) -> Result<()> {
         match &line.record.action {
-            &Action::Alloc { span, memory } => self.allocate(line, span, memory),
+            &Action::Alloc {
+                span,
+                memory,
+                torch,
+            } => self.allocate(line, span, memory, torch),
             &Action::Free { address } => self.free(line, address),
             Action::Copy(ranges) => self.copy(line, ranges)?,
             &Action::Work { stream, .. }

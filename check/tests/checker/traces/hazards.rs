@@ -98,6 +98,28 @@ fn a_kernel_may_be_given_a_partly_filled_cache_but_not_an_empty_one() {
 }
 
 #[test]
+fn in_pytorch_s_memory_copies_and_partly_written_inputs_may_hold_unwritten_bytes() {
+    const BLOCK: u64 = 0x10000;
+    let mut script = Script::new(1);
+    let block = json!({"span": [BLOCK, 64], "memory": "device", "torch": true});
+    script.add(0, "alloc", block);
+    let read = |call: &'static str, address: u64| {
+        let fields = json!({"call": call, "stream": 1, "reads": [[address, 64]]});
+        move |it: &mut Script| _ = it.add(0, "work", fields)
+    };
+    for copy in ["aclnnConstantPadNd", "aclnnCat", "aclrtMemcpyAsync"] {
+        assert_eq!(script.then(read(copy, BLOCK)), []);
+        assert_eq!(script.then(read(copy, Y)), [UnwrittenRead]);
+    }
+    for call in ["aclnnAdd", "HcclAllGather"] {
+        assert_eq!(script.then(read(call, BLOCK)), [UnwrittenRead]);
+    }
+    script.add(0, "copy", json!({"writes": [[BLOCK, 8], [Y, 8]]}));
+    assert_eq!(script.then(read("HcclAllGather", BLOCK)), []);
+    assert_eq!(script.then(read("HcclAllGather", Y)), [UnwrittenRead]);
+}
+
+#[test]
 fn a_long_history_still_knows_which_entries_an_event_covers() {
     const CACHE: u64 = 0x10000;
     let mut script = Script::new(1);
