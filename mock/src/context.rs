@@ -152,6 +152,10 @@ impl Context {
         Ok(())
     }
 
+    pub(crate) fn has_default(device: u32) -> bool {
+        DEFAULTS.lock()[device as usize].is_some()
+    }
+
     pub(crate) fn is_default(self) -> bool {
         DEFAULTS.lock()[self.device as usize].is_some_and(|(default, _)| default == self)
     }

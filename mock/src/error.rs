@@ -6,7 +6,7 @@ use std::{
     io, ptr,
 };
 
-use cann_sys::{ACL_ERROR_RT_INTERNAL_ERROR, ACL_ERROR_RT_PARAM_INVALID, HcclResult};
+use cann_sys::*;
 
 pub(crate) type Result<T = (), E = Fail> = std::result::Result<T, E>;
 
@@ -35,6 +35,18 @@ impl Fail {
         Self::new(ACL_ERROR_RT_INTERNAL_ERROR, message)
     }
 
+    /// Whether CANN takes this failure of `call` for a normal answer.
+    pub(crate) fn is_normal_for(&self, call: &str) -> bool {
+        matches!(
+            (call, self.code()),
+            ("aclInit", ACL_ERROR_REPEAT_INITIALIZE)
+                | (
+                    "aclrtGetCurrentContext" | "aclrtGetDevice",
+                    ACL_ERROR_RT_CONTEXT_NULL
+                )
+        )
+    }
+
     pub(crate) fn code(&self) -> i32 {
         self.0.0
     }
@@ -57,6 +69,7 @@ impl Fail {
     #[cold]
     pub(crate) fn report(&self, call: &str) {
         crate::log::failure(call, self);
+        crate::last_error::record(call, self);
         let text = format!("{call}: {}", self.message()).replace('\0', "\\0");
         let _ = LAST_MESSAGE.try_with(|recent| recent.set(CString::new(text).ok()));
     }
@@ -69,6 +82,7 @@ thread_local! {
 
 /// Clears the thread's message, and returns a pointer to it that is valid until the next call.
 pub(crate) fn take_recent() -> *const c_char {
+    crate::last_error::message_was_read();
     let message = LAST_MESSAGE.try_with(Cell::take).ok().flatten();
     let text = message.as_deref().map_or(ptr::null(), |text| text.as_ptr());
     RETURNED

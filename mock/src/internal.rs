@@ -6,6 +6,7 @@ use crate::{
     acl,
     error::Fail,
     hccl::table::{Conditions, RankTable},
+    last_error,
     platform::{Chip, Release},
     settings::{self, INSTALLED_AS},
 };
@@ -84,6 +85,7 @@ pub fn refuse(library: Library, call: &str) -> i32 {
         Ok(_) => Fail::new(unsupported, "the mock does not model this call"),
     };
     fail.report(call);
+    last_error::mark_unmodelled(&fail);
     fail.code()
 }
 
@@ -96,6 +98,7 @@ pub fn refuse_operator(call: &str, operator: &str) -> i32 {
     );
     let fail = Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message);
     fail.report(call);
+    last_error::mark_unmodelled(&fail);
     fail.code()
 }
 

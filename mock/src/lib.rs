@@ -18,6 +18,7 @@ mod hccl;
 mod health;
 #[doc(hidden)]
 pub mod internal;
+mod last_error;
 mod lccl;
 mod log;
 mod memory;

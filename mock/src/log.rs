@@ -7,8 +7,6 @@ use std::{
     sync::LazyLock,
 };
 
-use cann_sys::{ACL_ERROR_REPEAT_INITIALIZE, ACL_ERROR_RT_CONTEXT_NULL};
-
 use crate::{error::Fail, settings::variable};
 
 static IS_PRINTED: LazyLock<bool> =
@@ -22,9 +20,7 @@ pub(crate) fn error(call: &str, message: impl Display) {
 
 /// Logs a failed call, unless CANN takes that failure for a normal answer.
 pub(crate) fn failure(call: &str, fail: &Fail) {
-    match (call, fail.code()) {
-        ("aclInit", ACL_ERROR_REPEAT_INITIALIZE)
-        | ("aclrtGetCurrentContext" | "aclrtGetDevice", ACL_ERROR_RT_CONTEXT_NULL) => {}
-        _ => error(call, fail.message()),
+    if !fail.is_normal_for(call) {
+        error(call, fail.message());
     }
 }

@@ -16,7 +16,11 @@ use crate::{
 pub(super) fn install(api: &mut Api) {
     api.aclrtGetDeviceInfo(information);
     api.aclGetDeviceCapability(capability);
-    api.aclrtCtxSetSysParamOpt(set_option);
+    api.aclrtGetPrimaryCtxState(default_context_state);
+    api.aclrtSetSysParamOpt(set_option);
+    api.aclrtCtxSetSysParamOpt(|option, value| {
+        set_option(option, value).and(Context::current().map(drop))
+    });
     // These limit the device's time, of which a CPU's says nothing.
     api.aclrtSetOpExecuteTimeOut(|_seconds: u32| Ok(()));
     api.aclrtSetOpWaitTimeout(|_seconds: u32| Ok(()));
@@ -86,6 +90,13 @@ fn destroy_context(handle: aclrtContext) -> Result {
     context.destroy()?;
     Stream::unreserve(context.device);
     Ok(())
+}
+
+fn default_context_state(id: i32, flags: *mut u32, is_active: Out<i32>) -> Result {
+    if !flags.is_null() {
+        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, "flags must be null"));
+    }
+    is_active.put(Context::has_default(device(id)?).into())
 }
 
 fn physical_id(logical: i32, physical: Out<i32>) -> Result {
@@ -193,5 +204,5 @@ fn set_option(option: aclSysParamOpt, value: i64) -> Result {
     if !(0..=1).contains(&value) {
         return Err(Fail::invalid(format!("value is {value}; use 0 or 1")));
     }
-    Context::current().map(drop)
+    Ok(())
 }

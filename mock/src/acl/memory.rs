@@ -8,7 +8,7 @@ use crate::{
     context::Context,
     entry::{Bind, In, Out},
     error::{Fail, Result},
-    faults,
+    faults, last_error,
     memory::{MemoryLocation, Span, heap},
     settings::settings,
     stream::{Stream, Task, capture},
@@ -173,6 +173,7 @@ fn copy(
     kind: aclrtMemcpyKind,
 ) -> Result {
     capture::refuse_synchronous_call(ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT)?;
+    last_error::repeat_failed_wait()?;
     let [to, from] = ends(to, room, from, count, kind)?;
     // SAFETY: each end is a checked span, or host memory that the caller vouches for.
     unsafe { ptr::copy(from.host, to.host, count) };

@@ -12,7 +12,7 @@ use crate::{
     context::Context,
     entry::{Bind, In, Out, c_text},
     error::{self, Fail, Result},
-    log,
+    last_error, log,
     settings::settings,
 };
 
@@ -32,6 +32,8 @@ pub(super) fn install(api: &mut Api) {
 /// The calls that work without settings.
 pub(crate) fn install_messages(api: &mut Api) {
     api.aclGetRecentErrMsg = Some(recent_message);
+    api.aclrtGetLastError = Some(take_last_error);
+    api.aclrtPeekAtLastError = Some(peek_at_last_error);
     api.hcclMockVersion = Some(mock_version);
 }
 
@@ -112,6 +114,20 @@ extern "C" fn recent_message() -> *const c_char {
         log::error("aclGetRecentErrMsg", fail.message());
     }
     error::take_recent()
+}
+
+extern "C" fn peek_at_last_error(level: aclrtLastErrLevel) -> aclError {
+    match level {
+        aclrtLastErrLevel::ACL_RT_THREAD_LEVEL => last_error::peek(),
+        _ => ACL_ERROR_INVALID_PARAM,
+    }
+}
+
+extern "C" fn take_last_error(level: aclrtLastErrLevel) -> aclError {
+    match level {
+        aclrtLastErrLevel::ACL_RT_THREAD_LEVEL => last_error::take(),
+        _ => ACL_ERROR_INVALID_PARAM,
+    }
 }
 
 extern "C" fn soc_name() -> *const c_char {

@@ -2,6 +2,7 @@
 
 mod collectives;
 pub(crate) mod config;
+mod determinism;
 pub(crate) mod dispatchers;
 mod group;
 mod init;
@@ -40,6 +41,7 @@ const MAX_COUNT: u64 = 0x7_ffff_ffff;
 
 pub(crate) fn install(api: &mut Api) {
     collectives::install(api);
+    determinism::install(api);
     dispatchers::install(api);
     group::install(api);
     init::install(api);

@@ -35,6 +35,7 @@ fn first_release(call: &str) -> Release {
         | "aclrtGetLogicDevIdByPhyDevId"
         | "aclrtGetLogicDevIdByUserDevId"
         | "aclrtGetPhyDevIdByLogicDevId"
+        | "aclrtGetPrimaryCtxState"
         | "aclrtGetStreamAvailableNum"
         | "aclrtLaunchHostFunc"
         | "aclrtSetStreamAttribute"

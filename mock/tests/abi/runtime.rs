@@ -208,3 +208,71 @@ fn an_abort_drops_the_queued_work() {
     fill(&stream, &x, 2);
     assert_eq!((stream.sync(), x.read()), (Ok(()), vec![0x0202_0202]));
 }
+
+#[test]
+fn the_last_error_is_the_runtime_s_and_stays_until_it_is_taken() {
+    threads(1, |_| {
+        let level = aclrtLastErrLevel::ACL_RT_THREAD_LEVEL;
+        let peek = || unsafe { API.aclrtPeekAtLastError.unwrap()(level) };
+        c!(aclrtGetDevice(&mut 0)).unwrap_err();
+        assert_eq!(peek(), 0);
+        c!(aclrtSetDevice(8)).unwrap_err();
+        ok!(aclrtSetDevice(0));
+        // ACL refuses this before the runtime sees it.
+        c!(aclrtGetDevice(ptr::null_mut())).unwrap_err();
+        assert_eq!(peek(), ACL_ERROR_RT_INVALID_DEVICEID);
+        let taken = unsafe { API.aclrtGetLastError.unwrap()(level) };
+        assert_eq!([taken, peek()], [ACL_ERROR_RT_INVALID_DEVICEID, 0]);
+    });
+}
+
+#[test]
+fn a_device_describes_itself_as_the_vendor_s_platform_file_does() {
+    let _stream = Stream::on(0);
+    let capability = |device, kind| {
+        let mut value = 0;
+        c!(aclGetDeviceCapability(
+            device,
+            aclDeviceInfo(kind),
+            &mut value
+        ))
+        .map(|()| value)
+    };
+    let figures = [0, 1, 2].map(|kind| capability(0, kind).unwrap());
+    assert_eq!(figures, [24, 48, 201_326_592]);
+    fails(capability(0, 3), ACL_ERROR_INVALID_PARAM, &["use 0 to 2"]);
+    fails(capability(8, 0), ACL_ERROR_INVALID_PARAM, &["no device 8"]);
+    let mut is_active = 0;
+    ok!(aclrtGetPrimaryCtxState(0, ptr::null_mut(), &mut is_active));
+    assert_eq!(is_active, 1);
+}
+
+#[test]
+fn settings_with_no_effect_are_still_checked() {
+    let stream = Stream::on(0);
+    let option = |option, value| c!(aclrtCtxSetSysParamOpt(aclSysParamOpt(option), value));
+    option(0, 1).unwrap();
+    fails(option(4, 1), ACL_ERROR_INVALID_PARAM, &["opt is 4"]);
+    fails(option(0, 2), ACL_ERROR_RT_PARAM_INVALID, &["use 0 or 1"]);
+    let attribute = |kind, value| {
+        let mut value = aclrtStreamAttrValue {
+            reserve: [value, 0, 0, 0],
+        };
+        c!(aclrtSetStreamAttribute(
+            stream.0,
+            aclrtStreamAttr(kind),
+            &mut value
+        ))
+    };
+    attribute(4, 1).unwrap();
+    fails(attribute(4, 2), ACL_ERROR_RT_PARAM_INVALID, &["use 0 or 1"]);
+    fails(attribute(9, 0), ACL_ERROR_RT_PARAM_INVALID, &["use 1 to 4"]);
+    let option = HcclConfig::HCCL_DETERMINISTIC;
+    let determinism = |value| c!(HcclSetConfig(option, HcclConfigValue { value }));
+    fails(determinism(3), 1, &["use 0, 1 or 2"]);
+    fails(determinism(2), 5, &["only Atlas A2"]);
+    determinism(1).unwrap();
+    let mut level = HcclConfigValue { value: 0 };
+    ok!(HcclGetConfig(option, &mut level));
+    assert_eq!(unsafe { level.value }, 1);
+}
