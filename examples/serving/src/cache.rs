@@ -1,9 +1,11 @@
 //! One rank's paged KV cache, in registered device memory, with one sequence in it.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use hccl::{
     Device, SharedBuffer, Stream,
-    link::{PagedCache, Region},
+    link::{BlockLayout, CacheTensor, PagedCache, Region},
 };
 use ndarray::{Array2, ArrayView2};
 
@@ -25,9 +27,15 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Room for `sequences` of the longest length, for one of `size` ranks' heads.
-    pub fn new(device: Device, shape: &Shape, size: usize, sequences: usize) -> Result<Self> {
-        let width = shape.n_embd / size;
+    /// Room for `sequences` of the longest length, for some of the model's `heads`.
+    pub fn new(
+        device: Device,
+        shape: &Shape,
+        heads: Range<usize>,
+        sequences: usize,
+    ) -> Result<Self> {
+        let head_len = shape.n_embd / shape.n_head;
+        let width = heads.len() * head_len;
         let count = sequences * shape.n_positions.div_ceil(BLOCK_TOKENS);
         let tensor_len = count * BLOCK_TOKENS * width;
         let memory = device.alloc_aligned(shape.n_layer * 2 * tensor_len)?;
@@ -38,8 +46,16 @@ impl Cache {
         let layer = |layer: usize| Ok([tensor(2 * layer)?, tensor(2 * layer + 1)?]);
         let layers = (0..shape.n_layer).map(layer).collect::<Result<Vec<_>>>()?;
         stream.synchronize()?;
+        let layout = BlockLayout::tokens_first(BLOCK_TOKENS, heads, head_len);
+        let tensors = layers
+            .iter()
+            .enumerate()
+            .flat_map(|(layer, [keys, values])| {
+                [("keys", keys), ("values", values)]
+                    .map(|(role, tensor)| CacheTensor::new(layer, role, tensor, 0, &layout))
+            });
         Ok(Self {
-            paged: PagedCache::new("kv", layers.clone(), BLOCK_TOKENS * width)?,
+            paged: PagedCache::from_tensors("kv", count, tensors)?,
             stream,
             layers,
             width,

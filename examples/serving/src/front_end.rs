@@ -26,26 +26,28 @@ impl Drop for Process {
     }
 }
 
+/// What a worker was told to do, and the connection to it.
+struct Worker {
+    assignment: Assignment,
+    connection: Connection,
+}
+
+/// `groups` has the role and the size of one group, or of the prefill and then the decode group.
 pub fn generate(
     files: &Files,
-    size: usize,
+    groups: &[(Role, usize)],
     library: Library,
-    disaggregate: bool,
     request: &Request,
 ) -> Result<Vec<u32>> {
-    let roles: &[Role] = if disaggregate {
-        &[Role::Prefill, Role::Decode]
-    } else {
-        &[Role::Both]
-    };
-    let count = roles.len() * size;
+    let assignments = assign(files, groups, library)?;
+    let count = assignments.len();
     Device::new(count - 1).with_context(|| format!("this needs {count} devices"))?;
 
     let secret = format!("{:x}{:x}", getrandom::u64()?, getrandom::u64()?);
     let mut listener = Listener::bind("127.0.0.1:0", &Secret::new(&secret)?)?;
-    let mut connections = Vec::new();
+    let mut workers = Vec::new();
     let mut processes = Vec::new();
-    for device in 0..count {
+    for assignment in assignments {
         let process = Command::new(env::current_exe()?)
             .args(["--work-for", &listener.local_addr().to_string()])
             .env("HCCL_RS_SECRET", &secret)
@@ -53,21 +55,14 @@ pub fn generate(
         processes.push(Process(process));
         let connection =
             Connection(listener.accept(&Config::new(), hccl::Runtime::get()?.timeout())?);
-        let files = files.clone();
-        let role = roles[device / size];
-        let rank = device % size;
-        connection.send(&Assignment {
-            files,
-            library,
-            role,
-            rank,
-            size,
-            device,
-        })?;
-        connections.push(connection);
+        connection.send(&assignment)?;
+        workers.push(Worker {
+            assignment,
+            connection,
+        });
     }
 
-    let tokens = serve(&connections, size, request).context("a worker failed")?;
+    let tokens = serve(&workers, request).context("a worker failed")?;
     for process in &mut processes {
         let status = process.0.wait()?;
         ensure!(status.success(), "a worker ended with {status}");
@@ -75,21 +70,51 @@ pub fn generate(
     Ok(tokens)
 }
 
-/// `connections` holds one group of `size`, or the prefill group and then the decode group.
-fn serve(connections: &[Connection], size: usize, request: &Request) -> Result<Vec<u32>> {
-    for group in connections.chunks(size) {
-        let root: Root = group[0].recv()?;
-        group
-            .iter()
-            .try_for_each(|connection| connection.send(&root))?;
+fn assign(files: &Files, groups: &[(Role, usize)], library: Library) -> Result<Vec<Assignment>> {
+    let shape = files.shape()?;
+    let mut assignments = Vec::new();
+    for &(role, size) in groups {
+        let other = groups.iter().find(|(other, _)| *other != role);
+        let other_size = other.map_or(0, |&(_, size)| size);
+        for rank in 0..size {
+            let ours = shape.heads_of(rank, size);
+            let shares_a_head = |&peer: &usize| {
+                let theirs = shape.heads_of(peer, other_size);
+                ours.start < theirs.end && theirs.start < ours.end
+            };
+            assignments.push(Assignment {
+                files: files.clone(),
+                library,
+                role,
+                rank,
+                size,
+                device: assignments.len(),
+                peers: (0..other_size).filter(shares_a_head).collect(),
+            });
+        }
     }
-    for (prefill, decode) in connections.iter().zip(&connections[size..]) {
-        decode.send(&prefill.recv::<CacheAddress>()?)?;
+    Ok(assignments)
+}
+
+fn serve(workers: &[Worker], request: &Request) -> Result<Vec<u32>> {
+    for group in workers.chunk_by(|a, b| a.assignment.role == b.assignment.role) {
+        let root: Root = group[0].connection.recv()?;
+        for worker in group {
+            worker.connection.send(&root)?;
+        }
     }
-    connections
-        .iter()
-        .try_for_each(|connection| connection.send(request))?;
-    connections.iter().try_fold(Vec::new(), |_, connection| {
-        Ok(connection.recv::<Reply>()?.0)
+    let in_role = |role| workers.iter().filter(move |it| it.assignment.role == role);
+    let addresses = in_role(Role::Prefill).map(|prefill| prefill.connection.recv());
+    let addresses: Vec<CacheAddress> = addresses.collect::<Result<_>>()?;
+    for decode in in_role(Role::Decode) {
+        for &peer in &decode.assignment.peers {
+            decode.connection.send(&addresses[peer])?;
+        }
+    }
+    for worker in workers {
+        worker.connection.send(request)?;
+    }
+    workers.iter().try_fold(Vec::new(), |_, worker| {
+        Ok(worker.connection.recv::<Reply>()?.0)
     })
 }

@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use tokenizers::Tokenizer;
 
-use protocol::{Library, Request};
+use protocol::{Library, Request, Role};
 use weights::Files;
 
 /// Generates text greedily with distilgpt2, on several Ascend devices or on the mock.
@@ -34,9 +34,12 @@ struct Arguments {
     /// The library for the collectives
     #[arg(long, value_enum, default_value = "hccl")]
     lib: Library,
-    /// Prefill and decode in two groups, on twice the devices
+    /// Prefill and decode in two groups, each on devices of its own
     #[arg(long)]
     disaggregate: bool,
+    /// The ranks of the decode group, where --tp is then the prefill group's [default: as --tp]
+    #[arg(long, value_name = "M", requires = "disaggregate")]
+    decode_tp: Option<usize>,
     /// A folder with config.json, tokenizer.json and model.safetensors [default:
     /// distilbert/distilgpt2 from the Hugging Face hub, 350 MB]
     #[arg(long, value_name = "DIR")]
@@ -83,14 +86,22 @@ fn run() -> Result<()> {
         prompt_ids.len(),
         shape.n_positions
     );
-    ensure!(
-        tp > 0 && shape.n_head.is_multiple_of(tp),
-        "--tp {tp} does not divide the model's {} heads",
-        shape.n_head
-    );
+    let decode_tp = arguments.decode_tp.unwrap_or(tp);
+    for (flag, size) in [("--tp", tp), ("--decode-tp", decode_tp)] {
+        ensure!(
+            size > 0 && shape.n_head.is_multiple_of(size),
+            "{flag} {size} does not divide the model's {} heads",
+            shape.n_head
+        );
+    }
 
+    let groups: &[_] = if arguments.disaggregate {
+        &[(Role::Prefill, tp), (Role::Decode, decode_tp)]
+    } else {
+        &[(Role::Both, tp)]
+    };
     let request = Request { prompt_ids, tokens };
-    let new_ids = front_end::generate(&files, tp, arguments.lib, arguments.disaggregate, &request)?;
+    let new_ids = front_end::generate(&files, groups, arguments.lib, &request)?;
     let text = tokenizer
         .decode(&new_ids, true)
         .map_err(|error| anyhow!(error))?;

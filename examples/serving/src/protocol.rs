@@ -35,13 +35,15 @@ pub struct Assignment {
     pub rank: usize,
     pub size: usize,
     pub device: usize,
+    /// The ranks of the other group that have some of its heads.
+    pub peers: Vec<usize>,
 }
 
 /// A group's root info. Rank 0 sends it to the front end, which sends it to every rank.
 #[derive(Serialize, Deserialize)]
 pub struct Root(pub Vec<u8>);
 
-/// From a prefill rank, by way of the front end, to the decode rank of the same number.
+/// From a prefill rank, by way of the front end, to each decode rank that is its peer.
 #[derive(Serialize, Deserialize)]
 pub struct CacheAddress(pub SocketAddr);
 

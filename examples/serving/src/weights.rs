@@ -4,6 +4,7 @@ use std::{
     env,
     fs::{self, File},
     io::{self, Read},
+    ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -33,6 +34,13 @@ pub struct Shape {
     pub vocab_size: usize,
     pub eos_token_id: u32,
     pub layer_norm_epsilon: f32,
+}
+
+impl Shape {
+    /// The heads of one of `size` ranks.
+    pub fn heads_of(&self, rank: usize, size: usize) -> Range<usize> {
+        rank * self.n_head / size..(rank + 1) * self.n_head / size
+    }
 }
 
 impl Files {

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hccl::{
     Collectives, Comm, Device, RootInfo, Runtime, Secret,
     link::Link,
@@ -17,7 +17,7 @@ use crate::{
     protocol::{Assignment, CacheAddress, Connection, Library, Reply, Request, Role, Root},
 };
 
-/// The notification from a prefill rank to its decode rank, once the prompt is in its cache.
+/// The notification from a prefill rank to its decode ranks, once the prompt is in its cache.
 #[derive(Serialize, Deserialize)]
 struct Prefilled {
     first_token: u32,
@@ -50,8 +50,9 @@ fn work(connection: &Connection, secret: &Secret, timeout: Duration) -> Result<V
     } else {
         1
     };
-    let mut cache = Cache::new(device, model.shape(), assignment.size, sequences)?;
-    let links = Link::builder(device).with_cache(cache.paged());
+    let heads = model.shape().heads_of(assignment.rank, assignment.size);
+    let mut cache = Cache::new(device, model.shape(), heads, sequences)?;
+    let builder = Link::builder(device).with_cache(cache.paged());
 
     Ok(match assignment.role {
         Role::Both => {
@@ -60,32 +61,59 @@ fn work(connection: &Connection, secret: &Secret, timeout: Duration) -> Result<V
             model.decode(first, request.tokens, &mut cache)?
         }
         Role::Prefill => {
-            let listener = links.listen("127.0.0.1:0", secret)?;
+            // Only the end that pulls rearranges blocks.
+            let listener = builder.with_staging(0).listen("127.0.0.1:0", secret)?;
             connection.send(&CacheAddress(listener.local_addr()))?;
-            let link = listener.accept(timeout)?;
+            let links = assignment.peers.iter().map(|_| listener.accept(timeout));
+            let links = links.collect::<Result<Vec<_>, _>>()?;
             let request: Request = connection.recv()?;
             let first_token = model.next_token(&request.prompt_ids, &mut cache)?;
             let blocks = cache.blocks().to_vec();
-            link.notify(&serde_json::to_vec(&Prefilled {
+            let prefilled = serde_json::to_vec(&Prefilled {
                 first_token,
                 blocks,
-            })?)?;
-            // The blocks must stay as they are until the peer has pulled them.
-            link.notification(timeout)?;
+            })?;
+            links.iter().try_for_each(|link| link.notify(&prefilled))?;
+            // The blocks must stay as they are until every peer has pulled them.
+            for link in &links {
+                link.notification(timeout)?;
+            }
             vec![first_token]
         }
         Role::Decode => {
-            let link = links.connect(connection.recv::<CacheAddress>()?.0, secret)?;
+            let connect = |_| Ok(builder.connect(connection.recv::<CacheAddress>()?.0, secret)?);
+            let links = assignment
+                .peers
+                .iter()
+                .map(connect)
+                .collect::<Result<Vec<_>>>()?;
             let request: Request = connection.recv()?;
-            cache.grow(request.prompt_ids.len())?;
-            let prefilled: Prefilled = serde_json::from_slice(&link.notification(timeout)?)?;
-            let remote = link.remote_cache(cache.paged().name())?;
-            link.pull(cache.paged(), cache.blocks(), &remote, &prefilled.blocks)?
-                .wait()?;
-            link.notify(b"pulled")?;
-            model.decode(prefilled.first_token, request.tokens, &mut cache)?
+            let first_token = pull(&links, &mut cache, request.prompt_ids.len(), timeout)?;
+            model.decode(first_token, request.tokens, &mut cache)?
         }
     })
+}
+
+/// Fills `cache` with a prompt of `tokens`, from the prefill ranks that have its heads. Gives the
+/// token after the prompt.
+fn pull(links: &[Link], cache: &mut Cache, tokens: usize, timeout: Duration) -> Result<u32> {
+    cache.grow(tokens)?;
+    let ours = cache.paged();
+    let theirs = links.iter().map(|link| link.remote_cache(ours.name()));
+    let mut first_token = None;
+    let mut requests = Vec::new();
+    for (index, source) in ours.choose_sources(&theirs.collect::<Result<Vec<_>, _>>()?)? {
+        let link = &links[index];
+        let prefilled: Prefilled = serde_json::from_slice(&link.notification(timeout)?)?;
+        first_token = Some(prefilled.first_token);
+        let request = link
+            .request()
+            .with_tokens(0..tokens)
+            .with_notification(b"pulled");
+        requests.push(request.pull(ours, cache.blocks(), &source, &prefilled.blocks)?);
+    }
+    requests.iter().try_for_each(|request| request.wait())?;
+    first_token.context("no prefill rank has this rank's heads")
 }
 
 fn join(
