@@ -1,6 +1,6 @@
 //! A link's staging, and the operator that rearranges blocks between staging and a cache.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, sync::OnceLock};
 
 use acl::{
     DataType, Device, SharedBuffer, Stream, ViewMut,
@@ -25,9 +25,9 @@ acl::operators! {
 /// Whether the install has the operator. One with only the runtime and HCCL lacks it.
 pub(super) fn can_rearrange() -> bool {
     static COPY: Operator = Operator::new("aclnnInplaceCopyGetWorkspaceSize", "aclnnInplaceCopy");
-    let found = OperatorCall::new(&COPY);
+    static IS_FOUND: OnceLock<bool> = OnceLock::new();
     let warn = |error: &_| tracing::warn!("blocks of unlike caches move piece by piece: {error}");
-    found.inspect_err(warn).is_ok()
+    *IS_FOUND.get_or_init(|| OperatorCall::new(&COPY).inspect_err(warn).is_ok())
 }
 
 /// Device memory that only one link uses, in the order of its stream. So nothing that a failed link

@@ -5,5 +5,6 @@ mod fixture;
 mod mooncake;
 mod peer;
 mod rejections;
+mod requests;
 mod server;
 mod wire;

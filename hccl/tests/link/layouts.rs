@@ -106,7 +106,7 @@ fn random_layouts_and_block_lists_match_a_copy_of_each_element() -> Result<()> {
     };
     let links = [staged(MEMORY)?, staged(1000)?];
     let host = a.stream.device().alloc_shared_host::<u8>(MEMORY)?;
-    let outcome = runner(400).run(&cases(), |case| {
+    let outcome = runner(600).run(&cases(), |case| {
         let Case { call, shards, .. } = &case;
         let [ours, theirs] = &case.blocks;
         let link = &links[usize::from(case.has_little_staging)].0;
@@ -269,6 +269,28 @@ fn by_default_a_pull_of_some_heads_takes_one_batch() -> Result<()> {
         &b.builder(),
     )?;
     assert_fails(pull(&unstaged.0), ErrorKind::Vendor, &["HcclBatchGet"]);
+    Ok(())
+}
+
+#[test]
+fn a_captured_offload_rearranges_at_each_replay() -> Result<()> {
+    let [ours, theirs] = [0..4, 1..3].map(|heads| Shard::dense(0..2, heads, 4));
+    let a = end_with(0, &ours)?;
+    let host = a.stream.device().alloc_shared_host(2 * theirs.len())?;
+    let (cache, on_host) = (ours.cache(&a.memory)?, theirs.on_host(&host)?);
+    let (from, to) = ([4, 1], [0, 6]);
+    let graph = a
+        .stream
+        .capture(|stream| cache.offload(stream, &from, &on_host, &to))?;
+    for seed in [7, 8] {
+        let data = noise(seed, a.memory.len());
+        a.write(&data)?;
+        graph.replay(&a.stream)?;
+        a.stream.synchronize()?;
+        let mut expected = vec![0; host.len()];
+        copy_elements((&ours, &from, &data), (&theirs, &to, &mut expected), 0..32);
+        assert!(host.to_vec()? == expected);
+    }
     Ok(())
 }
 

@@ -7,7 +7,10 @@ use hccl::{
     link::{Extent, Link, Request, RequestBuilder},
     testing,
 };
-use test_support::{assert_fails, assert_invalid, process::alone};
+use test_support::{
+    assert_fails, assert_invalid,
+    process::{alone, in_both_modes},
+};
 
 use crate::{fixture::*, layouts::*, relay::Relay, shards::*};
 
@@ -92,21 +95,36 @@ fn a_request_that_waits_for_its_kernel_holds_up_nothing() -> Result<()> {
 }
 
 #[test]
-fn a_failed_kernel_fails_only_its_request() -> Result<()> {
-    let ([a, b], link, _far) = pair(8)?;
-    let stream = link.device().new_stream()?;
-    let (gate, event) = closed_gate(link.device())?;
-    stream.wait_event(&event)?;
-    testing::kernel(&stream, "attention", &[], |_| {
-        Err(Error::other("it faulted"))
-    })?;
-    let request = get_bytes(&link, link.request().after(&stream.record()?), &a, 4)?;
-    drop(gate);
-    assert_fails(request.wait(), ErrorKind::Vendor, &["attention"]);
-    request.drained().wait(TIMEOUT)?;
-    assert_eq!(a.read(), pattern(0, 8));
-    assert_works(&link, &a, &b);
-    Ok(())
+fn a_failed_kernel_fails_only_its_request() {
+    in_both_modes(|| {
+        let ([a, b], link, _far) = pair(8)?;
+        let stream = link.device().new_stream()?;
+        let earlier = link.request().after(&stream.record()?);
+        get_bytes(&link, earlier, &a, 1)?.wait()?;
+        let (gate, event) = closed_gate(link.device())?;
+        stream.wait_event(&event)?;
+        testing::kernel(&stream, "attention", &[], |_| {
+            Err(Error::other("it faulted"))
+        })?;
+        let request = get_bytes(&link, link.request().after(&stream.record()?), &a, 4)?;
+        drop(gate);
+        assert_eq!(request.wait().unwrap_err().code(), Some(507015));
+        request.drained().wait(TIMEOUT)?;
+
+        // On hardware, the kernel has ended the device's other streams too.
+        let stream = link.device().new_stream()?;
+        assert_eq!(stream.download(&a.memory)?[1..], pattern(0, 8)[1..]);
+        let later = link.request().after(&stream.record()?);
+        later
+            .get(
+                &mut a.memory.view_mut(),
+                &link.remote_region("kv")?,
+                whole(8),
+            )?
+            .wait()?;
+        assert_eq!(stream.download(&a.memory)?, b.read());
+        Ok(())
+    });
 }
 
 #[test]
