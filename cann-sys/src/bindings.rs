@@ -1446,6 +1446,7 @@ macro_rules! for_each_function {
             [Acl] aclInit = "aclInit" (configPath: *const c_char) -> aclError;
             [Acl] aclrtGetLastError = "aclrtGetLastError" (level: aclrtLastErrLevel) -> aclError;
             [Acl] aclrtGetRunMode = "aclrtGetRunMode" (runMode: *mut aclrtRunMode) -> aclError;
+            [Acl] aclrtGetSysParamOpt = "aclrtGetSysParamOpt" (opt: aclSysParamOpt, value: *mut i64) -> aclError;
             [Acl] aclrtGetVersion = "aclrtGetVersion" (majorVersion: *mut i32, minorVersion: *mut i32, patchVersion: *mut i32) -> aclError;
             [Acl] aclrtPeekAtLastError = "aclrtPeekAtLastError" (level: aclrtLastErrLevel) -> aclError;
             [Acl] aclrtSetSysParamOpt = "aclrtSetSysParamOpt" (opt: aclSysParamOpt, value: i64) -> aclError;

@@ -92,10 +92,11 @@ pub fn refuse(library: Library, call: &str) -> i32 {
 /// The code of a call of the old operator interface. The thread's message names the operator.
 #[cold]
 pub fn refuse_operator(call: &str, operator: &str) -> i32 {
-    let message = format!(
-        "the mock has no operator {operator}; compute this on the host, as \
-         hccl_mock.enable_host_fallback() does for PyTorch"
-    );
+    let remedy = match operator {
+        "Identity" | "TransData" => "it has no private formats such as NZ, so keep tensors in ND",
+        _ => "compute this on the host, as hccl_mock.enable_host_fallback() does for PyTorch",
+    };
+    let message = format!("the mock has no operator {operator}; {remedy}");
     let fail = Fail::new(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, message);
     fail.report(call);
     last_error::mark_unmodelled(&fail);

@@ -16,6 +16,7 @@ const char *aclGetRecentErrMsg(void);
 aclError aclInit(const char *configPath);
 aclError aclrtGetLastError(aclrtLastErrLevel level);
 aclError aclrtGetRunMode(aclrtRunMode *runMode);
+aclError aclrtGetSysParamOpt(aclSysParamOpt opt, int64_t *value);
 aclError aclrtGetVersion(int32_t *majorVersion, int32_t *minorVersion, int32_t *patchVersion);
 aclError aclrtPeekAtLastError(aclrtLastErrLevel level);
 aclError aclrtSetSysParamOpt(aclSysParamOpt opt, int64_t value);

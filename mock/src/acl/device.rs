@@ -17,13 +17,6 @@ pub(super) fn install(api: &mut Api) {
     api.aclrtGetDeviceInfo(information);
     api.aclGetDeviceCapability(capability);
     api.aclrtGetPrimaryCtxState(default_context_state);
-    api.aclrtSetSysParamOpt(set_option);
-    api.aclrtCtxSetSysParamOpt(|option, value| {
-        set_option(option, value).and(Context::current().map(drop))
-    });
-    // These limit the device's time, of which a CPU's says nothing.
-    api.aclrtSetOpExecuteTimeOut(|_seconds: u32| Ok(()));
-    api.aclrtSetOpWaitTimeout(|_seconds: u32| Ok(()));
     api.aclrtGetDeviceCount(count);
     api.aclrtSetDevice(|id| Context::retain_default(device(id)?).map(Context::select));
     api.aclrtResetDevice(|id| Context::release_default(device(id)?, 1));
@@ -192,17 +185,4 @@ fn capability(id: u32, kind: aclDeviceInfo, value: Out<i64>) -> Result {
         aclDeviceInfo::ACL_DEVICE_INFO_L2_SIZE => cores().l2_bytes,
         _ => return Err(invalid(&format!("deviceInfo is {}; use 0 to 2", kind.0))),
     })
-}
-
-/// The options choose among kernels. The mock has one of each, which is deterministic.
-fn set_option(option: aclSysParamOpt, value: i64) -> Result {
-    const EARLY_START: u32 = 3;
-    if option.0 > EARLY_START {
-        let message = format!("opt is {}; use 0 to {EARLY_START}", option.0);
-        return Err(Fail::new(ACL_ERROR_INVALID_PARAM, message));
-    }
-    if !(0..=1).contains(&value) {
-        return Err(Fail::invalid(format!("value is {value}; use 0 or 1")));
-    }
-    Ok(())
 }

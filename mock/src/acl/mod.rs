@@ -5,6 +5,7 @@ mod event;
 mod graph;
 mod kernel;
 mod memory;
+mod options;
 mod peer;
 mod rows;
 mod runtime;
@@ -26,6 +27,7 @@ pub(crate) fn install(api: &mut Api) {
     graph::install(api);
     kernel::install(api);
     memory::install(api);
+    options::install(api);
     peer::install(api);
     rows::install(api);
     runtime::install(api);

@@ -252,6 +252,10 @@ fn settings_with_no_effect_are_still_checked() {
     let stream = Stream::on(0);
     let option = |option, value| c!(aclrtCtxSetSysParamOpt(aclSysParamOpt(option), value));
     option(0, 1).unwrap();
+    let mut value = -1;
+    ok!(aclrtSetSysParamOpt(aclSysParamOpt(2), 1));
+    ok!(aclrtGetSysParamOpt(aclSysParamOpt(2), &mut value));
+    assert_eq!(value, 1);
     fails(option(4, 1), ACL_ERROR_INVALID_PARAM, &["opt is 4"]);
     fails(option(0, 2), ACL_ERROR_RT_PARAM_INVALID, &["use 0 or 1"]);
     let attribute = |kind, value| {
