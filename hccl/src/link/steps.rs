@@ -276,6 +276,8 @@ mod tests {
             let [descriptors, operators] = cost(direction, local, remote, STEP_BYTES);
             assert!(descriptors <= 20_000, "{descriptors}");
             assert_eq!([descriptors, operators], [8192, 256]);
+            let tiles = plan(direction, local, remote).into_tiles();
+            assert_eq!(descriptor_count(tiles, false), 1 << 20);
         }
     }
 
