@@ -483,6 +483,7 @@ pub union aclrtStreamAttrValue {
     pub overflowSwitch: u32,
     pub userCustomTag: u32,
     pub cacheOpInfoSwitch: u32,
+    pub streamPriority: u32,
     pub reserve: [u32; 4usize],
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -505,6 +506,9 @@ const _: () = {
     [
         "Offset of field: aclrtStreamAttrValue::cacheOpInfoSwitch",
     ][::core::mem::offset_of!(aclrtStreamAttrValue, cacheOpInfoSwitch) - 0usize];
+    [
+        "Offset of field: aclrtStreamAttrValue::streamPriority",
+    ][::core::mem::offset_of!(aclrtStreamAttrValue, streamPriority) - 0usize];
     [
         "Offset of field: aclrtStreamAttrValue::reserve",
     ][::core::mem::offset_of!(aclrtStreamAttrValue, reserve) - 0usize];
