@@ -58,6 +58,13 @@ impl Captures {
         calls.entry(capture).or_default().push((comm.clone(), call));
     }
 
+    #[cold]
+    pub(crate) fn has_call(&self, capture: CaptureId, comm: &Arc<CommHealth>) -> bool {
+        let calls = self.calls.lock();
+        let mut calls = calls.get(&capture).into_iter().flatten();
+        calls.any(|(of, _)| Arc::ptr_eq(of, comm))
+    }
+
     /// The operations of a capture of ours, in order.
     pub(crate) fn take_calls(&self, capture: CaptureId) -> Vec<CapturedCall> {
         let calls = self.calls.lock().remove(&capture).unwrap_or_default();

@@ -15,7 +15,7 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Device, Error, ErrorKind, Event, Operand, Result, Stream,
+    CaptureId, Device, Error, ErrorKind, Event, Operand, Result, Stream,
     comm_health::CommHealth,
     context::Context,
     event::EventKind,
@@ -160,6 +160,11 @@ impl CommState {
     /// Its calls are then no longer compared with those of other ranks.
     pub fn expose(&self) {
         self.health.recorder.set_incomplete();
+    }
+
+    /// Whether `capture` has an operation of this communicator so far.
+    pub fn has_call_in(&self, capture: CaptureId) -> bool {
+        self.device().0.captures.has_call(capture, &self.health)
     }
 
     /// Its running totals.

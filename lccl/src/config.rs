@@ -52,7 +52,8 @@ impl Config {
     ///
     /// It needs a process for each rank, one rank or an even number, and ATB 8.2 or later. All
     /// groups of a process must choose alike, ATB's own too, and such a group cannot
-    /// [quantize](crate::Lccl::all_reduce_quantized).
+    /// [quantize](crate::Lccl::all_reduce_quantized). All ranks must divide the group's calls among
+    /// their graphs in the same way.
     #[doc(alias = "isEnableAutoMagicNum")]
     #[must_use]
     pub fn with_graphs(mut self, graphs: bool) -> Self {

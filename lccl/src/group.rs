@@ -16,6 +16,7 @@ use hccl::{
 
 use crate::{
     Kernel, Topology, config,
+    counter::CallCounter,
     handle::{CloseMode, LcclHandle, Ownership, Peers},
     identity::Identity,
     raw::{Library, RawComm},
@@ -63,6 +64,7 @@ pub struct Lccl {
     pub(crate) raw: RawComm,
     pub(crate) rules: Rules,
     pub(crate) scratch: Scratch,
+    pub(crate) counter: CallCounter,
     /// The other ranks, if they are processes.
     peers: Option<Peers>,
     close_mode: Arc<OnceLock<CloseMode>>,
@@ -88,6 +90,7 @@ impl Lccl {
         let state = CommState::new(info.device, info.rank, info.timeout, group, handle);
         Self {
             scratch,
+            counter: CallCounter::Untouched,
             peers,
             state,
             raw,
@@ -102,6 +105,10 @@ impl Lccl {
     }
 
     /// Wraps a communicator that another library made, such as ATB. It is never destroyed here.
+    ///
+    /// Its calls keep the numbers that LCCL gives them, from 1. So a kernel may take small integers
+    /// of an earlier call for a flag, and give a wrong result. Move token ids and counts through a
+    /// group that this crate has started, or through HCCL.
     ///
     /// # Errors
     /// `InvalidInput` if the communicator is not initialised, and `Unsupported` if LCCL has no
@@ -150,7 +157,7 @@ impl Lccl {
     /// The `LcalComm`, which is valid while `self` lives.
     ///
     /// Calls by this handle are not recorded, so this rank's calls are no longer compared with
-    /// those of its peers.
+    /// those of its peers. A call that one rank makes by this handle, all must make by theirs.
     pub fn as_raw(&self) -> *mut c_void {
         self.state.expose();
         self.raw.as_ptr()

@@ -155,6 +155,8 @@ impl Lccl {
         if !self.rules.graphs && self.size() > 1 {
             require_uncaptured(stream)?;
         }
+        let counter = &self.counter;
+        let position = counter.position(&self.state, stream)?;
         let raw = self.raw;
         let count = counted.len() as i64;
         // An empty call launches no kernel, so it meets no call of a peer.
@@ -163,12 +165,15 @@ impl Lccl {
             if count == 0 {
                 return Ok(());
             }
-            call(Target {
+            let target = Target {
                 library: raw.library,
                 comm: raw.as_ptr(),
                 stream,
                 count,
-            })
+            };
+            // SAFETY: the counter is this communicator's, and `enqueue` admits one call at a time.
+            unsafe { counter.rewind(target, position) }?;
+            call(target)
         })
     }
 }

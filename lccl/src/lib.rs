@@ -25,6 +25,7 @@
 // - `reduction`, `movement` and `quantized` are the operations. Each checks its arguments, asks
 //   `rules` whether LCCL's kernels can run it, and queues it through `issue`.
 // - `workarounds` builds an operation from several calls, with memory from `scratch`.
+// - `counter` keeps the numbers that LCCL gives its calls in a safe range.
 // - `raw` and `status` make the C calls, and `topology` describes the hardware as LCCL sees it.
 
 #[macro_use]
@@ -33,6 +34,7 @@ mod status;
 mod bandwidth;
 mod collectives;
 mod config;
+mod counter;
 mod group;
 mod handle;
 mod identity;

@@ -137,13 +137,15 @@ impl Lccl {
             buffers.require_same_type_and_len()?;
             self.require_even_share("send", count)?;
             let record = Call::new(Operation::AllToAll, data_type, count / self.size());
-            if let AllToAllKernel::Strided =
-                self.rules.all_to_all_kernel(count, data_type.size())?
-            {
-                return self.issue_strided(stream, buffers, count, record);
-            }
+            let remainder = match self.rules.all_to_all_kernel(count, data_type.size())? {
+                AllToAllKernel::Plain => 0,
+                AllToAllKernel::PlainWithRemainder => 1,
+                AllToAllKernel::Strided => {
+                    return self.issue_strided(stream, buffers, count, record);
+                }
+            };
             // SAFETY: both buffers hold `count` elements as wide as `c_type`, which the ranks share
-            // evenly.
+            // evenly. LCCL rounds each rank's part down, and does not touch the remainder.
             self.issue(
                 stream,
                 &buffers.operands,
@@ -153,10 +155,11 @@ impl Lccl {
                     let send = buffers.send.as_ptr();
                     let recv = buffers.recv.as_ptr();
                     let c_type = copy_type(data_type);
+                    let count = target.count + remainder;
                     raw.with_object(|this| {
                         lcal!(
                             target.library,
-                            LcclAll2All(this, send, recv, target.count, c_type, target.stream)
+                            LcclAll2All(this, send, recv, count, c_type, target.stream)
                         )
                     })
                 },

@@ -101,8 +101,8 @@ impl Lccl {
     ///
     /// # Errors
     /// `InvalidInput` unless `send` is `size` times as long as `recv`. `Unsupported` for another
-    /// type or operator, or on 16 Ascend 910B2C. It also fails as [every operation](Self#errors-of-
-    /// every-operation) can.
+    /// type or operator, on 16 Ascend 910B2C, or for a `recv` of more than 2044 Mi elements on more
+    /// than 8 ranks. It also fails as [every operation](Self#errors-of-every-operation) can.
     #[doc(alias = "LcclReduceScatter")]
     #[inline]
     pub fn reduce_scatter<T: ElementOrDyn>(
@@ -125,7 +125,7 @@ impl Lccl {
             let size = self.size();
             buffers.require_same_type()?;
             buffers.require_len_ratio((size, 1), format_args!("send needs {size} ranks x recv"))?;
-            self.rules.check_peers_mapped("reduce-scatter")?;
+            self.rules.check_reduce_scatter(buffers.recv.len())?;
             let c_type = reduction_type(buffers.send.data_type(), op)?;
             let record =
                 record_of(Operation::ReduceScatter, buffers.recv).with_reduction(op.to_record());

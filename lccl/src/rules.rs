@@ -21,6 +21,10 @@ const BURST_BYTES: usize = 90 * KIB;
 const PAIRED_ALL_REDUCE: usize = 32 * MIB;
 /// The cores among which the all-gather of more than 8 Atlas A3 ranks divides a rank's bytes.
 const RING_GATHER_CORES: usize = 8;
+/// How much of one rank's part the all-to-all of up to 8 Atlas A3 ranks moves in a step.
+const ALL_TO_ALL_SLICE: usize = 25 * MIB;
+/// The reduce-scatter of more than 8 ranks adds up to 2.5 Mi to its count, in an `int`.
+const MAX_SCATTER_COUNT: usize = (1 << 31) - 4 * MIB;
 
 fn unsupported<T>(why: impl std::fmt::Display) -> Result<T> {
     let message = format!("{why}; use HCCL, whose `Comm` takes the same calls");
@@ -79,6 +83,9 @@ pub(crate) struct Rules {
 /// The kernel that serves a plain all-to-all.
 pub(crate) enum AllToAllKernel {
     Plain,
+    /// The plain call with one element more in its count. That selects another kernel, which
+    /// leaves the remainder alone.
+    PlainWithRemainder,
     /// The strided kernel, with the whole buffer as one row.
     Strided,
 }
@@ -133,10 +140,23 @@ impl Rules {
     /// Refuses an operation that reads every peer's memory, where that is not mapped. Each of 16
     /// Ascend 910B2C maps only the cards of its own board, and one card of the other board.
     #[inline]
-    pub(crate) fn check_peers_mapped(&self, what: &str) -> Result<()> {
+    fn check_peers_mapped(&self, what: &str) -> Result<()> {
         if self.size() > MAX_KERNEL_RANKS && !self.topology.is_a3() {
             return unsupported(format!(
                 "LCCL's {what} takes at most {MAX_KERNEL_RANKS} ranks on Atlas A2"
+            ));
+        }
+        Ok(())
+    }
+
+    /// For `count` elements of output.
+    #[inline]
+    pub(crate) fn check_reduce_scatter(&self, count: usize) -> Result<()> {
+        self.check_peers_mapped("reduce-scatter")?;
+        if self.size() > MAX_KERNEL_RANKS && count > MAX_SCATTER_COUNT {
+            return unsupported(format!(
+                "on more than {MAX_KERNEL_RANKS} ranks, LCCL's reduce-scatter gives each at most \
+                 {MAX_SCATTER_COUNT} elements, not {count}"
             ));
         }
         Ok(())
@@ -213,6 +233,9 @@ impl Rules {
     #[inline]
     pub(crate) fn all_to_all_kernel(&self, count: usize, width: usize) -> Result<AllToAllKernel> {
         self.check_even_ranks()?;
+        if self.topology.is_a3() && self.all_to_all_races(count * width) {
+            return Ok(AllToAllKernel::PlainWithRemainder);
+        }
         if self.size() == 1 || self.topology.is_a3() || count == 0 {
             return Ok(AllToAllKernel::Plain);
         }
@@ -222,6 +245,17 @@ impl Rules {
         self.check_strided(count, count, width)
             .map_err(|error| error.with_hint(why))?;
         Ok(AllToAllKernel::Strided)
+    }
+
+    /// The kernel for multiples of 64 bytes a rank sends to one pair of ranks after another,
+    /// through two slots in turn. After an odd number of slices, it overwrites the last one before
+    /// that has been read. A single slice is waited for.
+    #[inline]
+    fn all_to_all_races(&self, bytes: usize) -> bool {
+        let size = self.size();
+        let slices = (bytes / size).div_ceil(ALL_TO_ALL_SLICE);
+        let has_kernel = matches!(size, 4 | 6 | 8) && bytes.is_multiple_of(64 * size);
+        has_kernel && slices > 1 && !slices.is_multiple_of(2)
     }
 
     /// For `count` elements in whole rows of `stride`, which the ranks share evenly.
@@ -287,5 +321,25 @@ impl Rules {
         };
         let message = format!("{why}; convert to f16 first, and use `all_reduce`");
         Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The buffers of such a call would take 20 GiB on each rank.
+    #[test]
+    fn a_reduce_scatter_whose_count_would_overflow_is_refused() {
+        let rules = |size| Rules {
+            topology: Topology::new(size).with_a3(true),
+            graphs: false,
+            parallel: false,
+            has_old_kernels: false,
+        };
+        assert!(rules(8).check_reduce_scatter(1 << 31).is_ok());
+        assert!(rules(10).check_reduce_scatter(2044 * MIB).is_ok());
+        let refusal = rules(10).check_reduce_scatter(2044 * MIB + 1);
+        assert_eq!(refusal.unwrap_err().kind(), ErrorKind::Unsupported);
     }
 }

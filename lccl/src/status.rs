@@ -7,9 +7,6 @@ use cann_sys::{
 };
 use hccl::{Error, ErrorKind};
 
-/// `LCAL_ERROR_OUT_OF_MEMORY` up to ATB 8.5.
-const FORMER_OUT_OF_MEMORY: i32 = -8;
-
 /// The function `name` of `library`, as a `Result`.
 macro_rules! symbol {
     ($library:expr, $name:ident) => {
@@ -56,9 +53,7 @@ impl Status for Code {
                  may use",
             ),
             LCAL_ERROR_TIMEOUT => (Timeout, "a peer did not come in time"),
-            LCAL_ERROR_OUT_OF_MEMORY | FORMER_OUT_OF_MEMORY => {
-                (OutOfMemory, "no device memory is left for LCCL's buffer")
-            }
+            LCAL_ERROR_OUT_OF_MEMORY => (OutOfMemory, "no device memory is left for LCCL's buffer"),
             _ => (Vendor, "LCCL failed, and gives the cause only in ATB's log"),
         }
     }

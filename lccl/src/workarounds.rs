@@ -16,6 +16,7 @@ use hccl_records::Operation;
 use crate::{
     Lccl,
     issue::{Buffers, Target, record_of},
+    quantized::padding,
     rules::{LARGE_ALL_REDUCE, MAX_KERNEL_RANKS},
 };
 
@@ -28,6 +29,8 @@ pub(crate) const BROADCAST_UNIT: usize = 2;
 pub(crate) fn workspace_len(size: usize, has_old_kernels: bool) -> usize {
     if size > MAX_KERNEL_RANKS {
         2 * GATHER_PIECE
+    } else if size > 2 {
+        padding::WORKSPACE_BYTES
     } else if size == 2 && has_old_kernels {
         LARGE_ALL_REDUCE
     } else {
@@ -136,7 +139,12 @@ impl Target {
     ///
     /// # Safety
     /// Both addresses must hold `bytes` of device memory until the copy has run.
-    unsafe fn copy(self, from: *mut c_void, to: *mut c_void, bytes: usize) -> Result<()> {
+    pub(crate) unsafe fn copy(
+        self,
+        from: *mut c_void,
+        to: *mut c_void,
+        bytes: usize,
+    ) -> Result<()> {
         let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
         let api = self.library.acl;
         // SAFETY: the caller vouches for the memory.

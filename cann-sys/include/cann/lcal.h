@@ -16,7 +16,7 @@ extern "C" {
 #define LCAL_ERROR_PARA_CHECK_FAIL (-3)
 #define LCAL_ERROR_INTERNAL (-4)
 #define LCAL_ERROR_TIMEOUT (-5)
-#define LCAL_ERROR_OUT_OF_MEMORY (-6) /* -8 up to ATB 8.5 */
+#define LCAL_ERROR_OUT_OF_MEMORY (-6) /* from ATB 9.0 on */
 #define LCAL_ERROR_NOT_FOUND (-7)
 
 typedef void *LcalCommPtr;

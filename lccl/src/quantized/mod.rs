@@ -1,5 +1,6 @@
 //! The all-reduce that sends `i8` and sums in `f16`.
 
+pub(crate) mod padding;
 mod pieces;
 
 use std::{
@@ -99,7 +100,8 @@ impl Lccl {
     /// `recv[i]`. Each step rounds to `f16`, and only the `i8` cross the links.
     ///
     /// `send` holds whole rows, if there is a scale for each column. It cannot be captured, or run
-    /// over PCIe. `LCCL_DETERMINISTIC` does not fix the order of its sum.
+    /// over PCIe. All ranks get the same result, but `LCCL_DETERMINISTIC` does not fix the order of
+    /// its sum.
     ///
     /// # Errors
     /// `InvalidInput` if the buffers differ in length or hold no whole rows, or if another
@@ -155,37 +157,53 @@ impl Lccl {
                 require_uncaptured(stream)?;
             }
             let [input, output] = buffers.operands;
+            let mut workspace = self.scratch.workspace.view_mut();
             let operands = [
                 input,
                 output,
                 Operand::input(scales),
                 Operand::input(offset),
+                Operand::in_place(&mut workspace),
             ];
             let input_type = DataType::I8.to_c();
             let output_type = DataType::F16.to_c();
             let scales = span_of(&operands[2]);
+            let workspace = span_of(&operands[4]);
             let record = record_of(Operation::AllReduceQuantized, buffers.send);
             // SAFETY: `send` holds `count` of i8 and `recv` as many of f16. Each piece lies within
-            // them and within the scales, and the offset is one f16.
+            // them and within the scales, and the offset is one f16. A group that pads has the
+            // workspace for it.
             self.issue(stream, &operands, buffers.send, record, |target| unsafe {
                 raw.with_object(|this| {
                     pieces(self.size(), columns, count).try_for_each(|piece| {
-                        lcal!(
-                            target.library,
-                            LcclAllReduceQuant(
-                                this,
-                                buffers.send.ptr_at(piece.elements.start),
-                                buffers.recv.ptr_at(piece.elements.start),
-                                piece.elements.len() as i64,
-                                input_type,
-                                ReduceOp::Sum.to_c(),
-                                target.stream,
-                                output_type,
-                                scales.ptr_at(piece.scales.start),
-                                piece.scales.len() as i64,
-                                offset.as_raw(),
+                        let columns = piece.scales.len();
+                        let reduce = |send, recv, count: usize| {
+                            lcal!(
+                                target.library,
+                                LcclAllReduceQuant(
+                                    this,
+                                    send,
+                                    recv,
+                                    count as i64,
+                                    input_type,
+                                    ReduceOp::Sum.to_c(),
+                                    target.stream,
+                                    output_type,
+                                    scales.ptr_at(piece.scales.start),
+                                    columns as i64,
+                                    offset.as_raw(),
+                                )
                             )
-                        )
+                        };
+                        let send = buffers.send.ptr_at(piece.elements.start);
+                        let recv = buffers.recv.ptr_at(piece.elements.start);
+                        let count = piece.elements.len();
+                        if padding::is_needed(self.size(), count) {
+                            let memory = [send, recv, workspace.as_ptr()];
+                            padding::reduce_padded(target, memory, count, columns, reduce)
+                        } else {
+                            reduce(send, recv, count)
+                        }
                     })
                 })
             })

@@ -13,12 +13,16 @@ use hccl::{Chip, Device, Error, ErrorKind, Result, Runtime, internal::RankInfo};
 
 use crate::{
     Config, Lccl, Topology, config,
+    counter::CallCounter,
     handle::{OwnedComm, Ownership, ThreadGroup},
     raw::{Library, RawComm},
     rules,
     scratch::Scratch,
 };
 use acl::internal::{Group, prelude::*};
+
+/// What an init allocates besides the staging buffer: 4 MiB of flags, and a page for its arguments.
+const EXTRA_MB: usize = 6;
 
 /// The size and options of a group, after the checks that one rank can make alone.
 pub(super) struct Plan {
@@ -49,6 +53,23 @@ impl Plan {
             size,
             timeout,
         }
+    }
+
+    /// Before 9.0, an init that runs out of memory does not say so. Among processes it returns the
+    /// code that also stands for PCIe, and among threads it waits ten minutes.
+    pub(super) fn check_memory(&self, device: Device) -> Result<()> {
+        let needed = self.config.buffer_mb() as usize + EXTRA_MB;
+        // The init cannot use what the pool has cached.
+        device.trim_pool();
+        let free = device.memory_info()?.free >> 20;
+        if free >= needed {
+            return Ok(());
+        }
+        let message = format!(
+            "LCCL's buffer needs {needed} MiB of device memory, and {free} MiB are free; start the \
+             group before you fill the device"
+        );
+        Err(Error::new(ErrorKind::OutOfMemory, message).on_device(device.logical_id()))
     }
 
     /// LCCL has one set of kernels for groups with graphs and one for those without. A process
@@ -127,6 +148,22 @@ impl Plan {
         })
     }
 
+    /// [`finish`](Self::finish) for a rank that is a thread. Threads have one library, so they need
+    /// not compare how they count their calls.
+    pub(super) fn finish_thread(
+        &self,
+        info: RankInfo,
+        group: Group,
+        raw: RawComm,
+        threads: Arc<ThreadGroup>,
+        scratch: Scratch,
+    ) -> Result<Lccl> {
+        // SAFETY: the communicator is new, and `threads` keeps it.
+        let counter = unsafe { CallCounter::start(raw, info, self.config.graphs) }?;
+        let ownership = Ownership::Thread(threads);
+        Ok(self.finish(info, group, raw, ownership, scratch, counter))
+    }
+
     /// Wraps a communicator whose init has succeeded on all ranks.
     pub(super) fn finish(
         &self,
@@ -135,6 +172,7 @@ impl Plan {
         raw: RawComm,
         ownership: Ownership,
         scratch: Scratch,
+        counter: CallCounter,
     ) -> Lccl {
         // SAFETY: the communicator is new, and `ownership` keeps it.
         let found = unsafe { Topology::of(raw) }.map(|(_, topology)| topology);
@@ -148,7 +186,9 @@ impl Plan {
                 .with_deterministic(config::deterministic())
         });
         let graphs = self.config.graphs;
-        Lccl::from_parts(info, group, raw, ownership, topology, graphs, scratch)
+        let mut lccl = Lccl::from_parts(info, group, raw, ownership, topology, graphs, scratch);
+        lccl.counter = counter;
+        lccl
     }
 
     /// Makes an init call on its own thread, and adds the likely cause to its errors.
@@ -197,5 +237,26 @@ fn call_init(
         device: info.device,
         timeout: info.timeout,
     };
+    let outcome = outcome.and_then(|()| require_device_arguments(owned.raw));
     (owned, outcome)
+}
+
+/// Before 9.0, an init succeeds even if it could not allocate the arguments that all kernels read.
+fn require_device_arguments(raw: RawComm) -> Result<()> {
+    let mut arguments = ptr::null_mut();
+    // SAFETY: the init has made the communicator.
+    match unsafe {
+        lcal!(
+            raw.library,
+            LcalGetCommArgsDev(raw.as_ptr(), &mut arguments)
+        )
+    } {
+        Ok(()) if arguments.is_null() => Err(Error::new(
+            ErrorKind::OutOfMemory,
+            "no device memory is left beside LCCL's buffer; start the group before you fill the \
+             device",
+        )),
+        // An old library lacks the query.
+        _ => Ok(()),
+    }
 }

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     Config, Lccl, config,
+    counter::CallCounter,
     handle::{Ownership, Peers, ThreadGroup},
     identity::Identity,
     scratch::Scratch,
@@ -111,6 +112,7 @@ impl Ready {
     pub(super) fn new(rank: usize, size: usize, device: Device, config: &Config) -> Result<Self> {
         let prepare = || {
             let plan = Plan::new(size, config)?;
+            plan.check_memory(device)?;
             let info = plan.rank_info(rank, device);
             Ok(Self {
                 hello: Hello::new(&plan, info)?,
@@ -141,7 +143,7 @@ impl Ready {
             plan.config.check_for_threads(info.size)?;
             let threads = ThreadGroup::with_id(id);
             let raw = ranks.agree_on_init(|| plan.init_thread(info, &threads))?;
-            return Ok(plan.finish(info, group, raw, Ownership::Thread(threads), scratch));
+            return plan.finish_thread(info, group, raw, threads, scratch);
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)
@@ -152,8 +154,27 @@ impl Ready {
         let domain = ranks.agree(claim.as_ref().map(domain).map_err(Error::clone))?[0];
         let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
+        // SAFETY: the communicator is new, and the `Lccl` keeps it.
+        let counter = unsafe { CallCounter::start(raw, info, plan.config.graphs) };
+        let counter = agree_on_counter(&mut ranks, counter)?;
         let ownership = Ownership::Process(owned, Peers::new(ranks.peers.into()));
-        Ok(plan.finish(info, group, raw, ownership, scratch))
+        Ok(plan.finish(info, group, raw, ownership, scratch, counter))
+    }
+}
+
+/// Ranks that numbered their calls differently would wait for each other for ever.
+fn agree_on_counter(ranks: &mut Ranks, counter: Result<CallCounter>) -> Result<CallCounter> {
+    let own = counter.as_ref().map(CallCounter::is_untouched);
+    let all = ranks.agree(own.map_err(Error::clone))?;
+    match all.iter().position(|theirs| *theirs != all[0]) {
+        None => counter,
+        Some(rank) => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!(
+                "ranks 0 and {rank} have different releases of liblcal.so; give all the same \
+                 ATB_HOME_PATH, or use HCCL"
+            ),
+        )),
     }
 }
 

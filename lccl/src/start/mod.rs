@@ -17,11 +17,7 @@ use hccl::{
 };
 
 use crate::{
-    Config, Lccl,
-    handle::{Ownership, ThreadGroup},
-    identity::Identity,
-    scratch::Scratch,
-    topology::MAX_RANKS,
+    Config, Lccl, handle::ThreadGroup, identity::Identity, scratch::Scratch, topology::MAX_RANKS,
 };
 use init::Plan;
 use meeting::Ready;
@@ -68,14 +64,16 @@ pub fn spawn_with<R: Send>(
         ThreadRanks::lock(devices, plan.timeout).map_err(|error| config.name_timeout(error))?;
     let placements = devices.iter().map(|&device| Placement::of(device));
     placement::check(&placements.collect::<Result<Vec<_>>>()?)?;
+    devices
+        .iter()
+        .try_for_each(|&device| plan.check_memory(device))?;
     let id = random()?;
     let watch = Watch::of_threads(size);
     let init = |info, _guard| {
         let threads = ThreadGroup::with_id(id);
         let raw = plan.init_thread(info, &threads)?;
         let group = Identity::named(DEFAULT_NAME).into_group(id.cast_unsigned(), size);
-        let ownership = Ownership::Thread(threads);
-        let lccl = plan.finish(info, group, raw, ownership, Scratch::new(info)?);
+        let lccl = plan.finish_thread(info, group, raw, threads, Scratch::new(info)?)?;
         let state = lccl.state.clone();
         watch.iter().for_each(|watch| watch.add(&state));
         Ok((lccl, state))

@@ -164,6 +164,12 @@ fn refusals_have_the_vendors_codes() {
     assert_code(2, -4, |c| {
         c!(LcclBroadcast(c.y, 4, I8, 0, ptr::null_mut(), c.stream))
     });
+    assert_code(1, -4, |c| {
+        c!(LcclAllGather(c.x, c.y, 4, f64, c.comm, c.stream))
+    });
+    assert_code(1, 0, |c| {
+        c!(LcclAllGather(c.y, c.y, 4, f64, c.comm, c.stream))
+    });
     assert_code(3, -3, |c| c.plain(6));
     assert_code(1, 0, |c| {
         c!(LcclBroadcast(ptr::null_mut(), 4, f64, 9, c.comm, c.stream))
@@ -194,6 +200,21 @@ fn a_null_offset_skips_the_scale_too() {
         let sum: [f16; 2] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&bytes[..4]));
         assert_eq!((code, sum.to_vec()), (0, f16s([200.0, -256.0])));
     }
+}
+
+#[test]
+fn each_rank_rounds_a_small_quantized_sum_in_its_own_way() {
+    // Above 2048, f16 has only the even numbers. So 2160 + 17 + 17 becomes 2176 and then 2192, but
+    // 17 + 17 + 2160 is 2194.
+    let sums = ranks(3, |lccl, stream| {
+        let scale = stream.upload(&f16s([17.0]))?;
+        let zero = stream.zeros::<f16>(1)?;
+        let (_, bytes) = call_on(lccl, stream, &[[127, 1, 1][lccl.rank()]], |c| {
+            c.quantized(1, scale.as_raw(), 1, zero.as_raw())
+        })?;
+        Ok(f16::from_le_bytes([bytes[0] as u8, bytes[1] as u8]).to_f32())
+    });
+    assert_eq!(sums[..2], [2192.0, 2194.0]);
 }
 
 #[test]
@@ -276,6 +297,46 @@ fn a_parallel_all_gather_on_more_than_8_a3_ranks_fails_the_stream() {
 }
 
 #[test]
+fn an_all_to_all_of_three_or_five_slices_fails_the_stream() {
+    for (size, part) in [(4, 50 * MIB + 64), (6, 75 * MIB), (8, 125 * MIB)] {
+        let count = (size * part) as i64;
+        assert_hazard(size, "overwrites the last", |c| c.plain(count));
+    }
+}
+
+#[test]
+fn a_reduction_of_i64_fails_the_stream() {
+    let i64 = Type::HCCL_DATA_TYPE_INT64;
+    assert_hazard(2, "none for int64", |c| {
+        c!(LcclAllReduce(c.x, c.y, 8, i64, SUM, c.comm, c.stream))
+    });
+    assert_hazard(2, "none for int64", |c| {
+        c!(LcclReduceScatter(c.x, c.y, 8, i64, SUM, c.comm, c.stream))
+    });
+}
+
+#[test]
+fn the_call_after_a_refused_launch_fails_the_stream() {
+    assert_hazard(2, "a refused call has used up a number", |c| {
+        let gather = |data_type| c!(LcclAllGather(c.x, c.y, 4, data_type, c.comm, c.stream));
+        assert_eq!([I8, Type::HCCL_DATA_TYPE_UINT8].map(gather), [0, -2]);
+        gather(I8)
+    });
+}
+
+#[test]
+fn a_reduce_scatter_whose_count_overflows_an_int_fails_the_stream() {
+    with_variables(&[SIXTEEN], || {
+        let count = (1 << 31) - MIB as i64;
+        assert_hazard(10, "the count overflows an int", |c| {
+            c!(LcclReduceScatter(
+                c.x, c.y, count, I8, SUM, c.comm, c.stream
+            ))
+        });
+    });
+}
+
+#[test]
 fn the_faults_of_the_kernels_before_8_5_fail_the_stream() {
     with_variables(&[RELEASE_8_1[0], RELEASE_8_1[1], SIXTEEN], || {
         assert_hazard(10, "hangs on fewer than 8 bytes", |c| {
@@ -315,6 +376,23 @@ fn an_odd_broadcast_writes_one_byte_more() {
     assert_hazard(2, "overrun their allocation", |c| {
         let last_byte = c.y.wrapping_byte_add(BUFFER_BYTES - 1);
         c!(LcclBroadcast(last_byte, 1, I8, 0, c.comm, c.stream))
+    });
+}
+
+#[test]
+fn before_9_0_an_init_without_memory_gives_other_codes() {
+    let release = [("HCCL_MOCK_RELEASE", "8.5.0"), ("HCCL_RS_BACKEND", "mock")];
+    with_variables(&release, || {
+        let init = || {
+            let _full = testing::inject_faults("oom")?;
+            let mut comm = ptr::null_mut();
+            Ok([
+                c!(LcalCommInitRankLocal(1, 0, &mut comm)),
+                c!(LcalCommInitRankLocal(129, 0, &mut comm)),
+                c!(LcalCommInitThread(0, 1, c"full".as_ptr(), &mut comm)),
+            ])
+        };
+        assert_eq!(device(0).with_context(init).unwrap(), [-4, -4, -5]);
     });
 }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod chips;
+mod counter;
 mod examples;
 mod failures;
 mod fixture;

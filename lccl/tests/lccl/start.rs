@@ -236,6 +236,25 @@ fn no_memory_for_the_staging_buffer() {
 }
 
 #[test]
+fn before_9_0_a_full_device_is_named_although_the_init_would_not() {
+    let release = [("HCCL_MOCK_RELEASE", "8.5.0"), ("HCCL_RS_BACKEND", "mock")];
+    with_variables(&release, || {
+        let _faults = testing::inject_faults(&format!("oom bytes={}", 204 * MIB + 4096)).unwrap();
+        let alone = Lccl::from_devices(&[device(0)], &config());
+        assert_fails(alone, OutOfMemory, "beside LCCL's buffer");
+
+        let _faults = testing::inject_faults("").unwrap();
+        let free = device(1).memory_info().unwrap().free;
+        let _full = device(1).alloc::<u8>(free - 100 * MIB).unwrap();
+        assert_fails(lccl::spawn(3, Ok), OutOfMemory, "needs 206 MiB");
+        let config = config().with_domain(given_domain());
+        for outcome in threads(3, |rank| Lccl::from_rank(rank, 3, device(rank), &config)) {
+            assert_fails(outcome, OutOfMemory, "needs 206 MiB");
+        }
+    });
+}
+
+#[test]
 fn variables_that_lccl_would_ignore_or_fail_on() {
     let bad = [
         ("LCCL_DETERMINISTIC", "1"),

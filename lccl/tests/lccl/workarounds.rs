@@ -168,6 +168,32 @@ fn a_parallel_and_deterministic_all_gather_on_10_a3_ranks_replays() {
     });
 }
 
+/// The buffers take 1.6 GiB, so only the ends of each part are written and compared.
+#[test]
+fn an_all_to_all_of_three_slices_on_4_a3_ranks() {
+    const PART: usize = 50 * MIB + 64;
+    let ends = |part: usize| [part * PART, (part + 1) * PART - 1].map(|at| at..at + 1);
+    ranks(4, |lccl, stream| {
+        let rank = lccl.rank();
+        let mut x = lccl.device().alloc::<u8>(4 * PART)?;
+        let mut y = lccl.device().alloc::<u8>(4 * PART + 1)?;
+        stream.fill(&mut y.slice_mut(4 * PART..)?, 200)?;
+        for to in 0..4 {
+            for end in ends(to) {
+                stream.fill(&mut x.slice_mut(end)?, (10 * rank + to) as u8)?;
+            }
+        }
+        lccl.all_to_all(stream, &x, &mut y.slice_mut(..4 * PART)?)?;
+        for from in 0..4 {
+            for end in ends(from) {
+                assert_eq!(stream.download(&y.slice(end)?)?, [(10 * from + rank) as u8]);
+            }
+        }
+        assert_eq!(stream.download(&y.slice(4 * PART..)?)?, [200]);
+        Ok(())
+    });
+}
+
 #[test]
 fn before_8_5_a_tiny_all_gather_and_an_all_reduce_in_place() {
     with_variables(&[RELEASE_8_1[0], RELEASE_8_1[1], SIXTEEN], || {
@@ -183,6 +209,26 @@ fn before_8_5_a_tiny_all_gather_and_an_all_reduce_in_place() {
             Ok(())
         });
     });
+}
+
+/// The sum is 2192 or 2194, by the order of its terms.
+#[test]
+fn all_ranks_get_the_same_rounding_of_a_small_quantized_sum() {
+    for (columns, len) in [(1, 1), (1, 16_384), (48, 96), (16_384, 16_384)] {
+        let sums = ranks(3, |lccl, stream| {
+            let scales = vec![f16::from_f32(17.0); columns];
+            let quantization = lccl.quantization(stream, &scales, f16::ZERO)?;
+            let x = stream.upload(&vec![[127, 1, 1][lccl.rank()]; len])?;
+            let mut y = Guarded::new(stream, len, f16::from(lccl.rank() as i8))?;
+            lccl.all_reduce_quantized(stream, &x, &mut y.data(), &quantization)?;
+            let sums = stream.download(&y.data())?;
+            y.assert_holds(stream, &sums)?;
+            Ok(sums)
+        });
+        let is_a_sum = |sum: &f16| [2192.0, 2194.0].contains(&sum.to_f32());
+        assert!(sums[0].iter().all(is_a_sum));
+        assert!(sums[1] == sums[0] && sums[2] == sums[0]);
+    }
 }
 
 /// All values are small whole numbers, so every step is exact in f16.

@@ -34,6 +34,12 @@ enum CollectivePhase {
     Finishing(u32),
 }
 
+/// A library's own step at the start of a collective, which also runs at each replay.
+pub(crate) trait Prologue: Send + Sync {
+    /// `send` is live. An error fails the collective.
+    fn run(&self, send: &Span) -> Result;
+}
+
 #[derive(Clone)]
 pub(crate) struct Collective {
     pub(crate) call: Call,
@@ -41,6 +47,7 @@ pub(crate) struct Collective {
     recv: Span,
     pub(crate) routes: Option<Arc<[Route]>>,
     scaling: Option<Arc<Scaling>>,
+    pub(crate) prologue: Option<Arc<dyn Prologue>>,
     /// Its sequence number among the group's collectives, from 1, once it has started.
     pub(super) number: u64,
     phase: CollectivePhase,
@@ -57,6 +64,7 @@ impl Collective {
             recv,
             routes: None,
             scaling: None,
+            prologue: None,
             number: 0,
             phase: CollectivePhase::Queued,
         }
@@ -180,6 +188,9 @@ impl Collective {
                 .scale
                 .check_live()
                 .and(scaling.offset.check_live())?;
+        }
+        if let Some(prologue) = &self.prologue {
+            prologue.run(&self.send)?;
         }
         let region = &comm.region;
         let number = comm.collectives.load(Relaxed) + 1;

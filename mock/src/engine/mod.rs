@@ -19,7 +19,7 @@ mod split;
 mod transfer;
 
 pub(crate) use call::{Call, Kind, Part, Route};
-pub(crate) use collective::Collective;
+pub(crate) use collective::{Collective, Prologue};
 pub(crate) use comm::{Comm, CommOptions};
 pub(crate) use connect::ConnectOptions;
 pub(crate) use copy::StoreMode;

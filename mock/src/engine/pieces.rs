@@ -240,6 +240,13 @@ impl<'a> Pieces<'a> {
                     }
                 }
             }
+            Kind::AllReduceQuantized if bytes <= scaling::ONE_SHOT_COUNT => {
+                self.compare_scalings()?;
+                let mut inputs = self.sends.clone();
+                inputs.rotate_left(index);
+                // SAFETY: every rank's buffers hold that many elements.
+                unsafe { scaling::sum(self.scaling, &inputs, &[own], 0..bytes) };
+            }
             Kind::AllReduceQuantized => {
                 self.compare_scalings()?;
                 let Part { start, bytes } = self.slice(piece);

@@ -7,6 +7,10 @@ use half::f16;
 use super::join::digest;
 use crate::memory::Span;
 
+/// Up to this many elements, each rank makes its own sum and starts with its own input. The ranks'
+/// results can then differ in their rounding.
+pub(super) const ONE_SHOT_COUNT: usize = 16 << 10;
+
 /// One or more `f16` that repeat along the buffer, and one that is added first.
 pub(crate) struct Scaling {
     pub(crate) scale: Span,

@@ -9,7 +9,12 @@ use std::{
 use cann_sys::{HcclDataType as Type, *};
 
 use super::{
-    Joined, LcclCommunicator, PARALLEL, STAGING, blocks::KernelLaunch, flag, hazards, invalid,
+    Joined, LcclCommunicator, PARALLEL, STAGING,
+    blocks::KernelLaunch,
+    flag,
+    flags::{FlagCheck, Number},
+    hazards::{self, CallName},
+    internal, invalid,
 };
 use crate::{
     engine::{Action, Call, Collective, Kind, Scaling},
@@ -183,13 +188,17 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
     // LCCL knows the types up to u32, and bf16.
     let is_known = has_kernel(data_type) || data_type.0 <= Type::HCCL_DATA_TYPE_UINT32.0;
     let width = size_of_type(data_type).filter(|_| is_known);
-    let width = width.ok_or_else(|| invalid(format!("LCCL has no {}", type_name(data_type))))?;
+    let Some(width) = width else {
+        return refuse_unknown_type(&communicator, joined, request);
+    };
     // A negative count comes out too large for any buffer, and no product of it overflows.
     let count = (request.count as u64).min(1 << 48);
-    let cores = if size > 1 || request.is_quantized() {
-        check_kernel(&communicator, request, count * width as u64)?
+    let bytes = count * width as u64;
+    let (cores, number) = if size > 1 || request.is_quantized() {
+        let number = Number::next(&communicator, joined).map_err(not_launched)?;
+        (check_kernel(&communicator, request, bytes)?, Some(number))
     } else {
-        0
+        (0, None)
     };
     let stream = Stream::current(stream).map_err(not_launched)?;
     // The broadcast kernel rounds its length up to an even number of bytes.
@@ -200,10 +209,41 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
     let hazard = hazards::find(&communicator, joined, &stream, request, width, cores);
     let comm = joined.comm.clone();
     match hazard.and_then(|()| collective(joined, request, count)) {
-        Ok(collective) => comm.submit(&stream, Action::Collective(collective)),
-        Err(hazard) => comm.submit_failure(&stream, hazards::report(joined, request, &hazard)),
+        Ok(mut collective) => {
+            let check = |number| {
+                FlagCheck::new(
+                    &communicator,
+                    joined,
+                    request,
+                    bytes as usize,
+                    cores,
+                    number,
+                ) as _
+            };
+            collective.prologue = number.map(check);
+            comm.submit(&stream, Action::Collective(collective))
+        }
+        Err(hazard) => comm.submit_failure(&stream, CallName::of(joined, request).report(&hazard)),
     }
     .map_err(not_launched)
+}
+
+/// LCCL takes the size of such a type for -1, and goes on with that as far as it can.
+#[cold]
+fn refuse_unknown_type(
+    communicator: &LcclCommunicator,
+    joined: &Joined,
+    request: &Request,
+) -> Result {
+    let message = format!("LCCL has no {}", type_name(request.data_type));
+    if communicator.size() > 1 {
+        Number::next(communicator, joined)?;
+        Err(invalid(message))
+    } else if request.send == request.recv {
+        Ok(())
+    } else {
+        Err(internal(message))
+    }
 }
 
 /// The checks of the launch. Gives the kernel's cores.
@@ -212,7 +252,7 @@ fn check_kernel(communicator: &LcclCommunicator, request: &Request, bytes: u64) 
     if let Form::AllReduce { .. } = request.form
         && request.is_quantized() != communicator.has(flag::QUANTIZED)
     {
-        communicator.arguments[4].fetch_xor(flag::QUANTIZED, Relaxed);
+        communicator.object.arguments[4].fetch_xor(flag::QUANTIZED, Relaxed);
     }
     let launch = KernelLaunch {
         kind: request.kind(),

@@ -25,11 +25,8 @@ fn comm(this: &In<c_void>) -> LcalCommPtr {
 
 pub(super) fn install(api: &mut Api) {
     api.LcclConstruct(|this: Out<c_void>, comm| {
-        let field = |communicator: &LcclCommunicator, index: usize| {
-            communicator.arguments[index].load(std::sync::atomic::Ordering::Relaxed) as i32
-        };
         let (rank, size) =
-            LcclCommunicator::get(comm).map_or((0, -1), |c| (field(&c, 0), field(&c, 2)));
+            LcclCommunicator::get(comm).map_or((0, -1), |it| (it.rank() as i32, it.size() as i32));
         // SAFETY: `this` has the size and the alignment of the class.
         unsafe {
             this.as_ptr()

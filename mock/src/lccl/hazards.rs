@@ -1,7 +1,7 @@
 //! Calls for which LCCL returns success, and whose kernel then hangs, overruns or writes wrong
 //! data.
 
-use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclReduceOp};
+use cann_sys::{ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, HcclDataType, HcclReduceOp};
 
 use super::{
     Joined, LcclCommunicator, MIB, PARALLEL, STAGING,
@@ -21,23 +21,43 @@ fn hazard(what: impl Into<String>) -> Result {
     Err(Fail::invalid(what))
 }
 
-/// The error with which the call's stream fails.
-#[cold]
-pub(super) fn report(joined: &Joined, request: &Request, hazard: &Fail) -> Fail {
-    let name = match request.form {
-        Form::AllReduce { .. } => "AllReduce",
-        Form::ReduceScatter(_) => "ReduceScatter",
-        Form::AllGather => "AllGather",
-        Form::Broadcast(_) => "Broadcast",
-        Form::AllToAll | Form::Strided(_) => "All2All",
-    };
-    let message = format!(
-        "LCCL would accept rank {}'s {name} of {} elements and go wrong: {}",
-        joined.comm.rank,
-        request.count,
-        hazard.message()
-    );
-    Fail::new(ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, message)
+/// What an error says of the call that it is about.
+#[derive(Clone, Copy)]
+pub(super) struct CallName {
+    rank: u32,
+    method: &'static str,
+    count: i64,
+}
+
+impl CallName {
+    #[inline]
+    pub(super) fn of(joined: &Joined, request: &Request) -> Self {
+        let method = match request.form {
+            Form::AllReduce { .. } => "AllReduce",
+            Form::ReduceScatter(_) => "ReduceScatter",
+            Form::AllGather => "AllGather",
+            Form::Broadcast(_) => "Broadcast",
+            Form::AllToAll | Form::Strided(_) => "All2All",
+        };
+        Self {
+            rank: joined.comm.rank,
+            method,
+            count: request.count,
+        }
+    }
+
+    /// The error with which the call's stream fails.
+    #[cold]
+    pub(super) fn report(self, hazard: &Fail) -> Fail {
+        let message = format!(
+            "LCCL would accept rank {}'s {} of {} elements and go wrong: {}",
+            self.rank,
+            self.method,
+            self.count,
+            hazard.message()
+        );
+        Fail::new(ACL_ERROR_RT_VECTOR_CORE_EXCEPTION, message)
+    }
 }
 
 /// `width` is that of an element, and `cores` is 0 for a loopback, which launches no kernel.
@@ -57,6 +77,9 @@ pub(super) fn find(
     }
     if cores == 0 {
         return Ok(());
+    }
+    if joined.memory[1] == 0 {
+        return hazard("its init had no memory for the arguments that the kernel reads");
     }
     if joined.has_wrong_kernels {
         return hazard("it keeps the kernels of a process's first isEnableAutoMagicNum");
@@ -95,6 +118,11 @@ pub(super) fn find(
         {
             hazard(format!("{} is no operator", op.0))
         }
+        Form::AllReduce { .. } | Form::ReduceScatter(_)
+            if request.data_type == HcclDataType::HCCL_DATA_TYPE_INT64 =>
+        {
+            hazard("the kernel reduces by atomic writes, and the chip has none for int64")
+        }
         Form::AllReduce { .. } if reduces_as_a3 && size % 2 == 1 && bytes > 32 * MIB => {
             hazard(format!(
                 "above 32 MiB on Atlas A3, the kernel pairs the ranks, and there is no rank {size}"
@@ -104,6 +132,9 @@ pub(super) fn find(
             if reduces_as_a3 && is_before_8_5 && size == 2 && request.send == request.recv =>
         {
             hazard("before 8.5, the kernel for two Atlas A3 ranks races when it runs in place")
+        }
+        Form::ReduceScatter(_) if size > 8 && overflows_four_step(size, count, width) => {
+            hazard("on more than 8 ranks, the count overflows an int, so it writes nothing")
         }
         Form::AllGather if a3 && size > 8 && *PARALLEL => hazard(format!(
             "with LCCL_PARALLEL, the kernel has no room for {size} ranks"
@@ -121,9 +152,25 @@ pub(super) fn find(
             hazard("on Atlas A2, the plain form writes nothing; use the strided form")
         }
         Form::Strided(0) if size % 2 == 1 => hazard("the plain kernel pairs the ranks"),
+        Form::AllToAll | Form::Strided(0) if reuses_slot_early(size, bytes) => hazard(
+            "after an odd number of slices of 25 MiB, the kernel overwrites the last before it is read",
+        ),
         Form::Strided(stride @ (..0 | 1..)) => strided(size, count, stride, width, cores.into()),
         _ => Ok(()),
     }
+}
+
+/// The all-to-all of up to 8 ranks has 8 cores for a part, and each has two slots of 3200 KiB. It
+/// starts at the first slot for each pair of ranks, once the last pair has read its first slice.
+fn reuses_slot_early(size: u64, bytes: u64) -> bool {
+    let slices = (bytes / size / 8).div_ceil(STAGING / 32);
+    (3..=8).contains(&size) && bytes.is_multiple_of(64 * size) && slices >= 3 && slices % 2 == 1
+}
+
+/// The large reduce-scatter of more than 8 ranks rounds its count up to whole blocks in an `int`.
+fn overflows_four_step(size: u64, count: u64, width: usize) -> bool {
+    let block = STAGING / size / width as u64 / 4;
+    count.saturating_add(block - 1) > i32::MAX as u64
 }
 
 fn quantized(communicator: &LcclCommunicator, count: u64, op: HcclReduceOp, scales: i64) -> Result {

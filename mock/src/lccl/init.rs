@@ -6,7 +6,7 @@ use std::{
     ffi::{c_char, c_void},
     ptr, slice,
     sync::{
-        Arc, OnceLock,
+        OnceLock,
         atomic::{AtomicU32, Ordering::Relaxed},
     },
     thread,
@@ -17,7 +17,10 @@ use cann_sys::*;
 use parking_lot::Mutex;
 
 use super::{
-    COMMUNICATORS, Joined, LcclCommunicator, MIB, blocks, flag, internal, invalid, is_on,
+    Joined, LcclCommunicator, MIB, blocks, flag,
+    flags::Staging,
+    internal, invalid, is_on,
+    object::{self, ARGUMENTS_BYTES, LcalComm},
     peer_access,
 };
 use crate::{
@@ -35,7 +38,6 @@ use crate::{
 const MAX_RANKS: i32 = 128;
 const DEFAULT_MB: i32 = 200;
 const FLAGS_MB: u64 = 4;
-const ARGUMENT_BYTES: usize = size_of::<[u32; 5]>();
 
 type CommOut = *mut LcalCommPtr;
 
@@ -55,6 +57,7 @@ pub(super) fn install(api: &mut Api) {
     api.LcalGetCommArgsHost(|comm, arguments: Out<*mut c_void>| {
         arguments.put(
             LcclCommunicator::get(comm)?
+                .object
                 .arguments
                 .as_ptr()
                 .cast_mut()
@@ -62,11 +65,8 @@ pub(super) fn install(api: &mut Api) {
         )
     });
     api.LcalGetCommArgsDev(|comm, arguments: Out<*mut c_void>| {
-        let joined = LcclCommunicator::get(comm)?
-            .joined
-            .as_ref()
-            .map(|joined| joined.memory[1]);
-        arguments.put(ptr::with_exposed_provenance_mut(joined.unwrap_or(0)))
+        let address = LcclCommunicator::get(comm)?.object.device_arguments;
+        arguments.put(ptr::with_exposed_provenance_mut(address))
     });
     // The mock keeps no log.
     api.LcalPrintDFX2Log(|comm| LcclCommunicator::get(comm).map(drop));
@@ -74,7 +74,7 @@ pub(super) fn install(api: &mut Api) {
     // LCCL's three broken calls.
     api.LcalCommInit(|_: i32, _: i32, comm: CommOut| {
         let comm: Out<_> = non_null(comm)?;
-        comm.put(register(None, [0, u32::MAX, 0, u32::MAX, 0], false)?)
+        comm.put(register(None, [0, u32::MAX, 0, u32::MAX, 0], false))
     });
     api.LcalGetUniqueId(|_: *mut LcalUniqueId, _: i32| {
         Err(internal(
@@ -134,7 +134,18 @@ fn process(
         auto_magic,
         timeout: Duration::from_secs(1800),
     };
-    comm.put(join(&start, rank, size, current_device())?)
+    let joined = join(&start, rank, size, current_device());
+    comm.put(joined.map_err(|fail| match fail.code() {
+        LCAL_ERROR_OUT_OF_MEMORY | LCAL_ERROR_PARA_CHECK_FAIL if loses_codes() => {
+            internal(fail.message())
+        }
+        _ => fail,
+    })?)
+}
+
+/// Before 9.0, the inits replace or ignore the codes of their steps.
+fn loses_codes() -> bool {
+    settings().release < Release::V9_0
 }
 
 /// Reads `LCAL_COMM_ID` as LCCL does. The address is not trimmed. The port is read as C++ streams
@@ -174,7 +185,11 @@ fn thread(rank: i32, size: i32, uid: &str, device: Result<u32>) -> Result<LcalCo
         auto_magic: false,
         timeout: Duration::from_secs(600),
     };
-    join(&start, rank, size, device)
+    join(&start, rank, size, device).map_err(|fail| match fail.code() {
+        // All ranks would wait ten minutes for the address of the buffer.
+        LCAL_ERROR_OUT_OF_MEMORY if loses_codes() => Fail::new(LCAL_ERROR_TIMEOUT, fail.message()),
+        _ => fail,
+    })
 }
 
 fn all(size: u32, devices: *mut i32, comms: CommOut) -> Result {
@@ -193,7 +208,7 @@ fn all(size: u32, devices: *mut i32, comms: CommOut) -> Result {
     let inherited = faults::current();
     let be_rank = |rank, id| {
         faults::set_for_thread(inherited.clone());
-        thread(rank, size as i32, &uid, context::device(id)).map(LcalCommPtr::addr)
+        thread(rank, size as i32, &uid, context::device(id)).map(LcalCommPtr::expose_provenance)
     };
     let made: Vec<_> = thread::scope(|scope| {
         let start = |(rank, &id)| scope.spawn(move || be_rank(rank, id));
@@ -202,7 +217,7 @@ fn all(size: u32, devices: *mut i32, comms: CommOut) -> Result {
     });
     for (comm, made) in comms.iter_mut().zip(made) {
         let made = made.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        *comm = ptr::without_provenance_mut(made?);
+        *comm = ptr::with_exposed_provenance_mut(made?);
     }
     Ok(())
 }
@@ -267,34 +282,38 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
         unreachable_peer,
         comm,
         memory,
+        staging: Staging::new(),
         has_wrong_kernels: *FIRST_AUTO_MAGIC.get_or_init(|| start.auto_magic) != start.auto_magic,
     };
-    register(Some(joined), arguments, start.auto_magic)
+    Ok(register(Some(joined), arguments, start.auto_magic))
 }
 
 fn allocate(device: u32, megabytes: i32, arguments: [u32; 5], memory: &mut [usize; 2]) -> Result {
-    let code = match settings().release {
-        Release::V8_1 | Release::V8_5 => -8,
-        _ => LCAL_ERROR_OUT_OF_MEMORY,
-    };
+    let code = LCAL_ERROR_OUT_OF_MEMORY;
     // LCCL counts the bytes in an `int`.
     let staging = i32::try_from((megabytes as u64 + FLAGS_MB) * MIB)
         .map_err(|_| Fail::new(code, format!("a buffer of {megabytes} MiB overflows")))?;
     let heap = heap()?;
-    for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENT_BYTES]) {
+    for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENTS_BYTES]) {
         let allocated = faults::inject_at_allocation(device, heap.used(device) + bytes)
             .and_then(|()| heap.reserve_unfilled(device, bytes));
-        *address = allocated
-            .map_err(|fail| Fail::new(code, fail.message()))?
-            .expose_provenance();
+        *address = match allocated {
+            Ok(allocated) => allocated.expose_provenance(),
+            // The init goes on without its arguments, and succeeds.
+            Err(_) if bytes == ARGUMENTS_BYTES && loses_codes() => return Ok(()),
+            Err(fail) => return Err(Fail::new(code, fail.message())),
+        };
     }
     let copy = Span::on_device(
         ptr::with_exposed_provenance(memory[1]),
-        ARGUMENT_BYTES,
+        ARGUMENTS_BYTES,
         device,
     )?;
     // SAFETY: the span is mapped, and as large as the arguments.
-    unsafe { copy.host.cast::<[u32; 5]>().write_unaligned(arguments) };
+    unsafe {
+        copy.host.write_bytes(0, ARGUMENTS_BYTES);
+        copy.host.cast::<[u32; 5]>().write_unaligned(arguments);
+    }
     Ok(())
 }
 
@@ -305,15 +324,13 @@ fn free(memory: [usize; 2]) {
     }
 }
 
-fn register(joined: Option<Joined>, arguments: [u32; 5], auto_magic: bool) -> Result<LcalCommPtr> {
-    let communicator = LcclCommunicator {
+fn register(joined: Option<Joined>, arguments: [u32; 5], auto_magic: bool) -> LcalCommPtr {
+    let device_arguments = joined.as_ref().map_or(0, |joined| joined.memory[1]);
+    object::insert(LcclCommunicator {
         joined,
-        arguments: arguments.map(AtomicU32::new),
+        object: LcalComm::new(arguments, device_arguments),
         auto_magic,
-    };
-    COMMUNICATORS
-        .insert(Arc::new(communicator))
-        .ok_or_else(|| internal("too many communicators"))
+    })
 }
 
 fn destroy(handle: LcalCommPtr) -> Result {
@@ -321,7 +338,7 @@ fn destroy(handle: LcalCommPtr) -> Result {
         return Err(Fail::new(LCAL_ERROR_NOT_INITIALIZED, "comm is null"));
     }
     let communicator = LcclCommunicator::get(handle)?;
-    if COMMUNICATORS.remove(handle).is_some()
+    if object::remove(handle)
         && let Some(joined) = &communicator.joined
     {
         joined.comm.leave();

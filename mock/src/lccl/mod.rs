@@ -7,21 +7,20 @@
 mod blocks;
 mod calls;
 mod class;
+mod flags;
 mod hazards;
 mod init;
+mod object;
 mod peer_access;
 
-use std::sync::{
-    Arc, LazyLock,
-    atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::sync::{Arc, LazyLock, atomic::Ordering::Relaxed};
 
 use cann_sys::{Api, LCAL_ERROR_INTERNAL, LCAL_ERROR_PARA_CHECK_FAIL, LcalCommPtr};
+use parking_lot::Mutex;
 
 use crate::{
     engine::Comm,
     error::{Fail, Result},
-    handle::Handles,
 };
 
 const MIB: u64 = 1 << 20;
@@ -44,14 +43,11 @@ pub(crate) fn install(api: &mut Api) {
     init::install(api);
 }
 
-static COMMUNICATORS: Handles<LcclCommunicator> = Handles::new(30);
-
 /// What an `LcalCommPtr` stands for.
 struct LcclCommunicator {
     /// `None` if `LcalCommInit` made it.
     joined: Option<Joined>,
-    /// The start of `CommArgs`: rank, local rank, size, local size and flags.
-    arguments: [AtomicU32; 5],
+    object: Arc<object::LcalComm>,
     /// Whether it counts its calls on the device, and launches cores in pairs.
     auto_magic: bool,
 }
@@ -61,6 +57,7 @@ struct Joined {
     /// The addresses of the staging buffer, which is only accounted for, and of the device's copy
     /// of the arguments.
     memory: [usize; 2],
+    staging: Arc<Mutex<flags::Staging>>,
     /// Whether it was made with another `auto_magic` than the process's first.
     has_wrong_kernels: bool,
     /// A peer whose memory this rank's kernels cannot reach.
@@ -75,12 +72,12 @@ impl LcclCommunicator {
                 "{handle:p} is not a communicator, or it was destroyed"
             ))
         };
-        COMMUNICATORS.get(handle).ok_or_else(unknown)
+        object::get(handle).ok_or_else(unknown)
     }
 
     #[inline]
     fn flags(&self) -> u32 {
-        self.arguments[4].load(Relaxed)
+        self.object.arguments[4].load(Relaxed)
     }
 
     #[inline]
@@ -89,8 +86,13 @@ impl LcclCommunicator {
     }
 
     #[inline]
+    fn rank(&self) -> u32 {
+        self.object.arguments[0].load(Relaxed)
+    }
+
+    #[inline]
     fn size(&self) -> u32 {
-        self.arguments[2].load(Relaxed)
+        self.object.arguments[2].load(Relaxed)
     }
 }
 
