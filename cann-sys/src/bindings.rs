@@ -1641,10 +1641,12 @@ macro_rules! for_each_function {
             [Lcal] LcclGetBlockNum = "_ZNK4Lcal4Lccl11GetBlockNumENS_8LcalTypeEjlij" (lccl: *const c_void, cclType: LcalType, rankSize: u32, dataSize: i64, localRankSize: c_int, extraFlag: u32) -> u32;
             [Mock] hcclMockVersion = "hcclMockVersion" () -> *const c_char;
             [Mock] hcclMockLaunchKernel = "hcclMockLaunchKernel" (stream: aclrtStream, name: *const c_char, accesses: *const hcclMockAccess, count: u32, kernel: hcclMockKernel, release: aclrtCallback, user: *mut c_void) -> aclError;
+            [Mock] hcclMockDeclareKernel = "hcclMockDeclareKernel" (stream: aclrtStream, name: *const c_char, accesses: *const hcclMockAccess, count: u32, host: *mut *mut c_void) -> aclError;
             [Mock] hcclMockNoteAccess = "hcclMockNoteAccess" (index: u32, range: *const hcclMockAccess) -> aclError;
             [Mock] hcclMockCountDescriptors = "hcclMockCountDescriptors" (count: *mut u64) -> aclError;
             [Mock] hcclMockDescribeFailure = "hcclMockDescribeFailure" (text: *const c_char) -> aclError;
             [Mock] hcclMockSetFaults = "hcclMockSetFaults" (spec: *const c_char) -> aclError;
+            [Mock] hcclMockSetProcessFaults = "hcclMockSetProcessFaults" (spec: *const c_char) -> aclError;
             [Mock] hcclMockGetCaller = "hcclMockGetCaller" (caller: *mut u64) -> aclError;
             [Mock] hcclMockActFor = "hcclMockActFor" (caller: u64) -> aclError;
             [Mock] hcclMockTraceSignal = "hcclMockTraceSignal" (token: *const c_char) -> ();

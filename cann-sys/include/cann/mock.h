@@ -28,6 +28,12 @@ aclError hcclMockLaunchKernel(aclrtStream stream, const char *name, const hcclMo
                               uint32_t count, hcclMockKernel kernel, aclrtCallback release,
                               void *user);
 
+/* For a caller that does a kernel's work on its own thread. It queues a kernel that does nothing,
+ * so that a trace shows the accesses, and sets host[i] to the CPU address of accesses[i]. Wait for
+ * the stream before you use those. A stream that is being captured is refused. */
+aclError hcclMockDeclareKernel(aclrtStream stream, const char *name, const hcclMockAccess *accesses,
+                               uint32_t count, void **host);
+
 /* Within a kernel: says that it has used `range`, which lies in accesses[index]. A trace then shows
  * those ranges in place of the whole access. */
 aclError hcclMockNoteAccess(uint32_t index, const hcclMockAccess *range);
@@ -40,6 +46,10 @@ aclError hcclMockDescribeFailure(const char *text);
 
 /* Injects faults, in HCCL_MOCK_FAULT's syntax, for the calling thread only. NULL clears them. */
 aclError hcclMockSetFaults(const char *spec);
+
+/* Injects faults in the whole process, also into the streams and communicators that exist. They
+ * replace all other faults until NULL clears them. */
+aclError hcclMockSetProcessFaults(const char *spec);
 
 /* For a library that makes a call on another thread than its user's. The user's thread gets its
  * number, and the other thread passes that to hcclMockActFor, and 0 when it is done. Meanwhile its

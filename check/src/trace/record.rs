@@ -314,7 +314,10 @@ impl Body {
     }
 
     pub fn is_kernel(&self) -> bool {
-        self.call == "hcclMockLaunchKernel" || self.call.starts_with("aclnn")
+        matches!(
+            &*self.call,
+            "hcclMockLaunchKernel" | "hcclMockDeclareKernel"
+        ) || self.call.starts_with("aclnn")
     }
 
     /// Whether it only moves or converts data within one rank.

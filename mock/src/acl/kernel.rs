@@ -9,7 +9,7 @@ use std::{
 use cann_sys::*;
 
 use crate::{
-    entry::{Arg, Bind, In},
+    entry::{Arg, Bind, In, Out},
     error::{Fail, Result},
     memory::Span,
     stream::{Body, Job, Kernel, KernelAccess, Stream, Task},
@@ -17,6 +17,7 @@ use crate::{
 
 pub(super) fn install(api: &mut Api) {
     api.hcclMockLaunchKernel(launch_kernel);
+    api.hcclMockDeclareKernel(declare_kernel);
     api.aclrtLaunchHostFunc(launch_host_function);
     api.hcclMockDescribeFailure(|text: In<c_char>| {
         DESCRIPTION.set(Some(text.text().into()));
@@ -128,9 +129,57 @@ fn launch_kernel(
     user: *mut c_void,
 ) -> Result {
     let user = UserData(user, release);
-    let null = |what| Fail::new(ACL_ERROR_INVALID_PARAM, format!("{what} is null"));
     let function = kernel.ok_or_else(|| null("kernel"))?;
     let stream = Stream::current(stream)?;
+    let body = Box::new(StandIn { function, user });
+    checked_kernel(&stream, name, accesses, count, body)?.launch("hcclMockLaunchKernel", &stream)
+}
+
+/// The body of a kernel whose work its caller does.
+struct Declared;
+
+impl Body for Declared {
+    fn run(&self, _: &Kernel, _: &mut Vec<KernelAccess>) -> Result {
+        Ok(())
+    }
+}
+
+fn declare_kernel(
+    stream: aclrtStream,
+    name: *const c_char,
+    accesses: *const hcclMockAccess,
+    count: u32,
+    host: Out<*mut c_void>,
+) -> Result {
+    let stream = Stream::current(stream)?;
+    if stream.capture().is_some() {
+        return Err(Fail::invalid(
+            "a graph cannot replay work that the caller does itself; use hcclMockLaunchKernel",
+        ));
+    }
+    let kernel = Kernel {
+        may_block: false,
+        ..checked_kernel(&stream, name, accesses, count, Box::new(Declared))?
+    };
+    for (index, span) in kernel.spans.iter().enumerate() {
+        // SAFETY: the array has room for `count` addresses, and there is a span for each.
+        unsafe { host.as_ptr().add(index).write(span.host.cast()) };
+    }
+    kernel.launch("hcclMockDeclareKernel", &stream)
+}
+
+fn null(what: &str) -> Fail {
+    Fail::new(ACL_ERROR_INVALID_PARAM, format!("{what} is null"))
+}
+
+/// A kernel of the user's, whose accesses all lie in memory of the stream's device.
+fn checked_kernel(
+    stream: &Stream,
+    name: *const c_char,
+    accesses: *const hcclMockAccess,
+    count: u32,
+    body: Box<dyn Body>,
+) -> Result<Kernel> {
     let list: Option<In<hcclMockAccess>> = Arg::from_c(accesses);
     let declared = match &list {
         // SAFETY: the array holds `count` accesses.
@@ -143,14 +192,13 @@ fn launch_kernel(
     };
     let spans = declared.iter().map(check).collect::<Result<_>>()?;
     let name = In::from_c(name).map_or_else(String::new, |name: In<c_char>| name.text().into());
-    let kernel = Kernel {
+    Ok(Kernel {
         name,
         spans,
         accesses: declared.iter().map(access).collect(),
         may_block: true,
-        body: Box::new(StandIn { function, user }),
-    };
-    kernel.launch("hcclMockLaunchKernel", &stream)
+        body,
+    })
 }
 
 struct HostFunction(unsafe extern "C" fn(*mut c_void), UserData);

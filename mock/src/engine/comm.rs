@@ -128,7 +128,7 @@ impl Comm {
             stream.health.stops.store(true, SeqCst);
         }
         let mut op = Op::new(self, action);
-        if let Some(faults) = op.comm.faults.clone() {
+        if let Some(faults) = faults::in_force(op.comm.faults.as_ref()) {
             op.injected_failure =
                 faults.inject_at_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }

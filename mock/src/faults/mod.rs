@@ -1,7 +1,8 @@
 //! Injected faults.
 //!
 //! A thread's own faults, from `hcclMockSetFaults`, replace those of `HCCL_MOCK_FAULT`. Streams and
-//! communicators keep the faults under which they were made.
+//! communicators keep the faults under which they were made. The faults of
+//! `hcclMockSetProcessFaults` replace all of those, and end for everything when they are cleared.
 
 mod spec;
 
@@ -33,6 +34,8 @@ use crate::{
 /// Whether any fault was ever set. Until then, fault injection costs a call one atomic load.
 static ANY_FAULT_SET: AtomicBool = AtomicBool::new(false);
 
+static OF_PROCESS: Mutex<Option<Arc<Faults>>> = Mutex::new(None);
+
 thread_local! {
     static OWN: RefCell<Option<Arc<Faults>>> = const { RefCell::new(None) };
     /// The C function that the thread is in.
@@ -41,20 +44,27 @@ thread_local! {
 
 pub(crate) struct Faults {
     rules: Vec<Rule>,
+    is_of_process: bool,
     /// How often each rule has matched, by rank or by device.
     matches: Mutex<HashMap<(usize, Option<u32>), i64>>,
 }
 
 pub(crate) fn install(api: &mut Api) {
     api.hcclMockSetFaults(|spec: *const c_char| {
-        let faults = In::from_c(spec).map(|spec: In<c_char>| Faults::parse(&spec.text()));
-        OWN.set(
-            faults
-                .transpose()
-                .map_err(|problem| Fail::new(ACL_ERROR_INVALID_PARAM, problem))?,
-        );
+        OWN.set(parse_argument(spec, false)?);
         Ok(())
     });
+    api.hcclMockSetProcessFaults(|spec: *const c_char| {
+        *OF_PROCESS.lock() = parse_argument(spec, true)?;
+        Ok(())
+    });
+}
+
+fn parse_argument(spec: *const c_char, is_of_process: bool) -> Result<Option<Arc<Faults>>> {
+    let faults = In::from_c(spec).map(|spec: In<c_char>| Faults::new(&spec.text(), is_of_process));
+    faults
+        .transpose()
+        .map_err(|problem| Fail::new(ACL_ERROR_INVALID_PARAM, problem))
 }
 
 /// The faults that apply to this thread.
@@ -64,7 +74,25 @@ pub(crate) fn current() -> Option<Arc<Faults>> {
         return None;
     }
     let own = OWN.try_with(|own| own.borrow().clone());
-    own.ok().flatten().or_else(|| settings().faults.clone())
+    in_force(
+        own.ok()
+            .flatten()
+            .or_else(|| settings().faults.clone())
+            .as_ref(),
+    )
+}
+
+/// The faults that apply to something that was made under `kept`.
+#[inline]
+pub(crate) fn in_force(kept: Option<&Arc<Faults>>) -> Option<Arc<Faults>> {
+    if !ANY_FAULT_SET.load(Relaxed) {
+        return None;
+    }
+    let of_process = OF_PROCESS.lock().clone();
+    of_process.or_else(|| match kept {
+        Some(faults) if faults.is_of_process => settings().faults.clone(),
+        _ => kept.cloned(),
+    })
 }
 
 /// Runs as every C function that returns a code is entered.
@@ -145,10 +173,15 @@ pub(crate) fn inject_at_allocation(device: u32, total: usize) -> Result {
 
 impl Faults {
     pub(crate) fn parse(spec: &str) -> Result<Arc<Self>, String> {
+        Self::new(spec, false)
+    }
+
+    fn new(spec: &str, is_of_process: bool) -> Result<Arc<Self>, String> {
         let rules = spec::parse(spec)?;
         ANY_FAULT_SET.store(true, Relaxed);
         Ok(Arc::new(Self {
             rules,
+            is_of_process,
             matches: Mutex::default(),
         }))
     }

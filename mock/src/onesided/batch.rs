@@ -134,7 +134,7 @@ fn enqueue(
         faults_memory: false,
         timeout: service.timeout,
     };
-    if let Some(faults) = &service.faults {
+    if let Some(faults) = crate::faults::in_force(service.faults.as_ref()) {
         batch.injected_failure =
             faults.inject_at_operation(&stream, service.rank, |other| other == peer)?;
         batch.faults_memory = faults.injects_memory_fault(service.rank);

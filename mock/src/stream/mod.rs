@@ -229,8 +229,10 @@ impl Stream {
             task.refuse();
             return Err(cause);
         }
-        if let Some((faults, number)) = &self.faults
-            && let Some(pause) = faults.jitter(*number, self.queue.issued())
+        let kept = self.faults.as_ref();
+        if let Some(faults) = faults::in_force(kept.map(|(faults, _)| faults))
+            && let number = kept.map_or(self.id.into(), |(_, number)| *number)
+            && let Some(pause) = faults.jitter(number, self.queue.issued())
         {
             // If the queue is closed, the task itself says so.
             let _ = self.queue.push(Task::Delay(pause, None));

@@ -2,7 +2,7 @@ use std::{ffi::CStr, ptr, time::Instant};
 
 use cann_sys::*;
 
-use crate::{failures::LOST, harness::*};
+use crate::{failures::LOST, harness::*, processes::under};
 
 /// A group that was made with the faults `spec`, used by threads that have no faults set.
 fn faulty<T: Send>(
@@ -148,4 +148,24 @@ fn jitter_exposes_a_missing_event_and_spares_a_correct_program() {
     };
     assert!((0..200).any(|_| stale_read(false)));
     assert!(!(0..20).any(|_| stale_read(true)));
+}
+
+#[test]
+fn the_process_s_faults_reach_other_threads_and_existing_groups_until_they_are_cleared() {
+    under(&[&[]], |_| {
+        let set = |spec| ok!(hcclMockSetProcessFaults(spec));
+        let fault = c"fail call=aclrtSynchronizeStreamWithTimeout code=507001";
+        set(fault.as_ptr());
+        threads(1, |_| fails(Stream::on(0).sync(), 507001, &["injected"]));
+
+        set(c"lose rank=0".as_ptr());
+        let me = Rank::join(&root_info(), 0, 1).unwrap();
+        let x = Buffer::filled(0, 1);
+        set(ptr::null());
+        me.sum(&x).and_then(|()| me.stream.sync()).unwrap();
+
+        set(c"lose rank=0".as_ptr());
+        let outcome = me.sum(&x).and_then(|()| me.stream.sync());
+        fails(outcome, LOST, &["rank 0 was lost"]);
+    });
 }

@@ -280,3 +280,30 @@ fn settings_with_no_effect_are_still_checked() {
     ok!(HcclGetConfig(option, &mut level));
     assert_eq!(unsafe { level.value }, 1);
 }
+
+#[test]
+fn a_declared_kernel_gives_the_addresses_of_device_memory() {
+    let stream = Stream::on(0);
+    let x = Buffer::of(&[1, 2]);
+    let mut host = std::ptr::null_mut();
+    let mut declare = |size| {
+        let access = hcclMockAccess {
+            addr: x.at,
+            size,
+            reads: 1,
+            writes: 1,
+        };
+        c!(hcclMockDeclareKernel(
+            stream.0,
+            c"swap".as_ptr(),
+            &access,
+            1,
+            &mut host
+        ))
+    };
+    assert!(declare(1 << 30).unwrap_err().1.contains("overrun"));
+    declare(8).unwrap();
+    stream.sync().unwrap();
+    unsafe { (*host.cast::<[i32; 2]>()).reverse() };
+    assert_eq!(x.read(), [2, 1]);
+}
