@@ -50,7 +50,7 @@ impl RuntimeConfig {
         Self::default()
     }
 
-    /// Loads installed libraries, or takes the built-in mock, whatever `HCCL_RS_BACKEND` says.
+    /// Loads installed libraries, or takes the mock, whatever `HCCL_RS_BACKEND` says.
     #[must_use]
     pub fn with_backend(mut self, backend: Backend) -> Self {
         self.backend = Some(backend);
@@ -98,6 +98,13 @@ impl RuntimeConfig {
     pub(crate) fn load(&self) -> Result<(Api, Option<Loaded>)> {
         let backend = self.backend()?;
         if backend == Some(Backend::Mock) {
+            // A second mock would know none of the memory and streams of the process's other libraries.
+            if cann_sys::load::is_mock_loaded() {
+                let loaded = cann_sys::load::cann(None).map_err(unavailable)?;
+                if loaded.api.hcclMockVersion.is_some() {
+                    return Ok((loaded.api.clone(), Some(loaded)));
+                }
+            }
             return Ok((built_in()?, None));
         }
         match cann_sys::load::cann(self.cann_dir.as_deref()) {

@@ -129,7 +129,8 @@ impl Stream {
     /// [`abort`](Self::abort). Keep the result rather than make one per call: dropping it waits.
     ///
     /// Work joins the stream at once. A framework with a queue on the host, such as torch_npu, must
-    /// have emptied that queue first, or its earlier work runs later than ours.
+    /// have emptied that queue first, or its earlier work runs later than ours. Reading
+    /// torch's `Stream.npu_stream` empties it.
     ///
     /// It is put in stop mode, as in [`Device::new_stream`]. An abort by its owner goes unnoticed.
     ///

@@ -84,6 +84,12 @@ pub fn cann(dir: Option<&Path>) -> Result<Loaded, LoadError> {
     })
 }
 
+/// Whether this process has already loaded the mock's libraries, as torch_npu does on the mock.
+pub fn is_mock_loaded() -> bool {
+    let is_mock = |path: &PathBuf| path.ends_with("libhccl_mock.so");
+    open::resident().iter().any(is_mock)
+}
+
 /// Loads tagged messaging from the `libhccd.so` beside `cann`, and fills only its functions.
 ///
 /// # Errors
