@@ -170,7 +170,8 @@ fn require_aligned(memory: &Memory) -> Result<()> {
     }
     Err(Error::invalid(format!(
         "the region {memory} does not start on a {size} boundary, as {kind} memory must; register \
-         all of a buffer from `Device::{allocator}`, and transfer views of it"
+         all of a buffer from `Device::{allocator}`, and transfer views of it. From another \
+         allocator, take {size} more than you need, and slice from the boundary"
     )))
 }
 
