@@ -20,7 +20,11 @@ def torchrun():
         command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
         command += ["--local-addr=127.0.0.1", script, *arguments]
         return subprocess.run(
-            command, env=os.environ | (env or {}), capture_output=True, text=True
+            command,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            text=True,
+            check=False,
         )
 
     return run
