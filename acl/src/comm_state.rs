@@ -254,22 +254,17 @@ impl CommState {
         prepared.map_err(|error| self.tag_error(error))?;
         let is_on_device_thread = self.device().claim_thread();
         let mut progress = LaunchProgress::NotCalled;
-        let mut launch = Some(launch);
-        let mut call = |queue: &mut LockedQueue<'_>| {
+        let call = |queue: &mut LockedQueue<'_>| {
             queue.require_no_group("communicate on")?;
-            let launcher = Launcher {
+            launch(Launcher {
                 comm: self,
                 queue,
                 operands,
                 is_on_device_thread,
                 progress: &mut progress,
-            };
-            launch.take().map_or(Ok(()), |launch| launch(launcher))
+            })
         };
-        let queued = match self.enqueue_on_same_stream(stream, operands, &mut call) {
-            Ok(false) => self.enqueue_on_other_stream(stream, operands, &mut call),
-            outcome => outcome.map(drop),
-        };
+        let queued = self.enqueue_behind_last(stream, operands, call);
         queued.map_err(|error| {
             let error = self.tag_error(error);
             if progress != LaunchProgress::NotCalled && !error.is_refusal() {
@@ -282,49 +277,47 @@ impl CommState {
         })
     }
 
-    /// The fast path: the last work is on the same stream, whose lock then orders everything.
-    /// Returns false, with nothing done, if it is not.
+    /// On the fast path the last work is on the same stream, whose lock then orders everything.
+    /// Other work first switches the communicator to its stream.
     #[inline]
-    fn enqueue_on_same_stream(
+    fn enqueue_behind_last(
         self: &Arc<Self>,
         stream: &Stream,
         operands: &[Operand<'_>],
-        call: &mut impl FnMut(&mut LockedQueue<'_>) -> Result<()>,
-    ) -> Result<bool> {
-        let is_same = || self.fast_stream.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
-        if !is_same() {
-            return Ok(false);
-        }
-        self.check()?;
-        stream.core.with_queue(|queue| {
-            // Another thread may have moved the communicator meanwhile.
-            if !is_same() {
-                return Ok(false);
-            }
-            queue.launch(operands, |queue| {
-                if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch() {
-                    self.attach(queue)?;
-                    // As in `StreamSwitch::commit`.
-                    self.check()?;
-                }
-                call(queue).map(|()| true)
-            })
-        })
-    }
-
-    /// The slow path: the first work, or the first on another stream.
-    #[inline(never)]
-    fn enqueue_on_other_stream(
-        self: &Arc<Self>,
-        stream: &Stream,
-        operands: &[Operand<'_>],
-        call: &mut dyn FnMut(&mut LockedQueue<'_>) -> Result<()>,
+        call: impl FnOnce(&mut LockedQueue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut switch = self.switch_to(stream)?;
-        let launch = |queue: &mut LockedQueue<'_>| switch.commit(queue).and_then(|()| call(queue));
-        stream
-            .core
-            .with_queue(|queue| queue.launch(operands, launch))
+        let is_same = || self.fast_stream.load(Relaxed) == Arc::as_ptr(&stream.core).addr();
+        let mut call = Some(call);
+        let mut is_fast = is_same();
+        loop {
+            let mut switch = if is_fast {
+                self.check()?;
+                None
+            } else {
+                Some(self.switch_to(stream)?)
+            };
+            stream.core.with_queue(|queue| {
+                // Another thread may have moved the communicator meanwhile.
+                let Some(call) = call.take_if(|_| !is_fast || is_same()) else {
+                    return Ok(());
+                };
+                queue.launch(operands, |queue| {
+                    if let Some(switch) = &mut switch {
+                        switch.commit(queue)?;
+                    } else if queue.is_captured() || self.last_epoch.load(Relaxed) != queue.epoch()
+                    {
+                        self.attach(queue)?;
+                        // As in `StreamSwitch::commit`.
+                        self.check()?;
+                    }
+                    call(queue)
+                })
+            })?;
+            if call.is_none() {
+                return Ok(());
+            }
+            is_fast = false;
+        }
     }
 
     /// Has the stream keep the communicator, and poison it if the work that joins `queue` fails.

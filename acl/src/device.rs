@@ -139,6 +139,7 @@ impl Device {
     }
 
     /// The chip's family, if it is one that this version knows.
+    #[inline]
     pub fn chip(self) -> Option<Chip> {
         Runtime::loaded()?.chip()
     }

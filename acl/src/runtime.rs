@@ -74,6 +74,7 @@ pub struct Runtime {
     cann: Option<Loaded>,
     release: Option<String>,
     soc_name: Option<String>,
+    chip: Option<Chip>,
     timeout: &'static DefaultTimeout,
     devices: Result<Vec<DeviceState>>,
     hccd: OnceCell<Loaded>,
@@ -131,12 +132,14 @@ impl Runtime {
         // SAFETY: `count` is valid for a write.
         let counted = unsafe { call!(api, aclrtGetDeviceCount(&mut count)) };
         let state = |index| DeviceState::new(api, index, timeout);
+        let soc_name = soc_name(api);
         let runtime = Self {
             config,
             api,
             release: cann.as_ref().map_or_else(|| api.release(), Loaded::release),
             cann,
-            soc_name: soc_name(api),
+            chip: soc_name.as_deref().and_then(Chip::of_soc),
+            soc_name,
             timeout,
             devices: counted
                 .map(|()| (0..count as usize).map(state).collect())
@@ -174,8 +177,9 @@ impl Runtime {
     }
 
     /// The chip's family, if it is one that this version knows.
+    #[inline]
     pub fn chip(&self) -> Option<Chip> {
-        Chip::of_soc(self.soc_name()?)
+        self.chip
     }
 
     /// The deadline of a wait for which no other has been set.

@@ -13,7 +13,6 @@ use crate::{
     Backend, Error, ErrorKind, Operand, Result, Runtime, Stream,
     backend::unavailable,
     internal::{RawHandle, Status, log_failure, prelude::*},
-    memory::Sealed,
     testing::StandIn,
 };
 
@@ -36,6 +35,21 @@ impl Operator {
             names: [first_phase, second_phase],
             addresses: OnceCell::new(),
         }
+    }
+
+    /// What runs a call, and the table that has the functions of its descriptors.
+    fn target(&self) -> Result<(Target, &'static Api)> {
+        let name = self.names[1];
+        let runtime = Runtime::get()?;
+        let target = match StandIn::find(name) {
+            Some(stand_in) => Target::StandIn(stand_in, Arguments::default()),
+            None => {
+                let addresses = self.addresses.get_or_try_init(|| self.find(runtime));
+                Target::Library(*addresses.map_err(|error| error.in_call(name))?)
+            }
+        };
+        let libraries = runtime.operators()?;
+        Ok((target, libraries.map_or(runtime.api(), |it| &it.api)))
     }
 
     fn find(&self, runtime: &Runtime) -> Result<[RawHandle; 2]> {
@@ -93,29 +107,20 @@ impl Drop for Executor {
 
 impl<'a> Call<'a> {
     /// Fails if there is no such operator.
+    #[inline]
     pub fn new(operator: &'static Operator) -> Result<Self> {
-        let name = operator.names[1];
-        let runtime = Runtime::get()?;
-        let target = match StandIn::find(name) {
-            Some(stand_in) => Target::StandIn(stand_in, Arguments::default()),
-            None => {
-                let addresses = operator
-                    .addresses
-                    .get_or_try_init(|| operator.find(runtime));
-                Target::Library(*addresses.map_err(|error| error.in_call(name))?)
-            }
-        };
-        let libraries = runtime.operators()?;
+        let (target, api) = operator.target()?;
         Ok(Self {
             operator,
             target,
-            descriptors: Descriptors::new(libraries.map_or(runtime.api(), |it| &it.api)),
+            descriptors: Descriptors::new(api),
             operands: SmallVec::new(),
             parameter: "",
         })
     }
 
     /// Adds the next argument, and gives what the C function takes for it.
+    #[inline]
     pub fn add<P: Parameter<'a>>(&mut self, name: &'static str, argument: P) -> Result<P::C> {
         self.parameter = name;
         let operator = self.operator.names[1];
@@ -132,17 +137,21 @@ impl<'a> Call<'a> {
     }
 
     /// Adds the tensors of the current argument, and gives the descriptor of the last.
-    pub(super) fn add_tensors(
+    #[inline]
+    pub(super) fn add_tensors<'t>(
         &mut self,
-        tensors: impl Iterator<Item = Tensor<'a>> + Clone,
+        tensors: impl Iterator<Item = &'t Tensor<'a>> + Clone,
         are_written: bool,
-    ) -> Result<*mut c_void> {
+    ) -> Result<*mut c_void>
+    where
+        'a: 't,
+    {
         let numbered = (self.operands.len()..).zip(tensors.clone());
-        let argument = |(operand, tensor)| TensorArgument::new(operand, &tensor);
+        let argument = |(operand, tensor)| TensorArgument::new(operand, tensor);
         self.note(|| Value::Tensors(numbered.map(argument).collect()));
         let mut descriptor = ptr::null_mut();
         for tensor in tensors {
-            descriptor = self.descriptors.tensor(&tensor)?;
+            descriptor = self.descriptors.tensor(tensor)?;
             self.operands
                 .push(Operand::memory(tensor.span, !are_written, are_written));
         }
@@ -155,18 +164,16 @@ impl<'a> Call<'a> {
     /// `first_phase` must call the function at its address by that function's own signature, with
     /// what [`add`](Self::add) gave. The operator must stay within its tensors and its workspace,
     /// and write only to the workspace and its outputs.
-    pub unsafe fn launch(self, stream: &Stream, first_phase: FirstPhase<'_>) -> Result<()> {
+    pub unsafe fn launch(&mut self, stream: &Stream, first_phase: FirstPhase<'_>) -> Result<()> {
         let [first_name, name] = self.operator.names;
         let api = stream.device().api();
-        let launch = || {
+        let mut launch = || {
             stream.core.check()?;
-            let [first, second] = match self.target {
-                Target::Library(addresses) => addresses,
+            let [first, second] = match &mut self.target {
+                Target::Library(addresses) => *addresses,
                 Target::StandIn(stand_in, arguments) => {
-                    let bytes = stand_in.plan(&arguments)?;
-                    return with_workspace(stream, &self.operands, bytes, |operands, _| {
-                        stand_in.launch(stream, name, operands, arguments)
-                    });
+                    let arguments = mem::take(arguments);
+                    return launch_stand_in(stand_in, stream, name, &self.operands, arguments);
                 }
             };
             let mut bytes = 0;
@@ -177,20 +184,13 @@ impl<'a> Call<'a> {
             let executor = Executor(self.descriptors.api(), Cell::new(executor));
             // SAFETY: the second phase of every operator has this signature.
             let second = unsafe { mem::transmute::<*mut c_void, SecondPhase>(second.raw()) };
-            with_workspace(
-                stream,
-                &self.operands,
-                bytes as usize,
-                |operands, workspace| {
-                    stream.enqueue(operands, |raw| {
-                        // The vendor frees it, also when the launch fails.
-                        let executor = executor.1.replace(ptr::null_mut());
-                        // SAFETY: the descriptors are alive, the stream keeps the tensors and the
-                        // workspace, and the caller vouches for the operator.
-                        unsafe { second(workspace, bytes, executor.cast(), raw).check(api, name) }
-                    })
-                },
-            )
+            stream.enqueue_with_workspace(&self.operands, bytes as usize, |raw, workspace| {
+                // The vendor frees it, also when the launch fails.
+                let executor = executor.1.replace(ptr::null_mut());
+                // SAFETY: the descriptors are alive, the stream keeps the tensors and the
+                // workspace, and by this function's contract the operator stays within them.
+                unsafe { second(workspace, bytes, executor.cast(), raw).check(api, name) }
+            })
         };
         stream
             .core
@@ -199,20 +199,21 @@ impl<'a> Call<'a> {
     }
 }
 
-/// Gives `launch` the operands with a workspace of `bytes` added, and its address.
-fn with_workspace(
+#[cold]
+fn launch_stand_in(
+    stand_in: &Arc<StandIn>,
     stream: &Stream,
+    name: &str,
     operands: &[Operand<'_>],
-    bytes: usize,
-    launch: impl FnOnce(&[Operand<'_>], *mut c_void) -> Result<()>,
+    arguments: Arguments,
 ) -> Result<()> {
+    let bytes = stand_in.plan(&arguments)?;
+    let launch =
+        |operands: &[Operand<'_>]| stand_in.clone().launch(stream, name, operands, arguments);
     if bytes == 0 {
-        return launch(operands, ptr::null_mut());
+        return launch(operands);
     }
-    let workspace = stream.workspace(bytes)?;
-    let workspace = Operand::memory(workspace.span().slice(..bytes)?, false, true);
-    let operands: SmallVec<[_; 9]> = operands.iter().copied().chain([workspace]).collect();
-    launch(&operands, workspace.as_raw())
+    stream.with_new_workspace(operands, bytes, |operands, _| launch(operands))
 }
 
 impl fmt::Debug for Call<'_> {

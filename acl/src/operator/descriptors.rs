@@ -61,7 +61,17 @@ pub(super) fn to_acl(data_type: DataType) -> aclDataType {
     }
 }
 
+#[cold]
+fn no_descriptor(call: &'static str) -> Error {
+    // The descriptors' table may hold only the functions of libnnopbase.
+    let reason = Runtime::loaded().and_then(|runtime| vendor_message(runtime.api()));
+    let reason = reason.unwrap_or_else(|| "it gave no reason".into());
+    let message = format!("CANN made no descriptor: {reason}");
+    Error::new(ErrorKind::Vendor, message).in_call(call)
+}
+
 impl Descriptors {
+    #[inline]
     pub(super) fn new(api: &'static Api) -> Self {
         Self {
             api,
@@ -74,6 +84,7 @@ impl Descriptors {
         self.api
     }
 
+    #[inline]
     fn adopt(
         &mut self,
         kind: Kind,
@@ -81,11 +92,7 @@ impl Descriptors {
         handle: *mut c_void,
     ) -> Result<*mut c_void> {
         if handle.is_null() {
-            // Our table may hold only the functions of libnnopbase.
-            let reason = vendor_message(Runtime::get()?.api());
-            let reason = reason.unwrap_or_else(|| "it gave no reason".into());
-            let message = format!("CANN made no descriptor: {reason}");
-            return Err(Error::new(ErrorKind::Vendor, message).in_call(call));
+            return Err(no_descriptor(call));
         }
         self.handles.push((kind, handle));
         Ok(handle)
@@ -95,7 +102,7 @@ impl Descriptors {
     pub(super) fn tensor(&mut self, tensor: &Tensor<'_>) -> Result<*mut c_void> {
         let start = tensor.span.as_ptr();
         let skipped = start.addr() % ALIGNMENT;
-        let offset = skipped / tensor.data_type().size();
+        let offset = skipped >> tensor.data_type().size().trailing_zeros();
         let storage = (offset + tensor.span.len()) as i64;
         let data_type = if tensor.is_bool {
             aclDataType::ACL_BOOL

@@ -78,16 +78,18 @@ impl Describe<'_> for Scalar {
 impl<'a> Describe<'a> for Tensor<'a> {
     type C = *mut c_void;
 
+    #[inline]
     fn describe(self, call: &mut Call<'a>) -> Result<Self::C> {
-        call.add_tensors([self].into_iter(), false)
+        call.add_tensors([&self].into_iter(), false)
     }
 }
 
 impl<'a> Describe<'a> for TensorMut<'a> {
     type C = *mut c_void;
 
+    #[inline]
     fn describe(self, call: &mut Call<'a>) -> Result<Self::C> {
-        call.add_tensors([self.0].into_iter(), true)
+        call.add_tensors([&self.0].into_iter(), true)
     }
 }
 
@@ -95,7 +97,7 @@ impl<'a> Describe<'a> for &[Tensor<'a>] {
     type C = *mut c_void;
 
     fn describe(self, call: &mut Call<'a>) -> Result<Self::C> {
-        call.add_tensors(self.iter().copied(), false)?;
+        call.add_tensors(self.iter(), false)?;
         call.descriptors.list(self.len())
     }
 }
@@ -104,7 +106,7 @@ impl<'a, 'b: 'a> Describe<'a> for &mut [TensorMut<'b>] {
     type C = *mut c_void;
 
     fn describe(self, call: &mut Call<'a>) -> Result<Self::C> {
-        call.add_tensors(self.iter().map(|tensor| tensor.0), true)?;
+        call.add_tensors(self.iter().map(|tensor| &tensor.0), true)?;
         call.descriptors.list(self.len())
     }
 }
@@ -158,6 +160,7 @@ macro_rules! numbers {
         impl Describe<'_> for $type {
             type C = Self;
 
+            #[inline]
             fn describe(self, call: &mut Call<'_>) -> Result<Self> {
                 call.note(|| Value::$variant(self as _));
                 Ok(self)

@@ -24,15 +24,28 @@ pub struct Tensor<'a> {
 pub struct TensorMut<'a>(pub(super) Tensor<'a>);
 
 /// Fails if there are too many axes, or if the lengths do not fit the vendor's numbers.
+#[inline]
 fn count(shape: &[usize]) -> Result<usize> {
     let multiply = |all: i64, &len: &usize| all.checked_mul(len.max(1).try_into().ok()?);
     if shape.len() > MOST_AXES || shape.iter().try_fold(1, multiply).is_none() {
-        return Err(Error::invalid(format!(
-            "the shape {shape:?} is too large; a tensor has at most {MOST_AXES} axes, and fewer \
-             than 2^63 elements"
-        )));
+        return Err(too_large(shape));
     }
     Ok(shape.iter().product())
+}
+
+#[cold]
+fn too_large(shape: &[usize]) -> Error {
+    Error::invalid(format!(
+        "the shape {shape:?} is too large; a tensor has at most {MOST_AXES} axes, and fewer than \
+         2^63 elements"
+    ))
+}
+
+#[cold]
+fn other_length(shape: &[usize], len: usize, view: usize) -> Error {
+    Error::invalid(format!(
+        "the shape {shape:?} has {len} elements, and the view has {view}; slice the view"
+    ))
 }
 
 impl<'a> Tensor<'a> {
@@ -41,6 +54,7 @@ impl<'a> Tensor<'a> {
     /// # Errors
     /// `InvalidInput`, if the shape has another number of elements than the view, or more than 8
     /// axes, or the view is host memory.
+    #[inline]
     pub fn new(view: &'a (impl AnyView + ?Sized), shape: &[usize]) -> Result<Self> {
         Self::row_major(view.span(), shape)
     }
@@ -58,21 +72,27 @@ impl<'a> Tensor<'a> {
         Self::over(view.span(), shape, strides)
     }
 
+    #[inline]
     fn row_major(span: Span<'a>, shape: &[usize]) -> Result<Self> {
         let len = count(shape)?;
         if len != span.len() {
-            return Err(Error::invalid(format!(
-                "the shape {shape:?} has {len} elements, and the view has {}; slice the view",
-                span.len()
-            )));
+            return Err(other_length(shape, len, span.len()));
         }
-        let mut strides = [0; MOST_AXES];
+        span.require_device("a tensor's view")?;
+        let mut tensor = Self {
+            span,
+            is_bool: false,
+            rank: shape.len(),
+            shape: [0; MOST_AXES],
+            strides: [0; MOST_AXES],
+        };
         let mut stride = 1;
         for (axis, &len) in shape.iter().enumerate().rev() {
-            strides[axis] = stride;
+            tensor.shape[axis] = len;
+            tensor.strides[axis] = stride;
             stride *= len.max(1);
         }
-        Self::over(span, shape, &strides[..shape.len()])
+        Ok(tensor)
     }
 
     fn over(span: Span<'a>, shape: &[usize], strides: &[usize]) -> Result<Self> {
@@ -154,6 +174,7 @@ impl<'a> TensorMut<'a> {
     ///
     /// # Errors
     /// As there.
+    #[inline]
     pub fn new(view: &'a mut (impl AnyViewMut + ?Sized), shape: &[usize]) -> Result<Self> {
         Tensor::new(view, shape).map(Self)
     }

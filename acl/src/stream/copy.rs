@@ -44,8 +44,25 @@ impl Stream {
             let error = Error::invalid(message).with_hint("their types and lengths must be equal");
             return Err(error.in_call("copy"));
         }
-        let whole = Rows::new(1, from.len());
-        self.copy_pieces("copy", from, to, || Pieces::of_rows(whole, from, to))
+        self.copy_whole(from, to)
+    }
+
+    /// Copies between spans of one type and length. Most such copies need no plan.
+    fn copy_whole(&self, from: Span<'_>, to: Span<'_>) -> Result<()> {
+        let bytes = from.byte_len();
+        let are_apart = from.as_ptr().addr().abs_diff(to.as_ptr().addr()) >= bytes;
+        let (Ok((direction, None)), true) = (route(from, to, self.device()), are_apart) else {
+            let whole = Rows::new(1, from.len());
+            return self.copy_pieces("copy", from, to, || Pieces::of_rows(whole, from, to));
+        };
+        let operands = [
+            Operand::memory(from, true, false),
+            Operand::memory(to, false, true),
+        ];
+        // SAFETY: each end holds `bytes` where `direction` says, and the stream keeps both.
+        let copy = |_| unsafe { self.queue_copy(to.as_ptr(), from.as_ptr(), bytes, direction) };
+        let queued = self.enqueue(&operands, copy);
+        queued.map_err(|error| self.device().tag_error(error.in_call("copy")))
     }
 
     /// Queues a copy of rows, between the same kinds of memory as [`copy`](Self::copy). The first
@@ -264,6 +281,7 @@ impl Stream {
 }
 
 /// The direction of a copy on `device`, and the other device if there is one.
+#[inline]
 fn route(from: Span<'_>, to: Span<'_>, device: Device) -> Result<(Direction, Option<Device>)> {
     if from.data_type() != to.data_type() {
         return Err(Error::invalid(format!(

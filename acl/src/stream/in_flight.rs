@@ -13,7 +13,8 @@ use std::{
 
 use super::{AsKeepAlive, KeepAlive, Stream, last_uses::LastUses};
 use crate::{
-    Error, internal::prelude::*, memory::Allocation, pool::TimelineGuard, task_group::StreamGroups,
+    Error, SharedBuffer, internal::prelude::*, memory::Allocation, pool::TimelineGuard,
+    task_group::StreamGroups,
 };
 
 /// The backlog at which a stream that nobody waits for sets a checkpoint.
@@ -71,6 +72,8 @@ pub(crate) struct InFlight {
     /// For each other context whose events the stream has waited for.
     pub(super) relays: Vec<Arc<Stream>>,
     pub(crate) groups: StreamGroups,
+    /// What the operators of the current epoch share.
+    pub(super) workspace: Option<SharedBuffer<u8>>,
 }
 
 impl InFlight {
@@ -82,6 +85,7 @@ impl InFlight {
             backlog: 0,
             relays: Vec::new(),
             groups: StreamGroups::default(),
+            workspace: None,
         }
     }
 
@@ -93,6 +97,7 @@ impl InFlight {
     /// Ends the current epoch, and returns it.
     #[inline]
     pub(crate) fn close_epoch(&mut self) -> u64 {
+        self.workspace = None;
         self.epoch += 1;
         self.epoch - 1
     }

@@ -41,41 +41,45 @@ impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
 /// Each thing is in `few` or in `rest`, once.
 #[derive(Default)]
 pub(super) struct LastUses {
-    few: Vec<(u64, KeepAlive)>,
+    /// Each with its address, which is slow to get from an `Arc<dyn Any>`.
+    few: Vec<(usize, (u64, KeepAlive))>,
     rest: FxHashMap<usize, (u64, KeepAlive)>,
     /// Each key of `rest` once, by the epoch in which to look at it again. That may be earlier than
     /// its last use, so a repeated use need not touch the heap.
     due: BinaryHeap<Reverse<(u64, usize)>>,
+    /// The keys of `rest` that are not yet in `due`. They are sorted in only if some of the things
+    /// retire before the others.
+    new: Vec<usize>,
+    /// The latest epoch in `rest`.
+    latest: u64,
 }
 
 impl LastUses {
-    /// Returns whether the thing is new here.
+    /// Returns whether the thing is new here. `epoch` never falls from one call to the next.
     #[inline]
     pub(super) fn note_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
         let key = item.address();
-        let is_it = |(_, keep): &&mut (u64, KeepAlive)| Arc::as_ptr(keep).addr() == key;
-        match self.few.iter_mut().find(is_it) {
-            Some((used, _)) => {
-                *used = epoch;
-                false
-            }
-            None => self.note_other_use(item, epoch),
+        if let Some((_, (used, _))) = self.few.iter_mut().find(|(known, _)| *known == key) {
+            *used = epoch;
+            return false;
         }
+        if self.few.len() < FEW && self.rest.is_empty() {
+            self.few.push((key, (epoch, item.to_keep_alive())));
+            return true;
+        }
+        self.note_other_use(item, epoch)
     }
 
     #[inline(never)]
     fn note_other_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
-        if self.few.len() < FEW && !self.rest.contains_key(&item.address()) {
-            self.few.push((epoch, item.to_keep_alive()));
-            return true;
-        }
+        self.latest = epoch;
         match self.rest.entry(item.address()) {
             Entry::Occupied(entry) => {
                 entry.into_mut().0 = epoch;
                 false
             }
             Entry::Vacant(entry) => {
-                self.due.push(Reverse((epoch, *entry.key())));
+                self.new.push(*entry.key());
                 entry.insert((epoch, item.to_keep_alive()));
                 true
             }
@@ -83,20 +87,36 @@ impl LastUses {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &KeepAlive> {
-        self.few
-            .iter()
-            .chain(self.rest.values())
-            .map(|(_, keep)| keep)
+        let few = self.few.iter().map(|(_, entry)| entry);
+        few.chain(self.rest.values()).map(|(_, keep)| keep)
     }
 
     /// Moves to `retired` what no work after `epoch` uses.
     #[inline]
     pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
         for index in (0..self.few.len()).rev() {
-            if self.few[index].0 <= epoch {
-                retired.push(self.few.swap_remove(index).1);
+            let (_, (used, _)) = self.few[index];
+            if used <= epoch {
+                let (_, (_, keep)) = self.few.swap_remove(index);
+                retired.push(keep);
             }
         }
+        if !self.rest.is_empty() {
+            self.retire_rest(epoch, retired);
+        }
+    }
+
+    #[inline(never)]
+    fn retire_rest(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
+        // Emptying the table takes as long as it has room, however little it holds.
+        if self.latest <= epoch && self.rest.len() >= self.rest.capacity() / 16 {
+            retired.extend(self.rest.drain().map(|(_, (_, keep))| keep));
+            self.due.clear();
+            self.new.clear();
+            return;
+        }
+        let due = |key| Reverse((self.rest[&key].0, key));
+        self.due.extend(self.new.drain(..).map(due));
         while let Some(&Reverse((due, key))) = self.due.peek()
             && due <= epoch
         {

@@ -20,6 +20,7 @@ mod release;
 mod transfer;
 mod transfer_async;
 mod wait;
+mod workspace;
 
 use std::{ffi::c_void, fmt, ptr, sync::Arc, time::Duration};
 
@@ -223,12 +224,18 @@ impl Stream {
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<R>,
     ) -> Result<R> {
-        // The work of an update runs in the graph's replays, which prepare its memory.
-        if !self.is_in_update()? {
-            self.prepare_operands(operands)?;
-        }
+        self.prepare_unless_updating(operands)?;
         self.core
             .with_queue(|queue| queue.launch(operands, |queue| launch(queue.raw())))
+    }
+
+    /// The work of an update runs in the graph's replays, which prepare its memory.
+    #[inline]
+    fn prepare_unless_updating(&self, operands: &[Operand<'_>]) -> Result<()> {
+        if self.is_in_update()? {
+            return Ok(());
+        }
+        self.prepare_operands(operands)
     }
 
     /// Like [`capture_id`](Self::capture_id), with no lock, and no vendor call for a stream of ours

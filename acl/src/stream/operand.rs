@@ -11,6 +11,9 @@ use crate::{
     memory::{Allocation, Kind, Span},
 };
 
+/// Up to this many operands are quicker to compare in pairs than to sort.
+const FEW: usize = 12;
+
 /// Something that work queued by [`Stream::enqueue`](crate::Stream::enqueue) uses.
 #[derive(Clone, Copy)]
 pub struct Operand<'a>(Use<'a>);
@@ -152,6 +155,7 @@ pub(super) fn check(operands: &[Operand<'_>], device: Device) -> Result<()> {
     match operands {
         [] | [_] => Ok(()),
         [a, b] => check_pair(a, b),
+        few if few.len() <= FEW => check_few(few),
         many => check_many(many),
     }
 }
@@ -166,6 +170,22 @@ fn check_pair(a: &Operand<'_>, b: &Operand<'_>) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Compares each output with all other operands.
+fn check_few(operands: &[Operand<'_>]) -> Result<()> {
+    for (index, output) in operands.iter().enumerate() {
+        if let Use::Memory { writes: true, .. } = output.0 {
+            let (before, from_output) = operands.split_at(index);
+            for other in before {
+                check_pair(other, output)?;
+            }
+            for other in &from_output[1..] {
+                check_pair(output, other)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Sorts the operands by address. One that overlaps any earlier operand then overlaps the earlier

@@ -94,6 +94,11 @@ impl<S: Tracked> Progress<S> {
         if self.failed_from.load(Acquire) > epoch {
             return Ok(());
         }
+        self.failure()
+    }
+
+    #[cold]
+    fn failure(&self) -> Result<(), S::Cause> {
         self.pending.lock().cause.clone().map_or(Ok(()), Err)
     }
 

@@ -28,17 +28,23 @@ impl Core {
         self: &Arc<Self>,
         f: impl FnOnce(&mut LockedQueue<'_>) -> Result<R>,
     ) -> Result<R> {
-        // The check is made under the lock: behind a failure, no work may join the queue.
-        let checked = |queue: &mut LockedQueue<'_>| self.check().and_then(|()| f(queue));
-        self.context.enter(|| {
-            self.check()?;
-            self.with_queue_here(self.timeout(), checked)
-                .map_err(|error| self.explain_refusal(error))
-        })
+        self.context.enter(|| self.with_working_queue(f))
     }
 
-    /// Like [`with_queue`](Self::with_queue), also after a failure, for a caller that has entered
-    /// the context.
+    /// Like [`with_queue`](Self::with_queue), for a caller that has entered the context.
+    #[inline]
+    pub(super) fn with_working_queue<R>(
+        self: &Arc<Self>,
+        f: impl FnOnce(&mut LockedQueue<'_>) -> Result<R>,
+    ) -> Result<R> {
+        self.check()?;
+        // The check is repeated under the lock: behind a failure, no work may join the queue.
+        let checked = |queue: &mut LockedQueue<'_>| self.check().and_then(|()| f(queue));
+        self.with_queue_here(self.timeout(), checked)
+            .map_err(|error| self.explain_refusal(error))
+    }
+
+    /// Like [`with_working_queue`](Self::with_working_queue), also after a failure.
     #[inline]
     pub(crate) fn with_queue_here<R>(
         self: &Arc<Self>,
