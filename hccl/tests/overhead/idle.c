@@ -1,15 +1,14 @@
 /* A CANN whose calls succeed and do nothing, so that only the binding's own cost is left.
- * With -DCOUNTED, each thread counts the calls that it makes. */
+ * It counts them: with -DPER_THREAD, which is slower, for each thread. */
 #include <stdlib.h>
 #include "cann.h"
 
-#ifdef COUNTED
-static _Thread_local uint64_t calls;
+#ifdef PER_THREAD
+_Thread_local
+#endif
+static uint64_t calls;
 uint64_t idle_calls(void) { return calls; }
 #define DONE(effect) { calls++; effect; return 0; }
-#else
-#define DONE(effect) { effect; return 0; }
-#endif
 
 static _Thread_local aclrtContext context;
 static void *handle(void) { return malloc(1); }
@@ -49,6 +48,19 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) DONE()
 aclError aclrtSynchronizeEventWithTimeout(aclrtEvent event, int32_t timeout) DONE()
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus *status)
     DONE(*status = ACL_EVENT_RECORDED_STATUS_COMPLETE)
+
+aclTensor *aclCreateTensor(const int64_t *shape, uint64_t axes, aclDataType type, const int64_t *strides,
+                           int64_t offset, aclFormat format, const int64_t *storage, uint64_t storage_axes, void *data) {
+    calls++;
+    return data;
+}
+aclnnStatus aclDestroyTensor(const aclTensor *tensor) DONE()
+aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor *executor) DONE()
+/* The last argument chooses the workspace's size, so that it can stand for several operators. */
+aclnnStatus aclnnMatmulGetWorkspaceSize(const aclTensor *a, const aclTensor *b, aclTensor *out, int8_t math,
+                                        uint64_t *bytes, aclOpExecutor **executor)
+    DONE((*bytes = 4096 << 4 * math, *executor = (aclOpExecutor *)out))
+aclnnStatus aclnnMatmul(void *workspace, uint64_t bytes, aclOpExecutor *executor, aclrtStream stream) DONE()
 
 struct place {
     uint32_t rank, size;

@@ -1,13 +1,27 @@
 //! Compiles `idle.c`, and makes it this process's CANN.
 
-use std::{env::consts::ARCH, os::unix::fs::symlink};
+use std::{
+    env::consts::ARCH,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    thread,
+};
 
-use hccl::{Runtime, RuntimeConfig};
+use hccl::{
+    Runtime, RuntimeConfig,
+    operator::{Tensor, TensorMut},
+};
 
-/// `flags` go to the C compiler.
-pub fn load(flags: &[&str]) -> &'static Runtime {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let library = folder.path().join("libacl_rt.so");
+hccl::operators! {
+    // SAFETY: this is the signature in `idle.c`, which touches no tensor.
+    unsafe extern "aclnn" {
+        pub fn matmul(a: Tensor, b: Tensor, out: TensorMut, math: i8) = "aclnnMatmul";
+    }
+}
+
+/// Compiles `source`, a path within this package, to the shared library `name` in `folder`.
+pub fn compile(source: &str, flags: &[&str], folder: &Path, name: &str) -> PathBuf {
+    let library = folder.join(name);
     let target = format!("{ARCH}-unknown-linux-gnu");
     let mut build = cc::Build::new();
     build
@@ -18,16 +32,40 @@ pub fn load(flags: &[&str]) -> &'static Runtime {
     build.warnings(false).cargo_metadata(false);
     let mut command = build.get_compiler().to_command();
     command.current_dir(env!("CARGO_MANIFEST_DIR")).args(flags);
-    command.args([
-        "-shared",
-        "-I../cann-sys/include",
-        "tests/overhead/idle.c",
-        "-o",
-    ]);
-    assert!(
-        command.arg(&library).status().unwrap().success(),
-        "{command:?}"
-    );
-    symlink(library, folder.path().join("libhccl.so")).unwrap();
-    Runtime::init(&RuntimeConfig::new().with_cann_dir(folder.path())).unwrap()
+    command.args(["-shared", "-I../cann-sys/include", source]);
+    command.arg(format!("-Wl,-soname,{name}"));
+    command.arg("-o").arg(&library);
+    assert!(command.status().unwrap().success(), "{command:?}");
+    library
+}
+
+/// `flags` go to the C compiler.
+pub fn load(flags: &[&str]) -> &'static Runtime {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let folder = folder.path();
+    let library = compile("tests/overhead/idle.c", flags, folder, "libacl_rt.so");
+    for name in ["libhccl.so", "libnnopbase.so", "libopapi.so"] {
+        symlink(&library, folder.join(name)).unwrap();
+    }
+    let runtime = Runtime::init(&RuntimeConfig::new().with_cann_dir(folder)).unwrap();
+    // A thread serves one device, so this must not be the caller's.
+    let opening = thread::spawn(open_operator_libraries);
+    opening.join().unwrap().unwrap();
+    runtime
+}
+
+/// They are opened at the first call, which must come before their folder is removed.
+fn open_operator_libraries() -> hccl::Result<()> {
+    let stream = hccl::Device::new(15)?.new_stream()?;
+    let x = stream.alloc::<f32>(1)?;
+    let mut y = stream.alloc::<f32>(1)?;
+    let x = Tensor::new(&x, &[1, 1])?;
+    matmul(&stream, x, x, TensorMut::new(&mut y, &[1, 1])?, 0)
+}
+
+/// The function `name` of an idle library, which gives the number of its calls so far.
+pub fn counter(name: &[u8]) -> extern "C" fn() -> u64 {
+    // SAFETY: the idle libraries define their counters with this type, and are loaded globally and
+    // for good.
+    unsafe { *libloading::os::unix::Library::this().get(name).unwrap() }
 }

@@ -1,55 +1,25 @@
 //! What a warm call costs, against a library whose calls do nothing.
 
+mod decode;
+mod heap;
 mod idle;
 mod link;
 mod linked;
 mod pipeline;
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-    sync::{
-        LazyLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+use std::sync::{
+    LazyLock,
+    atomic::{AtomicUsize, Ordering},
 };
 
 use hccl::{
     Comm, Config, CountMatrix, Device, ReduceOp::Sum, Result, RootInfo, SendRecv, Splits, Stream,
 };
 
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every request goes to the system's allocator. The provided `realloc` calls `alloc`.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.dealloc(address, layout) }
-    }
-}
-
 /// Gives the number of vendor calls that this thread has made.
 static VENDOR_CALLS: LazyLock<extern "C" fn() -> u64> = LazyLock::new(|| {
-    idle::load(&["-DCOUNTED"]);
-    // SAFETY: `idle.c` defines it with this type, and is loaded globally and for good.
-    unsafe {
-        *libloading::os::unix::Library::this()
-            .get(b"idle_calls")
-            .unwrap()
-    }
+    idle::load(&["-DPER_THREAD"]);
+    idle::counter(b"idle_calls")
 });
 
 const ROUNDS: u64 = 100;
@@ -57,10 +27,10 @@ const ROUNDS: u64 = 100;
 /// The heap allocations and vendor calls of `ROUNDS` calls, after one to warm up.
 fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
     call().unwrap();
-    let allocations = ALLOCATIONS.get();
+    let allocations = heap::allocations();
     let calls = VENDOR_CALLS();
     (0..ROUNDS).for_each(|_| call().unwrap());
-    (ALLOCATIONS.get() - allocations, VENDOR_CALLS() - calls)
+    (heap::allocations() - allocations, VENDOR_CALLS() - calls)
 }
 
 /// Rank 0 of 8. Tests get a device each, since a thread that waits for its lock may allocate.
@@ -175,20 +145,18 @@ fn a_warm_allocation_calls_neither_the_vendor_nor_the_heap() -> Result<()> {
     Ok(())
 }
 
-/// A decode step has a collective or two for each layer, and then one synchronize.
 #[test]
-fn a_warm_step_over_many_buffers_allocates_nothing() -> Result<()> {
+fn a_warm_decode_step_allocates_nothing_and_makes_two_calls_beside_each_of_its_own() -> Result<()> {
     let (comm, stream) = rank();
-    let mut layers = Vec::new();
-    for _ in 0..160 {
-        layers.push(comm.device().alloc::<f32>(64)?);
-    }
-    let (allocations, _) = cost(|| {
-        for layer in &mut layers {
-            comm.all_reduce_in_place(&stream, layer, Sum)?;
-        }
-        stream.synchronize()
-    });
+    let mut model = decode::Model::new(comm.device())?;
+    model.step(&comm, &stream)?;
+    let segments = comm.device().pool_stats().vendor_allocations;
+    let (allocations, calls) = cost(|| model.step(&comm, &stream));
     assert_eq!(allocations, 0);
+    assert_eq!(comm.device().pool_stats().vendor_allocations, segments);
+    // An operator has two phases, and three descriptors to make and destroy.
+    let own = 8 * decode::OPERATORS + decode::ALL_REDUCES + 1;
+    let added = 2 * (decode::OPERATORS + decode::ALL_REDUCES + 1);
+    assert_eq!(calls, (own + added) as u64 * ROUNDS);
     Ok(())
 }
