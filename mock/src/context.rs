@@ -6,7 +6,7 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicPtr, Ordering},
+        atomic::{AtomicPtr, AtomicU64, Ordering},
     },
 };
 
@@ -40,7 +40,12 @@ static CONTEXTS: Handles<ContextState> = Handles::new(1);
 /// Each device's default context, and its reference count, which `aclrtSetDevice` raises.
 static DEFAULTS: Mutex<[Option<(Context, u64)>; MAX_DEVICES as usize]> = Mutex::new([None; _]);
 
+/// How many contexts have been destroyed.
+static DESTROYED: AtomicU64 = AtomicU64::new(0);
+
 thread_local! {
+    /// A context's handle, and the value of `DESTROYED` when this thread last found it alive.
+    static LAST_SEEN_ALIVE: Cell<(usize, u64)> = const { Cell::new((0, 0)) };
     static CURRENT: Cell<Option<Context>> = const { Cell::new(None) };
 }
 
@@ -76,10 +81,15 @@ impl Context {
     #[inline]
     pub(crate) fn current() -> Result<Self> {
         os::refuse_if_forked()?;
-        CURRENT
-            .get()
-            .filter(|context| CONTEXTS.contains(context.handle()))
-            .ok_or_else(missing)
+        let context = Self::selected()?;
+        let state = (context.handle, DESTROYED.load(Ordering::Acquire));
+        if LAST_SEEN_ALIVE.get() != state {
+            if !CONTEXTS.contains(context.handle()) {
+                return Err(missing());
+            }
+            LAST_SEEN_ALIVE.set(state);
+        }
+        Ok(context)
     }
 
     #[inline]
@@ -162,6 +172,7 @@ impl Context {
 
     pub(crate) fn destroy(self) -> Result {
         CONTEXTS.remove(self.handle()).ok_or_else(missing)?;
+        DESTROYED.fetch_add(1, Ordering::Release);
         for (handle, _) in stream::STREAMS.filter(|stream| stream.context == self) {
             Stream::destroy(handle, true);
         }

@@ -75,6 +75,13 @@ impl Fail {
     }
 }
 
+/// Runs `rare` out of line, so that a check on a small call's path is short enough to be inlined.
+#[cold]
+#[inline(never)]
+pub(crate) fn cold<T>(rare: impl FnOnce() -> T) -> T {
+    rare()
+}
+
 thread_local! {
     static LAST_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
     static RETURNED: Cell<Option<CString>> = const { Cell::new(None) };

@@ -17,7 +17,7 @@ use cann_sys::*;
 use parking_lot::Mutex;
 
 use crate::{
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     platform::Chip,
     settings::{MAX_DEVICES, settings},
     stream::Stream,
@@ -64,7 +64,7 @@ impl FirstFailure {
         if !self.is_set.load(SeqCst) {
             return Ok(());
         }
-        self.cause.lock().clone().map_or(Ok(()), Err)
+        cold(|| self.cause.lock().clone().map_or(Ok(()), Err))
     }
 
     /// Like [`check`](Self::check), and forgets the failure.
@@ -73,9 +73,11 @@ impl FirstFailure {
         if !self.is_set.load(SeqCst) {
             return Ok(());
         }
-        let mut first = self.cause.lock();
-        self.is_set.store(false, SeqCst);
-        first.take().map_or(Ok(()), Err)
+        cold(|| {
+            let mut first = self.cause.lock();
+            self.is_set.store(false, SeqCst);
+            first.take().map_or(Ok(()), Err)
+        })
     }
 }
 

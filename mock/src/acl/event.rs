@@ -20,10 +20,10 @@ pub(super) fn install(api: &mut Api) {
     });
     api.aclrtCreateEventExWithFlag(|event, flags| create(event, flags, EventKind::Ex));
     api.aclrtDestroyEvent(|event| Event::get(event).map(|_| drop(EVENTS.remove(event))));
-    api.aclrtRecordEvent(|event, stream| Event::get(event)?.record(&Stream::current(stream)?));
+    api.aclrtRecordEvent(|event, stream| Event::get(event)?.record(&*Stream::current(stream)?));
     api.aclrtResetEvent(|event, stream| Stream::current(stream).and(Event::get(event))?.reset());
     api.aclrtStreamWaitEvent(|stream, event| {
-        Event::get(event)?.enqueue_wait(&Stream::current(stream)?)
+        Event::get(event)?.enqueue_wait(&*Stream::current(stream)?)
     });
     api.aclrtSynchronizeEvent(|event| Event::get(event)?.synchronize(None));
     api.aclrtSynchronizeEventWithTimeout(|event, timeout| {

@@ -21,7 +21,7 @@ pub(super) fn install(api: &mut Api) {
         graph.put(Capture::end(&*Stream::current(stream)?)?)
     });
     api.aclmdlRIExecuteAsync(|graph, stream| {
-        Capture::graph(graph)?.replay(&Stream::current(stream)?)
+        Capture::graph(graph)?.replay(&*Stream::current(stream)?)
     });
     api.aclmdlRIDestroy(destroy);
     api.aclmdlRICaptureTaskGrpBegin(|stream| Stream::current(stream)?.begin_group());

@@ -9,12 +9,11 @@ use std::sync::{
 };
 
 use cann_sys::{ACL_ERROR_RT_AICPU_EXCEPTION, HcclDataType};
-use smallvec::SmallVec;
 
 use super::{
     Call, Comm, Kind, Part, Route, Scaling,
     call::name_ranks,
-    copy::StoreMode::Cached,
+    copy::{StoreMode::Cached, prefetch},
     pieces::{self, Pieces},
     region::{MAX_RANKS, SLOT_BYTES},
 };
@@ -22,6 +21,9 @@ use crate::{
     error::{Fail, Result},
     memory::{Access, Span},
 };
+
+/// The most of a slot that is fetched ahead. More would crowd out the CPU's other misses.
+const PREFETCHED_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum CollectivePhase {
@@ -136,6 +138,33 @@ impl Collective {
             && self.call.extents(self.call.root, comm.size).0 <= SLOT_BYTES
     }
 
+    /// The bytes of a slot that are worth fetching ahead. Only two ranks with a CPU each gain.
+    #[inline]
+    fn prefetched_bytes(&self, comm: &Comm) -> usize {
+        let gains = comm.size == 2 && comm.ranks_per_cpu == 1 && self.routes.is_none();
+        match self.send.bytes {
+            bytes @ ..=PREFETCHED_BYTES if gains => bytes,
+            _ => 0,
+        }
+    }
+
+    /// Takes its next slot out of the peer's cache while the call is still being queued.
+    #[inline]
+    pub(super) fn prefetch_own_slot(&self, comm: &Comm) {
+        let region = &comm.region;
+        let slot = region.slot(comm.rank, comm.collectives.load(Relaxed) + 1);
+        prefetch::<true>(region.payload(slot), self.prefetched_bytes(comm));
+    }
+
+    /// Fetches the peer's input together with its post, rather than after it.
+    #[inline]
+    fn prefetch_peer_slot(&self, comm: &Comm) {
+        if let bytes @ 1.. = self.prefetched_bytes(comm) {
+            let slot = comm.region.slot(comm.rank ^ 1, self.number);
+            prefetch::<false>(comm.region.payload(slot), bytes);
+        }
+    }
+
     #[inline]
     pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         let region = &comm.region;
@@ -153,6 +182,7 @@ impl Collective {
             if is_new {
                 region.header().notifier.notify_if(|| absent().is_none());
             }
+            self.prefetch_peer_slot(comm);
             if let Some(absent) = first_absent {
                 self.phase = CollectivePhase::Gathering(absent);
                 return Ok(false);
@@ -272,15 +302,14 @@ impl Collective {
         // SAFETY: every rank has posted this call, so the slots hold its inputs and `recv` its
         // output.
         unsafe {
-            if call.kind.reduces() {
-                let inputs: SmallVec<[_; 16]> = (0..comm.size).map(input).collect();
-                Cached.reduce(
-                    pieces::kernel(call)?,
-                    call.element(),
-                    &inputs,
-                    &[self.recv.host],
-                    bytes,
-                );
+            if call.kind.reduces() && comm.size > 1 {
+                // The inputs are copies, so the output can hold the partial results.
+                let combine = pieces::kernel(call)?;
+                let mut so_far = input(0);
+                for rank in 1..comm.size {
+                    combine(self.recv.host, so_far, input(rank), call.count as usize);
+                    so_far = self.recv.host;
+                }
             } else if call.kind.has_root() {
                 Cached.copy(input(call.root), self.recv.host, bytes);
             } else {

@@ -127,6 +127,9 @@ impl Comm {
         if self.options.on_ai_cpu && settings().as_hardware {
             stream.health.stops.store(true, SeqCst);
         }
+        if let Action::Collective(collective) = &action {
+            collective.prefetch_own_slot(&self);
+        }
         let mut op = Op::new(self, action);
         if let Some(faults) = faults::in_force(op.comm.faults.as_ref()) {
             op.injected_failure =

@@ -149,6 +149,21 @@ impl Connect {
             Action::Collective(it) => Some(Connection::of_collective(&it.call, comm.size)),
             _ => None,
         };
+        let is_connected = |connection: &Connection| comm.connected.has(connection);
+        if !is_captured && collective.as_ref().is_some_and(is_connected) {
+            return Ok(None);
+        }
+        Self::of_missing(op, collective, options, is_captured)
+    }
+
+    #[inline(never)]
+    fn of_missing(
+        op: &Op,
+        collective: Option<Connection>,
+        options: ConnectOptions,
+        is_captured: bool,
+    ) -> Result<Option<Self>> {
+        let comm = &op.comm;
         let remote = op.transfers().iter().filter(|it| it.call.root != comm.rank);
         let mut connections: Vec<_> = collective
             .into_iter()

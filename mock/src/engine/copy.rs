@@ -1,5 +1,7 @@
 //! Copying and reducing between buffers that are already mapped.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::asm;
 use std::{mem::MaybeUninit, ptr};
 
 use crate::reduce::Combine;
@@ -134,6 +136,24 @@ impl StoreMode {
             }
         }
         self.fence();
+    }
+}
+
+/// Starts to fetch a range from another CPU's cache. It is only a hint, and never faults.
+#[inline]
+pub(super) fn prefetch<const TO_WRITE: bool>(start: *const u8, bytes: usize) {
+    for line in (0..bytes).step_by(64).map(|at| start.wrapping_add(at)) {
+        // SAFETY: a prefetch takes any address, and changes no register and no memory.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            if TO_WRITE {
+                asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            } else {
+                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
     }
 }
 

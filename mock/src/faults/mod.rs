@@ -101,6 +101,11 @@ pub(crate) fn inject(library: Library, call: &'static str) -> Result {
     if !ANY_FAULT_SET.load(Relaxed) {
         return Ok(());
     }
+    apply_rules(library, call)
+}
+
+#[inline(never)]
+fn apply_rules(library: Library, call: &'static str) -> Result {
     CALL.set((library, call));
     // A rank that fails to join must tell the others, so `inject_at_init` does it.
     let joins = call.starts_with("HcclCommInit") || call.starts_with("LcalCommInit");

@@ -34,7 +34,7 @@ use crate::{
     platform::Topology,
     reduce::{op_name, size_of_type, type_name},
     settings::{Settings, settings},
-    stream::Stream,
+    stream::{Stream, StreamRef},
 };
 
 const MAX_COUNT: u64 = 0x7_ffff_ffff;
@@ -90,11 +90,7 @@ pub(crate) fn refresh_device() -> Result<u32> {
 
 /// The stream behind `handle`, if it is of this thread's context and of `comm`'s `device`.
 #[inline]
-pub(crate) fn stream_on(
-    handle: aclrtStream,
-    device: u32,
-    comm: &dyn Display,
-) -> Result<Arc<Stream>> {
+pub(crate) fn stream_on(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<StreamRef> {
     if handle.is_null() {
         return Err(null("stream"));
     }
@@ -109,7 +105,7 @@ pub(crate) fn stream_on(
 
 /// Like [`stream_on`], for a call that uses the device which HCCL remembers for this thread.
 #[inline]
-fn stream_for(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<Arc<Stream>> {
+fn stream_for(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<StreamRef> {
     let stream = stream_on(handle, device, comm)?;
     let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
     REMEMBERED_DEVICE.set(Some(remembered));
@@ -142,7 +138,7 @@ impl Communicator {
     }
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
-    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<Arc<Stream>> {
+    pub(crate) fn stream(&self, handle: aclrtStream) -> Result<StreamRef> {
         require_resumed(&self.comm.is_suspended, &self.comm)?;
         let stream = stream_for(handle, self.comm.options.device, &self.comm)?;
         if *self.comm.context.get_or_init(|| stream.context) != stream.context {

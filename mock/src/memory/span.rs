@@ -4,7 +4,7 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::atomic::Ordering};
 
 use cann_sys::ACL_ERROR_RT_DEVICE_MEM_ERROR;
 
-use super::heap::{MemoryLocation, heap, is_device_address};
+use super::heap::{Heap, MemoryLocation, heap, is_device_address};
 use crate::error::{Fail, Result};
 
 /// A range within one allocation of this process, or an empty one.
@@ -36,7 +36,8 @@ pub(crate) struct Access {
     pub(crate) writes: bool,
 }
 
-const REMEMBERED: usize = 16;
+/// Enough for the activations that a model's layer goes through.
+const REMEMBERED: usize = 64;
 
 thread_local! {
     /// Recent look-ups, each reaching to the end of its allocation.
@@ -110,15 +111,7 @@ impl Span {
     pub(crate) fn on_device(address: *const c_void, bytes: usize, device: u32) -> Result<Self> {
         match Self::find(address, bytes)? {
             Some(span) if span.location == MemoryLocation::Device(device) || bytes == 0 => Ok(span),
-            Some(Self {
-                location: MemoryLocation::Device(other),
-                ..
-            }) => Err(Fail::invalid(format!(
-                "{address:p} is memory of device {other}, not of device {device}"
-            ))),
-            _ => Err(Fail::invalid(format!(
-                "{address:p} is host memory, not device memory"
-            ))),
+            found => Err(not_on_device(address, found.map(|it| it.location), device)),
         }
     }
 
@@ -126,15 +119,18 @@ impl Span {
     #[inline]
     pub(crate) fn check_live(&self) -> Result {
         let heap = heap()?;
-        if self.bytes == 0
-            || heap.frees.load(Ordering::Acquire) == self.frees
-            || heap
-                .allocation_at(self.offset)
-                .is_some_and(|found| found.id == self.allocation)
-        {
+        if heap.frees.load(Ordering::Acquire) == self.frees || self.bytes == 0 {
             return Ok(());
         }
-        Err(self.freed())
+        self.look_up_again(heap)
+    }
+
+    #[inline(never)]
+    fn look_up_again(&self, heap: &Heap) -> Result {
+        match heap.allocation_at(self.offset) {
+            Some(found) if found.id == self.allocation => Ok(()),
+            _ => Err(self.freed()),
+        }
     }
 
     pub(super) fn freed(&self) -> Fail {
@@ -172,4 +168,14 @@ impl Span {
             writes: true,
         }
     }
+}
+
+#[cold]
+fn not_on_device(address: *const c_void, found: Option<MemoryLocation>, device: u32) -> Fail {
+    Fail::invalid(match found {
+        Some(MemoryLocation::Device(other)) => {
+            format!("{address:p} is memory of device {other}, not of device {device}")
+        }
+        _ => format!("{address:p} is host memory, not device memory"),
+    })
 }

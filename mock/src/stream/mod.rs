@@ -7,6 +7,7 @@ pub(crate) mod event;
 mod failure;
 mod kernel;
 mod queue;
+mod recent;
 mod run;
 mod stall;
 mod task;
@@ -27,6 +28,7 @@ use std::{
 use cann_sys::*;
 pub(crate) use kernel::{Body, Kernel, KernelAccess, Launch};
 use parking_lot::Mutex;
+pub(crate) use recent::StreamRef;
 pub(crate) use stall::{SharedStall, Stall, WaitNode};
 pub(crate) use task::{Job, StreamPoint, Task};
 pub(crate) use value::Value;
@@ -67,6 +69,7 @@ pub(crate) struct Stream {
     pub(crate) id: u32,
     pub(crate) context: Context,
     pub(crate) is_default: bool,
+    is_destroyed: AtomicBool,
     pub(crate) health: Arc<ContextHealth>,
     queue: Queue<Task>,
     worker: Mutex<Option<JoinHandle<()>>>,
@@ -101,6 +104,7 @@ impl Stream {
             id: LAST_ID.fetch_add(1, Relaxed) + 1,
             context,
             is_default,
+            is_destroyed: AtomicBool::new(false),
             health,
             queue: Queue::new(),
             worker: Mutex::new(None),
@@ -152,6 +156,7 @@ impl Stream {
         let Some(stream) = STREAMS.remove(handle) else {
             return;
         };
+        stream.is_destroyed.store(true, Relaxed);
         capture::abandon(&stream);
         if force {
             stream.abort(ACL_ERROR_RT_STREAM_ABORT);
@@ -171,31 +176,29 @@ impl Stream {
 
     /// The stream behind a handle. Null is the current context's default stream.
     #[inline]
-    pub(crate) fn get(handle: aclrtStream) -> Result<Arc<Self>> {
-        let handle = if handle.is_null() {
-            Context::current()?.default_stream()?
-        } else {
-            handle
-        };
-        STREAMS.get(handle).ok_or_else(|| {
-            Fail::new(
-                ACL_ERROR_RT_STREAM_CONTEXT,
-                format!("{handle:p} is not a stream, or it was destroyed"),
-            )
-        })
+    pub(crate) fn get(handle: aclrtStream) -> Result<StreamRef> {
+        recent::find(handle).map_or_else(|| Self::look_up(handle), Ok)
+    }
+
+    #[inline(never)]
+    fn look_up(handle: aclrtStream) -> Result<StreamRef> {
+        if handle.is_null() {
+            return Self::get(Context::current()?.default_stream()?);
+        }
+        let stream = STREAMS.get(handle).ok_or_else(|| {
+            let message = format!("{handle:p} is not a stream, or it was destroyed");
+            Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, message)
+        })?;
+        Ok(recent::remember(handle, stream))
     }
 
     /// As [`get`](Self::get), for a call that needs the stream's context to be current.
     #[inline]
-    pub(crate) fn current(handle: aclrtStream) -> Result<Arc<Self>> {
+    pub(crate) fn current(handle: aclrtStream) -> Result<StreamRef> {
         let context = Context::selected()?;
         let stream = Self::get(handle)?;
         if stream.context != context {
-            let message = format!(
-                "{stream} belongs to another context than this thread's, which is on device {}",
-                context.device
-            );
-            return Err(Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, message));
+            return Err(in_other_context(&stream, context));
         }
         Ok(stream)
     }
@@ -275,6 +278,15 @@ impl Stream {
             });
         });
     }
+}
+
+#[cold]
+fn in_other_context(stream: &Stream, context: Context) -> Fail {
+    let message = format!(
+        "{stream} belongs to another context than this thread's, which is on device {}",
+        context.device
+    );
+    Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, message)
 }
 
 fn exhausted(device: u32) -> Fail {

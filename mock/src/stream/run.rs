@@ -9,13 +9,14 @@ use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
 use super::{Stream, Task, stall::WaitNode, task::Runner};
 use crate::{
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     settings::settings,
 };
 
 /// A waiting task checks this often, plus two ticks, for an abort, a lost peer or a deadlock.
 const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_TICK_MS: u32 = 64;
+const SMALL_TASKS_PER_CLOCK_READ: u64 = 32;
 
 /// A timeout that starts when it is first checked, so that a quick wait never reads the clock.
 struct LazyDeadline {
@@ -124,9 +125,14 @@ impl Stream {
                 let slow = self.slow.lock().take();
                 drop(slow);
             }
+            // Reading the clock takes as long as a small task does.
+            let reads_clock = runner == Runner::Synchronize
+                && (deadline.start.is_some()
+                    || task.runner() != Runner::Query
+                    || position.is_multiple_of(SMALL_TASKS_PER_CLOCK_READ));
             drop(task);
             self.queue.finish();
-            if position >= target || (runner == Runner::Synchronize && deadline.left().is_none()) {
+            if position >= target || (reads_clock && deadline.left().is_none()) {
                 return;
             }
         }
@@ -230,7 +236,7 @@ impl Stream {
     fn cancel_if_requested(&self, task: &mut Task, position: u64) -> bool {
         let cancelled = self.is_cancelled(position);
         if cancelled {
-            task.cancel(&self.cancellation());
+            cold(|| task.cancel(&self.cancellation()));
         }
         cancelled
     }

@@ -51,7 +51,7 @@ pub(super) struct StreamArg {
 
 impl Arg<aclrtStream> for StreamArg {
     fn from_c(raw: aclrtStream) -> Option<Self> {
-        Stream::get(raw).ok().map(Self::new)
+        Some(Self::new(Arc::clone(&*Stream::get(raw).ok()?)))
     }
 }
 
