@@ -32,7 +32,7 @@ from samples import (
 )
 
 EXTRAS = ["memcpy", "16-bit", "many-ranks"]
-INPUTS = ["unchanged", "refilled"]
+INPUTS = ["refilled", "unchanged"]
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def plan(args: argparse.Namespace, ours: Ours, peers: list[Mpi]) -> list[list[Ru
         sizes = [PUT_BYTES] if op == "put" else [SIZES[name] for name in args.sizes]
         for ranks in map(int, args.ranks):
             for case in (Case(op, ranks, kind == "refilled") for kind in args.input):
-                if ranks == 2 or not OPERATIONS[op].pair_only:
+                if ranks in OPERATIONS[op].targets:
                     groups[case] = [
                         Run(who, case, sizes) for who in everyone if who.suits(case)
                     ]
@@ -190,7 +190,9 @@ def main() -> int:
 
     report = table.markdown(samples, machine())
     (out / "comparison.md").write_text(report, encoding="utf-8")
-    (out / "comparison.svg").write_text(plot.svg(samples.rows()), encoding="utf-8")
+    refilled = [row for row in samples.rows() if row.case.refill]
+    picture = plot.svg(refilled or samples.rows())
+    (out / "comparison.svg").write_text(picture, encoding="utf-8")
     print(report)
     misses = table.misses(samples)
     for line in [f"missed: {x}" for x in misses] + [f"failed: {x}" for x in failures]:

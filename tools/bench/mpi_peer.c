@@ -63,13 +63,22 @@ static float exchanged(const struct job *j, int i) {
     return datum(i / j->share, j->me * j->share + i % j->share);
 }
 
-static void broadcast(struct job *j) { MPI_Bcast(j->me == 0 ? j->in : j->out, j->count, MPI_FLOAT, 0, WORLD); }
+/* HCCL's root and senders wait for their receivers, so these two use MPI's synchronous sends. */
+static void broadcast(struct job *j) {
+    if (j->me != 0) {
+        MPI_Recv(j->out, j->count, MPI_FLOAT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        return;
+    }
+    MPI_Request sends[j->ranks];
+    for (int to = 1; to < j->ranks; to++) MPI_Issend(j->in, j->count, MPI_FLOAT, to, 0, WORLD, &sends[to]);
+    for (int to = 1; to < j->ranks; to++) MPI_Wait(&sends[to], MPI_STATUS_IGNORE);
+}
 static float from_root(const struct job *j, int i) { return j->me == 0 ? 0 : datum(0, i); }
 
 static void ping_pong(struct job *j) {
     for (int sender = 0; sender < 2; sender++) {
         if (j->me == sender)
-            MPI_Send(j->in, j->count, MPI_FLOAT, !sender, 0, WORLD);
+            MPI_Ssend(j->in, j->count, MPI_FLOAT, !sender, 0, WORLD);
         else
             MPI_Recv(j->out, j->count, MPI_FLOAT, sender, 0, WORLD, MPI_STATUS_IGNORE);
     }

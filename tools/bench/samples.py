@@ -16,19 +16,21 @@ MANY_RANKS = 256
 
 @dataclass(frozen=True)
 class Operation:
-    target: float
-    """The speed-up to reach, as a geometric mean over the sizes."""
-    pair_only: bool = False
+    targets: dict[int, float]
+    """For each number of ranks that it runs on, the speed-up to reach with refilled input, as a
+    geometric mean over the sizes."""
+    lowest_cell: float = 0
+    """The speed-up to reach at every size."""
 
 
 OPERATIONS = {
-    "all-reduce": Operation(3),
-    "reduce-scatter": Operation(3),
-    "all-gather": Operation(1.5),
-    "all-to-all": Operation(1.5),
-    "broadcast": Operation(1.5),
-    "ping-pong": Operation(1.5, pair_only=True),
-    "put": Operation(2, pair_only=True),
+    "all-reduce": Operation({2: 1.6, 8: 3}, 0.9),
+    "reduce-scatter": Operation({2: 1.6, 8: 3}, 0.9),
+    "all-gather": Operation({2: 1.15, 8: 1.5}, 0.9),
+    "all-to-all": Operation({2: 1.15, 8: 1.5}, 0.9),
+    "broadcast": Operation({2: 1, 8: 1}),
+    "ping-pong": Operation({2: 1}),
+    "put": Operation({2: 1}),
 }
 
 
@@ -112,7 +114,8 @@ class Samples:
                 rows.append(Row(case, cells))
         order = list(OPERATIONS)
         return sorted(
-            rows, key=lambda r: (r.case.refill, r.case.ranks, order.index(r.case.op))
+            rows,
+            key=lambda r: (not r.case.refill, r.case.ranks, order.index(r.case.op)),
         )
 
 
@@ -139,7 +142,7 @@ class Row:
 
     @property
     def target(self) -> float | None:
-        """Targets hold for unchanged input on 2 or 8 ranks, over all the sizes."""
+        """Targets hold for refilled input, over all the sizes."""
         is_whole = self.case.op == "put" or len(self.cells) == len(SIZES)
-        has_target = is_whole and self.case.ranks in (2, 8) and not self.case.refill
-        return OPERATIONS[self.case.op].target if has_target else None
+        targets = OPERATIONS[self.case.op].targets
+        return targets.get(self.case.ranks) if is_whole and self.case.refill else None

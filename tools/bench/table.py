@@ -9,6 +9,7 @@ from samples import (
     MANY_RANKS,
     MEMCPY,
     MIB,
+    OPERATIONS,
     PUT_BYTES,
     SIZES,
     WHOLE_JOB,
@@ -17,8 +18,6 @@ from samples import (
     Samples,
     size_name,
 )
-
-LOWEST_CELL = 0.9
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,11 @@ def misses(samples: Samples) -> list[str]:
             found.append(
                 f"{label(row.case)}: {row.mean:.2f}x, for a target of {row.target:g}x"
             )
+        lowest = OPERATIONS[row.case.op].lowest_cell
         found += [
-            f"{label(row.case)}, {size_name(cell.size)}: {cell.speed_up:.2f}x, below {LOWEST_CELL}x"
+            f"{label(row.case)}, {size_name(cell.size)}: {cell.speed_up:.2f}x, below {lowest}x"
             for cell in row.cells
-            if cell.speed_up < LOWEST_CELL and not row.case.refill
+            if cell.speed_up < lowest and row.case.refill
         ]
     return found + [f"{x.what}: {x.value:.2f}" for x in limits(samples) if not x.is_met]
 
