@@ -146,7 +146,7 @@ fn a_warm_allocation_calls_neither_the_vendor_nor_the_heap() -> Result<()> {
 }
 
 #[test]
-fn a_warm_decode_step_allocates_nothing_and_makes_two_calls_beside_each_of_its_own() -> Result<()> {
+fn a_warm_decode_step_allocates_nothing_and_adds_two_calls_to_each_operator() -> Result<()> {
     let (comm, stream) = rank();
     let mut model = decode::Model::new(comm.device())?;
     model.step(&comm, &stream)?;
@@ -156,7 +156,8 @@ fn a_warm_decode_step_allocates_nothing_and_makes_two_calls_beside_each_of_its_o
     assert_eq!(comm.device().pool_stats().vendor_allocations, segments);
     // An operator has two phases, and three descriptors to make and destroy.
     let own = 8 * decode::OPERATORS + decode::ALL_REDUCES + 1;
-    let added = 2 * (decode::OPERATORS + decode::ALL_REDUCES + 1);
+    // Each asks for the context and the capture. The workspace grows 4 times, and asks again.
+    let added = 2 * (decode::OPERATORS + decode::ALL_REDUCES + 1) + 4;
     assert_eq!(calls, (own + added) as u64 * ROUNDS);
     Ok(())
 }
