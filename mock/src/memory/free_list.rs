@@ -7,6 +7,10 @@ use std::{
 
 use super::view::{SEGMENTS, segment};
 
+/// The driver cuts pinned memory in multiples of this, whatever the host's page (driver 9.0.0,
+/// `devmm_virt_get_page_size_by_heap_type`). HIXL's manual and examples rely on it.
+pub(super) const PINNED_UNIT: usize = 4096;
+
 /// Best fit, with neighbours merged within a segment.
 pub(super) struct FreeList {
     ends: BTreeMap<u64, u64>,
@@ -37,17 +41,17 @@ impl FreeList {
         Some(taken)
     }
 
-    /// Like [`take`](Self::take), but the start is a multiple of 64 and never of a page.
-    /// `aclrtMallocHost` promises no more, so a program must not come to rely on more.
-    pub(super) fn take_off_page(
+    /// Like [`take`](Self::take), with an `align` of at least [`PINNED_UNIT`]. The start is never a
+    /// multiple of 64 KiB, the page of many Ascend hosts, so that no program comes to rely on that.
+    pub(super) fn take_pinned(
         &mut self,
         bytes: u64,
         align: u64,
         within: &Range<u64>,
     ) -> Option<u64> {
-        const SHIFT: u64 = 64;
+        const SHIFT: u64 = PINNED_UNIT as u64;
         let start = self.take(bytes + SHIFT, align, within)?;
-        if start.is_multiple_of(4096) {
+        if start.is_multiple_of(64 << 10) {
             self.release(start..start + SHIFT);
             Some(start + SHIFT)
         } else {

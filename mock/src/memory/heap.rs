@@ -13,7 +13,7 @@ use once_cell::sync::OnceCell;
 use parking_lot::RwLock;
 
 use super::{
-    free_list::FreeList,
+    free_list::{FreeList, PINNED_UNIT},
     view::{FIRST_OFFSET, HeapView, OFFSET_BITS},
 };
 use crate::{
@@ -171,15 +171,17 @@ impl Heap {
             .padded(bytes)
             .filter(|&padded| padded <= free)
             .ok_or_else(exhausted)?;
-        let reserved = padded.next_multiple_of(64);
-        let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { 64 };
+        let unit = match location {
+            MemoryLocation::Device(_) => 64,
+            MemoryLocation::Host => PINNED_UNIT,
+        };
+        let reserved = padded.next_multiple_of(unit);
+        let align = if bytes >= HUGE_PAGE { HUGE_PAGE } else { unit };
         let offset = match location {
             MemoryLocation::Device(_) => table.free.take(reserved as u64, align as u64, &within),
-            MemoryLocation::Host => {
-                table
-                    .free
-                    .take_off_page(reserved as u64, align as u64, &within)
-            }
+            MemoryLocation::Host => table
+                .free
+                .take_pinned(reserved as u64, align as u64, &within),
         };
         let Some(offset) = offset else {
             if within.end == END_OFFSET {

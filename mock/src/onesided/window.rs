@@ -251,7 +251,7 @@ fn require_host_page(range: MemoryRange) -> Result {
     if is_mapped && !range.address.is_multiple_of(page) {
         let message = format!(
             "cannot register {range}: it must start on a page boundary ({page} bytes on this \
-             host), and aclrtMallocHost promises only 64 bytes; allocate more, and round up"
+             host), and aclrtMallocHost gives only 4 KiB; allocate more, and round up"
         );
         return Err(Fail::hccl(HcclResult::HCCL_E_RUNTIME, message));
     }

@@ -64,12 +64,12 @@ fn malloc_host(bytes: usize) -> *mut c_void {
 }
 
 #[test]
-fn pinned_memory_is_aligned_to_64_bytes_and_never_to_a_page() {
+fn pinned_memory_is_aligned_to_4_kib_and_never_to_64_kib() {
     let _stream = Stream::on(0);
     let sizes = [1, 4032, 4096, 65_536, 2 << 20].repeat(8);
     for memory in Vec::from_iter(sizes.into_iter().map(malloc_host)) {
-        assert_eq!(memory.addr() % 64, 0);
-        assert_ne!(memory.addr() % 4096, 0);
+        assert_eq!(memory.addr() % 4096, 0);
+        assert_ne!(memory.addr() % 65_536, 0);
         ok!(aclrtFreeHost(memory));
     }
 }
@@ -94,7 +94,11 @@ fn a_host_region_must_start_on_a_page() {
             ok!(HcclDeregisterGlobalMem(handle));
             outcome
         };
-        fails(prepare_with(memory), R::HCCL_E_RUNTIME, &["page boundary"]);
+        fails(
+            prepare_with(memory.wrapping_byte_add(64)),
+            R::HCCL_E_RUNTIME,
+            &["page boundary"],
+        );
         prepare_with(memory.map_addr(|at| at.next_multiple_of(65_536))).unwrap();
         ok!(aclrtFreeHost(memory));
     });
