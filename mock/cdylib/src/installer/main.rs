@@ -5,6 +5,7 @@ mod link_only;
 
 use std::{
     env, fs, io,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -49,11 +50,13 @@ const VERSION_FILE_8_1: &str = "runtime/version.info";
 /// torch_npu demands these folders. Each holds a file, since archives and wheels drop empty ones.
 const PLACEHOLDERS: [&str; 3] = ["compiler/README", "opp/README", "runtime/README"];
 
+const HCCN_TOOL: &str = "bin/hccn_tool";
+
 /// The text of `set_env.sh`. It finds its own folder, so that the install can be moved.
 const SET_ENV: &str = r#"# Source this from bash or zsh, and programs use the mock in this folder.
 ASCEND_HOME_PATH=$(CDPATH= cd -- "$(dirname -- "${BASH_SOURCE:-$0}")" && pwd)
 export ASCEND_HOME_PATH ASCEND_TOOLKIT_HOME="$ASCEND_HOME_PATH" ATB_HOME_PATH="$ASCEND_HOME_PATH"
-export ASCEND_OPP_PATH="$ASCEND_HOME_PATH/opp"
+export ASCEND_OPP_PATH="$ASCEND_HOME_PATH/opp" PATH="$ASCEND_HOME_PATH/bin:$PATH"
 LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 export LD_LIBRARY_PATH="$ASCEND_HOME_PATH/lib64:$LD_LIBRARY_PATH"
 "#;
@@ -94,7 +97,7 @@ fn at(path: &Path) -> impl FnOnce(io::Error) -> String {
 /// The files that an install consists of, or may have consisted of, apart from headers.
 fn owned_files() -> impl Iterator<Item = &'static str> {
     let libraries = facade::all(None).into_iter().map(|facade| facade.path);
-    let others = [VERSION_FILE, VERSION_FILE_8_1, "set_env.sh"];
+    let others = [VERSION_FILE, VERSION_FILE_8_1, HCCN_TOOL, "set_env.sh"];
     libraries.chain(others).chain(PLACEHOLDERS)
 }
 
@@ -179,6 +182,9 @@ fn stage(root: &Path, release: Option<InstalledRelease>) -> Result<Vec<PathBuf>>
         )?;
     }
     write("set_env.sh".as_ref(), SET_ENV.as_bytes())?;
+    write(HCCN_TOOL.as_ref(), include_bytes!("hccn_tool"))?;
+    let tool = root.join(HCCN_TOOL);
+    fs::set_permissions(&tool, fs::Permissions::from_mode(0o755)).map_err(at(&tool))?;
     if let Some(release) = release {
         let (file, text) = if release.is_split() {
             (VERSION_FILE, format!("Version={}\n", release.version()))

@@ -132,6 +132,28 @@ fn set_env_follows_a_moved_install() {
 }
 
 #[test]
+fn hccn_tool_gives_each_card_an_address() {
+    let install = Install::new(None);
+    let ask = |arguments: &str| {
+        let mut shell = tool("bash");
+        let script = format!(". ./set_env.sh; hccn_tool {arguments}");
+        shell.args(["-uc", &script]).current_dir(&install.root);
+        shell
+    };
+    for (card, address) in [
+        (0, "198.18.0.1"),
+        (10, "198.18.0.11"),
+        (1023, "198.18.4.24"),
+    ] {
+        let answer = succeeds(&mut ask(&format!("-i {card} -ip -g")));
+        assert_eq!(answer, format!("ipaddr:{address}\nnetmask:255.255.0.0\n"));
+    }
+    for other in ["", "-i x -ip -g", "-i 0 -link -g"] {
+        fails(&mut ask(other), &["-i CARD -ip -g"]);
+    }
+}
+
+#[test]
 fn a_real_install_is_left_as_it_is() {
     let cann = TempDir::new().unwrap();
     let library = cann.path().join("lib64/libhcomm.so");
