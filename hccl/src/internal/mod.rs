@@ -14,13 +14,16 @@ pub use digest::digest;
 pub use rank_info::{RankInfo, require_rank};
 pub use thread_ranks::{ThreadRanks, first_devices};
 
-#[cfg(fuzzing)]
-pub use crate::link::hixl::fuzz;
 pub use crate::{
     bootstrap::{HostGroup, WireError},
     comm::SealedCollectives,
     watch::Watch,
 };
+
+/// The parsers of HIXL's protocol, for the targets in `fuzz/`.
+pub mod hixl_parsers {
+    pub use crate::link::hixl::fuzz::{description, frame, message};
+}
 
 /// The methods that our crates add to the public types, `acl`'s too.
 pub mod prelude {

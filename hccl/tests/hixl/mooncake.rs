@@ -85,7 +85,7 @@ fn a_server_is_announced() -> Result<()> {
     let mut wire = Wire::dial(session);
     wire.write(&mooncake_frame(1, &segment("ascend", &["127.0.0.1:20001"])));
     let expected = json!({
-        "buffers": [{ "addr": memory.buffer.as_raw().addr(), "length": LEN, "name": "*" }],
+        "buffers": [{ "addr": memory.buffer.as_raw().addr(), "device_id": 0, "length": LEN, "name": "*" }],
         "name": session.to_string(),
         "protocol": "ascend",
         "rank_info": { "endpoints": [server.local_addr().to_string()] },

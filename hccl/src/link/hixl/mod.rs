@@ -48,8 +48,7 @@ mod client;
 mod clients;
 mod end;
 mod frame;
-#[cfg(fuzzing)]
-pub mod fuzz;
+pub(crate) mod fuzz;
 mod message;
 mod mooncake;
 mod server;

@@ -41,6 +41,8 @@ struct Segment {
 #[derive(Debug, Serialize)]
 struct Buffer {
     addr: usize,
+    /// The index of its engine. Without it, Mooncake 0.3.13 warns of every range that it moves.
+    device_id: usize,
     length: usize,
     /// Where the memory is. `*` is anywhere.
     name: &'static str,
@@ -124,6 +126,7 @@ impl Announcer {
     pub(super) fn new(engine: Arc<Engine>, session: SocketAddr) -> Result<Self> {
         let buffers = engine.end.regions().map(|region| Buffer {
             addr: region.bytes.start,
+            device_id: 0,
             length: region.bytes.len(),
             name: "*",
         });
