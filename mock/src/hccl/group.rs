@@ -7,7 +7,7 @@ use std::{
 
 use cann_sys::Api;
 
-use super::{runtime, submit, unsupported};
+use super::{runtime, submit, transfers, unsupported};
 use crate::{
     engine::{Action, Comm},
     entry::Bind,
@@ -28,6 +28,10 @@ pub(super) fn install(api: &mut Api) {
         Ok(())
     });
     api.HcclGroupEnd(end);
+}
+
+pub(super) fn is_open() -> bool {
+    DEPTH.get() > 0
 }
 
 /// Real HCCL would run it with another operation, root and count.
@@ -76,6 +80,9 @@ fn end() -> Result {
     } else {
         Vec::new()
     } {
+        if let Action::Batch(batch) = &action {
+            transfers::require_own_pairs(batch, comm.rank)?;
+        }
         submit(comm, &stream, action)?;
         streams.push(stream);
     }

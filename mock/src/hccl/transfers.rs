@@ -4,11 +4,13 @@ use std::ffi::c_void;
 
 use cann_sys::*;
 
-use super::{Communicator, invalid, unsupported};
+use super::{Communicator, group, invalid, unsupported};
 use crate::{
     engine::{Action, Call, Kind, Transfer},
     entry::{Bind, In},
     error::Result,
+    platform::Chip,
+    settings::settings,
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -53,7 +55,9 @@ fn single(call: Call, buffer: *mut c_void, comm: HcclComm, stream: aclrtStream) 
     let communicator = Communicator::get(comm)?;
     let stream = communicator.stream(stream)?;
     let transfer = checked(&communicator, call, buffer)?;
-    if call.root == communicator.comm.rank {
+    // A group call makes a batch of them, but the 950 has refused by then.
+    let joins_batch = group::is_open() && settings().chip != Chip::A950;
+    if call.root == communicator.comm.rank && !joins_batch {
         return Err(unsupported(format!(
             "rank {} names itself; only a batch can do that",
             call.root
@@ -85,10 +89,19 @@ fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtS
             .map_err(|fail| fail.about(format_args!("item {index}")))?;
         batch.extend((item.count > 0).then_some(transfer));
     }
+    require_own_pairs(&batch, communicator.comm.rank)?;
+    if batch.is_empty() {
+        return Ok(());
+    }
+    communicator.submit(&stream, Action::Batch(batch))
+}
+
+/// Each send of a batch to its own `rank` needs a receive in that batch.
+pub(super) fn require_own_pairs(batch: &[Transfer], rank: u32) -> Result {
     let own = |kind| {
         batch
             .iter()
-            .filter(|item| (item.call.kind, item.call.root) == (kind, communicator.comm.rank))
+            .filter(|item| (item.call.kind, item.call.root) == (kind, rank))
             .count()
     };
     let sends = own(Kind::Send);
@@ -98,8 +111,5 @@ fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtS
             "the batch has {sends} sends to its own rank, but {receives} receives from it"
         )));
     }
-    if batch.is_empty() {
-        return Ok(());
-    }
-    communicator.submit(&stream, Action::Batch(batch))
+    Ok(())
 }

@@ -270,6 +270,15 @@ fn a_group_call_turns_sends_and_receives_into_a_batch() {
         ok!(HcclGroupEnd());
         me.stream.sync().unwrap();
         assert_eq!(y.read(), [1 - me.rank as i32; 5]);
+
+        ok!(HcclGroupStart());
+        me.recv(&y, me.rank);
+        me.send(&x, me.rank);
+        ok!(HcclGroupEnd());
+        assert_eq!(y.read(), [me.rank as i32; 5]);
+        ok!(HcclGroupStart());
+        me.send(&x, me.rank);
+        fails(c!(HcclGroupEnd()), 1, &["1 sends to its own rank, but 0"]);
     });
 }
 

@@ -229,6 +229,17 @@ def test_send_and_receive(rank, world_size):
     same(x, data(before + 10))
 
 
+def test_a_batch_may_include_its_own_rank(rank, world_size):
+    peers = range(world_size)
+    received = [empty() for _ in peers]
+    batch = [dist.P2POp(dist.irecv, received[peer], peer) for peer in peers]
+    batch += [dist.P2POp(dist.isend, data(rank + peer).npu(), peer) for peer in peers]
+    for work in dist.batch_isend_irecv(batch):
+        work.wait()
+    for peer in peers:
+        same(received[peer], data(peer + rank))
+
+
 def test_sub_groups(rank, world_size):
     members = [list(range(first, world_size, 2)) for first in (0, 1)]
     group = [dist.new_group(ranks) for ranks in members][rank % 2]
