@@ -85,7 +85,7 @@ impl<M: Send + 'static> Connection<M> {
     /// Like [`close`](Self::close), but the peer's own closing can still be seen.
     pub(crate) fn close_sending(&self, cause: Error) {
         self.fail(cause);
-        self.shared.transport.socket().stop_writing();
+        self.shared.transport.stop_sending();
     }
 
     /// Like [`close`](Self::close), with the socket left open.

@@ -37,6 +37,11 @@ pub(crate) trait Transport<M>: fmt::Debug + Send + Sync {
     /// Has a later [`receive`](Self::receive) send a message, in place of any that still waits.
     fn post(&self, message: &mut dyn FnMut() -> M);
 
+    /// Tells the peer that nothing follows, so that it closes its end. It does not block.
+    fn stop_sending(&self) {
+        self.socket().stop_writing();
+    }
+
     /// Waits for a message for at most half of [`Heartbeat::INTERVAL`]. Only the connection's
     /// thread calls it, and does so until it fails.
     fn receive(&self) -> Result<Option<M>>;

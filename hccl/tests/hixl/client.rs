@@ -89,6 +89,27 @@ fn it_leaves_when_the_server_asks() -> Result<()> {
 }
 
 #[test]
+fn an_abort_disconnects_so_that_no_fence_is_needed() -> Result<()> {
+    let theirs = || {
+        let peer = Peer::new(1);
+        let (link, listener) = accept_one(&peer, V9_0);
+        peer.accept_disconnect(link, V9_0, &listener);
+        next_line();
+    };
+    with_peer(&[], theirs, |server| {
+        let link = Memory::new(0).connect(address_of(server))?;
+        link.abort();
+        let error = link.close().unwrap_err().to_string();
+        assert!(
+            error.contains("aborted") && !error.contains("deregister"),
+            "{error}"
+        );
+        server.send_line("exit");
+        Ok(())
+    })
+}
+
+#[test]
 fn a_note_that_is_not_acknowledged_fails_the_link_and_the_server_is_told() -> Result<()> {
     let theirs = || {
         let peer = Peer::new(1);

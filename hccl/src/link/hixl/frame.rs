@@ -14,9 +14,9 @@ const LENGTH_SIZE: usize = 8;
 /// HIXL's releases differ in the header of set-up, and in the name of the communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Dialect {
-    /// From 9.0.0 on.
+    /// From 9.0.0-beta.2 on.
     V9_0,
-    /// 8.5, and 9.0.0-beta.1.
+    /// 9.0.0-beta.1 has this header too, but names its communicator in a third way.
     V8_5,
 }
 

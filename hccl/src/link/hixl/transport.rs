@@ -179,6 +179,22 @@ impl ClientTransport {
         outcome
     }
 
+    /// A failed link does not wait for its peer, so another thread tells the server.
+    fn release_in_background(&self) {
+        if self.is_released.swap(true, SeqCst) {
+            return;
+        }
+        let route = self.route.clone();
+        let timeout = self.timeout;
+        let release = move || {
+            if let Err(error) = route.disconnect(None, timeout) {
+                tracing::debug!("disconnecting a failed link from HIXL: {error}");
+            }
+        };
+        let started = spawn_named("hccl-hixl", release).map(drop);
+        log_failure("disconnecting a failed link from HIXL", started);
+    }
+
     fn read(&self) -> Result<Option<Message>> {
         let (reader, next_heartbeat) = &mut *self.reading.lock();
         if next_heartbeat.passed() && self.socket.has_room() && !self.writing.is_locked() {
@@ -242,6 +258,12 @@ impl Transport<Message> for ClientTransport {
     /// Only the reading of a notification is posted, and the server sends none.
     fn post(&self, _: &mut dyn FnMut() -> Message) {}
 
+    /// HIXL takes no notice of a closed socket, but closes its own after a disconnect.
+    fn stop_sending(&self) {
+        self.socket.stop_writing();
+        self.release_in_background();
+    }
+
     fn receive(&self) -> Result<Option<Message>> {
         let mut state = self.state.lock();
         match state.stage {
@@ -268,19 +290,7 @@ impl Transport<Message> for ClientTransport {
 }
 
 impl Drop for ClientTransport {
-    /// A failed link drops without waiting for its peer, so another thread tells the server.
     fn drop(&mut self) {
-        if self.is_released.load(SeqCst) {
-            return;
-        }
-        let route = self.route.clone();
-        let timeout = self.timeout;
-        let release = move || {
-            if let Err(error) = route.disconnect(None, timeout) {
-                tracing::debug!("disconnecting a failed link from HIXL: {error}");
-            }
-        };
-        let started = spawn_named("hccl-hixl", release).map(drop);
-        log_failure("disconnecting a failed link from HIXL", started);
+        self.release_in_background();
     }
 }
