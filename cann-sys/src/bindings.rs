@@ -1608,6 +1608,7 @@ macro_rules! for_each_function {
             [Hcomm] HcclGetErrorString = "HcclGetErrorString" (code: HcclResult) -> *const c_char;
             [Hcomm] HcclGetRankId = "HcclGetRankId" (comm: HcclComm, rank: *mut u32) -> HcclResult;
             [Hcomm] HcclGetRankSize = "HcclGetRankSize" (comm: HcclComm, rankSize: *mut u32) -> HcclResult;
+            [Hcomm] HcclRankGraphGetRanksByLayer = "HcclRankGraphGetRanksByLayer" (comm: HcclComm, netLayer: u32, ranks: *mut *mut u32, rankNum: *mut u32) -> HcclResult;
             [Hcomm] HcclSetConfig = "HcclSetConfig" (config: HcclConfig, configValue: HcclConfigValue) -> HcclResult;
             [Hcomm] HcclBarrier = "HcclBarrier" (comm: HcclComm, stream: aclrtStream) -> HcclResult;
             [Hcomm] HcclCommResume = "HcclCommResume" (comm: HcclComm) -> HcclResult;

@@ -74,6 +74,8 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue *configValue);
 const char *HcclGetErrorString(HcclResult code);
 HcclResult HcclGetRankId(HcclComm comm, uint32_t *rank);
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t *rankSize);
+HcclResult HcclRankGraphGetRanksByLayer(HcclComm comm, uint32_t netLayer, uint32_t **ranks,
+                                        uint32_t *rankNum);
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);
 
 /* Control */

@@ -27,6 +27,12 @@ pub(super) struct Signature {
 }
 
 impl Signature {
+    /// That of a call which no earlier one covers.
+    pub(super) const UNIQUE: Self = Self {
+        variant: 30,
+        count: 0,
+    };
+
     #[inline]
     pub(super) fn of(call: &Call) -> Self {
         let operation = call.operation as u32 + 1;
@@ -114,6 +120,9 @@ impl Connections {
 
     /// Notes that such a call has returned, outside a capture.
     pub(super) fn add(&self, signature: Signature) {
+        if signature.variant == Signature::UNIQUE.variant {
+            return;
+        }
         let count = signature.count;
         let mut used = self.used.lock();
         let counts = used.entry(signature.size_class()).or_insert(count..=count);

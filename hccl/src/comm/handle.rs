@@ -12,7 +12,7 @@ use acl::{
 };
 use cann_sys::{COMM_NAME_MAX_LENGTH, HcclResult};
 
-use super::{Comm, Connections, Rules, SubGroups, names::Name};
+use super::{Comm, Connections, Rules, SubGroups, names::Name, servers::Servers};
 use crate::{Device, Error, ErrorKind, Result, Runtime, SharedBuffer, internal::RankInfo};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
@@ -89,13 +89,15 @@ impl Comm {
             register(&alive, &state);
         }
         let scratch = scratch?;
+        // SAFETY: `state` keeps the communicator.
+        let servers = unsafe { Servers::of(raw, info) }?;
         let placeholder = |offset| RawHandle::new(scratch.as_raw().wrapping_byte_add(offset));
         Ok(Self {
             placeholders: [0, size_of::<u64>()].map(placeholder),
             state,
             raw,
             size: info.size,
-            rules: Rules::of(Runtime::get()?),
+            rules: Rules::of(Runtime::get()?).on(servers),
             connections: Arc::new(Connections::new()),
             own_timeout: None,
             scratch,

@@ -14,6 +14,7 @@ use super::{
     handle::Owned,
     names::{Name, Request, Source},
     remedy::with_remedy,
+    servers::Servers,
     table_file, words,
 };
 use crate::{
@@ -35,7 +36,7 @@ impl Comm {
     ///
     /// # Errors
     /// - `InvalidInput`: no launcher started this process, its variables are wrong, the job needs a
-    ///   secret, or two ranks have one card.
+    ///   secret, two ranks have one card, or a server's ranks are not consecutive.
     /// - `Timeout`: a rank did not come.
     /// - Those of [`from_root_info`](Self::from_root_info), or of
     ///   [`from_rank_table`](Self::from_rank_table) if the job has a table. Without a table, one
@@ -83,7 +84,8 @@ impl Comm {
     ///
     /// # Errors
     /// - `InvalidInput`: `rank` is not below `size`, an option is out of range, `root` has already
-    ///   formed a group, or another thread joins on the same device.
+    ///   formed a group, another thread joins on the same device, or the ranks on this server are
+    ///   not consecutive.
     /// - `Timeout`: a rank did not come. The init keeps the device busy until HCCL gives up too.
     /// - `Unavailable`: a graph, stream or sub-group still holds a dropped communicator of this
     ///   name.
@@ -262,7 +264,9 @@ impl Comm {
                 device.logical_id()
             ))
         })?;
-        comm.rules.several_servers = table.server_count().is_some_and(|count| count > 1);
+        if table.server_count().is_some_and(|count| count > 1) {
+            comm.rules = comm.rules.on(Servers::Several);
+        }
         Ok(comm)
     }
 

@@ -17,6 +17,7 @@ pub(crate) mod remedy;
 mod root_info;
 mod rounds;
 mod rules;
+mod servers;
 mod splits;
 mod sub_group;
 mod table_file;

@@ -1,6 +1,8 @@
 //! What each chip can do, as HCCL's API reference lists it.
 
+use super::servers::Servers;
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
+use acl::internal::env::variable;
 use hccl_records::Operation;
 
 /// The last release that these rules describe.
@@ -24,8 +26,8 @@ pub(crate) enum Kind {
 pub(super) struct Rules {
     /// `None` on an unknown chip or release, where HCCL decides.
     chip: Option<Chip>,
-    /// Whether the group is known to span servers.
-    pub(super) several_servers: bool,
+    servers: Servers,
+    keeps_gaps: bool,
 }
 
 impl Rules {
@@ -36,8 +38,27 @@ impl Rules {
             .is_some_and(|v| v <= NEWEST_KNOWN);
         Self {
             chip: runtime.chip().filter(|_| known),
-            several_servers: false,
+            servers: Servers::Unknown,
+            keeps_gaps: false,
         }
+    }
+
+    /// The rules for a group on these servers.
+    pub(super) fn on(self, servers: Servers) -> Self {
+        let avoids_hccs =
+            variable("HCCL_INTER_HCCS_DISABLE").is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        Self {
+            servers,
+            keeps_gaps: self.chip == Some(Chip::A3) && servers == Servers::One && !avoids_hccs,
+            ..self
+        }
+    }
+
+    /// Whether HCCL's uneven all-to-all is certain to write nothing but the parts of its output.
+    /// Outside a full mesh of HCCS links it copies all of its staging buffer, with stale data in the
+    /// gaps. One A2 server may have two meshes, and a rank cannot tell which its peers are in.
+    pub(super) fn keeps_gaps(self) -> bool {
+        self.keeps_gaps
     }
 
     pub(super) fn chip(self) -> Option<Chip> {
@@ -59,13 +80,13 @@ impl Rules {
     pub(super) fn always_blocks(self, operation: Operation, size: usize) -> bool {
         operation == Operation::AllToAllV
             && self.chip == Some(Chip::A2)
-            && (self.several_servers || size > 8)
+            && (self.servers == Servers::Several || size > 8)
     }
 
     #[inline]
     fn spans(self, chip: Chip, kind: Kind) -> bool {
         let one_server = matches!(kind, Kind::AllGatherV | Kind::ReduceScatterV(_));
-        !(self.several_servers && chip == Chip::A3 && one_server)
+        !(self.servers == Servers::Several && chip == Chip::A3 && one_server)
     }
 
     #[cold]

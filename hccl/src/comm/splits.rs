@@ -1,6 +1,6 @@
 //! How the uneven collectives divide their buffers.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use super::issue::checked_count;
 use crate::{Error, Result};
@@ -22,7 +22,10 @@ pub struct Splits(pub(super) Arc<Parts>);
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Parts {
     pub(super) counts: Vec<u64>,
+    /// None is past `extent`: HCCL may copy a buffer up to its last part, even an empty one.
     pub(super) offsets: Vec<u64>,
+    /// If the parts leave gaps, their offsets when they are laid end to end in rank order.
+    pub(super) packed: Option<Vec<u64>>,
     /// The sum of the counts, and a hash of them by which ranks are compared.
     pub(super) total: usize,
     pub(super) digest: u64,
@@ -59,12 +62,19 @@ impl Splits {
         }
         filled.sort_unstable();
         let clash = filled.windows(2).find(|pair| pair[1].0 < pair[0].1);
+        let extent = filled.iter().map(|&(_, end, _)| end).max().unwrap_or(0);
+        for offset in &mut offsets {
+            *offset = (extent as u64).min(*offset);
+        }
+        let total = counts.iter().sum::<u64>() as usize;
+        let next = |end: &mut u64, count: &u64| Some(mem::replace(end, *end + count));
         Ok(Self(Arc::new(Parts {
-            total: counts.iter().sum::<u64>() as usize,
+            total,
+            packed: (total < extent).then(|| counts.iter().scan(0, next).collect()),
             digest: digest_of(&counts),
             counts,
             offsets,
-            extent: filled.iter().map(|&(_, end, _)| end).max().unwrap_or(0),
+            extent,
             overlap: clash.map(|pair| (pair[0].2, pair[1].2)),
         })))
     }
@@ -74,7 +84,8 @@ impl Splits {
         self.0.counts.len()
     }
 
-    /// The place of one rank's part, if there is such a rank.
+    /// The place of one rank's part, if there is such a rank. An empty part that was given beyond
+    /// the [extent](Self::extent) is at the extent.
     pub fn part(&self, rank: usize) -> Option<std::ops::Range<usize>> {
         let offset = self.0.offsets.get(rank)?;
         let count = self.0.counts[rank];
@@ -99,8 +110,9 @@ impl Splits {
 pub struct CountMatrix {
     size: usize,
     pub(super) counts: Arc<Vec<u64>>,
-    /// The least that any rank sends or receives, by which HCCL chooses its algorithm.
+    /// The least and the most that any rank sends or receives, by which HCCL chooses its algorithm.
     pub(super) least_total: usize,
+    pub(super) greatest_total: usize,
     /// A hash of the counts, by which ranks are compared.
     pub(super) digest: u64,
 }
@@ -124,9 +136,14 @@ impl CountMatrix {
             digest: digest_of(&counts),
             counts,
             least_total: 0,
+            greatest_total: 0,
         };
-        let total = |rank| matrix.sent_by(rank).min(matrix.received_by(rank));
-        matrix.least_total = (0..size).map(total).min().unwrap_or(0);
+        let totals = (0..size).flat_map(|rank| [matrix.sent_by(rank), matrix.received_by(rank)]);
+        let (least, greatest) = totals.fold((usize::MAX, 0), |(least, greatest), total| {
+            (total.min(least), total.max(greatest))
+        });
+        matrix.least_total = least.min(greatest);
+        matrix.greatest_total = greatest;
         Ok(matrix)
     }
 

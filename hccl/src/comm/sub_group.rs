@@ -53,7 +53,8 @@ impl Comm {
     /// call with a list and name joins the nth of the others, so a failed call can be repeated.
     ///
     /// # Errors
-    /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks.
+    /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks; or the
+    ///   members on this server are not next to each other in it.
     /// - `Unsupported`: this is a sub-group itself.
     /// - Any other kind: this communicator is poisoned, or the init failed as in
     ///   [`from_root_info`](Self::from_root_info).

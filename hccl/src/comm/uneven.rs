@@ -6,16 +6,17 @@ use acl::{
     call,
     internal::{Call, RawHandle},
 };
+use cann_sys::aclrtMemcpyKind;
 use hccl_records::Operation;
 
 use super::{
     Comm, CountMatrix, ReduceOp, Splits,
     connections::Signature,
-    issue::{Buffer, wrong_length},
+    issue::{Buffer, Target, wrong_length},
     rules::Kind,
 };
 use crate::{
-    AsView, AsViewMut, ElementOrDyn, Error, Operand, Result, Stream, internal::prelude::*,
+    AsView, AsViewMut, DataType, ElementOrDyn, Error, Operand, Result, Stream, internal::prelude::*,
 };
 
 impl Comm {
@@ -145,6 +146,9 @@ impl Comm {
     ///
     /// The rest of `recv` is left alone. A rank with nothing to send must still make the call.
     ///
+    /// If `recv_splits` leaves gaps, the parts may arrive in a buffer from the stream's
+    /// [pool](Stream::alloc), and be copied from there. Without gaps there is no such copy.
+    ///
     /// # Errors
     /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
     /// operation](Self#errors-of-operations).
@@ -200,17 +204,15 @@ impl Comm {
                      itself; make its two splits agree"
                 )));
             }
-            let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
-            let operands = [send.operand, recv.operand, kept[0], kept[1]];
-            let (from, into) = self.addresses(&send, sent.extent(), &recv, received.extent());
             let (send_counts, send_offsets) = arrays(sent);
             let (recv_counts, recv_offsets) = arrays(received);
             // Each rank has splits of its own, so the records have no size to compare.
             let record = uneven_call(Operation::AllToAllV, &send, sent).with_shape(0);
             // All ranks must choose the same algorithm, so it cannot depend on one rank's counts.
             let signature = Signature::of(&record).with_count(0);
+            let (from, into) = self.addresses(&send, sent.extent(), &recv, received.extent());
             // SAFETY: each buffer holds the parts of its kept arrays, of type `t`.
-            self.issue(stream, &operands, record, signature, move |to| unsafe {
+            let exchange = move |to: Target, into: RawHandle, recv_offsets: RawHandle| unsafe {
                 call!(
                     to.api,
                     HcclAlltoAllV(
@@ -226,6 +228,25 @@ impl Comm {
                         to.stream
                     )
                 )
+            };
+            let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
+            let packed = received.0.packed.as_deref();
+            let Some(packed) = packed.filter(|_| !self.rules.keeps_gaps()) else {
+                let operands = [send.operand, recv.operand, kept[0], kept[1]];
+                let call = move |to| exchange(to, into, recv_offsets);
+                return self.issue(stream, &operands, record, signature, call);
+            };
+            let mut buffer = stream.alloc_dyn(recv.data_type(), received.0.total)?;
+            let buffer = Buffer::output(&mut buffer);
+            let operands = [send.operand, recv.operand, buffer.operand, kept[0], kept[1]];
+            let landing = buffer.address(0);
+            let packed = address_of(packed);
+            let element = recv.data_type().size();
+            let received = received.clone();
+            self.issue(stream, &operands, record, signature, move |to| {
+                exchange(to, landing, packed)?;
+                // SAFETY: the stream keeps both buffers, which were checked or made to hold them.
+                unsafe { unpack(to, landing, into, &received, element) }
             })
         })
     }
@@ -267,7 +288,7 @@ impl Comm {
             let counts = RawHandle::new(matrix.counts.as_ptr().cast_mut().cast());
             let record =
                 Call::new(Operation::AllToAllVc, send.data_type(), sent).with_shape(matrix.digest);
-            let signature = Signature::of(&record).with_count(matrix.least_total as u64);
+            let signature = matrix_signature(&record, matrix, send.data_type());
             // SAFETY: the buffers hold this rank's row and column of the kept matrix, of type `t`.
             self.issue(stream, &operands, record, signature, move |to| unsafe {
                 call!(
@@ -346,9 +367,41 @@ fn reaches(name: &str, buffer: &Buffer<'_>, extent: usize) -> Result<()> {
     }
 }
 
+fn address_of(array: &[u64]) -> RawHandle {
+    RawHandle::new(array.as_ptr().cast_mut().cast())
+}
+
 fn arrays(splits: &Splits) -> (RawHandle, RawHandle) {
-    let address = |array: &[u64]| RawHandle::new(array.as_ptr().cast_mut().cast());
-    (address(&splits.0.counts), address(&splits.0.offsets))
+    (address_of(&splits.0.counts), address_of(&splits.0.offsets))
+}
+
+/// Queues copies of the parts that lie end to end at `from`, to their places at `into`.
+///
+/// # Safety
+/// Both must be device memory that the stream keeps, and hold the parts at `element` bytes each.
+unsafe fn unpack(
+    to: Target,
+    from: RawHandle,
+    into: RawHandle,
+    splits: &Splits,
+    element: usize,
+) -> Result<()> {
+    let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
+    let mut from = from.raw();
+    let parts = (0..splits.size()).filter_map(|rank| splits.part(rank));
+    for part in parts.filter(|part| !part.is_empty()) {
+        let into = into.raw().wrapping_byte_add(part.start * element);
+        let bytes = part.len() * element;
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            call!(
+                to.api,
+                aclrtMemcpyAsync(into, bytes, from, bytes, kind, to.stream)
+            )
+        }?;
+        from = from.wrapping_byte_add(bytes);
+    }
+    Ok(())
 }
 
 /// HCCL chooses the algorithm by the longest part.
@@ -357,6 +410,38 @@ fn uneven_signature(call: &Call, splits: &Splits) -> Signature {
     Signature::of(call).with_count(longest)
 }
 
+/// HCCL compares both the least and the greatest total with its buffer size. A signature has room
+/// for one count, which is enough while the least total is within the smallest buffer.
+fn matrix_signature(call: &Call, matrix: &CountMatrix, data_type: DataType) -> Signature {
+    const SMALLEST_BUFFER: usize = 1 << 20;
+    if matrix.least_total < SMALLEST_BUFFER / data_type.size() {
+        Signature::of(call).with_count(matrix.greatest_total as u64)
+    } else {
+        Signature::UNIQUE
+    }
+}
+
 fn uneven_call(operation: Operation, buffer: &Buffer<'_>, splits: &Splits) -> Call {
     Call::new(operation, buffer.data_type(), splits.0.total).with_shape(splits.0.digest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::connections::Connections, *};
+
+    #[test]
+    fn a_matrix_that_may_cross_the_buffer_size_is_not_covered() {
+        let signature = |counts: [usize; 4]| {
+            let call = Call::new(Operation::AllToAllVc, DataType::I8, 0);
+            matrix_signature(&call, &CountMatrix::new(2, counts).unwrap(), DataType::I8)
+        };
+        let connections = Connections::new();
+        let small = signature([0, 0, 0, 8]);
+        let large = signature([3 << 20; 4]);
+        connections.add(small);
+        connections.add(large);
+        assert!(connections.cover(small));
+        assert!(!connections.cover(signature([0, 0, 0, 3 << 20])));
+        assert!(!connections.cover(large));
+    }
 }

@@ -15,6 +15,7 @@ mod reference;
 mod refusals;
 mod retries;
 mod root_info;
+mod servers;
 mod shared_card;
 mod shuffle;
 mod timeouts;

@@ -4,13 +4,17 @@ use std::{ffi::c_void, slice, sync::Arc};
 
 use cann_sys::*;
 
-use super::{Communicator, MAX_COUNT, invalid, null};
+use super::{Communicator, MAX_COUNT, invalid, null, runtime};
 use crate::{
     engine::{Action, Call, Collective, Kind, Part, Route},
     entry::Bind,
     error::Result,
     memory::Span,
+    stream::Task,
 };
+
+/// Stands for what earlier calls have left in HCCL's staging buffer.
+const STALE: u8 = 0xcd;
 
 type Input = *const c_void;
 type Buffer = *mut c_void;
@@ -127,6 +131,8 @@ fn even(call: Call, send: Input, recv: Input, comm: HcclComm, stream: aclrtStrea
 fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
     let communicator = Communicator::get(comm)?;
     let stream = communicator.stream(stream)?;
+    // HCCL's barrier is an all-reduce.
+    communicator.require_determinism_is_possible(Kind::AllReduce)?;
     communicator.submit(&stream, Action::Collective(Collective::barrier()))
 }
 
@@ -243,6 +249,17 @@ impl Side {
             .unwrap_or(0);
         Ok((communicator.buffer(name, self.buffer, end, &call)?, parts))
     }
+
+    /// The buffer up to the end of its last part, even if that part is empty.
+    fn with_gaps(&self, name: &str, call: Call, communicator: &Communicator) -> Result<Span> {
+        let ends = self.parts.iter().map(|part| part.0.saturating_add(part.1));
+        let end = ends.max().unwrap_or(0).min(2 * MAX_COUNT) as usize;
+        let call = Call {
+            data_type: self.data_type,
+            ..call
+        };
+        communicator.buffer(name, self.buffer, end * call.element(), &call)
+    }
 }
 
 fn numbers(name: &str, array: Input, length: usize) -> Result<Vec<u64>> {
@@ -276,6 +293,18 @@ fn uneven(
     let (recv_span, recvs) = recv.check("recvBuf", call, communicator)?;
     if send_span.bytes > 0 && recv_span.bytes > 0 {
         refuse_in_place(send.buffer, recv.buffer)?;
+    }
+    if call.kind == Kind::AlltoAllV && communicator.copies_whole_buffers() {
+        send.with_gaps("sendBuf", call, communicator)?;
+        let whole = recv.with_gaps("recvBuf", call, communicator)?;
+        if whole.bytes > recvs.iter().map(|part| part.bytes).sum() {
+            stream
+                .submit(Task::Fill {
+                    to: whole,
+                    byte: STALE,
+                })
+                .map_err(runtime)?;
+        }
     }
     let routes: Arc<[_]> = sends
         .into_iter()

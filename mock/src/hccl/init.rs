@@ -16,6 +16,7 @@ use super::{
     COMMUNICATORS, Communicator, config,
     dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
+    servers::Layout,
     table::{RankTable, wrong_device},
     uniqueness::{self, ServerDevice},
     unsupported, variables,
@@ -60,6 +61,7 @@ pub(super) fn install(api: &mut Api) {
 
 fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> Result<HcclComm> {
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
+        layout: Layout::of(&topology, comm.rank),
         comm,
         topology,
         one_sided: Default::default(),

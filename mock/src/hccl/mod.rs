@@ -7,6 +7,7 @@ pub(crate) mod dispatchers;
 mod group;
 mod init;
 mod queries;
+mod servers;
 mod staging;
 mod suspend;
 pub(crate) mod table;
@@ -46,6 +47,7 @@ pub(crate) fn install(api: &mut Api) {
     group::install(api);
     init::install(api);
     queries::install(api);
+    servers::install(api);
     suspend::install(api);
     transfers::install(api);
 }
@@ -62,6 +64,7 @@ pub(crate) struct Communicator {
     pub(crate) comm: Arc<Comm>,
     pub(crate) topology: Topology,
     pub(crate) one_sided: OnceLock<Arc<Service>>,
+    layout: servers::Layout,
     staging: staging::StagingBuffers,
 }
 
@@ -182,6 +185,7 @@ impl Communicator {
                 call.kind
             )));
         }
+        self.require_determinism_is_possible(call.kind)?;
         if call.root >= size {
             return Err(invalid(format!(
                 "there is no rank {} in a group of {size}",
@@ -215,6 +219,9 @@ impl Communicator {
     #[inline]
     fn submit(&self, stream: &Arc<Stream>, action: Action) -> Result {
         self.staging.require(&self.comm)?;
+        if matches!(action, Action::Collective(_)) {
+            self.require_consecutive_ranks()?;
+        }
         match group::defer(&self.comm, stream, action) {
             Some(action) => submit(self.comm.clone(), stream, action),
             None => Ok(()),

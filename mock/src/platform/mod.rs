@@ -163,4 +163,10 @@ impl Topology {
     pub(crate) fn is_one_server(&self) -> bool {
         self.servers.iter().all(|&server| server == self.servers[0])
     }
+
+    /// The ranks on the server of `rank`, in ascending order.
+    pub(crate) fn beside(&self, rank: u32) -> Vec<u32> {
+        let is_beside = |&other: &u32| self.servers[other as usize] == self.servers[rank as usize];
+        (0..self.servers.len() as u32).filter(is_beside).collect()
+    }
 }

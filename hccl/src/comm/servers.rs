@@ -1,0 +1,70 @@
+//! Which ranks share a server.
+//!
+//! HCCL's algorithms take each server's ranks to be consecutive, and no init checks that. In any
+//! other group an all-gather succeeds with its parts in the wrong places, or missing.
+
+use std::{ptr, slice};
+
+use acl::{
+    call,
+    internal::{RawHandle, log_failure, prelude::*},
+};
+
+use crate::{Chip, Error, Result, internal::RankInfo};
+
+/// How many servers a group is on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Servers {
+    Unknown,
+    One,
+    Several,
+}
+
+impl Servers {
+    /// Asks HCCL, and fails if the ranks on this rank's server are not consecutive.
+    ///
+    /// # Safety
+    /// `comm` must be the valid communicator that `info` describes.
+    pub(super) unsafe fn of(comm: RawHandle, info: RankInfo) -> Result<Self> {
+        /// Layer 0 of the network is the server, except on Ascend 950.
+        const SERVER: u32 = 0;
+        let api = info.device.api();
+        if info.size == 1 {
+            return Ok(Self::One);
+        }
+        if api.HcclRankGraphGetRanksByLayer.is_none()
+            || !matches!(info.device.chip(), Some(Chip::A2 | Chip::A3))
+        {
+            return Ok(Self::Unknown);
+        }
+        let mut ranks = ptr::null_mut();
+        let mut count = 0;
+        // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
+        let asked = unsafe {
+            call!(
+                api,
+                HcclRankGraphGetRanksByLayer(comm.raw(), SERVER, &mut ranks, &mut count)
+            )
+        };
+        if asked.is_err() || count == 0 {
+            log_failure("asking HCCL for the ranks on this server", asked);
+            return Ok(Self::Unknown);
+        }
+        // SAFETY: the communicator owns the list, and does not change it after its init.
+        let mut ranks = unsafe { slice::from_raw_parts(ranks, count as usize) }.to_vec();
+        ranks.sort_unstable();
+        if ranks.windows(2).any(|pair| pair[0] + 1 != pair[1]) {
+            return Err(Error::invalid(format!(
+                "this server has the ranks {ranks:?}, and HCCL gives wrong results unless each \
+                 server's are consecutive; list a sub-group's members server by server, and have \
+                 a launcher fill one server first, as `srun --distribution=block` and \
+                 `mpirun --map-by slot` do"
+            )));
+        }
+        Ok(if ranks.len() == info.size {
+            Self::One
+        } else {
+            Self::Several
+        })
+    }
+}

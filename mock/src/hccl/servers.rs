@@ -1,0 +1,95 @@
+//! What HCCL does differently when a communicator's ranks are on several servers.
+
+use std::collections::HashSet;
+
+use cann_sys::*;
+
+use super::{Communicator, invalid, unsupported};
+use crate::{
+    engine::Kind,
+    entry::{Bind, Out},
+    error::Result,
+    platform::{Chip, Topology},
+    settings::settings,
+};
+
+const STRICT: u64 = 2;
+
+pub(super) fn install(api: &mut Api) {
+    api.HcclRankGraphGetRanksByLayer(ranks_by_layer);
+}
+
+/// How a communicator's ranks are divided among servers.
+pub(super) struct Layout {
+    /// The ranks on this rank's server.
+    own_server: Vec<u32>,
+    /// Whether some server's ranks are not consecutive.
+    is_interleaved: bool,
+    /// Whether all servers have equally many ranks.
+    is_even: bool,
+}
+
+impl Layout {
+    pub(super) fn of(topology: &Topology, rank: u32) -> Self {
+        let runs = || topology.servers.chunk_by(|a, b| a == b);
+        let servers: HashSet<_> = topology.servers.iter().collect();
+        let own_server = topology.beside(rank);
+        Self {
+            is_interleaved: runs().count() > servers.len(),
+            is_even: runs().all(|run| run.len() == own_server.len()),
+            own_server,
+        }
+    }
+}
+
+fn ranks_by_layer(comm: HcclComm, layer: u32, ranks: Out<*mut u32>, count: Out<u32>) -> Result {
+    let communicator = Communicator::get(comm)?;
+    if layer != 0 {
+        return Err(unsupported("the mock has only layer 0, the server"));
+    }
+    let own_server = &communicator.layout.own_server;
+    ranks.put(own_server.as_ptr().cast_mut())?;
+    count.put(own_server.len() as u32)
+}
+
+impl Communicator {
+    /// HCCL takes such a group, and then places each rank's part by its server and its position
+    /// there.
+    #[inline]
+    pub(super) fn require_consecutive_ranks(&self) -> Result {
+        if !self.layout.is_interleaved || settings().chip == Chip::A950 {
+            return Ok(());
+        }
+        Err(invalid(format!(
+            "the ranks of {} are on the servers {:?}, and HCCL would give wrong results with no \
+             error; give each server consecutive ranks",
+            self.comm, self.topology.servers
+        )))
+    }
+
+    #[inline]
+    pub(super) fn require_determinism_is_possible(&self, kind: Kind) -> Result {
+        let is_refused = !self.layout.is_even
+            && !self.layout.is_interleaved
+            && self
+                .comm
+                .options
+                .connect
+                .as_ref()
+                .is_some_and(|it| it.determinism == STRICT)
+            && settings().chip == Chip::A2
+            && matches!(kind, Kind::AllReduce | Kind::ReduceScatter);
+        if is_refused {
+            return Err(unsupported(
+                "strict determinism needs equally many ranks on each server",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether an uneven all-to-all may move its buffers through the staging buffer as a whole,
+    /// with the gaps between their parts. Only a full mesh of HCCS links avoids that.
+    pub(super) fn copies_whole_buffers(&self) -> bool {
+        settings().chip == Chip::A2 && (!self.topology.is_one_server() || self.comm.size > 8)
+    }
+}
