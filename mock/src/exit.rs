@@ -2,7 +2,8 @@
 //!
 //! `HcclGetRootInfo` starts a listener, which runs until all ranks have connected or the connect
 //! timeout has passed, and a destructor waits for it. In 8.5 another frees what a running
-//! `HcclCommPrepare` uses. In hardware mode the mock waits and crashes too, and otherwise explains.
+//! `HcclCommPrepare` uses, and from 8.5 one aborts if a first call is still connecting. In hardware
+//! mode the mock waits and crashes too, and otherwise explains.
 
 use std::{
     io::{self, Write},
@@ -38,6 +39,7 @@ struct Listener {
 
 static LISTENERS: Mutex<Vec<Listener>> = Mutex::new(Vec::new());
 static PREPARES: AtomicUsize = AtomicUsize::new(0);
+static CONNECTS: AtomicUsize = AtomicUsize::new(0);
 /// The process that registered the handler. A forked child has none of its threads.
 static OWNER: OnceLock<u32> = OnceLock::new();
 
@@ -79,20 +81,29 @@ fn longest_wait() -> Option<Duration> {
         .max()
 }
 
-/// Marks a call of `HcclCommPrepare` as running, until it is dropped.
-pub(crate) struct RunningPrepare(());
+/// Marks a call as running, until it is dropped.
+pub(crate) struct Running(&'static AtomicUsize);
 
-impl RunningPrepare {
-    pub(crate) fn new() -> Self {
+impl Running {
+    pub(crate) fn prepare() -> Self {
+        Self::counted_in(&PREPARES)
+    }
+
+    /// A first call that blocks until its peers connect.
+    pub(crate) fn connect() -> Self {
+        Self::counted_in(&CONNECTS)
+    }
+
+    fn counted_in(count: &'static AtomicUsize) -> Self {
         register_handler();
-        PREPARES.fetch_add(1, Relaxed);
-        Self(())
+        count.fetch_add(1, Relaxed);
+        Self(count)
     }
 }
 
-impl Drop for RunningPrepare {
+impl Drop for Running {
     fn drop(&mut self) {
-        PREPARES.fetch_sub(1, Relaxed);
+        self.0.fetch_sub(1, Relaxed);
     }
 }
 
@@ -116,6 +127,9 @@ extern "C" fn at_exit() {
                 libc::signal(libc::SIGSEGV, libc::SIG_DFL);
                 libc::raise(libc::SIGSEGV);
             }
+        }
+        if CONNECTS.load(Relaxed) > 0 {
+            process::abort();
         }
         while longest_wait().is_some() {
             thread::sleep(POLL_INTERVAL);

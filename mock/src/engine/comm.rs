@@ -137,6 +137,7 @@ impl Comm {
         }
         if let Some(connect) = Connect::needed_by(&op, stream.capture().is_some())? {
             if settings().as_hardware {
+                let _running = crate::exit::Running::connect();
                 connect.block_as_hardware()?;
             } else {
                 op.hold = caller::pending_connects().add(connect)?;

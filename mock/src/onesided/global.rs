@@ -26,7 +26,7 @@ use super::{
 use crate::{
     entry::{Bind, In, Out},
     error::{Fail, Result},
-    exit::RunningPrepare,
+    exit::Running,
     faults,
     handle::Handles,
     hccl::{invalid, refresh_device, unsupported},
@@ -246,7 +246,7 @@ fn prepare(comm: HcclComm, config: In<HcclPrepareConfig>, seconds: i32) -> Resul
     let service = Service::get(comm)?;
     let device = device()?;
     faults::inject_for_rank(service.rank)?;
-    let _running = RunningPrepare::new();
+    let _running = Running::prepare();
     let linking = deadline(seconds)?;
     if service.state.lock().is_prepared {
         return Ok(());

@@ -97,6 +97,29 @@ fn on_8_5_an_exit_beside_a_prepare_crashes() {
 
 #[test]
 #[ignore = "a role"]
+fn abandons_a_first_call() {
+    let root = root_info();
+    let (sender, started) = mpsc::channel();
+    thread::spawn(move || {
+        let rank = Rank::join(&root, 0, 2).unwrap();
+        let buffer = Buffer::of(&[1]);
+        sender.send(()).unwrap();
+        rank.sum(&buffer)
+    });
+    let silent = Rank::join(&root, 1, 2).unwrap();
+    started.recv().unwrap();
+    thread::sleep(Duration::from_secs(1));
+    std::mem::forget(silent);
+}
+
+#[test]
+fn an_exit_beside_a_first_call_aborts() {
+    let status = run("abandons_a_first_call", &[HARDWARE]).0.status;
+    assert_eq!(status.signal(), Some(libc::SIGABRT));
+}
+
+#[test]
+#[ignore = "a role"]
 fn asks_for_a_context_and_a_message() {
     let mut context = ptr::dangling_mut();
     let code = unsafe { API.aclrtGetCurrentContext.unwrap()(&mut context) };
