@@ -194,6 +194,8 @@ def test_a_graph_replays_operators_on_new_inputs():
     for scale in (1, -2):
         x.copy_(sample(4, 6) * scale)
         graph.replay()
+        # If it were still running, torch_npu's wait at exit would keep the GIL from it for ever.
+        assert torch.npu.current_stream().query()
         assert_close(y.cpu(), (sample(4, 6) * scale @ weight).relu().softmax(-1))
 
 

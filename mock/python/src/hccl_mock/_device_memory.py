@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from ctypes import Array, c_void_p
 from dataclasses import dataclass
+from functools import cache, wraps
 from typing import Any
 
 import torch
+import torch_npu
 
 from ._library import Access, Kernel, check, library
 
@@ -81,23 +83,39 @@ def host_views(operands: Sequence[Operand], addresses: Any) -> list[torch.Tensor
 def borrow(
     name: str, operands: Sequence[Operand], stream: Any, *, device_waits: bool = False
 ) -> list[torch.Tensor]:
-    """Waits for the stream, and returns views for a kernel's work on the calling thread.
-
-    A trace shows a kernel. It shows the wait only if the device would make the host wait too, or
-    else the wait would hide the program's races.
-    """
-    mock = library()
+    """Waits for the stream, and returns views for a kernel's work on the calling thread."""
     count = len(operands)
     addresses = (c_void_p * max(count, 1))()
     # Reading `npu_stream` drains torch_npu's queue on the host.
     kernel = (stream.npu_stream, name.encode(), accesses(operands), count)
-    check(mock.hcclMockDeclareKernel(*kernel, addresses))
-    mock.hcclMockTraceMute(not device_waits)
+    check(library().hcclMockDeclareKernel(*kernel, addresses))
+    if device_waits:
+        stream.synchronize()
+    else:
+        wait_untraced(stream)
+    return host_views(operands, addresses)
+
+
+def wait_untraced(stream: Any) -> None:
+    """A wait that the program would not make on a device. In a trace it would hide races."""
+    library().hcclMockTraceMute(1)
     try:
         stream.synchronize()
     finally:
-        mock.hcclMockTraceMute(0)
-    return host_views(operands, addresses)
+        library().hcclMockTraceMute(0)
+
+
+@cache
+def make_replays_block() -> None:
+    """A captured kernel needs the GIL, and torch_npu holds that in some waits, such as at exit."""
+    replay = torch_npu.npu.NPUGraph.replay
+
+    @wraps(replay)
+    def replay_and_wait(graph: Any) -> None:
+        replay(graph)
+        wait_untraced(torch_npu.npu.current_stream())
+
+    torch_npu.npu.NPUGraph.replay = replay_and_wait
 
 
 def capture(
@@ -119,5 +137,6 @@ def capture(
         return 0
 
     _captured_kernels.append(run)
+    make_replays_block()
     kernel = (stream.npu_stream, name.encode(), accesses(operands), len(operands))
     check(mock.hcclMockLaunchKernel(*kernel, run, None, None))
