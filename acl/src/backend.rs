@@ -98,7 +98,7 @@ impl RuntimeConfig {
     pub(crate) fn load(&self) -> Result<(Api, Option<Loaded>)> {
         let backend = self.backend()?;
         if backend == Some(Backend::Mock) {
-            // A second mock would know none of the memory and streams of the process's other libraries.
+            // A second mock would not know the memory and streams of the libraries that use this.
             if cann_sys::load::is_mock_loaded() {
                 let loaded = cann_sys::load::cann(None).map_err(unavailable)?;
                 if loaded.api.hcclMockVersion.is_some() {

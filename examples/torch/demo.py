@@ -18,7 +18,7 @@ LAYERS, BLOCKS, BLOCK = 2, 8, (16, 4, 8)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Memory that is registered must start on a huge page, which torch's allocator does not promise."""
+    """Registered memory must start on a huge page, which torch does not promise."""
     size = math.prod(shape) * dtype.itemsize
     memory = torch.zeros(size + HUGE_PAGE, dtype=torch.uint8, device="npu")
     start = -memory.data_ptr() % HUGE_PAGE

@@ -185,10 +185,10 @@ def test_a_mistake_is_refused(mistake, message):
 
 def test_a_graph_replays_operators_on_new_inputs():
     weight, x = sample(6, 3), torch.zeros(4, 6, device="npu")
-    on_device = weight.npu()
+    on_device, rows = weight.npu(), torch.tensor([2, 0]).npu()
     graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
-        y = (x @ on_device).relu_().softmax(-1)
+        y = (x @ on_device).relu_().softmax(-1)[rows]
         with pytest.raises(RuntimeError, match="aten::nonzero waits for the device"):
             x.nonzero()
     for scale in (1, -2):
@@ -196,7 +196,8 @@ def test_a_graph_replays_operators_on_new_inputs():
         graph.replay()
         # If it were still running, torch_npu's wait at exit would keep the GIL from it for ever.
         assert torch.npu.current_stream().query()
-        assert_close(y.cpu(), (sample(4, 6) * scale @ weight).relu().softmax(-1))
+        expected = (sample(4, 6) * scale @ weight).relu().softmax(-1)[[2, 0]]
+        assert_close(y.cpu(), expected)
 
 
 def test_an_inner_block_leaves_it_enabled():

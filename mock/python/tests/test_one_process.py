@@ -1,4 +1,4 @@
-"""One program that starts outside `hccl-mock exec`. It shows several things, as its import is slow."""
+"""A program that starts outside `hccl-mock exec`. The tests share it, as torch loads slowly."""
 
 import os
 import subprocess

@@ -42,7 +42,7 @@ def inject_faults(spec: str) -> Iterator[None]:
 
 
 def drain_host_queue() -> None:
-    """Waits until torch_npu has made the C calls of all operations so far, but not for the device."""
+    """Waits until torch_npu has made its queued C calls. It does not wait for the device."""
     torch_npu = sys.modules.get("torch_npu")
     if torch_npu and torch_npu.npu.is_initialized():
         _ = torch_npu.npu.current_stream().npu_stream

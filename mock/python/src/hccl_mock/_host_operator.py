@@ -46,7 +46,7 @@ class HostOperator:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         names = (argument.name for argument in self.op._schema.arguments)
         arguments = dict(zip(names, args), **kwargs)
-        # The program's default device and autocast have had their say further up.
+        # The program's default device and autocast were applied before this kernel.
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
             device = self.device_of(arguments)
             with torch_npu.npu.device(device):
@@ -74,7 +74,7 @@ class HostOperator:
     def run(self, arguments: dict[str, Any], device: torch.device) -> Any:
         stream = torch_npu.npu.current_stream()
         call, inputs, outs = HostCall.of(self.op, arguments)
-        waits = not WAITING_TAGS.isdisjoint(self.op.tags)
+        waits = device_waits(self.op, arguments)
         is_random = torch.Tag.nondeterministic_seeded in self.op.tags
         is_captured = torch_npu.npu.is_current_stream_capturing()
 
@@ -143,7 +143,7 @@ class HostCall:
             writes = argument.is_write or (
                 argument.name in UNDECLARED_WRITES and arguments.get("training", False)
             )
-            # An operator such as `normal_` reads nothing, and a write races with all that a read does.
+            # `normal_` reads nothing, and a write conflicts with all that a read would.
             operand = Operand.of(value, reads=reads and not writes, writes=writes)
             call.operands.append(operand)
             inputs.append(value)
@@ -201,6 +201,14 @@ class HostCall:
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+def device_waits(op: Any, arguments: dict[str, Any]) -> bool:
+    if op._opname == "index":
+        # It has the tag for the sake of masks.
+        indices = (it for it in arguments["indices"] if it is not None)
+        return any(it.dtype in (torch.bool, torch.uint8) for it in indices)
+    return not WAITING_TAGS.isdisjoint(op.tags)
 
 
 def is_taken_from_cpu(argument: Any, tensor: torch.Tensor) -> bool:

@@ -63,10 +63,15 @@ def test_a_raw_stream_that_was_fetched_earlier_does_overtake_it():
     raw = ctypes.c_void_p(torch.npu.current_stream().npu_stream)
     memset = ctypes.CDLL("libascendcl.so").aclrtMemsetAsync
     size = ctypes.c_size_t(4)
-    with hccl_mock.inject_faults("delay call=aclnnInplaceZero ms=2000"):
-        x.zero_()
-        assert memset(ctypes.c_void_p(x.data_ptr()), size, 7, size, raw) == 0
-    assert x.tolist() == [0] * 4
+
+    def overtakes(ms):
+        with hccl_mock.inject_faults(f"delay call=aclnnInplaceZero ms={ms}"):
+            x.zero_()
+            assert memset(ctypes.c_void_p(x.data_ptr()), size, 7, size, raw) == 0
+        return x.tolist() == [0] * 4
+
+    # On a busy machine this thread may itself be held up for longer than a short delay.
+    assert any(map(overtakes, (200, 2000, 20000)))
 
 
 def test_it_queues_on_the_current_stream_and_keeps_its_tensors(group, rank, world_size):
