@@ -52,6 +52,35 @@ fn tensors_can_be_dropped_while_their_work_is_queued() -> Result<()> {
     Ok(())
 }
 
+/// The mock's matrix product overwrites its workspace, which is as long as its output.
+#[test]
+fn a_shared_workspace_grows_is_no_buffers_memory_and_goes_back_at_a_wait() {
+    alone(&[], || {
+        let stream = stream()?;
+        let device = stream.device();
+        let ones = stream.upload(&[1f32; 64])?;
+        let in_use_before = device.pool_stats().in_use;
+        let gate = hold(&stream)?;
+        let mut results = Vec::new();
+        for side in [4, 4, 32, 8, 64, 64] {
+            let mut sevens = stream.alloc::<u8>(4 * side * side)?;
+            stream.fill_bytes(&mut sevens, 7)?;
+            let mut product = stream.alloc::<f32>(side * side)?;
+            let column = Tensor::strided(&ones, &[side, 1], &[1, 1])?;
+            let out = TensorMut::new(&mut product, &[side, side])?;
+            matmul(&stream, column, column.transpose(0, 1)?, out, 0)?;
+            results.push((sevens, product));
+        }
+        drop(gate);
+        for (sevens, product) in results {
+            assert_eq!(stream.download(&sevens)?, vec![7; sevens.len()]);
+            assert_eq!(stream.download(&product)?, vec![1.0; product.len()]);
+        }
+        assert_eq!(device.pool_stats().in_use, in_use_before);
+        Ok(())
+    });
+}
+
 #[test]
 fn four_hundred_operators_hold_at_most_two_workspaces() {
     alone(&[], || {
