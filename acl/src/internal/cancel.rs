@@ -19,15 +19,10 @@ impl CancelToken {
         ThreadState::inspect(|state| state.cancel.clone()).flatten()
     }
 
+    /// `None` if the calling thread has no token.
     #[inline]
-    pub(crate) fn has_current() -> bool {
-        ThreadState::inspect(|state| state.cancel.is_some()) == Some(true)
-    }
-
-    #[inline]
-    pub(crate) fn is_current_cancelled() -> bool {
-        ThreadState::inspect(|state| state.cancel.as_ref().is_some_and(Self::is_cancelled))
-            == Some(true)
+    pub(crate) fn is_current_cancelled() -> Option<bool> {
+        ThreadState::inspect(|state| state.cancel.as_ref().map(Self::is_cancelled)).flatten()
     }
 
     /// Fails if the calling thread's token is cancelled. It clones no `Arc`, for which all ranks

@@ -94,12 +94,13 @@ impl LastUses {
     /// Moves to `retired` what no work after `epoch` uses.
     #[inline]
     pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
-        for index in (0..self.few.len()).rev() {
-            let (_, (used, _)) = self.few[index];
-            if used <= epoch {
-                let (_, (_, keep)) = self.few.swap_remove(index);
-                retired.push(keep);
-            }
+        // After a synchronize, this loop takes them all.
+        while let Some((_, (_, keep))) = self.few.pop_if(|(_, (used, _))| *used <= epoch) {
+            retired.push(keep);
+        }
+        if !self.few.is_empty() {
+            let over = self.few.extract_if(.., |(_, (used, _))| *used <= epoch);
+            retired.extend(over.map(|(_, (_, keep))| keep));
         }
         if !self.rest.is_empty() {
             self.retire_rest(epoch, retired);

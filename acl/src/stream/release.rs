@@ -58,22 +58,29 @@ impl Core {
     /// failed, and releases what it held.
     #[inline]
     pub(super) fn confirm(self: &Arc<Self>, epoch: u64, release: Release) -> Result<()> {
-        let mut producers = SmallVec::<[Arc<Self>; 4]>::new();
+        // Most waits have none, and an empty `SmallVec` is slower to make and drop.
+        let mut producers = None::<SmallVec<[Arc<Self>; 4]>>;
         let mut note = |stream: &Arc<Self>| {
             let is_it = |other: &Arc<Self>| Arc::ptr_eq(other, stream);
-            if !is_it(self) && !producers.iter().any(is_it) {
-                producers.push(stream.clone());
+            if !is_it(self) && !producers.iter().flatten().any(is_it) {
+                producers.get_or_insert_default().push(stream.clone());
             }
         };
         progress::confirm(self, epoch, &mut note).map_err(report)?;
-        for stream in std::iter::once(self).chain(&producers) {
-            match release {
-                Release::Now => stream.release(),
-                Release::Background => log_failure("releasing memory", stream.queue_release()),
-                Release::Later => {}
-            }
+        self.release_by(release);
+        if let Some(producers) = producers {
+            producers.iter().for_each(|it| it.release_by(release));
         }
         Ok(())
+    }
+
+    #[inline]
+    fn release_by(self: &Arc<Self>, release: Release) {
+        match release {
+            Release::Now => self.release(),
+            Release::Background => log_failure("releasing memory", self.queue_release()),
+            Release::Later => {}
+        }
     }
 
     #[inline]

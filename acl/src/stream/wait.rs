@@ -116,13 +116,11 @@ impl Core {
             },
             |_, _| has_waits = true,
         );
-        if is_poisoned
-            || CancelToken::is_current_cancelled()
-            || (has_waits && self.needs_polling(epoch))
-        {
+        let is_cancelled = CancelToken::is_current_cancelled();
+        if is_poisoned || is_cancelled == Some(true) || (has_waits && self.needs_polling(epoch)) {
             return None;
         }
-        if has_waits || is_watched || CancelToken::has_current() {
+        if has_waits || is_watched || is_cancelled.is_some() {
             return Some(timeout.min(FIRST_SLICE));
         }
         Some(timeout)
