@@ -80,19 +80,41 @@ pub(super) struct AllocationState {
 impl AllocationState {
     /// The first bytes of `range` that are wrong to read. A kernel is given whole buffers, such as
     /// a cache, and reads only their filled part. So any written byte is enough for a kernel.
-    ///
-    /// PyTorch's collectives pad and join their outputs before they fill them, and send objects
-    /// with an unwritten tail. So in its memory any written byte is enough for every call, and a
-    /// copy needs none.
+    /// In PyTorch's memory it is enough for any call, since objects are sent with an unwritten tail.
     fn unwritten(&self, region: &Region, call: &Call) -> Option<Range<u64>> {
         let gap = self.written.gaps(&region.range).next()?;
-        let is_whole = gap == region.range;
-        let is_wrong = if region.allocation.is_torch {
-            is_whole && !call.record.is_copy()
-        } else {
-            is_whole || !call.record.is_kernel()
+        let needs_all = !call.record.is_kernel() && !region.allocation.is_torch;
+        (gap == region.range || needs_all).then_some(gap)
+    }
+}
+
+/// What a call does with unwritten tensors of PyTorch's.
+///
+/// Its collectives pad, join and convert their outputs before they fill them. So a copy within the
+/// device may read such a tensor, and the fault is found where its result is used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Unwritten {
+    IsReported,
+    IsCopied,
+    /// It is copied, and the call reads nothing else, so its output counts as unwritten too.
+    IsAllThatIsCopied,
+}
+
+impl Unwritten {
+    fn of(call: &Call, regions: &[Region]) -> Self {
+        let with = |effect| regions.iter().filter(move |it| it.effect == effect);
+        let is_on_device = |it: &Region| it.allocation.memory == Memory::Device;
+        if !call.record.is_copy() || !with(Effect::Write).any(is_on_device) {
+            return Self::IsReported;
+        }
+        let is_unwritten = |it: &Region| {
+            it.allocation.is_torch && !it.allocation.state.borrow().written.overlaps(&it.range)
         };
-        is_wrong.then_some(gap)
+        if with(Effect::Read).next().is_some() && with(Effect::Read).all(is_unwritten) {
+            Self::IsAllThatIsCopied
+        } else {
+            Self::IsCopied
+        }
     }
 }
 
@@ -164,6 +186,7 @@ impl RaceDetector {
     /// Checks the uses of a node that has just been reached, and records them.
     pub fn visit(&mut self, node: &State) {
         if let (Some(call), Some((epoch, regions))) = (&node.step.starts, &node.step.uses) {
+            let unwritten = Unwritten::of(call, regions);
             for region in regions.iter() {
                 self.use_count += 1;
                 let this = MemoryUse {
@@ -172,12 +195,19 @@ impl RaceDetector {
                     effect: region.effect,
                     remote: region.remote,
                 };
-                self.apply(this, region, *epoch, node);
+                self.apply(this, region, unwritten, *epoch, node);
             }
         }
     }
 
-    fn apply(&mut self, this: MemoryUse, region: &Region, epoch: Epoch, node: &State) {
+    fn apply(
+        &mut self,
+        this: MemoryUse,
+        region: &Region,
+        unwritten: Unwritten,
+        epoch: Epoch,
+        node: &State,
+    ) {
         let Region {
             allocation, range, ..
         } = region;
@@ -191,6 +221,7 @@ impl RaceDetector {
         };
         if mode == Mode::Read
             && allocation.memory == Memory::Device
+            && (unwritten == Unwritten::IsReported || !allocation.is_torch)
             && let Some(gap) = state.unwritten(region, &this.call)
         {
             self.add(allocation, None, &this, gap);
@@ -217,6 +248,9 @@ impl RaceDetector {
                 *state = AllocationState::default();
                 state.freed = Some(this);
                 return;
+            }
+            Effect::Write if unwritten == Unwritten::IsAllThatIsCopied => {
+                state.written.remove(range.clone());
             }
             Effect::Write => state.written.insert(range.clone()),
             Effect::Read => {}

@@ -98,25 +98,33 @@ fn a_kernel_may_be_given_a_partly_filled_cache_but_not_an_empty_one() {
 }
 
 #[test]
-fn in_pytorch_s_memory_copies_and_partly_written_inputs_may_hold_unwritten_bytes() {
-    const BLOCK: u64 = 0x10000;
+fn an_unwritten_tensor_of_pytorch_s_is_reported_where_it_is_used() {
+    const TENSOR: u64 = 0x10000;
+    const COPY: u64 = TENSOR + 64;
     let mut script = Script::new(1);
-    let block = json!({"span": [BLOCK, 64], "memory": "device", "torch": true});
+    let block = json!({"span": [TENSOR, 128], "memory": "device", "torch": true});
     script.add(0, "alloc", block);
-    let read = |call: &'static str, address: u64| {
-        let fields = json!({"call": call, "stream": 1, "reads": [[address, 64]]});
+    let work = |call: &'static str, from: u64, to: &[u64]| {
+        let writes: Vec<_> = to.iter().map(|to| json!([to, 64])).collect();
+        let fields = json!({"call": call, "stream": 1, "reads": [[from, 64]], "writes": writes});
         move |it: &mut Script| _ = it.add(0, "work", fields)
     };
     for copy in ["aclnnConstantPadNd", "aclnnCat", "aclrtMemcpyAsync"] {
-        assert_eq!(script.then(read(copy, BLOCK)), []);
-        assert_eq!(script.then(read(copy, Y)), [UnwrittenRead]);
+        assert_eq!(script.then(work(copy, Y, &[COPY])), [UnwrittenRead]);
+        let mut copied = script.clone();
+        work(copy, TENSOR, &[COPY])(&mut copied);
+        assert_eq!(copied.then(|_| ()), []);
+        assert_eq!(copied.then(work("aclnnAdd", COPY, &[])), [UnwrittenRead]);
+        work(copy, X, &[COPY])(&mut copied);
+        assert_eq!(copied.then(work("aclnnAdd", COPY, &[])), []);
     }
-    for call in ["aclnnAdd", "HcclAllGather"] {
-        assert_eq!(script.then(read(call, BLOCK)), [UnwrittenRead]);
+    // A copy to pageable memory names no output.
+    for call in ["aclnnAdd", "HcclAllGather", "aclrtMemcpyAsync"] {
+        assert_eq!(script.then(work(call, TENSOR, &[])), [UnwrittenRead]);
     }
-    script.add(0, "copy", json!({"writes": [[BLOCK, 8], [Y, 8]]}));
-    assert_eq!(script.then(read("HcclAllGather", BLOCK)), []);
-    assert_eq!(script.then(read("HcclAllGather", Y)), [UnwrittenRead]);
+    script.add(0, "copy", json!({"writes": [[TENSOR, 8], [Y, 8]]}));
+    assert_eq!(script.then(work("HcclAllGather", TENSOR, &[])), []);
+    assert_eq!(script.then(work("HcclAllGather", Y, &[])), [UnwrittenRead]);
 }
 
 #[test]
