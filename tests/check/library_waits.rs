@@ -114,6 +114,35 @@ fn a_notification_does_not_free_the_source_of_a_put() {
 }
 
 #[test]
+fn a_requests_wait_for_its_kernel_orders_only_the_request() {
+    let cases = [
+        ("no event", &["memory-conflict"][..]),
+        ("other stream", &["memory-conflict"]),
+        ("event", &[]),
+    ];
+    expect(&cases, |variant| {
+        let send = |end: End| {
+            let mut copy = end.stream.device().alloc::<u8>(64)?;
+            let other = end.stream.device().new_stream()?;
+            end.stream.fill(&mut end.buffer.view_mut(), 7)?;
+            let mut request = end.link.request().with_notification(b"landed");
+            if variant != "no event" {
+                request = request.after(&end.stream.record()?);
+            }
+            let remote = end.link.remote_region("data")?;
+            let request = request.put(&end.buffer, &remote, [Extent::new(0, 0, 32)])?;
+            pause();
+            if variant == "other stream" {
+                other.copy(&end.buffer, &mut copy)?;
+            }
+            request.wait()?;
+            other.synchronize().and(end.stream.synchronize())
+        };
+        linked(send, read_when_notified)
+    });
+}
+
+#[test]
 fn a_second_get_does_not_finish_the_first() {
     expect(&[("early", &["early-copy"]), ("query", &[])], |variant| {
         let fetch = |end: End| {

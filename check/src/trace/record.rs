@@ -262,7 +262,7 @@ pub(super) struct Body {
     /// The C function.
     pub call: String,
     pub detail: String,
-    /// Whether a library made this wait, signal or await for itself, unknown to the program.
+    /// Whether a library made this wait, signal, await or work for itself, unknown to the program.
     pub internal: bool,
     pub action: Action,
 }

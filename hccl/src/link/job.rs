@@ -23,7 +23,7 @@ use super::{
     steps::Steps,
     tiles::BlockPlan,
 };
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind};
 
 pub(super) struct Job {
     pub(super) progress: Arc<Progress>,
@@ -177,8 +177,11 @@ impl Job {
     }
 
     /// Queues its next step.
+    ///
+    /// Its events are complete, and the link's stream must not wait for them. That wait would pass
+    /// through their context, where any later kernel's failure would end it, and so the link.
     pub(super) fn send(&mut self, queue: &Queue) {
-        if let Err(error) = self.follow_events(queue) {
+        if let Err(error) = queue.check() {
             return self.fail(&error);
         }
         let Some(step) = self.steps.next() else {
@@ -186,7 +189,9 @@ impl Job {
         };
         queue.ending.add_interest();
         // SAFETY: the maker of the job vouches for its steps.
-        match unsafe { queue.submit_step(self.direction, &step) } {
+        let submit = || unsafe { queue.submit_step(self.direction, &step) };
+        // A trace then orders the step after the events that this thread has found complete.
+        match trace_hooks::internal(submit) {
             Ok((position, rearranged)) => {
                 let deadline = Deadline::after(queue.state().timeout());
                 self.in_flight.push_back((position, deadline));
@@ -194,16 +199,6 @@ impl Job {
             }
             Err(cause) => self.lose(&cause),
         }
-    }
-
-    /// The events are complete, so these waits hold nothing up. They show the order to a trace.
-    fn follow_events(&mut self, queue: &Queue) -> Result<()> {
-        self.complete_events = 0;
-        let events = std::mem::take(&mut self.events);
-        events
-            .iter()
-            .try_for_each(|event| queue.wait_event(event))?;
-        queue.check()
     }
 }
 

@@ -124,7 +124,7 @@ impl Call {
             return;
         }
         let orders_host = matches!(kind, "sync" | "end_stream" | "leave" | "signal" | "await");
-        if orders_host && mode == WaitMode::Internal {
+        if (orders_host || kind == "work") && mode == WaitMode::Internal {
             body.insert("internal".into(), true.into());
         }
         if let Ok(context) = Context::selected() {

@@ -82,6 +82,13 @@ impl Builder<'_> {
         self.thread(line).queried.clone()
     }
 
+    /// If the line is a library's own, a node after all that the library has waited for on its
+    /// thread.
+    pub(super) fn waited_internally(&mut self, line: TraceLine) -> Option<Node> {
+        let waited = self.thread(line).waited_internally.as_ref();
+        waited.filter(|_| line.record.internal).cloned()
+    }
+
     /// Tells `node` what libraries in the process have waited for, and says whether there is any.
     pub(super) fn add_internal_edge(&mut self, process: u32, node: &Node) -> bool {
         let waits = &self.processes[process as usize].after_internal_waits;
@@ -254,7 +261,7 @@ impl Builder<'_> {
 
     pub(super) fn signal(&mut self, line: TraceLine, token: &str, stream: Option<u32>) {
         let sources = if line.record.internal {
-            Vec::from_iter(self.thread(line).waited_internally.clone())
+            Vec::from_iter(self.waited_internally(line))
         } else {
             self.signalled(line, token, stream)
         };

@@ -123,6 +123,7 @@ impl Builder<'_> {
         let device_key = self.streams[stream].device_key;
         let mut earlier = vec![self.host_node(line, &[device_key], &[])];
         earlier.extend(self.queried(line));
+        earlier.extend(self.waited_internally(line));
         if let Action::Wait { event, .. } = line.record.action {
             match self.process(line.process).events.get(&event).cloned() {
                 Some(Event::Recorded(_, node)) => earlier.push(node),
