@@ -181,6 +181,14 @@ impl Control {
         &self.outbox
     }
 
+    /// Whether this is a thread that [`close`](Self::close) waits for. Those run wakers.
+    pub(super) fn is_own_thread(&self) -> bool {
+        let current = std::thread::current().id();
+        self.scheduler.thread().id() == current
+            || self.worker.thread().id() == current
+            || self.outbox.connection.is_own_thread()
+    }
+
     pub(super) fn commands(&self) -> &Commands {
         &self.commands
     }

@@ -4,7 +4,7 @@ use std::{fmt, future, mem, net::SocketAddr, ops::Range, sync::Arc, thread, time
 
 use acl::{
     AnyView, AnyViewMut, Device, Event, call,
-    internal::{Deadline, Group, prelude::*, quietly},
+    internal::{Deadline, Group, log_failure, prelude::*, quietly, spawn_named},
 };
 use hccl_records::Library;
 use parking_lot::Mutex;
@@ -151,8 +151,9 @@ impl Link {
     /// Copies any number of `extents` from `local`, which lies in a region of this link, to
     /// `remote`.
     ///
-    /// It does not block, and queues nothing unless every extent lies within both and no byte is
-    /// written twice. The peer is not told: see [`notify`](Self::notify).
+    /// It queues nothing unless every extent lies within both and no byte is written twice. It
+    /// blocks only while the link's stream is full, up to the link's timeout for each batch that it
+    /// waits for. The peer is not told: see [`notify`](Self::notify).
     ///
     /// # Errors
     /// - `InvalidInput`: an extent is out of bounds or overlaps another at the destination, `local`
@@ -304,8 +305,21 @@ impl Link {
         if thread::panicking() {
             queue.abort(Error::new(ErrorKind::Poisoned, "its thread panicked"));
         }
-        let closed = control.close();
-        closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
+        let is_own_thread = control.is_own_thread();
+        let close = move || {
+            let closed = control.close();
+            closed.and(Arc::into_inner(queue).map_or(Ok(()), Queue::release))
+        };
+        if !is_own_thread {
+            return close();
+        }
+        // A waker has polled or dropped the task that owns the link.
+        spawn_named("hccl-link-close", move || {
+            log_failure("closing a link", quietly(close))
+        })?;
+        let message = "a waker cannot wait for its link to close, so that goes on in the \
+                       background; use `close_async`";
+        Err(Error::new(ErrorKind::NotReady, message))
     }
 
     pub(super) fn id(&self) -> LinkId {

@@ -74,6 +74,22 @@ struct Links {
     waiting: Vec<Box<dyn FnOnce() + Send>>,
 }
 
+/// What a call under the global lock returns, so that it is dropped after that lock is released,
+/// also if its caller has timed out. Those who wait run the program's wakers, and these may drop a
+/// region, which takes the lock. Nor should the memory be freed under it.
+struct AfterUnlock(Arc<Registration>);
+
+impl Drop for AfterUnlock {
+    fn drop(&mut self) {
+        let mut links = self.0.links.lock();
+        if links.is_deregistered {
+            let waiting = std::mem::take(&mut links.waiting);
+            drop(links);
+            waiting.into_iter().for_each(|call| call());
+        }
+    }
+}
+
 /// The vendor's description of `bytes`.
 pub(super) fn to_hccl_mem(bytes: &Range<usize>, host: bool) -> HcclMem {
     HcclMem {
@@ -227,9 +243,8 @@ impl Registration {
         self: &Arc<Self>,
         f: impl FnOnce(&Self) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let this = self.clone();
-        // The closure returns its `Arc`, so that the memory is not freed under the lock.
-        let run = move || Ok((f(&this), this));
+        let this = AfterUnlock(self.clone());
+        let run = move || Ok((f(&this.0), this));
         raw::with_global_lock(self.memory.device, "HcclDeregisterGlobalMem", run)?.0
     }
 
@@ -247,16 +262,12 @@ impl Registration {
                 )
             }?;
             registry.remove(&self.memory.key());
-            let mut links = self.links.lock();
-            links.is_deregistered = true;
-            let waiting = std::mem::take(&mut links.waiting);
-            drop(links);
-            waiting.into_iter().for_each(|call| call());
+            self.links.lock().is_deregistered = true;
         }
         Ok(())
     }
 
-    /// Calls `call` once it has been deregistered. That may be under the global lock.
+    /// Calls `call` once it has been deregistered. No lock is held then.
     pub(super) fn when_deregistered(&self, call: Box<dyn FnOnce() + Send>) {
         let mut links = self.links.lock();
         if !links.is_deregistered {

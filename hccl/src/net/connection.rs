@@ -113,6 +113,12 @@ impl<M: Send + 'static> Connection<M> {
         })
     }
 
+    /// Whether this is the connection's thread, as it is in a waker.
+    pub(crate) fn is_own_thread(&self) -> bool {
+        let current = thread::current().id();
+        (self.thread.iter()).any(|it| it.thread().id() == current)
+    }
+
     /// The next message, or `None` if none has come by the deadline.
     pub(crate) fn recv(&self, deadline: Deadline) -> Result<Option<M>> {
         self.shared.inbox.recv(deadline)
