@@ -1,6 +1,10 @@
 //! Which tensors and heads two caches have in common, and which peer to take each from.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    ptr,
+};
 
 use acl::internal::prelude::*;
 
@@ -72,7 +76,7 @@ pub(super) fn pair_up<'a>(local: &'a Layers, remote: &'a Layers) -> Result<Vec<P
     Err(mismatch(local, remote, &why))
 }
 
-/// The tensors of the common layers, also those with no common head.
+/// The tensors of the common layers, in order. A role with no common head has one pair, of no heads.
 fn same_roles<'a>(local: &'a Layers, remote: &'a Layers) -> Result<Vec<Pair<'a>>> {
     let refuse = |why: String| Err(mismatch(local, remote, &why));
     if local.layout.is_opaque || remote.layout.is_opaque {
@@ -96,30 +100,81 @@ fn same_roles<'a>(local: &'a Layers, remote: &'a Layers) -> Result<Vec<Pair<'a>>
                 roles(theirs)
             ));
         }
-        for local in ours {
-            for remote in theirs.iter().filter(|it| it.role == local.role) {
-                if local.data_type != remote.data_type {
-                    return refuse(format!(
-                        "{local} holds {} here, and {} there",
-                        local.data_type, remote.data_type
-                    ));
-                }
-                if local.head_bytes != remote.head_bytes {
-                    return refuse(format!(
-                        "{local} has heads of {} bytes here, and of {} there",
-                        local.head_bytes, remote.head_bytes
-                    ));
-                }
-                let heads = intersect(&local.heads, &remote.heads);
-                pairs.push(Pair {
-                    local,
-                    remote,
-                    heads,
-                });
+        let by_role = |layer: &'a [TensorLayout]| layer.chunk_by(|a, b| a.role == b.role);
+        for (ours, theirs) in by_role(ours).zip(by_role(theirs)) {
+            let with_their_first = ours.iter().map(|local| (local, &theirs[0]));
+            let with_our_first = theirs.iter().map(|remote| (&ours[0], remote));
+            if let Some(why) = with_their_first.chain(with_our_first).find_map(difference) {
+                return refuse(why);
             }
+            pair_heads(ours, theirs, &mut pairs);
         }
     }
     Ok(pairs)
+}
+
+fn difference((local, remote): (&TensorLayout, &TensorLayout)) -> Option<String> {
+    if local.data_type != remote.data_type {
+        return Some(format!(
+            "{local} holds {} here, and {} there",
+            local.data_type, remote.data_type
+        ));
+    }
+    (local.head_bytes != remote.head_bytes).then(|| {
+        format!(
+            "{local} has heads of {} bytes here, and of {} there",
+            local.head_bytes, remote.head_bytes
+        )
+    })
+}
+
+/// Appends the pairs of one role. Each list is in order of heads and has none twice, so one pass
+/// finds them, and they are no more than the tensors.
+fn pair_heads<'a>(ours: &'a [TensorLayout], theirs: &'a [TensorLayout], pairs: &mut Vec<Pair<'a>>) {
+    let pair = |local: &'a TensorLayout, remote: &'a TensorLayout| Pair {
+        local,
+        remote,
+        heads: intersect(&local.heads, &remote.heads),
+    };
+    let before = pairs.len();
+    let [mut locals, mut remotes] =
+        [ours, theirs].map(|all| all.iter().filter(|it| !it.heads.is_empty()).peekable());
+    while let (Some(&local), Some(&remote)) = (locals.peek(), remotes.peek()) {
+        pairs.extend(Some(pair(local, remote)).filter(|it| !it.heads.is_empty()));
+        if local.heads.end <= remote.heads.end {
+            locals.next();
+        } else {
+            remotes.next();
+        }
+    }
+    if pairs.len() == before {
+        pairs.push(pair(&ours[0], &theirs[0]));
+    }
+}
+
+/// The heads of a cache that have no source yet. Each range is listed by the place of its tensor,
+/// and its end.
+struct MissingHeads<'a>(BTreeMap<(*const TensorLayout, usize), (&'a TensorLayout, Range<usize>)>);
+
+impl<'a> MissingHeads<'a> {
+    fn add(&mut self, tensor: &'a TensorLayout, heads: Range<usize>) {
+        if !heads.is_empty() {
+            let key = (ptr::from_ref(tensor), heads.end);
+            self.0.insert(key, (tensor, heads));
+        }
+    }
+
+    /// Removes the first range of them that `pair` has.
+    fn take(&mut self, pair: &Pair<'_>) -> Option<Range<usize>> {
+        let place = ptr::from_ref(pair.local);
+        let mut later = self.0.range((place, pair.heads.start.checked_add(1)?)..);
+        let (&key, (_, heads)) = later.next().filter(|(key, _)| key.0 == place)?;
+        let common = Some(intersect(heads, &pair.heads)).filter(|it| !it.is_empty())?;
+        let (tensor, heads) = self.0.remove(&key)?;
+        self.add(tensor, heads.start..common.start);
+        self.add(tensor, common.end..heads.end);
+        Some(common)
+    }
 }
 
 impl PagedCache {
@@ -132,30 +187,27 @@ impl PagedCache {
     /// # Errors
     /// `InvalidInput` if none of them has some head of this cache, or one does not match it.
     pub fn choose_sources(&self, candidates: &[RemoteCache]) -> Result<Vec<(usize, RemoteCache)>> {
-        let ours = self.layers.tensors();
-        let mut missing = Vec::from_iter(ours.iter().map(|it| (it, it.heads.clone())));
-        missing.retain(|(_, heads)| !heads.is_empty());
+        let mut missing = MissingHeads(BTreeMap::new());
+        for tensor in self.layers.tensors() {
+            missing.add(tensor, tensor.heads.clone());
+        }
+        let is_one_role = |a: &Pair<'_>, b: &Pair<'_>| {
+            (a.local.layer, &a.local.role) == (b.local.layer, &b.local.role)
+        };
         let mut sources = Vec::new();
         for (index, candidate) in candidates.iter().enumerate() {
             let mut chosen = Vec::new();
             let mut roles = Vec::new();
-            for pair in same_roles(&self.layers, &candidate.layers)? {
+            for role in same_roles(&self.layers, &candidate.layers)?.chunk_by(is_one_role) {
                 let before = chosen.len();
-                let mut rest = Vec::new();
-                missing.retain(|(tensor, heads)| {
-                    let common = intersect(heads, &pair.heads);
-                    let is_found = std::ptr::eq(*tensor, pair.local) && !common.is_empty();
-                    if is_found {
-                        chosen.push(pair.remote.narrowed(&common));
-                        rest.push((*tensor, heads.start..common.start));
-                        rest.push((*tensor, common.end..heads.end));
+                for pair in role {
+                    while let Some(heads) = missing.take(pair) {
+                        chosen.push(pair.remote.narrowed(&heads));
                     }
-                    !is_found
-                });
-                missing.extend(rest.into_iter().filter(|(_, heads)| !heads.is_empty()));
+                }
                 if chosen.len() == before {
                     // It stays with no heads, so that the layer still has the same roles as ours.
-                    roles.push(pair.remote.narrowed(&(0..0)));
+                    roles.push(role[0].remote.narrowed(&(0..0)));
                 }
             }
             if !chosen.is_empty() {
@@ -166,7 +218,7 @@ impl PagedCache {
                 sources.push((index, part));
             }
         }
-        match missing.first() {
+        match missing.0.values().next() {
             None => Ok(sources),
             Some((tensor, heads)) => Err(Error::invalid(format!(
                 "none of the {} caches has the heads {heads:?} of {tensor}, which the cache {:?} \
