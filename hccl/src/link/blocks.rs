@@ -19,11 +19,13 @@ impl Link {
     /// every layer and head that both caches hold. No block may be written twice.
     ///
     /// With blocks of one size, the lists have one length. Otherwise the tokens that both lists
-    /// hold are moved, and neither may have a block to spare. It does not block, and queues nothing
-    /// unless all of it is valid.
+    /// hold are moved, and neither may have a block to spare. It queues nothing unless all of it
+    /// is valid, and blocks only as [`put`](Self::put) does.
     ///
-    /// Into some of the heads of a cache that has its tokens first, it takes a descriptor for each
-    /// token. A [`request`](Self::request) does not.
+    /// **To push into some of the heads of a cache that has its tokens first, as from 4 ranks to 2,
+    /// use [`RequestBuilder::push`](super::RequestBuilder::push).** Only the receiver can rearrange
+    /// such blocks, and this call never depends on the peer's stream. So it takes a descriptor for
+    /// each token, and a long sequence fills the link's stream.
     ///
     /// # Errors
     /// - `InvalidInput`: the caches or the lists do not match, a block is out of range or would be
@@ -74,6 +76,9 @@ impl Link {
         let queue = self.queue();
         let mut last = None;
         for step in self.memory().steps(plan) {
+            // The next position can then reuse its event.
+            drop(last.take());
+            queue.wait_for_room()?;
             // SAFETY: the plan lies in regions of this link, and the steps suit its staging.
             let (position, rearranged) = unsafe { queue.submit_step(direction, &step) }?;
             rearranged.map_err(|error| queue.fail_submission(error))?;

@@ -31,7 +31,8 @@ use crate::{
     net::{self, Address, Channel, Framed, Protocol},
 };
 
-/// The largest message is a catalog, and this holds one of 20,000 tensors.
+/// The largest message is a catalog. This holds one of 200,000 tensors from `PagedCache::new`, or of
+/// 20,000 described ones.
 pub(crate) const PROTOCOL: Protocol = Protocol {
     name: "link",
     version: 4,

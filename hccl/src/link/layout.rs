@@ -5,7 +5,7 @@ use std::{fmt, ops::Range};
 use acl::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::catalog::MemoryRanges;
+use super::{catalog::MemoryRanges, wire_layout::WireLayout};
 
 /// Addresses and strides stay below this, so that a plan's arithmetic cannot overflow.
 const ADDRESS_LIMIT: usize = 1 << 60;
@@ -160,6 +160,7 @@ pub(super) fn is_nested(bytes: usize, axes: &mut [(usize, usize)]) -> bool {
 
 /// Where a cache's blocks are.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "WireLayout", try_from = "WireLayout")]
 pub(super) struct Layout {
     /// In each tensor.
     pub(super) blocks: usize,
@@ -203,18 +204,15 @@ impl Layout {
 
     /// Checks all that planning relies on, but for where the tensors lie.
     pub(super) fn check(&self) -> Result<(), String> {
-        let first = self.tensors.first().ok_or("it has no tensor")?;
+        if self.tensors.is_empty() {
+            return Err("it has no tensor".into());
+        }
         if self.blocks == 0 || self.block_tokens == 0 {
             return Err("it needs at least one block, of at least one token".into());
         }
         self.tensors.iter().try_for_each(|it| self.check_one(it))?;
         if self.is_opaque {
-            let is_alike = |it: &TensorLayout| {
-                (&it.data_type, it.head_bytes) == (&first.data_type, first.head_bytes)
-                    && (it.heads.clone(), it.strides.block) == (0..1, it.head_bytes)
-            };
-            let is_grid = self.block_tokens == 1 && self.tensors.iter().all(is_alike);
-            return is_grid.then_some(()).ok_or("its blocks differ".into());
+            return Ok(());
         }
         if self.tensors.len() > MAX_TENSORS {
             return Err(format!("it has more than {MAX_TENSORS} tensors"));

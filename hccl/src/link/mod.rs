@@ -101,9 +101,11 @@ mod staging;
 mod steps;
 mod support;
 mod table;
+mod tail;
 mod tiles;
 mod trace;
 mod transfer;
+mod wire_layout;
 
 pub use builder::LinkBuilder;
 pub use catalog::RemoteRegion;

@@ -4,7 +4,7 @@
 //! compute nor another link. An event is recorded after each transfer, so a wait for one transfer
 //! does not wait for later ones.
 
-use std::{collections::VecDeque, ptr, sync::Arc, time::Duration};
+use std::{iter::Peekable, ptr, sync::Arc, time::Duration};
 
 use acl::{
     Event, Stream, call,
@@ -27,73 +27,17 @@ use super::{
     raw::RawComm,
     staging::{Staging, rearrange},
     steps::Step,
+    tail::{Batch, CALLS_PER_MARK, Tail},
 };
 use crate::{Counters, Error, ErrorKind, Result};
 
+pub(super) use super::tail::Position;
+
 /// The most descriptors that one call takes.
 pub(super) const MAX_BATCH: usize = 256;
-/// The most events that are kept for later transfers.
-const SPARE_EVENTS: usize = 64;
 /// How long an abort waits for the queue's lock. If another call holds it for longer, the abort
 /// assumes that there is unfinished work.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(10);
-
-/// A point in a link's queue. Its event completes when all work before that point has.
-#[derive(Clone)]
-pub(super) struct Position {
-    pub(super) event: Event,
-    /// Later positions have higher numbers.
-    pub(super) number: u64,
-    /// The last transfer before it.
-    transfer: Option<TransferLabel>,
-}
-
-/// What adding work to the queue changes.
-struct Tail {
-    /// The positions that are not known to have been reached. The last one always stays.
-    positions: VecDeque<Position>,
-    /// Whether work has been queued behind the last position.
-    has_unrecorded_work: bool,
-    last_transfer: Option<TransferLabel>,
-    spare: Vec<Event>,
-    batch: Batch,
-}
-
-struct Batch(Vec<HcclOneSideOpDesc>);
-
-// SAFETY: the pointers are addresses for the vendor's calls, and are never dereferenced here.
-unsafe impl Send for Batch {}
-
-impl Tail {
-    /// The position after all work so far. It reuses an event that nobody else holds.
-    fn position(&mut self, stream: &Stream) -> Result<Position> {
-        let number = match self.positions.back() {
-            Some(last) if !self.has_unrecorded_work => return Ok(last.clone()),
-            last => last.map_or(0, |last| last.number + 1),
-        };
-        let unused = self.positions.pop_back_if(|last| !last.event.is_shared());
-        let event = match unused.map(|last| last.event).or_else(|| self.spare.pop()) {
-            Some(mut event) => stream.record_into(&mut event).map(|()| event)?,
-            None => stream.record()?,
-        };
-        while let Some(old) = self
-            .positions
-            .pop_front_if(|old| old.event.is_known_complete())
-        {
-            if !old.event.is_shared() && self.spare.len() < SPARE_EVENTS {
-                self.spare.push(old.event);
-            }
-        }
-        let position = Position {
-            event,
-            number,
-            transfer: self.last_transfer,
-        };
-        self.positions.push_back(position.clone());
-        self.has_unrecorded_work = false;
-        Ok(position)
-    }
-}
 
 pub(super) struct Queue {
     stream: Stream,
@@ -129,13 +73,7 @@ impl Queue {
         let queue = Arc::new(Self {
             stream,
             bridges: Bridges::default(),
-            tail: Mutex::new(Tail {
-                positions: VecDeque::with_capacity(SPARE_EVENTS),
-                has_unrecorded_work: false,
-                last_transfer: None,
-                spare: Vec::with_capacity(SPARE_EVENTS),
-                batch: Batch(Vec::with_capacity(MAX_BATCH)),
-            }),
+            tail: Mutex::new(Tail::new()),
             comm: comm.handle(),
             staging,
             state: CommState::new(device, rank, timeout, group, comm),
@@ -186,7 +124,7 @@ impl Queue {
         self.check()
     }
 
-    /// Queues `extents`, whose offsets are addresses.
+    /// Queues `extents`, whose offsets are addresses. It blocks while the stream is full.
     ///
     /// # Safety
     /// Each must lie in one bound region at this end, and in one of the peer's.
@@ -195,13 +133,40 @@ impl Queue {
         direction: Direction,
         extents: impl Iterator<Item = Extent>,
     ) -> Result<Position> {
-        let mut tail = self.lock_tail()?;
-        self.check()?;
-        // SAFETY: the caller vouches for the extents.
-        let queued = unsafe { self.queue_batches(&mut tail, direction, extents) };
-        let position = queued.and_then(|()| tail.position(&self.stream));
-        drop(tail);
-        position.map_err(|error| self.fail_submission(error))
+        let mut extents = extents.peekable();
+        let mut transfer = None;
+        loop {
+            let mut tail = self.lock_with_room()?;
+            // SAFETY: the caller vouches for the extents.
+            let queued =
+                unsafe { self.queue_batches(&mut tail, direction, &mut extents, &mut transfer) };
+            let position = queued.and_then(|()| tail.position(&self.stream));
+            drop(tail);
+            let position = position.map_err(|error| self.fail_submission(error))?;
+            if extents.peek().is_none() {
+                return Ok(position);
+            }
+        }
+    }
+
+    /// Blocks while the stream is full. It fails if the link has ended.
+    pub(super) fn wait_for_room(&self) -> Result<()> {
+        self.lock_with_room().map(drop)
+    }
+
+    /// Waits without the lock, so that requests and notifications go on.
+    fn lock_with_room(&self) -> Result<MutexGuard<'_, Tail>> {
+        loop {
+            let tail = self.lock_tail()?;
+            self.check()?;
+            let Some(position) = tail.blocking_position().cloned() else {
+                return Ok(tail);
+            };
+            drop(tail);
+            // The program does not learn of this wait, so it must hide none of its races.
+            trace_hooks::internal(|| position.event.synchronize())
+                .map_err(|error| self.fail_wait(&position, error))?;
+        }
     }
 
     /// Queues a step, with no other work in between. Beside the position after it, this gives the
@@ -219,21 +184,22 @@ impl Queue {
             let Some((staging, regions)) = staging else {
                 return Ok(());
             };
-            tail.has_unrecorded_work = true;
+            tail.add_calls(step.copies.len());
             rearrange(&self.stream, direction, step, regions, &staging.buffer)
         };
         let start = staging.map_or(0, |(staging, _)| staging.region.bytes().start);
         let extents = step.direct.iter().copied().chain(step.staged_from(start));
+        let mut extents = extents.peekable();
         let mut tail = self.lock_tail()?;
         self.check()?;
-        let queue = || {
+        let mut queue = || {
             if direction == Direction::Put
                 && let refused @ Err(_) = copy(&mut tail)
             {
                 return Ok((tail.position(&self.stream)?, refused));
             }
             // SAFETY: the caller vouches for the extents, and the staging is a bound region.
-            unsafe { self.queue_batches(&mut tail, direction, extents) }?;
+            unsafe { self.queue_batches(&mut tail, direction, &mut extents, &mut None) }?;
             let copied = match direction {
                 Direction::Put => Ok(()),
                 Direction::Get => copy(&mut tail),
@@ -254,24 +220,27 @@ impl Queue {
         }
     }
 
+    /// Queues up to [`CALLS_PER_MARK`] batches of `extents`. `transfer` is what earlier calls have
+    /// queued of them.
+    ///
     /// # Safety
     /// As for [`submit`](Self::submit).
     unsafe fn queue_batches(
         &self,
         tail: &mut Tail,
         direction: Direction,
-        extents: impl Iterator<Item = Extent>,
+        extents: &mut Peekable<impl Iterator<Item = Extent>>,
+        transfer: &mut Option<TransferLabel>,
     ) -> Result<()> {
         let api = self.state.device().api();
         let comm = self.comm;
         let peer = 1 - self.state.rank() as u32;
-        let descriptors = extents.map(|extent| HcclOneSideOpDesc {
+        let descriptor = |extent: Extent| HcclOneSideOpDesc {
             localAddr: ptr::with_exposed_provenance_mut(extent.local),
             remoteAddr: ptr::without_provenance_mut(extent.remote),
             count: extent.len as u64,
             dataType: HcclDataType::HCCL_DATA_TYPE_UINT8,
-        });
-        let mut descriptors = descriptors.peekable();
+        };
         let launch = |batch: &mut Batch, stream| {
             let comm = comm.raw();
             let first = batch.0.as_mut_ptr();
@@ -285,31 +254,27 @@ impl Queue {
                 }
             }
         };
-        let mut transfer = TransferLabel {
+        let transfer = transfer.get_or_insert(TransferLabel {
             number: tail.last_transfer.map_or(1, |last| last.number + 1),
             direction,
             byte_len: 0,
-        };
-        loop {
-            let Tail {
-                batch,
-                has_unrecorded_work,
-                last_transfer,
-                ..
-            } = &mut *tail;
-            batch.0.clear();
-            batch.0.extend(descriptors.by_ref().take(MAX_BATCH));
-            if batch.0.is_empty() {
-                return Ok(());
+        });
+        for _ in 0..CALLS_PER_MARK {
+            if extents.peek().is_none() {
+                break;
             }
-            *has_unrecorded_work = true;
+            tail.add_calls(1);
+            let batch = &mut tail.batch;
+            batch.0.clear();
+            (batch.0).extend(extents.by_ref().take(MAX_BATCH).map(descriptor));
             transfer.byte_len += batch.0.iter().map(|it| it.count as usize).sum::<usize>();
-            *last_transfer = Some(transfer);
+            tail.last_transfer = Some(*transfer);
             // The record is made with the last batch, when all bytes have been counted.
-            let record = descriptors.peek().is_none().then(|| transfer.to_call(peer));
+            let record = extents.peek().is_none().then(|| transfer.to_call(peer));
             self.state
                 .enqueue(&self.stream, &[], record, |raw| launch(batch, raw))?;
         }
+        Ok(())
     }
 
     /// Makes later work wait for `event`. If the event's work is known to have failed, the link
@@ -318,7 +283,7 @@ impl Queue {
         let mut tail = self.lock_tail()?;
         self.check()?;
         match self.stream.wait_event(event) {
-            Ok(()) => tail.has_unrecorded_work = true,
+            Ok(()) => tail.add_calls(1),
             Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
             Err(error) => return Err(self.record_failure(error)),
         }
