@@ -87,6 +87,7 @@ fn prefill(rank: usize, decode: SocketAddr, secret: &Secret) -> Result<()> {
             &DECODE_BLOCKS,
         )?);
     }
+    // An error ends this rank. To reuse the blocks, it would first wait for each `drained()`.
     requests.iter().try_for_each(|request| request.wait())?;
     // Decode still reads from this cache, until it says that it is done.
     link.notification(TIMEOUT)?;

@@ -112,6 +112,7 @@ fn pull(links: &[Link], cache: &mut Cache, tokens: usize, timeout: Duration) -> 
             .with_notification(b"pulled");
         requests.push(request.pull(ours, cache.blocks(), &source, &prefilled.blocks)?);
     }
+    // An error ends this worker. To reuse the blocks, it would first wait for each `drained()`.
     requests.iter().try_for_each(|request| request.wait())?;
     first_token.context("no prefill rank has this rank's heads")
 }

@@ -122,12 +122,15 @@ impl fmt::Debug for Request {
     }
 }
 
-/// The moment from which a [`Request`] reads and writes no memory, at either end.
+/// The moment from which a [`Request`] reads and writes no more memory.
 ///
 /// On a healthy link that is when its batches in flight have landed. If the link fails with some in
 /// flight, it is when both ends are known to have stopped. **Against a peer that is frozen or cut
 /// off, it comes only with the fence:** [`Region::deregister`](super::Region::deregister) of the
 /// regions that the request used. So as a future it has no deadline.
+///
+/// The fence frees only this end's memory. A peer that was carrying out a push may still be copying
+/// from its staging into its own blocks, so it must drop its link before it reuses them.
 #[derive(Clone)]
 #[must_use = "only this tells when the memory can be reused"]
 pub struct Drained(Arc<Progress>);

@@ -21,7 +21,12 @@ const LONG: usize = 20 * BATCH;
 const BRIEF: Duration = Duration::from_millis(50);
 
 /// Gets `count` bytes, of which no two are neighbours, and so each take a descriptor.
-fn get_bytes(link: &Link, request: RequestBuilder<'_>, end: &End, count: usize) -> Result<Request> {
+pub fn get_bytes(
+    link: &Link,
+    request: RequestBuilder<'_>,
+    end: &End,
+    count: usize,
+) -> Result<Request> {
     let extents = (0..count).map(|n| Extent::new(2 * n, 2 * n, 1));
     request.get(
         &mut end.memory.view_mut(),
@@ -31,7 +36,7 @@ fn get_bytes(link: &Link, request: RequestBuilder<'_>, end: &End, count: usize) 
 }
 
 /// Waits until `link` has queued so many batches.
-fn wait_for_batches(link: &Link, count: usize) {
+pub fn wait_for_batches(link: &Link, count: usize) {
     eventually(|| link.counters().operations >= count as u64);
 }
 
@@ -123,6 +128,22 @@ fn a_failed_kernel_fails_only_its_request() {
             )?
             .wait()?;
         assert_eq!(stream.download(&a.memory)?, b.read());
+        Ok(())
+    });
+}
+
+/// A wait on the link's stream would need a write in the kernel's context, which a later kernel can
+/// end at any time.
+#[test]
+fn a_finished_kernels_context_has_no_part_in_the_request() {
+    alone(&[("HCCL_MOCK_FAULT", "fail call=aclrtValueWrite")], || {
+        let ([a, b], link, _far) = pair(8)?;
+        let (gate, event) = closed_gate(link.device())?;
+        let request = get_bytes(&link, link.request().after(&event), &a, 1)?;
+        drop(gate);
+        request.wait()?;
+        assert_eq!(a.read()[0], b.read()[0]);
+        assert_works(&link, &a, &b);
         Ok(())
     });
 }
@@ -272,6 +293,50 @@ fn the_peer_carries_out_a_push_into_some_of_its_heads() -> Result<()> {
     assert_fails(lost.wait(), ErrorKind::Disconnected, &["undefined"]);
     lost.drained().wait(TIMEOUT)?;
     assert_fails(far.notification(TIMEOUT), ErrorKind::Poisoned, &["aborted"]);
+    Ok(())
+}
+
+#[test]
+fn after_the_senders_fence_dropping_its_link_frees_the_receivers_blocks() -> Result<()> {
+    let [ours, theirs] = [2..4, 0..4].map(|heads| Shard::dense(0..8, heads, 4));
+    let (a, b) = (end_with(0, &ours)?, end_with(1, &theirs)?);
+    let cache = ours.cache(&a.memory)?;
+    let sender = a.builder().with_cache(&cache);
+    let listener = listen(&sender.with_peer_timeout(Duration::from_secs(3)));
+    let relay = Relay::new(listener.local_addr(), usize::MAX);
+    let receiver = b.builder().with_cache(&theirs.cache(&b.memory)?);
+    let (far, link) = connect_to(&listener, || receiver.connect(relay.address, &secret()))?;
+    let gate = gate(&far)?;
+    let remote = link.remote_cache("cache")?;
+    let request = link.request().push(&cache, &[1], &remote, &[2])?;
+    wait_for_batches(&far, 1);
+    relay.silence();
+    assert_fails(request.wait(), ErrorKind::Disconnected, &["undefined"]);
+    let drained = request.drained();
+    eventually(|| drained.needs_fence());
+    a.region.deregister()?;
+    assert!(drained.query());
+
+    drop(far);
+    let reused = noise(7, b.memory.len());
+    b.write(&reused)?;
+    drop(gate);
+    assert!(b.read() == reused);
+    Ok(())
+}
+
+#[test]
+fn the_drained_of_a_dropped_request_covers_its_batches_in_flight() -> Result<()> {
+    let ([a, b], link, _far) = pair(8)?;
+    let gate = gate(&link)?;
+    let request = get_bytes(&link, link.request(), &a, 1)?;
+    let drained = request.drained();
+    wait_for_batches(&link, 1);
+    drop(request);
+    assert_fails(drained.wait(BRIEF), ErrorKind::Timeout, &["wait again"]);
+    drop(gate);
+    drained.wait(TIMEOUT)?;
+    assert_eq!(a.read()[0], b.read()[0]);
     Ok(())
 }
 
