@@ -41,6 +41,10 @@ pub fn spawn_with<R: Send>(
     let _span = tracing::info_span!("spawn", size).entered();
     config.to_c()?;
     let timeout = config.timeout()?;
+    if let Some(&first) = devices.first() {
+        let cards = devices.iter().filter_map(|it| it.physical_id().ok());
+        crate::comm::check_mesh_order(first, cards.map(|card| ((), card.0)))?;
+    }
     // If one rank were refused, the others' inits would go on waiting for it, and block their
     // devices.
     if let Some(name) = &config.name {

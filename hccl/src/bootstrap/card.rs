@@ -34,6 +34,11 @@ pub(super) struct Card {
 }
 
 impl Card {
+    /// Its host and its number there.
+    pub(super) fn place(&self) -> (&str, u32) {
+        (&self.scope, self.number)
+    }
+
     /// `None` if the host cannot be identified. HCCL's own check then applies.
     pub(super) fn of(launch: &Launch, device: Device) -> Option<Self> {
         let mut scope = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;

@@ -20,6 +20,9 @@ use super::{
 use crate::{Device, Error, Result, internal::digest, net::Secret, ranktable::RankTable};
 use acl::internal::{Deadline, prelude::*};
 
+/// The purpose of the round that forms an HCCL communicator.
+const HCCL: &str = "HCCL";
+
 /// This process's place in a job of one process per device.
 ///
 /// It is read from the variables of `hccl-rs run`, torchrun, Open MPI, MPICH, Slurm or Ascend's
@@ -106,7 +109,7 @@ impl Launch {
         timeout: Duration,
         make: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<(Vec<u8>, Contacts, Session)> {
-        self.exchange_with_contacts("HCCL", Some(device), timeout, make)
+        self.exchange_with_contacts(HCCL, Some(device), timeout, make)
     }
 
     /// The secret of the job's connections. [`check_secret`](Self::check_secret) says whether they
@@ -165,6 +168,9 @@ impl Launch {
         rendezvous::exchange(self, purpose, timeout, (card, value), |all| {
             let (cards, values): (Vec<_>, _) = all.into_iter().unzip();
             check_cards(&cards)?;
+            if let Some(device) = device.filter(|_| purpose == HCCL) {
+                crate::comm::check_mesh_order(device, cards.iter().flatten().map(Card::place))?;
+            }
             combine(values)
         })
     }

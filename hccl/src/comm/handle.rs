@@ -72,6 +72,7 @@ impl Comm {
     ) -> Result<Self> {
         let Identity { origin, group } = identity;
         let is_sub_group = matches!(origin, Origin::SubGroup { .. });
+        let is_foreign = owned.is_none();
         let name = owned.as_ref().map(|owned| &owned.name);
         let sub_groups = SubGroups::new(is_sub_group, name.map(Name::text));
         let register = name.map(Name::registration);
@@ -91,13 +92,15 @@ impl Comm {
         let scratch = scratch?;
         // SAFETY: `state` keeps the communicator.
         let servers = unsafe { Servers::of(raw, info) }?;
+        let mut rules = Rules::of(Runtime::get()?).on(servers);
+        rules.is_foreign = is_foreign;
         let placeholder = |offset| RawHandle::new(scratch.as_raw().wrapping_byte_add(offset));
         Ok(Self {
             placeholders: [0, size_of::<u64>()].map(placeholder),
             state,
             raw,
             size: info.size,
-            rules: Rules::of(Runtime::get()?).on(servers),
+            rules,
             connections: Arc::new(Connections::new()),
             own_timeout: None,
             scratch,

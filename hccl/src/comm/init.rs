@@ -14,7 +14,7 @@ use super::{
     handle::Owned,
     names::{Name, Request, Source},
     remedy::with_remedy,
-    servers::Servers,
+    servers::{Servers, check_mesh_order},
     table_file, words,
 };
 use crate::{
@@ -219,6 +219,9 @@ impl Comm {
             .map_err(|error| error.on_rank(rank))?;
         let info = RankInfo::new(device, rank, table.len(), config.timeout()?)?;
         let text = table.for_hccl(rank, device)?;
+        let cards = table.ranks().iter();
+        check_mesh_order(device, cards.map(|it| (it.server_id(), it.physical_id().0)))
+            .map_err(|error| error.on_rank(rank))?;
         let request = Request {
             name: config.name.as_deref().unwrap_or(WORLD_NAME).into(),
             source: Source::RankTable {

@@ -117,6 +117,7 @@ pub(super) struct Target {
     pub(super) api: &'static Api,
     pub(super) comm: *mut c_void,
     pub(super) stream: *mut c_void,
+    pub(super) is_captured: bool,
 }
 
 impl Comm {
@@ -230,7 +231,8 @@ impl Comm {
     ) -> Result<()> {
         let target = self.target();
         self.state.enqueue_with(stream, operands, move |launcher| {
-            let call = move |stream| call(target(stream));
+            let is_captured = launcher.is_captured();
+            let call = move |stream| call(target(stream, is_captured));
             if self.may_connect(&launcher, [signature]) {
                 self.make_first_call(
                     launcher,
@@ -245,15 +247,16 @@ impl Comm {
         })
     }
 
-    /// What makes the [`Target`] for a stream.
+    /// What makes the [`Target`] for a stream, and whether that is capturing.
     #[inline]
-    pub(super) fn target(&self) -> impl Fn(*mut c_void) -> Target + Copy + Send + use<> {
+    pub(super) fn target(&self) -> impl Fn(*mut c_void, bool) -> Target + Copy + Send + use<> {
         let api = self.device().api();
         let comm = self.raw;
-        move |stream| Target {
+        move |stream, is_captured| Target {
             api,
             comm: comm.raw(),
             stream,
+            is_captured,
         }
     }
 }

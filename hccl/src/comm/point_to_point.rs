@@ -73,7 +73,7 @@ impl Comm {
     /// Sends `buffer` to `peer`, which must [`recv`](Self::recv) as many elements of the same type.
     ///
     /// The stream waits for that receive, so two ranks that both send first deadlock: swap data
-    /// with [`send_recv`](Self::send_recv).
+    /// with [`send_recv`](Self::send_recv). A captured send pairs only with a captured receive.
     ///
     /// # Errors
     /// `InvalidInput` if `peer` is this rank or no rank, and those of [any
@@ -123,10 +123,21 @@ impl Comm {
                 Operation::Recv
             };
             let record = Call::new(operation, buffer.data_type(), buffer.len()).with_peer(peer);
+            let batches = self.rules.batches_captured_transfers();
+            let direction = transfer.to_c().sendRecvType;
             // SAFETY: the buffer holds `count` elements of type `t`.
             let call = move |to: Target, count| unsafe {
                 let buffer = address.raw();
-                if sends {
+                if batches && to.is_captured {
+                    let mut item = HcclSendRecvItem {
+                        sendRecvType: direction,
+                        buf: buffer,
+                        count,
+                        dataType: t,
+                        remoteRank: peer,
+                    };
+                    call!(to.api, HcclBatchSendRecv(&mut item, 1, to.comm, to.stream))
+                } else if sends {
                     call!(to.api, HcclSend(buffer, count, t, peer, to.comm, to.stream))
                 } else {
                     call!(to.api, HcclRecv(buffer, count, t, peer, to.comm, to.stream))

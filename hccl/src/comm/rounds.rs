@@ -83,10 +83,12 @@ impl Comm {
             let calls = items
                 .enumerate()
                 .map(|(index, item)| record_of(item).in_batch(index));
+            let is_captured = launcher.is_captured();
             let call = move |rounds: &Rounds, stream| {
+                let to = target(stream, is_captured);
                 // SAFETY: the caller vouches for the items, and the stream keeps the operands.
-                unsafe { rounds.enqueue(target(stream)) }?;
-                then(target(stream))
+                unsafe { rounds.enqueue(to) }?;
+                then(to)
             };
             if !self.may_connect(&launcher, signatures.clone()) {
                 return launcher.call(calls, |stream| call(rounds, stream));

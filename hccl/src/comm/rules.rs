@@ -2,7 +2,6 @@
 
 use super::servers::Servers;
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
-use acl::internal::env::variable;
 use hccl_records::Operation;
 
 /// The last release that these rules describe.
@@ -27,7 +26,8 @@ pub(super) struct Rules {
     /// `None` on an unknown chip or release, where HCCL decides.
     chip: Option<Chip>,
     servers: Servers,
-    keeps_gaps: bool,
+    /// Whether another library made the communicator, and so may be its peers' caller.
+    pub(super) is_foreign: bool,
 }
 
 impl Rules {
@@ -39,26 +39,20 @@ impl Rules {
         Self {
             chip: runtime.chip().filter(|_| known),
             servers: Servers::Unknown,
-            keeps_gaps: false,
+            is_foreign: false,
         }
     }
 
     /// The rules for a group on these servers.
     pub(super) fn on(self, servers: Servers) -> Self {
-        let avoids_hccs =
-            variable("HCCL_INTER_HCCS_DISABLE").is_some_and(|it| it.eq_ignore_ascii_case("true"));
-        Self {
-            servers,
-            keeps_gaps: self.chip == Some(Chip::A3) && servers == Servers::One && !avoids_hccs,
-            ..self
-        }
+        Self { servers, ..self }
     }
 
-    /// Whether HCCL's uneven all-to-all is certain to write nothing but the parts of its output.
-    /// Outside a full mesh of HCCS links it copies all of its staging buffer, with stale data in the
-    /// gaps. One A2 server may have two meshes, and a rank cannot tell which its peers are in.
-    pub(super) fn keeps_gaps(self) -> bool {
-        self.keeps_gaps
+    /// Whether a captured send or receive is made as a batch of one. On Atlas A3's AI CPU, the plain
+    /// calls connect only if both ends have captured equally many calls on the communicator, which
+    /// the stages of a pipeline have not.
+    pub(super) fn batches_captured_transfers(self) -> bool {
+        self.chip == Some(Chip::A3) && !self.is_foreign
     }
 
     pub(super) fn chip(self) -> Option<Chip> {

@@ -1,7 +1,8 @@
 //! Which ranks share a server.
 //!
 //! HCCL's algorithms take each server's ranks to be consecutive, and no init checks that. In any
-//! other group an all-gather succeeds with its parts in the wrong places, or missing.
+//! other group an all-gather succeeds with its parts in the wrong places, or missing. The same holds
+//! for the two meshes of an Atlas A2 server with 16 cards, and there the lower must also come first.
 
 use std::{ptr, slice};
 
@@ -10,7 +11,7 @@ use acl::{
     internal::{RawHandle, log_failure, prelude::*},
 };
 
-use crate::{Chip, Error, Result, internal::RankInfo};
+use crate::{Chip, Device, Error, Result, internal::RankInfo};
 
 /// How many servers a group is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,4 +68,44 @@ impl Servers {
             Self::Several
         })
     }
+}
+
+/// The cards in one mesh of an Atlas A2 server.
+const MESH: u32 = 8;
+
+/// Fails if a rank on a server's lower mesh follows one on its upper. `cards` has each rank's server
+/// and physical id, in rank order. `device` is any of the group's.
+pub(crate) fn check_mesh_order<S: PartialEq>(
+    device: Device,
+    cards: impl IntoIterator<Item = (S, u32)>,
+) -> Result<()> {
+    if device.chip() != Some(Chip::A2) {
+        return Ok(());
+    }
+    let cards = Vec::from_iter(cards);
+    let descends =
+        |pair: &[(S, u32)]| pair[0].0 == pair[1].0 && pair[0].1 / MESH > pair[1].1 / MESH;
+    match cards.windows(2).position(descends) {
+        None => Ok(()),
+        Some(rank) => Err(Error::invalid(format!(
+            "rank {rank} is on card {} and the next on card {} of one server, and on Atlas A2 HCCL \
+             gives wrong results unless cards 0 to 7 come before cards 8 to 15; number the ranks \
+             in the order of their cards",
+            cards[rank].1,
+            cards[rank + 1].1
+        ))),
+    }
+}
+
+/// [`check_mesh_order`] for a sub-group, whose members do not know each other's cards. In ascending
+/// order they keep their parent's, and no order matters unless some are on an upper mesh.
+pub(super) fn check_member_order(device: Device, members: &[usize]) -> Result<()> {
+    let is_upper = || device.physical_id().is_ok_and(|card| card.0 >= MESH);
+    if device.chip() == Some(Chip::A2) && !members.is_sorted() && is_upper() {
+        return Err(Error::invalid(
+            "on an Atlas A2 server with 16 cards, HCCL gives wrong results unless cards 0 to 7 \
+             come before cards 8 to 15; list the members in ascending order",
+        ));
+    }
+    Ok(())
 }

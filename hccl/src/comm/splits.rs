@@ -24,7 +24,9 @@ pub(super) struct Parts {
     pub(super) counts: Vec<u64>,
     /// None is past `extent`: HCCL may copy a buffer up to its last part, even an empty one.
     pub(super) offsets: Vec<u64>,
-    /// If the parts leave gaps, their offsets when they are laid end to end in rank order.
+    /// The offsets as they were given, if that is not `offsets`.
+    given: Option<Vec<u64>>,
+    /// If the parts leave gaps or overlap, their offsets when they are laid end to end in rank order.
     pub(super) packed: Option<Vec<u64>>,
     /// The sum of the counts, and a hash of them by which ranks are compared.
     pub(super) total: usize,
@@ -63,6 +65,8 @@ impl Splits {
         filled.sort_unstable();
         let clash = filled.windows(2).find(|pair| pair[1].0 < pair[0].1);
         let extent = filled.iter().map(|&(_, end, _)| end).max().unwrap_or(0);
+        let is_past = |&offset: &u64| offset > extent as u64;
+        let given = offsets.iter().any(is_past).then(|| offsets.clone());
         for offset in &mut offsets {
             *offset = (extent as u64).min(*offset);
         }
@@ -70,10 +74,12 @@ impl Splits {
         let next = |end: &mut u64, count: &u64| Some(mem::replace(end, *end + count));
         Ok(Self(Arc::new(Parts {
             total,
-            packed: (total < extent).then(|| counts.iter().scan(0, next).collect()),
+            packed: (total < extent || clash.is_some())
+                .then(|| counts.iter().scan(0, next).collect()),
             digest: digest_of(&counts),
             counts,
             offsets,
+            given,
             extent,
             overlap: clash.map(|pair| (pair[0].2, pair[1].2)),
         })))
@@ -84,10 +90,9 @@ impl Splits {
         self.0.counts.len()
     }
 
-    /// The place of one rank's part, if there is such a rank. An empty part that was given beyond
-    /// the [extent](Self::extent) is at the extent.
+    /// The place of one rank's part, if there is such a rank.
     pub fn part(&self, rank: usize) -> Option<std::ops::Range<usize>> {
-        let offset = self.0.offsets.get(rank)?;
+        let offset = self.0.given.as_ref().unwrap_or(&self.0.offsets).get(rank)?;
         let count = self.0.counts[rank];
         Some(*offset as usize..(offset + count) as usize)
     }

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::{
     Comm, Config, Identity, Origin,
     names::{Request, Source},
+    servers::check_member_order,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -54,7 +55,8 @@ impl Comm {
     ///
     /// # Errors
     /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks; or the
-    ///   members on this server are not next to each other in it.
+    ///   members on this server are not next to each other in it; or it does not ascend, and this
+    ///   rank is on one of the cards 8 to 15 of an Atlas A2 server.
     /// - `Unsupported`: this is a sub-group itself.
     /// - Any other kind: this communicator is poisoned, or the init failed as in
     ///   [`from_root_info`](Self::from_root_info).
@@ -78,6 +80,8 @@ impl Comm {
         let Some(rank) = ranks.iter().position(|&rank| rank == self.rank()) else {
             return Ok(None);
         };
+        check_member_order(self.device(), ranks)
+            .map_err(|error| self.state.tag_error(error.in_call("sub_group")))?;
         config.to_c()?;
         let info = RankInfo::new(self.device(), rank, ranks.len(), config.timeout()?)?;
         let mut counts = self

@@ -6,13 +6,14 @@ use acl::{
     call,
     internal::{Call, RawHandle},
 };
-use cann_sys::aclrtMemcpyKind;
 use hccl_records::Operation;
+use smallvec::SmallVec;
 
 use super::{
     Comm, CountMatrix, ReduceOp, Splits,
     connections::Signature,
-    issue::{Buffer, Target, wrong_length},
+    issue::{Buffer, wrong_length},
+    packing::{Side, address_of},
     rules::Kind,
 };
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
 impl Comm {
     /// Puts rank `i`'s `send` into part `i` of every `recv`, and leaves the rest of `recv` alone.
     ///
-    /// All ranks need the same counts in `splits`.
+    /// All ranks need the same `splits`: as they connect, HCCL compares the offsets too.
     ///
     /// # Errors
     /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
@@ -52,7 +53,7 @@ impl Comm {
             send.require_len("send", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             let (from, into) = self.addresses(&send, own, &recv, splits.extent());
-            let (counts, offsets) = arrays(splits);
+            let [into, counts, offsets] = divided(&recv, into, splits);
             let record = uneven_call(Operation::AllGatherV, &recv, splits);
             let signature = uneven_signature(&record, splits);
             let own = own as u64;
@@ -77,7 +78,7 @@ impl Comm {
 
     /// Combines part `i` of every rank's `send` into rank `i`'s `recv`.
     ///
-    /// All ranks need the same counts in `splits`.
+    /// All ranks need the same `splits`: as they connect, HCCL compares the offsets too.
     ///
     /// # Errors
     /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
@@ -115,7 +116,7 @@ impl Comm {
             recv.require_len("recv", own, format_args!("this rank's part"))?;
             let operands = [send.operand, recv.operand, Operand::keep(&splits.0)];
             let (from, into) = self.addresses(&send, splits.extent(), &recv, own);
-            let (counts, offsets) = arrays(splits);
+            let [from, counts, offsets] = divided(&send, from, splits);
             let record = uneven_call(Operation::ReduceScatterV, &recv, splits)
                 .with_reduction(op.to_record());
             let signature = uneven_signature(&record, splits);
@@ -146,8 +147,8 @@ impl Comm {
     ///
     /// The rest of `recv` is left alone. A rank with nothing to send must still make the call.
     ///
-    /// If `recv_splits` leaves gaps, the parts may arrive in a buffer from the stream's
-    /// [pool](Stream::alloc), and be copied from there. Without gaps there is no such copy.
+    /// Parts that leave gaps or overlap are copied through a buffer from the stream's
+    /// [pool](Stream::alloc). Those of [`Splits::new`] need no copy.
     ///
     /// # Errors
     /// `InvalidInput` if the counts do not fit the group or the buffers, and those of [any
@@ -204,49 +205,37 @@ impl Comm {
                      itself; make its two splits agree"
                 )));
             }
-            let (send_counts, send_offsets) = arrays(sent);
-            let (recv_counts, recv_offsets) = arrays(received);
             // Each rank has splits of its own, so the records have no size to compare.
             let record = uneven_call(Operation::AllToAllV, &send, sent).with_shape(0);
             // All ranks must choose the same algorithm, so it cannot depend on one rank's counts.
             let signature = Signature::of(&record).with_count(0);
             let (from, into) = self.addresses(&send, sent.extent(), &recv, received.extent());
+            let (from, mut packed_send) = Side::new(stream, &send, from, sent)?;
+            let (into, mut packed_recv) = Side::new(stream, &recv, into, received)?;
+            let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
+            let mut operands = SmallVec::<[_; 6]>::new();
+            operands.extend([send.operand, recv.operand, kept[0], kept[1]]);
+            let copies = packed_send.iter_mut().chain(&mut packed_recv);
+            operands.extend(copies.map(Operand::output));
             // SAFETY: each buffer holds the parts of its kept arrays, of type `t`.
-            let exchange = move |to: Target, into: RawHandle, recv_offsets: RawHandle| unsafe {
+            self.issue(stream, &operands, record, signature, move |to| unsafe {
+                from.pack(to)?;
                 call!(
                     to.api,
                     HcclAlltoAllV(
-                        from.raw(),
-                        send_counts.raw(),
-                        send_offsets.raw(),
+                        from.address.raw(),
+                        from.counts.raw(),
+                        from.offsets.raw(),
                         t,
-                        into.raw(),
-                        recv_counts.raw(),
-                        recv_offsets.raw(),
+                        into.address.raw(),
+                        into.counts.raw(),
+                        into.offsets.raw(),
                         t,
                         to.comm,
                         to.stream
                     )
-                )
-            };
-            let kept = [Operand::keep(&sent.0), Operand::keep(&received.0)];
-            let packed = received.0.packed.as_deref();
-            let Some(packed) = packed.filter(|_| !self.rules.keeps_gaps()) else {
-                let operands = [send.operand, recv.operand, kept[0], kept[1]];
-                let call = move |to| exchange(to, into, recv_offsets);
-                return self.issue(stream, &operands, record, signature, call);
-            };
-            let mut buffer = stream.alloc_dyn(recv.data_type(), received.0.total)?;
-            let buffer = Buffer::output(&mut buffer);
-            let operands = [send.operand, recv.operand, buffer.operand, kept[0], kept[1]];
-            let landing = buffer.address(0);
-            let packed = address_of(packed);
-            let element = recv.data_type().size();
-            let received = received.clone();
-            self.issue(stream, &operands, record, signature, move |to| {
-                exchange(to, landing, packed)?;
-                // SAFETY: the stream keeps both buffers, which were checked or made to hold them.
-                unsafe { unpack(to, landing, into, &received, element) }
+                )?;
+                into.unpack(to)
             })
         })
     }
@@ -367,41 +356,14 @@ fn reaches(name: &str, buffer: &Buffer<'_>, extent: usize) -> Result<()> {
     }
 }
 
-fn address_of(array: &[u64]) -> RawHandle {
-    RawHandle::new(array.as_ptr().cast_mut().cast())
-}
-
-fn arrays(splits: &Splits) -> (RawHandle, RawHandle) {
-    (address_of(&splits.0.counts), address_of(&splits.0.offsets))
-}
-
-/// Queues copies of the parts that lie end to end at `from`, to their places at `into`.
-///
-/// # Safety
-/// Both must be device memory that the stream keeps, and hold the parts at `element` bytes each.
-unsafe fn unpack(
-    to: Target,
-    from: RawHandle,
-    into: RawHandle,
-    splits: &Splits,
-    element: usize,
-) -> Result<()> {
-    let kind = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_DEVICE;
-    let mut from = from.raw();
-    let parts = (0..splits.size()).filter_map(|rank| splits.part(rank));
-    for part in parts.filter(|part| !part.is_empty()) {
-        let into = into.raw().wrapping_byte_add(part.start * element);
-        let bytes = part.len() * element;
-        // SAFETY: the caller vouches for both ranges.
-        unsafe {
-            call!(
-                to.api,
-                aclrtMemcpyAsync(into, bytes, from, bytes, kind, to.stream)
-            )
-        }?;
-        from = from.wrapping_byte_add(bytes);
+/// The address, counts and offsets of the buffer at `address` that has a part for each rank. With
+/// one rank HCCL ignores the offset, so the address has it.
+fn divided(buffer: &Buffer<'_>, address: RawHandle, splits: &Splits) -> [RawHandle; 3] {
+    let counts = address_of(&splits.0.counts);
+    match (&splits.0.offsets[..], &splits.0.packed) {
+        (&[offset], Some(zero)) => [buffer.address(offset as usize), counts, address_of(zero)],
+        (offsets, _) => [address, counts, address_of(offsets)],
     }
-    Ok(())
 }
 
 /// HCCL chooses the algorithm by the longest part.

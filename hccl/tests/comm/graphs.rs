@@ -71,3 +71,26 @@ fn a_collective_in_a_task_group_is_refused_and_poisons_nothing() -> Result<()> {
     assert_eq!(sums, [[2], [2]]);
     Ok(())
 }
+
+#[test]
+fn each_stage_of_a_chain_captures_its_own_transfers() -> Result<()> {
+    let results = hccl::spawn(3, |comm| {
+        let stream = comm.device().new_stream()?;
+        let rank = comm.rank();
+        let mut x = stream.upload(&[rank as i32 + 7])?;
+        let mut all = stream.zeros::<i32>(3)?;
+        let graph = stream.capture(|stream| {
+            if rank > 0 {
+                comm.recv(stream, &mut x, rank - 1)?;
+            }
+            if rank < 2 {
+                comm.send(stream, &x, rank + 1)?;
+            }
+            comm.all_gather(stream, &x, &mut all)
+        })?;
+        graph.replay(&stream)?;
+        stream.download(&all)
+    })?;
+    assert_eq!(results, [[7; 3]; 3]);
+    Ok(())
+}

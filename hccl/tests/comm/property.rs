@@ -188,6 +188,19 @@ fn the_types_of_ascend_950_match_the_reference() {
 }
 
 #[test]
+fn one_rank_keeps_its_offsets() {
+    let alone = Just(Shape {
+        ranks: 1,
+        root: 0,
+        count: 5,
+        gap: 3,
+        matrix: vec![vec![5]],
+        salt: 1,
+    });
+    run(1, alone, &[DataType::I32], &[ReduceOp::Sum]);
+}
+
+#[test]
 fn empty_buffers_match_the_reference() {
     run(4, shapes(Just(0)), &[DataType::F32], &[ReduceOp::Sum]);
 }

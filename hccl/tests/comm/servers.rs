@@ -135,3 +135,23 @@ fn strict_determinism_on_a2_needs_even_servers() {
         Ok(())
     });
 }
+
+#[test]
+fn the_upper_cards_of_an_a2_server_must_come_last() {
+    alone(&[A2, ("HCCL_MOCK_DEVICES", "16")], || {
+        let config = Config::new();
+        let devices = [hccl::Device::new(0)?, hccl::Device::new(8)?];
+        let descending = Comm::from_devices(&[devices[1], devices[0]], &config);
+        assert_invalid(descending, "cards 0 to 7 come before");
+        let table = crate::groups::table_of(&[8, 0]);
+        assert_invalid(Comm::from_rank_table(&table, 1, &config), "cards 0 to 7");
+        let sums = hccl::spawn_with(&devices, &config, |world| {
+            if world.rank() == 1 {
+                assert_invalid(world.sub_group(&[1, 0], &config), "ascending");
+            }
+            triangle(&world, &world.device().new_stream()?)
+        })?;
+        assert_eq!(sums, [3, 3]);
+        Ok(())
+    });
+}

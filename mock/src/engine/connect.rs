@@ -60,17 +60,21 @@ pub(super) struct SharedOptions {
 #[repr(C)]
 pub(super) struct ConnectCounter {
     begun: AtomicU64,
+    /// The `captured` of the last two connects, by their parity. A peer is at most one behind.
+    captured: [AtomicU64; 2],
     /// The blocked thread that will begin the next one.
     held_by: SharedStall,
 }
 
 /// Which of a rank's connections exist: for each counter, a bit for each algorithm.
-pub(super) struct Connected(Box<[AtomicU64]>);
+/// The second field counts the captured calls that HCCL has numbered.
+pub(super) struct Connected(Box<[AtomicU64]>, AtomicU64);
 
 impl Connected {
     pub(super) fn new(size: u32) -> Self {
         let counters = COLLECTIVE_COUNTERS + PEER_COUNTERS * size as usize;
-        Self((0..counters).map(|_| AtomicU64::new(0)).collect())
+        let none = || AtomicU64::new(0);
+        Self((0..counters).map(|_| none()).collect(), none())
     }
 
     #[inline]
@@ -125,6 +129,19 @@ impl Connection {
     }
 }
 
+/// Whether HCCL puts a count of such calls in the tag of a captured `op`, which the peers compare.
+fn is_numbered(op: &Op) -> bool {
+    let is_listed = match &op.action {
+        Action::Collective(it) => matches!(
+            it.call.kind,
+            Kind::Broadcast | Kind::AllGather | Kind::AlltoAll | Kind::AlltoAllV
+        ),
+        Action::Transfer(_) => true,
+        _ => false,
+    };
+    is_listed && op.comm.options.on_ai_cpu && settings().chip == Chip::A3
+}
+
 /// The connections that one call has yet to make.
 pub(super) struct Connect {
     pub(super) comm: Arc<Comm>,
@@ -134,6 +151,8 @@ pub(super) struct Connect {
     connections: Vec<Connection>,
     /// For each connection, its number on its counter. Empty until the connect has begun.
     numbers: Vec<u64>,
+    /// Its place among the communicator's numbered calls, from 1, or 0 if it has none.
+    captured: u64,
     deadline: Instant,
 }
 
@@ -182,6 +201,11 @@ impl Connect {
         for connection in connections.iter().filter(|_| !is_captured) {
             comm.connected.0[connection.counter].fetch_or(connection.algorithm, Relaxed);
         }
+        let captured = if is_captured && is_numbered(op) {
+            comm.connected.1.fetch_add(1, Relaxed) + 1
+        } else {
+            0
+        };
         let how = if is_captured { "captured" } else { "first" };
         Ok(Some(Self {
             comm: comm.clone(),
@@ -189,6 +213,7 @@ impl Connect {
             call: format!("rank {} in {op} (a {how} call)", comm.rank),
             connections,
             numbers: Vec::new(),
+            captured,
             deadline: Instant::now(),
         }))
     }
@@ -213,6 +238,8 @@ impl Connect {
         }
         let begin = |counter: &ConnectCounter| {
             counter.held_by.set(None);
+            let number = counter.begun.load(Relaxed) + 1;
+            counter.captured[number as usize % 2].store(self.captured, Relaxed);
             counter.begun.fetch_add(1, SeqCst) + 1
         };
         self.numbers = self.own_counters().map(begin).collect();
@@ -265,9 +292,23 @@ impl Connect {
         if self.missing().next().is_some() {
             return Ok(false);
         }
-        self.peers()
-            .try_for_each(|(rank, ..)| self.compare_with(rank))
-            .map(|()| true)
+        for (rank, counter, _) in self.peers() {
+            self.compare_with(rank)?;
+            // A numbered call has one connection.
+            if self.captured == 0 {
+                continue;
+            }
+            let theirs = counter.captured[self.numbers[0] as usize % 2].load(Relaxed);
+            if theirs != self.captured {
+                let message = format!(
+                    "EI0005: this is captured call {} of {} here, and {theirs} on rank {rank}; on \
+                     the AI CPU they must be equal, so capture sends and receives as batches",
+                    self.captured, self.comm
+                );
+                return Err(Fail::hccl(HcclResult::HCCL_E_INTERNAL, message));
+            }
+        }
+        Ok(true)
     }
 
     fn compare_with(&self, rank: u32) -> Result {

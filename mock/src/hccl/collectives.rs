@@ -4,17 +4,13 @@ use std::{ffi::c_void, slice, sync::Arc};
 
 use cann_sys::*;
 
-use super::{Communicator, MAX_COUNT, invalid, null, runtime};
+use super::{Communicator, MAX_COUNT, gaps, invalid, null};
 use crate::{
     engine::{Action, Call, Collective, Kind, Part, Route},
     entry::Bind,
     error::Result,
     memory::Span,
-    stream::Task,
 };
-
-/// Stands for what earlier calls have left in HCCL's staging buffer.
-const STALE: u8 = 0xcd;
 
 type Input = *const c_void;
 type Buffer = *mut c_void;
@@ -176,10 +172,10 @@ fn all_to_all(
 }
 
 /// One side of an uneven collective: the buffer, and by peer a displacement and a count.
-struct Side {
-    buffer: Input,
-    data_type: HcclDataType,
-    parts: Vec<(u64, u64)>,
+pub(super) struct Side {
+    pub(super) buffer: Input,
+    pub(super) data_type: HcclDataType,
+    pub(super) parts: Vec<(u64, u64)>,
 }
 
 impl Side {
@@ -249,17 +245,6 @@ impl Side {
             .unwrap_or(0);
         Ok((communicator.buffer(name, self.buffer, end, &call)?, parts))
     }
-
-    /// The buffer up to the end of its last part, even if that part is empty.
-    fn with_gaps(&self, name: &str, call: Call, communicator: &Communicator) -> Result<Span> {
-        let ends = self.parts.iter().map(|part| part.0.saturating_add(part.1));
-        let end = ends.max().unwrap_or(0).min(2 * MAX_COUNT) as usize;
-        let call = Call {
-            data_type: self.data_type,
-            ..call
-        };
-        communicator.buffer(name, self.buffer, end * call.element(), &call)
-    }
 }
 
 fn numbers(name: &str, array: Input, length: usize) -> Result<Vec<u64>> {
@@ -284,27 +269,22 @@ fn numbers(name: &str, array: Input, length: usize) -> Result<Vec<u64>> {
 fn uneven(
     communicator: &Communicator,
     call: Call,
-    send: Side,
-    recv: Side,
+    mut send: Side,
+    mut recv: Side,
     stream: aclrtStream,
 ) -> Result {
     let stream = communicator.stream(stream)?;
+    if gaps::ignores_offsets(communicator, call.kind) {
+        send.parts[0].0 = 0;
+        recv.parts[0].0 = 0;
+    }
     let (send_span, sends) = send.check("sendBuf", call, communicator)?;
     let (recv_span, recvs) = recv.check("recvBuf", call, communicator)?;
     if send_span.bytes > 0 && recv_span.bytes > 0 {
         refuse_in_place(send.buffer, recv.buffer)?;
     }
-    if call.kind == Kind::AlltoAllV && communicator.copies_whole_buffers() {
-        send.with_gaps("sendBuf", call, communicator)?;
-        let whole = recv.with_gaps("recvBuf", call, communicator)?;
-        if whole.bytes > recvs.iter().map(|part| part.bytes).sum() {
-            stream
-                .submit(Task::Fill {
-                    to: whole,
-                    byte: STALE,
-                })
-                .map_err(runtime)?;
-        }
+    if call.kind == Kind::AlltoAllV {
+        gaps::apply(communicator, &stream, call, &send, &recv)?;
     }
     let routes: Arc<[_]> = sends
         .into_iter()

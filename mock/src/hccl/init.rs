@@ -59,9 +59,15 @@ pub(super) fn install(api: &mut Api) {
     api.HcclCommDestroy(destroy);
 }
 
-fn register(comm: Arc<Comm>, topology: Topology, context: DispatcherContext) -> Result<HcclComm> {
+/// `cards` has each rank's physical id.
+fn register(
+    comm: Arc<Comm>,
+    topology: Topology,
+    cards: Vec<u32>,
+    context: DispatcherContext,
+) -> Result<HcclComm> {
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
-        layout: Layout::of(&topology, comm.rank),
+        layout: Layout::of(&topology, cards, comm.rank),
         comm,
         topology,
         one_sided: Default::default(),
@@ -163,7 +169,7 @@ fn from_root_info(
     let cards = Vec::from_iter((0..size).map(|rank| comm.device_and_card(rank).1));
     uniqueness::check_cards(&cards).inspect_err(|_| comm.leave())?;
     let context = DispatcherContext::after_rendezvous(&comm);
-    handle.put(register(comm, Topology::one_server(size), context)?)
+    handle.put(register(comm, Topology::one_server(size), cards, context)?)
 }
 
 fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
@@ -200,6 +206,7 @@ fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>)
     handle.put(uniqueness::claim_table(register(
         comm,
         Topology { servers },
+        ranks.iter().map(|&(_, card)| card).collect(),
         context,
     )?))
 }
@@ -249,6 +256,7 @@ fn init_all(size: u32, devices: In<i32>, handles: Out<HcclComm>) -> Result {
         let handle = register(
             comm,
             Topology::one_server(size),
+            Vec::from_iter(devices.iter().map(|&it| settings().visible[it as usize])),
             DispatcherContext::new(&name),
         )?;
         // SAFETY: the array has room for `size` handles.
@@ -325,6 +333,7 @@ fn split(
     handle.put(register(
         parent.comm.split(id, members, rank, options)?,
         Topology { servers },
+        Vec::from_iter(members.iter().map(|&it| parent.layout.cards[it as usize])),
         context,
     )?)
 }

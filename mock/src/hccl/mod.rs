@@ -4,6 +4,7 @@ mod collectives;
 pub(crate) mod config;
 mod determinism;
 pub(crate) mod dispatchers;
+mod gaps;
 mod group;
 mod init;
 mod queries;

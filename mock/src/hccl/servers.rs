@@ -9,7 +9,7 @@ use crate::{
     engine::Kind,
     entry::{Bind, Out},
     error::Result,
-    platform::{Chip, Topology},
+    platform::{Chip, Release, Topology},
     settings::settings,
 };
 
@@ -23,21 +23,29 @@ pub(super) fn install(api: &mut Api) {
 pub(super) struct Layout {
     /// The ranks on this rank's server.
     own_server: Vec<u32>,
-    /// Whether some server's ranks are not consecutive.
+    /// By rank, the physical id.
+    pub(super) cards: Vec<u32>,
+    /// Whether some server's ranks are not consecutive, or on A2 its upper 8 cards are not last.
     is_interleaved: bool,
     /// Whether all servers have equally many ranks.
     is_even: bool,
 }
 
 impl Layout {
-    pub(super) fn of(topology: &Topology, rank: u32) -> Self {
+    pub(super) fn of(topology: &Topology, cards: Vec<u32>, rank: u32) -> Self {
         let runs = || topology.servers.chunk_by(|a, b| a == b);
         let servers: HashSet<_> = topology.servers.iter().collect();
         let own_server = topology.beside(rank);
+        let returns_to_lower_mesh = |next: usize| {
+            topology.servers[next - 1] == topology.servers[next]
+                && cards[next - 1] / 8 > cards[next] / 8
+        };
         Self {
-            is_interleaved: runs().count() > servers.len(),
+            is_interleaved: runs().count() > servers.len()
+                || (settings().chip == Chip::A2 && (1..cards.len()).any(returns_to_lower_mesh)),
             is_even: runs().all(|run| run.len() == own_server.len()),
             own_server,
+            cards,
         }
     }
 }
@@ -61,15 +69,18 @@ impl Communicator {
             return Ok(());
         }
         Err(invalid(format!(
-            "the ranks of {} are on the servers {:?}, and HCCL would give wrong results with no \
-             error; give each server consecutive ranks",
-            self.comm, self.topology.servers
+            "the ranks of {} are on the servers {:?} and the cards {:?}, and HCCL would give wrong \
+             results with no error; give each server consecutive ranks, on A2 from its lower 8 \
+             cards first",
+            self.comm, self.topology.servers, self.layout.cards
         )))
     }
 
     #[inline]
     pub(super) fn require_determinism_is_possible(&self, kind: Kind) -> Result {
-        let is_refused = !self.layout.is_even
+        let is_alone = self.layout.own_server.len() == 1 && self.comm.size > 1;
+        let lacks_mesh = is_alone && settings().release == Release::V8_5;
+        let is_refused = (!self.layout.is_even || lacks_mesh)
             && !self.layout.is_interleaved
             && self
                 .comm
@@ -81,7 +92,8 @@ impl Communicator {
             && matches!(kind, Kind::AllReduce | Kind::ReduceScatter);
         if is_refused {
             return Err(unsupported(
-                "strict determinism needs equally many ranks on each server",
+                "strict determinism needs equally many ranks on each server, and on CANN 8.5 more \
+                 than one",
             ));
         }
         Ok(())
@@ -90,6 +102,9 @@ impl Communicator {
     /// Whether an uneven all-to-all may move its buffers through the staging buffer as a whole,
     /// with the gaps between their parts. Only a full mesh of HCCS links avoids that.
     pub(super) fn copies_whole_buffers(&self) -> bool {
-        settings().chip == Chip::A2 && (!self.topology.is_one_server() || self.comm.size > 8)
+        let mut meshes = self.layout.cards.iter().map(|card| card / 8);
+        let first = meshes.next();
+        settings().chip == Chip::A2
+            && (!self.topology.is_one_server() || meshes.any(|mesh| Some(mesh) != first))
     }
 }

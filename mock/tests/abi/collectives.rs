@@ -160,7 +160,7 @@ fn uneven_collectives_honour_counts_and_gaps() {
         let count = counts[rank];
         let counts = counts.as_ptr().cast();
         let starts = starts.as_ptr().cast();
-        let x = Buffer::of(&[0, 1, 2, 3, 4, 5].map(|index| 10 * rank as i32 + index));
+        let x = Buffer::of(&[0, 1, 2, 3, 4, 5, 6, 7].map(|index| 10 * rank as i32 + index));
         let y = [6, 3, 6, 9].map(|len| Buffer::filled(-1, len));
         ok!(HcclAllGatherV(
             x.at, count, y[0].at, counts, starts, I32, comm, stream
@@ -179,19 +179,27 @@ fn uneven_collectives_honour_counts_and_gaps() {
             stream
         ));
         let own = [count; 3];
-        let spaced = [6u64, 3, 0];
-        ok!(HcclAlltoAllV(
-            x.at,
-            counts,
-            starts,
-            I32,
-            y[3].at,
-            own.as_ptr().cast(),
-            spaced.as_ptr().cast(),
-            I32,
-            comm,
-            stream
-        ));
+        let reversed = [2 * count, count, 0];
+        let exchange = |starts: [u64; 3]| {
+            c!(HcclAlltoAllV(
+                x.at,
+                counts,
+                starts.as_ptr().cast(),
+                I32,
+                y[3].at,
+                own.as_ptr().cast(),
+                reversed.as_ptr().cast(),
+                I32,
+                comm,
+                stream
+            ))
+        };
+        fails(
+            exchange([0, 0, 5]),
+            cann_sys::HcclResult::HCCL_E_PARA,
+            &["gaps"],
+        );
+        exchange([3, 9, 0]).unwrap();
         me.stream.sync().unwrap();
         assert_eq!(y[0].read(), [20, 21, 22, -1, 0, 1]);
         assert_eq!(y[1].read(), [[42, 45, -1], [-1; 3], [30, 33, 36]][rank]);
@@ -206,7 +214,7 @@ fn uneven_collectives_honour_counts_and_gaps() {
         assert_eq!(
             y[3].read(),
             [
-                [24, 25, -1, 14, 15, -1, 4, 5, -1],
+                [23, 24, 13, 14, 3, 4, -1, -1, -1],
                 [-1; 9],
                 [20, 21, 22, 10, 11, 12, 0, 1, 2]
             ][rank]
