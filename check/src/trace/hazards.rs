@@ -94,10 +94,10 @@ impl AllocationState {
 /// device may read such a tensor, and the fault is found where its result is used.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Unwritten {
-    IsReported,
-    IsCopied,
+    Reported,
+    Copied,
     /// It is copied, and the call reads nothing else, so its output counts as unwritten too.
-    IsAllThatIsCopied,
+    PassedOn,
 }
 
 impl Unwritten {
@@ -105,15 +105,15 @@ impl Unwritten {
         let with = |effect| regions.iter().filter(move |it| it.effect == effect);
         let is_on_device = |it: &Region| it.allocation.memory == Memory::Device;
         if !call.record.is_copy() || !with(Effect::Write).any(is_on_device) {
-            return Self::IsReported;
+            return Self::Reported;
         }
         let is_unwritten = |it: &Region| {
             it.allocation.is_torch && !it.allocation.state.borrow().written.overlaps(&it.range)
         };
         if with(Effect::Read).next().is_some() && with(Effect::Read).all(is_unwritten) {
-            Self::IsAllThatIsCopied
+            Self::PassedOn
         } else {
-            Self::IsCopied
+            Self::Copied
         }
     }
 }
@@ -221,7 +221,7 @@ impl RaceDetector {
         };
         if mode == Mode::Read
             && allocation.memory == Memory::Device
-            && (unwritten == Unwritten::IsReported || !allocation.is_torch)
+            && (unwritten == Unwritten::Reported || !allocation.is_torch)
             && let Some(gap) = state.unwritten(region, &this.call)
         {
             self.add(allocation, None, &this, gap);
@@ -249,7 +249,7 @@ impl RaceDetector {
                 state.freed = Some(this);
                 return;
             }
-            Effect::Write if unwritten == Unwritten::IsAllThatIsCopied => {
+            Effect::Write if unwritten == Unwritten::PassedOn => {
                 state.written.remove(range.clone());
             }
             Effect::Write => state.written.insert(range.clone()),

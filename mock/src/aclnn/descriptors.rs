@@ -260,11 +260,10 @@ unsafe extern "C" fn create_scalar(value: *mut c_void, data_type: aclDataType) -
 }
 
 unsafe extern "C" fn create_int_array(start: *const i64, len: u64) -> *mut aclIntArray {
-    // SAFETY: the call's contract gives the array this length.
     let make = || {
-        Ok(Descriptor::Integers(
-            unsafe { array("value", start, len) }?.into(),
-        ))
+        // SAFETY: the call's contract gives the array this length.
+        let values = unsafe { array("value", start, len) }?;
+        Ok(Descriptor::Integers(values.into()))
     };
     create("aclCreateIntArray", &make).cast()
 }
