@@ -7,7 +7,7 @@ use hccl::{Comm, Config, Device, ReduceOp, Result, RootInfo, Stream};
 use libloading::os::unix::Library;
 
 use crate::{
-    Binding, Work,
+    Binding, Work, counts,
     decode::{self, LEN, Model, SHAPE},
     idle,
 };
@@ -74,7 +74,7 @@ impl Ascend {
             stream,
             model,
             raw,
-            calls: idle::counter(b"idle_calls"),
+            calls: counts::call_counter(b"idle_calls"),
         })
     }
 

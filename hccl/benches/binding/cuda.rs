@@ -10,7 +10,7 @@ use cudarc::{
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::{
-    Binding, Work,
+    Binding, Work, counts,
     decode::{self, LEN, OPERATORS},
     idle,
 };
@@ -97,7 +97,7 @@ impl Cuda {
             hidden: [alloc(), alloc()],
             stream,
             raw,
-            calls: idle::counter(b"idle_cuda_calls"),
+            calls: counts::call_counter(b"idle_cuda_calls"),
         }
     }
 

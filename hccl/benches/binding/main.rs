@@ -1,11 +1,11 @@
 //! Times our safe calls and cudarc's beside the raw C calls, against libraries that do nothing.
 
 mod ascend;
+#[path = "../../tests/overhead/counts.rs"]
+mod counts;
 mod cuda;
 #[path = "../../tests/overhead/decode.rs"]
 mod decode;
-#[path = "../../tests/overhead/heap.rs"]
-mod heap;
 #[path = "../../tests/overhead/idle.rs"]
 mod idle;
 
@@ -42,11 +42,11 @@ fn nanoseconds(side: Side, binding: &mut dyn Binding, work: Work, times: u32) ->
 }
 
 /// The C calls and the heap allocations of doing it once.
-fn counts(side: Side, binding: &mut dyn Binding, work: Work) -> (u64, u64) {
+fn count(side: Side, binding: &mut dyn Binding, work: Work) -> (u64, u64) {
     let calls = binding.calls();
-    let allocations = heap::allocations();
+    let allocations = counts::allocations();
     side(binding, work, 1);
-    (binding.calls() - calls, heap::allocations() - allocations)
+    (binding.calls() - calls, counts::allocations() - allocations)
 }
 
 fn median(mut times: Vec<f64>) -> f64 {
@@ -76,7 +76,7 @@ fn compare(title: &str, work: Work, bindings: &mut [Box<dyn Binding>]) {
     for (binding, samples) in bindings.iter_mut().zip(samples) {
         let [raw, safe] = samples.map(median);
         let [(raw_calls, _), (calls, allocations)] =
-            SIDES.map(|side| counts(side, &mut **binding, work));
+            SIDES.map(|side| count(side, &mut **binding, work));
         println!(
             "{:<28}{raw:>10.1}{safe:>10.1}{:>10.1}{:>13}{allocations:>13}",
             binding.name(),

@@ -62,10 +62,3 @@ fn open_operator_libraries() -> hccl::Result<()> {
     let x = Tensor::new(&x, &[1, 1])?;
     matmul(&stream, x, x, TensorMut::new(&mut y, &[1, 1])?, 0)
 }
-
-/// The function `name` of an idle library, which gives the number of its calls so far.
-pub fn counter(name: &[u8]) -> extern "C" fn() -> u64 {
-    // SAFETY: the idle libraries define their counters with this type, and are loaded globally and
-    // for good.
-    unsafe { *libloading::os::unix::Library::this().get(name).unwrap() }
-}

@@ -1,7 +1,7 @@
 //! What a warm call costs, against a library whose calls do nothing.
 
+mod counts;
 mod decode;
-mod heap;
 mod idle;
 mod link;
 mod linked;
@@ -19,7 +19,7 @@ use hccl::{
 /// Gives the number of vendor calls that this thread has made.
 static VENDOR_CALLS: LazyLock<extern "C" fn() -> u64> = LazyLock::new(|| {
     idle::load(&["-DPER_THREAD"]);
-    idle::counter(b"idle_calls")
+    counts::call_counter(b"idle_calls")
 });
 
 const ROUNDS: u64 = 100;
@@ -27,10 +27,10 @@ const ROUNDS: u64 = 100;
 /// The heap allocations and vendor calls of `ROUNDS` calls, after one to warm up.
 fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
     call().unwrap();
-    let allocations = heap::allocations();
+    let allocations = counts::allocations();
     let calls = VENDOR_CALLS();
     (0..ROUNDS).for_each(|_| call().unwrap());
-    (heap::allocations() - allocations, VENDOR_CALLS() - calls)
+    (counts::allocations() - allocations, VENDOR_CALLS() - calls)
 }
 
 /// Rank 0 of 8. Tests get a device each, since a thread that waits for its lock may allocate.

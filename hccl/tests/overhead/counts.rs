@@ -1,4 +1,4 @@
-//! Counts each thread's heap allocations.
+//! Counts of heap allocations, and of calls to an idle library.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
@@ -31,4 +31,11 @@ unsafe impl GlobalAlloc for Counting {
 /// Those of the calling thread so far.
 pub fn allocations() -> u64 {
     ALLOCATIONS.get()
+}
+
+/// The function `name` of an idle library, which gives the number of its calls so far.
+pub fn call_counter(name: &[u8]) -> extern "C" fn() -> u64 {
+    // SAFETY: the idle libraries define their counters with this type, and are loaded globally and
+    // for good.
+    unsafe { *libloading::os::unix::Library::this().get(name).unwrap() }
 }
