@@ -46,11 +46,12 @@ pub fn buffer(tensor: &Bound<PyAny>) -> PyResult<DeviceBuffer<Dyn>> {
         let message = format!("the tensor is on {place}; call .npu() first");
         return Err(PyValueError::new_err(message));
     }
-    // The vendor's own formats, such as NZ, pad and reorder the elements. These two are plain.
+    // The vendor's own formats, such as NZ, pad and reorder the elements. These are plain:
+    // NCHW, ND and NCDHW.
     let format = py
         .import("torch_npu")?
         .call_method1("get_npu_format", (tensor,))?;
-    let is_plain = matches!(format.extract()?, 0 | 2);
+    let is_plain = matches!(format.extract()?, 0 | 2 | 30);
     if !is_plain || !tensor.call_method0("is_contiguous")?.is_truthy()? {
         return Err(PyValueError::new_err(
             "the tensor must be contiguous, in the ND format",

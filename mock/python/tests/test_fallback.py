@@ -52,6 +52,7 @@ EXPRESSIONS = {
     "no tensor": lambda x: (x.equal(x), x.allclose(x + 1), x.mean().item()),
     "indices": lambda x: (x[[2, 0]], x[torch.tensor([1]), 2:], x[positions(x)]),
     "factories": lambda x: (torch.eye(3, device=x.device), torch.ones_like(x)),
+    "conjugate": lambda x: torch.view_as_real((z := torch.complex(x, x.sin())).mH @ z),
     "lists": lambda x: (torch.stack([x, -x]), *torch._foreach_sqrt([x.abs(), x * x])),
     "where": lambda x: torch.where(x > 0, x, 0.5).masked_fill(x > 1, -1).tril(),
     "in place": lambda x: changed(x, lambda y: y[1:, ::2].mul_(3).clamp_(-1, 1)),
@@ -119,6 +120,13 @@ def test_training_changes_weights_and_running_statistics_as_on_the_cpu():
     model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.MaxPool2d(2))
     x = sample(2, 2, 6, 6)
     assert_close(to_cpu(train(copy.deepcopy(model).npu(), x.npu())), train(model, x))
+
+
+def test_a_device_argument_wins_over_the_input_s_device():
+    x = torch.ones(2, device="npu")
+    for like in (torch.ones_like, torch.zeros_like, torch.rand_like):
+        assert like(x, device="cpu").is_cpu
+        assert like(x, device="npu:1").device.index == 1
 
 
 def test_a_tensor_prints():

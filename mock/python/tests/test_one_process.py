@@ -37,10 +37,12 @@ def test_without_the_fallback_the_operator_is_named(job):
     assert "Cos" in job.stdout.partition("without the fallback:")[2]
 
 
-def test_the_checker_finds_a_missing_wait_between_operators_on_the_host(job, trace):
+def test_the_checker_finds_the_mistakes_of_operators_on_the_host(job, trace):
     report = subprocess.run(
         ["hccl-rs", "check", trace], capture_output=True, text=True, check=False
     )
     assert report.returncode == 1, report
-    for clue in ("memory-conflict", "aten::sqrt", "aten::neg", "\n1 finding"):
+    for clue in ("memory-conflict", "aten::sqrt", "aten::neg"):
+        assert clue in report.stdout
+    for clue in ("unwritten-read", "aten::sub_", "\n2 findings"):
         assert clue in report.stdout

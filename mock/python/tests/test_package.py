@@ -57,12 +57,14 @@ def test_a_client_runs_under_exec_and_the_checker_finds_its_mismatch(tmp_path):
 def test_exec_sets_what_set_env_sh_does():
     def variables(*command):
         lines = output(*command, LD_LIBRARY_PATH="/opt/mine").splitlines()
-        return {it for it in lines if str(hccl_mock.install_dir()) in it}
+        ours = (it for it in lines if str(hccl_mock.install_dir()) in it)
+        return {it.removesuffix(f":{SCRIPTS}") for it in ours}
 
     root = output(SCRIPTS / "hccl-mock", "path").strip()
     sourced = variables("bash", "-c", 'source "$0/set_env.sh" && env', root)
     assert len(sourced) > 1
     assert variables(*EXEC, "env") == sourced
+    assert os.access(f"{root}/bin/hccn_tool", os.X_OK)
 
 
 def test_exec_passes_on_arguments_status_and_signals():

@@ -27,6 +27,8 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    is_conj: bool
+    is_neg: bool
     reads: bool
     writes: bool
 
@@ -34,8 +36,8 @@ class Operand:
     def of(cls, tensor: torch.Tensor, *, reads: bool, writes: bool) -> "Operand":
         storage = tensor.untyped_storage()
         place = (storage.data_ptr(), storage.nbytes(), int(tensor.storage_offset()))
-        shape = tuple(tensor.shape)
-        return cls(*place, shape, tensor.stride(), tensor.dtype, reads, writes)
+        layout = (tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        return cls(*place, *layout, tensor.is_conj(), tensor.is_neg(), reads, writes)
 
     @property
     def start(self) -> int:
@@ -76,7 +78,11 @@ def host_views(operands: Sequence[Operand], addresses: Any) -> list[torch.Tensor
             )
         view = torch.empty(0, dtype=operand.dtype, device=CPU)
         storage = storages[operand.storage]
-        views.append(view.set_(storage, operand.offset, operand.shape, operand.strides))
+        view.set_(storage, operand.offset, operand.shape, operand.strides)
+        # Operators such as `mm` get a conjugate as a flag on the original's memory.
+        torch._C._set_conj(view, operand.is_conj)
+        torch._C._set_neg(view, operand.is_neg)
+        views.append(view)
     return views
 
 

@@ -41,6 +41,7 @@ KEPT = {
     "fill_",
     "full",
     "ones",
+    "ones_like",
     "zero_",
     "zeros",
     # Their CPU kernels give something other than plain tensors for the device.

@@ -13,6 +13,12 @@ from ._device_memory import CPU, Operand, borrow, capture
 META = torch.device("meta")
 # Batch norm writes these, though its schema does not say so.
 UNDECLARED_WRITES = {"running_mean", "running_var"}
+# The names of in-place operators that may be the first to write a tensor start with one of these.
+OVERWRITING = (
+    *("bernoulli_", "exponential_", "normal_", "random_", "uniform_", "rrelu_"),
+    *("_foreach_zero_", "_index_put_impl_", "index_put_", "index_copy_", "index_fill_"),
+    *("masked_fill_", "masked_scatter_", "put_", "scatter_", "_cum"),
+)
 # A device takes these from the CPU, as it does a list of indices and a tensor with no dimension.
 MAY_BE_ON_CPU = {"input_lengths", "target_lengths", "scalars"}
 # The shape or the result of these depends on the data, so a device makes the host wait for them.
@@ -125,7 +131,7 @@ class HostCall:
         call = cls(op)
         inputs: list[torch.Tensor] = []
         outs: list[torch.Tensor] = []
-        reads = not op._opname.endswith("_like")
+        overwrites = op._opname.startswith(OVERWRITING)
 
         def replace(argument: Any, value: Any) -> Any:
             if isinstance(value, (list, tuple)):
@@ -143,8 +149,8 @@ class HostCall:
             writes = argument.is_write or (
                 argument.name in UNDECLARED_WRITES and arguments.get("training", False)
             )
-            # `normal_` reads nothing, and a write conflicts with all that a read would.
-            operand = Operand.of(value, reads=reads and not writes, writes=writes)
+            reads = not (writes and overwrites)
+            operand = Operand.of(value, reads=reads, writes=writes)
             call.operands.append(operand)
             inputs.append(value)
             return Input(len(inputs) - 1)

@@ -37,6 +37,7 @@ def environment(base: Mapping[str, str] | None = None) -> dict[str, str]:
     variables["LD_LIBRARY_PATH"] = ":".join(folders)
     variables.update(dict.fromkeys(ROOT_VARIABLES, str(root)))
     variables["ASCEND_OPP_PATH"] = str(root / "opp")
+    variables["PATH"] = ":".join([str(root / "bin"), *os.get_exec_path(variables)])
     return variables
 
 

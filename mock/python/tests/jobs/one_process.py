@@ -31,6 +31,10 @@ with torch.npu.stream(side):
     w = z.cos()
 torch.npu.synchronize()
 
+# Only the second reads what nothing has written. Each is large enough to get new memory.
+drawn = torch.empty(24 << 20, dtype=torch.uint8, device="npu").random_()
+shifted = torch.empty(24 << 20, dtype=torch.uint8, device="npu").sub_(1)
+
 hccl_mock.disable_host_fallback()
 try:
     x.cos().cpu()

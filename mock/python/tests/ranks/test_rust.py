@@ -46,6 +46,13 @@ def test_it_reduces_a_view_in_place(group, rank, world_size, dtype, op, reduce):
     assert x.cpu().equal(expected)
 
 
+@pytest.mark.parametrize("axes", [0, 4, 5])
+def test_it_takes_each_plain_format(group, world_size, axes):
+    x = torch.ones([2] * axes, device="npu")
+    group.all_reduce(x)
+    assert x.cpu().eq(world_size).all()
+
+
 def test_it_does_not_overtake_torch_s_host_queue(group, world_size):
     x = torch.full((4,), 5.0, device="npu")
     group.all_reduce(x)
