@@ -65,7 +65,7 @@ impl Config {
     }
 
     /// A name of 1 to 127 bytes, which no other communicator on the device has. All ranks must give
-    /// the same.
+    /// the same. On the AI CPU, which is Atlas A3's default, first calls may fail above 95 bytes.
     ///
     /// A dropped communicator holds its name for as long as a graph, queued work or a sub-group
     /// uses it. Groups on other devices may have the same name.
@@ -225,6 +225,10 @@ impl Config {
         Ok(c)
     }
 }
+
+/// The longest name with which every operation runs on the AI CPU. There a call's tag has up to 127
+/// bytes: the operation and, for a send, two ranks, and then the name.
+pub(super) const AI_CPU_NAME_BYTES: usize = 95;
 
 const NAME_RULE: &str = "1 to 127 bytes long, with no NUL";
 

@@ -9,7 +9,7 @@ use acl::internal::{Call, Launcher, prelude::*};
 use cann_sys::HcclResult;
 use hccl_records::Operation;
 
-use super::{Comm, connections::Signature};
+use super::{Comm, config::AI_CPU_NAME_BYTES, connections::Signature};
 use crate::{Error, ErrorKind, Result};
 
 impl Comm {
@@ -89,7 +89,8 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
     } else if error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed()) {
         error.with_hint(format!(
             "ranks compare their calls as they connect, so check that all have the same buffer \
-             size (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}"
+             size (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}; \
+             on the AI CPU, a communicator's name must also fit in {AI_CPU_NAME_BYTES} bytes"
         ))
     } else if error.kind() == ErrorKind::OutOfMemory {
         error.with_hint(

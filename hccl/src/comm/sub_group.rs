@@ -6,11 +6,11 @@ use acl::{
     call,
     internal::{Group, prelude::*},
 };
-use cann_sys::COMM_NAME_MAX_LENGTH;
 use parking_lot::Mutex;
 
 use super::{
     Comm, Config, Identity, Origin,
+    config::AI_CPU_NAME_BYTES,
     names::{Request, Source},
     servers::check_member_order,
 };
@@ -167,7 +167,7 @@ impl Comm {
         }
         let parent = self.name()?;
         let suffix = format!("_sub_{id}");
-        let longest = COMM_NAME_MAX_LENGTH as usize - 1;
+        let longest = AI_CPU_NAME_BYTES;
         if parent.len() + suffix.len() <= longest {
             return Ok(config.clone());
         }

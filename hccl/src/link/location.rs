@@ -177,6 +177,31 @@ impl Location {
     }
 }
 
+/// The table of two ranks to hand to HCCL. Within an A3 super pod it finds a peer by its
+/// `super_device_id` alone, so where `table` lacks those, the driver supplies them.
+pub(super) fn with_super_device_ids(device: Device, table: &RankTable) -> Result<RankTable> {
+    let entries = table.ranks();
+    if device.chip() != Some(Chip::A3)
+        || Path::of(device, table) != Path::Hccs
+        || entries.iter().all(|it| it.super_device_id().is_some())
+    {
+        return Ok(table.clone());
+    }
+    let complete = |entry: &Entry| {
+        let card = Device::from_physical_id(entry.physical_id()).ok();
+        let card = card.filter(|_| table.server_count() == Some(1));
+        let (pod, id) = super_pod(card.ok_or_else(|| {
+            Error::invalid(
+                "on Atlas A3, a link finds its peer by super_device_id, and this process cannot \
+                 see both cards to ask for it; use a rank table of format 1.2 that has it",
+            )
+        })?)?;
+        Ok(entry.clone().with_super_pod(pod.to_string(), id))
+    };
+    let entries = entries.iter().map(complete).collect::<Result<Vec<_>>>()?;
+    RankTable::build(Format::V1_2, entries)
+}
+
 fn super_pod(device: Device) -> Result<(i64, u32)> {
     let ask = |attribute| -> Result<i64> {
         let index = device.logical_id().0 as u32;

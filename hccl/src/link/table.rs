@@ -27,7 +27,7 @@ use super::{
     device_ip::IpSource,
     dial::{PROTOCOL, agree},
     handle::Parts,
-    location::explain_prepare_error,
+    location::{explain_prepare_error, with_super_device_ids},
     raw::RawComm,
     trace::Bound,
 };
@@ -84,7 +84,8 @@ impl LinkBuilder {
     ///
     /// # Errors
     /// - `InvalidInput`: a rank, an option or a region is wrong, the device is not the table's
-    ///   card, a secret is needed, or these ranks already have a link of this name.
+    ///   card, an A3 table lacks the `super_device_id` of a card that this process does not see, a
+    ///   secret is needed, or these ranks already have a link of this name.
     /// - `Timeout`: the peer did not call it, has another secret, or the two devices could not
     ///   reach each other.
     /// - `Refused`: the peer is no hccl-rs link.
@@ -114,13 +115,16 @@ impl LinkBuilder {
         let host = (side == 0)
             .then(|| self.invite(&table, &user_secret))
             .transpose()?;
+        let for_hccl = with_super_device_ids(self.device, &table)?;
         let low = rank.min(peer);
         let high = rank.max(peer);
         let version = PROTOCOL.version;
         let name = format!("hccl-rs-link{version}-{}-{low}-{high}", self.name);
         let name = format!("{name}-{:.16}", user_secret.derive(&name));
         let comm =
-            RawComm::new(self, &table, side, &name, &offer.regions).map_err(|error| match error
+            RawComm::new(self, &for_hccl, side, &name, &offer.regions).map_err(
+                |error| {
+                    match error
                 .kind()
             {
                 ErrorKind::InvalidInput => error.with_hint(
@@ -128,7 +132,9 @@ impl LinkBuilder {
                      `with_name`",
                 ),
                 _ => error,
-            })?;
+            }
+                },
+            )?;
         let comm = comm.prepare(deadline, || Ok(())).map_err(|error| {
             explain_prepare_error(error, self.device, &table, [IpSource::RankTable; 2])
         })?;

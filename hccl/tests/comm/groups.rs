@@ -243,6 +243,17 @@ fn dropping_lets_queued_work_finish() -> Result<()> {
 }
 
 #[test]
+fn a_name_too_long_for_the_ai_cpu_fails_the_first_call_and_says_so() -> Result<()> {
+    let config = Config::new().with_name("y".repeat(120));
+    let errors = hccl::spawn_with(&Device::all()?[..2], &config, |comm| {
+        Ok(triangle(&comm, &comm.device().new_stream()?).unwrap_err())
+    })?;
+    let names_limit = |error: &hccl::Error| error.to_string().contains("fit in 95 bytes");
+    assert!(errors.iter().any(names_limit), "{errors:?}");
+    Ok(())
+}
+
+#[test]
 fn a_sub_group_of_a_parent_with_the_longest_name_works() -> Result<()> {
     let config = Config::new().with_name(format!("{}x", "é".repeat(63)));
     let sums = hccl::spawn_with(&Device::all()?[..2], &config, |world| {

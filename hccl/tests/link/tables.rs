@@ -168,6 +168,13 @@ fn wrong_ranks_cards_and_names_are_refused_at_once() -> Result<()> {
 }
 
 #[test]
+fn an_a3_table_needs_the_super_device_id_of_a_card_that_is_not_visible() -> Result<()> {
+    let builder = named(&End::new(0, 8)?, "unseen");
+    assert_invalid(builder.join(&one_server(&[0, 15]), 0), &["super_device_id"]);
+    Ok(())
+}
+
+#[test]
 fn a_rank_that_never_comes_is_a_timeout() -> Result<()> {
     let builder = named(&End::new(5, 8)?, "alone").with_timeout(Duration::from_secs(1));
     assert_fails(

@@ -129,6 +129,16 @@ impl Connection {
     }
 }
 
+/// What HCCL puts before the communicator's name in the tag of `op`.
+fn tag_prefix(op: &Op) -> String {
+    match &op.action {
+        Action::Collective(it) if it.call.kind == Kind::Barrier => "AllReduce_".into(),
+        Action::Collective(it) => format!("{:?}_", it.call.kind),
+        Action::Transfer(it) => format!("worldCommSendRecv_{}_{}_", op.comm.rank, it.call.root),
+        _ => "worldBatchSendRecv_".into(),
+    }
+}
+
 /// Whether HCCL puts a count of such calls in the tag of a captured `op`, which the peers compare.
 fn is_numbered(op: &Op) -> bool {
     let is_listed = match &op.action {
@@ -195,6 +205,14 @@ impl Connect {
         if comm.options.name.len() > MAX_NAME_BYTES {
             let message = format!("the name of {comm} is longer than {MAX_NAME_BYTES} bytes");
             return Err(Fail::hccl(HcclResult::HCCL_E_PARA, message));
+        }
+        if comm.options.on_ai_cpu && tag_prefix(op).len() + comm.options.name.len() > MAX_NAME_BYTES
+        {
+            let message = format!(
+                "on the AI CPU, the operation's name and that of {comm} must together fit in \
+                 {MAX_NAME_BYTES} bytes"
+            );
+            return Err(Fail::hccl(HcclResult::HCCL_E_INTERNAL, message));
         }
         connections.sort_by_key(|connection| connection.counter);
         connections.dedup_by_key(|connection| connection.counter);
