@@ -95,7 +95,7 @@ impl<M: Send + 'static> Connection<M> {
 
     /// Whether the peer has closed its end, or died. Call it before [`close`](Self::close).
     pub(crate) fn is_closed_by_peer(&self) -> bool {
-        self.shared.transport.socket().is_closed()
+        self.shared.transport.socket().is_closed_by_peer()
     }
 
     /// Has the connection's thread send a message soon, in place of any that is still waiting.

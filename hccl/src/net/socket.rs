@@ -5,9 +5,14 @@ use std::{
     io::{self, IoSlice},
     net::{SocketAddr, TcpStream},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
+use parking_lot::RwLock;
 use rustix::{
     event::{PollFd, PollFlags, Timespec},
     io::Errno,
@@ -69,6 +74,15 @@ impl fmt::Display for Address {
 pub(crate) struct Socket {
     fd: OwnedFd,
     peer: Address,
+    /// Whether our own kernel has given the connection up. It tells only one call so, and each call
+    /// therefore shares the lock until it has noted that.
+    is_cut_off: Arc<RwLock<AtomicBool>>,
+}
+
+fn note_errno(is_cut_off: &AtomicBool, errno: Errno) {
+    if !matches!(errno, Errno::CONNRESET | Errno::PIPE) {
+        is_cut_off.store(true, Relaxed);
+    }
 }
 
 impl Socket {
@@ -104,7 +118,11 @@ impl Socket {
                 }
             }
         }
-        Ok(Self { fd, peer })
+        Ok(Self {
+            fd,
+            peer,
+            is_cut_off: Arc::default(),
+        })
     }
 
     /// A second handle to the same connection, which stays open until both are dropped.
@@ -113,6 +131,7 @@ impl Socket {
         Ok(Self {
             fd: fd.map_err(|error| Error::io("duplicating a socket", error))?,
             peer: self.peer.clone(),
+            is_cut_off: self.is_cut_off.clone(),
         })
     }
 
@@ -127,21 +146,29 @@ impl Socket {
 
     /// Reads what has arrived into a buffer that is not empty. Returns 0 if nothing has.
     pub(crate) fn read(&self, buffer: &mut [u8]) -> Result<usize> {
+        let is_cut_off = self.is_cut_off.read();
         match net::recv(&self.fd, buffer, RecvFlags::empty()) {
             Ok((0, _)) => Err(self.lost("it closed the connection")),
             Ok((count, _)) => Ok(count),
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            Err(errno) => Err(self.lost(errno)),
+            Err(errno) => {
+                note_errno(&is_cut_off, errno);
+                Err(self.lost(errno))
+            }
         }
     }
 
     /// Writes as much as fits, which may be nothing.
     pub(crate) fn write(&self, parts: &[IoSlice<'_>]) -> Result<usize> {
         let mut no_control = SendAncillaryBuffer::default();
+        let is_cut_off = self.is_cut_off.read();
         match net::sendmsg(&self.fd, parts, &mut no_control, SendFlags::NOSIGNAL) {
             Ok(count) => Ok(count),
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            Err(errno) => Err(self.lost(errno)),
+            Err(errno) => {
+                note_errno(&is_cut_off, errno);
+                Err(self.lost(errno))
+            }
         }
     }
 
@@ -193,7 +220,20 @@ impl Socket {
         !fds[0].revents().is_empty()
     }
 
-    /// Whether the peer has closed its end.
+    /// Whether the peer has closed its end, or died. One that our kernel has given up on, as after
+    /// unacknowledged writes, may still run.
+    pub(crate) fn is_closed_by_peer(&self) -> bool {
+        let is_cut_off = self.is_cut_off.write();
+        if !self.is_closed() {
+            return false;
+        }
+        if let Ok(Err(errno)) = sockopt::socket_error(&self.fd) {
+            note_errno(&is_cut_off, errno);
+        }
+        !is_cut_off.load(Relaxed)
+    }
+
+    /// Whether the connection has ended, for any reason.
     pub(crate) fn is_closed(&self) -> bool {
         let mut fds = [PollFd::new(self, PollFlags::RDHUP)];
         poll(&mut fds, Duration::ZERO);
@@ -269,4 +309,62 @@ pub(crate) fn poll(fds: &mut [PollFd<'_>], timeout: Duration) {
     // Every caller checks its condition again in a loop with a deadline, so an error only makes
     // this return early.
     let _ = rustix::event::poll(fds, Timespec::try_from(timeout).ok().as_ref());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    fn pair() -> (Socket, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        sockopt::set_socket_recv_buffer_size(&listener, 4096).unwrap();
+        let address = listener.local_addr().unwrap().into();
+        let socket = Socket::dial(&address, Deadline::after(Duration::from_secs(60))).unwrap();
+        (socket, listener.accept().unwrap().0)
+    }
+
+    fn wait_until_closed(socket: &Socket) {
+        let deadline = Deadline::after(Duration::from_secs(20));
+        while !socket.is_closed() {
+            assert!(deadline.pause(Duration::from_millis(5)));
+        }
+    }
+
+    #[test]
+    fn a_connection_that_our_kernel_gives_up_was_not_closed_by_the_peer() {
+        let first_calls: [fn(&Socket); 3] = [
+            |_| {},
+            |socket| drop(socket.read(&mut [0])),
+            |socket| drop(socket.write(&[IoSlice::new(&[0])])),
+        ];
+        let pairs = first_calls.map(|first_call| {
+            let (socket, peer) = pair();
+            sockopt::set_tcp_user_timeout(&socket, 100).unwrap();
+            // The peer reads nothing, so the end of this is never acknowledged.
+            while socket
+                .write(&[IoSlice::new(&[0; 1 << 16])])
+                .is_ok_and(|len| len > 0)
+            {}
+            (socket, peer, first_call)
+        });
+        for (socket, _peer, first_call) in pairs {
+            wait_until_closed(&socket);
+            first_call(&socket);
+            assert!(!socket.is_closed_by_peer() && !socket.is_closed_by_peer());
+        }
+    }
+
+    #[test]
+    fn an_end_and_a_reset_are_the_peers() {
+        for unread in [&[][..], &[0]] {
+            let (socket, peer) = pair();
+            socket.write(&[IoSlice::new(unread)]).unwrap();
+            assert!(!socket.is_closed_by_peer());
+            drop(peer);
+            wait_until_closed(&socket);
+            assert!(socket.read(&mut [0]).is_err() && socket.is_closed_by_peer());
+        }
+    }
 }
