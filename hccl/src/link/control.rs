@@ -34,6 +34,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     LinkBuilder,
+    announcer::Announcer,
     delegation::Delegation,
     outbox::{FlowControl, Notification, Outbox},
     queue::{Position, Queue},
@@ -187,6 +188,7 @@ impl Control {
         self.scheduler.thread().id() == current
             || self.worker.thread().id() == current
             || self.outbox.connection.is_own_thread()
+            || Announcer::is_current_thread()
     }
 
     pub(super) fn commands(&self) -> &Commands {

@@ -213,7 +213,8 @@ impl Link {
     }
 
     /// Like [`notify`](Self::notify), but at once: it waits for no transfer, event or request, and
-    /// may overtake earlier notifications.
+    /// may overtake earlier notifications. With a HIXL server, it blocks until that has acknowledged
+    /// it, and any notification that was already on its way.
     ///
     /// # Errors
     /// As for [`notify`](Self::notify).

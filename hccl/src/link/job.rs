@@ -11,6 +11,7 @@ use acl::{
 };
 
 use super::{
+    announcer::Announcement,
     builder::TIMEOUT_SETTING,
     delegation::DelegatedPush,
     ending::LostRequest,
@@ -32,6 +33,8 @@ pub(super) struct Job {
     /// How many of those are known to be complete.
     complete_events: usize,
     pub(super) notification: Option<Notification>,
+    /// Set once its notification has been handed on.
+    pub(super) announcement: Option<Announcement>,
     /// The same work as `steps`, if the peer had better do it.
     pub(super) push: Option<DelegatedPush>,
     /// Set while the peer does it.
@@ -67,6 +70,7 @@ impl Job {
             events: Vec::new(),
             complete_events: 0,
             notification: None,
+            announcement: None,
             push: None,
             at_peer: None,
             peers_number: None,
@@ -131,8 +135,20 @@ impl Job {
         self.has_started() && !self.steps.is_empty() && !self.has_failed()
     }
 
-    /// Whether it has landed, or has failed and drained.
+    /// Whether it has landed and been announced, or has failed and drained.
     pub(super) fn is_over(&self) -> bool {
+        let is_unsent = |it: &Announcement| it.get().is_none();
+        let is_unannounced = self.notification.is_some() || self.announcement.iter().any(is_unsent);
+        self.is_work_over() && (!is_unannounced || self.has_failed())
+    }
+
+    /// Its notification, once that is due.
+    pub(super) fn take_notification(&mut self) -> Option<Notification> {
+        let is_due = self.is_work_over() && !self.has_failed();
+        self.notification.take_if(|_| is_due)
+    }
+
+    fn is_work_over(&self) -> bool {
         self.in_flight.is_empty()
             && self.at_peer.is_none()
             && (!self.has_unsent_work() || self.has_failed())

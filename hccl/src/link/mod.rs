@@ -63,6 +63,7 @@
 // - Notifications, the heartbeat and closing: `control` and `outbox`. `background` has the async
 //   forms of the calls that block.
 
+mod announcer;
 mod background;
 mod blocks;
 mod bridge;

@@ -85,7 +85,7 @@ impl FlowControl {
 /// One that the link's protocol can carry.
 pub(super) struct Notification {
     message: Message,
-    token: MessageId,
+    pub(super) token: MessageId,
     size: u64,
 }
 

@@ -117,15 +117,17 @@ impl Progress {
         }
     }
 
+    /// Notes that its data has landed, so that nothing can fail it. Returns false if it has failed.
+    pub(super) fn land(&self) -> bool {
+        let mut state = self.state.lock();
+        state.has_landed = state.outcome.is_none();
+        state.has_landed
+    }
+
     /// Ends a request whose work is over. Unless it has failed, its data has landed, and its
     /// outcome is that of `announce`.
     pub(super) fn finish(&self, announce: impl FnOnce() -> Result<()>) {
-        let has_landed = {
-            let mut state = self.state.lock();
-            state.has_landed = state.outcome.is_none();
-            state.has_landed
-        };
-        let outcome = has_landed.then(announce);
+        let outcome = self.land().then(announce);
         trace_hooks::internal(|| trace_hooks::signal(self.token));
         self.update(|state| {
             state.outcome = state.outcome.take().or(outcome);

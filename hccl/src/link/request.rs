@@ -48,7 +48,8 @@ impl Request {
     /// # Errors
     /// - `Cancelled`, or `Timeout` at its deadline. The link and its other requests go on.
     /// - The error of work that it waited for, or `NotReady` if the peer had no room for its
-    ///   notification. The link goes on too.
+    ///   notification. The link goes on too, except with a HIXL server, which cannot say that it
+    ///   has no room: a notification that it does not acknowledge fails the link.
     /// - The link's failure, which [`Link::check`](super::Link::check) then gives as well.
     pub fn wait(&self) -> Result<()> {
         let mut deadline = self.progress.deadline;

@@ -21,6 +21,7 @@ use acl::internal::{
 };
 
 use super::{
+    announcer::Announcer,
     delegation::{DelegatedPush, Delegation, MAX_DELEGATED},
     job::{Job, link_timeout},
     outbox::Outbox,
@@ -104,6 +105,8 @@ pub(super) struct Scheduler {
     queue: Arc<Queue>,
     memory: Arc<LinkMemory>,
     outbox: Outbox,
+    /// It starts with the first notification.
+    announcer: Option<Announcer>,
     counts: Arc<Counts>,
     /// In the order of their turns.
     jobs: VecDeque<Job>,
@@ -123,6 +126,7 @@ impl Scheduler {
             queue,
             memory,
             outbox,
+            announcer: None,
             counts: commands.counts.clone(),
             jobs: VecDeque::new(),
             pushes: 0,
@@ -153,6 +157,7 @@ impl Scheduler {
                 LONGEST_PAUSE.min(pause * 2)
             };
         }
+        self.announcer.into_iter().for_each(Announcer::stop);
     }
 
     fn obey(&mut self, command: Command) {
@@ -231,6 +236,7 @@ impl Scheduler {
                 Some(cause) if job.has_unsent_work() => job.fail(cause),
                 _ => {}
             }
+            is_active |= self.announce(&mut job);
             if is_closed && !job.is_over() {
                 job.progress.cancel("its link was closed");
             }
@@ -245,6 +251,22 @@ impl Scheduler {
             }
         }
         is_active
+    }
+
+    /// Hands on its notification, if that is due, and says whether it was.
+    fn announce(&mut self, job: &mut Job) -> bool {
+        let Some(notification) = job.take_notification() else {
+            return false;
+        };
+        let start = || Announcer::start(self.queue.clone(), self.outbox.clone());
+        match self.announcer.take().map_or_else(start, Ok) {
+            Ok(announcer) => {
+                job.announcement = Some(announcer.send(job.progress.clone(), notification));
+                self.announcer = Some(announcer);
+            }
+            Err(error) => job.fail(&error),
+        }
+        true
     }
 
     /// Passes on the failure of a push that the peer carries out.
@@ -271,7 +293,7 @@ impl Scheduler {
         }
     }
 
-    fn remove(&self, mut job: Job) {
+    fn remove(&self, job: Job) {
         if job.peers_number.is_none() {
             self.counts.ours.fetch_sub(1, SeqCst);
         }
@@ -279,12 +301,10 @@ impl Scheduler {
             // The peer learns of its own pushes from the end of the link.
             return self.queue.ending.add(job.into_lost());
         }
-        let notification = job.notification.take();
+        let sent = job.announcement.and_then(|it| it.get().cloned());
         job.progress.finish(|| {
-            notification.map_or(Ok(()), |it| {
-                let sent = self.outbox.send(&self.queue, &it);
-                sent.map_err(|error| error.with_hint("the request's data has landed"))
-            })
+            let sent = sent.unwrap_or(Ok(()));
+            sent.map_err(|error| error.with_hint("the request's data has landed"))
         });
         if let Some(number) = job.peers_number {
             let outcome = job.progress.read(|state| state.outcome.clone());

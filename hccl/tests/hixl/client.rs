@@ -134,6 +134,38 @@ fn a_note_that_is_not_acknowledged_fails_the_link_and_the_server_is_told() -> Re
 }
 
 #[test]
+fn a_slow_acknowledgement_holds_up_no_other_request() -> Result<()> {
+    let theirs = || {
+        let peer = Peer::new(1);
+        let (mut link, listener) = accept_one(&peer, V9_0);
+        let id = link.wire.expect(LINKED, 4)["req_id"].as_u64().unwrap();
+        report("noted");
+        next_line();
+        link.wire.send(LINKED, 5, &json!({ "req_id": id }));
+        peer.accept_disconnect(link, V9_0, &listener);
+    };
+    with_peer(&[], theirs, |server| {
+        let memory = Memory::new(0);
+        let link = memory.connect(address_of(server))?;
+        let remote = link.remote_regions().next().unwrap();
+        let get = |request: hccl::link::RequestBuilder<'_>| {
+            request.get(&mut memory.buffer.view_mut(), &remote, WHOLE)
+        };
+        let slow = get(link.request().with_notification(b"slow"))?;
+        assert_eq!(server.next_report(), "noted");
+        get(link.request())?.wait()?;
+        let hasty = link.request().with_timeout(Duration::from_millis(200));
+        let hasty = get(hasty.with_notification(b"withheld"))?;
+        assert_fails(pollster::block_on(&hasty), ErrorKind::Timeout, &[]);
+        hasty.drained().wait(TIMEOUT)?;
+        assert!(!slow.query()?);
+        server.send_line("acknowledge");
+        slow.wait()?;
+        link.close()
+    })
+}
+
+#[test]
 fn a_server_that_dies_or_sends_junk_fails_its_link() -> Result<()> {
     let theirs = || {
         let peer = Peer::new(1);
