@@ -104,7 +104,8 @@ impl Region {
     /// call before reusing memory of a link whose [`close`](super::Link::close) has failed.
     ///
     /// **It ends every link that has the region.** The buffer stays as it is: register it again,
-    /// and connect anew. It fails with `NotReady` while such a link is still connecting.
+    /// and connect anew. It fails with `NotReady` while such a link is still connecting. The region
+    /// takes no new link from then on, so a call succeeds once that one has connected or timed out.
     #[doc(alias = "HcclDeregisterGlobalMem", alias = "fence")]
     pub fn deregister(&self) -> Result<()> {
         let revoked = self.0.registration.revoke();

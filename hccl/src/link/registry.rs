@@ -69,6 +69,9 @@ struct Links {
     bound: Vec<(RawHandle, Option<Weak<Queue>>)>,
     /// Whether the program has asked to deregister it.
     is_revoked: bool,
+    /// Whether it has asked while a link was connecting. No other may then start to, or a series of
+    /// callers that stall could put it off for ever.
+    takes_no_links: bool,
     is_deregistered: bool,
     /// What to call once it is.
     waiting: Vec<Box<dyn FnOnce() + Send>>,
@@ -300,6 +303,13 @@ impl Registration {
     pub(super) unsafe fn bind(&self, comm: RawHandle) -> Result<()> {
         let mut links = self.links.lock();
         self.require_not_revoked(&links)?;
+        if links.takes_no_links {
+            let message = format!(
+                "the region {} is being deregistered, and takes no new link",
+                self.memory
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
         let api = self.memory.device.api();
         // SAFETY: the caller vouches for `comm`, and a registration is live until it is revoked.
         unsafe { call!(api, HcclCommBindMem(comm.raw(), self.handle.raw())) }?;
@@ -339,6 +349,7 @@ impl Registration {
         let mut links = self.links.lock();
         let bound = links.bound.clone();
         if bound.iter().any(|(_, link)| link.is_none()) {
+            links.takes_no_links = true;
             let message = format!(
                 "a link that is still connecting has {} bound, and HCCL cannot interrupt that; \
                  call again once it has connected or timed out",

@@ -137,6 +137,45 @@ fn junk_and_stalled_callers_delay_no_other() -> Result<()> {
 }
 
 #[test]
+fn a_series_of_stalled_callers_does_not_put_off_the_fence() {
+    let served = Memory::new(1);
+    let region = served.region();
+    let server = served.serve();
+    let mut stalled = Wire::dial(server.local_addr());
+    stalled.send(V9_0, 1, &hello("stalled", 2, 3000));
+    stalled.expect(V9_0, 1);
+    assert_fails(region.deregister(), ErrorKind::NotReady, &["connecting"]);
+
+    let mut next = Wire::dial(server.local_addr());
+    next.send(V9_0, 1, &hello("next", 3, 60_000));
+    assert_ne!(next.expect(V9_0, 3)["error_code"], 0);
+    eventually(|| region.deregister().is_ok());
+}
+
+#[test]
+fn the_stalled_callers_of_one_host_leave_room_for_another() {
+    let server = Memory::new(1).serve();
+    let call = |mut wire: Wire, name| {
+        wire.send(V9_0, 1, &hello(name, 2, 60_000));
+        wire
+    };
+    let mut first = call(Wire::dial(server.local_addr()), "stalled");
+    first.expect(V9_0, 1);
+    // All but one of these wait for the first one's name.
+    let _others = Vec::from_iter((0..32).map(|_| call(Wire::dial(server.local_addr()), "stalled")));
+    eventually(|| server.last_refusal().is_some());
+    assert_mentions(
+        &server.last_refusal().unwrap(),
+        &["32 of them from the host"],
+    );
+
+    let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    net::bind(&socket, &std::net::SocketAddr::from(([127, 0, 0, 2], 0))).unwrap();
+    net::connect(&socket, &server.local_addr()).unwrap();
+    call(Wire::new(TcpStream::from(socket)), "other").expect(V9_0, 1);
+}
+
+#[test]
 fn a_clients_timeout_is_capped() {
     let server = serve(
         &Memory::new(1)

@@ -19,11 +19,17 @@ use crate::{Error, ErrorKind, Result, net::Socket};
 
 /// HIXL's own limit on the communicators of a device.
 const MAX_CLIENTS: usize = 512;
+/// The most callers that are connecting, or wait for one that is. Those that stall thus leave
+/// communicators for other hosts, and threads for disconnects.
+const MAX_WAITING: usize = 256;
+const MAX_WAITING_OF_HOST: usize = 32;
 
 #[derive(Debug, Default)]
 pub(super) struct Clients {
     by_name: Mutex<BTreeMap<String, Arc<Client>>>,
     released: Condvar,
+    /// The host of each [`Waiting`].
+    waiting: Mutex<Vec<Option<IpAddr>>>,
 }
 
 #[derive(Debug)]
@@ -39,6 +45,12 @@ pub(super) struct Client {
 pub(super) struct Claim<'a> {
     clients: &'a Clients,
     name: &'a str,
+}
+
+/// Counts a caller among those that wait, until it is dropped.
+pub(super) struct Waiting<'a> {
+    clients: &'a Clients,
+    host: Option<IpAddr>,
 }
 
 fn ip_of(socket: &Socket) -> Option<IpAddr> {
@@ -73,6 +85,26 @@ impl Client {
 }
 
 impl Clients {
+    pub(super) fn start_waiting(&self, caller: &Socket) -> Result<Waiting<'_>> {
+        let host = ip_of(caller);
+        let mut waiting = self.waiting.lock();
+        let of_host = waiting.iter().filter(|it| **it == host).count();
+        if waiting.len() >= MAX_WAITING || of_host >= MAX_WAITING_OF_HOST {
+            let message = format!(
+                "{} callers are still connecting, {of_host} of them from the host of {}; try again \
+                 once they have connected or timed out",
+                waiting.len(),
+                caller.peer()
+            );
+            return Err(Error::new(ErrorKind::NotReady, message));
+        }
+        waiting.push(host);
+        Ok(Waiting {
+            clients: self,
+            host,
+        })
+    }
+
     /// Takes the client's name. As in HIXL, that ends an earlier link under the name.
     pub(super) fn claim<'a>(
         &'a self,
@@ -106,6 +138,9 @@ impl Clients {
             return Ok(());
         };
         client.end_for(asker, "it disconnected")?;
+        let is_connecting = !client.is_linked.load(SeqCst);
+        let waiting = is_connecting.then(|| self.start_waiting(asker));
+        let _waiting = waiting.transpose()?;
         while by_name.get(name).is_some_and(|it| Arc::ptr_eq(it, &client)) {
             if deadline.passed() {
                 return Err(still_connecting(name));
@@ -135,6 +170,15 @@ fn still_connecting(name: &str) -> Error {
          again once it has timed out"
     );
     Error::new(ErrorKind::NotReady, message)
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let mut waiting = self.clients.waiting.lock();
+        if let Some(index) = waiting.iter().position(|it| *it == self.host) {
+            waiting.swap_remove(index);
+        }
+    }
 }
 
 impl Drop for Claim<'_> {

@@ -141,7 +141,7 @@ impl<'a> Session<'a> {
         if self.client.end.get().is_some() {
             self.socket().skip_to_end(engine.peer_deadline());
         }
-        if self.socket().is_closed() && cause.kind() != ErrorKind::Refused {
+        if self.socket().is_closed_by_peer() && cause.kind() != ErrorKind::Refused {
             tracing::debug!(
                 server = engine.name,
                 client,
@@ -158,7 +158,7 @@ impl<'a> Session<'a> {
     }
 
     fn note_if_unfenced(&self, cause: &Error) {
-        if self.socket().is_closed() {
+        if self.socket().is_closed_by_peer() {
             return;
         }
         let message = format!(
@@ -190,6 +190,7 @@ impl<'a> Session<'a> {
             _ => cap,
         };
         inbox.check()?;
+        let _waiting = clients.start_waiting(socket)?;
         let claim = clients.claim(self.client, Deadline::after(timeout))?;
         inbox.check()?;
         let comm = end.bind(&merged, &comm_name)?;
