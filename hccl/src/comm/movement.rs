@@ -12,6 +12,7 @@ use super::{
     Comm,
     connections::Signature,
     issue::{Buffer, Operands, Target, checked_count},
+    packing::OwnPart,
     rounds::Rounds,
     rules::Kind,
 };
@@ -89,9 +90,15 @@ impl Comm {
             let into = recv.address(0);
             let count = recv.len();
             let record = Call::new(Operation::Scatter, recv.data_type(), count).with_peer(root);
+            // With one rank, HCCL crashes in a captured scatter that is not the first.
+            let own = send.filter(|_| self.size == 1);
+            let own = own.map(|send| OwnPart::new((&send, 0), (&recv, 0), count));
             // SAFETY: `recv` holds `count` of type `t`, and the root's `send` as many for each
             // rank. Off the root, HCCL takes null.
             let call = move |to: Target, count| unsafe {
+                if let Some(own) = own.filter(|_| to.is_captured) {
+                    return own.copy(to);
+                }
                 call!(
                     to.api,
                     HcclScatter(from.raw(), into.raw(), count, t, root, to.comm, to.stream)

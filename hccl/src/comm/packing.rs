@@ -91,6 +91,36 @@ impl Side {
     }
 }
 
+/// A rank's part for itself, which is copied where HCCL would fail or crash on it.
+#[derive(Clone, Copy)]
+pub(super) struct OwnPart {
+    from: RawHandle,
+    into: RawHandle,
+    bytes: usize,
+}
+
+impl OwnPart {
+    /// `count` elements from each buffer's start index, which the caller has checked.
+    pub(super) fn new(
+        send: (&Buffer<'_>, usize),
+        recv: (&Buffer<'_>, usize),
+        count: usize,
+    ) -> Self {
+        Self {
+            from: send.0.address(send.1),
+            into: recv.0.address(recv.1),
+            bytes: count * recv.0.data_type().size(),
+        }
+    }
+
+    /// # Safety
+    /// The stream must keep both buffers.
+    pub(super) unsafe fn copy(self, to: Target) -> Result<()> {
+        // SAFETY: the caller vouches for the buffers, which hold the part.
+        unsafe { copy(to, self.from, self.into, self.bytes) }
+    }
+}
+
 pub(super) fn address_of(array: &[u64]) -> RawHandle {
     RawHandle::new(array.as_ptr().cast_mut().cast())
 }

@@ -115,6 +115,9 @@ impl Splits {
 pub struct CountMatrix {
     size: usize,
     pub(super) counts: Arc<Vec<u64>>,
+    /// `counts`, without the part of each rank that exchanges nothing else. On the AI CPU, CANN 9.0
+    /// can fail such a rank.
+    pub(super) for_hccl: Arc<Vec<u64>>,
     /// The least and the most that any rank sends or receives, by which HCCL chooses its algorithm.
     pub(super) least_total: usize,
     pub(super) greatest_total: usize,
@@ -139,16 +142,24 @@ impl CountMatrix {
         let mut matrix = Self {
             size,
             digest: digest_of(&counts),
+            for_hccl: counts.clone(),
             counts,
             least_total: 0,
             greatest_total: 0,
         };
-        let totals = (0..size).flat_map(|rank| [matrix.sent_by(rank), matrix.received_by(rank)]);
-        let (least, greatest) = totals.fold((usize::MAX, 0), |(least, greatest), total| {
-            (total.min(least), total.max(greatest))
-        });
-        matrix.least_total = least.min(greatest);
-        matrix.greatest_total = greatest;
+        let mut least = usize::MAX;
+        for rank in 0..size {
+            let diagonal = rank * (size + 1);
+            let own = matrix.counts[diagonal] as usize;
+            let mut totals = [matrix.sent_by(rank), matrix.received_by(rank)];
+            if size > 1 && own > 0 && totals == [own; 2] {
+                Arc::make_mut(&mut matrix.for_hccl)[diagonal] = 0;
+                totals = [0; 2];
+            }
+            least = totals.into_iter().fold(least, usize::min);
+            matrix.greatest_total = totals.into_iter().fold(matrix.greatest_total, usize::max);
+        }
+        matrix.least_total = least.min(matrix.greatest_total);
         Ok(matrix)
     }
 

@@ -13,7 +13,7 @@ use super::{
     Comm, CountMatrix, ReduceOp, Splits,
     connections::Signature,
     issue::{Buffer, wrong_length},
-    packing::{Side, address_of},
+    packing::{OwnPart, Side, address_of},
     rules::Kind,
 };
 use crate::{
@@ -205,6 +205,15 @@ impl Comm {
                      itself; make its two splits agree"
                 )));
             }
+            // On the AI CPU, CANN 9.0 can fail a rank that exchanges nothing but its own part.
+            let is_alone =
+                self.size > 1 && to_self > 0 && sent.0.total + received.0.total == 2 * to_self;
+            let start = |splits: &Splits| splits.0.offsets[self.rank()] as usize;
+            let own = is_alone
+                .then(|| OwnPart::new((&send, start(sent)), (&recv, start(received)), to_self));
+            let nothing = own.map(|_| Splits::new(vec![0; self.size])).transpose()?;
+            let sent = nothing.as_ref().unwrap_or(sent);
+            let received = nothing.as_ref().unwrap_or(received);
             // Each rank has splits of its own, so the records have no size to compare.
             let record = uneven_call(Operation::AllToAllV, &send, sent).with_shape(0);
             // All ranks must choose the same algorithm, so it cannot depend on one rank's counts.
@@ -235,6 +244,7 @@ impl Comm {
                         to.stream
                     )
                 )?;
+                own.map_or(Ok(()), |own| own.copy(to))?;
                 into.unpack(to)
             })
         })
@@ -272,9 +282,13 @@ impl Comm {
             let received = matrix.received_by(self.rank());
             reaches("send", &send, sent)?;
             reaches("recv", &recv, received)?;
-            let operands = [send.operand, recv.operand, Operand::keep(&matrix.counts)];
+            let for_hccl = &matrix.for_hccl;
+            let operands = [send.operand, recv.operand, Operand::keep(for_hccl)];
+            let diagonal = self.rank() * (self.size + 1);
+            let own = (for_hccl[diagonal] != matrix.counts[diagonal])
+                .then(|| OwnPart::new((&send, 0), (&recv, 0), sent));
             let (from, into) = self.addresses(&send, sent, &recv, received);
-            let counts = RawHandle::new(matrix.counts.as_ptr().cast_mut().cast());
+            let counts = address_of(for_hccl);
             let record =
                 Call::new(Operation::AllToAllVc, send.data_type(), sent).with_shape(matrix.digest);
             let signature = matrix_signature(&record, matrix, send.data_type());
@@ -291,7 +305,8 @@ impl Comm {
                         to.comm,
                         to.stream
                     )
-                )
+                )?;
+                own.map_or(Ok(()), |own| own.copy(to))
             })
         })
     }
@@ -398,12 +413,12 @@ mod tests {
             matrix_signature(&call, &CountMatrix::new(2, counts).unwrap(), DataType::I8)
         };
         let connections = Connections::new();
-        let small = signature([0, 0, 0, 8]);
+        let small = signature([0, 0, 8, 0]);
         let large = signature([3 << 20; 4]);
         connections.add(small);
         connections.add(large);
         assert!(connections.cover(small));
-        assert!(!connections.cover(signature([0, 0, 0, 3 << 20])));
+        assert!(!connections.cover(signature([0, 0, 3 << 20, 0])));
         assert!(!connections.cover(large));
     }
 }

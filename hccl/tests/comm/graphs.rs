@@ -94,3 +94,19 @@ fn each_stage_of_a_chain_captures_its_own_transfers() -> Result<()> {
     assert_eq!(results, [[7; 3]; 3]);
     Ok(())
 }
+
+#[test]
+fn one_rank_scatters_in_a_graph() -> Result<()> {
+    let results = hccl::spawn(1, |comm| {
+        let stream = comm.device().new_stream()?;
+        let mut x = stream.upload(&[1, 2])?;
+        let mut y = stream.zeros::<i32>(2)?;
+        comm.scatter(&stream, &x, &mut y, 0)?;
+        let graph = stream.capture(|stream| comm.scatter(stream, &x, &mut y, 0))?;
+        stream.upload_into(&[3, 4], &mut x)?;
+        graph.replay(&stream)?;
+        stream.download(&y)
+    })?;
+    assert_eq!(results, [[3, 4]]);
+    Ok(())
+}

@@ -201,6 +201,19 @@ fn one_rank_keeps_its_offsets() {
 }
 
 #[test]
+fn a_rank_may_exchange_nothing_but_its_own_part() {
+    let shape = Just(Shape {
+        ranks: 3,
+        root: 0,
+        count: 1,
+        gap: 2,
+        matrix: vec![vec![1, 0, 4], vec![0, 3, 0], vec![2, 0, 5]],
+        salt: 1,
+    });
+    run(1, shape, &[DataType::I16], &[ReduceOp::Sum]);
+}
+
+#[test]
 fn empty_buffers_match_the_reference() {
     run(4, shapes(Just(0)), &[DataType::F32], &[ReduceOp::Sum]);
 }

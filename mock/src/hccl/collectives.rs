@@ -116,6 +116,11 @@ fn even(call: Call, send: Input, recv: Input, comm: HcclComm, stream: aclrtStrea
     }
     let stream = communicator.stream(stream)?;
     communicator.check(&call)?;
+    if call.kind == Kind::Scatter && communicator.comm.size == 1 && stream.capture().is_some() {
+        return Err(invalid(
+            "with one rank, HCCL crashes in a captured scatter unless it is the first; copy instead",
+        ));
+    }
     let (sent, received) = call.extents(communicator.comm.rank, communicator.comm.size);
     let send = communicator.buffer("sendBuf", send, sent, &call)?;
     let recv = communicator.buffer("recvBuf", recv, received, &call)?;
@@ -282,6 +287,9 @@ fn uneven(
     let (recv_span, recvs) = recv.check("recvBuf", call, communicator)?;
     if send_span.bytes > 0 && recv_span.bytes > 0 {
         refuse_in_place(send.buffer, recv.buffer)?;
+    }
+    if matches!(call.kind, Kind::AlltoAllV | Kind::AlltoAllVC) {
+        gaps::require_a_peer(communicator, &send, &recv)?;
     }
     if call.kind == Kind::AlltoAllV {
         gaps::apply(communicator, &stream, call, &send, &recv)?;

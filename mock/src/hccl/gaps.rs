@@ -1,6 +1,6 @@
-//! What HCCL does with an uneven collective whose parts leave gaps.
+//! What HCCL does with an uneven collective whose parts leave gaps, or stay with their rank.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::{Communicator, MAX_COUNT, collectives::Side, invalid, runtime};
 use crate::{
@@ -30,10 +30,7 @@ pub(super) fn apply(
     send: &Side,
     recv: &Side,
 ) -> Result {
-    let caches_tasks = settings().chip == Chip::A3
-        && settings().release == Release::V9_0
-        && communicator.comm.options.on_ai_cpu;
-    if caches_tasks && (has_part_past_total(send) || has_part_past_total(recv)) {
+    if caches_tasks(communicator) && (has_part_past_total(send) || has_part_past_total(recv)) {
         return Err(invalid(
             "a part starts beyond the sum of the counts, which CANN 9.0 takes for the buffer's \
              length, so the AI CPU's kernel may fail; leave no gaps between the parts",
@@ -47,6 +44,32 @@ pub(super) fn apply(
     if end(recv) > total(recv) {
         let overwrite = Task::Fill { to, byte: STALE };
         stream.submit(overwrite).map_err(runtime)?;
+    }
+    Ok(())
+}
+
+/// Whether the AI CPU keeps the tasks of an uneven all-to-all, to use them again.
+fn caches_tasks(communicator: &Communicator) -> bool {
+    settings().chip == Chip::A3
+        && settings().release == Release::V9_0
+        && communicator.comm.options.on_ai_cpu
+}
+
+/// The cache is built from the first all-to-all that moves anything, which needs a peer for that.
+pub(super) fn require_a_peer(communicator: &Communicator, send: &Side, recv: &Side) -> Result {
+    let comm = &communicator.comm;
+    let moved = total(send) + total(recv);
+    if !caches_tasks(communicator) || comm.size == 1 || moved == 0 {
+        return Ok(());
+    }
+    let rank = comm.rank as usize;
+    if moved > send.parts[rank].1 + recv.parts[rank].1 {
+        communicator.has_exchanged.store(true, Relaxed);
+    } else if !communicator.has_exchanged.load(Relaxed) {
+        return Err(invalid(
+            "on CANN 9.0 the AI CPU's kernel fails if a rank's first all-to-all moves only its \
+             own part; copy that part, and pass 0 for it",
+        ));
     }
     Ok(())
 }

@@ -71,6 +71,7 @@ fn register(
         comm,
         topology,
         one_sided: Default::default(),
+        has_exchanged: Default::default(),
         staging: Default::default(),
     }));
     let full = || Fail::hccl(HcclResult::HCCL_E_UNAVAIL, "too many communicators");

@@ -20,7 +20,7 @@ use std::{
     cell::Cell,
     ffi::c_void,
     fmt::Display,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use cann_sys::{Api, HcclComm, HcclResult, aclrtStream};
@@ -66,6 +66,8 @@ pub(crate) struct Communicator {
     pub(crate) topology: Topology,
     pub(crate) one_sided: OnceLock<Arc<Service>>,
     layout: servers::Layout,
+    /// Whether an uneven all-to-all has moved data between this rank and another.
+    has_exchanged: AtomicBool,
     staging: staging::StagingBuffers,
 }
 
