@@ -30,6 +30,7 @@ fn it_moves_data_and_notifies_in_both_dialects() -> Result<()> {
             peer.memory.write(&pattern(1));
             let (mut link, listener) = accept_one(&peer, dialect);
             assert_eq!(link.wire.expect(LINKED, 1), json!({ "msg": 72 }));
+            report("heartbeat");
             link.wire
                 .send(LINKED, 99, &json!("a type of a later release"));
             for (name, message) in [("", "\"landed\""), ("réq", "17")] {
@@ -50,6 +51,7 @@ fn it_moves_data_and_notifies_in_both_dialects() -> Result<()> {
         for device in [0, 2] {
             let memory = Memory::new(device);
             let link = memory.connect(address_of(server))?;
+            assert_eq!(server.next_report(), "heartbeat");
             assert_eq!(memory.get(&link)?, pattern(1));
             let remote = link.remote_region("0")?;
             let outside = [Extent::new(0, 1, LEN)];
