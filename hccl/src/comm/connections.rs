@@ -17,6 +17,8 @@ use acl::internal::Call;
 use hccl_records::Operation;
 use parking_lot::Mutex;
 
+use super::batch_peers::BatchPeers;
+
 /// All that HCCL may choose a call's algorithm by.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Signature {
@@ -84,6 +86,7 @@ pub(super) struct Connections {
     recent: [AtomicU64; RECENT],
     /// For each size class, the least and the greatest count.
     used: Mutex<HashMap<(u32, u64), RangeInclusive<u64>>>,
+    pub(super) batch_peers: Mutex<BatchPeers>,
 }
 
 impl Connections {
@@ -91,6 +94,7 @@ impl Connections {
         Self {
             recent: [const { AtomicU64::new(0) }; RECENT],
             used: Mutex::default(),
+            batch_peers: Mutex::default(),
         }
     }
 

@@ -75,6 +75,18 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
         }
         _ => "",
     };
+    let is_internal = error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed());
+    let error = match operation {
+        Operation::AllGatherV if is_internal => error.with_hint(
+            "on Atlas A2 it needs equally many ranks on each server, and on each half of one with \
+             16 cards; otherwise pad the parts, and use `all_gather`",
+        ),
+        _ if is_captured && (is_internal || error.kind() == ErrorKind::Timeout) => error.with_hint(
+            "on Atlas A3, ranks that have captured unequally many calls of `send` and `recv` \
+             cannot connect, so capture `send_recv` instead",
+        ),
+        _ => error,
+    };
     if error.kind() == ErrorKind::Timeout {
         let which = if is_captured {
             "a captured call"
@@ -86,7 +98,7 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
              rank has its own thread, that all make these calls in the same order, and that all \
              gave the communicator the same name{pairing}"
         ))
-    } else if error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed()) {
+    } else if is_internal {
         error.with_hint(format!(
             "ranks compare their calls as they connect, so check that all have the same buffer \
              size (`Config::with_buffer_mb`, HCCL_BUFFSIZE), determinism, count and type{pairing}; \

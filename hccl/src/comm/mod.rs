@@ -1,6 +1,7 @@
 //! Communicators, and the operations on them.
 
 mod batch;
+mod batch_peers;
 mod collectives;
 mod config;
 mod connections;

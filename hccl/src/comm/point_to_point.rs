@@ -74,6 +74,8 @@ impl Comm {
     ///
     /// The stream waits for that receive, so two ranks that both send first deadlock: swap data
     /// with [`send_recv`](Self::send_recv). A captured send pairs only with a captured receive.
+    /// On Atlas A3 both ends must also have captured equally many calls, which the stages of a
+    /// pipeline have not: there, capture `send_recv`.
     ///
     /// # Errors
     /// `InvalidInput` if `peer` is this rank or no rank, and those of [any
@@ -123,21 +125,10 @@ impl Comm {
                 Operation::Recv
             };
             let record = Call::new(operation, buffer.data_type(), buffer.len()).with_peer(peer);
-            let batches = self.rules.batches_captured_transfers();
-            let direction = transfer.to_c().sendRecvType;
             // SAFETY: the buffer holds `count` elements of type `t`.
             let call = move |to: Target, count| unsafe {
                 let buffer = address.raw();
-                if batches && to.is_captured {
-                    let mut item = HcclSendRecvItem {
-                        sendRecvType: direction,
-                        buf: buffer,
-                        count,
-                        dataType: t,
-                        remoteRank: peer,
-                    };
-                    call!(to.api, HcclBatchSendRecv(&mut item, 1, to.comm, to.stream))
-                } else if sends {
+                if sends {
                     call!(to.api, HcclSend(buffer, count, t, peer, to.comm, to.stream))
                 } else {
                     call!(to.api, HcclRecv(buffer, count, t, peer, to.comm, to.stream))
@@ -154,7 +145,8 @@ impl Comm {
     /// pair up in order, and a rank may pair them with itself. Empty ones are left out.
     ///
     /// # Errors
-    /// `InvalidInput` if this rank's transfers with itself do not pair up, and those of [any
+    /// `InvalidInput` if this rank's transfers with itself do not pair up, or if HCCL cannot connect
+    /// to a peer because all batches with it so far were captured, and those of [any
     /// operation](Self#errors-of-operations).
     ///
     /// # Examples

@@ -3,9 +3,11 @@
 //! Its manual allows a batch one send to a peer, and one receive from it. So round `k` holds the
 //! `k`th transfer of each peer and direction, and meets that peer's round `k`.
 
+use std::iter;
+
 use acl::{
     call,
-    internal::{Call, prelude::*},
+    internal::{Call, RawHandle, prelude::*},
 };
 use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
 use hccl_records::Operation;
@@ -90,15 +92,51 @@ impl Comm {
                 unsafe { rounds.enqueue(to) }?;
                 then(to)
             };
+            let known = &self.connections.batch_peers;
             if !self.may_connect(&launcher, signatures.clone()) {
+                if !is_captured && rounds.0.iter().any(|item| item.remoteRank == rank) {
+                    known.lock().add(false, iter::once(rank));
+                }
                 return launcher.call(calls, |stream| call(rounds, stream));
             }
+            let peers = rounds.0.iter().map(|item| item.remoteRank);
+            let is_tracked = self.rules.tracks_batch_peers();
+            if is_tracked && !is_captured {
+                known.lock().check(rank, peers.clone())?;
+            }
+            let is_first_capture = is_tracked && is_captured && !known.lock().has_captured();
+            let empty = is_first_capture.then(|| self.empty_batch());
             let owned = rounds.clone();
-            let call = move |stream| call(&owned, stream);
+            let call = move |stream| {
+                if let Some(empty) = empty {
+                    // SAFETY: its items have no elements, and name this rank.
+                    unsafe { empty.enqueue(target(stream, is_captured)) }?;
+                }
+                call(&owned, stream)
+            };
             let calls = Vec::from_iter(calls);
             let signatures = Vec::from_iter(signatures);
-            self.make_first_call(launcher, "HcclBatchSendRecv", &calls, &signatures, call)
+            self.make_first_call(launcher, "HcclBatchSendRecv", &calls, &signatures, call)?;
+            known.lock().add(is_captured, peers);
+            Ok(())
         })
+    }
+
+    /// A batch that moves nothing and has no peer. `batch_peers.rs` says why.
+    fn empty_batch(&self) -> Rounds {
+        let directions = [HcclSendRecvType::HCCL_SEND, HcclSendRecvType::HCCL_RECV];
+        let item = |(direction, address): (_, RawHandle)| HcclSendRecvItem {
+            sendRecvType: direction,
+            buf: address.raw(),
+            count: 0,
+            dataType: DataType::I8.to_c(),
+            remoteRank: self.rank() as u32,
+        };
+        directions
+            .into_iter()
+            .zip(self.placeholders)
+            .map(item)
+            .collect()
     }
 }
 

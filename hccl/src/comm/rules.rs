@@ -48,11 +48,10 @@ impl Rules {
         Self { servers, ..self }
     }
 
-    /// Whether a captured send or receive is made as a batch of one. On Atlas A3's AI CPU, the plain
-    /// calls connect only if both ends have captured equally many calls on the communicator, which
-    /// the stages of a pipeline have not.
-    pub(super) fn batches_captured_transfers(self) -> bool {
-        self.chip == Some(Chip::A3) && !self.is_foreign
+    /// Whether `batch_peers.rs` applies. Another library's ranks would not do their half, and its
+    /// batches are not known.
+    pub(super) fn tracks_batch_peers(self) -> bool {
+        matches!(self.chip, Some(Chip::A2 | Chip::A3)) && !self.is_foreign
     }
 
     pub(super) fn chip(self) -> Option<Chip> {
@@ -107,7 +106,7 @@ impl Rules {
     }
 }
 
-fn major_minor(release: &str) -> Option<(u32, u32)> {
+pub(super) fn major_minor(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split('.').map(|part| part.parse().ok());
     Some((numbers.next()??, numbers.next()??))
 }

@@ -11,7 +11,8 @@ use acl::{
     internal::{RawHandle, log_failure, prelude::*},
 };
 
-use crate::{Chip, Device, Error, Result, internal::RankInfo};
+use super::rules::major_minor;
+use crate::{Chip, Device, Error, ErrorKind, Result, Runtime, internal::RankInfo};
 
 /// How many servers a group is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,4 +109,23 @@ pub(super) fn check_member_order(device: Device, members: &[usize]) -> Result<()
         ));
     }
     Ok(())
+}
+
+/// CANN 8.5 and 9.0 give all members of a rank table's sub-group the first one's super pod. The init
+/// or a later call then fails on some of them. `pods` is by the parent's ranks.
+pub(super) fn check_super_pods(pods: &[String], members: &[usize]) -> Result<()> {
+    let runtime = Runtime::get()?;
+    let release = runtime.release().and_then(major_minor);
+    let pod = |member: &usize| pods.get(*member);
+    if members.iter().all(|member| pod(member) == pod(&members[0]))
+        || runtime.chip() != Some(Chip::A3)
+        || !matches!(release, Some((8, 5) | (9, 0)))
+    {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Unsupported,
+        "the members are in several super pods, and HCCL takes a sub-group of a rank table's group \
+         to be in one; give these ranks a rank table or a root info of their own",
+    ))
 }

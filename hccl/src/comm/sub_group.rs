@@ -12,7 +12,7 @@ use super::{
     Comm, Config, Identity, Origin,
     config::AI_CPU_NAME_BYTES,
     names::{Request, Source},
-    servers::check_member_order,
+    servers::{check_member_order, check_super_pods},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -27,6 +27,8 @@ pub(super) struct SubGroups {
     /// How many sub-groups have been made with each fingerprint. A failed call does not count,
     /// since it may fail on one member only. It is held while one is made.
     made: Mutex<HashMap<u64, u64>>,
+    /// By rank, if a rank table names them.
+    pub(super) super_pods: Vec<String>,
 }
 
 impl SubGroups {
@@ -39,6 +41,7 @@ impl SubGroups {
             is_sub_group,
             name,
             made: Mutex::default(),
+            super_pods: Vec::new(),
         }
     }
 }
@@ -57,7 +60,8 @@ impl Comm {
     /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks; or the
     ///   members on this server are not next to each other in it; or it does not ascend, and this
     ///   rank is on one of the cards 8 to 15 of an Atlas A2 server.
-    /// - `Unsupported`: this is a sub-group itself.
+    /// - `Unsupported`: this is a sub-group itself; or, with CANN 8.5 or 9.0, its rank table has
+    ///   the members in several super pods.
     /// - Any other kind: this communicator is poisoned, or the init failed as in
     ///   [`from_root_info`](Self::from_root_info).
     ///
@@ -81,6 +85,7 @@ impl Comm {
             return Ok(None);
         };
         check_member_order(self.device(), ranks)
+            .and_then(|()| check_super_pods(&self.sub_groups.super_pods, ranks))
             .map_err(|error| self.state.tag_error(error.in_call("sub_group")))?;
         config.to_c()?;
         let info = RankInfo::new(self.device(), rank, ranks.len(), config.timeout()?)?;

@@ -1,6 +1,6 @@
 //! Groups on several servers, which the threads of one process stand for.
 
-use std::{net::Ipv4Addr, thread};
+use std::{net::Ipv4Addr, sync::Arc, thread};
 
 use hccl::{
     Comm, Config, Determinism, ErrorKind, PhysicalId, Result, Splits,
@@ -18,12 +18,23 @@ fn on_servers<T: Send>(
     config: &Config,
     body: impl Fn(Comm) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
+    on_table(Format::V1_0, servers, config, body)
+}
+
+/// The same in any format. In 1.2, each server is a super pod.
+fn on_table<T: Send>(
+    format: Format,
+    servers: &[u8],
+    config: &Config,
+    body: impl Fn(Comm) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     let entry = |(rank, server): (usize, &u8)| {
         Entry::new(rank, PhysicalId(rank as u32))
+            .with_super_pod(server.to_string(), rank as u32)
             .with_server_id(format!("{}_{server}", std::process::id()))
             .with_device_ip(Ipv4Addr::new(192, 0, 2, 1 + rank as u8).into())
     };
-    let table = RankTable::build(Format::V1_0, servers.iter().enumerate().map(entry))?;
+    let table = RankTable::build(format, servers.iter().enumerate().map(entry))?;
     let run = |rank| body(Comm::from_rank_table(&table, rank, config)?);
     thread::scope(|scope| {
         let ranks = Vec::from_iter((0..servers.len()).map(|rank| scope.spawn(move || run(rank))));
@@ -152,6 +163,55 @@ fn the_upper_cards_of_an_a2_server_must_come_last() {
             triangle(&world, &world.device().new_stream()?)
         })?;
         assert_eq!(sums, [3, 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_uneven_all_gather_on_a2_needs_even_servers() {
+    alone(&[A2], || {
+        on_servers(&[0, 0, 1], &Config::new(), |world| {
+            let stream = world.device().new_stream()?;
+            let x = stream.upload(&[world.rank() as i32])?;
+            let mut y = stream.zeros::<i32>(3)?;
+            if let Some(even) = world.sub_group(&[1, 2], &Config::new())? {
+                even.all_gather_v(&stream, &x, &mut y, &Splits::new([1; 2])?)?;
+                assert_eq!(stream.download(&y)?, [1, 2, 0]);
+            }
+            triangle(&world, &stream)?;
+            let failed = world.all_gather_v(&stream, &x, &mut y, &Splits::new([1; 3])?);
+            let error = failed.unwrap_err();
+            assert_eq!(error.code(), Some(4));
+            assert_mentions(
+                &error,
+                &["equally many ranks on each server", "`all_gather`"],
+            );
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_sub_group_of_a_rank_table_stays_in_one_super_pod() {
+    alone(&[], || {
+        let config = Config::new();
+        on_table(Format::V1_2, &[0, 0, 1, 1], &config, |world| {
+            let error = world.sub_group(&[0, 1, 2, 3], &config).unwrap_err();
+            assert_eq!((error.kind(), error.code()), (ErrorKind::Unsupported, None));
+            assert_mentions(&error, &["several super pods", "of their own"]);
+            let first = world.rank() / 2 * 2;
+            let pod = world.sub_group(&[first + 1, first], &config)?.unwrap();
+            assert_eq!(triangle(&pod, &world.device().new_stream()?)?, 3);
+
+            // The table of a foreign communicator is not known, so HCCL is asked.
+            let world = Arc::new(world);
+            // SAFETY: the owner holds the communicator, and is not used meanwhile.
+            let foreign = unsafe { Comm::from_raw(world.device(), world.as_raw(), world.clone()) }?;
+            let error = foreign.sub_group(&[3, 2, 1, 0], &config).unwrap_err();
+            assert_eq!(error.code(), Some(4));
+            Ok(())
+        })?;
         Ok(())
     });
 }

@@ -176,7 +176,12 @@ fn from_root_info(
 fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>) -> Result {
     let table = RankTable::load(&path.text())?;
     let rank = table.own_rank(rank)?;
-    let RankTable { ranks, text, .. } = table;
+    let RankTable {
+        ranks,
+        text,
+        super_pods,
+        ..
+    } = table;
     let server_device = refresh_device().and_then(|device| {
         let physical = settings().visible[device as usize];
         match ranks.get(rank as usize) {
@@ -206,7 +211,10 @@ fn from_file(path: In<c_char>, rank: u32, config: Config, handle: Out<HcclComm>)
     let servers = ranks.iter().map(|&(server, _)| server).collect();
     handle.put(uniqueness::claim_table(register(
         comm,
-        Topology { servers },
+        Topology {
+            servers,
+            super_pods,
+        },
         ranks.iter().map(|&(_, card)| card).collect(),
         context,
     )?))
@@ -315,6 +323,7 @@ fn split(
             "rank {own} is not at index {rank} of {members:?}"
         )));
     }
+    parent.require_one_super_pod(members)?;
     faults::inject_for_rank(own)?;
     let options = config::options(
         config,
@@ -333,7 +342,10 @@ fn split(
     let context = DispatcherContext::new(&options.name);
     handle.put(register(
         parent.comm.split(id, members, rank, options)?,
-        Topology { servers },
+        Topology {
+            servers,
+            super_pods: Vec::new(),
+        },
         Vec::from_iter(members.iter().map(|&it| parent.layout.cards[it as usize])),
         context,
     )?)

@@ -1,6 +1,9 @@
 //! What HCCL does differently when a communicator's ranks are on several servers.
 
-use std::collections::HashSet;
+use std::{
+    collections::{HashMap, HashSet},
+    hash::Hash,
+};
 
 use cann_sys::*;
 
@@ -8,7 +11,7 @@ use super::{Communicator, invalid, unsupported};
 use crate::{
     engine::Kind,
     entry::{Bind, Out},
-    error::Result,
+    error::{Fail, Result},
     platform::{Chip, Release, Topology},
     settings::settings,
 };
@@ -29,6 +32,8 @@ pub(super) struct Layout {
     is_interleaved: bool,
     /// Whether all servers have equally many ranks.
     is_even: bool,
+    /// The same for the groups of 8 cards within servers.
+    has_even_meshes: bool,
 }
 
 impl Layout {
@@ -40,7 +45,12 @@ impl Layout {
             topology.servers[next - 1] == topology.servers[next]
                 && cards[next - 1] / 8 > cards[next] / 8
         };
+        let meshes = topology
+            .servers
+            .iter()
+            .zip(cards.iter().map(|card| card / 8));
         Self {
+            has_even_meshes: are_equally_common(meshes),
             is_interleaved: runs().count() > servers.len()
                 || (settings().chip == Chip::A2 && (1..cards.len()).any(returns_to_lower_mesh)),
             is_even: runs().all(|run| run.len() == own_server.len()),
@@ -48,6 +58,15 @@ impl Layout {
             cards,
         }
     }
+}
+
+/// Whether each value occurs equally often.
+fn are_equally_common<T: Eq + Hash>(values: impl IntoIterator<Item = T>) -> bool {
+    let mut counts = HashMap::<_, usize>::new();
+    for value in values {
+        *counts.entry(value).or_default() += 1;
+    }
+    counts.values().min() == counts.values().max()
 }
 
 fn ranks_by_layer(comm: HcclComm, layer: u32, ranks: Out<*mut u32>, count: Out<u32>) -> Result {
@@ -97,6 +116,33 @@ impl Communicator {
             ));
         }
         Ok(())
+    }
+
+    /// On A2, HCCL's only algorithms for it take all meshes of 8 cards to have equally many ranks.
+    #[inline]
+    pub(super) fn require_even_meshes(&self, kind: Kind) -> Result {
+        if kind != Kind::AllGatherV || self.layout.has_even_meshes || settings().chip != Chip::A2 {
+            return Ok(());
+        }
+        Err(Fail::hccl(
+            HcclResult::HCCL_E_INTERNAL,
+            "the meshes of 8 cards have unequal numbers of ranks",
+        ))
+    }
+
+    /// CANN 8.5 and 9.0 give all members of a rank table's sub-group the first one's super pod. This
+    /// is the code of 9.0 for pods of unequal size. With others, it is a later call that fails.
+    pub(super) fn require_one_super_pod(&self, members: &[u32]) -> Result {
+        let pod = |member: &u32| self.topology.super_pods.get(*member as usize);
+        if members.iter().all(|member| pod(member) == pod(&members[0]))
+            || !matches!(settings().release, Release::V8_5 | Release::V9_0)
+        {
+            return Ok(());
+        }
+        let message = format!(
+            "the ranks {members:?} are in several super pods, which HCCL would take for one"
+        );
+        Err(Fail::hccl(HcclResult::HCCL_E_INTERNAL, message))
     }
 
     /// Whether an uneven all-to-all may move its buffers through the staging buffer as a whole,

@@ -151,12 +151,15 @@ impl Chip {
 pub(crate) struct Topology {
     /// By rank, a number that names its server.
     pub(crate) servers: Vec<u32>,
+    /// By rank, if a rank table names them.
+    pub(crate) super_pods: Vec<String>,
 }
 
 impl Topology {
     pub(crate) fn one_server(size: u32) -> Self {
         Self {
             servers: vec![0; size as usize],
+            super_pods: Vec::new(),
         }
     }
 

@@ -65,11 +65,14 @@ struct Row {
     device_ips: Vec<IpAddr>,
     /// Only a group list of pods has it.
     pod_name: Option<String>,
+    super_pod: Option<String>,
 }
 
 pub(crate) struct RankTable {
     /// By rank, the index of its server and the physical id of its device.
     pub(crate) ranks: Vec<(u32, u32)>,
+    /// By rank. It is empty unless the table has super pods.
+    pub(crate) super_pods: Vec<String>,
     /// The table without its spacing.
     pub(crate) text: String,
     /// By rank. It is empty unless the table is a group list of pods.
@@ -129,9 +132,14 @@ impl RankTable {
             let next = servers.len() as u32;
             ranks.push((*servers.entry(&row.server).or_insert(next), row.device));
         }
+        let super_pods = rows
+            .iter()
+            .filter_map(|row| row.super_pod.clone())
+            .collect();
         let pod_names = rows.into_iter().filter_map(|row| row.pod_name).collect();
         Ok(Self {
             ranks,
+            super_pods,
             text,
             pod_names,
         })

@@ -92,6 +92,7 @@ impl<'a> Parser<'a> {
                 host_ip,
                 device_ips: self.read_device_ips(device, host_ip.is_some())?,
                 pod_name: None,
+                super_pod: None,
             };
             self.read_device(device, row, index)?;
         }
@@ -194,6 +195,7 @@ impl<'a> Parser<'a> {
             }
         }
         let mut seen = HashSet::new();
+        let mut found = Vec::new();
         for device in &self.devices {
             let Some((pod, id)) = pod_of[&*device.row.server].zip(device.super_device_id) else {
                 return Err(bad(
@@ -203,6 +205,10 @@ impl<'a> Parser<'a> {
             require(seen.insert((pod, id)), || {
                 format!("super pod {pod:?} has super_device_id {id} twice")
             })?;
+            found.push(pod);
+        }
+        for (device, pod) in self.devices.iter_mut().zip(found) {
+            device.row.super_pod = Some(pod.into());
         }
         Ok(())
     }

@@ -1,8 +1,10 @@
 //! What a first call does on the host: it connects to its peers, and blocks until they make theirs.
 //!
 //! HCCL keeps one set of connections for each operation and algorithm, one for each direction of
-//! send and receive, and one for each peer of a batch. A captured call always connects anew. Both
-//! ends compare some settings as they connect.
+//! send and receive, and one for each peer of a batch. A captured call connects anew, except a
+//! batch to the peers of the first captured one. Both ends compare some settings as they connect.
+
+mod batches;
 
 use std::{
     fmt,
@@ -199,6 +201,9 @@ impl Connect {
             .chain(remote.map(|it| Connection::of_transfer(&it.call, comm.rank)))
             .filter(|connection| is_captured || !comm.connected.has(connection))
             .collect();
+        if matches!(op.action, Action::Batch(_)) && matches!(settings().chip, Chip::A2 | Chip::A3) {
+            batches::note(op, is_captured, &mut connections)?;
+        }
         if connections.is_empty() {
             return Ok(None);
         }
