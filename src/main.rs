@@ -50,6 +50,7 @@ fn main() -> ExitCode {
         .with_max_level(cli.log)
         .with_writer(std::io::stderr)
         .log_internal_errors(false)
+        .with_ansi(false)
         .with_target(false)
         .without_time()
         .init();
