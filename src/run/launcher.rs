@@ -2,7 +2,7 @@
 
 use std::{
     os::unix::process::ExitStatusExt,
-    process::{Command, ExitStatus},
+    process::{Child, Command, ExitStatus},
 };
 
 use hccl::Result;
@@ -37,11 +37,16 @@ impl Launcher {
     /// Runs a job's command to its end, and returns the job's exit code.
     pub(super) fn run(&mut self, command: Command) -> Result<u8> {
         let status = match Role::of_child() {
-            Role::Launcher => self.wait_for(command)?,
+            Role::Launcher => {
+                let child = self.start(command)?;
+                self.wait_for(child)?
+            }
             Role::Supervisor => {
-                processes::become_subreaper()?;
-                let status = self.wait_for(command);
-                processes::kill_descendants();
+                let spare = processes::become_subreaper()?;
+                let child = self.start(command)?;
+                drop(spare);
+                let status = self.wait_for(child);
+                processes::kill_descendants()?;
                 status?
             }
         };
@@ -56,10 +61,13 @@ impl Launcher {
         self.parent.map_or(Ok(()), Parent::require_alive)
     }
 
-    fn wait_for(&mut self, mut command: Command) -> Result<ExitStatus> {
+    fn start(&self, mut command: Command) -> Result<Child> {
         self.require_parent()?;
         let spawned = command.spawn();
-        let mut child = spawned.map_err(|error| errors::starting("the job", error))?;
+        spawned.map_err(|error| errors::starting("the job", error))
+    }
+
+    fn wait_for(&mut self, mut child: Child) -> Result<ExitStatus> {
         loop {
             let status = child.try_wait();
             if let Some(status) =

@@ -1,13 +1,11 @@
 //! Which signals a job acts on, and catching them.
 
-use std::io;
-
 use hccl::Result;
 use nix::sys::signal::SigSet;
-use procfs::process::Process;
 use rustix::process::{Signal, getpid, kill_process};
 use signal_hook::{iterator::Signals, low_level::signal_name};
 
+use super::processes;
 use crate::errors;
 
 /// The signals that ask a job to end.
@@ -26,9 +24,8 @@ pub(super) fn unblock_all() -> Result<()> {
 ///
 /// One that is ignored, as SIGHUP is under `nohup`, stays ignored here and in the ranks.
 pub(super) fn catch() -> Result<Signals> {
-    let failed = |error| errors::io("catching signals", error);
-    let status = Process::myself().and_then(|process| process.status());
-    let status = status.map_err(|error| failed(io::Error::other(error)))?;
+    let status = processes::own_status();
+    let status = status.map_err(|error| errors::io("reading /proc/self/status", error))?;
     let is_ignored = |signal: &Signal| status.sigign & (1 << (signal.as_raw() - 1)) != 0;
     // While SIGCHLD is ignored, the kernel discards exit codes, so it is always caught. Catching
     // SIGXFSZ makes a write past `ulimit -f` fail with an error that can be reported.
@@ -38,7 +35,7 @@ pub(super) fn catch() -> Result<Signals> {
         .chain([Signal::XFSZ])
         .filter(|signal| !is_ignored(signal))
         .chain([Signal::CHILD]);
-    Signals::new(caught.map(Signal::as_raw)).map_err(failed)
+    Signals::new(caught.map(Signal::as_raw)).map_err(|error| errors::starting("the job", error))
 }
 
 pub(super) fn is_passed_on(signal: Signal) -> bool {

@@ -41,16 +41,16 @@ enum Event {
 /// Runs `ranks` ranks of `job`, whose shared variables this process already has.
 pub(super) fn run(job: &Job, ranks: usize, launcher: Parent) -> Result<u8> {
     rustix::thread::set_name(NAME).map_err(|errno| errors::io("naming a process", errno.into()))?;
-    processes::become_subreaper()?;
+    let spare = processes::become_subreaper()?;
     let mut supervisor = Supervisor::new(job, launcher)?;
     launcher.require_alive()?;
-    if supervisor.start_ranks(ranks) {
+    let have_started = supervisor.start_ranks(ranks);
+    drop(spare);
+    if have_started {
         supervisor.wait_for_ranks();
         supervisor.wait_for_their_children();
     }
-    // Their ids are free for other processes once they have been reaped.
-    supervisor.running.clear();
-    processes::kill_descendants();
+    supervisor.kill_all();
     supervisor.wait_for_output();
     Ok(supervisor.code.unwrap_or(0))
 }
@@ -216,6 +216,36 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    fn kill_all(&mut self) {
+        self.signal_all(Signal::KILL);
+        // Their ids are free for other processes once they have been reaped.
+        self.running.clear();
+        if let Err(error) = processes::kill_descendants() {
+            self.code.get_or_insert(1);
+            // What is left may never close its output.
+            self.stage = Stage::Killing;
+            self.print(error.to_string());
+        }
+    }
+
+    /// Signals every process of the job, or at least the ranks if the others cannot be found.
+    fn signal_all(&mut self, signal: Signal) {
+        if !processes::has_children() {
+            return;
+        }
+        if let Err(error) = processes::signal_descendants(signal) {
+            let name = signals::name(signal.as_raw());
+            self.print(format!("only the ranks get {name}: {error}"));
+            self.signal_ranks(signal);
+        }
+    }
+
+    fn signal_ranks(&self, signal: Signal) {
+        for &rank in self.running.keys() {
+            let _ = kill_process(rank, signal);
+        }
+    }
+
     /// A slow reader is waited for, unless a signal has asked the job to end.
     fn wait_for_output(&mut self) {
         let mut since = None;
@@ -257,13 +287,9 @@ impl<'a> Supervisor<'a> {
             }
             Signal::CHILD => self.reap(),
             // The kernel discards SIGTSTP for a group with no parent in its session, such as ours.
-            Signal::TSTP => processes::signal_descendants(Signal::STOP),
-            Signal::CONT => processes::signal_descendants(Signal::CONT),
-            Signal::USR1 | Signal::USR2 => {
-                for &rank in self.running.keys() {
-                    let _ = kill_process(rank, signal);
-                }
-            }
+            Signal::TSTP => self.signal_all(Signal::STOP),
+            Signal::CONT => self.signal_all(Signal::CONT),
+            Signal::USR1 | Signal::USR2 => self.signal_ranks(signal),
             _ if signals::TERMINATING.contains(&signal) => match self.interrupted {
                 None => {
                     self.code.get_or_insert(signals::exit_code(signal));
@@ -296,7 +322,7 @@ impl<'a> Supervisor<'a> {
     fn ask_to_end(&mut self, signal: Signal) {
         // If the ranks have all ended, their children may be finishing their output.
         if !self.running.is_empty() && self.stage != Stage::Killing {
-            processes::signal_descendants(signal);
+            self.signal_all(signal);
             self.stage = Stage::Signalled(Instant::now());
         }
     }

@@ -29,9 +29,39 @@ fn every_limit_on_threads_gives_a_message_and_no_panic() {
     }
 }
 
+/// Each limit leaves another number of descriptors free when a rank cannot start. The sweep begins
+/// at the lowest limit that the program loads with, which depends on the inherited descriptors.
+/// The ranks inherit the lock, so it is free only if none is left.
 #[test]
-fn the_limit_on_open_files_is_named() {
-    Shell::run("ulimit -n 20; $HCCL run -n 20 -- sleep 200").expect(126, "raise `ulimit -n`");
+fn every_limit_on_open_files_is_named_and_leaves_no_rank() {
+    for stdout in ["/dev/null", "&2"] {
+        Shell::run(&format!(
+            "limited() {{ flock lock prlimit --nofile=$limit $HCCL \"$@\" 2>log >{stdout}; }}
+             limit=3
+             until limited --version; do limit=$((limit + 1)); done
+             for limit in $(seq $limit $((limit + 15))); do
+                 limited run -n 20 -- sleep 60
+                 code=$?
+                 grep -q 'raise `ulimit -n`' log && test $(wc -l < log) = 1 || break
+                 test $code = 1 -o $code = 126 && flock -n lock true || break
+                 passed=$((passed + 1))
+             done
+             echo limit $limit, code $code; cat log >&2; test $passed = 16"
+        ))
+        .expect(0, "cannot start sleep");
+    }
+}
+
+#[test]
+fn ranks_are_ended_even_if_proc_cannot_be_read() {
+    Shell::run(
+        "$HCCL run -n 2 -- sh -c 'echo $PPID >> started; exec sleep 200' &
+         until_true eval 'test \"$(wc -l < started)\" = 2' 2>/dev/null
+         prlimit --pid $(head -1 started) --nofile=0
+         kill $!; wait $!",
+    )
+    .expect(143, "only the ranks get SIGTERM")
+    .expect(143, "Too many open files");
 }
 
 #[test]
