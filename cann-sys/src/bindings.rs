@@ -1252,6 +1252,11 @@ const _: () = {
         "Offset of field: HcclStatus::count",
     ][::core::mem::offset_of!(HcclStatus, count) - 16usize];
 };
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CommLink {
+    _unused: [u8; 0],
+}
 pub type LcalCommPtr = *mut ::core::ffi::c_void;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -1608,6 +1613,7 @@ macro_rules! for_each_function {
             [Hcomm] HcclGetErrorString = "HcclGetErrorString" (code: HcclResult) -> *const c_char;
             [Hcomm] HcclGetRankId = "HcclGetRankId" (comm: HcclComm, rank: *mut u32) -> HcclResult;
             [Hcomm] HcclGetRankSize = "HcclGetRankSize" (comm: HcclComm, rankSize: *mut u32) -> HcclResult;
+            [Hcomm] HcclRankGraphGetLinks = "HcclRankGraphGetLinks" (comm: HcclComm, netLayer: u32, srcRank: u32, dstRank: u32, links: *mut *mut CommLink, linkNum: *mut u32) -> HcclResult;
             [Hcomm] HcclRankGraphGetRanksByLayer = "HcclRankGraphGetRanksByLayer" (comm: HcclComm, netLayer: u32, ranks: *mut *mut u32, rankNum: *mut u32) -> HcclResult;
             [Hcomm] HcclSetConfig = "HcclSetConfig" (config: HcclConfig, configValue: HcclConfigValue) -> HcclResult;
             [Hcomm] HcclBarrier = "HcclBarrier" (comm: HcclComm, stream: aclrtStream) -> HcclResult;

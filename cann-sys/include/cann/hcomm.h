@@ -63,7 +63,8 @@ HcclResult HcclRegisterMem(HcclComm comm, uint32_t remoteRank, int type, void *a
 HcclResult HcclRemapRegistedMemory(HcclComm *comm, HcclMem *memInfoArray, uint64_t commSize,
                                    uint64_t arraySize);
 
-/* Queries and settings */
+/* Queries and settings. Only the number of links is of use, since their layout is left out. */
+typedef struct CommLink CommLink;
 HcclResult HcclCommGetHandleWithName(const char *commName, HcclComm *comm);
 HcclResult HcclCommGetStatus(const char *commId, HcclCommStatus *status);
 HcclResult HcclConfigGetInfo(HcclComm comm, HcclConfigType cfgType, uint32_t infoLen, void *info);
@@ -74,6 +75,8 @@ HcclResult HcclGetConfig(HcclConfig config, HcclConfigValue *configValue);
 const char *HcclGetErrorString(HcclResult code);
 HcclResult HcclGetRankId(HcclComm comm, uint32_t *rank);
 HcclResult HcclGetRankSize(HcclComm comm, uint32_t *rankSize);
+HcclResult HcclRankGraphGetLinks(HcclComm comm, uint32_t netLayer, uint32_t srcRank,
+                                 uint32_t dstRank, CommLink **links, uint32_t *linkNum);
 HcclResult HcclRankGraphGetRanksByLayer(HcclComm comm, uint32_t netLayer, uint32_t **ranks,
                                         uint32_t *rankNum);
 HcclResult HcclSetConfig(HcclConfig config, HcclConfigValue configValue);

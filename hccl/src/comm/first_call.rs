@@ -12,6 +12,9 @@ use hccl_records::Operation;
 use super::{Comm, config::AI_CPU_NAME_BYTES, connections::Signature};
 use crate::{Error, ErrorKind, Result};
 
+/// HCCL's function for a batch.
+pub(super) const BATCH: &str = "HcclBatchSendRecv";
+
 impl Comm {
     /// Whether a call with these signatures may block on the host. A batch has one for each peer.
     #[inline]
@@ -36,7 +39,8 @@ impl Comm {
     ) -> Result<()> {
         let operation = calls[0].operation;
         let is_captured = launcher.is_captured();
-        let explain = move |error| with_likely_cause(error, operation, is_captured);
+        let is_batch = c_name == BATCH;
+        let explain = move |error| with_likely_cause(error, operation, is_batch, is_captured);
         launcher.call_connecting(c_name, calls, self.own_timeout, explain, call)?;
         if !is_captured && !self.rules.always_blocks(operation, self.size) {
             signatures.iter().for_each(|&it| self.connections.add(it));
@@ -68,7 +72,12 @@ pub(super) fn c_name(operation: Operation) -> &'static str {
 
 /// No single rank can know why its peers did not connect, so this names what the program may have
 /// done.
-fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> Error {
+fn with_likely_cause(
+    error: Error,
+    operation: Operation,
+    is_batch: bool,
+    is_captured: bool,
+) -> Error {
     let pairing = match operation {
         Operation::Send | Operation::Recv => {
             "; `send_recv` and `gather` pair only with their own kind, never with `send` or `recv`"
@@ -81,6 +90,10 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
             "on Atlas A2 it needs equally many ranks on each server, and on each half of one with \
              16 cards; otherwise pad the parts, and use `all_gather`",
         ),
+        _ if is_batch && error.kind() == ErrorKind::Timeout => error.with_hint(
+            "a peer refuses an uncaptured batch with a rank that it has met only in captured ones",
+        ),
+        _ if is_batch => error,
         _ if is_captured && (is_internal || error.kind() == ErrorKind::Timeout) => error.with_hint(
             "on Atlas A3, ranks that have captured unequally many calls of `send` and `recv` \
              cannot connect, so capture `send_recv` instead",
@@ -96,7 +109,7 @@ fn with_likely_cause(error: Error, operation: Operation, is_captured: bool) -> E
         error.with_hint(format!(
             "{which} blocks until the peers make theirs, so check that they are alive, that each \
              rank has its own thread, that all make these calls in the same order, and that all \
-             gave the communicator the same name{pairing}"
+             gave the communicator the same name and buffer size{pairing}"
         ))
     } else if is_internal {
         error.with_hint(format!(

@@ -85,7 +85,7 @@ impl Comm {
     /// # Errors
     /// - `InvalidInput`: `rank` is not below `size`, an option is out of range, `root` has already
     ///   formed a group, another thread joins on the same device, or the ranks on this server are
-    ///   not consecutive.
+    ///   not consecutive, or on Atlas A2 its cards 8 to 15 do not come last.
     /// - `Timeout`: a rank did not come. The init keeps the device busy until HCCL gives up too.
     /// - `Unavailable`: a graph, stream or sub-group still holds a dropped communicator of this
     ///   name.

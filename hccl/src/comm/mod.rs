@@ -107,6 +107,10 @@ impl Comm {
     /// Takes in a communicator that another library made, such as torch_npu. It is never destroyed
     /// here.
     ///
+    /// # Errors
+    /// `InvalidInput` if its ranks are in an order in which HCCL gives wrong results, as for
+    /// [`from_root_info`](Self::from_root_info).
+    ///
     /// # Safety
     /// `raw` must be an `HcclComm` on `device`, and stay valid for as long as `owner` lives. Nobody
     /// else may call HCCL on that device during a call that uses the result.

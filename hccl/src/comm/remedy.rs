@@ -56,7 +56,8 @@ const REMEDIES: &[(&[&str], &[&str])] = &[
         &["EI0010"],
         &[
             "the devices cannot reach each other within the server: check them with \
-             `npu-smi info`, or set HCCL_INTRA_ROCE_ENABLE=1",
+             `npu-smi info`, take card i + 8 with each card i of an Atlas A2 server with 16, or set \
+             HCCL_INTRA_ROCE_ENABLE=1",
         ],
     ),
     (

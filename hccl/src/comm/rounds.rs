@@ -13,7 +13,7 @@ use cann_sys::{HcclSendRecvItem, HcclSendRecvType};
 use hccl_records::Operation;
 use smallvec::SmallVec;
 
-use super::{Comm, connections::Signature, issue::Target};
+use super::{Comm, connections::Signature, first_call::BATCH, issue::Target};
 use crate::{DataType, Operand, Result, Stream};
 
 /// Up to this many transfers take no heap allocation.
@@ -116,7 +116,7 @@ impl Comm {
             };
             let calls = Vec::from_iter(calls);
             let signatures = Vec::from_iter(signatures);
-            self.make_first_call(launcher, "HcclBatchSendRecv", &calls, &signatures, call)?;
+            self.make_first_call(launcher, BATCH, &calls, &signatures, call)?;
             known.lock().add(is_captured, peers);
             Ok(())
         })

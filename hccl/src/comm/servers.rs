@@ -14,6 +14,9 @@ use acl::{
 use super::rules::major_minor;
 use crate::{Chip, Device, Error, ErrorKind, Result, Runtime, internal::RankInfo};
 
+/// Layer 0 of the network is the server, except on Ascend 950.
+const SERVER: u32 = 0;
+
 /// How many servers a group is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Servers {
@@ -23,13 +26,11 @@ pub(super) enum Servers {
 }
 
 impl Servers {
-    /// Asks HCCL, and fails if the ranks on this rank's server are not consecutive.
+    /// Asks HCCL, and fails if the ranks on this rank's server are in an order that it mistakes.
     ///
     /// # Safety
     /// `comm` must be the valid communicator that `info` describes.
     pub(super) unsafe fn of(comm: RawHandle, info: RankInfo) -> Result<Self> {
-        /// Layer 0 of the network is the server, except on Ascend 950.
-        const SERVER: u32 = 0;
         let api = info.device.api();
         if info.size == 1 {
             return Ok(Self::One);
@@ -63,6 +64,13 @@ impl Servers {
                  `mpirun --map-by slot` do"
             )));
         }
+        if info.device.chip() == Some(Chip::A2) {
+            // SAFETY: the caller vouches for the handle.
+            match unsafe { upper_mesh_by_rank(comm, info, &ranks) } {
+                Ok(is_upper) => check_meshes(&ranks, &is_upper)?,
+                asked => log_failure("asking HCCL for the links on this server", asked.map(drop)),
+            }
+        }
         Ok(if ranks.len() == info.size {
             Self::One
         } else {
@@ -73,6 +81,55 @@ impl Servers {
 
 /// The cards in one mesh of an Atlas A2 server.
 const MESH: u32 = 8;
+const MESH_ORDER: &str = "and on Atlas A2 HCCL gives wrong results unless cards 0 to 7 come before \
+                          cards 8 to 15; number the ranks in the order of their cards";
+
+/// For each of `ranks`, which are those of this server and consecutive, whether it is on the upper
+/// mesh. It is empty if the server is not made of meshes.
+///
+/// HCCL lists no link between the meshes, except for ranks that are a multiple of 8 apart.
+///
+/// # Safety
+/// `comm` must be the valid communicator that `info` describes.
+unsafe fn upper_mesh_by_rank(comm: RawHandle, info: RankInfo, ranks: &[u32]) -> Result<Vec<bool>> {
+    let are_apart = |from: u32, to: u32| -> Result<bool> {
+        let mut links = ptr::null_mut();
+        let mut count = 0;
+        // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
+        unsafe {
+            call!(
+                info.device.api(),
+                HcclRankGraphGetLinks(comm.raw(), SERVER, from, to, &mut links, &mut count)
+            )
+        }?;
+        Ok(count == 0)
+    };
+    let mut differs_from_first = vec![false];
+    for (index, &rank) in ranks.iter().enumerate().skip(1) {
+        let differs = differs_from_first[index - 1] ^ are_apart(rank - 1, rank)?;
+        // Cards that have only PCIe are all apart, which two meshes cannot explain.
+        if index >= 2 && differs == differs_from_first[index - 2] && are_apart(rank - 2, rank)? {
+            return Ok(Vec::new());
+        }
+        differs_from_first.push(differs);
+    }
+    let own = ranks.iter().position(|&rank| rank as usize == info.rank);
+    let own = own.ok_or_else(|| Error::other("this rank is not on its own server"))?;
+    let first_is_upper = (info.device.physical_id()?.0 >= MESH) ^ differs_from_first[own];
+    let is_upper = |differs| first_is_upper ^ differs;
+    Ok(differs_from_first.into_iter().map(is_upper).collect())
+}
+
+/// [`check_mesh_order`] for ranks of one server whose cards are not known.
+fn check_meshes(ranks: &[u32], is_upper: &[bool]) -> Result<()> {
+    match is_upper.windows(2).position(|pair| pair[0] && !pair[1]) {
+        None => Ok(()),
+        Some(index) => Err(Error::invalid(format!(
+            "rank {} is on one of this server's cards 8 to 15 and the next is not, {MESH_ORDER}",
+            ranks[index]
+        ))),
+    }
+}
 
 /// Fails if a rank on a server's lower mesh follows one on its upper. `cards` has each rank's server
 /// and physical id, in rank order. `device` is any of the group's.
@@ -89,26 +146,11 @@ pub(crate) fn check_mesh_order<S: PartialEq>(
     match cards.windows(2).position(descends) {
         None => Ok(()),
         Some(rank) => Err(Error::invalid(format!(
-            "rank {rank} is on card {} and the next on card {} of one server, and on Atlas A2 HCCL \
-             gives wrong results unless cards 0 to 7 come before cards 8 to 15; number the ranks \
-             in the order of their cards",
+            "rank {rank} is on card {} and the next on card {} of one server, {MESH_ORDER}",
             cards[rank].1,
             cards[rank + 1].1
         ))),
     }
-}
-
-/// [`check_mesh_order`] for a sub-group, whose members do not know each other's cards. In ascending
-/// order they keep their parent's, and no order matters unless some are on an upper mesh.
-pub(super) fn check_member_order(device: Device, members: &[usize]) -> Result<()> {
-    let is_upper = || device.physical_id().is_ok_and(|card| card.0 >= MESH);
-    if device.chip() == Some(Chip::A2) && !members.is_sorted() && is_upper() {
-        return Err(Error::invalid(
-            "on an Atlas A2 server with 16 cards, HCCL gives wrong results unless cards 0 to 7 \
-             come before cards 8 to 15; list the members in ascending order",
-        ));
-    }
-    Ok(())
 }
 
 /// CANN 8.5 and 9.0 give all members of a rank table's sub-group the first one's super pod. The init

@@ -12,7 +12,7 @@ use super::{
     Comm, Config, Identity, Origin,
     config::AI_CPU_NAME_BYTES,
     names::{Request, Source},
-    servers::{check_member_order, check_super_pods},
+    servers::check_super_pods,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -58,8 +58,8 @@ impl Comm {
     ///
     /// # Errors
     /// - `InvalidInput`: `ranks` is empty, repeats a rank, or has one that the group lacks; or the
-    ///   members on this server are not next to each other in it; or it does not ascend, and this
-    ///   rank is on one of the cards 8 to 15 of an Atlas A2 server.
+    ///   members on this server are not next to each other in it; or on an Atlas A2 server, one on
+    ///   cards 8 to 15 comes before one on cards 0 to 7.
     /// - `Unsupported`: this is a sub-group itself; or, with CANN 8.5 or 9.0, its rank table has
     ///   the members in several super pods.
     /// - Any other kind: this communicator is poisoned, or the init failed as in
@@ -84,8 +84,7 @@ impl Comm {
         let Some(rank) = ranks.iter().position(|&rank| rank == self.rank()) else {
             return Ok(None);
         };
-        check_member_order(self.device(), ranks)
-            .and_then(|()| check_super_pods(&self.sub_groups.super_pods, ranks))
+        check_super_pods(&self.sub_groups.super_pods, ranks)
             .map_err(|error| self.state.tag_error(error.in_call("sub_group")))?;
         config.to_c()?;
         let info = RankInfo::new(self.device(), rank, ranks.len(), config.timeout()?)?;

@@ -177,14 +177,17 @@ impl Location {
     }
 }
 
-/// The table of two ranks to hand to HCCL. Within an A3 super pod it finds a peer by its
-/// `super_device_id` alone, so where `table` lacks those, the driver supplies them.
+/// Within an A3 super pod, HCCL finds a peer by its `super_device_id` alone.
+pub(super) fn lacks_super_device_ids(device: Device, table: &RankTable) -> bool {
+    device.chip() == Some(Chip::A3)
+        && Path::of(device, table) == Path::Hccs
+        && (table.ranks().iter()).any(|it| it.super_device_id().is_none())
+}
+
+/// The table of two ranks to hand to HCCL, with the driver's ids if `table` lacks them.
 pub(super) fn with_super_device_ids(device: Device, table: &RankTable) -> Result<RankTable> {
     let entries = table.ranks();
-    if device.chip() != Some(Chip::A3)
-        || Path::of(device, table) != Path::Hccs
-        || entries.iter().all(|it| it.super_device_id().is_some())
-    {
+    if !lacks_super_device_ids(device, table) {
         return Ok(table.clone());
     }
     let complete = |entry: &Entry| {

@@ -103,7 +103,7 @@ fn each_stage_of_a_chain_captures_its_own_batches_again_and_again() -> Result<()
 }
 
 /// Swaps ranks with `peer` in one batch.
-fn swap(comm: &Comm, stream: &Stream, peer: usize, is_captured: bool) -> Result<usize> {
+pub fn swap(comm: &Comm, stream: &Stream, peer: usize, is_captured: bool) -> Result<usize> {
     let x = stream.upload(&[comm.rank() as i32])?;
     let mut y = stream.upload(&[-1])?;
     let mut call = |stream: &Stream| {

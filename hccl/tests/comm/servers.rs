@@ -1,16 +1,17 @@
 //! Groups on several servers, which the threads of one process stand for.
 
-use std::{net::Ipv4Addr, sync::Arc, thread};
+use std::{net::Ipv4Addr, ptr, sync::Arc, thread};
 
 use hccl::{
-    Comm, Config, Determinism, ErrorKind, PhysicalId, Result, Splits,
+    Comm, Config, Determinism, Device, ErrorKind, PhysicalId, Result, RootInfo, Runtime, Splits,
     ranktable::{Entry, Format, RankTable},
 };
 use test_support::{assert_invalid, assert_mentions, process::alone};
 
-use crate::triangle;
+use crate::{groups::threads, triangle};
 
 const A2: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B3");
+const SIXTEEN: (&str, &str) = ("HCCL_MOCK_DEVICES", "16");
 
 /// Runs `body` on a group in which rank `i` has card `i` of server `servers[i]`.
 fn on_servers<T: Send>(
@@ -149,7 +150,7 @@ fn strict_determinism_on_a2_needs_even_servers() {
 
 #[test]
 fn the_upper_cards_of_an_a2_server_must_come_last() {
-    alone(&[A2, ("HCCL_MOCK_DEVICES", "16")], || {
+    alone(&[A2, SIXTEEN], || {
         let config = Config::new();
         let devices = [hccl::Device::new(0)?, hccl::Device::new(8)?];
         let descending = Comm::from_devices(&[devices[1], devices[0]], &config);
@@ -157,12 +158,110 @@ fn the_upper_cards_of_an_a2_server_must_come_last() {
         let table = crate::groups::table_of(&[8, 0]);
         assert_invalid(Comm::from_rank_table(&table, 1, &config), "cards 0 to 7");
         let sums = hccl::spawn_with(&devices, &config, |world| {
-            if world.rank() == 1 {
-                assert_invalid(world.sub_group(&[1, 0], &config), "ascending");
-            }
+            assert_invalid(world.sub_group(&[1, 0], &config), "cards 0 to 7");
             triangle(&world, &world.device().new_stream()?)
         })?;
         assert_eq!(sums, [3, 3]);
+        Ok(())
+    });
+}
+
+/// What `body` gives each rank of a root info's group, in which rank `i` has `cards[i]`.
+fn on_cards<T: Send>(
+    cards: &[usize],
+    body: impl Fn(&RootInfo, usize, Device) -> Result<T> + Sync,
+) -> Vec<Result<T>> {
+    let root = RootInfo::new(Device::new(0).unwrap()).unwrap();
+    threads(cards.len(), |rank| {
+        body(&root, rank, Device::new(cards[rank])?)
+    })
+}
+
+/// Each rank's sum over a root info's group on `cards`.
+fn sums_on_cards(cards: &[usize]) -> Vec<Result<usize>> {
+    on_cards(cards, |root, rank, device| {
+        let config = Config::new().with_buffer_mb(1);
+        let comm = Comm::from_root_info(root, rank, cards.len(), device, &config)?;
+        triangle(&comm, &device.new_stream()?)
+    })
+}
+
+#[test]
+fn a_root_info_is_refused_unless_the_upper_cards_come_last() {
+    alone(&[A2, SIXTEEN], || {
+        for cards in [&[9, 0][..], &[8, 9, 0, 1], &[0, 8, 1, 9], &[0, 8, 9, 1]] {
+            for refused in sums_on_cards(cards) {
+                assert_invalid(refused, "cards 0 to 7 come before");
+            }
+        }
+        for (cards, sum) in [(&[0, 9][..], 3), (&[9, 8], 3), (&[1, 0, 9, 8], 10)] {
+            for got in sums_on_cards(cards) {
+                assert_eq!(got?, sum);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_foreign_communicator_is_refused_unless_the_upper_cards_come_last() {
+    alone(&[A2, SIXTEEN], || {
+        let outcomes = on_cards(&[8, 0], |root, rank, device| {
+            let init = Runtime::get()?.api().HcclCommInitRootInfo.unwrap();
+            let root = root.as_bytes().as_ptr().cast();
+            let mut raw = ptr::null_mut();
+            // SAFETY: the root info is whole, and `raw` is valid for a write.
+            let code =
+                device.with_context(|| Ok(unsafe { init(2, root, rank as u32, &mut raw) }))?;
+            assert_eq!(code.0, 0);
+            // SAFETY: the communicator is never destroyed.
+            unsafe { Comm::from_raw(device, raw, ()) }
+        });
+        for refused in outcomes {
+            assert_invalid(refused, "cards 0 to 7 come before");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_halves_of_an_a2_server_need_the_same_cards() {
+    alone(&[A2, SIXTEEN], || {
+        for cards in [&[0, 1, 8][..], &[0, 1, 10, 11]] {
+            for refused in sums_on_cards(cards) {
+                let error = refused.unwrap_err();
+                assert_eq!(error.code(), Some(5));
+                assert_mentions(&error, &["card i + 8", "HCCL_INTRA_ROCE_ENABLE=1"]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn over_roce_the_halves_of_an_a2_server_may_have_any_cards() {
+    alone(&[A2, SIXTEEN, ("HCCL_INTRA_ROCE_ENABLE", "1")], || {
+        for sum in sums_on_cards(&[0, 1, 8]) {
+            assert_eq!(sum?, 6);
+        }
+        Ok(())
+    });
+}
+
+/// Over HCCS, rank 0 would reuse the connection of its first captured batch, and rank 1 would not.
+#[test]
+fn over_roce_each_captured_batch_connects_anew() {
+    alone(&[A2], || {
+        on_servers(&[0, 1, 2], &Config::new(), |theirs| {
+            let theirs = Arc::new(theirs);
+            // SAFETY: the owner holds the communicator, and is not used meanwhile.
+            let comm = unsafe { Comm::from_raw(theirs.device(), theirs.as_raw(), theirs.clone()) }?;
+            let stream = comm.device().new_stream()?;
+            for &peer in [&[1, 1][..], &[2, 0, 0], &[1]][comm.rank()] {
+                assert_eq!(crate::graphs::swap(&comm, &stream, peer, true)?, peer);
+            }
+            Ok(())
+        })?;
         Ok(())
     });
 }

@@ -12,7 +12,7 @@ use crate::{fixture::*, wire::*};
 const REMEDY: [&str; 2] = ["CS engine", r#"ASCEND_LOCAL_COMM_RES='{"version":"1.2"}'"#];
 
 fn hello(name: &str, card: usize, timeout: i64) -> Value {
-    connect_message(name, &description(card, false), timeout)
+    connect_message(name, &description(card, true), timeout)
 }
 
 #[test]
@@ -256,7 +256,7 @@ fn a_wrong_answer_is_refused_with_its_cause() {
         (region(u64::MAX, 5, 0), &["region that cannot be"]),
         (region(5, 6, 2), &["region that cannot be"]),
         (
-            answer(&|it| it["comm_res"] = json!(description(0, false).to_string())),
+            answer(&|it| it["comm_res"] = json!(description(0, true).to_string())),
             &["card 0"],
         ),
     ];

@@ -16,7 +16,7 @@ use super::{
     COMMUNICATORS, Communicator, config,
     dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
-    servers::Layout,
+    servers::{Layout, require_paired_cards, roce_peers},
     table::{RankTable, wrong_device},
     uniqueness::{self, ServerDevice},
     unsupported, variables,
@@ -66,6 +66,8 @@ fn register(
     cards: Vec<u32>,
     context: DispatcherContext,
 ) -> Result<HcclComm> {
+    require_paired_cards(&topology, &cards).inspect_err(|_| comm.leave())?;
+    comm.set_roce_peers(&roce_peers(&topology, &cards, comm.rank));
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
         layout: Layout::of(&topology, cards, comm.rank),
         comm,
@@ -339,12 +341,14 @@ fn split(
         .iter()
         .map(|&member| parent.topology.servers[member as usize])
         .collect();
+    let pod = |&member: &u32| parent.topology.super_pods.get(member as usize).cloned();
+    let super_pods = members.iter().filter_map(pod).collect();
     let context = DispatcherContext::new(&options.name);
     handle.put(register(
         parent.comm.split(id, members, rank, options)?,
         Topology {
             servers,
-            super_pods: Vec::new(),
+            super_pods,
         },
         Vec::from_iter(members.iter().map(|&it| parent.layout.cards[it as usize])),
         context,

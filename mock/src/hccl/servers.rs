@@ -3,11 +3,12 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::Hash,
+    ptr,
 };
 
 use cann_sys::*;
 
-use super::{Communicator, invalid, unsupported};
+use super::{Communicator, invalid, unsupported, variables};
 use crate::{
     engine::Kind,
     entry::{Bind, Out},
@@ -17,8 +18,11 @@ use crate::{
 };
 
 const STRICT: u64 = 2;
+/// The cards in one mesh of an A2 server.
+const MESH: u32 = 8;
 
 pub(super) fn install(api: &mut Api) {
+    api.HcclRankGraphGetLinks(links);
     api.HcclRankGraphGetRanksByLayer(ranks_by_layer);
 }
 
@@ -43,12 +47,12 @@ impl Layout {
         let own_server = topology.beside(rank);
         let returns_to_lower_mesh = |next: usize| {
             topology.servers[next - 1] == topology.servers[next]
-                && cards[next - 1] / 8 > cards[next] / 8
+                && cards[next - 1] / MESH > cards[next] / MESH
         };
         let meshes = topology
             .servers
             .iter()
-            .zip(cards.iter().map(|card| card / 8));
+            .zip(cards.iter().map(|card| card / MESH));
         Self {
             has_even_meshes: are_equally_common(meshes),
             is_interleaved: runs().count() > servers.len()
@@ -58,6 +62,47 @@ impl Layout {
             cards,
         }
     }
+}
+
+fn forces_roce() -> bool {
+    variables::at_init().is_ok_and(|variables| variables.forces_roce)
+}
+
+/// Within one A2 server, PCIe joins only card `i` and card `i + 8`. HCCL does not check a pair, which
+/// it takes for two cards without HCCS.
+pub(super) fn require_paired_cards(topology: &Topology, cards: &[u32]) -> Result {
+    let (lower, upper): (Vec<u32>, Vec<u32>) = cards.iter().partition(|&&card| card < MESH);
+    let is_paired =
+        lower.len() == upper.len() && lower.iter().all(|card| upper.contains(&(card + MESH)));
+    // More than 16 cards stand for several servers.
+    let is_one_server = topology.is_one_server() && upper.iter().all(|&card| card < 2 * MESH);
+    let spans_meshes = !lower.is_empty() && !upper.is_empty() && cards.len() > 2;
+    if settings().chip == Chip::A2 && is_one_server && spans_meshes && !is_paired && !forces_roce()
+    {
+        return Err(unsupported(format!(
+            "EI0010: the cards {lower:?} and {upper:?} of one server are not in pairs 8 apart"
+        )));
+    }
+    Ok(())
+}
+
+/// By rank, whether a collective or a batch of `rank` reaches it over RoCE.
+pub(super) fn roce_peers(topology: &Topology, cards: &[u32], rank: u32) -> Vec<bool> {
+    let Topology {
+        servers,
+        super_pods,
+    } = topology;
+    let own = rank as usize;
+    let uses_roce = |peer: usize| {
+        if !super_pods.is_empty() {
+            super_pods[peer] != super_pods[own]
+        } else if servers[peer] != servers[own] {
+            true
+        } else {
+            settings().chip == Chip::A2 && cards[peer] / MESH != cards[own] / MESH && forces_roce()
+        }
+    };
+    (0..cards.len()).map(uses_roce).collect()
 }
 
 /// Whether each value occurs equally often.
@@ -77,6 +122,32 @@ fn ranks_by_layer(comm: HcclComm, layer: u32, ranks: Out<*mut u32>, count: Out<u
     let own_server = &communicator.layout.own_server;
     ranks.put(own_server.as_ptr().cast_mut())?;
     count.put(own_server.len() as u32)
+}
+
+/// Gives only the number of links. Between the meshes of an A2 server, HCCL goes by the ranks where
+/// it means the cards.
+fn links(
+    comm: HcclComm,
+    layer: u32,
+    from: u32,
+    to: u32,
+    links: Out<*mut CommLink>,
+    count: Out<u32>,
+) -> Result {
+    let communicator = Communicator::get(comm)?;
+    if layer != 0 {
+        return Err(unsupported("the mock has only layer 0, the server"));
+    }
+    let place = |rank: u32| -> Result<_> {
+        let card = communicator.layout.cards.get(rank as usize);
+        let card = card.ok_or_else(|| invalid(format!("there is no rank {rank}")))?;
+        Ok((communicator.topology.servers[rank as usize], *card >= MESH))
+    };
+    let (server, mesh) = place(from)?;
+    let (other_server, other_mesh) = place(to)?;
+    let is_near = settings().chip != Chip::A2 || mesh == other_mesh || from % MESH == to % MESH;
+    links.put(ptr::null_mut())?;
+    count.put((server == other_server && is_near).into())
 }
 
 impl Communicator {
@@ -148,7 +219,7 @@ impl Communicator {
     /// Whether an uneven all-to-all may move its buffers through the staging buffer as a whole,
     /// with the gaps between their parts. Only a full mesh of HCCS links avoids that.
     pub(super) fn copies_whole_buffers(&self) -> bool {
-        let mut meshes = self.layout.cards.iter().map(|card| card / 8);
+        let mut meshes = self.layout.cards.iter().map(|card| card / MESH);
         let first = meshes.next();
         settings().chip == Chip::A2
             && (!self.topology.is_one_server() || meshes.any(|mesh| Some(mesh) != first))

@@ -87,6 +87,13 @@ fn exchange(
 impl Connection {
     pub(super) fn open(service: &Service, peer: u32, deadline: Instant) -> Result<Arc<Self>> {
         let rank = service.rank;
+        if service.lacks_super_device_ids && !service.is_roce(peer) {
+            let message = format!(
+                "{service} can never connect, since on A3 HCCL finds rank {peer} by its \
+                 super_device_id; use a rank table of version 1.2 that has it"
+            );
+            return Err(hide_peer_failure(deadline, timed_out(message)));
+        }
         let name = format!(
             "link/{:016x}/{}-{}",
             service.id,

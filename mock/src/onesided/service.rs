@@ -58,6 +58,8 @@ pub(crate) struct Service {
     pub(super) faults: Option<Arc<Faults>>,
     /// By rank, whether HCCS cannot reach it, so that RoCE is used.
     needs_roce: Vec<bool>,
+    /// Whether it is a link on A3 whose table lacks a `super_device_id`.
+    pub(super) lacks_super_device_ids: bool,
     pub(super) state: Mutex<ServiceState>,
 }
 
@@ -121,6 +123,8 @@ fn init(table: In<c_char>, rank: u32, config: In<HcclCommConfig>, handle: Out<Hc
         is_suspended: AtomicBool::new(false),
         faults: faults::current(),
         needs_roce,
+        lacks_super_device_ids: settings().chip == Chip::A3
+            && entries.iter().any(|entry| entry.super_device_id.is_none()),
         state: Mutex::default(),
     });
     trace::linked(&service);
@@ -159,6 +163,7 @@ impl Service {
                 is_suspended: AtomicBool::new(false),
                 faults: comm.faults.clone(),
                 needs_roce: needs_roce(comm.rank, &communicator.topology.servers, &[]),
+                lacks_super_device_ids: false,
                 state: Mutex::default(),
             })
         };

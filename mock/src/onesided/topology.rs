@@ -13,6 +13,7 @@ pub(super) struct RankEntry {
     card: String,
     ip: Option<String>,
     port: String,
+    pub(super) super_device_id: Option<u32>,
     /// The index of its super pod, if the table lists one.
     pub(super) super_pod: Option<usize>,
 }
@@ -37,6 +38,10 @@ pub(super) fn entries(table: &[u8], size: usize) -> Vec<RankEntry> {
                     card: text("device_id").unwrap_or_default().into(),
                     ip: text("device_ip").map(String::from),
                     port: text("device_port").unwrap_or(DEFAULT_PORT).into(),
+                    super_device_id: text("super_device_id")
+                        .filter(|_| document["version"] == "1.2")
+                        .and_then(|id| id.parse().ok())
+                        .filter(|&id| id != u32::MAX),
                     super_pod,
                 };
             }
@@ -49,10 +54,17 @@ pub(super) fn entries(table: &[u8], size: usize) -> Vec<RankEntry> {
 ///
 /// HCCL does not compare the ranks' tables. It tags a connection with the communicator's name and
 /// each end's address and port. Over RoCE the address is `device_ip`. Over HCCS it follows from the
-/// card, and the server id stands for the machine, since the mock plays all servers on one.
+/// card, on A3 from its `super_device_id`. The server id stands for the machine, since the mock plays
+/// all servers on one.
 pub(super) fn link_id(name: &str, entries: &[RankEntry], uses_roce: bool) -> u64 {
     let address = |entry: &RankEntry| match &entry.ip {
         Some(ip) if uses_roce => format!("{ip} {}", entry.port),
+        _ if settings().chip == Chip::A3 => {
+            format!(
+                "{} {:?} {}",
+                entry.server, entry.super_device_id, entry.port
+            )
+        }
         _ => format!("{} {} {}", entry.server, entry.card, entry.port),
     };
     let addresses = Vec::from_iter(entries.iter().map(address));

@@ -58,6 +58,7 @@ fn first_release(call: &str) -> Release {
         | "HcclDisableMemAccess"
         | "HcclEnableMemAccess"
         | "HcclExchangeMemDesc"
+        | "HcclRankGraphGetLinks"
         | "HcclRankGraphGetRanksByLayer"
         | "HcclRegisterGlobalMem"
         | "HcclRegisterMem"

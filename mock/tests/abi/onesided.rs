@@ -15,13 +15,17 @@ pub const AI_CPU_EXPANSION: u32 = 2;
 /// A rank of a table of one server, whose rank is its card.
 pub fn init(name: &str, rank: u32, size: u32, expansion: u32) -> Result<Rank, (i32, String)> {
     let device = |rank| {
-        format!(r#"{{"device_id": "{rank}", "rank_id": "{rank}", "device_ip": "192.0.2.{rank}"}}"#)
+        format!(
+            r#"{{"device_id": "{rank}", "rank_id": "{rank}", "super_device_id": "{rank}",
+                "device_ip": "192.0.2.{rank}"}}"#
+        )
     };
     let devices = Vec::from_iter((0..size).map(device)).join(",");
     let table = format!(
-        r#"{{"status": "completed", "version": "1.0",
-            "server_list": [{{"server_id": "{}", "device": [{devices}]}}]}}"#,
-        process::id()
+        r#"{{"status": "completed", "version": "1.2",
+            "server_list": [{{"server_id": "{id}", "device": [{devices}]}}],
+            "super_pod_list": [{{"super_pod_id": "0", "server_list": [{{"server_id": "{id}"}}]}}]}}"#,
+        id = process::id()
     );
     init_from(&table, name, rank, size, expansion)
 }

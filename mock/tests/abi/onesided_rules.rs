@@ -174,3 +174,17 @@ fn peers_need_the_same_addresses_but_not_the_same_table() {
         }
     });
 }
+
+#[test]
+fn on_a3_a_link_without_super_device_ids_connects_only_over_roce() {
+    under(&[&[], &[("HCCL_INTRA_ROCE_ENABLE", "1")]], |case| {
+        threads(2, |rank| {
+            let table = table_of_two(["a", "a"], 2, "");
+            let outcome = prepare(&init_from(&table, &own("no-ids"), rank, 2, 0).unwrap(), 30);
+            match case {
+                0 => fails(outcome, R::HCCL_E_TIMEOUT, &["super_device_id"]),
+                _ => outcome.unwrap(),
+            }
+        });
+    });
+}

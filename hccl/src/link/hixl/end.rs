@@ -22,7 +22,7 @@ use crate::{
         builder::Offer,
         catalog::MemoryRange,
         device_ip::IpSource,
-        location::{Location, explain_prepare_error},
+        location::{Location, explain_prepare_error, lacks_super_device_ids},
         raw::RawComm,
     },
 };
@@ -151,10 +151,15 @@ impl End {
         comm.prepare(deadline, watch).map_err(|error| {
             let is_from_hccl = error.code().is_some();
             let error = explain_prepare_error(error, self.options.device, &merged.table, sources);
-            if is_from_hccl && error.kind() == ErrorKind::Timeout {
-                error.with_hint("both ends need the same HCCL_INTRA_ROCE_ENABLE")
-            } else {
+            if !is_from_hccl || error.kind() != ErrorKind::Timeout {
                 error
+            } else if lacks_super_device_ids(self.options.device, &merged.table) {
+                error.with_hint(
+                    "on Atlas A3, a link finds its peer by super_device_id, so the peer must \
+                     describe its device in version 1.2",
+                )
+            } else {
+                error.with_hint("both ends need the same HCCL_INTRA_ROCE_ENABLE")
             }
         })
     }

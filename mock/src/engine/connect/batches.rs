@@ -13,10 +13,23 @@ const CAPTURED: u64 = 2;
 const IN_FIRST_CAPTURED: u64 = 4;
 /// In a rank's own entry: a batch has had the rank itself as a peer.
 const WITH_ITSELF: u64 = 8;
+/// Each captured batch connects to such a peer anew.
+const OVER_ROCE: u64 = 16;
 
 impl Comm {
+    fn batches_with(&self, rank: usize) -> &AtomicU64 {
+        &self.connected.0[COLLECTIVE_COUNTERS + PEER_COUNTERS * rank + BATCH]
+    }
+
     fn own_batches(&self) -> &AtomicU64 {
-        &self.connected.0[COLLECTIVE_COUNTERS + PEER_COUNTERS * self.rank as usize + BATCH]
+        self.batches_with(self.rank as usize)
+    }
+
+    /// `uses_roce` is by rank.
+    pub(crate) fn set_roce_peers(&self, uses_roce: &[bool]) {
+        for peer in (0..uses_roce.len()).filter(|&peer| uses_roce[peer]) {
+            self.batches_with(peer).fetch_or(OVER_ROCE, Relaxed);
+        }
     }
 
     /// A captured batch that moves nothing still counts as the first.
@@ -36,7 +49,8 @@ pub(super) fn note(op: &Op, is_captured: bool, missing: &mut Vec<Connection>) ->
     let before = comm.own_batches().fetch_or(bits, Relaxed);
     let is_first = before & kind == 0;
     if is_captured {
-        missing.retain(|it| entry_of(it).load(Relaxed) & IN_FIRST_CAPTURED == 0);
+        let is_reused = |bits| bits & (IN_FIRST_CAPTURED | OVER_ROCE) == IN_FIRST_CAPTURED;
+        missing.retain(|it| !is_reused(entry_of(it).load(Relaxed)));
         let bits = CAPTURED | if is_first { IN_FIRST_CAPTURED } else { 0 };
         for connection in missing {
             entry_of(connection).fetch_or(bits, Relaxed);
@@ -44,7 +58,9 @@ pub(super) fn note(op: &Op, is_captured: bool, missing: &mut Vec<Connection>) ->
         return Ok(());
     }
     let has_new_peer = (has_itself && before & WITH_ITSELF == 0)
-        || missing.iter().any(|it| entry_of(it).load(Relaxed) == 0);
+        || missing
+            .iter()
+            .any(|it| entry_of(it).load(Relaxed) & !OVER_ROCE == 0);
     match missing.first().and_then(|it| it.peer) {
         Some((peer, _)) if !is_first && !has_new_peer => {
             let message = format!(

@@ -2,7 +2,7 @@
 //!
 //! HCCL keeps one set of connections for each operation and algorithm, one for each direction of
 //! send and receive, and one for each peer of a batch. A captured call connects anew, except a
-//! batch to the peers of the first captured one. Both ends compare some settings as they connect.
+//! batch to the HCCS peers of the first captured one. Both ends compare some settings as they connect.
 
 mod batches;
 
