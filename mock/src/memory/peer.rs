@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, OnceLock, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -15,12 +15,17 @@ use crate::{
 
 /// How long one attempt waits for a process to hand over its heap.
 const FETCH_TIMEOUT: Duration = Duration::from_millis(100);
+/// The pause after an attempt with no answer. A task polls many times before it looks for an abort,
+/// and if each poll waited for a frozen process, the abort would return with the task unfinished.
+const FETCH_PAUSE: Duration = Duration::from_millis(20);
 
 /// A process, which may be this one. Its heap is mapped on first use, until this is dropped.
 pub(crate) struct Peer {
     pub(crate) process: ProcessId,
     own: Option<&'static HeapView>,
     fetched: OnceLock<HeapView>,
+    /// When the last attempt to fetch the heap ended with no answer.
+    unanswered: Mutex<Option<Instant>>,
 }
 
 static PEERS: Mutex<Vec<(ProcessId, Weak<Peer>)>> = Mutex::new(Vec::new());
@@ -41,6 +46,7 @@ impl Peer {
                 process,
                 own,
                 fetched: OnceLock::new(),
+                unanswered: Mutex::default(),
             });
             peers.push((process, Arc::downgrade(&peer)));
             peer
@@ -60,11 +66,15 @@ impl Peer {
 
     #[cold]
     fn fetch(&self) -> Result<Option<&HeapView>> {
-        Ok(
-            match os::fetch(&self.process.name("heap"), FETCH_TIMEOUT)? {
-                Reply::File(file) => Some(self.fetched.get_or_init(|| HeapView::new(file))),
-                Reply::Absent | Reply::NoAnswer => None,
-            },
-        )
+        let unanswered = *self.unanswered.lock();
+        if unanswered.is_some_and(|at| at.elapsed() < FETCH_PAUSE) {
+            return Ok(None);
+        }
+        match os::fetch(&self.process.name("heap"), FETCH_TIMEOUT)? {
+            Reply::File(file) => return Ok(Some(self.fetched.get_or_init(|| HeapView::new(file)))),
+            Reply::NoAnswer => *self.unanswered.lock() = Some(Instant::now()),
+            Reply::Absent => {}
+        }
+        Ok(None)
     }
 }

@@ -135,6 +135,31 @@ fn a_peer_that_resumes_in_a_send() {
     });
 }
 
+/// Memory is guarded only once the abort has reached the running task.
+#[test]
+fn an_abort_reaches_a_collective_whose_peer_froze_before_it_shared_its_heap() {
+    let owner = |me: Rank, peer: ChildProcess| {
+        let x = Buffer::filled(0, LEN);
+        let gate = gate(&me.stream);
+        me.sum(&x).unwrap();
+        eventually(|| peer.has_frozen());
+        drop(gate);
+        // The worker has then begun the collective, as a rule.
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        ok!(aclrtStreamAbort(me.stream.0));
+        fill(&me.stream, &x, 0);
+        ok!(aclrtSynchronizeStreamWithTimeout(me.stream.0, DEADLINE / 2));
+        resume(peer);
+    };
+    pair(&[DEFAULT], owner, |me| {
+        let x = Buffer::filled(0, LEN);
+        me.sum(&x).unwrap();
+        me.stream.hangs();
+        unsafe { libc::raise(libc::SIGSTOP) };
+        me.stream.sync().unwrap_err();
+    });
+}
+
 #[test]
 fn a_peer_that_resumes_in_a_put() {
     let expose = |me: &Rank, x: &Buffer| {
