@@ -72,8 +72,12 @@ impl HccdComm {
         }
     }
 
+    fn advance_outgoing(&mut self, peer: usize) {
+        self.connections[peer].advance(|| self.nic.queues().checksum_for(peer));
+    }
+
     pub(super) fn advance(&mut self, peer: usize) -> Result {
-        self.connections[peer].advance();
+        self.advance_outgoing(peer);
         if self.nic.queues().incoming.get(&peer) == Some(&IncomingState::OtherTable) {
             let why = format!(
                 "rank {peer} has another checksum of the rank table. Give all ranks the same text; \
@@ -105,7 +109,7 @@ impl HccdComm {
             .send_buffers
             .insert(id, SendBuffer { address, bytes });
         self.connections[peer].queue(Frame::MessageHeader(header));
-        self.connections[peer].advance();
+        self.advance_outgoing(peer);
         Ok(TaggedMessage {
             peer,
             header,
@@ -134,7 +138,7 @@ impl HccdComm {
         // SAFETY: the caller vouches for the range, and the connection is dropped with the
         // communicator.
         unsafe { connection.read_into(address, message.header) };
-        connection.advance();
+        self.advance_outgoing(message.peer);
     }
 
     /// It returns `Finished` only once for a request.

@@ -42,6 +42,18 @@ pub(super) struct Queues {
     /// The unfinished sends. One is removed when its receiver acknowledges it.
     pub(super) send_buffers: HashMap<u64, SendBuffer>,
     pub(super) incoming: HashMap<usize, IncomingState>,
+    checksums: HashMap<usize, u64>,
+}
+
+impl Queues {
+    /// This rank's checksum at its first contact with `peer`, in either direction.
+    ///
+    /// The library compares checksums as it connects, before any message moves. Here each direction
+    /// connects by itself, and a later change must not fail the second.
+    pub(super) fn checksum_for(&mut self, peer: usize) -> u64 {
+        let current = || CHECKSUM.load(Ordering::Relaxed);
+        *self.checksums.entry(peer).or_insert_with(current)
+    }
 }
 
 pub(super) struct Nic {
@@ -110,7 +122,7 @@ fn serve(stream: &UnixStream, queues: &Mutex<Queues>) {
     let Some(Frame::Hello { rank, checksum }) = next(stream) else {
         return;
     };
-    if checksum != CHECKSUM.load(Ordering::Relaxed) {
+    if checksum != queues.lock().checksum_for(rank) {
         queues
             .lock()
             .incoming

@@ -6,13 +6,9 @@ use std::{
     io::{self, ErrorKind, Read},
     os::unix::net::UnixStream,
     ptr, slice,
-    sync::atomic::Ordering,
 };
 
-use super::{
-    nic::CHECKSUM,
-    wire::{self, Frame, MessageHeader},
-};
+use super::wire::{self, Frame, MessageHeader};
 
 /// A receive whose bytes have not all come.
 struct PendingRead {
@@ -75,11 +71,12 @@ impl OutgoingConnection {
         self.acknowledging.push(id);
     }
 
-    pub(super) fn advance(&mut self) {
+    /// `checksum` is called if this call connects.
+    pub(super) fn advance(&mut self, checksum: impl FnOnce() -> u64) {
         if self.is_broken {
             return;
         }
-        let Some(stream) = self.stream.take().or_else(|| self.connect()) else {
+        let Some(stream) = self.stream.take().or_else(|| self.connect(checksum)) else {
             return;
         };
         let is_fine = |moved: io::Result<()>| {
@@ -91,10 +88,10 @@ impl OutgoingConnection {
         self.stream = Some(stream).filter(|_| !self.is_broken);
     }
 
-    fn connect(&self) -> Option<UnixStream> {
+    fn connect(&self, checksum: impl FnOnce() -> u64) -> Option<UnixStream> {
         let stream = wire::connect(&self.port)?;
         let rank = self.rank;
-        let checksum = CHECKSUM.load(Ordering::Relaxed);
+        let checksum = checksum();
         // A new socket has room for one frame.
         wire::write(
             &stream,

@@ -6,6 +6,8 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener, UnixStream},
     },
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -14,6 +16,8 @@ use rustix::{
 };
 
 const VERSION: u32 = 1;
+/// How long a listener that has been shut down may keep its name.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a rank sends on a connection that it opened. Only `Read` gets an answer: the bytes.
 #[derive(Clone, Copy)]
@@ -72,8 +76,22 @@ fn name(port: &str) -> io::Result<SocketAddr> {
     ))
 }
 
+/// A child that another thread is starting holds a copy of every socket until its `exec`. So the
+/// name of a listener that has been shut down, and refuses connections, is waited for.
 pub(super) fn listen(port: &str) -> io::Result<UnixListener> {
-    UnixListener::bind_addr(&name(port)?)
+    let name = name(port)?;
+    let start = Instant::now();
+    let is_closing = |error: &io::Error| {
+        error.kind() == io::ErrorKind::AddrInUse && UnixStream::connect_addr(&name).is_err()
+    };
+    loop {
+        match UnixListener::bind_addr(&name) {
+            Err(error) if start.elapsed() < RELEASE_TIMEOUT && is_closing(&error) => {
+                thread::sleep(Duration::from_millis(1));
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 /// `None` while nobody listens. The stream does not block.
@@ -92,4 +110,22 @@ pub(super) fn write(stream: &UnixStream, bytes: &[u8]) -> io::Result<usize> {
     Ok(rustix::io::retry_on_intr(|| {
         net::send(stream, bytes, SendFlags::NOSIGNAL)
     })?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_of_a_listener_that_was_shut_down_is_waited_for() {
+        let port = format!("closing/{}", std::process::id());
+        let first = listen(&port).unwrap();
+        assert_eq!(listen(&port).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        net::shutdown(&first, net::Shutdown::Both).unwrap();
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(20));
+            drop(first);
+        });
+        listen(&port).unwrap();
+    }
 }
