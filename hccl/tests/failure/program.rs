@@ -53,6 +53,8 @@ pub enum Observable {
     Transfer(Transfer, Cell),
     Notification(Cell),
     Turn(Handle<AllReduce<i32>>, Cell),
+    /// A turn that a stream has waited for, so that the host can only query it.
+    WaitedTurn(Handle<AllReduce<i32>>, Cell),
     /// A rank, and one of its streams.
     Stream(usize, usize),
 }
@@ -343,8 +345,10 @@ impl Program {
                 self.log.push(format!("  {rank}.{consumer} waits for it"));
                 let own = &self.ranks[rank];
                 let outcome = own.pipeline.wait(&own.streams[consumer].0, &task);
-                let past = past.join(self.past(rank, consumer));
-                self.advance((rank, consumer), past, outcome, None);
+                let joined = past.join(self.past(rank, consumer));
+                self.advance((rank, consumer), joined, outcome, None);
+                self.observables
+                    .push((Observable::WaitedTurn(task, output), past));
             } else {
                 self.observables
                     .push((Observable::Turn(task, output), past));

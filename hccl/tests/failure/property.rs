@@ -9,7 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hccl::{Config, Device, Error, Event, Result, SharedBuffer, link::Transfer};
+use hccl::{
+    Comm, Config, Device, Error, Event, Result, SharedBuffer, link::Transfer, pipeline::Pipeline,
+};
 use pollster::block_on;
 
 use crate::{
@@ -131,6 +133,13 @@ fn observe(program: &mut Program, observable: Observable, past: Dependencies, he
             };
             ("a pipeline's turn", outcome.map(|()| read(cell)))
         }
+        Observable::WaitedTurn(task, cell) => {
+            let outcome = within(timeout, || Ok(ranks[cell.rank].pipeline.query(&task)? == 1));
+            (
+                "a turn that a stream waits for",
+                outcome.map(|()| read(cell)),
+            )
+        }
         Observable::Stream(rank, index) => {
             let stream = &ranks[rank].streams[index].0;
             let cell = *program.model.readable(rank, past).last().unwrap();
@@ -159,7 +168,8 @@ fn observe_all(program: &mut Program) {
     for last in 1..observables.len() {
         observables.swap(last, program.random.below(last + 1));
     }
-    // A wait that runs out ends a link, and with it transfers that would have landed.
+    // A wait that runs out ends links and communicators, and with them work that would have
+    // finished. So all unrelated work has an observer, and those go first.
     if !is_hardware() {
         observables
             .sort_by_key(|(_, past)| program.model.expectation(*past) != Expected::Unrelated);
@@ -168,6 +178,16 @@ fn observe_all(program: &mut Program) {
     for (observable, past) in observables {
         observe(program, observable, past, &mut heard);
     }
+}
+
+/// The pipeline's own deadline is too short for work that must not time out.
+fn finalize(pipeline: Pipeline<Comm>, expectation: Expected) -> Result<()> {
+    if expectation != Expected::Unrelated || is_hardware() {
+        return pipeline.finalize().map(drop);
+    }
+    let finalizing = pipeline.finalize_async()?;
+    within(deadline(expectation), || finalizing.query())?;
+    finalizing.wait().map(drop)
 }
 
 /// Closes everything side by side, since each failed stream takes a while. Gives the model back.
@@ -186,7 +206,8 @@ fn close_all(program: Program) -> Model {
         {
             let expectation = model.expectation(program.pipeline_past);
             scope.spawn(move || {
-                check_outcome("finalize", expectation, pipeline.finalize().map(drop))
+                let outcome = finalize(pipeline, expectation);
+                check_outcome("finalize", expectation, outcome)
             });
             for (stream, past) in streams {
                 let expectation = model.expectation(past);
