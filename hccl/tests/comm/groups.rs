@@ -57,7 +57,13 @@ fn sixteen_groups_run_at_once_on_the_same_devices() {
 
 #[test]
 fn two_hundred_and_fifty_six_threads_form_a_group() {
-    process::alone(&[("HCCL_MOCK_DEVICES", "256")], || {
+    // Each thread must be scheduled many times, which takes long when the CPUs are busy.
+    let variables = [
+        ("HCCL_MOCK_DEVICES", "256"),
+        ("HCCL_RS_TIMEOUT_MS", "600000"),
+        ("HCCL_MOCK_TIMEOUT_MS", "600000"),
+    ];
+    process::alone(&variables, || {
         assert_eq!(hccl::spawn(256, |comm| sum(&comm))?, [256 * 257 / 2; 256]);
         Ok(())
     });

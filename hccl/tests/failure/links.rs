@@ -7,7 +7,7 @@ use hccl::{
     link::{Extent, Link, Transfer},
     testing,
 };
-use test_support::assert_fails;
+use test_support::{assert_fails, process::alone};
 
 use crate::{
     fixture::{Gate, TIMEOUT, *},
@@ -238,7 +238,7 @@ fn flood(link: &Link, message: impl Fn(u32) -> Vec<u8>) -> u32 {
 #[test]
 fn over_100_000_small_notifications_can_stay_unread() {
     const COUNT: u32 = 100_001;
-    in_both_modes(|| {
+    alone(&[], || {
         let (_ends, near, far) = pair(16)?;
         (0..COUNT).try_for_each(|number| near.notify(&number.to_le_bytes()))?;
         near.close()?;
@@ -252,7 +252,7 @@ fn over_100_000_small_notifications_can_stay_unread() {
 
 #[test]
 fn notify_is_not_ready_at_the_bound_and_finds_room_once_the_peer_reads() {
-    in_both_modes(|| {
+    alone(&[], || {
         let (ends, near, far) = pair(16)?;
         let message = |number: u32| vec![(number % 10) as u8; Link::MAX_NOTIFICATION];
         let accepted = flood(&near, message);
