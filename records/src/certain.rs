@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::{
     Channel, Finding, FindingKind, Record, Site, Source,
-    table::{Table, last_call, name_ranks},
+    table::{Table, last_call, last_reported_call, name_ranks},
 };
 
 /// The most different calls that a mismatch describes.
@@ -44,11 +44,11 @@ fn deaths(table: &Table<'_>, group: &[usize]) -> Option<Finding> {
     let mut text = format!("{} of {:?} died", name_ranks(any, &dead), any.name);
     if let Some(record) = records().find(|record| record.rank == dead[0]) {
         text.push_str(&format!(
-            "; {} was process {} on {}, and when last heard {}",
+            "; {} was process {} on {}, and {}",
             any.name_rank(record.rank),
             record.pid,
             record.host,
-            last_call(record)
+            last_reported_call(record)
         ));
     }
     Some(Finding {

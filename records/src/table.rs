@@ -72,10 +72,26 @@ pub fn name_ranks(record: &Record, ranks: &[usize]) -> String {
 
 /// What a rank last did in a group, as a clause.
 pub(crate) fn last_call(record: &Record) -> String {
-    let mut text = match record.entries.last() {
+    let text = match record.entries.last() {
         Some(entry) => format!("its last call was {}", record.name_call(entry)),
         None => format!("it had made no call on {:?}", record.name),
     };
+    with_circumstances(text, record)
+}
+
+/// The same from a rank's last report to a peer. It may have made any number of calls since.
+pub(crate) fn last_reported_call(record: &Record) -> String {
+    let text = match record.entries.last() {
+        Some(entry) => format!(
+            "the last call that it reported was {}",
+            record.name_call(entry)
+        ),
+        None => format!("it had not yet reported a call on {:?}", record.name),
+    };
+    with_circumstances(text, record)
+}
+
+fn with_circumstances(mut text: String, record: &Record) -> String {
     if record.is_incomplete {
         text.push_str(", apart from any that it made through a raw handle");
     }

@@ -181,11 +181,28 @@ fn the_missing_rank_is_named_at_the_call_that_it_missed() {
     job.assert_finds(
         LIVE,
         &[Missing],
-        &["rank 1", "does not answer", "when last heard"],
+        &[
+            "rank 1",
+            "does not answer",
+            "the last call that it reported was collective #1",
+        ],
     );
     job.records.remove(1);
     job.assert_finds(Source::Files, &[Missing], &["rank 1 left no record"]);
     job.assert_finds(Source::Live { job: 9 }, &[], &[]);
+}
+
+#[test]
+fn a_dead_rank_is_not_said_to_have_stopped_at_its_last_report() {
+    let mut job = Job::new(2, &["tp"]);
+    job.records[0].dead = vec![1];
+    job.assert_finds(LIVE, &[Died], &["rank 1", "had not yet reported a call"]);
+    job.all_reduce(0, 0..2);
+    job.assert_finds(
+        LIVE,
+        &[Died],
+        &["last call that it reported was collective #1"],
+    );
 }
 
 #[test]

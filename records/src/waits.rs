@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::{
     Batch, Channel, Finding, FindingKind, Record, Site, Source,
-    table::{Table, last_call, name_ranks},
+    table::{Table, last_call, last_reported_call, name_ranks},
 };
 
 /// The most missing ranks that a finding describes, and the most steps of a cycle.
@@ -368,8 +368,8 @@ impl<'a> Simulation<'a> {
         let last = last_call(peer);
         if peer.is_stale {
             format!(
-                "{who} does not answer, so it or its host is stopped or cut off; when last \
-                 heard, {last}"
+                "{who} does not answer, so it or its host is stopped or cut off; {}",
+                last_reported_call(peer)
             )
         } else if peer.is_closed {
             format!("{who} has left without making the call; {last}")
