@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use super::{
-    state::{Owner, State, Topic},
+    outcomes::Owner,
+    state::{State, Topic},
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};

@@ -13,8 +13,9 @@ use acl::Element;
 
 use super::{
     Envelope,
+    outcomes::{Outcome, Owner},
     payload::{AnyBuffer, downcast},
-    state::{Outcome, Owner, State, Topic},
+    state::{State, Topic},
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};

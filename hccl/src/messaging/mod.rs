@@ -35,6 +35,7 @@
 
 mod backlog;
 mod channel;
+mod closing;
 mod config;
 mod endpoint;
 mod engine;
@@ -43,6 +44,7 @@ mod failure;
 mod fetch;
 mod hccd;
 mod message;
+mod outcomes;
 mod payload;
 mod poller;
 mod pool;

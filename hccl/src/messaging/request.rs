@@ -4,8 +4,9 @@ use std::{collections::HashMap, fmt, marker::PhantomData, sync::Arc, time::Durat
 
 use super::{
     Endpoint, Envelope, Failed, Payload, Rejected,
+    outcomes::{Outcome, Owner},
     payload::downcast,
-    state::{Outcome, Owner, State, Topic},
+    state::{State, Topic},
     transport::Id,
 };
 use crate::{Error, Result};

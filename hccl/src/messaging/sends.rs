@@ -3,8 +3,9 @@
 use super::{
     Envelope,
     events::ChannelState,
+    outcomes::Owner,
     payload::AnyBuffer,
-    state::{MAX_UNFINISHED, Owner, RouteState, State},
+    state::{MAX_UNFINISHED, RouteState, State},
     transport::{Id, Route},
 };
 use crate::{Error, ErrorKind, Result};

@@ -1,7 +1,8 @@
-//! The state of one endpoint: message matching, limits and the outcomes of requests. It never
+//! The state of one endpoint: it matches messages, and acts on what the transport reports. It never
 //! waits.
 //!
-//! `sends.rs`, `fetch.rs` and `events.rs` add further methods to [`State`].
+//! `sends.rs`, `fetch.rs`, `outcomes.rs`, `events.rs` and `closing.rs` add further methods to
+//! [`State`].
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,18 +13,19 @@ use super::{
     Config, Envelope,
     backlog::Backlog,
     events::{ChannelState, Events},
-    fetch::{Incoming, copy_to},
+    fetch::Incoming,
+    outcomes::{Outcome, Owner, RequestState},
     payload::AnyBuffer,
-    transport::{Id, Notice, Registration, Route, Teardown, Transport},
+    transport::{Id, Notice, Registration, Route, Transport},
 };
-use crate::{Counters, Error, ErrorKind, Result, internal::random};
+use crate::{Counters, Error, Result, internal::random};
 use acl::internal::{FirstError, prelude::*, trace_hooks};
 
 /// Unfinished sends to one peer, on all tags. It bounds what a receiver has to remember.
 pub(super) const MAX_UNFINISHED: usize = 1 << 20;
 
 /// What the log gives as the group of an endpoint, which has no name.
-const GROUP: &str = "messaging";
+pub(super) const GROUP: &str = "messaging";
 
 /// What a future can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,32 +38,6 @@ pub(super) enum Topic {
     /// Nothing that a future waits for. The leader must wake, to poll sooner or to finish closing.
     Progress,
     Everything,
-}
-
-/// Who collects a request's outcome.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Owner {
-    /// The user's `Request` or `Channel`.
-    Handle,
-    Set(Id),
-    /// It is a [fetch](super::fetch), whose outcome goes to the call that takes its message.
-    Fetch,
-    /// Its handle was dropped. `close` reports its failure.
-    Nobody,
-}
-
-/// A request's buffer, or its failure and the buffer if that is safe to have.
-pub(super) type Outcome = Result<AnyBuffer, (Error, Option<AnyBuffer>)>;
-
-/// A request, from its start until its outcome is collected.
-pub(super) struct RequestState {
-    pub(super) route: Route,
-    envelope: Envelope,
-    is_send: bool,
-    pub(super) owner: Owner,
-    /// The buffer of a receive that has taken over this unfinished fetch.
-    pub(super) target: Option<AnyBuffer>,
-    pub(super) outcome: Option<Outcome>,
 }
 
 /// The messages and sends of one route. It is removed when the route is idle.
@@ -85,13 +61,13 @@ pub(super) struct Peer {
     /// Unfinished receives. A fetch counts only once a call takes it over, so that closing does not
     /// wait for a message that nobody wants.
     pub(super) receives: usize,
-    is_leaving: bool,
+    pub(super) is_leaving: bool,
     failure: FirstError,
 }
 
 pub(super) struct State {
     pub(super) transport: Box<dyn Transport>,
-    rank: usize,
+    pub(super) rank: usize,
     pub(super) max_pending: usize,
     pub(super) max_pending_bytes: usize,
     pub(super) peers: Vec<Peer>,
@@ -106,10 +82,10 @@ pub(super) struct State {
     pub(super) changed_topics: Vec<Topic>,
     last_id: Id,
     /// The first failure of a request whose outcome nobody collects.
-    unreported: FirstError,
+    pub(super) unreported: FirstError,
     /// All but `queue_depth`, and of the failures only the lost peers.
-    totals: Counters,
-    is_closed: bool,
+    pub(super) totals: Counters,
+    pub(super) is_closed: bool,
 }
 
 impl State {
@@ -149,14 +125,6 @@ impl State {
         self.last_id
     }
 
-    pub(super) fn check_open(&self) -> Result<()> {
-        if self.is_closed {
-            Err(closed())
-        } else {
-            Ok(())
-        }
-    }
-
     pub(super) fn check_peer(&self, peer: usize) -> Result<()> {
         self.check_open()?;
         match self.peers.get(peer) {
@@ -169,38 +137,6 @@ impl State {
                 self.peers.len()
             ))),
         }
-    }
-
-    pub(super) fn add_request(
-        &mut self,
-        id: Id,
-        route: Route,
-        envelope: Envelope,
-        is_send: bool,
-        owner: Owner,
-    ) {
-        let request = RequestState {
-            route,
-            envelope,
-            is_send,
-            owner,
-            target: None,
-            outcome: None,
-        };
-        self.requests.insert(id, request);
-        let bytes = envelope.byte_len() as u64;
-        self.totals.operations += 1;
-        self.totals.bytes = self.totals.bytes.wrapping_add(bytes);
-        tracing::trace!(
-            target: "hccl::call",
-            call = if is_send { "send" } else { "recv" },
-            group = GROUP,
-            rank = self.rank,
-            count = envelope.len(),
-            bytes,
-            peer = route.peer,
-            tag = %route.tag,
-        );
     }
 
     pub(super) fn counters(&self) -> Counters {
@@ -314,90 +250,6 @@ impl State {
         unsafe { self.transport.register(address, size) }
     }
 
-    pub(super) fn is_finished(&self, id: Id) -> bool {
-        self.requests
-            .get(&id)
-            .is_some_and(|request| request.outcome.is_some())
-    }
-
-    /// Removes a request that has finished, and returns its outcome.
-    pub(super) fn collect(&mut self, id: Id) -> Option<(Envelope, Outcome)> {
-        let outcome = self.requests.get_mut(&id)?.outcome.take()?;
-        let envelope = self.requests.remove(&id)?.envelope;
-        if outcome.is_ok() {
-            trace_hooks::awaited(envelope.taken());
-        }
-        Some((envelope, outcome))
-    }
-
-    /// Gives a request a new owner, who is notified at once if it has already finished.
-    pub(super) fn set_owner(&mut self, id: Id, owner: Owner) {
-        let Some(request) = self.requests.get_mut(&id) else {
-            return;
-        };
-        request.owner = owner;
-        let route = request.route;
-        if request.outcome.is_some() {
-            self.notify_owner(id, route, owner);
-        } else if owner == Owner::Nobody
-            && let Some(route_state) = self.routes.get_mut(&route)
-        {
-            route_state.backlog.cancel(id);
-        }
-    }
-
-    pub(super) fn set_outcome(&mut self, id: Id, outcome: Outcome) {
-        if let Some(request) = self.requests.get_mut(&id) {
-            request.outcome = Some(copy_to(request.target.take(), outcome));
-            let route = request.route;
-            let owner = request.owner;
-            self.notify_owner(id, route, owner);
-        }
-    }
-
-    fn notify_owner(&mut self, id: Id, route: Route, owner: Owner) {
-        let mut topic = Topic::Finished(id);
-        match owner {
-            Owner::Handle => {}
-            Owner::Set(set) => {
-                self.sets.entry(set).or_default().push(id);
-                topic = Topic::Finished(set);
-            }
-            Owner::Fetch => topic = Topic::Arrival(route),
-            Owner::Nobody => {
-                if let Some(Err((error, _))) = self
-                    .requests
-                    .remove(&id)
-                    .and_then(|request| request.outcome)
-                {
-                    self.unreported.set(&error);
-                }
-            }
-        }
-        self.changed_topics.push(topic);
-    }
-
-    /// What an unfinished request waits for, in words for an error message.
-    pub(super) fn describe(&self, id: Id) -> String {
-        let Some(request) = self.requests.get(&id) else {
-            return "the request has not finished".to_owned();
-        };
-        let route_state = self.routes.get(&request.route);
-        if let Some(route_state) =
-            route_state.filter(|route_state| route_state.backlog.contains(id))
-        {
-            let ahead = route_state.describe_sends(request.route);
-            return format!("{ahead}, so there is no room for another");
-        }
-        let Route { peer, tag } = request.route;
-        let size = request.envelope.byte_len();
-        if request.is_send {
-            format!("rank {peer} has not received the {size} bytes sent on {tag}")
-        } else {
-            format!("the {size} bytes from rank {peer} on {tag} are still on their way")
-        }
-    }
-
     /// Handles what the transport has to report, and starts the sends that now have room.
     pub(super) fn process_notices(&mut self) {
         self.read_notices();
@@ -411,7 +263,7 @@ impl State {
         }
     }
 
-    fn read_notices(&mut self) {
+    pub(super) fn read_notices(&mut self) {
         while let Some(notice) = self.transport.next_notice() {
             match notice {
                 Notice::Arrived(route, envelope) => {
@@ -484,7 +336,7 @@ impl State {
         self.changed_topics.push(Topic::Everything);
     }
 
-    fn drive(&mut self, action: impl FnOnce(&mut dyn Transport)) {
+    pub(super) fn drive(&mut self, action: impl FnOnce(&mut dyn Transport)) {
         if !self.is_closed {
             action(&mut *self.transport);
             self.process_notices();
@@ -506,67 +358,4 @@ impl State {
             self.transport.poll_interval()
         }
     }
-
-    pub(super) fn leave(&mut self) {
-        self.drive(|transport| transport.leave());
-    }
-
-    pub(super) fn has_received(&self) -> bool {
-        self.peers.iter().all(|peer| peer.receives == 0)
-    }
-
-    /// Whether no request is left that could still finish. A leaving peer receives no more sends.
-    pub(super) fn is_drained(&self) -> bool {
-        let is_done = |peer: &Peer| peer.receives == 0 && (peer.sends == 0 || peer.is_leaving);
-        self.is_closed || self.peers.iter().all(is_done)
-    }
-
-    pub(super) fn is_closed(&self) -> bool {
-        self.is_closed
-    }
-
-    /// Fails what is unfinished, and reports it. The teardown disconnects.
-    pub(super) fn close(&mut self) -> (Result<()>, Teardown) {
-        if self.is_closed {
-            return (Ok(()), Box::new(|| ()));
-        }
-        let outcome = self.check_finished().and(self.check_all_taken());
-        for route in Vec::from_iter(self.routes.keys().copied()) {
-            self.fail_queued(route, &closed());
-        }
-        let teardown = self.transport.close(&closed());
-        self.read_notices();
-        self.is_closed = true;
-        self.changed_topics.push(Topic::Everything);
-        (outcome.map_err(|error| error.on_rank(self.rank)), teardown)
-    }
-
-    fn check_finished(&self) -> Result<()> {
-        let unfinished = self
-            .requests
-            .iter()
-            .filter(|(_, request)| request.outcome.is_none() && request.owner != Owner::Fetch)
-            .map(|(&id, _)| id);
-        let count = unfinished.clone().count();
-        let oldest = unfinished.min();
-        match (oldest, self.unreported.get().cloned()) {
-            (Some(id), _) => Err(Error::new(
-                if self.is_drained() {
-                    ErrorKind::Disconnected
-                } else {
-                    ErrorKind::Timeout
-                },
-                format!(
-                    "closed with {count} unfinished request(s): {}",
-                    self.describe(id)
-                ),
-            )),
-            (None, Some(error)) => Err(error.with_hint("its request had been dropped")),
-            (None, None) => Ok(()),
-        }
-    }
-}
-
-fn closed() -> Error {
-    Error::new(ErrorKind::Poisoned, "the endpoint has been closed")
 }
