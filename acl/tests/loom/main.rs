@@ -1,9 +1,7 @@
-//! A model of how success is confirmed and failure spreads, run on the real source by
-//! `.ci/steps/loom`.
+//! A model of how success is confirmed and failure spreads, run on the real source.
 //!
 //! The vendor here is as in `docs/streams.md`: discarded work reads as complete, and a wait for it
 //! is skipped.
-#![cfg(loom)]
 #![allow(dead_code)]
 
 #[path = "../../src/stream/progress.rs"]

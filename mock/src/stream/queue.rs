@@ -13,8 +13,8 @@ use std::{
 
 use super::sync::{AtomicU64, Condvar, Mutex, MutexGuard};
 
-/// Idle ticks before the worker parks.
-const IDLE_TICKS: u32 = if cfg!(loom) { 1 } else { 4 };
+/// Idle ticks before the worker parks. The loom model, a test, takes too long with more than one.
+const IDLE_TICKS: u32 = if cfg!(test) { 1 } else { 4 };
 /// While another thread stays on one task, ticks grow to at most this many times their length.
 const MAX_BACKOFF: u32 = 64;
 

@@ -1,10 +1,9 @@
-//! Models of the stream's queue and of the notifier, run on their real source by `.ci/steps/loom`.
+//! Models of the stream's queue and of the notifier, run on their real source.
 //!
 //! parking_lot's mutex and condition variable, and the kernel's futex, are replaced by the
 //! stand-ins in `sync.rs`, so the models do not check those.
 //!
 //! Here a timed wait never times out by itself, so a lost wake-up is a deadlock that loom reports.
-#![cfg(loom)]
 #![allow(dead_code)]
 
 #[path = "../../src/os/notifier.rs"]
@@ -136,7 +135,10 @@ fn the_last_rank_to_post_wakes_the_waiting_ranks() {
             let all_posted = || posts.iter().all(|post| post.load(Acquire));
             posts[rank].store(true, Release);
             notifier.notify_if(all_posted);
-            while rank == 0 {
+            if rank != 0 {
+                return;
+            }
+            loop {
                 let epoch = notifier.prepare_wait();
                 if all_posted() {
                     break;
