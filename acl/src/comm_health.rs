@@ -127,7 +127,7 @@ impl CommHealth {
     }
 
     /// Records a call that has joined `stream`, which is locked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record_call(&self, call: &Call, stream: &StreamClock, is_replay: bool) {
         self.recorder.add(call, stream, is_replay);
         self.wake_watcher();

@@ -264,8 +264,13 @@ impl Stream {
     /// Whether the calling thread is updating a group on it. It waits for another thread's update.
     #[inline]
     pub(crate) fn is_in_update(&self) -> Result<bool> {
-        let is_updating = || self.core.is_updating.load(SeqCst);
-        Ok(is_updating() && self.core.lock(self.timeout()).map(|_alone| is_updating())?)
+        Ok(self.core.is_updating.load(SeqCst) && self.is_still_updating()?)
+    }
+
+    #[cold]
+    fn is_still_updating(&self) -> Result<bool> {
+        let _alone = self.core.lock(self.timeout())?;
+        Ok(self.core.is_updating.load(SeqCst))
     }
 
     /// At least `bytes` for the next operator.

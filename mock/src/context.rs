@@ -14,7 +14,7 @@ use cann_sys::*;
 use parking_lot::Mutex;
 
 use crate::{
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     handle::Handles,
     health::{ContextHealth, DeviceHealth},
     os,
@@ -78,13 +78,13 @@ impl Context {
     }
 
     /// The calling thread's context.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn current() -> Result<Self> {
         os::refuse_if_forked()?;
         let context = Self::selected()?;
         let state = (context.handle, DESTROYED.load(Ordering::Acquire));
         if LAST_SEEN_ALIVE.get() != state {
-            if !CONTEXTS.contains(context.handle()) {
+            if !cold(move || CONTEXTS.contains(context.handle())) {
                 return Err(missing());
             }
             LAST_SEEN_ALIVE.set(state);

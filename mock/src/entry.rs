@@ -145,20 +145,23 @@ pub(crate) unsafe fn zst<F: Copy>() -> F {
     unsafe { std::mem::zeroed() }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn enter<R: Code>(
     library: Library,
     call: &'static str,
     body: impl FnOnce() -> Result,
 ) -> R {
-    let outcome = faults::inject(library, call).and_then(|()| body());
-    R::from_code(outcome.map_or_else(
-        |fail| {
-            fail.report(call);
-            fail.code()
-        },
-        |()| 0,
-    ))
+    match faults::inject(library, call).and_then(|()| body()) {
+        Ok(()) => R::from_code(0),
+        Err(fail) => R::from_code(report(fail, call)),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn report(fail: Fail, call: &str) -> i32 {
+    fail.report(call);
+    fail.code()
 }
 
 macro_rules! binders {

@@ -61,6 +61,7 @@ impl Fail {
     }
 
     /// Puts `subject` before the message.
+    #[cold]
     pub(crate) fn about(self, subject: impl std::fmt::Display) -> Self {
         Self::new(self.code(), format!("{subject}: {}", self.message()))
     }

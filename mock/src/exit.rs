@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 use crate::{
     error::{Fail, Result},
     platform::Release,
-    settings::settings,
+    settings::{as_hardware, settings},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -120,7 +120,7 @@ extern "C" fn at_exit() {
         return;
     }
     let crashes = settings().release == Release::V8_5 && PREPARES.load(Relaxed) > 0;
-    if settings().as_hardware {
+    if as_hardware() {
         if crashes {
             // SAFETY: neither call touches memory. The first takes away Rust's own handler.
             unsafe {

@@ -81,7 +81,7 @@ impl<T> Handles<T> {
         Some(ptr::without_provenance_mut(handle))
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, handle: usize) -> Option<&Slot<T>> {
         let index = handle % (1 << INDEX_BITS);
         Some(&self.chunks[index / CHUNK].get()?[index % CHUNK])

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use crate::{
     error::{Fail, Result, cold},
     platform::Chip,
-    settings::{MAX_DEVICES, settings},
+    settings::{MAX_DEVICES, as_hardware, settings},
     stream::Stream,
 };
 
@@ -31,7 +31,7 @@ static DEVICES: [DeviceHealth; MAX_DEVICES as usize] = [const { DeviceHealth::ne
 /// The error of a call that connects to peers, if a peer caused it to fail. Hardware does not learn
 /// of `cause`, so in hardware mode this waits until the deadline.
 pub(crate) fn hide_peer_failure(deadline: Instant, cause: Fail) -> Fail {
-    if !settings().as_hardware {
+    if !as_hardware() {
         return cause;
     }
     thread::sleep(deadline.saturating_duration_since(Instant::now()));
@@ -157,7 +157,7 @@ impl DeviceHealth {
     /// Reads all reports, as a synchronize does while it waits.
     #[inline]
     pub(crate) fn read_reports(&self) {
-        if settings().as_hardware {
+        if as_hardware() {
             self.read(|_| true);
         }
     }
@@ -165,7 +165,7 @@ impl DeviceHealth {
     /// Reads the reports that the monitor thread would have read by now.
     #[inline]
     pub(crate) fn read_logged_reports(&self) {
-        if settings().as_hardware {
+        if as_hardware() {
             self.read(|report| report.due.is_some_and(|due| due <= Instant::now()));
         }
     }

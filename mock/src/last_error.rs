@@ -7,7 +7,7 @@ use cann_sys::*;
 use crate::{
     error::{Fail, Result},
     os,
-    settings::settings,
+    settings::as_hardware,
 };
 
 thread_local! {
@@ -60,7 +60,7 @@ pub(crate) fn take() -> i32 {
 /// copy's message goes into the exception.
 pub(crate) fn repeat_failed_wait() -> Result {
     match UNREAD_WAIT.try_with(Cell::take) {
-        Ok(Some(fail)) if !settings().as_hardware && os::has_torch_npu() => {
+        Ok(Some(fail)) if !as_hardware() && os::has_torch_npu() => {
             Err(fail.about("the work before this copy has failed"))
         }
         _ => Ok(()),

@@ -2,7 +2,10 @@
 
 use std::{
     env,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -30,8 +33,6 @@ pub(crate) struct Settings {
     /// If set, it replaces the release's limit on the registered regions of a device.
     pub(crate) regions: Option<u32>,
     pub(crate) faults: Option<Arc<Faults>>,
-    /// Whether failures spread, come late and have no explanation, as on the device.
-    pub(crate) as_hardware: bool,
 }
 
 impl Settings {
@@ -44,6 +45,8 @@ impl Settings {
 pub(crate) static INSTALLED_AS: OnceLock<Release> = OnceLock::new();
 
 static SETTINGS: OnceLock<Result<Settings, String>> = OnceLock::new();
+/// It is apart from the rest, since every call reads it several times.
+static AS_HARDWARE: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn load() -> Result<&'static Settings, String> {
     SETTINGS.get_or_init(read).as_ref().map_err(String::clone)
@@ -53,6 +56,12 @@ pub(crate) fn load() -> Result<&'static Settings, String> {
 pub(crate) fn settings() -> &'static Settings {
     let loaded = SETTINGS.get().and_then(|settings| settings.as_ref().ok());
     loaded.expect("`api` hands out no function until the settings have loaded")
+}
+
+/// Whether failures spread, come late and have no explanation, as on the device.
+#[inline]
+pub(crate) fn as_hardware() -> bool {
+    AS_HARDWARE.load(Relaxed)
 }
 
 /// A variable's value, exactly as it is set.
@@ -105,6 +114,8 @@ fn read() -> Result<Settings, String> {
     let (soc, chip) = soc.unwrap_or(("Ascend910_9391".into(), Chip::A3));
     let timeout = parsed("HCCL_MOCK_TIMEOUT_MS", |text| number(text, u32::MAX))?;
     let release = parsed("HCCL_MOCK_RELEASE", release)?.or(INSTALLED_AS.get().copied());
+    let as_hardware = parsed("HCCL_MOCK_MODE", is_hardware)?.unwrap_or(false);
+    AS_HARDWARE.store(as_hardware, Relaxed);
     let visible = visible_devices(devices);
     Ok(Settings {
         no_device: visible.as_ref().err().cloned(),
@@ -116,6 +127,5 @@ fn read() -> Result<Settings, String> {
         timeout: timeout.map(|milliseconds| Duration::from_millis(milliseconds.into())),
         regions: parsed("HCCL_MOCK_REGIONS", |text| number(text, u32::MAX))?,
         faults: parsed("HCCL_MOCK_FAULT", Faults::parse)?,
-        as_hardware: parsed("HCCL_MOCK_MODE", is_hardware)?.unwrap_or(false),
     })
 }

@@ -197,7 +197,7 @@ impl Recorder {
     }
 
     /// Records a call that has joined `stream`, which is locked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add(&self, call: &Call, stream: &StreamClock, is_replay: bool) {
         let tally = self.tally(call);
         let (sequence, digest) = tally.with(call);

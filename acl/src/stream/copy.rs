@@ -281,32 +281,36 @@ impl Stream {
 }
 
 /// The direction of a copy on `device`, and the other device if there is one.
-#[inline]
+#[inline(always)]
 fn route(from: Span<'_>, to: Span<'_>, device: Device) -> Result<(Direction, Option<Device>)> {
-    if from.data_type() != to.data_type() {
-        return Err(Error::invalid(format!(
-            "the source is {from:?}, but the destination is {to:?}; their types must be equal"
-        )));
-    }
-    let direction = match (from.is_host(), to.is_host()) {
-        (false, false) => Direction::ACL_MEMCPY_DEVICE_TO_DEVICE,
-        (true, false) => Direction::ACL_MEMCPY_HOST_TO_DEVICE,
-        (false, true) => Direction::ACL_MEMCPY_DEVICE_TO_HOST,
-        (true, true) => {
-            let message = "a stream cannot copy from host to host; copy the slices instead";
-            return Err(Error::invalid(message));
-        }
+    let (direction, first, second) = match (from.is_host(), to.is_host()) {
+        _ if from.data_type() != to.data_type() => return Err(no_route(from, to, device)),
+        (false, false) => (Direction::ACL_MEMCPY_DEVICE_TO_DEVICE, from, to),
+        (true, false) => (Direction::ACL_MEMCPY_HOST_TO_DEVICE, to, to),
+        (false, true) => (Direction::ACL_MEMCPY_DEVICE_TO_HOST, from, from),
+        (true, true) => return Err(no_route(from, to, device)),
     };
-    let on_devices = [from, to].into_iter().filter(|end| !end.is_host());
-    let mut devices = on_devices.map(|end| end.device());
-    if devices.clone().all(|found| found != device) {
-        return Err(Error::invalid(format!(
+    match (first.device() == device, second.device() == device) {
+        (true, true) => Ok((direction, None)),
+        (true, false) => Ok((direction, Some(second.device()))),
+        (false, true) => Ok((direction, Some(first.device()))),
+        (false, false) => Err(no_route(from, to, device)),
+    }
+}
+
+#[cold]
+fn no_route(from: Span<'_>, to: Span<'_>, device: Device) -> Error {
+    Error::invalid(if from.data_type() != to.data_type() {
+        format!("the source is {from:?}, but the destination is {to:?}; their types must be equal")
+    } else if from.is_host() && to.is_host() {
+        "a stream cannot copy from host to host; copy the slices instead".into()
+    } else {
+        format!(
             "the copy of {from:?} to {to:?} is not on the stream's device {}; use a stream of its \
              own device",
             device.logical_id()
-        )));
-    }
-    Ok((direction, devices.find(|&found| found != device)))
+        )
+    })
 }
 
 /// A copy that has been checked.

@@ -173,7 +173,7 @@ impl Core {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locked<R>(
         &self,
         timeout: Duration,

@@ -6,12 +6,16 @@
 //! a failure retires nothing, since the device may still be using it.
 
 use std::{
+    any::Any,
     cell::Cell,
     panic::{self, AssertUnwindSafe},
     sync::Arc,
 };
 
-use super::{AsKeepAlive, KeepAlive, Stream, last_uses::LastUses};
+use super::{
+    AsKeepAlive, KeepAlive, Stream,
+    last_uses::{LastUses, Use},
+};
 use crate::{
     Error, SharedBuffer, internal::prelude::*, memory::Allocation, pool::TimelineGuard,
     task_group::StreamGroups,
@@ -25,12 +29,12 @@ const ENTRY_COST: usize = BACKLOG_LIMIT / 4096;
 
 /// What a retirement frees. It is dropped outside the stream's lock.
 pub(crate) struct Retired {
-    keeps: Vec<KeepAlive>,
+    keeps: Vec<Use>,
 }
 
 thread_local! {
     /// The emptied list of this thread's last retirement, so that the next allocates nothing.
-    static SPARE: Cell<Vec<KeepAlive>> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Vec<Use>> = const { Cell::new(Vec::new()) };
 }
 
 impl Retired {
@@ -43,21 +47,22 @@ impl Retired {
 }
 
 impl Drop for Retired {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        while let Some(keep) = self.keeps.pop() {
-            // This may be the thread that releases for a whole device, or a stream that is half
-            // closed.
-            if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(keep))) {
-                tracing::error!(
-                    target: "hccl::acl",
-                    "dropping a kept value: {}",
-                    Error::panicked(&*payload)
-                );
-            }
+        // This may be the thread that releases for a whole device, or a stream that is half closed.
+        // `clear` would go on dropping while it unwinds, and abort at a second panic.
+        let mut drop_all = || while self.keeps.pop().is_some() {};
+        while let Err(payload) = panic::catch_unwind(AssertUnwindSafe(&mut drop_all)) {
+            log_panic(payload);
         }
         let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.keeps)));
     }
+}
+
+#[cold]
+fn log_panic(payload: Box<dyn Any + Send>) {
+    let error = Error::panicked(&*payload);
+    tracing::error!(target: "hccl::acl", "dropping a kept value: {error}");
 }
 
 /// The end of a stream's queue: its current epoch, and what each epoch's work keeps alive.
@@ -102,14 +107,14 @@ impl InFlight {
         self.epoch - 1
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&mut self, item: &(impl AsKeepAlive + ?Sized)) {
         if self.kept.note_use(item, self.epoch) {
             self.count_entry();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
         if self.kept.note_use(allocation, self.epoch)
             && let bytes @ 1.. = allocation.take_fresh_bytes()
@@ -142,8 +147,9 @@ impl InFlight {
         self.kept.iter()
     }
 
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.kept().next().is_none()
+        self.kept.is_empty()
     }
 
     /// Gives up what no work after `epoch` uses.

@@ -4,6 +4,7 @@ use std::{
     any::Any,
     cmp::Reverse,
     collections::{BinaryHeap, hash_map::Entry},
+    mem,
     sync::Arc,
 };
 
@@ -38,33 +39,41 @@ impl<T: Any + Send + Sync> AsKeepAlive for Arc<T> {
     }
 }
 
+/// A thing, and the epoch of its last use.
+pub(super) struct Use {
+    /// It is slow to get from an `Arc<dyn Any>`.
+    address: usize,
+    epoch: u64,
+    keep: KeepAlive,
+}
+
 /// Each thing is in `few` or in `rest`, once.
 #[derive(Default)]
 pub(super) struct LastUses {
-    /// Each with its address, which is slow to get from an `Arc<dyn Any>`.
-    few: Vec<(usize, (u64, KeepAlive))>,
-    rest: FxHashMap<usize, (u64, KeepAlive)>,
+    few: Vec<Use>,
+    rest: FxHashMap<usize, Use>,
     /// Each key of `rest` once, by the epoch in which to look at it again. That may be earlier than
     /// its last use, so a repeated use need not touch the heap.
     due: BinaryHeap<Reverse<(u64, usize)>>,
     /// The keys of `rest` that are not yet in `due`. They are sorted in only if some of the things
     /// retire before the others.
     new: Vec<usize>,
-    /// The latest epoch in `rest`.
+    /// The latest epoch of any use.
     latest: u64,
 }
 
 impl LastUses {
     /// Returns whether the thing is new here. `epoch` never falls from one call to the next.
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
-        let key = item.address();
-        if let Some((_, (used, _))) = self.few.iter_mut().find(|(known, _)| *known == key) {
-            *used = epoch;
+        let address = item.address();
+        self.latest = epoch;
+        if let Some(known) = self.few.iter_mut().find(|it| it.address == address) {
+            known.epoch = epoch;
             return false;
         }
         if self.few.len() < FEW && self.rest.is_empty() {
-            self.few.push((key, (epoch, item.to_keep_alive())));
+            self.few.push(Use::of(item, epoch));
             return true;
         }
         self.note_other_use(item, epoch)
@@ -72,62 +81,71 @@ impl LastUses {
 
     #[inline(never)]
     fn note_other_use(&mut self, item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> bool {
-        self.latest = epoch;
         match self.rest.entry(item.address()) {
             Entry::Occupied(entry) => {
-                entry.into_mut().0 = epoch;
+                entry.into_mut().epoch = epoch;
                 false
             }
             Entry::Vacant(entry) => {
                 self.new.push(*entry.key());
-                entry.insert((epoch, item.to_keep_alive()));
+                entry.insert(Use::of(item, epoch));
                 true
             }
         }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &KeepAlive> {
-        let few = self.few.iter().map(|(_, entry)| entry);
-        few.chain(self.rest.values()).map(|(_, keep)| keep)
+        self.few.iter().chain(self.rest.values()).map(|it| &it.keep)
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.few.is_empty() && self.rest.is_empty()
     }
 
     /// Moves to `retired` what no work after `epoch` uses.
     #[inline]
-    pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
-        // After a synchronize, this loop takes them all.
-        while let Some((_, (_, keep))) = self.few.pop_if(|(_, (used, _))| *used <= epoch) {
-            retired.push(keep);
-        }
-        if !self.few.is_empty() {
-            let over = self.few.extract_if(.., |(_, (used, _))| *used <= epoch);
-            retired.extend(over.map(|(_, (_, keep))| keep));
-        }
-        if !self.rest.is_empty() {
-            self.retire_rest(epoch, retired);
+    pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<Use>) {
+        if self.latest <= epoch && self.rest.is_empty() && retired.is_empty() {
+            mem::swap(&mut self.few, retired);
+        } else {
+            self.retire_one_by_one(epoch, retired);
         }
     }
 
     #[inline(never)]
-    fn retire_rest(&mut self, epoch: u64, retired: &mut Vec<KeepAlive>) {
+    fn retire_one_by_one(&mut self, epoch: u64, retired: &mut Vec<Use>) {
+        retired.extend(self.few.extract_if(.., |it| it.epoch <= epoch));
         // Emptying the table takes as long as it has room, however little it holds.
-        if self.latest <= epoch && self.rest.len() >= self.rest.capacity() / 16 {
-            retired.extend(self.rest.drain().map(|(_, (_, keep))| keep));
+        if self.latest <= epoch && self.rest.len() > self.rest.capacity() / 16 {
+            retired.extend(self.rest.drain().map(|(_, it)| it));
             self.due.clear();
             self.new.clear();
             return;
         }
-        let due = |key| Reverse((self.rest[&key].0, key));
+        let due = |key| Reverse((self.rest[&key].epoch, key));
         self.due.extend(self.new.drain(..).map(due));
         while let Some(&Reverse((due, key))) = self.due.peek()
             && due <= epoch
         {
             self.due.pop();
             if let Entry::Occupied(entry) = self.rest.entry(key) {
-                match entry.get().0 {
+                match entry.get().epoch {
                     used if used > epoch => self.due.push(Reverse((used, key))),
-                    _ => retired.push(entry.remove().1),
+                    _ => retired.push(entry.remove()),
                 }
             }
+        }
+    }
+}
+
+impl Use {
+    #[inline]
+    fn of(item: &(impl AsKeepAlive + ?Sized), epoch: u64) -> Self {
+        Self {
+            address: item.address(),
+            epoch,
+            keep: item.to_keep_alive(),
         }
     }
 }

@@ -301,7 +301,7 @@ impl Stream {
     }
 
     /// Ends the epoch of all work so far, for the host to `what`.
-    #[inline]
+    #[inline(always)]
     fn close_epoch(&self, what: &str, timeout: Duration) -> Result<u64> {
         self.core.check()?;
         self.core.with_queue_here(timeout, |queue| {

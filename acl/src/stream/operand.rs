@@ -87,7 +87,7 @@ impl<'a> Operand<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep_in(&self, queue: &mut LockedQueue<'_>) {
         match self.0 {
             Use::Memory { span, .. } => queue.keep_memory(span.allocation),
@@ -142,7 +142,7 @@ impl fmt::Debug for Operand<'_> {
 }
 
 /// Refuses memory of another device, and an output that overlaps another operand.
-#[inline]
+#[inline(always)]
 pub(super) fn check(operands: &[Operand<'_>], device: Device) -> Result<()> {
     for operand in operands {
         if let Some((span, ..)) = operand.access()
@@ -160,7 +160,7 @@ pub(super) fn check(operands: &[Operand<'_>], device: Device) -> Result<()> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_pair(a: &Operand<'_>, b: &Operand<'_>) -> Result<()> {
     match (a.bytes(), b.bytes()) {
         (Some((x, writes_x)), Some((y, writes_y)))

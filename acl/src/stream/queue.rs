@@ -143,16 +143,21 @@ impl LockedQueue<'_> {
     }
 
     /// Keeps `item` until the work queued here has run or, in a capture, as long as the graph.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep(&mut self, item: &(impl AsKeepAlive + ?Sized)) {
         match self.capture {
             None => self.in_flight.keep(item),
-            Some(capture) => self.core.device.0.captures.keep(capture, item),
+            Some(capture) => self.keep_in_capture(capture, item),
         }
     }
 
+    #[cold]
+    fn keep_in_capture(&self, capture: CaptureId, item: &(impl AsKeepAlive + ?Sized)) {
+        self.core.device.0.captures.keep(capture, item);
+    }
+
     /// Like [`keep`](Self::keep), for memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keep_memory(&mut self, allocation: &Arc<Allocation>) {
         if let Kind::Pooled(piece) = &allocation.kind
             && piece.note_use(self)
@@ -161,7 +166,7 @@ impl LockedQueue<'_> {
         }
         match self.capture {
             None => self.in_flight.keep_memory(allocation),
-            Some(_) => self.keep(allocation),
+            Some(capture) => self.keep_in_capture(capture, allocation),
         }
     }
 
@@ -197,7 +202,7 @@ impl LockedQueue<'_> {
     }
 
     /// Records the calls that `comm` has just queued here. Those of a capture wait for its replays.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record_calls(
         &self,
         comm: &Arc<CommHealth>,

@@ -74,7 +74,7 @@ impl Core {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn release_by(self: &Arc<Self>, release: Release) {
         match release {
             Release::Now => self.release(),

@@ -25,7 +25,7 @@ impl Comm {
     ) -> bool {
         // HCCL connects anew for each captured call.
         let is_new = |signature| launcher.is_captured() || !self.connections.cover(signature);
-        signatures.into_iter().any(is_new) && self.size > 1
+        self.size > 1 && signatures.into_iter().any(is_new)
     }
 
     #[cold]

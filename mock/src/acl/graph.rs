@@ -7,7 +7,7 @@ use cann_sys::*;
 use crate::{
     context::Context,
     entry::{Arg, Bind, Out},
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     stream::{
         Stream,
         capture::{Capture, GRAPHS},
@@ -53,15 +53,18 @@ fn begin(stream: aclrtStream, mode: aclmdlRICaptureMode) -> Result {
 }
 
 /// Either output may be null.
+#[inline]
 fn info(stream: aclrtStream, status: *mut aclmdlRICaptureStatus, graph: *mut aclmdlRI) -> Result {
     use aclmdlRICaptureStatus as Status;
     let (state, handle) = match Stream::get(stream)?.capture() {
         None => (Status::ACL_MODEL_RI_CAPTURE_STATUS_NONE, ptr::null_mut()),
-        Some(capture) if capture.is_invalidated() => (
-            Status::ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED,
-            capture.handle(),
-        ),
-        Some(capture) => (Status::ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE, capture.handle()),
+        Some(capture) => cold(move || match capture.is_invalidated() {
+            true => (
+                Status::ACL_MODEL_RI_CAPTURE_STATUS_INVALIDATED,
+                capture.handle(),
+            ),
+            false => (Status::ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE, capture.handle()),
+        }),
     };
     Out::from_c(status).map_or(Ok(()), |status: Out<Status>| status.put(state))?;
     Out::from_c(graph).map_or(Ok(()), |graph: Out<aclmdlRI>| graph.put(handle))

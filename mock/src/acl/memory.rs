@@ -73,7 +73,16 @@ fn attributes(address: In<c_void>, attributes: Out<aclrtPtrAttributes>) -> Resul
     })
 }
 
+#[inline]
 fn check_count(count: usize, room: usize) -> Result {
+    if (1..=room).contains(&count) {
+        return Ok(());
+    }
+    check_unusual_count(count, room)
+}
+
+#[cold]
+fn check_unusual_count(count: usize, room: usize) -> Result {
     if count > room {
         return Err(Fail::invalid(format!(
             "the count is {count}, but the destination holds {room} bytes"
@@ -92,6 +101,7 @@ pub(super) struct CopyEnd {
 }
 
 impl CopyEnd {
+    #[inline(always)]
     pub(super) fn new(address: *const c_void, bytes: usize) -> Result<Self> {
         let span = Span::find(address, bytes)?;
         Ok(Self {
@@ -100,13 +110,19 @@ impl CopyEnd {
         })
     }
 
+    #[inline]
     pub(super) fn is_on_device(&self) -> bool {
-        self.span
-            .is_some_and(|span| span.location != MemoryLocation::Host)
+        matches!(self.location(), Some(MemoryLocation::Device(_)))
+    }
+
+    #[inline]
+    fn location(&self) -> Option<MemoryLocation> {
+        self.span.as_ref().map(|span| span.location)
     }
 }
 
 /// Checks a copy, and returns its destination and source.
+#[inline(always)]
 fn ends(
     to: Out<c_void>,
     room: usize,
@@ -122,6 +138,7 @@ fn ends(
 }
 
 /// Checks that `kind` describes the two ends, and that their devices reach each other.
+#[inline(always)]
 pub(super) fn check_kind(
     to: &CopyEnd,
     from: &CopyEnd,
@@ -138,31 +155,38 @@ pub(super) fn check_kind(
         | Kind::ACL_MEMCPY_INNER_DEVICE_TO_DEVICE
         | Kind::ACL_MEMCPY_INTER_DEVICE_TO_DEVICE => [true, true],
         Kind::ACL_MEMCPY_DEFAULT => actual,
-        _ => {
-            return Err(Fail::new(
-                ACL_ERROR_INVALID_PARAM,
-                format!("{} is not a kind of copy", kind.0),
-            ));
-        }
+        _ => return Err(unknown_kind(kind)),
     };
     if stated != actual && count > 0 {
-        let name = |ends: [bool; 2]| {
-            ends.map(|device| if device { "device" } else { "host" })
-                .join(" to ")
-        };
-        return Err(Fail::invalid(format!(
-            "the kind is {}, but the pointers are {}",
-            name(stated),
-            name(actual)
-        )));
+        return Err(wrong_kind(stated, actual));
     }
-    match [to, from].map(|end| end.span.map(|span| span.location)) {
+    match [to.location(), from.location()] {
         [
             Some(MemoryLocation::Device(a)),
             Some(MemoryLocation::Device(b)),
         ] if a != b => super::peer::require_access(a, b),
         _ => Ok(()),
     }
+}
+
+#[cold]
+fn unknown_kind(kind: aclrtMemcpyKind) -> Fail {
+    let message = format!("{} is not a kind of copy", kind.0);
+    Fail::new(ACL_ERROR_INVALID_PARAM, message)
+}
+
+/// Each says whether the source and the destination are on a device.
+#[cold]
+fn wrong_kind(stated: [bool; 2], actual: [bool; 2]) -> Fail {
+    let name = |ends: [bool; 2]| {
+        ends.map(|device| if device { "device" } else { "host" })
+            .join(" to ")
+    };
+    Fail::invalid(format!(
+        "the kind is {}, but the pointers are {}",
+        name(stated),
+        name(actual)
+    ))
 }
 
 fn copy(
@@ -180,6 +204,7 @@ fn copy(
     Ok(())
 }
 
+#[inline]
 fn copy_async(
     to: Out<c_void>,
     room: usize,
@@ -197,7 +222,7 @@ fn copy_async(
     }
     let [to, from] = ends(to, room, from, count, kind)?;
     if let (Some(to), Some(from)) = (to.span, from.span) {
-        return stream.submit(Task::Copy { to, from });
+        return stream.submit_with(move || Task::Copy { to, from });
     }
     await_pageable_copy(&stream)?;
     // SAFETY: each end is a checked span, or host memory that the caller vouches for.
@@ -206,6 +231,7 @@ fn copy_async(
 }
 
 /// A stream's copy of pageable memory first waits for the stream, with no timeout.
+#[inline(never)]
 pub(super) fn await_pageable_copy(stream: &Arc<Stream>) -> Result {
     let captured = stream.refuse_if_capturing("given a copy of host memory that is not pinned");
     captured.map_err(|fail| Fail::invalid(fail.message()))?;

@@ -16,7 +16,7 @@ use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 
 use super::{
-    Action, Collective, ConnectOptions, Op,
+    Action, Collective, ConnectOptions, Op, Plan,
     connect::{Connect, Connected},
     region::Region,
 };
@@ -27,7 +27,7 @@ use crate::{
     faults::{self, Faults},
     memory::{Peer, ReuseGuard, keep_while},
     os::{self, ProcessId},
-    settings::settings,
+    settings::as_hardware,
     stream::{Stream, Task},
     trace,
 };
@@ -120,23 +120,36 @@ impl Comm {
 
     /// Enqueues an operation whose arguments have been checked. Only a call that has to connect
     /// waits for a peer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
         self.last_stream.store(stream.id, Relaxed);
-        // By default the context is left as it is, since other tests may share it.
-        if self.options.on_ai_cpu && settings().as_hardware {
-            stream.health.stops.store(true, SeqCst);
+        if let Action::Collective(steps) = &action
+            && self.has_connected_for(steps)
+            && !(stream.is_capturing() || faults::are_set() || trace::is_on())
+            && !as_hardware()
+        {
+            steps.prefetch_slot(&self);
+            return stream.submit_with(
+                #[inline(always)]
+                move || Task::Comm(Op::new(self, action)),
+            );
         }
-        if let Action::Collective(collective) = &action {
-            collective.prefetch_own_slot(&self);
+        self.prepare_and_enqueue(stream, action)
+    }
+
+    #[inline(never)]
+    fn prepare_and_enqueue(self: Arc<Self>, stream: &Arc<Stream>, action: Action) -> Result {
+        // By default the context is left as it is, since other tests may share it.
+        if self.options.on_ai_cpu && as_hardware() {
+            stream.health.stops.store(true, SeqCst);
         }
         let mut op = Op::new(self, action);
         if let Some(faults) = faults::in_force(op.comm.faults.as_ref()) {
             op.injected_failure =
                 faults.inject_at_operation(stream, op.comm.rank, |peer| op.involves(peer))?;
         }
-        if let Some(connect) = Connect::needed_by(&op, stream.capture().is_some())? {
-            if settings().as_hardware {
+        if let Some(connect) = Connect::needed_by(&op, stream.is_capturing())? {
+            if as_hardware() {
                 let _running = crate::exit::Running::connect();
                 connect.block_as_hardware()?;
             } else {
@@ -148,17 +161,24 @@ impl Comm {
 
     /// Enqueues an operation that fails the group with `cause` when its turn comes.
     pub(crate) fn submit_failure(self: Arc<Self>, stream: &Arc<Stream>, cause: Fail) -> Result {
-        let mut op = Op::new(self, Action::Collective(Collective::barrier()));
+        let barrier = Plan::new(&self, Collective::barrier());
+        let mut op = Op::new(self, barrier.into());
         op.injected_failure = Some(cause);
         Self::enqueue(op, stream)
     }
 
     #[inline]
-    fn enqueue(op: Box<Op>, stream: &Arc<Stream>) -> Result {
+    fn enqueue(op: Op, stream: &Arc<Stream>) -> Result {
         let traced = trace::Operation::begin(&op, stream);
         stream.submit(Task::Comm(op))?;
         traced.into_iter().for_each(|traced| traced.end());
         Ok(())
+    }
+
+    /// The number of the next collective to start.
+    #[inline]
+    pub(super) fn next_collective(&self) -> u64 {
+        self.collectives.load(Relaxed) + 1
     }
 
     /// The process of `rank`, through which its memory is reached.

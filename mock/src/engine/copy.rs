@@ -8,13 +8,16 @@ use crate::reduce::Combine;
 
 /// Work goes in blocks that stay in the first-level cache.
 const BLOCK: usize = 8192;
-/// Above the size of the second-level cache, glibc gives up `rep movsb` and copies half as fast.
-const LONGEST_COPY: usize = 256 << 10;
+/// In blocks this short, the CPU fetches all the inputs of a reduction from memory at once.
+const STREAMING_BLOCK: usize = 1024;
 /// Work on this many bytes, over all ranks, would push its own output out of the cache.
 const UNCACHED_BYTES: usize = 32 << 20;
 
 #[repr(align(64))]
 struct Block(MaybeUninit<[u8; BLOCK]>);
+
+/// Buffers, and the byte of each at which a range starts.
+pub(super) type Ranges<'a> = (&'a [*mut u8], usize);
 
 /// How an operation writes its output.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,18 +50,12 @@ impl StoreMode {
     /// As [`copy`](Self::copy), but [`fence`](Self::fence) must follow.
     #[inline]
     unsafe fn copy_unordered(self, from: *const u8, to: *mut u8, bytes: usize) {
-        let apart = from.addr().abs_diff(to.addr()) >= bytes;
         #[cfg(target_arch = "x86_64")]
-        if self == Self::Streaming && apart {
+        if self == Self::Streaming && from.addr().abs_diff(to.addr()) >= bytes {
             // SAFETY: the caller vouches for the ranges, and they are apart.
             return unsafe { copy_non_temporal(from, to, bytes) };
         }
-        if bytes > LONGEST_COPY && apart {
-            for at in (0..bytes).step_by(LONGEST_COPY) {
-                // SAFETY: the piece lies within the caller's ranges.
-                unsafe { ptr::copy(from.add(at), to.add(at), LONGEST_COPY.min(bytes - at)) };
-            }
-        } else if from != to {
+        if from != to {
             // SAFETY: the caller vouches for the ranges, which may overlap.
             unsafe { ptr::copy(from, to, bytes) };
         }
@@ -78,7 +75,12 @@ impl StoreMode {
     ///
     /// # Safety
     /// All ranges must be mapped.
-    pub(super) unsafe fn copy_to_all(self, from: *const u8, outputs: &[*mut u8], bytes: usize) {
+    pub(super) unsafe fn copy_to_all(
+        self,
+        from: *const u8,
+        (outputs, to): Ranges<'_>,
+        bytes: usize,
+    ) {
         let block = if outputs.len() > 1 {
             2 * BLOCK
         } else {
@@ -87,7 +89,9 @@ impl StoreMode {
         for at in (0..bytes).step_by(block) {
             for output in outputs {
                 // SAFETY: the block lies within the caller's ranges.
-                unsafe { self.copy_unordered(from.add(at), output.add(at), block.min(bytes - at)) };
+                unsafe {
+                    self.copy_unordered(from.add(at), output.add(to + at), block.min(bytes - at))
+                };
             }
         }
         self.fence();
@@ -97,60 +101,59 @@ impl StoreMode {
     ///
     /// # Safety
     /// All ranges must be mapped, and `combine` must be for elements of `element` bytes.
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn reduce(
         self,
         combine: Combine,
         element: usize,
-        inputs: &[*mut u8],
-        outputs: &[*mut u8],
+        (inputs, from): Ranges<'_>,
+        (outputs, to): Ranges<'_>,
         bytes: usize,
     ) {
         let [first, middle @ .., last] = inputs else {
             // SAFETY: the caller vouches for the ranges.
-            return unsafe { self.copy_to_all(inputs[0], outputs, bytes) };
+            return unsafe { self.copy_to_all(inputs[0].add(from), (outputs, to), bytes) };
         };
         let mut block = Block(MaybeUninit::uninit());
         let partial = block.0.as_mut_ptr().cast::<u8>();
-        let direct = usize::from(self == Self::Cached);
-        for at in (0..bytes).step_by(BLOCK) {
-            let length = BLOCK.min(bytes - at);
+        let (step, direct) = match self {
+            Self::Cached => (BLOCK, 1),
+            Self::Streaming => (STREAMING_BLOCK, 0),
+        };
+        for at in (0..bytes).step_by(step) {
+            let length = step.min(bytes - at);
             let count = length >> element.trailing_zeros();
             // SAFETY: the block lies within the caller's ranges, and `partial` is written before it
             // is read.
             unsafe {
-                let mut so_far = first.add(at);
+                let mut so_far = first.add(from + at);
                 for input in middle {
-                    combine(partial, so_far, input.add(at), count);
+                    combine(partial, so_far, input.add(from + at), count);
                     so_far = partial;
                 }
                 let result = if direct == 1 {
-                    outputs[0].add(at)
+                    outputs[0].add(to + at)
                 } else {
                     partial
                 };
-                combine(result, so_far, last.add(at), count);
-                outputs[direct..]
-                    .iter()
-                    .for_each(|output| self.copy_unordered(result, output.add(at), length));
+                combine(result, so_far, last.add(from + at), count);
+                for output in &outputs[direct..] {
+                    self.copy_unordered(result, output.add(to + at), length);
+                }
             }
         }
         self.fence();
     }
 }
 
-/// Starts to fetch a range from another CPU's cache. It is only a hint, and never faults.
+/// Starts to take a range from other CPUs' caches. It is only a hint, and never faults.
 #[inline]
-pub(super) fn prefetch<const TO_WRITE: bool>(start: *const u8, bytes: usize) {
-    for line in (0..bytes).step_by(64).map(|at| start.wrapping_add(at)) {
+pub(super) fn prefetch_to_write(start: *const u8, bytes: usize) {
+    for line in (0..bytes.div_ceil(64)).map(|line| start.wrapping_add(64 * line)) {
         // SAFETY: a prefetch takes any address, and changes no register and no memory.
         #[cfg(target_arch = "x86_64")]
         unsafe {
-            if TO_WRITE {
-                asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
-            } else {
-                asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
-            }
+            asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
         }
         #[cfg(not(target_arch = "x86_64"))]
         let _ = line;
@@ -206,15 +209,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_long_copy_is_whole_whether_or_not_it_overlaps() {
-        let bytes = 2 * LONGEST_COPY + 77;
+    fn a_streaming_copy_is_whole_whether_or_not_it_overlaps() {
+        let bytes = 2 * BLOCK + 77;
         for (from, to) in [(1, bytes + 3), (0, 5), (5, 0)] {
             let mut memory: Vec<u8> = (0..2 * bytes + 4).map(|at| (at % 251) as u8).collect();
             let mut expected = memory.clone();
             expected.copy_within(from..from + bytes, to);
             let start = memory.as_mut_ptr();
             // SAFETY: both ranges lie within `memory`.
-            unsafe { StoreMode::Cached.copy(start.add(from), start.add(to), bytes) };
+            unsafe { StoreMode::Streaming.copy(start.add(from), start.add(to), bytes) };
             assert!(memory == expected, "from {from} to {to}");
         }
     }
@@ -238,8 +241,8 @@ mod tests {
                 StoreMode::Streaming.reduce(
                     add,
                     1,
-                    &[input.as_mut_ptr(); 3],
-                    &[first, second],
+                    (&[input.as_mut_ptr(); 3], 0),
+                    (&[first, second], 0),
                     bytes,
                 );
             }

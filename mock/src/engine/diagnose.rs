@@ -141,7 +141,7 @@ impl Op {
         let stuck = [&rank_state.blocked_by, &rank_state.last_stream_stall]
             .into_iter()
             .find_map(|stall| stall.get()?.text());
-        let [even, odd] = [0, 1].map(|parity| region.slot(rank, parity));
+        let [even, odd] = [0, 1].map(|parity| region.slots(parity).post(rank));
         let last = if even.number() > odd.number() {
             even
         } else {

@@ -21,7 +21,7 @@ use crate::{
     health::hide_peer_failure,
     memory::heap,
     os::{self, FileServer, ProcessId, Reply},
-    settings::settings,
+    settings::{as_hardware, settings},
 };
 
 /// The size of a group's file. It is sparse, and leaves room for sub-groups.
@@ -71,7 +71,7 @@ impl Comm {
         }
         let options = options.and_then(|options| faults::inject_at_init(rank).map(|()| options));
         if let Err(own) = &options
-            && settings().as_hardware
+            && as_hardware()
         {
             return Err(own.clone());
         }

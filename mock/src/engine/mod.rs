@@ -13,9 +13,11 @@ mod join;
 mod op;
 mod pending_connects;
 mod pieces;
+mod plan;
 mod region;
 mod scaling;
 mod split;
+mod steps;
 mod transfer;
 
 pub(crate) use call::{Call, Kind, Part, Route};
@@ -26,5 +28,6 @@ pub(crate) use copy::StoreMode;
 pub(crate) use join::{Rendezvous, digest};
 pub(crate) use op::{Action, Op};
 pub(crate) use pending_connects::PendingConnects;
+pub(crate) use plan::Plan;
 pub(crate) use scaling::Scaling;
 pub(crate) use transfer::Transfer;

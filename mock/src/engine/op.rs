@@ -12,16 +12,16 @@ use std::{
 
 use cann_sys::{ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, ACL_ERROR_RT_VECTOR_CORE_TIMEOUT};
 
-use super::{Collective, Comm, Transfer, pending_connects::Hold, transfer::ChainHeads};
+use super::{Comm, Plan, Transfer, pending_connects::Hold, steps::Steps, transfer::ChainHeads};
 use crate::{
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     memory::Access,
     settings::settings,
     stream::Task,
 };
 
 /// With a CPU each, ranks poll this often before they yield.
-const SPINS: u32 = 200;
+const SPINS: u32 = 300;
 /// How long they then yield before they sleep.
 const YIELDING: Duration = Duration::from_micros(500);
 /// With more ranks per CPU than this, yielding is slower than sleeping.
@@ -29,10 +29,17 @@ const MAX_RANKS_PER_CPU_TO_YIELD: u32 = 32;
 
 #[derive(Clone)]
 pub(crate) enum Action {
-    Collective(Collective),
-    Transfer(Transfer),
+    Collective(Steps),
+    Transfer(Box<Transfer>),
     /// Sends and receives that do not block each other.
     Batch(Vec<Transfer>),
+}
+
+impl From<Arc<Plan>> for Action {
+    #[inline]
+    fn from(plan: Arc<Plan>) -> Self {
+        Self::Collective(Steps::of(plan))
+    }
 }
 
 #[derive(Clone)]
@@ -52,13 +59,13 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    #[inline]
-    pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Box<Self> {
+    #[inline(always)]
+    pub(super) fn new(comm: Arc<Comm>, mut action: Action) -> Self {
         let heads = match &mut action {
             Action::Batch(batch) => Transfer::chain(batch, comm.size),
             _ => ChainHeads::new(),
         };
-        Box::new(Self {
+        Self {
             comm,
             action,
             injected_failure: None,
@@ -68,7 +75,7 @@ impl Op {
             failed_here: false,
             heads,
             stuck_since: None,
-        })
+        }
     }
 
     /// Assigns the operation's ticket, its position in the communicator's order, as it is enqueued.
@@ -81,7 +88,7 @@ impl Op {
     pub(crate) fn transfers(&self) -> &[Transfer] {
         match &self.action {
             Action::Collective(_) => &[],
-            Action::Transfer(transfer) => slice::from_ref(transfer),
+            Action::Transfer(transfer) => slice::from_ref(&**transfer),
             Action::Batch(batch) => batch,
         }
     }
@@ -138,10 +145,11 @@ impl Op {
             if !self.is_next() {
                 return Ok(false);
             }
-            self.failed_here = self.injected_failure.is_some() && !comm.options.stops_stream;
-            self.injected_failure
-                .take()
-                .map_or_else(|| self.check_not_destroyed(), Err)?;
+            if let Some(cause) = self.injected_failure.take() {
+                self.failed_here = !comm.options.stops_stream;
+                return Err(cause);
+            }
+            self.check_not_destroyed()?;
             self.started = true;
         }
         let mut advance = || match &mut self.action {
@@ -167,11 +175,12 @@ impl Op {
             .left
             .load(Relaxed)
         {
-            let message = format!(
-                "rank {} destroyed its communicator before {self} had run",
-                self.comm.rank
-            );
-            return Err(Fail::new(ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, message));
+            return Err(cold(|| {
+                let rank = self.comm.rank;
+                let message =
+                    format!("rank {rank} destroyed its communicator before {self} had run");
+                Fail::new(ACL_ERROR_RT_SUSPECT_REMOTE_ERROR, message)
+            }));
         }
         Ok(())
     }
@@ -212,7 +221,7 @@ impl Op {
     }
 
     /// Busy-polls for as long as that is likely to be faster than sleeping.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn spin(&mut self) -> Result<bool> {
         for _ in 0..if self.comm.ranks_per_cpu == 1 {
             SPINS
@@ -262,11 +271,9 @@ impl Op {
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.action {
-            Action::Collective(Collective {
-                call, number: 0, ..
-            }) => write!(f, "{call}")?,
-            Action::Collective(Collective { call, number, .. }) => {
-                write!(f, "collective #{number}, {call},")?
+            Action::Collective(steps) if steps.number == 0 => write!(f, "{}", steps.call)?,
+            Action::Collective(steps) => {
+                write!(f, "collective #{}, {},", steps.number, steps.call)?
             }
             Action::Transfer(transfer) => write!(f, "{}", transfer.call)?,
             Action::Batch(batch) => {

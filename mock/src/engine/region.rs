@@ -4,6 +4,7 @@
 //! All of it is valid as zeroes, so nobody has to set it up. Only the pages in use cost memory.
 
 use std::{
+    marker::PhantomData,
     os::fd::OwnedFd,
     sync::{
         Arc,
@@ -16,7 +17,7 @@ use super::{
     connect::{COLLECTIVE_COUNTERS, ConnectCounter, PEER_COUNTERS, SharedOptions},
 };
 use crate::{
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     os,
     os::{Mapping, Notifier, SharedText},
     stream::SharedStall,
@@ -92,12 +93,13 @@ pub(super) struct Post {
     /// The number of the call, once this rank's share of the copying is done. In a collective,
     /// another rank may do that piece and store this.
     pub(super) done: AtomicU64,
+    /// The CPU on which it was posted, if the ranks share CPUs.
+    pub(super) cpu: AtomicU32,
 }
 
 impl Post {
     #[inline]
-    pub(super) fn publish(&self, number: u64, call: &Call, send: u64, recv: u64) {
-        let [what, count] = call.pack();
+    pub(super) fn publish(&self, number: u64, [what, count]: [u64; 2], send: u64, recv: u64) {
         self.call[0].store(what, Relaxed);
         self.call[1].store(count, Relaxed);
         self.send.store(send, Relaxed);
@@ -117,6 +119,41 @@ impl Post {
 
     pub(super) fn call(&self) -> Call {
         Call::unpack(self.packed())
+    }
+}
+
+/// Each rank's slot for one collective: a post, and its payload.
+#[derive(Clone, Copy)]
+pub(super) struct Slots<'a> {
+    pub(super) number: u64,
+    pub(super) size: u32,
+    first: *mut u8,
+    stride: usize,
+    region: PhantomData<&'a Region>,
+}
+
+impl<'a> Slots<'a> {
+    #[inline]
+    fn start(self, rank: u32) -> *mut u8 {
+        self.first.wrapping_add(rank as usize * self.stride)
+    }
+
+    #[inline]
+    pub(super) fn post(self, rank: u32) -> &'a Post {
+        assert!(rank < self.size);
+        // SAFETY: the region maps an aligned slot for each rank, and a post is atomics.
+        unsafe { &*self.start(rank).cast() }
+    }
+
+    #[inline]
+    pub(super) fn payload(self, rank: u32) -> *mut u8 {
+        self.start(rank).wrapping_add(size_of::<Post>())
+    }
+
+    /// The first rank, from `from` on, that has not posted yet.
+    #[inline]
+    pub(super) fn first_absent(self, from: u32) -> Option<u32> {
+        (from..self.size).find(|&rank| self.post(rank).number() < self.number)
     }
 }
 
@@ -209,12 +246,18 @@ impl Region {
         unsafe { self.at(size_of::<GroupHeader>() + rank as usize * size_of::<RankState>()) }
     }
 
-    /// Where `rank` posts the collective of this number.
+    /// Where the ranks post the collective of this number.
     #[inline]
-    pub(super) fn slot(&self, rank: u32, number: u64) -> &Post {
-        let index = (number % 2) as usize * self.size as usize + rank as usize;
-        // SAFETY: a post is atomics, and the layout aligns every slot.
-        unsafe { self.at(self.layout.slots + index * self.layout.slot) }
+    pub(super) fn slots(&self, number: u64) -> Slots<'_> {
+        let Layout { slots, slot, .. } = self.layout;
+        let offset = slots + (number % 2) as usize * self.size as usize * slot;
+        Slots {
+            number,
+            size: self.size,
+            first: self.mapping.start().wrapping_add(offset),
+            stride: slot,
+            region: PhantomData,
+        }
     }
 
     /// The sender's and the receiver's post for a message of this number.
@@ -238,7 +281,7 @@ impl Region {
         self.layout.channel - 128 - size_of::<Post>()
     }
 
-    /// The payload of a slot, or of a sender's post.
+    /// The payload of a sender's post.
     #[inline]
     pub(super) fn payload(&self, post: &Post) -> *mut u8 {
         self.mapping
@@ -251,7 +294,9 @@ impl Region {
     pub(super) fn check(&self) -> Result {
         let header = self.header();
         match header.failure_state.load(SeqCst) {
-            2 => Err(Fail::new(header.code.load(Relaxed), header.cause.get())),
+            2 => Err(cold(|| {
+                Fail::new(header.code.load(Relaxed), header.cause.get())
+            })),
             _ => Ok(()),
         }
     }

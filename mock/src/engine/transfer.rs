@@ -77,6 +77,7 @@ impl Transfer {
     }
 
     /// Returns whether the batch is over. Chains do not block each other.
+    #[inline(never)]
     pub(super) fn poll_batch(
         batch: &mut [Self],
         heads: &mut ChainHeads,
@@ -130,12 +131,13 @@ impl Transfer {
                 StoreMode::Cached.copy(self.span.host, comm.region.payload(own), self.span.bytes)
             };
         }
-        own.publish(self.number, &self.call, self.span.offset, self.span.offset);
+        let offset = self.span.offset;
+        own.publish(self.number, self.call.pack(), offset, offset);
         comm.region.rank_state(self.call.root).notifier.notify();
         Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll(&mut self, comm: &Comm) -> Result<bool> {
         self.post(comm)?;
         let (own, peer) = self.posts(comm);

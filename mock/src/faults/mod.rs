@@ -67,10 +67,16 @@ fn parse_argument(spec: *const c_char, is_of_process: bool) -> Result<Option<Arc
         .map_err(|problem| Fail::new(ACL_ERROR_INVALID_PARAM, problem))
 }
 
+/// Whether any fault was ever set in this process.
+#[inline]
+pub(crate) fn are_set() -> bool {
+    ANY_FAULT_SET.load(Relaxed)
+}
+
 /// The faults that apply to this thread.
 #[inline]
 pub(crate) fn current() -> Option<Arc<Faults>> {
-    if !ANY_FAULT_SET.load(Relaxed) {
+    if !are_set() {
         return None;
     }
     let own = OWN.try_with(|own| own.borrow().clone());
@@ -85,7 +91,7 @@ pub(crate) fn current() -> Option<Arc<Faults>> {
 /// The faults that apply to something that was made under `kept`.
 #[inline]
 pub(crate) fn in_force(kept: Option<&Arc<Faults>>) -> Option<Arc<Faults>> {
-    if !ANY_FAULT_SET.load(Relaxed) {
+    if !are_set() {
         return None;
     }
     let of_process = OF_PROCESS.lock().clone();
@@ -98,12 +104,13 @@ pub(crate) fn in_force(kept: Option<&Arc<Faults>>) -> Option<Arc<Faults>> {
 /// Runs as every C function that returns a code is entered.
 #[inline]
 pub(crate) fn inject(library: Library, call: &'static str) -> Result {
-    if !ANY_FAULT_SET.load(Relaxed) {
+    if !are_set() {
         return Ok(());
     }
     apply_rules(library, call)
 }
 
+#[cold]
 #[inline(never)]
 fn apply_rules(library: Library, call: &'static str) -> Result {
     CALL.set((library, call));

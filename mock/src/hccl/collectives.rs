@@ -4,9 +4,13 @@ use std::{ffi::c_void, slice, sync::Arc};
 
 use cann_sys::*;
 
-use super::{Communicator, MAX_COUNT, gaps, invalid, null};
+use super::{
+    Communicator, MAX_COUNT,
+    checked::{self, Arguments},
+    gaps, invalid, null, stream_of, submit_or_defer,
+};
 use crate::{
-    engine::{Action, Call, Collective, Kind, Part, Route},
+    engine::{Call, Collective, Kind, Part, Plan, Route},
     entry::Bind,
     error::Result,
     memory::Span,
@@ -105,18 +109,38 @@ pub(super) fn install(api: &mut Api) {
     api.HcclBarrier(barrier);
 }
 
-#[inline]
+#[inline(always)]
 fn even(call: Call, send: Input, recv: Input, comm: HcclComm, stream: aclrtStream) -> Result {
+    let arguments = Arguments::new(&call, send, recv, comm);
+    match checked::find(&arguments) {
+        Some((comm, plan)) => {
+            let stream = stream_of(&comm, stream)?;
+            submit_or_defer(comm, &stream, plan.into())
+        }
+        None => check_and_submit(call, send, recv, comm, stream),
+    }
+}
+
+#[inline(never)]
+fn check_and_submit(
+    call: Call,
+    send: Input,
+    recv: Input,
+    comm: HcclComm,
+    stream: aclrtStream,
+) -> Result {
     if call.count == 0 {
         return Ok(());
     }
+    let arguments = Arguments::new(&call, send, recv, comm);
     let communicator = Communicator::get(comm)?;
     if recv.is_null() {
         return Err(null("recvBuf"));
     }
     let stream = communicator.stream(stream)?;
     communicator.check(&call)?;
-    if call.kind == Kind::Scatter && communicator.comm.size == 1 && stream.capture().is_some() {
+    let is_lone_scatter = call.kind == Kind::Scatter && communicator.comm.size == 1;
+    if is_lone_scatter && stream.is_capturing() {
         return Err(invalid(
             "with one rank, HCCL crashes in a captured scatter unless it is the first; copy instead",
         ));
@@ -126,7 +150,12 @@ fn even(call: Call, send: Input, recv: Input, comm: HcclComm, stream: aclrtStrea
     let recv = communicator.buffer("recvBuf", recv, received, &call)?;
     // SAFETY: the spans were made above with the call's extents.
     let collective = unsafe { Collective::even(call, send, recv) };
-    communicator.submit(&stream, Action::Collective(collective))
+    let plan = Plan::new(&communicator.comm, collective);
+    communicator.submit(&stream, plan.clone().into())?;
+    if !is_lone_scatter {
+        checked::remember(arguments, &communicator.comm, plan);
+    }
+    Ok(())
 }
 
 fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
@@ -134,7 +163,8 @@ fn barrier(comm: HcclComm, stream: aclrtStream) -> Result {
     let stream = communicator.stream(stream)?;
     // HCCL's barrier is an all-reduce.
     communicator.require_determinism_is_possible(Kind::AllReduce)?;
-    communicator.submit(&stream, Action::Collective(Collective::barrier()))
+    let plan = Plan::new(&communicator.comm, Collective::barrier());
+    communicator.submit(&stream, plan.into())
 }
 
 fn refuse_in_place(send: Input, recv: Input) -> Result {
@@ -301,7 +331,7 @@ fn uneven(
         .collect();
     // SAFETY: each side has a part per rank, and its span reaches to the end of the last part.
     let collective = unsafe { Collective::uneven(call, send_span, recv_span, routes) };
-    communicator.submit(&stream, Action::Collective(collective))
+    communicator.submit(&stream, Plan::new(&communicator.comm, collective).into())
 }
 
 #[allow(clippy::too_many_arguments)]

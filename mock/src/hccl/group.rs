@@ -30,6 +30,7 @@ pub(super) fn install(api: &mut Api) {
     api.HcclGroupEnd(end);
 }
 
+#[inline]
 pub(super) fn is_open() -> bool {
     DEPTH.get() > 0
 }
@@ -44,28 +45,24 @@ pub(super) fn refuse_reduce() -> Result {
     }
 }
 
-/// Defers `action` until `HcclGroupEnd`. Outside a group call, returns it to the caller.
-#[inline]
-pub(super) fn defer(comm: &Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Option<Action> {
-    if DEPTH.get() == 0 {
-        return Some(action);
-    }
+/// Defers `action` until `HcclGroupEnd`.
+#[inline(never)]
+pub(super) fn defer(comm: Arc<Comm>, stream: &Arc<Stream>, action: Action) {
     DEFERRED.with_borrow_mut(|deferred| {
         let batch = deferred
             .iter_mut()
             .find_map(|(other, _, action)| match action {
-                Action::Batch(batch) if Arc::ptr_eq(other, comm) => Some(batch),
+                Action::Batch(batch) if Arc::ptr_eq(other, &comm) => Some(batch),
                 _ => None,
             });
         match (action, batch) {
-            (Action::Transfer(transfer), Some(batch)) => batch.push(transfer),
+            (Action::Transfer(transfer), Some(batch)) => batch.push(*transfer),
             (Action::Transfer(transfer), None) => {
-                deferred.push((comm.clone(), stream.clone(), Action::Batch(vec![transfer])))
+                deferred.push((comm, stream.clone(), Action::Batch(vec![*transfer])))
             }
-            (action, _) => deferred.push((comm.clone(), stream.clone(), action)),
+            (action, _) => deferred.push((comm, stream.clone(), action)),
         }
     });
-    None
 }
 
 fn end() -> Result {

@@ -1,5 +1,6 @@
 //! HCCL's C functions. They check their arguments as HCCL does, and hand the work to the engine.
 
+mod checked;
 mod collectives;
 pub(crate) mod config;
 mod determinism;
@@ -29,7 +30,7 @@ pub(crate) use self::suspend::{require_resumed, suspend};
 use crate::{
     context::Context,
     engine::{Action, Call, Comm},
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     handle::Handles,
     memory::Span,
     onesided::Service,
@@ -83,6 +84,7 @@ pub(crate) fn unsupported(message: impl Into<String>) -> Fail {
     Fail::hccl(HcclResult::HCCL_E_NOT_SUPPORT, message)
 }
 
+#[cold]
 pub(crate) fn runtime(fail: Fail) -> Fail {
     fail.into_hccl(HcclResult::HCCL_E_RUNTIME)
 }
@@ -95,31 +97,47 @@ pub(crate) fn refresh_device() -> Result<u32> {
 }
 
 /// The stream behind `handle`, if it is of this thread's context and of `comm`'s `device`.
-#[inline]
+#[inline(always)]
 pub(crate) fn stream_on(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<StreamRef> {
     if handle.is_null() {
-        return Err(null("stream"));
+        return Err(cold(|| null("stream")));
     }
     let stream = Stream::current(handle).map_err(runtime)?;
     if stream.device() != device {
-        return Err(invalid(format!(
-            "{comm} is on device {device}, so it cannot use {stream}"
-        )));
+        return Err(cold(|| {
+            invalid(format!(
+                "{comm} is on device {device}, so it cannot use {stream}"
+            ))
+        }));
     }
     Ok(stream)
 }
 
-/// Like [`stream_on`], for a call that uses the device which HCCL remembers for this thread.
-#[inline]
-fn stream_for(handle: aclrtStream, device: u32, comm: &dyn Display) -> Result<StreamRef> {
+/// The stream behind `handle`, if this thread may enqueue the work of `comm` on it.
+#[inline(always)]
+fn stream_of(comm: &Comm, handle: aclrtStream) -> Result<StreamRef> {
+    require_resumed(&comm.is_suspended, comm)?;
+    let device = comm.options.device;
     let stream = stream_on(handle, device, comm)?;
+    // The call uses the device which HCCL remembers for this thread.
     let remembered = REMEMBERED_DEVICE.get().unwrap_or(device);
     REMEMBERED_DEVICE.set(Some(remembered));
     if remembered != device {
-        return Err(invalid(format!(
-            "HCCL remembers that this thread is on device {remembered}, and would use it in \
+        return Err(cold(move || {
+            invalid(format!(
+                "HCCL remembers that this thread is on device {remembered}, and would use it in \
                  place of device {device}; use a thread per device"
-        )));
+            ))
+        }));
+    }
+    if *comm.context.get_or_init(|| stream.context) != stream.context {
+        return Err(cold(|| {
+            let message = format!(
+                "{comm} has streams of its own in another context than {stream}; make all its \
+                 calls in one context"
+            );
+            Fail::hccl(HcclResult::HCCL_E_RUNTIME, message)
+        }));
     }
     Ok(stream)
 }
@@ -145,17 +163,7 @@ impl Communicator {
 
     /// The stream behind `handle`, if this thread may enqueue this communicator's work on it.
     pub(crate) fn stream(&self, handle: aclrtStream) -> Result<StreamRef> {
-        require_resumed(&self.comm.is_suspended, &self.comm)?;
-        let stream = stream_for(handle, self.comm.options.device, &self.comm)?;
-        if *self.comm.context.get_or_init(|| stream.context) != stream.context {
-            let message = format!(
-                "{} has streams of its own in another context than {stream}; make all its calls \
-                 in one context",
-                self.comm
-            );
-            return Err(Fail::hccl(HcclResult::HCCL_E_RUNTIME, message));
-        }
-        Ok(stream)
+        stream_of(&self.comm, handle)
     }
 
     /// Checks a call's count, type, operation and root or peer.
@@ -226,14 +234,20 @@ impl Communicator {
         if matches!(action, Action::Collective(_)) {
             self.require_consecutive_ranks()?;
         }
-        match group::defer(&self.comm, stream, action) {
-            Some(action) => submit(self.comm.clone(), stream, action),
-            None => Ok(()),
-        }
+        submit_or_defer(self.comm.clone(), stream, action)
     }
 }
 
-#[inline]
+#[inline(always)]
+fn submit_or_defer(comm: Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Result {
+    if group::is_open() {
+        group::defer(comm, stream, action);
+        return Ok(());
+    }
+    submit(comm, stream, action)
+}
+
+#[inline(always)]
 fn submit(comm: Arc<Comm>, stream: &Arc<Stream>, action: Action) -> Result {
     // The runtime's codes have six digits. A smaller one is injected, and is HCCL's own.
     comm.submit(stream, action).map_err(|fail| {

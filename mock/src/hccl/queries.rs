@@ -11,7 +11,7 @@ use crate::{
     error::{Fail, Result},
     onesided::Service,
     platform::Chip,
-    settings::settings,
+    settings::{as_hardware, settings},
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -57,7 +57,7 @@ fn async_error(comm: HcclComm, error: Out<HcclResult>) -> Result {
     }
     // Hardware reports only RDMA errors here, and the mock's collectives use no RDMA.
     let failure = communicator.comm.check().err();
-    let Some(cause) = failure.filter(|_| !settings().as_hardware) else {
+    let Some(cause) = failure.filter(|_| !as_hardware()) else {
         return error.put(HcclResult::HCCL_SUCCESS);
     };
     cause.report("HcclGetCommAsyncError");

@@ -8,7 +8,7 @@ use std::ptr;
 use cann_sys::HcclResult;
 use once_cell::sync::OnceCell;
 
-use crate::{engine::Comm, error::Result, memory::heap, settings::settings};
+use crate::{engine::Comm, error::Result, memory::heap, settings::as_hardware};
 
 /// Their address, once they exist.
 #[derive(Default)]
@@ -20,7 +20,7 @@ impl StagingBuffers {
         let Some(options) = comm.options.connect else {
             return Ok(());
         };
-        if !settings().as_hardware || comm.size == 1 {
+        if !as_hardware() || comm.size == 1 {
             return Ok(());
         }
         let bytes = (2 * options.buffer_mb as usize) << 20;

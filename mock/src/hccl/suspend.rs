@@ -10,9 +10,9 @@ use cann_sys::{Api, HcclComm, HcclResult};
 use super::{COMMUNICATORS, Communicator};
 use crate::{
     entry::Bind,
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     onesided::Service,
-    settings::settings,
+    settings::as_hardware,
 };
 
 pub(super) fn install(api: &mut Api) {
@@ -33,7 +33,7 @@ fn resume(handle: HcclComm) -> Result {
 /// HCCL suspends every communicator of the process. By default the mock spares other devices,
 /// where other tests may be running.
 pub(crate) fn suspend(aborted_device: u32) {
-    let is_hit = |device| settings().as_hardware || device == aborted_device;
+    let is_hit = |device| as_hardware() || device == aborted_device;
     for (_, found) in COMMUNICATORS.filter(|found| is_hit(found.comm.options.device)) {
         found.comm.is_suspended.store(true, Relaxed);
     }
@@ -45,8 +45,10 @@ pub(crate) fn suspend(aborted_device: u32) {
 #[inline]
 pub(crate) fn require_resumed(is_suspended: &AtomicBool, comm: &dyn Display) -> Result {
     if is_suspended.load(Relaxed) {
-        let message = format!("{comm} is suspended; destroy it, or call HcclCommResume");
-        return Err(Fail::hccl(HcclResult::HCCL_E_SUSPENDING, message));
+        return Err(cold(|| {
+            let message = format!("{comm} is suspended; destroy it, or call HcclCommResume");
+            Fail::hccl(HcclResult::HCCL_E_SUSPENDING, message)
+        }));
     }
     Ok(())
 }

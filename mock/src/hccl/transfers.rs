@@ -63,7 +63,7 @@ fn single(call: Call, buffer: *mut c_void, comm: HcclComm, stream: aclrtStream) 
             call.root
         )));
     }
-    communicator.submit(&stream, Action::Transfer(transfer))
+    communicator.submit(&stream, Action::Transfer(Box::new(transfer)))
 }
 
 fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtStream) -> Result {

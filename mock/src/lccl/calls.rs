@@ -17,7 +17,7 @@ use super::{
     internal, invalid,
 };
 use crate::{
-    engine::{Action, Call, Collective, Kind, Scaling},
+    engine::{Call, Collective, Kind, Plan, Scaling},
     entry::Bind,
     error::{Fail, Result},
     memory::Span,
@@ -221,7 +221,8 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
                 ) as _
             };
             collective.prologue = number.map(check);
-            comm.submit(&stream, Action::Collective(collective))
+            let plan = Plan::new(&comm, collective);
+            comm.submit(&stream, plan.into())
         }
         Err(hazard) => comm.submit_failure(&stream, CallName::of(joined, request).report(&hazard)),
     }

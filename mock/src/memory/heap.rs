@@ -31,6 +31,9 @@ const FILL_WHOLE: usize = 256 << 20;
 const END_OFFSET: u64 = 1 << OFFSET_BITS;
 const MADV_COLLAPSE: i32 = 25;
 
+/// Counts the frees. A cached look-up is valid while this is unchanged.
+pub(super) static FREES: AtomicU64 = AtomicU64::new(0);
+
 /// Where an allocation is, as its user sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum MemoryLocation {
@@ -57,8 +60,6 @@ pub(crate) struct Heap {
     base: usize,
     /// The offset at which the file ends. `ulimit -f` can lower it.
     file_end: u64,
-    /// Counts the frees. A cached look-up is valid while this is unchanged.
-    pub(super) frees: AtomicU64,
     table: RwLock<AllocationTable>,
     file_server: OnceCell<Option<FileServer>>,
 }
@@ -84,7 +85,6 @@ pub(crate) fn heap() -> Result<&'static Heap> {
             file_end: FIRST_OFFSET + os::file_bytes(&file)?,
             view: HeapView::new(file),
             base: DEVICE_BIT | ((process.0 >> 54) as usize) << OFFSET_BITS,
-            frees: AtomicU64::new(0),
             table: RwLock::new(AllocationTable {
                 free: FreeList::new(),
                 live: BTreeMap::new(),
@@ -231,7 +231,7 @@ impl Heap {
         let Some(allocation) = table.live.remove(&offset) else {
             return false;
         };
-        self.frees.fetch_add(1, Ordering::Release);
+        FREES.fetch_add(1, Ordering::Release);
         if let MemoryLocation::Device(device) = allocation.location {
             table.used[device as usize] -= allocation.reserved;
         }

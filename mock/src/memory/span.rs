@@ -4,8 +4,11 @@ use std::{cell::Cell, ffi::c_void, ptr, sync::atomic::Ordering};
 
 use cann_sys::ACL_ERROR_RT_DEVICE_MEM_ERROR;
 
-use super::heap::{Heap, MemoryLocation, heap, is_device_address};
-use crate::error::{Fail, Result};
+use super::heap::{FREES, MemoryLocation, heap, is_device_address};
+use crate::{
+    error::{Fail, Result},
+    os,
+};
 
 /// A range within one allocation of this process, or an empty one.
 #[derive(Clone, Copy, Debug)]
@@ -56,26 +59,27 @@ impl Span {
     };
 
     /// The device or pinned memory at `address`. `None` if it is ordinary host memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(address: *const c_void, bytes: usize) -> Result<Option<Self>> {
         if bytes == 0 {
             return Ok(Some(Self::EMPTY));
         }
-        let frees = heap()?.frees.load(Ordering::Acquire);
+        os::refuse_if_forked()?;
+        let frees = FREES.load(Ordering::Acquire);
         let index = address.addr().wrapping_mul(0x9e37_79b9_7f4a_7c15)
             >> (usize::BITS - REMEMBERED.ilog2());
         let known = RECENT.with(|recent| recent[index].get());
         if known.address == address.addr() && known.frees == frees && bytes <= known.bytes {
             return Ok(Some(Self { bytes, ..known }));
         }
-        let found = Self::look_up(address, bytes, frees)?;
-        Ok(found.map(|rest| {
-            RECENT.with(|recent| recent[index].set(rest));
-            Self { bytes, ..rest }
-        }))
+        let Some(rest) = Self::look_up(address, bytes, frees)? else {
+            return Ok(None);
+        };
+        RECENT.with(|recent| recent[index].set(rest));
+        Ok(Some(Self { bytes, ..rest }))
     }
 
-    #[inline(never)]
+    #[cold]
     fn look_up(address: *const c_void, bytes: usize, frees: u64) -> Result<Option<Self>> {
         let heap = heap()?;
         let Some((offset, allocation)) = heap.locate(address.addr()) else {
@@ -115,19 +119,24 @@ impl Span {
         }
     }
 
+    /// Whether no memory at all has been freed since it was looked up.
+    #[inline]
+    pub(crate) fn is_surely_live(&self) -> bool {
+        FREES.load(Ordering::Acquire) == self.frees || self.bytes == 0
+    }
+
     /// Fails if the allocation was freed. A task asks before it touches the range.
     #[inline]
     pub(crate) fn check_live(&self) -> Result {
-        let heap = heap()?;
-        if heap.frees.load(Ordering::Acquire) == self.frees || self.bytes == 0 {
+        if self.is_surely_live() {
             return Ok(());
         }
-        self.look_up_again(heap)
+        self.look_up_again()
     }
 
-    #[inline(never)]
-    fn look_up_again(&self, heap: &Heap) -> Result {
-        match heap.allocation_at(self.offset) {
+    #[cold]
+    fn look_up_again(&self) -> Result {
+        match heap()?.allocation_at(self.offset) {
             Some(found) if found.id == self.allocation => Ok(()),
             _ => Err(self.freed()),
         }

@@ -31,7 +31,7 @@ use crate::{
         unsupported,
     },
     platform::Chip,
-    settings::settings,
+    settings::{as_hardware, settings},
     trace,
 };
 
@@ -190,9 +190,8 @@ impl Service {
 
     /// HCCL sees only the failures that RDMA reports. In hardware mode, a lost peer is not one.
     pub(crate) fn async_error(&self) -> HcclResult {
-        let is_seen = |cause: &Fail| {
-            !settings().as_hardware || cause.code() != ACL_ERROR_RT_SUSPECT_REMOTE_ERROR
-        };
+        let is_seen =
+            |cause: &Fail| !as_hardware() || cause.code() != ACL_ERROR_RT_SUSPECT_REMOTE_ERROR;
         let has_failed =
             |link: &Arc<Connection>| link.is_roce && link.failure.get().is_some_and(is_seen);
         if self.state.lock().connections.values().any(has_failed) {

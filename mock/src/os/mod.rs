@@ -12,12 +12,12 @@ pub(crate) use file_server::{FileServer, Reply, fetch, is_same_user};
 pub(crate) use interfaces::{Interface, interfaces};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
-pub(crate) use process::{ProcessId, has_torch_npu, random, refuse_if_forked};
+pub(crate) use process::{ProcessId, has_torch_npu, is_forked, random, refuse_if_forked};
 pub(crate) use shm::{HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, memory_file};
 pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.
-pub(crate) const FORMAT: u32 = 3;
+pub(crate) const FORMAT: u32 = 4;
 
 /// The atomics and the futex that [`Notifier`] is built on. The loom model supplies its own.
 mod sync {

@@ -40,15 +40,25 @@ extern "C" fn in_forked_child() {
     unsafe { libc::close(LIVENESS_SOCKET.swap(-1, Relaxed)) };
 }
 
+#[inline]
+pub(crate) fn is_forked() -> bool {
+    FORKED.load(Relaxed)
+}
+
 /// A forked child shares its parent's device memory and has none of its threads.
 #[inline]
 pub(crate) fn refuse_if_forked() -> Result {
-    if FORKED.load(Relaxed) {
-        let message = "this process was forked after its parent had used a device; \
-                       fork before the first call, or start the process with exec";
-        return Err(Fail::new(ACL_ERROR_RT_INTERNAL_ERROR, message));
+    if is_forked() {
+        return Err(forked());
     }
     Ok(())
+}
+
+#[cold]
+fn forked() -> Fail {
+    let message = "this process was forked after its parent had used a device; \
+                   fork before the first call, or start the process with exec";
+    Fail::new(ACL_ERROR_RT_INTERNAL_ERROR, message)
 }
 
 impl ProcessId {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use super::{Launch, Stream, Task, task_group::Groups};
 use crate::{
     context::Context,
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     handle::Handles,
 };
 
@@ -83,10 +83,14 @@ pub(super) fn not_capturing(stream: &Stream) -> Fail {
 
 impl Stream {
     #[inline]
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.capturing.load(Relaxed)
+    }
+
+    #[inline]
     pub(crate) fn capture(&self) -> Option<Arc<Capture>> {
-        self.capturing
-            .load(Relaxed)
-            .then(|| self.capture.lock().clone())?
+        self.is_capturing()
+            .then(|| cold(|| self.capture.lock().clone()))?
     }
 
     fn set_capture(&self, capture: Option<Arc<Capture>>) {
@@ -97,7 +101,10 @@ impl Stream {
     /// `done` is the participle that ends the message "it cannot be ...".
     #[inline]
     pub(crate) fn refuse_if_capturing(&self, done: &str) -> Result {
-        self.capture().map_or(Ok(()), |_| {
+        if !self.is_capturing() {
+            return Ok(());
+        }
+        cold(|| {
             let message = format!("{self} is capturing, so it cannot be {done}");
             Err(Fail::new(ACL_ERROR_RT_STREAM_CAPTURED, message))
         })

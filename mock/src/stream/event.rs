@@ -18,7 +18,7 @@ use crate::{
     error::{Fail, Result},
     handle::Handles,
     health::ContextHealth,
-    settings::{MAX_DEVICES, settings},
+    settings::{MAX_DEVICES, as_hardware, settings},
 };
 
 pub(crate) static EVENTS: Handles<Event> = Handles::new(3);
@@ -278,8 +278,7 @@ impl Stream {
     /// one that the host takes for finished, even if that was discarded.
     fn wait_for(self: &Arc<Self>, point: StreamPoint) -> Result {
         let StreamPoint { stream, position } = &point;
-        let as_hardware = settings().as_hardware;
-        if !as_hardware && stream.context != self.context {
+        if !as_hardware() && stream.context != self.context {
             return Err(Fail::new(
                 ACL_ERROR_RT_STREAM_CONTEXT,
                 format!(
@@ -290,7 +289,7 @@ impl Stream {
         }
         stream.health.device.read_logged_reports();
         let is_skipped = if stream.stopped_before(*position) {
-            as_hardware && stream.check_reached(*position).is_err()
+            as_hardware() && stream.check_reached(*position).is_err()
         } else {
             stream.is_discarded(*position) && stream.looks_finished(*position)
         };

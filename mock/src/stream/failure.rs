@@ -21,7 +21,7 @@ use crate::{
     error::{Fail, Result},
     health::FirstFailure,
     platform::Chip,
-    settings::settings,
+    settings::{as_hardware, settings},
 };
 
 /// How long an abort or a forced destroy waits for the task that is running.
@@ -92,14 +92,14 @@ impl Stream {
             return;
         }
         let failures = &self.failures;
-        if !settings().as_hardware {
+        if !as_hardware() {
             failures.known.set(cause.clone());
         }
         let never_ends = matches!(task, Task::Comm(op) if op.comm.options.stops_stream);
         if never_ends || self.stops_on_failure() {
             failures.stopped_at.store(position, SeqCst);
         }
-        if settings().as_hardware {
+        if as_hardware() {
             let cause = Fail::new(cause.code(), format!("a task of {self} failed"));
             self.health.device.report(self.clone(), position, cause);
         }
@@ -202,7 +202,7 @@ impl Stream {
                 self.run_until(issued, Some(ABORT_TIMEOUT));
             }
         }
-        if settings().as_hardware {
+        if as_hardware() {
             thread::sleep(SHORTEST_ABORT);
         }
         self.health.device.read_reports();

@@ -16,7 +16,7 @@ mod value;
 mod wait;
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     fmt,
     sync::{
         Arc, Weak,
@@ -38,16 +38,16 @@ use self::{
     failure::{ABORT_TIMEOUT, Failures},
     queue::Queue,
     run::SlowTask,
-    task::Runner,
     task_group::Updates,
 };
 use crate::{
     context::Context,
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     faults::{self, Faults},
     handle::Handles,
     health::ContextHealth,
-    settings::{MAX_DEVICES, settings},
+    os,
+    settings::{MAX_DEVICES, as_hardware, settings},
 };
 
 /// What [`Queue`] is built on. The loom model supplies its own.
@@ -91,6 +91,8 @@ pub(crate) struct Stream {
 thread_local! {
     /// The streams that this thread has enqueued on since it last waited.
     static USED_STREAMS: RefCell<Vec<Weak<Stream>>> = const { RefCell::new(Vec::new()) };
+    /// The id of the only stream in that list, or else 0.
+    static ONLY_USED_STREAM: Cell<u32> = const { Cell::new(0) };
 }
 
 impl Stream {
@@ -175,12 +177,12 @@ impl Stream {
     }
 
     /// The stream behind a handle. Null is the current context's default stream.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(handle: aclrtStream) -> Result<StreamRef> {
         recent::find(handle).map_or_else(|| Self::look_up(handle), Ok)
     }
 
-    #[inline(never)]
+    #[cold]
     fn look_up(handle: aclrtStream) -> Result<StreamRef> {
         if handle.is_null() {
             return Self::get(Context::current()?.default_stream()?);
@@ -193,7 +195,7 @@ impl Stream {
     }
 
     /// As [`get`](Self::get), for a call that needs the stream's context to be current.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn current(handle: aclrtStream) -> Result<StreamRef> {
         let context = Context::selected()?;
         let stream = Self::get(handle)?;
@@ -215,7 +217,7 @@ impl Stream {
     }
 
     /// Enqueues a task or, during a capture, adds it to the graph.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn submit(self: &Arc<Self>, task: Task) -> Result {
         match self.capture() {
             Some(capture) => capture.add(self, task),
@@ -223,51 +225,105 @@ impl Stream {
         }
     }
 
+    /// As [`submit`](Self::submit), for the tasks of small calls. They are made in the queue, since
+    /// moving them there is a large part of such a call.
+    #[inline(always)]
+    pub(crate) fn submit_with(self: &Arc<Self>, make: impl FnOnce() -> Task) -> Result {
+        let needs_checks = os::is_forked()
+            || as_hardware()
+            || faults::are_set()
+            || self.is_capturing()
+            || self.updates.is_open()
+            || self.check().is_err();
+        if needs_checks {
+            return cold(move || self.submit(make()));
+        }
+        self.append(make).map(drop)
+    }
+
     /// Returns the task's position.
-    #[inline]
-    fn enqueue(self: &Arc<Self>, mut task: Task) -> Result<u64> {
-        crate::os::refuse_if_forked()?;
+    fn enqueue(self: &Arc<Self>, task: Task) -> Result<u64> {
+        os::refuse_if_forked()?;
         self.health.device.read_logged_reports();
         if let Err(cause) = self.check().and_then(|()| self.updates.admit(&task)) {
             task.refuse();
             return Err(cause);
         }
+        if faults::are_set() {
+            self.inject_jitter();
+        }
+        let is_urgent = task.may_block();
+        let position = self.append(|| task)?;
+        if is_urgent {
+            self.queue.request_run();
+        }
+        if position.is_multiple_of(TASKS_PER_REPORT_READ) {
+            self.health.device.read_reports();
+        }
+        Ok(position)
+    }
+
+    #[inline(always)]
+    fn append(self: &Arc<Self>, make: impl FnOnce() -> Task) -> Result<u64> {
+        let position = self.queue.push(
+            #[inline(always)]
+            || {
+                let mut task = make();
+                if let Task::Comm(op) = &mut task {
+                    op.issue();
+                }
+                task
+            },
+        );
+        let position = position.map_err(|mut task| self.refuse_closed(&mut task))?;
+        if ONLY_USED_STREAM.get() != self.id {
+            self.note_use();
+        }
+        Ok(position)
+    }
+
+    #[cold]
+    fn inject_jitter(&self) {
         let kept = self.faults.as_ref();
         if let Some(faults) = faults::in_force(kept.map(|(faults, _)| faults))
             && let number = kept.map_or(self.id.into(), |(_, number)| *number)
             && let Some(pause) = faults.jitter(number, self.queue.issued())
         {
             // If the queue is closed, the task itself says so.
-            let _ = self.queue.push(Task::Delay(pause, None));
+            let _ = self.queue.push(|| Task::Delay(pause, None));
         }
-        if let Task::Comm(op) = &mut task {
-            op.issue();
-        }
-        let urgent = task.runner() == Runner::Worker;
-        let position = self.queue.push(task).map_err(|mut task| {
-            let cause = Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, format!("{self} was destroyed"));
-            task.cancel(&cause);
-            cause
-        })?;
-        if urgent {
-            self.queue.request_run();
-        }
-        if position.is_multiple_of(TASKS_PER_REPORT_READ) {
-            self.health.device.read_reports();
-        }
+    }
+
+    #[cold]
+    fn refuse_closed(&self, task: &mut Task) -> Fail {
+        let cause = Fail::new(ACL_ERROR_RT_STREAM_CONTEXT, format!("{self} was destroyed"));
+        task.cancel(&cause);
+        cause
+    }
+
+    #[inline(never)]
+    fn note_use(self: &Arc<Self>) {
         let _ = USED_STREAMS.try_with(|used| {
             let mut used = used.borrow_mut();
             if !used.iter().any(|other| other.as_ptr() == Arc::as_ptr(self)) {
                 used.retain(|other| other.strong_count() > 0);
                 used.push(Arc::downgrade(self));
             }
+            ONLY_USED_STREAM.set(if used.len() == 1 { self.id } else { 0 });
         });
-        Ok(position)
     }
 
     /// What this thread is about to wait for may depend on its other streams, so they start now.
     #[inline]
     fn start_other_streams(&self) {
+        if ONLY_USED_STREAM.get() != self.id {
+            self.start_used_streams();
+        }
+    }
+
+    #[inline(never)]
+    fn start_used_streams(&self) {
+        ONLY_USED_STREAM.set(0);
         let _ = USED_STREAMS.try_with(|used| {
             used.borrow_mut().retain(|other| {
                 let is_this = other.as_ptr() == std::ptr::from_ref(self);

@@ -67,14 +67,14 @@ impl<T> Queue<T> {
         self.completed.load(Acquire)
     }
 
-    /// Returns the task's position, or the task if the queue is closed.
-    #[inline]
-    pub(super) fn push(&self, task: T) -> Result<u64, T> {
+    /// Adds the task that `make` gives. Returns its position, or the task if the queue is closed.
+    #[inline(always)]
+    pub(super) fn push(&self, make: impl FnOnce() -> T) -> Result<u64, Box<T>> {
         let mut state = self.state.lock();
         if state.closed {
-            return Err(task);
+            return Err(Box::new(make()));
         }
-        state.tasks.push_back(task);
+        state.tasks.push_back(make());
         let position = self.issued() + 1;
         self.issued.store(position, Release);
         if std::mem::take(&mut state.parked) {
@@ -85,7 +85,7 @@ impl<T> Queue<T> {
     }
 
     /// Takes the next task, if none is running, it is not past `target`, and `accepts` it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&self, target: u64, accepts: impl FnOnce(&T) -> bool) -> Option<T> {
         let mut state = self.state.lock();
         if state.running || self.completed() >= target || !accepts(state.tasks.front()?) {
@@ -102,6 +102,13 @@ impl<T> Queue<T> {
         let completed = self.completed() + 1;
         self.completed.store(completed, Release);
         state.running = false;
+        if state.awaited != u64::MAX || state.run_requested || state.closed {
+            self.wake_after_finish(state, completed);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_after_finish(&self, mut state: MutexGuard<'_, QueueState<T>>, completed: u64) {
         let reached = completed >= state.awaited;
         // The calling thread may stop here, so the worker must run the rest if anyone waits for it.
         let wanted = (state.awaited != u64::MAX && !reached) || state.run_requested || state.closed;

@@ -22,7 +22,7 @@ thread_local! {
     static RECENT: [Entry; REMEMBERED] = const { [const { RefCell::new(None) }; _] };
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn find(handle: aclrtStream) -> Option<StreamRef> {
     let find = |recent: &[Entry; REMEMBERED]| match &*recent[handle.addr() % REMEMBERED].borrow() {
         Some((known, stream)) if *known == handle && !stream.is_destroyed.load(Relaxed) => {

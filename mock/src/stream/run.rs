@@ -10,7 +10,8 @@ use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 use super::{Stream, Task, stall::WaitNode, task::Runner};
 use crate::{
     error::{Fail, Result, cold},
-    settings::settings,
+    settings::as_hardware,
+    trace,
 };
 
 /// A waiting task checks this often, plus two ticks, for an abort, a lost peer or a deadlock.
@@ -93,44 +94,42 @@ impl Stream {
     /// Whether the worker is in a kernel or a host function, which nothing can interrupt.
     pub(super) fn runs_user_code(&self) -> bool {
         let slow = self.slow.lock();
-        slow.as_ref()
-            .is_some_and(|slow| slow.task.runner() == Runner::Worker)
+        slow.as_ref().is_some_and(|slow| slow.task.may_block())
     }
 
     /// Runs tasks until `target`, the deadline, or one that is for another thread.
     #[inline]
     fn drain(self: &Arc<Self>, target: u64, runner: Runner, deadline: &mut LazyDeadline) {
-        while let Some(mut task) = self.queue.take(target, |task| runner <= task.runner()) {
-            let position = self.queue.completed() + 1;
-            let traced = crate::trace::Running::begin(self.id, position);
-            let mut outcome = self.run(&mut task, position, runner, deadline);
-            if let Err(cause) = &outcome
-                && settings().as_hardware
-                && let Some(hang) = task.hang_on_hardware(cause)
-            {
-                task = hang;
-                outcome = self.run(&mut task, position, runner, deadline);
-            }
-            if let Some(traced) = traced {
-                traced.end(self.device(), &outcome);
-            }
-            match outcome {
-                Ok(true) => {}
-                Ok(false) => return self.queue.put_back(task),
-                Err(cause) => self.fail(cause, &task, position),
-            }
+        loop {
+            let position;
+            let reads_clock;
             // What the task holds is released before anyone learns that it is over.
-            if self.is_slow.load(Relaxed) {
-                self.is_slow.store(false, Relaxed);
-                let slow = self.slow.lock().take();
-                drop(slow);
+            {
+                let mut taken = self.queue.take(target, |task| task.suits(runner));
+                let Some(task) = &mut taken else {
+                    return;
+                };
+                position = self.queue.completed() + 1;
+                let outcome = if trace::is_on() || as_hardware() {
+                    self.run_traced_or_as_hardware(task, position, runner, deadline)
+                } else {
+                    self.run(task, position, runner, deadline)
+                };
+                match outcome {
+                    Ok(true) => {}
+                    Ok(false) => return taken.into_iter().for_each(|it| self.queue.put_back(it)),
+                    Err(cause) => self.fail(cause, task, position),
+                }
+                if self.is_slow.load(Relaxed) {
+                    self.forget_slow_task();
+                }
+                // Reading the clock takes as long as a small task does.
+                reads_clock = runner == Runner::Synchronize
+                    && position < target
+                    && (deadline.start.is_some()
+                        || !task.suits(Runner::Query)
+                        || position.is_multiple_of(SMALL_TASKS_PER_CLOCK_READ));
             }
-            // Reading the clock takes as long as a small task does.
-            let reads_clock = runner == Runner::Synchronize
-                && (deadline.start.is_some()
-                    || task.runner() != Runner::Query
-                    || position.is_multiple_of(SMALL_TASKS_PER_CLOCK_READ));
-            drop(task);
             self.queue.finish();
             if position >= target || (reads_clock && deadline.left().is_none()) {
                 return;
@@ -138,8 +137,38 @@ impl Stream {
         }
     }
 
+    #[inline(never)]
+    fn run_traced_or_as_hardware(
+        &self,
+        task: &mut Task,
+        position: u64,
+        runner: Runner,
+        deadline: &mut LazyDeadline,
+    ) -> Result<bool> {
+        let traced = trace::Running::begin(self.id, position);
+        let mut outcome = self.run(task, position, runner, deadline);
+        if let Err(cause) = &outcome
+            && as_hardware()
+            && let Some(hang) = task.hang_on_hardware(cause)
+        {
+            *task = hang;
+            outcome = self.run(task, position, runner, deadline);
+        }
+        if let Some(traced) = traced {
+            traced.end(self.device(), &outcome);
+        }
+        outcome
+    }
+
+    #[cold]
+    fn forget_slow_task(&self) {
+        self.is_slow.store(false, Relaxed);
+        let slow = self.slow.lock().take();
+        drop(slow);
+    }
+
     /// Returns whether the task is over.
-    #[inline]
+    #[inline(always)]
     fn run(
         &self,
         task: &mut Task,
@@ -186,6 +215,7 @@ impl Stream {
     }
 
     /// Stores a copy of the task for [`explain`](Self::explain). Returns when to check it next.
+    #[inline(never)]
     fn record_slow_task(&self, task: &Task) -> Instant {
         self.is_slow.store(true, Relaxed);
         let mut slow = self.slow.lock();

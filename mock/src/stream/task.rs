@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     engine::{Op, StoreMode},
-    error::{Fail, Result},
+    error::{Fail, Result, cold},
     memory::{ReuseGuard, Span},
-    settings::settings,
+    settings::as_hardware,
 };
 
 /// A query runs a task itself only if that moves at most this many bytes.
@@ -67,7 +67,7 @@ impl StreamPoint {
         if !self.stream.is_discarded(self.position) {
             return Ok(is_reached);
         }
-        if settings().as_hardware {
+        if as_hardware() {
             return Ok(false);
         }
         let subject = format_args!("an event of {} will never be set", self.stream);
@@ -90,7 +90,9 @@ impl StreamPoint {
     }
 }
 
+// An explicit tag is quicker to read than one that is packed into a field.
 #[derive(Clone)]
+#[repr(u8)]
 pub(crate) enum Task {
     Copy {
         to: Span,
@@ -112,12 +114,12 @@ pub(crate) enum Task {
     /// Delays the stream. The end time is set when the task starts.
     Delay(Duration, Option<Instant>),
     Job(Arc<dyn Job>),
-    /// A collective, a send, a receive or a batch. Boxing it costs less than moving it.
-    Comm(Box<Op>),
+    /// A collective, a send, a receive or a batch.
+    Comm(Op),
 }
 
 /// The threads that run tasks. Each may block for less time than the one before.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Runner {
     Worker,
     Synchronize,
@@ -134,29 +136,37 @@ impl Task {
         job.downcast_ref()
     }
 
-    /// The last kind of [`Runner`] that may run this task. The earlier kinds may too.
+    /// Whether only the stream's worker may run it.
     #[inline]
-    pub(super) fn runner(&self) -> Runner {
-        match self {
-            Self::Job(job) if job.may_block() => Runner::Worker,
-            Self::Job(_) => Runner::Synchronize,
-            Self::Copy { to, .. } | Self::Fill { to, .. } if to.bytes > SMALL_TASK_BYTES => {
-                Runner::Synchronize
+    pub(super) fn may_block(&self) -> bool {
+        matches!(self, Self::Job(job) if job.may_block())
+    }
+
+    /// Whether `runner` may run it.
+    #[inline(always)]
+    pub(super) fn suits(&self, runner: Runner) -> bool {
+        match (runner, self) {
+            (Runner::Worker, _) => true,
+            (Runner::Synchronize, _) => !self.may_block(),
+            (Runner::Query, Self::Job(_)) => false,
+            (Runner::Query, Self::Copy { to, .. } | Self::Fill { to, .. }) => {
+                to.bytes <= SMALL_TASK_BYTES
             }
-            Self::Comm(op) if op.bytes() > SMALL_TASK_BYTES => Runner::Synchronize,
-            _ => Runner::Query,
+            (Runner::Query, Self::Comm(op)) => op.bytes() <= SMALL_TASK_BYTES,
+            (Runner::Query, _) => true,
         }
     }
 
     /// Makes progress without blocking. Returns whether the task has finished.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&mut self) -> Result<bool> {
         match self {
             Self::Copy { to, from } => {
-                from.check_live().and(to.check_live())?;
+                from.check_live()?;
+                to.check_live()?;
                 let _guard = guard_if_large(to)?;
                 // SAFETY: both spans are mapped, and are of one length.
-                unsafe { StoreMode::Cached.copy(from.host, to.host, to.bytes) };
+                unsafe { StoreMode::for_total(2 * to.bytes).copy(from.host, to.host, to.bytes) };
             }
             Self::Fill { to, byte } => {
                 to.check_live()?;
@@ -293,9 +303,10 @@ impl Task {
 }
 
 /// A large write may outlast the wait of an abort, after which its memory may be freed.
+#[inline]
 fn guard_if_large(span: &Span) -> Result<Option<ReuseGuard>> {
     (span.bytes >= GUARDED_BYTES)
-        .then(|| span.reuse_guard())
+        .then(|| cold(|| span.reuse_guard()))
         .transpose()
 }
 

@@ -144,8 +144,12 @@ impl Job for Rewrite {
 
 impl Updates {
     #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open.load(SeqCst)
+    }
+
     pub(super) fn admit(&self, task: &Task) -> Result {
-        if self.is_open.load(SeqCst) && task.job::<Rewrite>().is_none() {
+        if self.is_open() && task.job::<Rewrite>().is_none() {
             return Err(not_a_kernel());
         }
         Ok(())

@@ -11,7 +11,7 @@ use cann_sys::ACL_ERROR_RT_STREAM_SYNC_TIMEOUT;
 use super::{STREAMS, Stream};
 use crate::{
     error::{Fail, Result},
-    settings::settings,
+    settings::as_hardware,
 };
 
 /// How often a wait looks for an abort that is stuck behind a kernel.
@@ -52,7 +52,7 @@ impl Stream {
         self.health.device.read_logged_reports();
         self.health.check()?;
         let aborts = self.abort_count();
-        let interval = if settings().as_hardware {
+        let interval = if as_hardware() {
             REPORT_POLL_INTERVAL
         } else {
             ABORT_POLL_INTERVAL
@@ -105,7 +105,7 @@ impl Stream {
     /// Reports at once what hardware reports only to the next call.
     #[inline]
     pub(super) fn explain_stop(&self, position: u64) -> Result {
-        if settings().as_hardware {
+        if as_hardware() {
             return Ok(());
         }
         self.check_reached(position)
@@ -117,7 +117,7 @@ impl Stream {
             "{self} is still busy after {:?}",
             timeout.unwrap_or_default()
         );
-        if settings().as_hardware {
+        if as_hardware() {
             return Fail::new(code, busy);
         }
         Fail::new(code, format!("{busy}: {}", self.explain()))

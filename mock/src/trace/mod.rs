@@ -120,7 +120,7 @@ extern "C" fn record_exit() {
 }
 
 #[inline]
-fn is_on() -> bool {
+pub(crate) fn is_on() -> bool {
     RECORDER.get().is_some()
 }
 

@@ -150,6 +150,32 @@ fn even_collectives_and_batches_match_a_reference() {
 }
 
 #[test]
+fn a_small_reduction_may_write_anywhere_over_its_input() {
+    const COUNT: usize = 100;
+    group(3, |me| {
+        let own = me.rank as usize * COUNT;
+        for start in [0, 1, COUNT - 1, COUNT, own, own + 7] {
+            let x = Buffer::of(&input(me.rank, 4 * COUNT));
+            let y = x.at.wrapping_byte_add(4 * start);
+            ok!(HcclReduceScatter(
+                x.at,
+                y,
+                COUNT as u64,
+                I32,
+                SUM,
+                me.comm,
+                me.stream.0
+            ));
+            me.stream.sync().unwrap();
+            assert_eq!(
+                x.read()[start..][..COUNT],
+                sum(3, 3 * COUNT)[own..][..COUNT]
+            );
+        }
+    });
+}
+
+#[test]
 fn uneven_collectives_honour_counts_and_gaps() {
     group(3, |me| {
         let rank = me.rank as usize;

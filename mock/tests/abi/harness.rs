@@ -210,7 +210,6 @@ impl Rank {
         })
     }
 
-    /// Enqueues an in-place sum.
     /// Makes the first small all-reduce, after which such a call does not wait for the peers.
     pub fn connect(&self) {
         let x = Buffer::filled(0, 1);
@@ -218,6 +217,7 @@ impl Rank {
         self.stream.sync().unwrap();
     }
 
+    /// Enqueues an in-place sum.
     pub fn sum(&self, buffer: &Buffer) -> Outcome {
         c!(HcclAllReduce(
             buffer.at,

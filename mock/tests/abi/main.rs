@@ -21,6 +21,7 @@ mod operators;
 mod platforms;
 mod processes;
 mod rank_tables;
+mod repeats;
 mod reports;
 mod reuse;
 mod runtime;

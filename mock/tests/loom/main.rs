@@ -86,7 +86,7 @@ impl Stream {
 fn a_synchronize_and_the_worker_share_the_tasks() {
     Stream::check(2, |stream| {
         for task in 1..=2 {
-            stream.wait(stream.queue.push(task).unwrap(), true);
+            stream.wait(stream.queue.push(|| task).unwrap(), true);
         }
     });
 }
@@ -94,7 +94,7 @@ fn a_synchronize_and_the_worker_share_the_tasks() {
 #[test]
 fn work_that_nobody_waits_for_runs_even_if_the_worker_had_parked() {
     Stream::check(1, |stream| {
-        stream.queue.push(1).unwrap();
+        stream.queue.push(|| 1).unwrap();
         while stream.queue.completed() < 1 {
             thread::yield_now();
         }
@@ -104,7 +104,7 @@ fn work_that_nobody_waits_for_runs_even_if_the_worker_had_parked() {
 #[test]
 fn a_task_that_is_put_back_reaches_the_worker() {
     Stream::check(1, |stream| {
-        stream.queue.push(1).unwrap();
+        stream.queue.push(|| 1).unwrap();
         if let Some(task) = stream.queue.take(1, |_| true) {
             stream.queue.put_back(task);
         }
@@ -115,7 +115,7 @@ fn a_task_that_is_put_back_reaches_the_worker() {
 #[test]
 fn a_thread_that_stops_at_its_own_target_leaves_no_other_waiting() {
     Stream::check(2, |stream| {
-        (1..=2).for_each(|task| assert_eq!(stream.queue.push(task), Ok(task)));
+        (1..=2).for_each(|task| assert_eq!(stream.queue.push(|| task), Ok(task)));
         let other = stream.clone();
         let other = thread::spawn(move || other.wait(2, false));
         stream.wait(1, true);

@@ -20,7 +20,7 @@ use std::{
 
 use cann_sys::HcclResult;
 
-use super::{Action, Call, Comm, Kind, Op, call::name_ranks};
+use super::{Action, Call, Comm, Kind, Op, Plan, call::name_ranks};
 use crate::{
     error::{Fail, Result},
     health::hide_peer_failure,
@@ -85,8 +85,17 @@ impl Connected {
     }
 }
 
+impl Comm {
+    /// Whether an uncaptured run of `plan` has nothing to connect.
+    #[inline]
+    pub(super) fn has_connected_for(&self, plan: &Plan) -> bool {
+        self.options.connect.is_none() || self.size == 1 || self.connected.has(&plan.connection)
+    }
+}
+
 /// One connection that a call needs.
-struct Connection {
+#[derive(Clone, Copy)]
+pub(super) struct Connection {
     counter: usize,
     /// One bit.
     algorithm: u64,
@@ -95,8 +104,7 @@ struct Connection {
 }
 
 impl Connection {
-    #[inline]
-    fn of_collective(call: &Call, size: u32) -> Self {
+    pub(super) fn of_collective(call: &Call, size: u32) -> Self {
         // Of all the thresholds at which HCCL changes its algorithm, this models the one that every
         // server meets: that of an all-reduce within a host.
         let small_limit = match settings().chip {
@@ -177,7 +185,7 @@ impl Connect {
             return Ok(None);
         };
         let collective = match &op.action {
-            Action::Collective(it) => Some(Connection::of_collective(&it.call, comm.size)),
+            Action::Collective(it) => Some(it.connection),
             _ => None,
         };
         let is_connected = |connection: &Connection| comm.connected.has(connection);
