@@ -8,13 +8,11 @@
 //! - A group with graphs counts in an `i32` on the device. When that overflows, the kernels use
 //!   memory outside their buffers.
 //!
-//! So the count starts at a number that is unlike any data, and returns there every 2²⁴ calls. To
-//! return, its upper bytes are overwritten. That keeps the lowest bit, which selects the half of
-//! the staging buffer. LCCL has no call for any of this, so the count is found by the layout of its
-//! structs.
+//! So the upper bytes of the count are overwritten with ones that are unlike any data. The lower 24
+//! bits go on counting, so the halves of the staging buffer still alternate, and no number comes
+//! back within 2²⁴ calls. That also holds if another library makes calls before or in between.
 
 use std::{
-    ffi::c_void,
     ptr,
     sync::atomic::{AtomicI64, AtomicU32, Ordering::Relaxed},
 };
@@ -23,209 +21,216 @@ use acl::internal::{CommState, RawHandle};
 use cann_sys::aclrtMemcpyKind;
 use hccl::{Result, Stream, internal::RankInfo};
 
-use crate::{issue::Target, raw::RawComm, topology::MAX_RANKS};
+use crate::{issue::Target, layout::Layout, raw::RawComm};
 
 /// The bits that count. The others stay those of the start.
 const COUNTING_BITS: i64 = (1 << 24) - 1;
 /// Some kernels compare only the lower 32 bits. Those are a NaN as f16, 1e37 as bf16 or f32, and
-/// 2e9 as i32. Others shift all of it left by 20 bits, and need a positive result.
-const HOST_START: i64 = 0x7d0_7d00_0000;
-/// As bf16 or f32 this is 3e-38, and as i32 19 million. It is low because calls by the raw handle
-/// do not rewind the count, and so need the room up to `i32::MAX`.
-const DEVICE_START: i32 = 0x0120_0000;
+/// 2e9 as i32. Others shift all of it left by 20 bits, and need a positive result, whose upper half
+/// the first kind must not take for its own number.
+const HOST_START: i64 = 0x7c0_7d00_0000;
+/// The top byte of the count on the device. It is low because calls by the raw handle do not rewind
+/// the count, and so need the room up to `i32::MAX`. It is above the bytes of masks, and makes a
+/// number of about 190 million.
+const LOW_TOP_BYTE: u8 = 0x0b;
+/// The top byte during a kernel for which [`LOW_TOP_BYTE`] is too like data, such as a small f16.
+const HIGH_TOP_BYTE: u8 = 0x7d;
 /// How many operations outside graphs share one rewind of the count on the device.
 const REWIND_PERIOD: u32 = 1 << 16;
 
-/// `LcalComm` holds its `CommArgs` within this many bytes of its start.
-const MAX_ARGUMENTS_OFFSET: usize = 4096;
-/// The size of `CommArgs` up to ATB 8.2, when it had no counts.
-const FORMER_ARGUMENTS_SIZE: usize = 132_520;
-const ARGUMENTS_SIZE: usize = 133_048;
-/// The offset in `CommArgs` of `magics`, an `i32` for each size of group.
-const COUNTS_OFFSET: usize = 132_528;
-
-/// The start of `LcalComm`, which is the same from ATB 8.1 on, in both C++ ABIs.
-#[repr(C)]
-struct CommHead {
-    rank: i32,
-    size: i32,
-    other_fields: [i32; 4],
-    count: i64,
-}
-
 /// Where a communicator counts its calls.
 pub(crate) enum CallCounter {
-    /// Another library owns the communicator, or its layout is not known.
-    Untouched,
+    /// One rank has no peer to wait for.
+    Unused,
     /// The address of an `i64` in the `LcalComm`.
     Host(RawHandle),
     /// For a group with graphs.
     Device {
         /// The address of the `i32`.
         count: RawHandle,
-        /// The address of a copy of [`DEVICE_START`], which lives as long as the count.
-        start: RawHandle,
-        /// The operations so far that were not captured.
-        uncaptured: AtomicU32,
+        /// The address of [`LOW_TOP_BYTE`] and [`HIGH_TOP_BYTE`], which live as long as the count.
+        top_bytes: RawHandle,
+        /// The operations so far that were not captured. A foreign communicator has none, because
+        /// its owner's calls are not seen. It is rewound before every operation.
+        uncaptured: Option<AtomicU32>,
     },
 }
 
-/// Whether an operation is being captured, as far as that matters to the count.
+/// What decides how an operation sets the count on the device.
 #[derive(Clone, Copy)]
 pub(crate) enum Position {
     Uncaptured,
     /// It is the group's first operation in its graph.
     FirstInGraph,
     LaterInGraph,
+    /// Wherever it is, it needs a high number.
+    Raised,
 }
 
 impl CallCounter {
-    /// Sets the count to its start, if it can be found.
+    /// Sets the count of a new communicator to its start.
     ///
     /// # Safety
     /// The communicator must be initialised, have made no call, and outlive the result.
     pub(crate) unsafe fn start(raw: RawComm, info: RankInfo, graphs: bool) -> Result<Self> {
-        // One rank has no peer to wait for.
         if info.size == 1 {
-            return Ok(Self::Untouched);
+            return Ok(Self::Unused);
         }
-        // SAFETY: the caller vouches for the communicator.
-        let counter = unsafe {
-            match host_arguments(raw, info) {
-                None => Self::Untouched,
-                Some(arguments) if graphs => Self::start_on_device(raw, arguments, info)?,
-                Some(_) => Self::start_on_host(raw),
-            }
-        };
-        if counter.is_untouched() {
-            tracing::warn!(
-                target: "hccl::lccl",
-                "this liblcal.so has an unknown layout, so its calls are numbered from 1, and \
-                 integer data may be taken for a flag; use ATB 8.3 to 9.1, or HCCL"
-            );
-        }
-        Ok(counter)
-    }
-
-    /// # Safety
-    /// The communicator must start with a [`CommHead`].
-    unsafe fn start_on_host(raw: RawComm) -> Self {
-        let head = raw.as_ptr().cast::<CommHead>();
-        // SAFETY: the caller vouches for the layout, and nobody else has the communicator yet.
+        // SAFETY: the caller vouches for the communicator, so nobody else is using its count.
         unsafe {
-            (*head).count = HOST_START;
-            Self::Host(RawHandle::new((&raw mut (*head).count).cast()))
+            let layout = Layout::of_new(raw, info)?;
+            if !graphs {
+                layout.host_count().write(HOST_START);
+                return Ok(Self::Host(RawHandle::new(layout.host_count().cast())));
+            }
+            let [count, spare] = layout.device_counts()?;
+            write_on_device(raw, info, count, [0, 0, 0, LOW_TOP_BYTE])?;
+            Self::on_device(raw, info, [count, spare], Some(AtomicU32::new(0)))
+        }
+    }
+
+    /// Finds the count of another library's communicator. It stays as it is until the first
+    /// operation, because only there are all ranks at the same call.
+    ///
+    /// # Safety
+    /// The communicator must be initialised, be in no call, and outlive the result.
+    pub(crate) unsafe fn find(raw: RawComm, info: RankInfo, graphs: bool) -> Result<Self> {
+        if info.size == 1 {
+            return Ok(Self::Unused);
+        }
+        // SAFETY: the caller vouches for the communicator.
+        unsafe {
+            let layout = Layout::of_foreign(raw, info)?;
+            if graphs {
+                Self::on_device(raw, info, layout.device_counts()?, None)
+            } else {
+                Ok(Self::Host(RawHandle::new(layout.host_count().cast())))
+            }
         }
     }
 
     /// # Safety
-    /// `arguments` must be the `CommArgs` in the communicator, which must be initialised.
-    unsafe fn start_on_device(
+    /// The addresses must be those of [`Layout::device_counts`].
+    unsafe fn on_device(
         raw: RawComm,
-        arguments: *mut c_void,
         info: RankInfo,
+        [count, spare]: [RawHandle; 2],
+        uncaptured: Option<AtomicU32>,
     ) -> Result<Self> {
-        let mut copy = ptr::null_mut();
-        // SAFETY: the caller vouches for the communicator.
-        unsafe { lcal!(raw.library, LcalGetCommArgsDev(raw.as_ptr(), &mut copy)) }?;
-        // The address of the device's copy follows the struct in `LcalComm`, and so shows its size.
-        // SAFETY: the object has that field. The former size, which is less, is tried first.
-        let has_size = |size| unsafe { *arguments.byte_add(size).cast::<*mut c_void>() == copy };
-        if has_size(FORMER_ARGUMENTS_SIZE) || !has_size(ARGUMENTS_SIZE) {
-            return Ok(Self::Untouched);
-        }
-        let entry = |index: usize| copy.wrapping_byte_add(COUNTS_OFFSET + 4 * (index % MAX_RANKS));
-        // LCCL uses only the entry for the group's size, so the next is free.
-        let entries = [entry(info.size - 1), entry(info.size)];
-        let value = ptr::from_ref(&DEVICE_START).cast();
-        let kind = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE;
-        for to in entries {
-            // SAFETY: both addresses hold an `i32`, and no kernel has been launched.
-            let write =
-                || unsafe { acl::call!(raw.library.acl, aclrtMemcpy(to, 4, value, 4, kind)) };
-            info.device.with_context(write)?;
-        }
-        let [count, start] = entries.map(RawHandle::new);
+        // SAFETY: no kernel uses that entry. If a copy reads it, it has this value already.
+        unsafe { write_on_device(raw, info, spare, [LOW_TOP_BYTE, HIGH_TOP_BYTE, 0, 0]) }?;
         Ok(Self::Device {
             count,
-            start,
-            uncaptured: AtomicU32::new(0),
+            top_bytes: spare,
+            uncaptured,
         })
-    }
-
-    pub(crate) fn is_untouched(&self) -> bool {
-        matches!(self, Self::Untouched)
     }
 
     /// The position of the next operation that `comm` queues on `stream`.
     #[inline]
-    pub(crate) fn position(&self, comm: &CommState, stream: &Stream) -> Result<Position> {
-        let Self::Device { .. } = self else {
+    pub(crate) fn position(
+        &self,
+        comm: &CommState,
+        stream: &Stream,
+        needs_high_number: impl FnOnce() -> bool,
+    ) -> Result<Position> {
+        let Self::Device { uncaptured, .. } = self else {
             return Ok(Position::Uncaptured);
         };
+        if needs_high_number() {
+            return Ok(Position::Raised);
+        }
         Ok(match stream.capture_id()? {
             None => Position::Uncaptured,
-            Some(capture) if comm.has_call_in(capture) => Position::LaterInGraph,
+            Some(capture) if uncaptured.is_some() && comm.has_call_in(capture) => {
+                Position::LaterInGraph
+            }
             Some(_) => Position::FirstInGraph,
         })
     }
 
-    /// Returns the count to its range, if it has left that. Call it before each operation.
+    /// Runs an operation's `calls` with the count in its range.
     ///
     /// On the device that takes a copy of one byte, so it is done once in each graph and seldom
     /// outside them. All ranks do it before the same operations.
     ///
     /// # Safety
-    /// `target` must be of the communicator that this was started for, which is in no other call.
+    /// `target` must be of the communicator that this was made for, which is in no other call.
     #[inline]
-    pub(crate) unsafe fn rewind(&self, target: Target, position: Position) -> Result<()> {
-        match self {
-            Self::Untouched => Ok(()),
+    pub(crate) unsafe fn number(
+        &self,
+        target: Target,
+        position: Position,
+        calls: impl FnOnce(Target) -> Result<()>,
+    ) -> Result<()> {
+        let (count, top_bytes, uncaptured) = match self {
+            Self::Unused => return calls(target),
             Self::Host(count) => {
                 // SAFETY: it is an aligned `i64` of the communicator, which nobody else is using.
                 let count = unsafe { AtomicI64::from_ptr(count.raw().cast()) };
                 count.store(HOST_START | count.load(Relaxed) & COUNTING_BITS, Relaxed);
-                Ok(())
+                return calls(target);
             }
             Self::Device {
                 count,
-                start,
+                top_bytes,
                 uncaptured,
-            } => {
-                let is_due = match position {
-                    Position::Uncaptured => uncaptured
-                        .fetch_add(1, Relaxed)
-                        .is_multiple_of(REWIND_PERIOD),
-                    Position::FirstInGraph => true,
-                    Position::LaterInGraph => false,
-                };
-                if !is_due {
-                    return Ok(());
-                }
-                let top_byte = |value: &RawHandle| value.raw().wrapping_byte_add(3);
-                // SAFETY: both are in the communicator's memory, which streams and graphs keep.
-                unsafe { target.copy(top_byte(start), top_byte(count), 1) }
+            } => (count.raw(), top_bytes.raw(), uncaptured),
+        };
+        // SAFETY: both are in the communicator's memory, which streams and graphs keep.
+        let set_top_byte = |from| unsafe { target.copy(from, count.wrapping_byte_add(3), 1) };
+        let is_due = match position {
+            Position::Uncaptured => uncaptured
+                .as_ref()
+                .is_none_or(|so_far| so_far.fetch_add(1, Relaxed).is_multiple_of(REWIND_PERIOD)),
+            Position::FirstInGraph => true,
+            Position::LaterInGraph => false,
+            Position::Raised => {
+                set_top_byte(top_bytes.wrapping_byte_add(1))?;
+                let outcome = calls(target);
+                return outcome.and(set_top_byte(top_bytes));
             }
+        };
+        if is_due {
+            set_top_byte(top_bytes)?;
         }
+        calls(target)
     }
 }
 
-/// The communicator's `CommArgs` on the host, if the communicator starts with a [`CommHead`].
-///
 /// # Safety
-/// The communicator must be initialised, and have made no call.
-unsafe fn host_arguments(raw: RawComm, info: RankInfo) -> Option<*mut c_void> {
-    let comm = raw.as_ptr();
-    let mut arguments = ptr::null_mut();
-    // SAFETY: the caller vouches for the communicator.
-    unsafe { lcal!(raw.library, LcalGetCommArgsHost(comm, &mut arguments)) }.ok()?;
-    let offset = arguments.addr().wrapping_sub(comm.addr());
-    if !(size_of::<CommHead>()..MAX_ARGUMENTS_OFFSET).contains(&offset) {
-        return None;
+/// `to` must be an `i32` on the rank's device that no kernel is using.
+unsafe fn write_on_device(
+    raw: RawComm,
+    info: RankInfo,
+    to: RawHandle,
+    bytes: [u8; 4],
+) -> Result<()> {
+    let from = ptr::from_ref(&bytes).cast();
+    let kind = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE;
+    // SAFETY: both addresses hold four bytes.
+    let write = || unsafe { acl::call!(raw.library.acl, aclrtMemcpy(to.raw(), 4, from, 4, kind)) };
+    info.device.with_context(write)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{COUNTING_BITS, HIGH_TOP_BYTE, HOST_START, LOW_TOP_BYTE};
+
+    /// Kernels leave their number shifted by 0, 10, 20 or 32 bits, in the same places.
+    #[test]
+    fn no_kernel_takes_the_flag_of_another_kind_for_its_own() {
+        let on_device = [LOW_TOP_BYTE, HIGH_TOP_BYTE].map(|byte| i64::from(byte) << 24);
+        for starts in [&[HOST_START][..], &on_device] {
+            let mut ranges = Vec::new();
+            for start in starts {
+                // The count leaves its range for a while before it is rewound.
+                let end = start + 2 * COUNTING_BITS;
+                ranges.extend([0, 10, 20, 32].map(|shift| (start << shift, end << shift)));
+            }
+            ranges.sort_unstable();
+            assert!(ranges[0].0 > 0);
+            assert!(ranges.is_sorted_by(|a, b| a.1 < b.0), "{ranges:x?}");
+        }
     }
-    // SAFETY: a member lies that far behind the handle, so the handle is the address of an object
-    // that is larger than the head.
-    let head = unsafe { comm.cast::<CommHead>().read() };
-    let is_head = [head.rank, head.size] == [info.rank as i32, info.size as i32] && head.count == 1;
-    is_head.then_some(arguments)
 }

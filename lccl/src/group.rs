@@ -43,7 +43,8 @@ use crate::{
 /// A start that fails on one rank fails on all, with the same kind.
 /// - `Unavailable`: `liblcal.so` is missing, or the port of the domain is taken.
 /// - `Unsupported`: LCCL cannot run on this chip, these links, this number of ranks or with these
-///   options, or the processes do not see the same cards. HCCL can.
+///   options, the processes do not see the same cards, or `liblcal.so` is of a release whose count
+///   of calls cannot be found. HCCL can run there.
 /// - `InvalidInput`: an option or a variable is bad or differs between ranks, or two ranks have the
 ///   same device.
 /// - `OutOfMemory`: the device has no room for the staging buffer.
@@ -90,7 +91,7 @@ impl Lccl {
         let state = CommState::new(info.device, info.rank, info.timeout, group, handle);
         Self {
             scratch,
-            counter: CallCounter::Untouched,
+            counter: CallCounter::Unused,
             peers,
             state,
             raw,
@@ -106,18 +107,21 @@ impl Lccl {
 
     /// Wraps a communicator that another library made, such as ATB. It is never destroyed here.
     ///
-    /// Its calls keep the numbers that LCCL gives them, from 1. So a kernel may take small integers
-    /// of an earlier call for a flag, and give a wrong result. Move token ids and counts through a
-    /// group that this crate has started, or through HCCL.
+    /// LCCL numbers its calls from 1, and its kernels can take data that equals such a number for a
+    /// flag. So each operation first moves the communicator's count to a safe range, from where the
+    /// owner's calls go on. An operation that one rank makes through an `Lccl`, all must make
+    /// through theirs: ranks whose counts differ wait until the stream's deadline. If the
+    /// communicator takes graphs, that costs each operation a copy of one byte on its stream.
     ///
     /// # Errors
-    /// `InvalidInput` if the communicator is not initialised, and `Unsupported` if LCCL has no
-    /// kernels for this chip or number of ranks.
+    /// `InvalidInput` if the communicator is not initialised. `Unsupported` if LCCL has no kernels
+    /// for this chip or number of ranks, or its count cannot be found, as in ATB 8.2.
     ///
     /// # Safety
     /// `raw` must be an initialised `LcalComm` on `device`, and stay valid for as long as `owner`
-    /// lives. Nobody else may call LCCL with it during a call that uses the result, or have work of
-    /// it running on another stream.
+    /// lives. Nobody else may call LCCL with it during this call or one that uses the result, or
+    /// have work of it running on another stream. If it takes graphs, nobody may run a quantized
+    /// all-reduce on it, which resets its count.
     pub unsafe fn from_raw(
         device: Device,
         raw: *mut c_void,
@@ -137,19 +141,22 @@ impl Lccl {
         // only a communicator with that support counts them as one block.
         // SAFETY: the caller vouches for the communicator.
         let blocks = || unsafe { Topology::new(2).blocks(raw, Kernel::Broadcast, 0) };
-        let graphs = matches!(device.with_context(blocks), Ok(1));
+        let graphs = raw.library.has_graphs() && device.with_context(blocks)? == 1;
         let info = RankInfo {
             device,
             rank,
             size,
             timeout,
         };
+        // SAFETY: the caller vouches for the communicator, which `owner` keeps.
+        let counter = unsafe { CallCounter::find(raw, info, graphs) }?;
         let scratch = Scratch::new(info)?;
         let _owner = Box::new(owner);
         let ownership = Ownership::Foreign { _owner };
         // Nothing in an `LcalComm` identifies its group, so each rank's record stands alone.
         let group = Identity::named("foreign lccl").into_group(random::u64()?, size);
-        let lccl = Self::from_parts(info, group, raw, ownership, topology, graphs, scratch);
+        let mut lccl = Self::from_parts(info, group, raw, ownership, topology, graphs, scratch);
+        lccl.counter = counter;
         lccl.state.expose();
         Ok(lccl)
     }

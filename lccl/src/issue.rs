@@ -156,7 +156,11 @@ impl Lccl {
             require_uncaptured(stream)?;
         }
         let counter = &self.counter;
-        let position = counter.position(&self.state, stream)?;
+        let needs_high_number = || {
+            self.rules
+                .needs_high_number(record.operation, counted.byte_len())
+        };
+        let position = counter.position(&self.state, stream, needs_high_number)?;
         let raw = self.raw;
         let count = counted.len() as i64;
         // An empty call launches no kernel, so it meets no call of a peer.
@@ -172,8 +176,7 @@ impl Lccl {
                 count,
             };
             // SAFETY: the counter is this communicator's, and `enqueue` admits one call at a time.
-            unsafe { counter.rewind(target, position) }?;
-            call(target)
+            unsafe { counter.number(target, position, call) }
         })
     }
 }

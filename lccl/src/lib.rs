@@ -25,7 +25,7 @@
 // - `reduction`, `movement` and `quantized` are the operations. Each checks its arguments, asks
 //   `rules` whether LCCL's kernels can run it, and queues it through `issue`.
 // - `workarounds` builds an operation from several calls, with memory from `scratch`.
-// - `counter` keeps the numbers that LCCL gives its calls in a safe range.
+// - `counter` keeps the numbers that LCCL gives its calls in a safe range, and `layout` finds them.
 // - `raw` and `status` make the C calls, and `topology` describes the hardware as LCCL sees it.
 
 #[macro_use]
@@ -39,6 +39,7 @@ mod group;
 mod handle;
 mod identity;
 mod issue;
+mod layout;
 mod movement;
 mod quantized;
 mod raw;

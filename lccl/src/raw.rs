@@ -22,6 +22,11 @@ impl Library {
             acl: runtime.api(),
         })
     }
+
+    /// Whether it has the init call that makes a communicator for graphs.
+    pub(crate) fn has_graphs(self) -> bool {
+        self.lcal.LcalCommInitRankWithCustDomainSize.is_some()
+    }
 }
 
 /// An `LcalComm`, which any thread may pass to LCCL.

@@ -2,6 +2,7 @@
 
 use cann_sys::HcclDataType;
 use hccl::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
+use hccl_records::Operation;
 
 use crate::{Topology, topology::MAX_RANKS};
 use acl::internal::prelude::*;
@@ -19,6 +20,8 @@ pub(crate) const LARGE_ALL_REDUCE: usize = 2 * MIB;
 const BURST_BYTES: usize = 90 * KIB;
 /// Above this many bytes, Atlas A3 runs all-reduce kernels that work on pairs of ranks.
 const PAIRED_ALL_REDUCE: usize = 32 * MIB;
+/// Above this many bytes a rank, 4 or 8 Atlas A3 ranks run a reduce-scatter on a ring.
+const RING_SCATTER: usize = 256 * KIB;
 /// The cores among which the all-gather of more than 8 Atlas A3 ranks divides a rank's bytes.
 const RING_GATHER_CORES: usize = 8;
 /// How much of one rank's part the all-to-all of up to 8 Atlas A3 ranks moves in a step.
@@ -135,6 +138,22 @@ impl Rules {
             ));
         }
         Ok(())
+    }
+
+    /// Whether the operation's kernel may compare only the upper half of a flag with the number of
+    /// its call, or a shifted number with flags that lie on the data of smaller calls. Small f16,
+    /// bytes and pairs of token ids can look like a low number there.
+    pub(crate) fn needs_high_number(&self, operation: Operation, bytes: usize) -> bool {
+        let a3 = self.topology.is_a3();
+        let is_wide = a3 && self.size() > MAX_KERNEL_RANKS;
+        let is_large = bytes >= LARGE_ALL_REDUCE;
+        match operation {
+            Operation::AllReduce => is_large || self.topology.is_deterministic(),
+            Operation::ReduceScatter => is_large || is_wide || a3 && bytes > RING_SCATTER,
+            Operation::AllGather | Operation::Barrier => is_large || is_wide,
+            Operation::AllToAll => a3,
+            _ => false,
+        }
     }
 
     /// Refuses an operation that reads every peer's memory, where that is not mapped. Each of 16

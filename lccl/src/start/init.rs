@@ -148,22 +148,6 @@ impl Plan {
         })
     }
 
-    /// [`finish`](Self::finish) for a rank that is a thread. Threads have one library, so they need
-    /// not compare how they count their calls.
-    pub(super) fn finish_thread(
-        &self,
-        info: RankInfo,
-        group: Group,
-        raw: RawComm,
-        threads: Arc<ThreadGroup>,
-        scratch: Scratch,
-    ) -> Result<Lccl> {
-        // SAFETY: the communicator is new, and `threads` keeps it.
-        let counter = unsafe { CallCounter::start(raw, info, self.config.graphs) }?;
-        let ownership = Ownership::Thread(threads);
-        Ok(self.finish(info, group, raw, ownership, scratch, counter))
-    }
-
     /// Wraps a communicator whose init has succeeded on all ranks.
     pub(super) fn finish(
         &self,
@@ -176,15 +160,9 @@ impl Plan {
     ) -> Lccl {
         // SAFETY: the communicator is new, and `ownership` keeps it.
         let found = unsafe { Topology::of(raw) }.map(|(_, topology)| topology);
-        // An old library lacks the query. Two A2 ranks may then be on PCIe, so assume that they
-        // are.
-        let topology = found.unwrap_or_else(|_| {
-            let a3 = info.device.chip() == Some(Chip::A3);
-            Topology::new(info.size)
-                .with_a3(a3)
-                .with_pcie(!a3 && info.size == 2)
-                .with_deterministic(config::deterministic())
-        });
+        // Only one rank can come here without the query, because the counter needs it too.
+        let a3 = info.device.chip() == Some(Chip::A3);
+        let topology = found.unwrap_or(Topology::new(info.size).with_a3(a3));
         let graphs = self.config.graphs;
         let mut lccl = Lccl::from_parts(info, group, raw, ownership, topology, graphs, scratch);
         lccl.counter = counter;

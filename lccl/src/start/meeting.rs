@@ -21,6 +21,7 @@ use crate::{
     counter::CallCounter,
     handle::{Ownership, Peers, ThreadGroup},
     identity::Identity,
+    raw::RawComm,
     scratch::Scratch,
 };
 use acl::internal::prelude::*;
@@ -143,7 +144,10 @@ impl Ready {
             plan.config.check_for_threads(info.size)?;
             let threads = ThreadGroup::with_id(id);
             let raw = ranks.agree_on_init(|| plan.init_thread(info, &threads))?;
-            return plan.finish_thread(info, group, raw, threads, scratch);
+            // SAFETY: the communicator is new, and `threads` keeps it.
+            let counter = unsafe { start_counter(&mut ranks, raw, info, plan.config.graphs) }?;
+            let ownership = Ownership::Thread(threads);
+            return Ok(plan.finish(info, group, raw, ownership, scratch, counter));
         }
         let claim = plan.choose_kernels().and_then(|()| {
             (info.rank == 0)
@@ -155,27 +159,26 @@ impl Ready {
         let owned = ranks.agree_on_init(|| plan.init_process(info, domain))?;
         let raw = owned.raw;
         // SAFETY: the communicator is new, and the `Lccl` keeps it.
-        let counter = unsafe { CallCounter::start(raw, info, plan.config.graphs) };
-        let counter = agree_on_counter(&mut ranks, counter)?;
+        let counter = unsafe { start_counter(&mut ranks, raw, info, plan.config.graphs) }?;
         let ownership = Ownership::Process(owned, Peers::new(ranks.peers.into()));
         Ok(plan.finish(info, group, raw, ownership, scratch, counter))
     }
 }
 
-/// Ranks that numbered their calls differently would wait for each other for ever.
-fn agree_on_counter(ranks: &mut Ranks, counter: Result<CallCounter>) -> Result<CallCounter> {
-    let own = counter.as_ref().map(CallCounter::is_untouched);
-    let all = ranks.agree(own.map_err(Error::clone))?;
-    match all.iter().position(|theirs| *theirs != all[0]) {
-        None => counter,
-        Some(rank) => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "ranks 0 and {rank} have different releases of liblcal.so; give all the same \
-                 ATB_HOME_PATH, or use HCCL"
-            ),
-        )),
-    }
+/// Starts the count of calls, which fails on all ranks if it fails on one.
+///
+/// # Safety
+/// As [`CallCounter::start`].
+unsafe fn start_counter(
+    ranks: &mut Ranks,
+    raw: RawComm,
+    info: RankInfo,
+    graphs: bool,
+) -> Result<CallCounter> {
+    // SAFETY: the caller vouches for the communicator.
+    let counter = unsafe { CallCounter::start(raw, info, graphs) };
+    ranks.agree(counter.as_ref().map(drop).map_err(Error::clone))?;
+    counter
 }
 
 /// Meets the other ranks under `name`, and starts the group as suits where they are. A rank that is

@@ -17,7 +17,12 @@ use hccl::{
 };
 
 use crate::{
-    Config, Lccl, handle::ThreadGroup, identity::Identity, scratch::Scratch, topology::MAX_RANKS,
+    Config, Lccl,
+    counter::CallCounter,
+    handle::{Ownership, ThreadGroup},
+    identity::Identity,
+    scratch::Scratch,
+    topology::MAX_RANKS,
 };
 use init::Plan;
 use meeting::Ready;
@@ -73,7 +78,10 @@ pub fn spawn_with<R: Send>(
         let threads = ThreadGroup::with_id(id);
         let raw = plan.init_thread(info, &threads)?;
         let group = Identity::named(DEFAULT_NAME).into_group(id.cast_unsigned(), size);
-        let lccl = plan.finish_thread(info, group, raw, threads, Scratch::new(info)?)?;
+        // SAFETY: the communicator is new, and `threads` keeps it.
+        let counter = unsafe { CallCounter::start(raw, info, plan.config.graphs) }?;
+        let ownership = Ownership::Thread(threads);
+        let lccl = plan.finish(info, group, raw, ownership, Scratch::new(info)?, counter);
         let state = lccl.state.clone();
         watch.iter().for_each(|watch| watch.add(&state));
         Ok((lccl, state))

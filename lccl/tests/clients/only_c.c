@@ -1,4 +1,4 @@
-/* A liblcal.so with no C++ method and no queries, which hands the rest on to the mock's library.
+/* A liblcal.so with no C++ method, which hands the rest on to the mock's library.
  * None of these calls has more than seven arguments, and each fits a register. */
 #define FORWARD(name)                                                    \
     int hccl_mock_##name(long, long, long, long, long, long, long);      \
@@ -9,6 +9,10 @@
 FORWARD(LcalCommInitRankLocal)
 FORWARD(LcalCommInitRankWithDomain)
 FORWARD(LcalCommInitThread)
+#ifndef NO_QUERIES
+FORWARD(LcalGetCommArgsDev)
+FORWARD(LcalGetCommArgsHost)
+#endif
 FORWARD(LcclAllGather)
 FORWARD(LcclAllReduce)
 FORWARD(LcclBroadcast)

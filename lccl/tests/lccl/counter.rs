@@ -2,51 +2,24 @@
 
 use std::ptr;
 
-use cann_sys::aclrtMemcpyKind;
-use hccl::{ErrorKind::Vendor, ReduceOp::Sum, Result, Runtime, Stream};
-use lccl::Lccl;
+use hccl::{ErrorKind::Unsupported, ReduceOp::Sum, Result, Stream};
+use lccl::{Kernel, Lccl};
 use test_support::assert_fails;
 
-use crate::{fixture::*, library::api};
+use crate::{fixture::*, library::api, numbers::*};
 
 const SIZE: usize = 4;
 
-/// Sets the number of the next call, which follows six `int`s in `LcalComm`.
-fn set_host_count(lccl: &Lccl, count: i64) {
-    // SAFETY: the object has that field, and is in no call.
-    unsafe { lccl.as_raw().cast::<i64>().add(3).write(count) };
-}
-
-fn host_count(lccl: &Lccl) -> i64 {
-    // SAFETY: as in `set_host_count`.
-    unsafe { lccl.as_raw().cast::<i64>().add(3).read() }
-}
-
-/// The same communicator, as if another library had made it and its next call were `count`.
-fn foreign(lccl: &Lccl, count: i64) -> Result<Lccl> {
-    set_host_count(lccl, count);
-    // SAFETY: each caller drops the result first, and makes no other call meanwhile.
+/// The same communicator, as if another library had made it.
+fn foreign(lccl: &Lccl) -> Result<Lccl> {
+    // SAFETY: each caller drops the result first, and makes one call at a time on one stream.
     unsafe { Lccl::from_raw(lccl.device(), lccl.as_raw(), ()) }
 }
 
-/// Replaces the count of a group of two with graphs, and returns what it was. No work may be
-/// queued.
-fn replace_device_count(lccl: &Lccl, count: i32) -> Result<i32> {
-    let acl = Runtime::get()?.api();
-    let mut arguments = ptr::null_mut();
-    let mut before = 0;
-    let down = aclrtMemcpyKind::ACL_MEMCPY_DEVICE_TO_HOST;
-    let up = aclrtMemcpyKind::ACL_MEMCPY_HOST_TO_DEVICE;
-    // SAFETY: `CommArgs::magics` starts at that offset, and its second entry is for two ranks.
-    lccl.device().with_context(|| unsafe {
-        api().LcalGetCommArgsDev.unwrap()(lccl.as_raw(), &mut arguments);
-        let entry = arguments.wrapping_byte_add(132_528 + 4);
-        let old = (&raw mut before).cast();
-        let new = (&raw const count).cast();
-        acl::call!(acl, aclrtMemcpy(old, 4, entry, 4, down))?;
-        acl::call!(acl, aclrtMemcpy(entry, 4, new, 4, up))
-    })?;
-    Ok(before)
+fn with_graphs() -> Result<(Lccl, Stream)> {
+    let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
+    let stream = stream_of(&lccl);
+    Ok((lccl, stream))
 }
 
 /// A reduce-scatter that is large enough for the ring of Atlas A3.
@@ -96,29 +69,131 @@ fn nor_are_they_among_processes() {
 #[test]
 fn nor_are_they_with_graphs() {
     processes(SIZE, &[], |_| {
-        let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
-        lengths_then_reduce_scatter(&lccl, &stream_of(&lccl))
+        let (lccl, stream) = with_graphs()?;
+        lengths_then_reduce_scatter(&lccl, &stream)
     });
 }
 
 #[test]
-fn the_mock_fails_them_when_calls_are_numbered_from_1() {
+fn nor_are_they_on_a_foreign_communicator_with_graphs() {
+    processes(SIZE, &[], |_| {
+        let (lccl, stream) = with_graphs()?;
+        replace_device_count(&lccl, 0)?;
+        tokens_then_all_reduce(&foreign(&lccl)?, &stream)
+    });
+}
+
+#[test]
+fn nor_are_they_on_a_foreign_communicator() {
     for program in [lengths_then_reduce_scatter, tokens_then_all_reduce] {
-        let outcome = try_ranks(SIZE, |lccl, stream| program(&foreign(lccl, 1)?, stream));
-        assert_fails(
-            outcome,
-            Vendor,
-            "it is call 3, and takes that value for a flag",
-        );
+        ranks(SIZE, |lccl, stream| {
+            set_host_count(lccl, 1);
+            program(&foreign(lccl)?, stream)
+        });
     }
 }
 
 #[test]
-fn the_mock_fails_the_call_whose_lower_32_bits_are_zero() {
-    let outcome = try_ranks(SIZE, |lccl, stream| {
-        assert_scatters(&foreign(lccl, 1 << 32)?, stream)
+fn nor_are_small_f16_with_graphs() {
+    processes(SIZE, &[], |_| {
+        let (lccl, stream) = with_graphs()?;
+        lccl.barrier(&stream)?;
+        stream.synchronize()?;
+        let count = replace_device_count(&lccl, 0)?;
+        replace_device_count(&lccl, count)?;
+        // As f16, these are 0 and 0.0002.
+        let x = stream.upload(&[count + 3; 256])?;
+        lccl.all_gather(&stream, &x, &mut stream.zeros(SIZE * 256)?)?;
+        lccl.barrier(&stream)?;
+        assert_scatters(&lccl, &stream)?;
+        assert_eq!(replace_device_count(&lccl, 0)?, count + 3);
+        Ok(())
     });
-    assert_fails(outcome, Vendor, "it is call 4294967296");
+}
+
+/// A broadcast leaves its number shifted by 20 bits, and an all-to-all compares upper halves.
+#[test]
+fn nor_is_the_flag_of_another_kernel() {
+    ranks(SIZE, |lccl, stream| {
+        let start = host_count(lccl);
+        let upper_half = start >> 12 & 0xff_ffff;
+        set_host_count(lccl, start + upper_half + (upper_half >> 12) - 2);
+        lccl.broadcast(stream, &mut stream.zeros::<i32>(1)?, 0)?;
+        lccl.barrier(stream)?;
+        let x = stream.upload(&[lccl.rank() as i32 + 1; SIZE])?;
+        let mut y = stream.zeros(SIZE)?;
+        lccl.all_to_all(stream, &x, &mut y)?;
+        assert_eq!(stream.download(&y)?, [1, 2, 3, 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_may_wrap_a_communicator_between_different_calls_of_its_owner() {
+    ranks(SIZE, |lccl, stream| {
+        set_host_count(lccl, 1);
+        let early = (lccl.rank() == 0).then(|| foreign(lccl));
+        call_in_c(lccl, stream, (Kernel::AllGather, 1024), 3 << 32)?;
+        skip_in_c(lccl, stream)?;
+        let wrapped = early.unwrap_or_else(|| foreign(lccl))?;
+        assert_scatters(&wrapped, stream)?;
+        // The owner's calls go on from the safe number.
+        call_in_c(lccl, stream, (Kernel::AllGather, 1024), 6 << 32)?;
+        skip_in_c(lccl, stream)?;
+        call_in_c(lccl, stream, (Kernel::ReduceScatter, 264 << 10), 0)?;
+        assert_scatters(&wrapped, stream)
+    });
+}
+
+#[test]
+fn a_foreign_count_on_the_device_is_rewound_before_every_operation() {
+    processes(2, &[], |rank| {
+        let (lccl, stream) = with_graphs()?;
+        let wrapped = foreign(&lccl)?;
+        let x = stream.upload(&[rank as i32 + 1])?;
+        let mut y = stream.zeros(1)?;
+        let graph = stream.capture(|stream| wrapped.all_reduce(stream, &x, &mut y, Sum))?;
+        // Each is where the owner's calls have left the count.
+        for count in [0x0300_0002, 0x7f00_0005, i32::MAX - 1] {
+            replace_device_count(&lccl, count)?;
+            assert_works(&wrapped)?;
+            assert_eq!(replace_device_count(&lccl, count + 1)? >> 24, 0x0b);
+            graph.replay(&stream)?;
+            assert_eq!(stream.download(&y)?, [3]);
+            skip_in_c(&lccl, &stream)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_foreign_communicator_of_another_layout_is_refused_and_left_alone() {
+    ranks(2, |lccl, _| {
+        let comm = lccl.as_raw();
+        let (mut on_host, mut on_device) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the communicator is valid, and so are the results.
+        unsafe {
+            api().LcalGetCommArgsHost.unwrap()(comm, &mut on_host);
+            api().LcalGetCommArgsDev.unwrap()(comm, &mut on_device);
+        }
+        for (field, value) in [
+            // Other fields before the count, in its place, and behind it.
+            (comm.wrapping_byte_add(8), u64::MAX),
+            (comm.wrapping_byte_add(24), 0),
+            (comm.wrapping_byte_add(32), 0),
+            // The shorter `CommArgs` of ATB 8.2.
+            (on_host.wrapping_byte_add(132_520), on_device.addr() as u64),
+        ] {
+            // SAFETY: the object has these bytes, and is in no call.
+            let replace = |value| unsafe { field.cast::<u64>().replace(value) };
+            let (count, before) = (host_count(lccl), replace(value));
+            let outcome = foreign(lccl);
+            replace(before);
+            assert_fails(outcome, Unsupported, &["unknown layout", "ATB 8.3 to 9.1"]);
+            assert_eq!(host_count(lccl), count);
+        }
+        assert_works(&foreign(lccl)?)
+    });
 }
 
 #[test]
@@ -137,11 +212,10 @@ fn the_count_returns_to_its_start_and_keeps_alternating() {
 #[test]
 fn replays_and_calls_rewind_the_count_on_the_device() {
     processes(2, &[], |rank| {
-        let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
-        let stream = stream_of(&lccl);
+        let (lccl, stream) = with_graphs()?;
         replace_device_count(&lccl, 0x7f00_000a)?;
         assert_works(&lccl)?;
-        assert_eq!(replace_device_count(&lccl, i32::MAX)?, 0x0100_000b);
+        assert_eq!(replace_device_count(&lccl, i32::MAX)?, 0x0b00_000b);
 
         let x = stream.upload(&[rank as i32 + 1])?;
         let mut y = stream.zeros(1)?;
@@ -150,23 +224,12 @@ fn replays_and_calls_rewind_the_count_on_the_device() {
             lccl.all_reduce(stream, &x, &mut y, Sum)?;
             lccl.all_reduce(stream, &y, &mut z, Sum)
         })?;
-        // Only the first call of the graph rewinds, so the second goes on from 0x0200_0000.
-        for end in [0x0200_0001, 0x0100_0003] {
+        // Only the first call of the graph rewinds, so the second goes on from 0x0c00_0000.
+        for end in [0x0c00_0001, 0x0b00_0003] {
             graph.replay(&stream)?;
             assert_eq!(stream.download(&z)?, [6]);
             assert_eq!(replace_device_count(&lccl, end)?, end);
         }
-        Ok(())
-    });
-}
-
-#[test]
-fn the_mock_fails_a_count_that_overflows_on_the_device() {
-    processes(2, &[], |_| {
-        let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
-        replace_device_count(&lccl, i32::MAX)?;
-        let outcome = assert_works(&foreign(&lccl, 1)?);
-        assert_fails(outcome, Vendor, "its call counter has overflowed");
         Ok(())
     });
 }

@@ -24,7 +24,7 @@ struct StartFailure {
 }
 
 /// `init` is a fault in the init call that these ranks use.
-fn start_failures(init: &'static str) -> [StartFailure; 4] {
+fn start_failures(init: &'static str) -> [StartFailure; 5] {
     let by_fault = |fault, kind, cause| StartFailure {
         fault,
         config: |config| config,
@@ -41,6 +41,11 @@ fn start_failures(init: &'static str) -> [StartFailure; 4] {
         by_config(|c| c.with_buffer_mb(1), InvalidInput, "from 200 to 2043"),
         by_config(|c| c.with_graphs(true), Unsupported, "an even number"),
         by_fault("oom", OutOfMemory, "aclrtMalloc"),
+        by_fault(
+            "fail call=LcalGetCommArgsHost",
+            Unsupported,
+            "unknown layout",
+        ),
         by_fault(init, Vendor, "LcalCommInit"),
     ]
 }

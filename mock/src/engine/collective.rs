@@ -4,17 +4,11 @@ use std::sync::Arc;
 
 use cann_sys::HcclDataType;
 
-use super::{Call, Kind, Part, Route, Scaling};
+use super::{Call, Kernel, Kind, Part, Route, Scaling};
 use crate::{
     error::Result,
     memory::{Access, Span},
 };
-
-/// A library's own step at the start of a collective, which also runs at each replay.
-pub(crate) trait Prologue: Send + Sync {
-    /// `send` is live. An error fails the collective.
-    fn run(&self, send: &Span) -> Result;
-}
 
 pub(crate) struct Collective {
     pub(crate) call: Call,
@@ -22,7 +16,7 @@ pub(crate) struct Collective {
     pub(super) recv: Span,
     pub(crate) routes: Option<Arc<[Route]>>,
     pub(super) scaling: Option<Arc<Scaling>>,
-    pub(crate) prologue: Option<Arc<dyn Prologue>>,
+    pub(crate) kernel: Option<Kernel>,
 }
 
 impl Collective {
@@ -36,7 +30,7 @@ impl Collective {
             recv,
             routes: None,
             scaling: None,
-            prologue: None,
+            kernel: None,
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
     os::fd::OwnedFd,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::*},
+        atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64, Ordering::*},
     },
 };
 
@@ -93,6 +93,8 @@ pub(super) struct Post {
     /// The number of the call, once this rank's share of the copying is done. In a collective,
     /// another rank may do that piece and store this.
     pub(super) done: AtomicU64,
+    /// The number that LCCL gives the call.
+    pub(super) kernel_number: AtomicI64,
     /// The CPU on which it was posted, if the ranks share CPUs.
     pub(super) cpu: AtomicU32,
 }

@@ -11,7 +11,7 @@ use std::{
 use cann_sys::ACL_ERROR_RT_AICPU_EXCEPTION;
 
 use super::{
-    Call, Comm, Plan,
+    Call, Comm, Kernel, Plan,
     call::name_ranks,
     pieces::{self, Pieces},
     region::{MAX_RANKS, Slots},
@@ -74,9 +74,13 @@ impl Steps {
         if (0..comm.size).any(|rank| slots.post(rank).packed() != self.packed) {
             return Err(self.disagreement(comm));
         }
+        if self.kernel.is_some() {
+            Kernel::compare(comm, slots)?;
+        }
         if self.fits_slot {
             // SAFETY: every rank has posted this very call.
-            return unsafe { self.read_slots(comm, slots) }.map(|()| true);
+            unsafe { self.read_slots(comm, slots) }?;
+            return self.finish();
         }
         self.phase = CollectivePhase::Working;
         self.poll_pieces(comm)
@@ -97,15 +101,24 @@ impl Steps {
         };
         let unfinished = (from..comm.size).find(|&piece| !pieces::is_done(slots, piece));
         self.phase = CollectivePhase::Finishing(unfinished.unwrap_or(comm.size));
-        Ok(unfinished.is_none())
+        unfinished.map_or_else(|| self.finish(), |_| Ok(false))
+    }
+
+    /// The last step, once this rank has its result.
+    #[inline]
+    fn finish(&self) -> Result<bool> {
+        if let Some(kernel) = &self.kernel {
+            kernel.finish(&self.call, &self.recv)?;
+        }
+        Ok(true)
     }
 
     #[inline]
     fn post(&mut self, comm: &Comm) -> Result {
         let plan = &*self.plan;
         plan.check_live()?;
-        if let Some(prologue) = &plan.prologue {
-            prologue.run(&plan.send)?;
+        if let Some(kernel) = &plan.kernel {
+            kernel.start(comm, &plan.call, &plan.send)?;
         }
         self.number = comm.next_collective();
         comm.collectives.store(self.number, Relaxed);

@@ -12,12 +12,11 @@ use super::{
     Joined, LcclCommunicator, PARALLEL, STAGING,
     blocks::KernelLaunch,
     flag,
-    flags::{FlagCheck, Number},
     hazards::{self, CallName},
     internal, invalid,
 };
 use crate::{
-    engine::{Call, Collective, Kind, Plan, Scaling},
+    engine::{Call, Collective, Kernel, Kind, Plan, Scaling},
     entry::Bind,
     error::{Fail, Result},
     memory::Span,
@@ -189,13 +188,13 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
     let is_known = has_kernel(data_type) || data_type.0 <= Type::HCCL_DATA_TYPE_UINT32.0;
     let width = size_of_type(data_type).filter(|_| is_known);
     let Some(width) = width else {
-        return refuse_unknown_type(&communicator, joined, request);
+        return refuse_unknown_type(&communicator, request);
     };
     // A negative count comes out too large for any buffer, and no product of it overflows.
     let count = (request.count as u64).min(1 << 48);
     let bytes = count * width as u64;
     let (cores, number) = if size > 1 || request.is_quantized() {
-        let number = Number::next(&communicator, joined).map_err(not_launched)?;
+        let number = communicator.next_number();
         (check_kernel(&communicator, request, bytes)?, Some(number))
     } else {
         (0, None)
@@ -210,17 +209,11 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
     let comm = joined.comm.clone();
     match hazard.and_then(|()| collective(joined, request, count)) {
         Ok(mut collective) => {
-            let check = |number| {
-                FlagCheck::new(
-                    &communicator,
-                    joined,
-                    request,
-                    bytes as usize,
-                    cores,
-                    number,
-                ) as _
-            };
-            collective.prologue = number.map(check);
+            collective.kernel = number.map(|number| Kernel {
+                hooks: joined.staging.clone(),
+                cores,
+                number,
+            });
             let plan = Plan::new(&comm, collective);
             comm.submit(&stream, plan.into())
         }
@@ -231,14 +224,10 @@ pub(super) fn launch(comm: LcalCommPtr, stream: aclrtStream, request: &Request) 
 
 /// LCCL takes the size of such a type for -1, and goes on with that as far as it can.
 #[cold]
-fn refuse_unknown_type(
-    communicator: &LcclCommunicator,
-    joined: &Joined,
-    request: &Request,
-) -> Result {
+fn refuse_unknown_type(communicator: &LcclCommunicator, request: &Request) -> Result {
     let message = format!("LCCL has no {}", type_name(request.data_type));
     if communicator.size() > 1 {
-        Number::next(communicator, joined)?;
+        communicator.next_number();
         Err(invalid(message))
     } else if request.send == request.recv {
         Ok(())

@@ -46,6 +46,23 @@ impl CallName {
         }
     }
 
+    /// For a call that has started to run.
+    #[cold]
+    pub(super) fn of_call(rank: usize, size: usize, call: &Call) -> Self {
+        let (method, parts) = match call.kind {
+            Kind::ReduceScatter => ("ReduceScatter", 1),
+            Kind::AllGather => ("AllGather", 1),
+            Kind::Broadcast => ("Broadcast", 1),
+            Kind::AlltoAll | Kind::AlltoAllStrided => ("All2All", size),
+            _ => ("AllReduce", 1),
+        };
+        Self {
+            rank: rank as u32,
+            method,
+            count: call.count as i64 * parts as i64,
+        }
+    }
+
     /// The error with which the call's stream fails.
     #[cold]
     pub(super) fn report(self, hazard: &Fail) -> Fail {

@@ -278,11 +278,15 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
         comm.leave();
         free(memory);
     })?;
+    let counter = start
+        .auto_magic
+        .then(|| Staging::counter(memory[1], size, comm.options.device))
+        .flatten();
     let joined = Joined {
         unreachable_peer,
         comm,
         memory,
-        staging: Staging::new(),
+        staging: Staging::new(arguments, counter),
         has_wrong_kernels: *FIRST_AUTO_MAGIC.get_or_init(|| start.auto_magic) != start.auto_magic,
     };
     Ok(register(Some(joined), arguments, start.auto_magic))

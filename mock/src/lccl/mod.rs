@@ -10,13 +10,13 @@ mod class;
 mod flags;
 mod hazards;
 mod init;
+mod kernels;
 mod object;
 mod peer_access;
 
 use std::sync::{Arc, LazyLock, atomic::Ordering::Relaxed};
 
 use cann_sys::{Api, LCAL_ERROR_INTERNAL, LCAL_ERROR_PARA_CHECK_FAIL, LcalCommPtr};
-use parking_lot::Mutex;
 
 use crate::{
     engine::Comm,
@@ -57,7 +57,7 @@ struct Joined {
     /// The addresses of the staging buffer, which is only accounted for, and of the device's copy
     /// of the arguments.
     memory: [usize; 2],
-    staging: Arc<Mutex<flags::Staging>>,
+    staging: Arc<flags::Staging>,
     /// Whether it was made with another `auto_magic` than the process's first.
     has_wrong_kernels: bool,
     /// A peer whose memory this rank's kernels cannot reach.
@@ -73,6 +73,12 @@ impl LcclCommunicator {
             ))
         };
         object::get(handle).ok_or_else(unknown)
+    }
+
+    /// LCCL counts a call even if it then refuses to launch it.
+    #[inline]
+    fn next_number(&self) -> i64 {
+        self.object.counter.fetch_add(1, Relaxed)
     }
 
     #[inline]

@@ -28,9 +28,13 @@ const KEPT_AFTER_DESTROY: usize = 64;
 pub(super) struct LcalComm {
     rank: u32,
     size: u32,
-    other_fields: [u32; 4],
+    local_comm_size: u32,
+    local_rank: u32,
+    local_size: u32,
+    device: u32,
     /// The number of the next call.
     pub(super) counter: AtomicI64,
+    is_initialised: u64,
     /// The start of `CommArgs`: rank, local rank, size, local size and flags.
     pub(super) arguments: [AtomicU32; 5],
     other_arguments: [u8; ARGUMENTS_BYTES - size_of::<[u32; 5]>()],
@@ -43,8 +47,14 @@ impl LcalComm {
         // SAFETY: all its fields are integers. It is too large to build on a C caller's stack.
         let mut shared = unsafe { Arc::<Self>::new_zeroed().assume_init() };
         let object = Arc::get_mut(&mut shared).expect("it is new");
-        object.rank = arguments[0];
-        object.size = arguments[2];
+        [
+            object.rank,
+            object.local_rank,
+            object.size,
+            object.local_size,
+            _,
+        ] = arguments;
+        object.is_initialised = u64::from(object.size > 0);
         object.counter = AtomicI64::new(1);
         object.arguments = arguments.map(AtomicU32::new);
         object.device_arguments = device_arguments;
