@@ -44,10 +44,15 @@ impl Link {
     }
 
     pub(super) fn send(&mut self, frame: &[u8]) {
+        self.queue(frame);
+        self.flush();
+    }
+
+    /// Keeps `frame` for the next [`flush`](Self::flush).
+    pub(super) fn queue(&mut self, frame: &[u8]) {
         if self.unsent.len() < MAX_UNSENT {
             self.unsent.extend(frame);
         }
-        self.flush();
     }
 
     pub(super) fn flush(&mut self) {

@@ -123,8 +123,9 @@ impl Node {
     fn send_delayed(&mut self) {
         for (notice, informed) in std::mem::take(&mut self.delayed) {
             self.overlay
-                .send_where(|peer| !informed.contains(&peer), &Message::Notice(notice));
+                .queue_where(|peer| !informed.contains(&peer), &Message::Notice(notice));
         }
+        self.overlay.send_queued();
     }
 
     /// Whether a tick would have nothing to do.

@@ -136,11 +136,21 @@ impl Overlay {
 
     /// Sends on each connection whose peer `is_for` accepts.
     pub(super) fn send_where(&mut self, is_for: impl Fn(usize) -> bool, message: &Message) {
+        self.queue_where(is_for, message);
+        self.send_queued();
+    }
+
+    /// Like [`send_where`](Self::send_where), but many messages then take one write.
+    pub(super) fn queue_where(&mut self, is_for: impl Fn(usize) -> bool, message: &Message) {
         let is_open = |link: &&mut Link| is_for(link.peer) && !self.peers[link.peer].is_gone;
         let frame = LazyCell::new(|| encode(message));
         for link in self.links.iter_mut().filter(is_open) {
-            frame.iter().for_each(|frame| link.send(frame));
+            frame.iter().for_each(|frame| link.queue(frame));
         }
+    }
+
+    pub(super) fn send_queued(&mut self) {
+        self.links.iter_mut().for_each(Link::flush);
     }
 
     pub(super) fn send(&mut self, peer: usize, message: &Message) {
@@ -218,7 +228,7 @@ impl Overlay {
     /// Sends what is left, up to `deadline`.
     pub(super) fn flush(&mut self, deadline: Deadline) {
         while !self.links.iter().all(Link::is_flushed) && deadline.pause(Duration::from_millis(5)) {
-            self.links.iter_mut().for_each(Link::flush);
+            self.send_queued();
         }
     }
 
