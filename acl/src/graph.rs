@@ -109,11 +109,11 @@ impl Stream {
             // SAFETY: the locked queue holds the stream open, with its device selected.
             let capture = unsafe {
                 call!(api, aclmdlRICaptureBegin(queue.raw(), mode))?;
+                self.core.set_captured(true);
                 device.capture_of(RawHandle::new(queue.raw()))
             };
             if let Ok(Some(capture)) = capture {
                 device.0.captures.set_memory(capture, &memory);
-                self.core.set_captured(true);
             }
             Ok(capture)
         });
@@ -146,7 +146,7 @@ impl Stream {
             kept.extend(capture.into_iter().flat_map(|id| captures.take(id)));
             calls.extend(capture.into_iter().flat_map(|id| captures.take_calls(id)));
             // SAFETY: the stream is open while `self` lives, and `model` is valid for a write.
-            unsafe { call!(device.api(), aclmdlRICaptureEnd(self.as_raw(), &mut model)) }
+            unsafe { call!(device.api(), aclmdlRICaptureEnd(self.raw(), &mut model)) }
         };
         self.core.context.enter(|| self.core.locked(timeout, end))?;
         let as_comm = |keep: &KeepAlive| keep.clone().downcast().ok();

@@ -163,7 +163,7 @@ mod tests {
         })?;
         drop(old);
         let new = home.alloc::<u8>(4)?;
-        let launch = || other.enqueue(&[Operand::keep(new.span().allocation)], |_| Ok(()));
+        let launch = || other.enqueue_own(&[Operand::keep(new.span().allocation)], |_| Ok(()));
         other.set_timeout(Duration::from_millis(20));
         assert_eq!(launch().unwrap_err().kind(), ErrorKind::Timeout);
         other.set_timeout(home.timeout());

@@ -156,7 +156,7 @@ impl Stream {
             return Ok(());
         }
         let api = self.device().api();
-        let raw = self.as_raw();
+        let raw = self.raw();
         // SAFETY: the stream is ours and idle, and nobody can reach it now that it is closed.
         self.core
             .context
@@ -201,7 +201,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the stream is ours, and nobody can reach it now that it is closed.
-        unsafe { call!(core.device.api(), aclrtDestroyStreamForce(self.as_raw())) }
+        unsafe { call!(core.device.api(), aclrtDestroyStreamForce(self.raw())) }
     }
 
     fn has_stopped(&self, cause: &Error) -> Result<bool> {

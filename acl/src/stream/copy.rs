@@ -61,7 +61,7 @@ impl Stream {
         ];
         // SAFETY: each end holds `bytes` where `direction` says, and the stream keeps both.
         let copy = |_| unsafe { self.queue_copy(to.as_ptr(), from.as_ptr(), bytes, direction) };
-        let queued = self.enqueue(&operands, copy);
+        let queued = self.enqueue_own(&operands, copy);
         queued.map_err(|error| self.device().tag_error(error.in_call("copy")))
     }
 
@@ -201,7 +201,7 @@ impl Stream {
                 Operand::keep(ends[end].allocation)
             }
         });
-        self.enqueue(&operands, |_| launch())
+        self.enqueue_own(&operands, |_| launch())
     }
 
     /// Queues each piece in `range` by a call of its own.
@@ -246,7 +246,7 @@ impl Stream {
                     width,
                     range.len(),
                     plan.direction,
-                    self.as_raw()
+                    self.raw()
                 )
             )
         };
@@ -269,7 +269,7 @@ impl Stream {
             return Ok(());
         }
         let api = self.device().api();
-        let raw = self.as_raw();
+        let raw = self.raw();
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             call!(

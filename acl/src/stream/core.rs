@@ -52,6 +52,8 @@ pub(crate) struct Core {
     pub(crate) timeline: Arc<Timeline>,
     /// Whether it was being captured at the last call, or has joined a capture since.
     was_captured: AtomicBool,
+    /// Whether other code has had the handle, with which it could begin a capture.
+    is_exposed: AtomicBool,
     /// Whether a thread has it locked for the update of a task group.
     pub(crate) is_updating: AtomicBool,
     pub(super) recorded: Recorded,
@@ -77,6 +79,7 @@ impl Core {
                 device,
                 context,
                 handle,
+                is_exposed: AtomicBool::new(matches!(origin, Origin::Foreign)),
                 origin,
                 timeline: guard.timeline().clone(),
                 was_captured: AtomicBool::new(false),
@@ -108,8 +111,14 @@ impl Core {
     }
 
     #[inline]
+    pub(super) fn expose(&self) {
+        self.is_exposed.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether only the vendor knows. A capture begins with the handle, or spreads by our own wait.
+    #[inline]
     pub(super) fn may_be_captured(&self) -> bool {
-        self.was_captured.load(Ordering::Relaxed) || self.is_foreign()
+        self.was_captured.load(Ordering::Relaxed) || self.is_exposed.load(Ordering::Relaxed)
     }
 
     #[inline]

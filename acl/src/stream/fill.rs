@@ -97,7 +97,7 @@ impl Stream {
                 passing_seed.as_raw()
             }
         };
-        self.enqueue(&operands, |_| {
+        self.enqueue_own(&operands, |_| {
             // SAFETY: both hold `filled` bytes. The stream keeps what the device does not.
             unsafe { self.queue_copy(to, from, filled, Direction::ACL_MEMCPY_HOST_TO_DEVICE) }?;
             while filled < bytes {

@@ -4,7 +4,6 @@ use std::{
     any::Any,
     cmp::Reverse,
     collections::{BinaryHeap, hash_map::Entry},
-    mem,
     sync::Arc,
 };
 
@@ -106,8 +105,8 @@ impl LastUses {
     /// Moves to `retired` what no work after `epoch` uses.
     #[inline]
     pub(super) fn retire(&mut self, epoch: u64, retired: &mut Vec<Use>) {
-        if self.latest <= epoch && self.rest.is_empty() && retired.is_empty() {
-            mem::swap(&mut self.few, retired);
+        if self.latest <= epoch && self.rest.is_empty() {
+            retired.append(&mut self.few);
         } else {
             self.retire_one_by_one(epoch, retired);
         }

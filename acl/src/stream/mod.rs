@@ -114,7 +114,7 @@ impl Stream {
             is_closed: false,
         };
         let api = stream.device().api();
-        let raw = stream.as_raw();
+        let raw = stream.raw();
         let mode = ACL_STOP_ON_FAILURE.into();
         // SAFETY: the stream is open while `stream` lives.
         let set_mode = || unsafe { call!(api, aclrtSetStreamFailureMode(raw, mode)) };
@@ -171,6 +171,13 @@ impl Stream {
 
     /// The `aclrtStream`, which is valid while `self` lives.
     pub fn as_raw(&self) -> *mut c_void {
+        self.core.expose();
+        self.raw()
+    }
+
+    /// The handle, for our own calls.
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut c_void {
         self.core.handle.raw()
     }
 
@@ -220,6 +227,18 @@ impl Stream {
     /// # Ok::<(), acl::Error>(())
     /// ```
     pub fn enqueue<R>(
+        &self,
+        operands: &[Operand<'_>],
+        launch: impl FnOnce(*mut c_void) -> Result<R>,
+    ) -> Result<R> {
+        self.core.expose();
+        self.enqueue_own(operands, launch)
+    }
+
+    /// Like [`enqueue`](Self::enqueue), for a `launch` that begins no capture, and passes the handle
+    /// to nothing that might.
+    #[inline]
+    pub(crate) fn enqueue_own<R>(
         &self,
         operands: &[Operand<'_>],
         launch: impl FnOnce(*mut c_void) -> Result<R>,
@@ -368,7 +387,7 @@ impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream")
             .field("device", &self.device())
-            .field("raw", &self.as_raw())
+            .field("raw", &self.raw())
             .finish_non_exhaustive()
     }
 }

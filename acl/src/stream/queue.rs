@@ -57,8 +57,9 @@ impl Core {
             };
             // SAFETY: the stream is open, and closing it needs the lock that is held here.
             let ask = || unsafe { self.device.capture_of(self.handle) };
+            let found = if self.may_be_captured() { ask()? } else { None };
             // A capture is ended through its first stream, which need not be this one.
-            let (capture, _no_ending) = match ask()? {
+            let (capture, _no_ending) = match found {
                 None => (None, None),
                 Some(_) => {
                     let no_ending = self.device.0.captures.block_ending();

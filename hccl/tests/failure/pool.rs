@@ -109,38 +109,44 @@ fn another_librarys_capture_has_a_pool_until_it_is_released() {
     in_both_modes(|| {
         let device = Device::new(0)?;
         let owner = device.new_stream()?;
-        let raw = owner.as_raw();
         // SAFETY: the stream is of the default context, and `owner` keeps it.
-        let stream = unsafe { Stream::from_raw(device, raw, owner) }?;
-        let mut y = device.alloc::<u8>(16)?;
-        drop(filled(&stream, 1)?);
-        let mut heir = stream.alloc::<u8>(16)?;
-
-        let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is open.
-        device.with_context(|| unsafe { acl::call!(api(), aclmdlRICaptureBegin(raw, mode)) })?;
-        assert_fails(
-            stream.fill(&mut heir, 2),
-            InvalidInput,
-            "before the capture",
-        );
-        for byte in 0..10 {
-            stream.copy(&filled(&stream, byte)?, &mut y)?;
-        }
-        let capture = stream.capture_id()?.unwrap();
-        let mut graph = ptr::null_mut();
-        // SAFETY: the stream is open, and the capture keeps what the graph uses.
-        device.with_context(|| unsafe {
-            acl::call!(api(), aclmdlRICaptureEnd(raw, &mut graph))?;
-            acl::call!(api(), aclmdlRIExecuteAsync(graph, raw))
-        })?;
-        assert_eq!(stream.download(&y)?, [9; 16]);
-        assert_eq!(device.pool_stats().in_graphs, 2 << 20);
-        // SAFETY: the graph has run, and is not used again.
-        unsafe { device.release_capture(capture) };
-        assert_eq!(device.pool_stats().in_graphs, 0);
-        Ok(())
+        let foreign = unsafe { Stream::from_raw(device, owner.as_raw(), owner) }?;
+        capture_as_another_library(foreign)?;
+        capture_as_another_library(device.new_stream()?)
     });
+}
+
+fn capture_as_another_library(stream: Stream) -> Result<()> {
+    let device = stream.device();
+    let raw = stream.as_raw();
+    let mut y = device.alloc::<u8>(16)?;
+    drop(filled(&stream, 1)?);
+    let mut heir = stream.alloc::<u8>(16)?;
+
+    let mode = aclmdlRICaptureMode::ACL_MODEL_RI_CAPTURE_MODE_THREAD_LOCAL;
+    // SAFETY: the stream is open.
+    device.with_context(|| unsafe { acl::call!(api(), aclmdlRICaptureBegin(raw, mode)) })?;
+    assert_fails(
+        stream.fill(&mut heir, 2),
+        InvalidInput,
+        "before the capture",
+    );
+    for byte in 0..10 {
+        stream.copy(&filled(&stream, byte)?, &mut y)?;
+    }
+    let capture = stream.capture_id()?.unwrap();
+    let mut graph = ptr::null_mut();
+    // SAFETY: the stream is open, and the capture keeps what the graph uses.
+    device.with_context(|| unsafe {
+        acl::call!(api(), aclmdlRICaptureEnd(raw, &mut graph))?;
+        acl::call!(api(), aclmdlRIExecuteAsync(graph, raw))
+    })?;
+    assert_eq!(stream.download(&y)?, [9; 16]);
+    assert_eq!(device.pool_stats().in_graphs, 2 << 20);
+    // SAFETY: the graph has run, and is not used again.
+    unsafe { device.release_capture(capture) };
+    assert_eq!(device.pool_stats().in_graphs, 0);
+    Ok(())
 }
 
 #[test]

@@ -65,9 +65,9 @@ fn neighbours_are_merged_and_batches_are_full() -> Result<()> {
         });
         calls / ROUNDS
     };
-    // A batch and the event behind the last are each one call, beside one that asks for the
-    // capture, and three that enter and leave the link's context.
-    let batches = |count, place| calls(count, place) / 5 - 1;
+    // A batch and the event behind the last are each one call, beside three that enter and leave
+    // the link's context.
+    let batches = |count, place| calls(count, place) / 4 - 1;
     assert_eq!(batches(1024, |block| block), 1);
     assert_eq!(batches(256, |block| 1023 - block), 1);
     assert_eq!(batches(257, |block| 1023 - block), 2);

@@ -51,7 +51,7 @@ fn the_counters_count() {
 }
 
 #[test]
-fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> Result<()> {
+fn a_warm_collective_allocates_nothing_and_makes_one_call_beside_its_own() -> Result<()> {
     let (comm, stream) = rank();
     let (s, alloc) = (&stream, |len| comm.device().alloc::<f32>(len));
     let x = alloc(64)?;
@@ -60,7 +60,7 @@ fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> R
     let splits = Splits::new([8; 8])?;
     let matrix = CountMatrix::new(8, [8; 64])?;
     let check = |name: &str, own: u64, call: &mut dyn FnMut() -> Result<()>| {
-        assert_eq!(cost(&mut *call), (0, (own + 2) * ROUNDS), "{name}");
+        assert_eq!(cost(&mut *call), (0, (own + 1) * ROUNDS), "{name}");
         let (allocations, _) = cost(|| call().and_then(|()| s.synchronize()));
         assert_eq!(allocations, 0, "{name}, with a synchronize");
     };
@@ -124,6 +124,20 @@ fn a_warm_collective_allocates_nothing_and_makes_two_calls_beside_its_own() -> R
 }
 
 #[test]
+fn a_stream_whose_handle_was_lent_also_asks_whether_it_is_being_captured() {
+    let lenders: [fn(&Stream); 2] = [
+        |stream| assert!(!stream.as_raw().is_null()),
+        |stream| stream.enqueue(&[], |_| Ok(())).unwrap(),
+    ];
+    let (comm, _) = rank();
+    for lend in lenders {
+        let stream = comm.device().new_stream().unwrap();
+        lend(&stream);
+        assert_eq!(cost(|| comm.barrier(&stream)), (0, 3 * ROUNDS));
+    }
+}
+
+#[test]
 fn a_warm_allocation_calls_neither_the_vendor_nor_the_heap() -> Result<()> {
     let (comm, stream) = rank();
     assert_eq!(cost(|| stream.alloc::<f32>(64).map(drop)), (0, 0));
@@ -139,14 +153,14 @@ fn a_warm_allocation_calls_neither_the_vendor_nor_the_heap() -> Result<()> {
         Ok(())
     };
     step()?;
-    // Each collective makes three calls.
-    assert_eq!(cost(step), (0, 8 * 3 * ROUNDS));
+    // Each collective makes two calls.
+    assert_eq!(cost(step), (0, 8 * 2 * ROUNDS));
     assert_eq!(cost(|| step().and_then(|()| stream.synchronize())).0, 0);
     Ok(())
 }
 
 #[test]
-fn a_warm_decode_step_allocates_nothing_and_adds_two_calls_to_each_operator() -> Result<()> {
+fn a_warm_decode_step_allocates_nothing_and_adds_one_call_to_each_operator() -> Result<()> {
     let (comm, stream) = rank();
     let mut model = decode::Model::new(comm.device())?;
     model.step(&comm, &stream)?;
@@ -156,8 +170,8 @@ fn a_warm_decode_step_allocates_nothing_and_adds_two_calls_to_each_operator() ->
     assert_eq!(comm.device().pool_stats().vendor_allocations, segments);
     // An operator has two phases, and three descriptors to make and destroy.
     let own = 8 * decode::OPERATORS + decode::ALL_REDUCES + 1;
-    // Each asks for the context and the capture. The workspace grows 4 times, and asks again.
-    let added = 2 * (decode::OPERATORS + decode::ALL_REDUCES + 1) + 4;
+    // Each asks for the context.
+    let added = decode::OPERATORS + decode::ALL_REDUCES + 1;
     assert_eq!(calls, (own + added) as u64 * ROUNDS);
     Ok(())
 }
