@@ -5,65 +5,19 @@
 //! that epoch is confirmed, the entry is retired, and the last owner frees the thing. A timeout or
 //! a failure retires nothing, since the device may still be using it.
 
-use std::{
-    any::Any,
-    cell::Cell,
-    panic::{self, AssertUnwindSafe},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use super::{
     AsKeepAlive, KeepAlive, Stream,
-    last_uses::{LastUses, Use},
+    last_uses::{LastUses, Retired},
 };
-use crate::{
-    Error, SharedBuffer, internal::prelude::*, memory::Allocation, pool::TimelineGuard,
-    task_group::StreamGroups,
-};
+use crate::{SharedBuffer, memory::Allocation, pool::TimelineGuard, task_group::StreamGroups};
 
 /// The backlog at which a stream that nobody waits for sets a checkpoint.
 const BACKLOG_LIMIT: usize = 16 << 20;
 /// What a new buffer adds to the backlog at least, and what anything else adds.
 const BUFFER_COST: usize = BACKLOG_LIMIT / 256;
 const ENTRY_COST: usize = BACKLOG_LIMIT / 4096;
-
-/// What a retirement frees. It is dropped outside the stream's lock.
-pub(crate) struct Retired {
-    keeps: Vec<Use>,
-}
-
-thread_local! {
-    /// The emptied list of this thread's last retirement, so that the next allocates nothing.
-    static SPARE: Cell<Vec<Use>> = const { Cell::new(Vec::new()) };
-}
-
-impl Retired {
-    #[inline]
-    pub(crate) fn new() -> Self {
-        Self {
-            keeps: SPARE.try_with(Cell::take).unwrap_or_default(),
-        }
-    }
-}
-
-impl Drop for Retired {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // This may be the thread that releases for a whole device, or a stream that is half closed.
-        // `clear` would go on dropping while it unwinds, and abort at a second panic.
-        let mut drop_all = || while self.keeps.pop().is_some() {};
-        while let Err(payload) = panic::catch_unwind(AssertUnwindSafe(&mut drop_all)) {
-            log_panic(payload);
-        }
-        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.keeps)));
-    }
-}
-
-#[cold]
-fn log_panic(payload: Box<dyn Any + Send>) {
-    let error = Error::panicked(&*payload);
-    tracing::error!(target: "hccl::acl", "dropping a kept value: {error}");
-}
 
 /// The end of a stream's queue: its current epoch, and what each epoch's work keeps alive.
 pub(crate) struct InFlight {
@@ -155,7 +109,7 @@ impl InFlight {
     /// Gives up what no work after `epoch` uses.
     #[inline]
     pub(crate) fn retire(&mut self, epoch: u64, retired: &mut Retired) {
-        self.kept.retire(epoch, &mut retired.keeps);
+        self.kept.retire(epoch, retired);
         self.timeline.release(epoch);
         if self.is_empty() {
             self.backlog = 0;

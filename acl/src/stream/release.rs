@@ -16,7 +16,7 @@ use once_cell::sync::OnceCell;
 use parking_lot::ReentrantMutex;
 use smallvec::SmallVec;
 
-use super::{Core, LockedQueue, core::report, in_flight::Retired, progress};
+use super::{Core, LockedQueue, core::report, last_uses::Retired, progress};
 use crate::{
     Result,
     event::EventKind,
@@ -85,7 +85,7 @@ impl Core {
 
     #[inline]
     fn release(&self) {
-        let mut retired = Retired::new();
+        let mut retired = Retired::default();
         let _ = self.locked(LOCK_TIMEOUT, |in_flight| {
             if let Some(in_flight) = in_flight {
                 in_flight.retire(self.progress.confirmed(), &mut retired);

@@ -9,7 +9,6 @@ use libloading::os::unix::Library;
 use crate::{
     Binding, Work, counts,
     decode::{self, LEN, Model, SHAPE},
-    idle,
 };
 
 type Pointer = *mut c_void;
@@ -26,6 +25,7 @@ type CreateTensor = unsafe extern "C" fn(
 ) -> Pointer;
 
 pub struct Ascend {
+    name: &'static str,
     comm: Comm,
     stream: Stream,
     model: Model,
@@ -48,8 +48,8 @@ struct Raw {
 }
 
 impl Ascend {
-    pub fn new() -> Result<Self> {
-        let api = idle::load(&[]).api();
+    /// A stream whose handle the program has had must also ask whether it is being captured.
+    pub fn new(api: &'static Api, lends_stream: bool) -> Result<Self> {
         let device = Device::new(0)?;
         let comm = Comm::from_root_info(&RootInfo::new(device)?, 0, 8, device, &Config::new())?;
         let stream = device.new_stream()?;
@@ -64,12 +64,21 @@ impl Ascend {
                 plan: *library.get(b"aclnnMatmulGetWorkspaceSize").unwrap(),
                 launch: *library.get(b"aclnnMatmul").unwrap(),
                 comm: comm.as_raw(),
-                stream: stream.as_raw(),
+                stream: if lends_stream {
+                    stream.as_raw()
+                } else {
+                    ptr::dangling_mut()
+                },
                 weights: model.weights.iter().map(|it| it.as_raw()).collect(),
                 hidden: model.hidden.each_ref().map(|it| it.as_raw()),
             }
         };
         Ok(Self {
+            name: if lends_stream {
+                "hccl-rs, handle lent"
+            } else {
+                "hccl-rs"
+            },
             comm,
             stream,
             model,
@@ -151,7 +160,7 @@ impl Raw {
 
 impl Binding for Ascend {
     fn name(&self) -> &'static str {
-        "hccl-rs"
+        self.name
     }
 
     fn raw(&mut self, work: Work, times: u32) {

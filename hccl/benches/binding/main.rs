@@ -88,8 +88,10 @@ fn compare(title: &str, work: Work, bindings: &mut [Box<dyn Binding>]) {
 
 fn main() {
     cuda::load();
+    let api = idle::load(&[]).api();
     let mut bindings: [Box<dyn Binding>; _] = [
-        Box::new(ascend::Ascend::new().unwrap()),
+        Box::new(ascend::Ascend::new(api, false).unwrap()),
+        Box::new(ascend::Ascend::new(api, true).unwrap()),
         Box::new(cuda::Cuda::new(true)),
         Box::new(cuda::Cuda::new(false)),
     ];
