@@ -29,7 +29,8 @@ use crate::{
 const WORLD_NAME: &str = "hccl_world_group";
 
 impl Comm {
-    /// Joins the group of all the processes that a launcher started. It blocks until all have come.
+    /// Joins the group of all the processes that a launcher started. It blocks until all have come,
+    /// unless the job has a [rank table](Self::from_rank_table).
     ///
     /// The launchers are those of [`Launch`]. The job's rank table names the device, if it has one.
     /// Otherwise that is the local rank, or the only device that the process sees.
@@ -170,8 +171,10 @@ impl Comm {
         Ok(comm)
     }
 
-    /// Joins the group that `table` describes, on the card that it names for `rank`. It blocks
-    /// until all ranks have come.
+    /// Joins the group that `table` describes, on the card that it names for `rank`.
+    ///
+    /// It is no barrier: the mock waits for all ranks, but HCCL need not. There, a rank that never
+    /// comes makes the first call time out.
     ///
     /// A device can have one such communicator at a time; make more with
     /// [`sub_group`](Self::sub_group). To form the group again, every rank first drops its old
