@@ -10,7 +10,7 @@ use cann_sys::HcclResult;
 use hccl_records::Operation;
 
 use super::{Comm, config::AI_CPU_NAME_BYTES, connections::Signature};
-use crate::{Error, ErrorKind, Result};
+use crate::{Chip, Error, ErrorKind, Result};
 
 /// HCCL's function for a batch.
 pub(super) const BATCH: &str = "HcclBatchSendRecv";
@@ -40,7 +40,11 @@ impl Comm {
         let operation = calls[0].operation;
         let is_captured = launcher.is_captured();
         let is_batch = c_name == BATCH;
-        let explain = move |error| with_likely_cause(error, operation, is_batch, is_captured);
+        let chip = self.device().chip();
+        let explain = move |error| {
+            let error = with_remedy_for_meshes(error, operation, chip);
+            with_likely_cause(error, operation, is_batch, is_captured)
+        };
         launcher.call_connecting(c_name, calls, self.own_timeout, explain, call)?;
         if !is_captured && !self.rules.always_blocks(operation, self.size) {
             signatures.iter().for_each(|&it| self.connections.add(it));
@@ -70,6 +74,22 @@ pub(super) fn c_name(operation: Operation) -> &'static str {
     }
 }
 
+/// EI0010 is the error that the manual names for it, and code 4 is what its source can also give.
+fn with_remedy_for_meshes(error: Error, operation: Operation, chip: Option<Chip>) -> Error {
+    let lacks_access = is_internal(&error) || error.to_string().contains("EI0010");
+    match (operation, chip) {
+        (Operation::Send | Operation::Recv, Some(Chip::A2)) if lacks_access => error.with_hint(
+            "on a server with 16 cards, card i reaches only card i + 8 of the other half, unless \
+             HCCL_INTRA_ROCE_ENABLE=1",
+        ),
+        _ => error,
+    }
+}
+
+fn is_internal(error: &Error) -> bool {
+    error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed())
+}
+
 /// No single rank can know why its peers did not connect, so this names what the program may have
 /// done.
 fn with_likely_cause(
@@ -84,7 +104,7 @@ fn with_likely_cause(
         }
         _ => "",
     };
-    let is_internal = error.code() == Some(HcclResult::HCCL_E_INTERNAL.0.cast_signed());
+    let is_internal = is_internal(&error);
     let error = match operation {
         Operation::AllGatherV if is_internal => error.with_hint(
             "on Atlas A2 it needs equally many ranks on each server, and on each half of one with \

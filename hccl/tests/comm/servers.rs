@@ -1,6 +1,11 @@
 //! Groups on several servers, which the threads of one process stand for.
 
-use std::{net::Ipv4Addr, ptr, sync::Arc, thread};
+use std::{
+    net::Ipv4Addr,
+    ptr,
+    sync::{Arc, Barrier},
+    thread,
+};
 
 use hccl::{
     Comm, Config, Determinism, Device, ErrorKind, PhysicalId, Result, RootInfo, Runtime, Splits,
@@ -8,7 +13,7 @@ use hccl::{
 };
 use test_support::{assert_invalid, assert_mentions, process::alone};
 
-use crate::{groups::threads, triangle};
+use crate::{graphs::swap, groups::threads, triangle};
 
 const A2: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B3");
 const SIXTEEN: (&str, &str) = ("HCCL_MOCK_DEVICES", "16");
@@ -238,12 +243,44 @@ fn the_halves_of_an_a2_server_need_the_same_cards() {
     });
 }
 
+/// What each rank on `cards` gets from a swap with the rank `own ^ distance`.
+fn swaps_on_cards(cards: &[usize], distance: usize) -> Vec<Result<usize>> {
+    let all_have_finished = Barrier::new(cards.len());
+    on_cards(cards, |root, rank, device| {
+        let config = Config::new().with_buffer_mb(1);
+        let comm = Comm::from_root_info(root, rank, cards.len(), device, &config)?;
+        let swapped = swap(&comm, &device.new_stream()?, rank ^ distance, false);
+        all_have_finished.wait();
+        swapped
+    })
+}
+
+#[test]
+fn a_send_between_the_halves_of_an_a2_server_reaches_only_the_opposite_card() {
+    alone(&[A2, SIXTEEN], || {
+        let opposite = Result::<Vec<_>>::from_iter(swaps_on_cards(&[0, 1, 8, 9], 2))?;
+        assert_eq!(opposite, [2, 3, 0, 1]);
+        assert_eq!(
+            Result::<Vec<_>>::from_iter(swaps_on_cards(&[0, 9], 1))?,
+            [1, 0]
+        );
+        for diagonal in swaps_on_cards(&[0, 1, 8, 9], 3) {
+            let error = diagonal.unwrap_err();
+            assert_eq!(error.code(), Some(4));
+            assert_mentions(&error, &["only card i + 8", "HCCL_INTRA_ROCE_ENABLE=1"]);
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn over_roce_the_halves_of_an_a2_server_may_have_any_cards() {
     alone(&[A2, SIXTEEN, ("HCCL_INTRA_ROCE_ENABLE", "1")], || {
         for sum in sums_on_cards(&[0, 1, 8]) {
             assert_eq!(sum?, 6);
         }
+        let diagonal = Result::<Vec<_>>::from_iter(swaps_on_cards(&[0, 1, 8, 9], 3))?;
+        assert_eq!(diagonal, [3, 2, 1, 0]);
         Ok(())
     });
 }
@@ -258,7 +295,7 @@ fn over_roce_each_captured_batch_connects_anew() {
             let comm = unsafe { Comm::from_raw(theirs.device(), theirs.as_raw(), theirs.clone()) }?;
             let stream = comm.device().new_stream()?;
             for &peer in [&[1, 1][..], &[2, 0, 0], &[1]][comm.rank()] {
-                assert_eq!(crate::graphs::swap(&comm, &stream, peer, true)?, peer);
+                assert_eq!(swap(&comm, &stream, peer, true)?, peer);
             }
             Ok(())
         })?;

@@ -16,7 +16,7 @@ use super::{
     COMMUNICATORS, Communicator, config,
     dispatchers::{self, DispatcherContext},
     invalid, null, refresh_device, runtime,
-    servers::{Layout, require_paired_cards, roce_peers},
+    servers::{Layout, require_paired_cards},
     table::{RankTable, wrong_device},
     uniqueness::{self, ServerDevice},
     unsupported, variables,
@@ -67,9 +67,11 @@ fn register(
     context: DispatcherContext,
 ) -> Result<HcclComm> {
     require_paired_cards(&topology, &cards).inspect_err(|_| comm.leave())?;
-    comm.set_roce_peers(&roce_peers(&topology, &cards, comm.rank));
+    let layout = Layout::of(&topology, cards, comm.rank);
+    let uses_roce = |&peer: &usize| layout.uses_roce(&topology, comm.rank as usize, peer);
+    comm.set_roce_peers((0..comm.size as usize).filter(uses_roce));
     let handle = COMMUNICATORS.insert(Arc::new(Communicator {
-        layout: Layout::of(&topology, cards, comm.rank),
+        layout,
         comm,
         topology,
         one_sided: Default::default(),

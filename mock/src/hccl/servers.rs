@@ -62,6 +62,18 @@ impl Layout {
             cards,
         }
     }
+
+    /// Whether a send or a batch of `rank` reaches `peer` over RoCE.
+    pub(super) fn uses_roce(&self, topology: &Topology, rank: usize, peer: usize) -> bool {
+        let pods = &topology.super_pods;
+        if !pods.is_empty() {
+            return pods[peer] != pods[rank];
+        }
+        let crosses_meshes =
+            settings().chip == Chip::A2 && self.cards[peer] / MESH != self.cards[rank] / MESH;
+        topology.servers[peer] != topology.servers[rank]
+            || (crosses_meshes && (!self.has_even_meshes || forces_roce()))
+    }
 }
 
 fn forces_roce() -> bool {
@@ -84,25 +96,6 @@ pub(super) fn require_paired_cards(topology: &Topology, cards: &[u32]) -> Result
         )));
     }
     Ok(())
-}
-
-/// By rank, whether a collective or a batch of `rank` reaches it over RoCE.
-pub(super) fn roce_peers(topology: &Topology, cards: &[u32], rank: u32) -> Vec<bool> {
-    let Topology {
-        servers,
-        super_pods,
-    } = topology;
-    let own = rank as usize;
-    let uses_roce = |peer: usize| {
-        if !super_pods.is_empty() {
-            super_pods[peer] != super_pods[own]
-        } else if servers[peer] != servers[own] {
-            true
-        } else {
-            settings().chip == Chip::A2 && cards[peer] / MESH != cards[own] / MESH && forces_roce()
-        }
-    };
-    (0..cards.len()).map(uses_roce).collect()
 }
 
 /// Whether each value occurs equally often.
@@ -185,6 +178,25 @@ impl Communicator {
                 "strict determinism needs equally many ranks on each server, and on CANN 8.5 more \
                  than one",
             ));
+        }
+        Ok(())
+    }
+
+    /// Between the meshes of an A2 server, HCCL enables peer access only for cards that are 8 apart,
+    /// or that are the group's only two there.
+    #[inline]
+    pub(super) fn require_peer_access(&self, peer: u32) -> Result {
+        let layout = &self.layout;
+        let rank = self.comm.rank as usize;
+        let cards = [layout.cards[rank], layout.cards[peer as usize]];
+        let is_unreachable = cards[0] / MESH + cards[1] / MESH == 1
+            && cards[0] % MESH != cards[1] % MESH
+            && settings().chip == Chip::A2
+            && layout.own_server.len() > 2
+            && !layout.uses_roce(&self.topology, rank, peer as usize);
+        if is_unreachable {
+            let message = format!("the cards {cards:?} of one server have no peer access");
+            return Err(Fail::hccl(HcclResult::HCCL_E_INTERNAL, message));
         }
         Ok(())
     }

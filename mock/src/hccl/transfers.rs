@@ -42,6 +42,7 @@ pub(super) fn install(api: &mut Api) {
 #[inline]
 fn checked(communicator: &Communicator, call: Call, buffer: *mut c_void) -> Result<Transfer> {
     communicator.check(&call)?;
+    communicator.require_peer_access(call.root)?;
     let span = communicator.buffer("the buffer", buffer, call.bytes(), &call)?;
     // SAFETY: the span was just made with the call's bytes.
     Ok(unsafe { Transfer::new(call, span) })

@@ -25,9 +25,8 @@ impl Comm {
         self.batches_with(self.rank as usize)
     }
 
-    /// `uses_roce` is by rank.
-    pub(crate) fn set_roce_peers(&self, uses_roce: &[bool]) {
-        for peer in (0..uses_roce.len()).filter(|&peer| uses_roce[peer]) {
+    pub(crate) fn set_roce_peers(&self, peers: impl Iterator<Item = usize>) {
+        for peer in peers {
             self.batches_with(peer).fetch_or(OVER_ROCE, Relaxed);
         }
     }
