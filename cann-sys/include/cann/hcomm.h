@@ -63,7 +63,7 @@ HcclResult HcclRegisterMem(HcclComm comm, uint32_t remoteRank, int type, void *a
 HcclResult HcclRemapRegistedMemory(HcclComm *comm, HcclMem *memInfoArray, uint64_t commSize,
                                    uint64_t arraySize);
 
-/* Queries and settings. Only the number of links is of use, since their layout is left out. */
+/* Queries and settings. A link's layout is left out. */
 typedef struct CommLink CommLink;
 HcclResult HcclCommGetHandleWithName(const char *commName, HcclComm *comm);
 HcclResult HcclCommGetStatus(const char *commId, HcclCommStatus *status);

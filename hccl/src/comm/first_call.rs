@@ -46,7 +46,7 @@ impl Comm {
             with_likely_cause(error, operation, is_batch, is_captured)
         };
         launcher.call_connecting(c_name, calls, self.own_timeout, explain, call)?;
-        if !is_captured && !self.rules.always_blocks(operation, self.size) {
+        if !is_captured && !self.rules.always_blocks(operation) {
             signatures.iter().for_each(|&it| self.connections.add(it));
         }
         Ok(())
@@ -105,10 +105,15 @@ fn with_likely_cause(
         _ => "",
     };
     let is_internal = is_internal(&error);
+    let is_runtime = error.code() == Some(HcclResult::HCCL_E_RUNTIME.0.cast_signed());
     let error = match operation {
-        Operation::AllGatherV if is_internal => error.with_hint(
+        Operation::AllGatherV | Operation::ReduceScatterV if is_internal => error.with_hint(
             "on Atlas A2 it needs equally many ranks on each server, and on each half of one with \
-             16 cards; otherwise pad the parts, and use `all_gather`",
+             16 cards; otherwise pad the parts, and use `all_gather` or `reduce_scatter`",
+        ),
+        Operation::AllToAllV if is_captured && is_runtime => error.with_hint(
+            "HCCL cannot capture it where it must first gather the counts, as on both halves of an \
+             Atlas A2 server; capture `all_to_all_vc` instead",
         ),
         _ if is_batch && error.kind() == ErrorKind::Timeout => error.with_hint(
             "a peer refuses an uncaptured batch with a rank that it has met only in captured ones",

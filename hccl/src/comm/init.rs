@@ -272,6 +272,7 @@ impl Comm {
         })?;
         if table.server_count().is_some_and(|count| count > 1) {
             comm.rules = comm.rules.on(Servers::Several);
+            comm.rules.lacks_super_pods = entry.super_pod_id().is_none();
         }
         let pods = table.ranks().iter().filter_map(|it| it.super_pod_id());
         comm.sub_groups.super_pods = pods.map(Into::into).collect();

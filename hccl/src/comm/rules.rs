@@ -1,5 +1,7 @@
 //! What each chip can do, as HCCL's API reference lists it.
 
+use acl::internal::env;
+
 use super::servers::Servers;
 use crate::{Chip, DataType, Error, ErrorKind, ReduceOp, Result, Runtime};
 use hccl_records::Operation;
@@ -28,6 +30,8 @@ pub(super) struct Rules {
     servers: Servers,
     /// Whether another library made the communicator, and so may be its peers' caller.
     pub(super) is_foreign: bool,
+    /// Whether its rank table has several servers, and names no super pod.
+    pub(super) lacks_super_pods: bool,
 }
 
 impl Rules {
@@ -40,12 +44,18 @@ impl Rules {
             chip: runtime.chip().filter(|_| known),
             servers: Servers::Unknown,
             is_foreign: false,
+            lacks_super_pods: false,
         }
     }
 
     /// The rules for a group on these servers.
     pub(super) fn on(self, servers: Servers) -> Self {
         Self { servers, ..self }
+    }
+
+    /// Takes what a sub-group can learn only from its parent.
+    pub(super) fn inherit(&mut self, parent: Self) {
+        self.lacks_super_pods = parent.lacks_super_pods && self.servers != Servers::OneMesh;
     }
 
     /// Whether `batch_peers.rs` applies. Another library's ranks would not do their half, and its
@@ -69,11 +79,19 @@ impl Rules {
     }
 
     /// Whether HCCL waits for the peers on the host at every such call, and not only at the first.
-    /// Beyond one mesh of 8 cards, Atlas A2 first gathers the counts of an uneven all-to-all.
-    pub(super) fn always_blocks(self, operation: Operation, size: usize) -> bool {
+    /// Unless HCCS joins all ranks, it first gathers the counts of an uneven all-to-all.
+    pub(super) fn always_blocks(self, operation: Operation) -> bool {
+        let hccs_is_off = || {
+            let value = env::variable("HCCL_INTER_HCCS_DISABLE");
+            value.is_some_and(|it| it.eq_ignore_ascii_case("true"))
+        };
         operation == Operation::AllToAllV
-            && self.chip == Some(Chip::A2)
-            && (self.servers == Servers::Several || size > 8)
+            && match self.chip {
+                Some(Chip::A2) => self.servers != Servers::OneMesh,
+                Some(Chip::A3) => self.lacks_super_pods || hccs_is_off(),
+                Some(Chip::Ascend310P) => true,
+                _ => false,
+            }
     }
 
     #[inline]

@@ -21,6 +21,9 @@ const SERVER: u32 = 0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Servers {
     Unknown,
+    /// One server, within which HCCS joins all the group's cards.
+    OneMesh,
+    /// One server of another kind.
     One,
     Several,
 }
@@ -33,7 +36,7 @@ impl Servers {
     pub(super) unsafe fn of(comm: RawHandle, info: RankInfo) -> Result<Self> {
         let api = info.device.api();
         if info.size == 1 {
-            return Ok(Self::One);
+            return Ok(Self::OneMesh);
         }
         if api.HcclRankGraphGetRanksByLayer.is_none()
             || !matches!(info.device.chip(), Some(Chip::A2 | Chip::A3))
@@ -71,10 +74,15 @@ impl Servers {
                 asked => log_failure("asking HCCL for the links on this server", asked.map(drop)),
             }
         }
-        Ok(if ranks.len() == info.size {
-            Self::One
-        } else {
+        // SAFETY: the caller vouches for the handle.
+        let is_hccs =
+            |&rank: &u32| unsafe { link(comm, info, rank - 1, rank) }.ok() == Some(Link::Hccs);
+        Ok(if ranks.len() < info.size {
             Self::Several
+        } else if info.device.chip() == Some(Chip::A3) || ranks[1..].iter().all(is_hccs) {
+            Self::OneMesh
+        } else {
+            Self::One
         })
     }
 }
@@ -84,6 +92,41 @@ const MESH: u32 = 8;
 const MESH_ORDER: &str = "and on Atlas A2 HCCL gives wrong results unless cards 0 to 7 come before \
                           cards 8 to 15; number the ranks in the order of their cards";
 
+/// What joins two cards of one server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Link {
+    None,
+    Hccs,
+    Other,
+}
+
+/// # Safety
+/// `comm` must be the valid communicator that `info` describes.
+unsafe fn link(comm: RawHandle, info: RankInfo, from: u32, to: u32) -> Result<Link> {
+    /// A `CommLink` starts with a header of four words, and then its source's protocol.
+    const PROTOCOL: usize = 4;
+    const HCCS: u32 = 0;
+    let mut links = ptr::null_mut();
+    let mut count = 0;
+    // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
+    unsafe {
+        call!(
+            info.device.api(),
+            HcclRankGraphGetLinks(comm.raw(), SERVER, from, to, &mut links, &mut count)
+        )
+    }?;
+    if count == 0 {
+        return Ok(Link::None);
+    }
+    // SAFETY: the communicator owns the list, which has a link, and that part of it is fixed.
+    let protocol = unsafe { links.cast::<u32>().add(PROTOCOL).read() };
+    Ok(if protocol == HCCS {
+        Link::Hccs
+    } else {
+        Link::Other
+    })
+}
+
 /// For each of `ranks`, which are those of this server and consecutive, whether it is on the upper
 /// mesh. It is empty if the server is not made of meshes.
 ///
@@ -92,18 +135,8 @@ const MESH_ORDER: &str = "and on Atlas A2 HCCL gives wrong results unless cards 
 /// # Safety
 /// `comm` must be the valid communicator that `info` describes.
 unsafe fn upper_mesh_by_rank(comm: RawHandle, info: RankInfo, ranks: &[u32]) -> Result<Vec<bool>> {
-    let are_apart = |from: u32, to: u32| -> Result<bool> {
-        let mut links = ptr::null_mut();
-        let mut count = 0;
-        // SAFETY: the caller vouches for the handle, and both outputs are valid for writes.
-        unsafe {
-            call!(
-                info.device.api(),
-                HcclRankGraphGetLinks(comm.raw(), SERVER, from, to, &mut links, &mut count)
-            )
-        }?;
-        Ok(count == 0)
-    };
+    // SAFETY: the caller vouches for the handle.
+    let are_apart = |from, to| unsafe { link(comm, info, from, to) }.map(|it| it == Link::None);
     let mut differs_from_first = vec![false];
     for (index, &rank) in ranks.iter().enumerate().skip(1) {
         let differs = differs_from_first[index - 1] ^ are_apart(rank - 1, rank)?;

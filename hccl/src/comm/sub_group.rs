@@ -113,7 +113,7 @@ impl Comm {
         let api = self.device().api();
         let parent = self.raw;
         let what = "HcclCreateSubCommConfig";
-        let made = Comm::init(
+        let mut made = Comm::init(
             info,
             what,
             config,
@@ -136,6 +136,7 @@ impl Comm {
             },
         )?;
         *count += 1;
+        made.rules.inherit(self.rules);
         if let Some(watch) = self.watch.get() {
             watch.add(&made.state);
             made.join_watch(Some(watch.clone()));

@@ -5,10 +5,12 @@ use std::{
     ptr,
     sync::{Arc, Barrier},
     thread,
+    time::Duration,
 };
 
 use hccl::{
-    Comm, Config, Determinism, Device, ErrorKind, PhysicalId, Result, RootInfo, Runtime, Splits,
+    Comm, Config, CountMatrix, Determinism, Device, ErrorKind, PhysicalId, Result, RootInfo,
+    Runtime, Splits,
     ranktable::{Entry, Format, RankTable},
 };
 use test_support::{assert_invalid, assert_mentions, process::alone};
@@ -16,6 +18,7 @@ use test_support::{assert_invalid, assert_mentions, process::alone};
 use crate::{graphs::swap, groups::threads, triangle};
 
 const A2: (&str, &str) = ("HCCL_MOCK_SOC", "Ascend910B3");
+const HARDWARE: (&str, &str) = ("HCCL_MOCK_MODE", "hardware");
 const SIXTEEN: (&str, &str) = ("HCCL_MOCK_DEVICES", "16");
 
 /// Runs `body` on a group in which rank `i` has card `i` of server `servers[i]`.
@@ -274,6 +277,66 @@ fn a_send_between_the_halves_of_an_a2_server_reaches_only_the_opposite_card() {
 }
 
 #[test]
+fn on_both_halves_of_an_a2_server_only_the_all_to_all_with_a_matrix_is_captured() {
+    alone(&[A2, SIXTEEN], || {
+        let all_have_finished = Barrier::new(4);
+        let errors = on_cards(&[0, 1, 8, 9], |root, rank, device| {
+            let comm =
+                Comm::from_root_info(root, rank, 4, device, &Config::new().with_buffer_mb(1))?;
+            let stream = device.new_stream()?;
+            let x = stream.upload(&[rank as i32; 4])?;
+            let mut y = stream.zeros::<i32>(4)?;
+            let matrix = CountMatrix::new(4, [1; 16])?;
+            let graph = stream.capture(|it| comm.all_to_all_vc(it, &x, &mut y, &matrix))?;
+            graph.replay(&stream)?;
+            let received = stream.download(&y);
+            all_have_finished.wait();
+            assert_eq!(received?, [0, 1, 2, 3]);
+            let ones = Splits::new([1; 4])?;
+            let failed = stream.capture(|it| comm.all_to_all_v(it, &x, &ones, &mut y, &ones));
+            all_have_finished.wait();
+            Ok(failed.unwrap_err())
+        });
+        for error in Result::<Vec<_>>::from_iter(errors)? {
+            assert_eq!(error.code(), Some(15));
+            assert_mentions(&error, &["capture `all_to_all_vc`"]);
+        }
+        Ok(())
+    });
+}
+
+/// Whether an uneven all-to-all that rank 0 alone repeats times out in the call itself.
+fn a_repeated_all_to_all_waits(cards: [usize; 2]) -> Result<bool> {
+    let has_repeated = Barrier::new(2);
+    let mut waited = on_cards(&cards, |root, rank, device| {
+        let comm = Comm::from_root_info(root, rank, 2, device, &Config::new().with_buffer_mb(1))?;
+        let stream = device.new_stream()?;
+        let x = stream.zeros::<i32>(2)?;
+        let mut y = stream.zeros::<i32>(2)?;
+        let ones = Splits::new([1; 2])?;
+        comm.all_to_all_v(&stream, &x, &ones, &mut y, &ones)?;
+        stream.synchronize()?;
+        stream.set_timeout(Duration::from_millis(1));
+        let repeated = (rank == 0).then(|| comm.all_to_all_v(&stream, &x, &ones, &mut y, &ones));
+        has_repeated.wait();
+        comm.abort()?;
+        let error = repeated.and_then(Result::err);
+        // HCCL's own timeout would have a code.
+        Ok(error.is_some_and(|it| (it.kind(), it.code()) == (ErrorKind::Timeout, None)))
+    });
+    waited.remove(0)
+}
+
+#[test]
+fn beyond_one_mesh_each_uneven_all_to_all_waits_within_our_deadline() {
+    alone(&[A2, SIXTEEN, HARDWARE], || {
+        assert!(!a_repeated_all_to_all_waits([0, 1])?);
+        assert!(a_repeated_all_to_all_waits([0, 8])?);
+        Ok(())
+    });
+}
+
+#[test]
 fn over_roce_the_halves_of_an_a2_server_may_have_any_cards() {
     alone(&[A2, SIXTEEN, ("HCCL_INTRA_ROCE_ENABLE", "1")], || {
         for sum in sums_on_cards(&[0, 1, 8]) {
@@ -322,6 +385,22 @@ fn an_uneven_all_gather_on_a2_needs_even_servers() {
                 &error,
                 &["equally many ranks on each server", "`all_gather`"],
             );
+            Ok(())
+        })?;
+        Ok(())
+    });
+}
+
+#[test]
+fn an_uneven_reduce_scatter_on_a2_needs_even_servers() {
+    alone(&[A2], || {
+        on_servers(&[0, 0, 1], &Config::new(), |world| {
+            let stream = world.device().new_stream()?;
+            let x = stream.zeros::<i32>(3)?;
+            let mut y = stream.zeros::<i32>(1)?;
+            let ones = Splits::new([1; 3])?;
+            let failed = world.reduce_scatter_v(&stream, &x, &ones, &mut y, hccl::ReduceOp::Sum);
+            assert_mentions(&failed.unwrap_err(), &["code 4)", "`reduce_scatter`"]);
             Ok(())
         })?;
         Ok(())

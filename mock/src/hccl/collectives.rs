@@ -322,6 +322,7 @@ fn uneven(
         gaps::require_a_peer(communicator, &send, &recv)?;
     }
     if call.kind == Kind::AlltoAllV {
+        communicator.gather_counts(stream.capture().is_some())?;
         gaps::apply(communicator, &stream, call, &send, &recv)?;
     }
     let routes: Arc<[_]> = sends

@@ -3,7 +3,6 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::Hash,
-    ptr,
 };
 
 use cann_sys::*;
@@ -13,6 +12,7 @@ use crate::{
     engine::Kind,
     entry::{Bind, Out},
     error::{Fail, Result},
+    faults,
     platform::{Chip, Release, Topology},
     settings::settings,
 };
@@ -20,6 +20,9 @@ use crate::{
 const STRICT: u64 = 2;
 /// The cards in one mesh of an A2 server.
 const MESH: u32 = 8;
+/// A header of four words, and the protocol.
+static HCCS_LINK: [u32; 5] = [0; 5];
+static PCIE_LINK: [u32; 5] = [0, 0, 0, 0, 2];
 
 pub(super) fn install(api: &mut Api) {
     api.HcclRankGraphGetLinks(links);
@@ -117,7 +120,7 @@ fn ranks_by_layer(comm: HcclComm, layer: u32, ranks: Out<*mut u32>, count: Out<u
     count.put(own_server.len() as u32)
 }
 
-/// Gives only the number of links. Between the meshes of an A2 server, HCCL goes by the ranks where
+/// Gives only the start of a link, up to its protocol. Between the meshes of an A2 server, HCCL goes by the ranks where
 /// it means the cards.
 fn links(
     comm: HcclComm,
@@ -139,7 +142,12 @@ fn links(
     let (server, mesh) = place(from)?;
     let (other_server, other_mesh) = place(to)?;
     let is_near = settings().chip != Chip::A2 || mesh == other_mesh || from % MESH == to % MESH;
-    links.put(ptr::null_mut())?;
+    let link = if mesh == other_mesh && !faults::links_are_pcie() {
+        &HCCS_LINK
+    } else {
+        &PCIE_LINK
+    };
+    links.put(link.as_ptr().cast_mut().cast())?;
     count.put((server == other_server && is_near).into())
 }
 
@@ -201,10 +209,11 @@ impl Communicator {
         Ok(())
     }
 
-    /// On A2, HCCL's only algorithms for it take all meshes of 8 cards to have equally many ranks.
+    /// On A2, HCCL's only algorithms for these take all meshes of 8 cards to have equally many ranks.
     #[inline]
     pub(super) fn require_even_meshes(&self, kind: Kind) -> Result {
-        if kind != Kind::AllGatherV || self.layout.has_even_meshes || settings().chip != Chip::A2 {
+        let is_uneven = matches!(kind, Kind::AllGatherV | Kind::ReduceScatterV);
+        if !is_uneven || self.layout.has_even_meshes || settings().chip != Chip::A2 {
             return Ok(());
         }
         Err(Fail::hccl(
@@ -226,6 +235,27 @@ impl Communicator {
             "the ranks {members:?} are in several super pods, which HCCL would take for one"
         );
         Err(Fail::hccl(HcclResult::HCCL_E_INTERNAL, message))
+    }
+
+    /// Unless HCCS joins all cards of an A2 group, the host first gathers the counts of an uneven
+    /// all-to-all. That blocks as a first call does. A capture cannot wait, and avoids it only in a
+    /// small group whose ranks all reach each other.
+    pub(super) fn gather_counts(&self, is_captured: bool) -> Result {
+        let is_pcie = settings().chip == Chip::A2 && faults::links_are_pcie();
+        if !(self.copies_whole_buffers() || is_pcie) || self.comm.options.on_ai_cpu {
+            return Ok(());
+        }
+        if !is_captured {
+            self.comm.disconnect(Kind::AlltoAllV);
+            return Ok(());
+        }
+        let size = self.comm.size;
+        let servers = HashSet::<&u32>::from_iter(&self.topology.servers).len();
+        if size > 64 || servers > 8 || (servers == 1 && size > 2 && !forces_roce()) {
+            let message = "HCCL would wait for the ranks' counts, which a capture does not allow";
+            return Err(Fail::hccl(HcclResult::HCCL_E_RUNTIME, message));
+        }
+        Ok(())
     }
 
     /// Whether an uneven all-to-all may move its buffers through the staging buffer as a whole,

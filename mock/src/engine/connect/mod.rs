@@ -86,6 +86,11 @@ impl Connected {
 }
 
 impl Comm {
+    /// Makes the next such collective block as a first one does.
+    pub(crate) fn disconnect(&self, kind: Kind) {
+        self.connected.0[kind as usize].store(0, Relaxed);
+    }
+
     /// Whether an uncaptured run of `plan` has nothing to connect.
     #[inline]
     pub(super) fn has_connected_for(&self, plan: &Plan) -> bool {
