@@ -170,6 +170,9 @@ impl Stream {
     }
 
     /// The `aclrtStream`, which is valid while `self` lives.
+    ///
+    /// Other code could begin a capture with it. So after this or [`enqueue`](Self::enqueue), each
+    /// call on the stream also asks CANN whether it is being captured.
     pub fn as_raw(&self) -> *mut c_void {
         self.core.expose();
         self.raw()
@@ -257,8 +260,7 @@ impl Stream {
         self.prepare_operands(operands)
     }
 
-    /// Like [`capture_id`](Self::capture_id), with no lock, and no vendor call for a stream of ours
-    /// outside a capture. One that another library begins there shows only after the next call.
+    /// Like [`capture_id`](Self::capture_id), with no lock.
     #[inline]
     pub(crate) fn current_capture(&self) -> Result<Option<CaptureId>> {
         let core = &self.core;

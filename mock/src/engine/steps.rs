@@ -77,6 +77,8 @@ impl Steps {
         if self.kernel.is_some() {
             Kernel::compare(comm, slots)?;
         }
+        // The wait may have been long.
+        self.check_live()?;
         if self.fits_slot {
             // SAFETY: every rank has posted this very call.
             unsafe { self.read_slots(comm, slots) }?;

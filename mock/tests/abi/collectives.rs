@@ -176,6 +176,26 @@ fn a_small_reduction_may_write_anywhere_over_its_input() {
 }
 
 #[test]
+fn an_input_that_is_freed_while_its_call_waits_for_a_peer_fails_the_stream() {
+    let is_freed = std::sync::Barrier::new(2);
+    group(2, |me| {
+        me.connect();
+        let [x, y] = [1, 0].map(|value| Buffer::filled(value, 4));
+        let sum = || c!(HcclAllReduce(x.at, y.at, 4, I32, SUM, me.comm, me.stream.0));
+        if me.rank == 1 {
+            is_freed.wait();
+            // It has both inputs, so it succeeds unless it sees the failure first.
+            return drop(sum().and_then(|()| me.stream.sync()));
+        }
+        sum().unwrap();
+        me.stream.hangs();
+        drop(x);
+        is_freed.wait();
+        fails(me.stream.sync(), ACL_ERROR_RT_DEVICE_MEM_ERROR, &["freed"]);
+    });
+}
+
+#[test]
 fn uneven_collectives_honour_counts_and_gaps() {
     group(3, |me| {
         let rank = me.rank as usize;
