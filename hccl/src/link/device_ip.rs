@@ -1,6 +1,6 @@
 //! Finding the address of a card's network port, where the vendor's HIXL looks for it.
 
-use std::{fmt, fs, io, net::IpAddr, process::Command};
+use std::{env, fmt, fs, io, net::IpAddr, path::PathBuf, process::Command};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use crate::{Error, PhysicalId, Result};
 use acl::internal::prelude::*;
 
 const CONF: &str = "/etc/hccn.conf";
-const TOOLS: [&str; 2] = ["/usr/local/Ascend/driver/tools/hccn_tool", "hccn_tool"];
+const DRIVER_TOOLS: &str = "/usr/local/Ascend/driver/tools";
 
 /// Where a card's address was taken from, and so where a wrong one must be corrected.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -63,14 +63,24 @@ fn parse_conf(conf: &[u8], card: PhysicalId) -> Result<Option<IpAddr>> {
     found.map(parse).transpose()
 }
 
+/// The driver's `hccn_tool`, and then those on `PATH`. Looking is far cheaper than a failed start.
+fn installed_tools() -> Vec<PathBuf> {
+    let path = env::var_os("PATH");
+    let folders = path.iter().flat_map(env::split_paths);
+    let folders = [DRIVER_TOOLS.into()].into_iter().chain(folders);
+    let tools = folders.map(|folder| folder.join("hccn_tool"));
+    tools.filter(|tool| tool.is_file()).collect()
+}
+
 fn ask_tool(card: PhysicalId) -> Option<IpAddr> {
+    let tools = installed_tools();
     let ask = |query: &[&str]| {
         let run = |tool| {
             let mut command = Command::new(tool);
             command.args(["-i", &card.to_string()]).args(query);
             command.output().ok()
         };
-        let output = TOOLS.iter().find_map(run)?;
+        let output = tools.iter().find_map(run)?;
         parse_tool_output(&String::from_utf8_lossy(&output.stdout))
     };
     ask(&["-ip", "-g"]).or_else(|| ask(&["-ip", "-inet6", "-g"]))
