@@ -65,15 +65,19 @@ fn the_programs_choice_wins() {
     });
 }
 
+#[track_caller]
+fn names(outcome: Result<()>, setting: &str) {
+    assert_fails(outcome, ErrorKind::Timeout, setting);
+}
+
+fn join_alone(device: usize, config: Config) -> Result<()> {
+    let device = Device::new(device)?;
+    Comm::from_root_info(&RootInfo::new(device)?, 0, 2, device, &config).map(drop)
+}
+
 #[test]
 fn a_timeout_names_the_setting_that_ended_it() {
-    let variables = [
-        ("HCCL_RS_TIMEOUT_MS", "300"),
-        ("HCCL_MOCK_TIMEOUT_MS", "1500"),
-    ];
-    alone(&variables, || {
-        let names =
-            |outcome: Result<()>, setting| assert_fails(outcome, ErrorKind::Timeout, setting);
+    alone(&[("HCCL_RS_TIMEOUT_MS", "300")], || {
         let stream = Device::new(0)?.new_stream()?;
         let (open, gate) = std::sync::mpsc::channel::<()>();
         testing::kernel(&stream, "stuck", &[], move |_| Ok(_ = gate.recv()))?;
@@ -87,21 +91,26 @@ fn a_timeout_names_the_setting_that_ended_it() {
             "`Stream::set_timeout`",
         );
         drop(open);
-
-        let join_alone = |device, config: Config| {
-            let device = Device::new(device)?;
-            Comm::from_root_info(&RootInfo::new(device)?, 0, 2, device, &config).map(drop)
-        };
-        let within = |timeout| Config::new().with_timeout(timeout);
         names(join_alone(1, Config::new()), "HCCL_RS_TIMEOUT_MS");
-        names(join_alone(2, within(brief)), "`Config::with_timeout`");
-        let long = Duration::from_secs(60);
-        names(join_alone(3, within(long)), "HCCL_CONNECT_TIMEOUT");
+        Ok(())
+    });
+}
 
-        let devices = [Device::new(4)?, Device::new(5)?];
-        let comms = Comm::from_devices(&devices, &within(long))?;
-        let stream = devices[0].new_stream()?;
-        stream.set_timeout(long);
+#[test]
+fn an_init_names_the_configs_timeout_or_hccls() {
+    alone(&[("HCCL_MOCK_TIMEOUT_MS", "1500")], || {
+        let within = |millis| Config::new().with_timeout(Duration::from_millis(millis));
+        names(join_alone(2, within(5)), "`Config::with_timeout`");
+        names(join_alone(3, within(60_000)), "HCCL_CONNECT_TIMEOUT");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_collective_names_hccls_timeout() {
+    alone(&[("HCCL_EXEC_TIMEOUT", "2")], || {
+        let comms = crate::connected(2, Comm::barrier)?;
+        let stream = comms[0].device().new_stream()?;
         comms[0].barrier(&stream)?;
         names(stream.synchronize(), "HCCL_EXEC_TIMEOUT");
         Ok(())

@@ -127,11 +127,15 @@ fn register_rank(
         .and_then(|heap| heap.share().map(|()| heap))
         .map_err(system)?;
     let name = format!("group/{:016x}", digest(rendezvous.name.bytes()));
-    while Instant::now() < deadline {
+    // The first attempt is made however late it is, so that the error blames no other rank for it.
+    loop {
         if let Some((region, file_server)) = open(&name, size).map_err(system)?
             && claim_rank(&region, heap.process, rank, options)?
         {
             return Ok((region, file_server));
+        }
+        if Instant::now() >= deadline {
+            break;
         }
         thread::sleep(Duration::from_millis(1));
     }
