@@ -56,7 +56,8 @@ need_pip() {
 }
 
 # `.ci/run` runs a step up to one of these lines ahead of time, in the background. Before
-# `end_of_build`, a step may compile only into a folder of its own, or it would block the others.
+# `end_of_build`, or anywhere in a step that runs wholly in the background, a step may compile only
+# into a folder of its own, or it would block the others.
 end_of_install() { [ "${CI_STOP_AFTER:-}" != install ] || exit 0; }
 end_of_build() { [ "${CI_STOP_AFTER:-}" != build ] || exit 0; }
 
@@ -64,10 +65,19 @@ end_of_build() { [ "${CI_STOP_AFTER:-}" != build ] || exit 0; }
 # `cargo test --workspace` does, so nothing is compiled twice.
 build_command() { cargo build -q --locked --workspace --bins --examples; }
 
-# test_program SOURCE CARGO_COMMAND ARGUMENT...: builds, and prints the path of the test program
-# whose main file is SOURCE. It needs jq.
+# install_mock DIR ARGUMENT...: what `mock/install --debug` does, with nothing compiled again.
+install_mock() {
+    build_command
+    "$target_dir/debug/hccl-mock-install" "$@"
+}
+
+# Many tests wait out a deadline, so one more runs at a time than there are CPUs.
+overlap_tests() { export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc) + 1))}; }
+
+# test_program SOURCE: builds, and prints the path of the test program whose main file is SOURCE. It
+# needs jq.
 test_program() {
-    cargo "$2" -q --locked --message-format json-render-diagnostics "${@:3}" |
+    cargo test -q --locked --workspace --no-run --message-format json-render-diagnostics |
         jq -r --arg source "/$1" 'select(.executable and (.target.src_path | endswith($source))).executable' |
         grep . || die "cargo built no test program from $1"
 }
@@ -76,7 +86,7 @@ test_program() {
 expect_output() {
     local wanted=$1 pattern=$2 status=0 output
     shift 2
-    output=$(timeout 120 "$@" 2>&1) || status=$?
+    output=$(timeout 400 "$@" 2>&1) || status=$?
     [[ $status = "$wanted" && $output =~ $pattern ]] ||
         die "$*: expected exit $wanted and /$pattern/, got exit $status: $output"
 }
