@@ -41,7 +41,7 @@ const REMEDIES: &[(&[&str], &[&str])] = &[
         &["EJ0004", "EI0004", "EI0014", "EI0016", "EI0017"],
         &[
             "check the rank table against this server: each device_ip must be what \
-             `hccn_tool -i ID -ip -g` shows",
+             `hccn_tool -i ID -ip -g` shows, and each super_device_id the driver's",
         ],
     ),
     (

@@ -337,6 +337,31 @@ fn beyond_one_mesh_each_uneven_all_to_all_waits_within_our_deadline() {
 }
 
 #[test]
+fn for_strict_determinism_each_half_of_an_a2_server_counts_as_one() {
+    let release = ("HCCL_MOCK_RELEASE", "8.5.0");
+    alone(
+        &[
+            A2,
+            SIXTEEN,
+            release,
+            ("HCCL_INTRA_ROCE_ENABLE", "1"),
+            ("HCCL_DETERMINISTIC", "strict"),
+        ],
+        || {
+            for cards in [&[1, 9][..], &[0, 1, 8, 9, 10]] {
+                for refused in sums_on_cards(cards) {
+                    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
+                }
+            }
+            for sum in sums_on_cards(&[0, 1, 8, 9]) {
+                assert_eq!(sum?, 10);
+            }
+            Ok(())
+        },
+    );
+}
+
+#[test]
 fn over_roce_the_halves_of_an_a2_server_may_have_any_cards() {
     alone(&[A2, SIXTEEN, ("HCCL_INTRA_ROCE_ENABLE", "1")], || {
         for sum in sums_on_cards(&[0, 1, 8]) {

@@ -37,10 +37,10 @@ pub(super) struct Layout {
     pub(super) cards: Vec<u32>,
     /// Whether some server's ranks are not consecutive, or on A2 its upper 8 cards are not last.
     is_interleaved: bool,
-    /// Whether all servers have equally many ranks.
-    is_even: bool,
-    /// The same for the groups of 8 cards within servers.
+    /// Whether all meshes, which are a server's groups of 8 cards, have equally many ranks.
     has_even_meshes: bool,
+    /// Whether this rank is the only one on its mesh.
+    is_alone: bool,
 }
 
 impl Layout {
@@ -52,6 +52,8 @@ impl Layout {
             topology.servers[next - 1] == topology.servers[next]
                 && cards[next - 1] / MESH > cards[next] / MESH
         };
+        let is_on_own_mesh =
+            |&&peer: &&u32| cards[peer as usize] / MESH == cards[rank as usize] / MESH;
         let meshes = topology
             .servers
             .iter()
@@ -60,7 +62,7 @@ impl Layout {
             has_even_meshes: are_equally_common(meshes),
             is_interleaved: runs().count() > servers.len()
                 || (settings().chip == Chip::A2 && (1..cards.len()).any(returns_to_lower_mesh)),
-            is_even: runs().all(|run| run.len() == own_server.len()),
+            is_alone: own_server.iter().filter(is_on_own_mesh).count() == 1,
             own_server,
             cards,
         }
@@ -169,9 +171,9 @@ impl Communicator {
 
     #[inline]
     pub(super) fn require_determinism_is_possible(&self, kind: Kind) -> Result {
-        let is_alone = self.layout.own_server.len() == 1 && self.comm.size > 1;
+        let is_alone = self.layout.is_alone && self.comm.size > 1;
         let lacks_mesh = is_alone && settings().release == Release::V8_5;
-        let is_refused = (!self.layout.is_even || lacks_mesh)
+        let is_refused = (!self.layout.has_even_meshes || lacks_mesh)
             && !self.layout.is_interleaved
             && self
                 .comm
@@ -183,8 +185,8 @@ impl Communicator {
             && matches!(kind, Kind::AllReduce | Kind::ReduceScatter);
         if is_refused {
             return Err(unsupported(
-                "strict determinism needs equally many ranks on each server, and on CANN 8.5 more \
-                 than one",
+                "strict determinism needs equally many ranks on each server, and on each half of \
+                 one with 16 cards, and on CANN 8.5 more than one",
             ));
         }
         Ok(())
