@@ -8,6 +8,7 @@ mod foreign;
 mod futures;
 mod graphs;
 mod groups;
+mod halves;
 mod names;
 mod property;
 mod rank_tables;
