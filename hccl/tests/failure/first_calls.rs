@@ -15,6 +15,8 @@ use test_support::{
 const SHORT: Duration = Duration::from_millis(600);
 /// Far below HCCL's 120 s, and the 30 s that the tests have by default.
 const SOON: Duration = Duration::from_secs(15);
+/// One rank must be refused within this time, while on hardware its peer may wait it out.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn pair(config: &Config) -> Result<[Comm; 2]> {
     let comms = Comm::from_devices(&Device::all()?[..2], config)?;
@@ -156,9 +158,9 @@ fn a_call_that_connects_after_its_deadline_moves_no_data() {
 
 #[test]
 fn one_thread_cannot_make_the_first_calls_of_two_ranks_but_can_make_later_ones() {
-    let in_turn = |comms: &[Comm; 2]| {
+    let in_turn = |comms: &[Comm; 2], will_time_out: bool| {
         let streams = [short_stream(&comms[0])?, short_stream(&comms[1])?];
-        if !is_hardware() {
+        if !will_time_out {
             streams.iter().for_each(|stream| stream.set_timeout(SOON));
         }
         queue_sum(&comms[0], &streams[0], 1)?;
@@ -166,14 +168,14 @@ fn one_thread_cannot_make_the_first_calls_of_two_ranks_but_can_make_later_ones()
         streams.iter().try_for_each(Stream::synchronize)
     };
     in_both_modes(|| {
-        let error = in_turn(&pair(&Config::new())?).unwrap_err();
+        let error = in_turn(&pair(&Config::new())?, is_hardware()).unwrap_err();
         assert_mentions(&error, "its own thread");
         if !is_hardware() {
             assert_mentions(&error, &["rank 0 in AllReduce", "holds back rank 1"]);
         }
         let comms = pair(&Config::new())?;
         on_threads(&comms, |comm| assert_sums(comm).unwrap());
-        in_turn(&comms)
+        in_turn(&comms, false)
     });
 }
 
@@ -246,7 +248,8 @@ fn a_batch_that_meets_a_plain_receive_fails_and_says_why() {
 fn first_call_errors(configs: [Config; 2]) -> Result<String> {
     let outcomes = on_threads(&pair(&Config::new())?, |world| {
         let comm = world.sub_group(&[0, 1], &configs[world.rank()])?.unwrap();
-        let stream = short_stream(&comm)?;
+        let stream = comm.device().new_stream()?;
+        stream.set_timeout(REFUSAL_TIMEOUT);
         queue_sum(&comm, &stream, 1)?;
         stream.synchronize()
     });
@@ -270,7 +273,8 @@ fn ranks_with_different_names_fail_their_first_call() {
         let outcomes = on_threads(&[0, 1], |&rank| {
             let config = Config::new().with_name(format!("tp{rank}"));
             let comm = Comm::from_root_info(&root, rank, 2, Device::new(rank)?, &config)?;
-            let stream = short_stream(&comm)?;
+            let stream = comm.device().new_stream()?;
+            stream.set_timeout(REFUSAL_TIMEOUT);
             queue_sum(&comm, &stream, 1)?;
             stream.synchronize()
         });
