@@ -3,7 +3,9 @@
 use std::{net::Ipv4Addr, sync::Arc, thread};
 
 use hccl::{
-    Comm, Config, Determinism, ErrorKind, PhysicalId, Result, Splits,
+    Comm, Config, Determinism, ErrorKind, PhysicalId,
+    ReduceOp::Sum,
+    Result, Splits,
     ranktable::{Entry, Format, RankTable},
 };
 use test_support::{assert_invalid, assert_mentions, process::alone};
@@ -197,8 +199,10 @@ fn an_uneven_reduce_scatter_on_a2_needs_even_servers() {
             let stream = world.device().new_stream()?;
             let x = stream.zeros::<i32>(3)?;
             let mut y = stream.zeros::<i32>(1)?;
-            let ones = Splits::new([1; 3])?;
-            let failed = world.reduce_scatter_v(&stream, &x, &ones, &mut y, hccl::ReduceOp::Sum);
+            let nothing = Splits::new([0; 3])?;
+            world.reduce_scatter_v(&stream, &x, &nothing, &mut y.slice_mut(..0)?, Sum)?;
+            triangle(&world, &stream)?;
+            let failed = world.reduce_scatter_v(&stream, &x, &Splits::new([1; 3])?, &mut y, Sum);
             assert_mentions(&failed.unwrap_err(), &["code 4)", "`reduce_scatter`"]);
             Ok(())
         })?;

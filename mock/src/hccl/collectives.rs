@@ -318,6 +318,10 @@ fn uneven(
     if send_span.bytes > 0 && recv_span.bytes > 0 {
         refuse_in_place(send.buffer, recv.buffer)?;
     }
+    // If all counts are 0, HCCL returns before it chooses an algorithm.
+    if send_span.bytes > 0 || recv_span.bytes > 0 {
+        communicator.require_even_meshes(call.kind)?;
+    }
     if matches!(call.kind, Kind::AlltoAllV | Kind::AlltoAllVC) {
         gaps::require_a_peer(communicator, &send, &recv)?;
     }

@@ -197,7 +197,6 @@ impl Communicator {
             )));
         }
         self.require_determinism_is_possible(call.kind)?;
-        self.require_even_meshes(call.kind)?;
         if call.root >= size {
             return Err(invalid(format!(
                 "there is no rank {} in a group of {size}",
