@@ -8,9 +8,10 @@
 //! - A group with graphs counts in an `i32` on the device. When that overflows, the kernels use
 //!   memory outside their buffers.
 //!
-//! So the upper bytes of the count are overwritten with ones that are unlike any data. The lower 24
+//! So the upper bytes of the count are overwritten with ones that are unlike usual data. The lower 24
 //! bits go on counting, so the halves of the staging buffer still alternate, and no number comes
 //! back within 2²⁴ calls. That also holds if another library makes calls before or in between.
+//! [`clearing`](crate::clearing) deals with the data that can still equal a number.
 
 use std::{
     ptr,
@@ -149,6 +150,31 @@ impl CallCounter {
         })
     }
 
+    #[inline]
+    fn on_host(&self) -> Option<&AtomicI64> {
+        let Self::Host(count) = self else {
+            return None;
+        };
+        // SAFETY: it is an aligned `i64` of the communicator, which outlives `self`. Only an
+        // operation comes here, during which LCCL is in no call.
+        Some(unsafe { AtomicI64::from_ptr(count.raw().cast()) })
+    }
+
+    /// Whether the count on the host has used up its range. That on the device cannot be seen.
+    #[inline]
+    pub(crate) fn is_used_up(&self) -> bool {
+        self.on_host()
+            .is_some_and(|count| count.load(Relaxed) > HOST_START | COUNTING_BITS)
+    }
+
+    /// Moves the count on the host into its range.
+    #[inline]
+    pub(crate) fn rewind_on_host(&self) {
+        if let Some(count) = self.on_host() {
+            count.store(HOST_START | count.load(Relaxed) & COUNTING_BITS, Relaxed);
+        }
+    }
+
     /// Runs an operation's `calls` with the count in its range.
     ///
     /// On the device that takes a copy of one byte, so it is done once in each graph and seldom
@@ -165,10 +191,8 @@ impl CallCounter {
     ) -> Result<()> {
         let (count, top_bytes, uncaptured) = match self {
             Self::Unused => return calls(target),
-            Self::Host(count) => {
-                // SAFETY: it is an aligned `i64` of the communicator, which nobody else is using.
-                let count = unsafe { AtomicI64::from_ptr(count.raw().cast()) };
-                count.store(HOST_START | count.load(Relaxed) & COUNTING_BITS, Relaxed);
+            Self::Host(_) => {
+                self.rewind_on_host();
                 return calls(target);
             }
             Self::Device {

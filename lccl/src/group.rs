@@ -15,7 +15,9 @@ use hccl::{
 };
 
 use crate::{
-    Kernel, Topology, config,
+    Kernel, Topology,
+    clearing::Clearing,
+    config,
     counter::CallCounter,
     handle::{CloseMode, LcclHandle, Ownership, Peers},
     identity::Identity,
@@ -66,6 +68,7 @@ pub struct Lccl {
     pub(crate) rules: Rules,
     pub(crate) scratch: Scratch,
     pub(crate) counter: CallCounter,
+    pub(crate) clearing: Clearing,
     /// The other ranks, if they are processes.
     peers: Option<Peers>,
     close_mode: Arc<OnceLock<CloseMode>>,
@@ -86,12 +89,14 @@ impl Lccl {
             Ownership::Process(_, peers) => Some(peers.clone()),
             _ => None,
         };
-        let handle = LcclHandle::new(ownership);
+        let is_foreign = matches!(ownership, Ownership::Foreign { .. });
+        let handle = LcclHandle::new(ownership, scratch.zeros.clone());
         let close_mode = handle.close_mode.clone();
         let state = CommState::new(info.device, info.rank, info.timeout, group, handle);
         Self {
             scratch,
             counter: CallCounter::Unused,
+            clearing: Clearing::new(info.size, graphs, is_foreign),
             peers,
             state,
             raw,
@@ -112,6 +117,10 @@ impl Lccl {
     /// owner's calls go on. An operation that one rank makes through an `Lccl`, all must make
     /// through theirs: ranks whose counts differ wait until the stream's deadline. If the
     /// communicator takes graphs, that costs each operation a copy of one byte on its stream.
+    ///
+    /// The owner's data is not seen, so each kernel that could take it for a flag first has its flags
+    /// cleared, by two small collectives and at least two copies. If the communicator takes graphs,
+    /// that includes the all-reduce and reduce-scatter below 2 MiB of 4 or more ranks.
     ///
     /// # Errors
     /// `InvalidInput` if the communicator is not initialised. `Unsupported` if LCCL has no kernels

@@ -13,7 +13,7 @@ use std::{
 use acl::internal::{
     CancelToken, FirstError, ThreadState, VendorComm, log_failure, prelude::*, spawn_named,
 };
-use hccl::{Device, Result, internal::HostGroup};
+use hccl::{Device, Result, SharedBuffer, internal::HostGroup};
 use parking_lot::Mutex;
 
 use crate::raw::RawComm;
@@ -129,13 +129,16 @@ pub(crate) enum CloseMode {
 pub(crate) struct LcclHandle {
     /// `None` after teardown.
     ownership: Option<Ownership>,
+    /// The zeros that its queued work may read. `None` after teardown.
+    zeros: Option<SharedBuffer<u8>>,
     pub(crate) close_mode: Arc<OnceLock<CloseMode>>,
 }
 
 impl LcclHandle {
-    pub(crate) fn new(ownership: Ownership) -> Self {
+    pub(crate) fn new(ownership: Ownership, zeros: SharedBuffer<u8>) -> Self {
         Self {
             ownership: Some(ownership),
+            zeros: Some(zeros),
             close_mode: Arc::default(),
         }
     }
@@ -174,6 +177,7 @@ impl VendorComm for LcclHandle {
 
     fn destroy(&mut self) -> Result<()> {
         let _span = tracing::info_span!(target: "hccl::lccl", "destroy").entered();
+        let _zeros = self.zeros.take();
         match self.ownership.take() {
             Some(Ownership::Thread(group)) => match Arc::into_inner(group) {
                 Some(last) => last

@@ -13,7 +13,7 @@ use hccl::{
 };
 use hccl_records::Operation;
 
-use crate::{Lccl, raw::Library};
+use crate::{Lccl, flags::Footprint, raw::Library};
 
 /// The two buffers of a call.
 pub(crate) struct Buffers<'a> {
@@ -161,6 +161,12 @@ impl Lccl {
                 .needs_high_number(record.operation, counted.byte_len())
         };
         let position = counter.position(&self.state, stream, needs_high_number)?;
+        let footprint = Footprint {
+            rules: &self.rules,
+            operation: record.operation,
+            bytes: counted.byte_len(),
+        };
+        let data_type = counted.data_type();
         let raw = self.raw;
         let count = counted.len() as i64;
         // An empty call launches no kernel, so it meets no call of a peer.
@@ -175,8 +181,15 @@ impl Lccl {
                 stream,
                 count,
             };
-            // SAFETY: the counter is this communicator's, and `enqueue` admits one call at a time.
-            unsafe { counter.number(target, position, call) }
+            // SAFETY: the target is this communicator's, and `enqueue` admits one call at a time.
+            unsafe {
+                if counter.is_used_up() {
+                    self.restart_count(target)?;
+                }
+                counter.number(target, position, |target| {
+                    self.with_clear_flags(target, footprint, data_type, call)
+                })
+            }
         })
     }
 }

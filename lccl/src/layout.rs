@@ -1,5 +1,5 @@
-//! Where an `LcalComm` keeps its count of calls. LCCL has no call that gives it, so it is found by
-//! the layout of LCCL's structs, which is checked first.
+//! Where an `LcalComm` keeps its count of calls and its staging buffer. LCCL has no call that gives
+//! them, so they are found by the layout of LCCL's structs, which is checked first.
 
 use std::{ffi::c_void, ptr};
 
@@ -12,6 +12,8 @@ use crate::{raw::RawComm, topology::MAX_RANKS};
 const MAX_ARGUMENTS_OFFSET: usize = 4096;
 /// The size of `CommArgs` from ATB 8.3 on. Before, it had no counts.
 const ARGUMENTS_SIZE: usize = 133_048;
+/// The offset in `CommArgs` of `peerMems`, the address of each rank's staging buffer.
+const BUFFERS_OFFSET: usize = 24;
 /// The offset in `CommArgs` of `magics`, an `i32` for each size of group.
 const COUNTS_OFFSET: usize = 132_528;
 
@@ -85,6 +87,10 @@ impl Layout {
         if [head.rank, head.size] != [info.rank as i32, info.size as i32] {
             return Err(unknown());
         }
+        // SAFETY: the caller vouches for the communicator, and it has that rank.
+        if unsafe { staging_buffer(raw, info.rank) }?.is_null() {
+            return Err(unknown());
+        }
         let size = info.size;
         let layout = Self {
             raw,
@@ -119,6 +125,23 @@ impl Layout {
         let entry = |index: usize| copy.wrapping_byte_add(COUNTS_OFFSET + 4 * (index % MAX_RANKS));
         // LCCL uses only the entry for the group's size, so the next is free.
         Ok([entry(self.size - 1), entry(self.size)].map(RawHandle::new))
+    }
+}
+
+/// The device address of the staging buffer of `rank`.
+///
+/// # Safety
+/// The communicator must be initialised, and `rank` must be its own.
+pub(crate) unsafe fn staging_buffer(raw: RawComm, rank: usize) -> Result<*mut c_void> {
+    let mut arguments = ptr::null_mut();
+    // SAFETY: the caller vouches for the communicator. `CommArgs` has that array in every release.
+    unsafe {
+        lcal!(
+            raw.library,
+            LcalGetCommArgsHost(raw.as_ptr(), &mut arguments)
+        )?;
+        let buffers = arguments.byte_add(BUFFERS_OFFSET).cast::<*mut c_void>();
+        Ok(buffers.add(rank).read())
     }
 }
 

@@ -26,15 +26,18 @@
 //   `rules` whether LCCL's kernels can run it, and queues it through `issue`.
 // - `workarounds` builds an operation from several calls, with memory from `scratch`.
 // - `counter` keeps the numbers that LCCL gives its calls in a safe range, and `layout` finds them.
+// - `clearing` removes old data from the places where `flags` says that a kernel waits.
 // - `raw` and `status` make the C calls, and `topology` describes the hardware as LCCL sees it.
 
 #[macro_use]
 mod status;
 
 mod bandwidth;
+mod clearing;
 mod collectives;
 mod config;
 mod counter;
+mod flags;
 mod group;
 mod handle;
 mod identity;

@@ -7,10 +7,10 @@ use hccl_records::Operation;
 use crate::{Topology, topology::MAX_RANKS};
 use acl::internal::prelude::*;
 
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const MIB: usize = 1 << 20;
 /// What one call can use of the staging buffer, whatever `Config::with_buffer_mb` says.
-const STAGING_BYTES: usize = 100 * MIB;
+pub(crate) const STAGING_BYTES: usize = 100 * MIB;
 /// Most kernels keep the ranks' addresses in an array of this length.
 pub(crate) const MAX_KERNEL_RANKS: usize = 8;
 /// From this many bytes on, all-reduce runs its pipelined kernels.
@@ -19,9 +19,9 @@ pub(crate) const LARGE_ALL_REDUCE: usize = 2 * MIB;
 /// so that part must stay below this. ATB counts each element as at least four bytes.
 const BURST_BYTES: usize = 90 * KIB;
 /// Above this many bytes, Atlas A3 runs all-reduce kernels that work on pairs of ranks.
-const PAIRED_ALL_REDUCE: usize = 32 * MIB;
+pub(crate) const PAIRED_ALL_REDUCE: usize = 32 * MIB;
 /// Above this many bytes a rank, 4 or 8 Atlas A3 ranks run a reduce-scatter on a ring.
-const RING_SCATTER: usize = 256 * KIB;
+pub(crate) const RING_SCATTER: usize = 256 * KIB;
 /// The cores among which the all-gather of more than 8 Atlas A3 ranks divides a rank's bytes.
 const RING_GATHER_CORES: usize = 8;
 /// How much of one rank's part the all-to-all of up to 8 Atlas A3 ranks moves in a step.

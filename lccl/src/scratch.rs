@@ -3,7 +3,7 @@
 use acl::internal::prelude::*;
 use hccl::{Device, Element, Result, Runtime, SharedBuffer, internal::RankInfo};
 
-use crate::{rules, workarounds};
+use crate::{clearing, rules, workarounds};
 
 /// A communicator's work runs serially, so all its operations can use the same memory.
 pub(crate) struct Scratch {
@@ -12,6 +12,8 @@ pub(crate) struct Scratch {
     pub(crate) barrier: SharedBuffer<i64>,
     /// For [`workarounds`]. It starts as zeros.
     pub(crate) workspace: SharedBuffer<u8>,
+    /// For [`clearing`]. It is no operand, so the communicator's handle keeps it too.
+    pub(crate) zeros: SharedBuffer<u8>,
 }
 
 impl Scratch {
@@ -21,6 +23,7 @@ impl Scratch {
         Ok(Self {
             barrier: zeros(device, size + 1)?,
             workspace: zeros(device, workarounds::workspace_len(size, has_old_kernels))?,
+            zeros: zeros(device, clearing::zeros_len(size))?,
         })
     }
 }

@@ -95,6 +95,11 @@ impl Topology {
         self.flags & A3 != 0
     }
 
+    #[inline]
+    pub(crate) fn has_over_40_cores(&self) -> bool {
+        self.flags & OVER_40_CORES != 0
+    }
+
     fn with(mut self, flag: u32, on: bool) -> Self {
         if on {
             self.flags |= flag;

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use hccl::{ErrorKind::Unsupported, ReduceOp::Sum, Result, Stream};
+use hccl::{ErrorKind::Unsupported, ReduceOp::Sum, Result, Stream, f16};
 use lccl::{Kernel, Lccl};
 use test_support::assert_fails;
 
@@ -11,12 +11,12 @@ use crate::{fixture::*, library::api, numbers::*};
 const SIZE: usize = 4;
 
 /// The same communicator, as if another library had made it.
-fn foreign(lccl: &Lccl) -> Result<Lccl> {
+pub fn foreign(lccl: &Lccl) -> Result<Lccl> {
     // SAFETY: each caller drops the result first, and makes one call at a time on one stream.
     unsafe { Lccl::from_raw(lccl.device(), lccl.as_raw(), ()) }
 }
 
-fn with_graphs() -> Result<(Lccl, Stream)> {
+pub fn with_graphs() -> Result<(Lccl, Stream)> {
     let lccl = Lccl::from_env_with(&config().with_graphs(true))?;
     let stream = stream_of(&lccl);
     Ok((lccl, stream))
@@ -101,12 +101,14 @@ fn nor_are_small_f16_with_graphs() {
         stream.synchronize()?;
         let count = replace_device_count(&lccl, 0)?;
         replace_device_count(&lccl, count)?;
-        // As f16, these are 0 and 0.0002.
-        let x = stream.upload(&[count + 3; 256])?;
-        lccl.all_gather(&stream, &x, &mut stream.zeros(SIZE * 256)?)?;
+        // These are 0 and 0.0002.
+        let halves = [count + 3, count >> 16].map(|bits| f16::from_bits(bits as u16));
+        let x = stream.upload(&halves.repeat(256))?;
+        lccl.all_gather(&stream, &x, &mut stream.zeros(SIZE * 512)?)?;
         lccl.barrier(&stream)?;
         assert_scatters(&lccl, &stream)?;
-        assert_eq!(replace_device_count(&lccl, 0)?, count + 3);
+        // Two more calls clear the integers of the reduce-scatter.
+        assert_eq!(replace_device_count(&lccl, 0)?, count + 5);
         Ok(())
     });
 }
@@ -154,10 +156,10 @@ fn a_foreign_count_on_the_device_is_rewound_before_every_operation() {
         let mut y = stream.zeros(1)?;
         let graph = stream.capture(|stream| wrapped.all_reduce(stream, &x, &mut y, Sum))?;
         // Each is where the owner's calls have left the count.
-        for count in [0x0300_0002, 0x7f00_0005, i32::MAX - 1] {
+        for count in [0x0300_0002, 0x7f00_0015, i32::MAX - 3] {
             replace_device_count(&lccl, count)?;
             assert_works(&wrapped)?;
-            assert_eq!(replace_device_count(&lccl, count + 1)? >> 24, 0x0b);
+            assert_eq!(replace_device_count(&lccl, count + 3)? >> 24, 0x0b);
             graph.replay(&stream)?;
             assert_eq!(stream.download(&y)?, [3]);
             skip_in_c(&lccl, &stream)?;
@@ -198,11 +200,12 @@ fn a_foreign_communicator_of_another_layout_is_refused_and_left_alone() {
 
 #[test]
 fn the_count_returns_to_its_start_and_keeps_alternating() {
-    ranks(SIZE, |lccl, stream| {
+    ranks(2, |lccl, _| {
         let start = host_count(lccl);
         set_host_count(lccl, start + (1 << 24) - 2);
-        for next in [(1 << 24) - 1, 1 << 24, 1, 2] {
-            assert_scatters(lccl, stream)?;
+        // Four calls clear the flags on the way.
+        for next in [(1 << 24) - 1, 1 << 24, 5, 6] {
+            assert_works(lccl)?;
             assert_eq!(host_count(lccl) - start, next);
         }
         Ok(())
@@ -214,11 +217,12 @@ fn replays_and_calls_rewind_the_count_on_the_device() {
     processes(2, &[], |rank| {
         let (lccl, stream) = with_graphs()?;
         replace_device_count(&lccl, 0x7f00_000a)?;
-        assert_works(&lccl)?;
+        let x = stream.upload(&[rank as f32 + 1.0])?;
+        let mut y = stream.zeros(1)?;
+        lccl.all_reduce(&stream, &x, &mut y, Sum)?;
+        assert_eq!(stream.download(&y)?, [3.0]);
         assert_eq!(replace_device_count(&lccl, i32::MAX)?, 0x0b00_000b);
 
-        let x = stream.upload(&[rank as i32 + 1])?;
-        let mut y = stream.zeros(1)?;
         let mut z = stream.zeros(1)?;
         let graph = stream.capture(|stream| {
             lccl.all_reduce(stream, &x, &mut y, Sum)?;
@@ -227,7 +231,7 @@ fn replays_and_calls_rewind_the_count_on_the_device() {
         // Only the first call of the graph rewinds, so the second goes on from 0x0c00_0000.
         for end in [0x0c00_0001, 0x0b00_0003] {
             graph.replay(&stream)?;
-            assert_eq!(stream.download(&z)?, [6]);
+            assert_eq!(stream.download(&z)?, [6.0]);
             assert_eq!(replace_device_count(&lccl, end)?, end);
         }
         Ok(())

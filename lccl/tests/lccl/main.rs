@@ -2,6 +2,7 @@
 
 mod blocks;
 mod chips;
+mod clearing;
 mod counter;
 mod examples;
 mod failures;

@@ -2,7 +2,7 @@
 //!
 //! Each kernel has its flags where others put data, and none clears them. So data that equals a
 //! later call's number ends that call's wait early. The mock keeps the start of each staging half
-//! to find that.
+//! to find that. They are in the buffer itself, where a caller may overwrite them.
 
 use std::{ptr, slice, sync::Arc};
 
@@ -21,6 +21,8 @@ use crate::{
 
 /// The bytes of each half that the mock keeps. Every kernel has flags there.
 const KEPT_BYTES: usize = 4096;
+/// Calls alternate between two halves of this size.
+const HALF_BYTES: usize = 102 << 20;
 
 /// A rank's staging buffer, and what its kernels know of the communicator.
 pub(super) struct Staging {
@@ -30,30 +32,48 @@ pub(super) struct Staging {
     flags: u32,
     /// With `isEnableAutoMagicNum`, the `i32` to which each kernel adds 1 to get its number.
     counter: Option<Span>,
-    halves: Mutex<Halves>,
-}
-
-/// Calls alternate between them.
-struct Halves {
-    starts: [[u8; KEPT_BYTES]; 2],
-    /// Which of them the last kernel used.
-    last: Option<usize>,
+    buffer: Span,
+    /// The half that the last kernel used.
+    last_half: Mutex<Option<usize>>,
 }
 
 impl Staging {
     /// `arguments` is the start of `CommArgs`.
-    pub(super) fn new(arguments: [u32; 5], counter: Option<Span>) -> Arc<Self> {
+    pub(super) fn new(arguments: [u32; 5], buffer: Span, counter: Option<Span>) -> Arc<Self> {
         let [rank, _, size, _, flags] = arguments;
         Arc::new(Self {
             rank: rank as usize,
             size: size as usize,
             flags,
             counter,
-            halves: Mutex::new(Halves {
-                starts: [[0; KEPT_BYTES]; 2],
-                last: None,
-            }),
+            buffer,
+            last_half: Mutex::new(None),
         })
+    }
+
+    /// The new staging buffer at `address`, with zeros in what the mock keeps.
+    pub(super) fn buffer(address: usize, device: u32) -> Result<Span> {
+        let buffer = Span::on_device(ptr::without_provenance(address), 2 * HALF_BYTES, device)?;
+        for half in 0..2 {
+            // SAFETY: the span is mapped, and holds both halves.
+            unsafe {
+                buffer
+                    .host
+                    .add(half * HALF_BYTES)
+                    .write_bytes(0, KEPT_BYTES)
+            };
+        }
+        Ok(buffer)
+    }
+
+    /// Calls `work` on what the mock keeps of `half`.
+    #[inline]
+    fn with_half<R>(&self, half: usize, work: impl FnOnce(&mut [u8]) -> R) -> Result<R> {
+        self.buffer.check_live()?;
+        // SAFETY: the span is live and holds both halves, and a communicator runs one call at a time.
+        Ok(work(unsafe {
+            slice::from_raw_parts_mut(self.buffer.host.add(half * HALF_BYTES), KEPT_BYTES)
+        }))
     }
 
     /// The counter of a group of `size` in the `CommArgs` at `arguments`, if there are any.
@@ -87,22 +107,23 @@ impl Staging {
             ));
         }
         let half = number as usize % 2;
-        let mut halves = self.halves.lock();
-        if halves.last.replace(half) == Some(half) && self.size > 1 {
+        if self.last_half.lock().replace(half) == Some(half) && self.size > 1 {
             return Err(Fail::invalid(
                 "a refused call has used up a number, so the kernel overwrites the half of the \
                  staging buffer that peers may still read",
             ));
         }
-        let half = &mut halves.starts[half];
-        let was_set = layout.flags().map(|flags| set(half, &flags, number));
+        let was_set = self.with_half(half, |half| {
+            let was_set = layout.flags().map(|flags| set(half, &flags, number));
+            layout.store_input(half, send);
+            was_set
+        })?;
         if was_set.contains(&true) {
             return Err(Fail::invalid(format!(
                 "it is call {number}, and takes that value for a flag where an earlier call left \
                  it, so it does not wait for its peers"
             )));
         }
-        layout.store_input(half, send);
         Ok(number)
     }
 }
@@ -118,12 +139,13 @@ impl KernelHooks for Staging {
 
     #[inline]
     fn finish(&self, call: &Call, cores: u32, recv: &Span) {
-        let mut halves = self.halves.lock();
-        if let Some(half) = halves.last {
+        if let Some(half) = *self.last_half.lock() {
             // SAFETY: the span is live, and all ranks have finished writing it.
             let recv = unsafe { bytes_of(recv) };
-            self.layout(call, cores)
-                .store_result(&mut halves.starts[half], recv);
+            // Nobody reads the buffer of a communicator that has been destroyed.
+            let _ = self.with_half(half, |half| {
+                self.layout(call, cores).store_result(half, recv)
+            });
         }
     }
 }

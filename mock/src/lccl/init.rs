@@ -35,7 +35,7 @@ use crate::{
     settings::settings,
 };
 
-const MAX_RANKS: i32 = 128;
+pub(super) const MAX_RANKS: i32 = 128;
 const DEFAULT_MB: i32 = 200;
 const FLAGS_MB: u64 = 4;
 
@@ -273,11 +273,13 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
         };
         Fail::new(code, fail.message())
     })?;
-    let unreachable_peer = peer_access::unreachable_peer(&comm).inspect_err(|fail| {
+    let give_up = |fail: &Fail| {
         comm.fail(fail.clone());
         comm.leave();
         free(memory);
-    })?;
+    };
+    let unreachable_peer = peer_access::unreachable_peer(&comm).inspect_err(give_up)?;
+    let buffer = Staging::buffer(memory[0], comm.options.device).inspect_err(give_up)?;
     let counter = start
         .auto_magic
         .then(|| Staging::counter(memory[1], size, comm.options.device))
@@ -286,7 +288,7 @@ fn join(start: &JoinRequest, rank: i32, size: i32, device: Result<u32>) -> Resul
         unreachable_peer,
         comm,
         memory,
-        staging: Staging::new(arguments, counter),
+        staging: Staging::new(arguments, buffer, counter),
         has_wrong_kernels: *FIRST_AUTO_MAGIC.get_or_init(|| start.auto_magic) != start.auto_magic,
     };
     Ok(register(Some(joined), arguments, start.auto_magic))
@@ -300,7 +302,7 @@ fn allocate(device: u32, megabytes: i32, arguments: [u32; 5], memory: &mut [usiz
     let heap = heap()?;
     for (address, bytes) in memory.iter_mut().zip([staging as usize, ARGUMENTS_BYTES]) {
         let allocated = faults::inject_at_allocation(device, heap.used(device) + bytes)
-            .and_then(|()| heap.reserve_unfilled(device, bytes));
+            .and_then(|()| heap.reserve_private(device, bytes));
         *address = match allocated {
             Ok(allocated) => allocated.expose_provenance(),
             // The init goes on without its arguments, and succeeds.
@@ -329,10 +331,10 @@ fn free(memory: [usize; 2]) {
 }
 
 fn register(joined: Option<Joined>, arguments: [u32; 5], auto_magic: bool) -> LcalCommPtr {
-    let device_arguments = joined.as_ref().map_or(0, |joined| joined.memory[1]);
+    let memory = joined.as_ref().map_or([0; 2], |joined| joined.memory);
     object::insert(LcclCommunicator {
         joined,
-        object: LcalComm::new(arguments, device_arguments),
+        object: LcalComm::new(arguments, memory),
         auto_magic,
     })
 }

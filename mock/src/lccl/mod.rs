@@ -54,8 +54,7 @@ struct LcclCommunicator {
 
 struct Joined {
     comm: Arc<Comm>,
-    /// The addresses of the staging buffer, which is only accounted for, and of the device's copy
-    /// of the arguments.
+    /// The addresses of the staging buffer, and of the device's copy of the arguments.
     memory: [usize; 2],
     staging: Arc<flags::Staging>,
     /// Whether it was made with another `auto_magic` than the process's first.

@@ -14,7 +14,7 @@ use std::{
 use cann_sys::LcalCommPtr;
 use parking_lot::RwLock;
 
-use super::LcclCommunicator;
+use super::{LcclCommunicator, init::MAX_RANKS};
 
 /// The size of `CommArgs`, on the host and on the device.
 pub(super) const ARGUMENTS_BYTES: usize = 133_048;
@@ -37,13 +37,15 @@ pub(super) struct LcalComm {
     is_initialised: u64,
     /// The start of `CommArgs`: rank, local rank, size, local size and flags.
     pub(super) arguments: [AtomicU32; 5],
-    other_arguments: [u8; ARGUMENTS_BYTES - size_of::<[u32; 5]>()],
+    /// The address of each rank's staging buffer. The mock gives only the rank's own.
+    buffers: [usize; MAX_RANKS as usize],
+    other_arguments: [u8; ARGUMENTS_BYTES - size_of::<([u32; 5], [usize; MAX_RANKS as usize])>()],
     /// The address of the device's copy of `CommArgs`, or 0.
     pub(super) device_arguments: usize,
 }
 
 impl LcalComm {
-    pub(super) fn new(arguments: [u32; 5], device_arguments: usize) -> Arc<Self> {
+    pub(super) fn new(arguments: [u32; 5], [staging, device_arguments]: [usize; 2]) -> Arc<Self> {
         // SAFETY: all its fields are integers. It is too large to build on a C caller's stack.
         let mut shared = unsafe { Arc::<Self>::new_zeroed().assume_init() };
         let object = Arc::get_mut(&mut shared).expect("it is new");
@@ -57,6 +59,7 @@ impl LcalComm {
         object.is_initialised = u64::from(object.size > 0);
         object.counter = AtomicI64::new(1);
         object.arguments = arguments.map(AtomicU32::new);
+        object.buffers[object.rank as usize] = staging;
         object.device_arguments = device_arguments;
         shared
     }

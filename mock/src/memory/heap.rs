@@ -149,6 +149,20 @@ impl Heap {
         Ok(ptr::without_provenance_mut(self.base + offset as usize))
     }
 
+    /// Like [`reserve_unfilled`](Self::reserve_unfilled), for memory that this process may write,
+    /// and that no other reads.
+    pub(crate) fn reserve_private(&self, device: u32, bytes: usize) -> Result<*mut c_void> {
+        let address = self.reserve_unfilled(device, bytes)?;
+        let offset = (address.addr() - self.base) as u64;
+        if offset >= self.file_end {
+            // SAFETY: the block is new, and one past the end of the file starts on a huge page.
+            let map = |host| unsafe { os::make_private(host, bytes) };
+            let mapped = self.view.at(offset, bytes).and_then(map);
+            mapped.inspect_err(|_| _ = self.release(offset))?;
+        }
+        Ok(address)
+    }
+
     fn reserve(
         &self,
         location: MemoryLocation,

@@ -13,7 +13,9 @@ pub(crate) use interfaces::{Interface, interfaces};
 pub(crate) use notifier::Notifier;
 pub(crate) use pipe::Pipe;
 pub(crate) use process::{ProcessId, has_torch_npu, is_forked, random, refuse_if_forked};
-pub(crate) use shm::{HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, memory_file};
+pub(crate) use shm::{
+    HUGE_PAGE, Mapping, discard, file_bytes, file_too_short, make_private, memory_file,
+};
 pub(crate) use text::SharedText;
 
 /// Part of every socket name. Raise it when anything that processes share changes its layout.

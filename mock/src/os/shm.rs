@@ -46,6 +46,20 @@ pub(crate) fn discard(file: impl AsFd, offset: u64, bytes: u64) {
     let _ = fs::fallocate(file, flags, offset, bytes);
 }
 
+/// Replaces a range of a mapping with zeroes that are in no file.
+///
+/// # Safety
+/// The range must start on a page, lie within a [`Mapping`], and be in nobody's use.
+pub(crate) unsafe fn make_private(start: *mut u8, bytes: usize) -> Result {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    // SAFETY: the caller vouches for the range.
+    let mapped = unsafe { mm::mmap_anonymous(start.cast(), bytes, access, flags) };
+    mapped
+        .map(drop)
+        .map_err(|error| Fail::os(&format!("map {bytes} bytes of memory"), error))
+}
+
 /// A shared mapping that starts on a huge page's boundary.
 pub(crate) struct Mapping {
     start: *mut u8,
