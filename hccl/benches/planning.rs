@@ -36,7 +36,7 @@ fn report(what: &str, mut call: impl FnMut() -> Result<()>) -> Result<()> {
 
 fn main() -> Result<()> {
     idle::load(&[]);
-    let [end, _peer] = linked::ends(1, BLOCKS)?;
+    let [end, _peer] = linked::ends([hccl::Device::new(0)?, hccl::Device::new(1)?], 1, BLOCKS)?;
     let link = &end.link;
     let cache = &end.cache;
     let region = link.remote_region("kv")?;

@@ -16,7 +16,7 @@ static void *handle(void) { return malloc(1); }
 aclError aclInit(const char *config) DONE()
 const char *aclGetRecentErrMsg(void) DONE()
 const char *aclrtGetSocName(void) { return "Ascend910_9391"; }
-aclError aclrtGetDeviceCount(uint32_t *count) DONE(*count = 16)
+aclError aclrtGetDeviceCount(uint32_t *count) DONE(*count = 32)
 aclError aclrtSetDevice(int32_t device) DONE(context = (aclrtContext)(intptr_t)(device + 1))
 aclError aclrtGetCurrentContext(aclrtContext *current) DONE(*current = context)
 aclError aclrtSetCurrentContext(aclrtContext current) DONE(context = current)

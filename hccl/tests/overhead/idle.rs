@@ -56,7 +56,7 @@ pub fn load(flags: &[&str]) -> &'static Runtime {
 
 /// They are opened at the first call, which must come before their folder is removed.
 fn open_operator_libraries() -> hccl::Result<()> {
-    let stream = hccl::Device::new(15)?.new_stream()?;
+    let stream = hccl::Device::new(31)?.new_stream()?;
     let x = stream.alloc::<f32>(1)?;
     let mut y = stream.alloc::<f32>(1)?;
     let x = Tensor::new(&x, &[1, 1])?;

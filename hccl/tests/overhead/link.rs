@@ -1,15 +1,12 @@
 //! What a warm one-sided transfer costs.
 
-use std::sync::LazyLock;
-
 use hccl::{Result, link::Extent};
 
-use super::{ROUNDS, VENDOR_CALLS, cost, linked::ends};
+use super::{ROUNDS, cost, device, linked::ends};
 
 #[test]
 fn a_warm_put_allocates_nothing() -> Result<()> {
-    LazyLock::force(&VENDOR_CALLS);
-    let [mut end, _peer] = ends(2, 1024)?;
+    let [mut end, _peer] = ends([device(), device()], 2, 1024)?;
     let link = &end.link;
     let cache = &end.cache;
     let region = link.remote_region("kv")?;
@@ -43,8 +40,7 @@ fn a_warm_put_allocates_nothing() -> Result<()> {
 /// A trace token would take an allocation or more for each.
 #[test]
 fn a_notification_formats_nothing_without_the_mock() -> Result<()> {
-    LazyLock::force(&VENDOR_CALLS);
-    let [end, _peer] = ends(1, 8)?;
+    let [end, _peer] = ends([device(), device()], 1, 8)?;
     let (allocations, _) = cost(|| end.link.notify(&[]));
     // The worker's channel grows by one block for every 31 jobs.
     assert!(allocations <= ROUNDS / 10, "{allocations}");
@@ -53,8 +49,7 @@ fn a_notification_formats_nothing_without_the_mock() -> Result<()> {
 
 #[test]
 fn neighbours_are_merged_and_batches_are_full() -> Result<()> {
-    LazyLock::force(&VENDOR_CALLS);
-    let [end, _peer] = ends(1, 1024)?;
+    let [end, _peer] = ends([device(), device()], 1, 1024)?;
     let region = end.link.remote_region("kv")?;
     let calls = |count: usize, place: fn(usize) -> usize| {
         let extents = (0..count).map(move |block| Extent::new(block, place(block), 1));

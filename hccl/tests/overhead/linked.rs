@@ -14,9 +14,9 @@ pub struct End {
 }
 
 /// Each has a region and a cache named "kv", of `layers` with one tensor of `blocks` bytes.
-pub fn ends(layers: usize, blocks: usize) -> Result<[End; 2]> {
-    let side = |device| -> Result<_> {
-        let memory = Device::new(device)?.alloc_aligned::<u8>(layers * blocks)?;
+pub fn ends(devices: [Device; 2], layers: usize, blocks: usize) -> Result<[End; 2]> {
+    let side = |device: Device| -> Result<_> {
+        let memory = device.alloc_aligned::<u8>(layers * blocks)?;
         let _region = Region::register("kv", &memory)?;
         let cache = PagedCache::new("kv", memory.view().chunks(blocks)?.map(|t| [t]), 1)?;
         let builder = Link::builder(memory.device()).with_cache(&cache);
@@ -26,8 +26,8 @@ pub fn ends(layers: usize, blocks: usize) -> Result<[End; 2]> {
             cache,
         }))
     };
-    let (caller, near) = side(0)?;
-    let (host, far) = side(1)?;
+    let (caller, near) = side(devices[0])?;
+    let (host, far) = side(devices[1])?;
     let listener = host.listen("127.0.0.1:0", &Secret::waived())?;
     let address = listener.local_addr();
     let accepting = thread::spawn(move || listener.accept(Duration::from_secs(60)));

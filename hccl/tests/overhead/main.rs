@@ -33,11 +33,17 @@ fn cost(mut call: impl FnMut() -> Result<()>) -> (u64, u64) {
     (counts::allocations() - allocations, VENDOR_CALLS() - calls)
 }
 
-/// Rank 0 of 8. Tests get a device each, since a thread that waits for its lock may allocate.
-fn rank() -> (Comm, Stream) {
+/// A device of the test's own. Another test's init would empty its pool, and a thread that waits for
+/// its lock may allocate.
+fn device() -> Device {
     LazyLock::force(&VENDOR_CALLS);
     static TAKEN: AtomicUsize = AtomicUsize::new(0);
-    let device = Device::new(TAKEN.fetch_add(1, Ordering::Relaxed)).unwrap();
+    Device::new(TAKEN.fetch_add(1, Ordering::Relaxed)).unwrap()
+}
+
+/// Rank 0 of 8.
+fn rank() -> (Comm, Stream) {
+    let device = device();
     let root = RootInfo::new(device).unwrap();
     let comm = Comm::from_root_info(&root, 0, 8, device, &Config::new()).unwrap();
     (comm, device.new_stream().unwrap())
