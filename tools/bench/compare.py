@@ -47,7 +47,9 @@ class Run:
             once = ["--pipelined", "-n", "1", "-w", "0", "-c", "0"]
             self.who.run(Case("all-reduce", MANY_RANKS), self.sizes, *once)
             return [(time.monotonic() - start) * 1e6]
-        return self.who.run(self.case, self.sizes)
+        # The kernel takes some 0.1 s to spread new ranks evenly over too few CPUs.
+        untimed = [KIB] * 3 if CPUS < self.case.ranks < MANY_RANKS else []
+        return self.who.run(self.case, untimed + self.sizes)[len(untimed) :]
 
 
 def some_of(choices: Iterable[str]) -> Callable[[str], list[str]]:

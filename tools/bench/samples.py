@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from pathlib import Path
 
 OURS = "hccl-rs"
@@ -101,15 +102,26 @@ class Samples:
         )
         return min(peers, default=None)
 
+    def cell(self, case: Case, size: int) -> "Cell | None":
+        """The round with the median speed-up, over the peer for which that is lowest.
+
+        Times are compared within a round, since a virtual machine's CPUs move between rounds."""
+        runs = self.times[case][size]
+        speed_up = attrgetter("speed_up")
+        medians = []
+        for who in sorted(runs.keys() - {OURS}):
+            pairs = zip(runs.get(OURS, []), runs[who], strict=False)
+            rounds = sorted((Cell(size, *pair, who) for pair in pairs), key=speed_up)
+            if rounds:
+                medians.append(rounds[(len(rounds) - 1) // 2])
+        return min(medians, key=speed_up, default=None)
+
     def rows(self) -> list["Row"]:
         """Every case that both sides ran, in the order of the report."""
         rows = []
         for case in self.times:
-            cells = []
-            for size in sorted(self.times[case]):
-                ours, peer = self.ours(case, size), self.fastest_peer(case, size)
-                if ours and peer:
-                    cells.append(Cell(size, ours, *peer))
+            found = (self.cell(case, size) for size in sorted(self.times[case]))
+            cells = [cell for cell in found if cell]
             if cells:
                 rows.append(Row(case, cells))
         order = list(OPERATIONS)

@@ -133,7 +133,7 @@ def markdown(samples: Samples, machine: str) -> str:
         counts = sorted({count for _, count in runs})
         rounds = str(counts[0]) if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
         parts.append(
-            f"{machine}. Medians of {rounds} interleaved run(s). A cell is the mock's speed-up over "
+            f"{machine}. The median of {rounds} round(s). A cell is the mock's speed-up over "
             "the fastest peer, then the mock's µs / that peer's µs. Peers: "
             + "; ".join(f"{letter}, {peer}" for peer, letter in letters.items())
             + "."
