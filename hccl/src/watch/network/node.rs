@@ -64,6 +64,15 @@ struct OwnGroup {
     differences: u32,
 }
 
+impl OwnGroup {
+    /// Whether this rank's calls differ from those of `peer`, whatever the other ranks' are.
+    fn differs_from(&self, peer: &Record) -> bool {
+        let own = self.watched.member.record().map(excerpt::settled);
+        let findings = find_certain(&Vec::from_iter(own.into_iter().chain([peer.clone()])));
+        findings.iter().any(|it| it.kind == FindingKind::Mismatch)
+    }
+}
+
 impl Node {
     pub(super) fn new(
         rank: usize,
@@ -225,10 +234,14 @@ impl Node {
             Message::Claim {
                 record, is_whole, ..
             } => {
-                let id = record.group;
+                let index = self
+                    .groups
+                    .iter()
+                    .position(|it| it.watched.group.id == record.group);
+                let exact =
+                    index.filter(|&index| is_whole && self.groups[index].differs_from(&record));
                 self.hear(record);
-                let index = self.groups.iter().position(|it| it.watched.group.id == id);
-                if let Some(index) = index.filter(|_| is_whole) {
+                if let Some(index) = exact {
                     self.groups[index].differences = PATIENCE;
                     self.compare_group(index);
                 }
@@ -331,9 +344,9 @@ impl Node {
                 FindingKind::Mismatch => {
                     group.differences += 1;
                     group.has_news = true;
-                    if group.differences == 1
-                        && let Some(site) = finding.sites.iter().find(|site| site.record != 0)
-                    {
+                    let is_first = group.differences == 1;
+                    // A site stands for all the ranks of its side, which may be this rank's.
+                    for site in finding.sites.iter().filter(|it| is_first && it.record != 0) {
                         let peer = &records[site.record];
                         self.send_claim(peer.job_rank(peer.rank), records[0].clone(), true);
                     }
