@@ -43,7 +43,8 @@ fn a_link_that_breaks_within_a_get_gives_an_error_and_poison() -> Result<()> {
             Disconnected,
             &["destination is undefined", "broken"],
         );
-        assert_eq!(a.read()[512..], [POISON; 512]);
+        // A query can see the failure before the mock has discarded the batch behind it.
+        eventually(|| a.read()[512..] == [POISON; 512]);
         assert_fails(near.notify(b"done"), Disconnected, &["broken"]);
         assert_fails(far.notification(TIMEOUT), Disconnected, &[]);
     }
@@ -108,7 +109,7 @@ fn a_missed_deadline_fails_the_link_and_discards_the_work() -> Result<()> {
         assert_fails(outcome, ErrorKind::Timeout, &["undefined"]);
         assert_fails(near.close(), ErrorKind::Timeout, &[]);
         drop(gate);
-        assert_eq!(a.read(), [POISON; 64]);
+        eventually(|| a.read() == [POISON; 64]);
     }
     Ok(())
 }
