@@ -152,7 +152,7 @@ fn declare_kernel(
     host: Out<*mut c_void>,
 ) -> Result {
     let stream = Stream::current(stream)?;
-    if stream.capture().is_some() {
+    if stream.is_capturing() {
         return Err(Fail::invalid(
             "a graph cannot replay work that the caller does itself; use hcclMockLaunchKernel",
         ));

@@ -326,7 +326,7 @@ fn uneven(
         gaps::require_a_peer(communicator, &send, &recv)?;
     }
     if call.kind == Kind::AlltoAllV {
-        communicator.gather_counts(stream.capture().is_some())?;
+        communicator.gather_counts(stream.is_capturing())?;
         gaps::apply(communicator, &stream, call, &send, &recv)?;
     }
     let routes: Arc<[_]> = sends

@@ -85,6 +85,6 @@ fn end() -> Result {
     }
     streams
         .iter()
-        .filter(|stream| stream.capture().is_none())
+        .filter(|stream| !stream.is_capturing())
         .try_for_each(|stream| stream.synchronize(None).map_err(runtime))
 }

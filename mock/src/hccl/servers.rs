@@ -122,8 +122,8 @@ fn ranks_by_layer(comm: HcclComm, layer: u32, ranks: Out<*mut u32>, count: Out<u
     count.put(own_server.len() as u32)
 }
 
-/// Gives only the start of a link, up to its protocol. Between the meshes of an A2 server, HCCL goes by the ranks where
-/// it means the cards.
+/// Gives only the start of a link, up to its protocol. Between the meshes of an A2 server, HCCL
+/// goes by the ranks where it means the cards.
 fn links(
     comm: HcclComm,
     layer: u32,

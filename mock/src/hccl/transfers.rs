@@ -92,7 +92,7 @@ fn batch(items: In<HcclSendRecvItem>, count: u32, comm: HcclComm, stream: aclrtS
     }
     require_own_pairs(&batch, communicator.comm.rank)?;
     if batch.is_empty() {
-        if count > 0 && stream.capture().is_some() {
+        if count > 0 && stream.is_capturing() {
             communicator.comm.note_empty_captured_batch();
         }
         return Ok(());

@@ -106,7 +106,7 @@ pub(super) fn find(
             "its init enabled peer access by logical id, which left out the card of rank {peer}"
         ));
     }
-    if !communicator.auto_magic && stream.capture().is_some() {
+    if !communicator.auto_magic && stream.is_capturing() {
         return hazard("without isEnableAutoMagicNum, a graph's replay reads stale data");
     }
     let a3 = communicator.has(flag::A3);

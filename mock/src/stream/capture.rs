@@ -142,7 +142,7 @@ pub(super) fn abandon(stream: &Stream) {
 
 impl Capture {
     pub(crate) fn begin(stream: &Arc<Stream>, mode: aclmdlRICaptureMode) -> Result {
-        if stream.capture().is_some() {
+        if stream.is_capturing() {
             return Err(Fail::new(
                 ACL_ERROR_RT_STREAM_CAPTURED,
                 format!("{stream} is already capturing"),

@@ -44,7 +44,7 @@ impl Value {
     }
 
     pub(crate) fn queue_write(self, stream: &Arc<Stream>) -> Result {
-        if stream.capture().is_some() {
+        if stream.is_capturing() {
             return stream.submit(Task::WriteValue(self));
         }
         let position = stream.enqueue(Task::WriteValue(self))?;

@@ -62,7 +62,7 @@ impl StreamArg {
     }
 
     pub(super) fn is_capturing(&self) -> bool {
-        self.stream.capture().is_some()
+        self.stream.is_capturing()
     }
 
     pub(super) fn id(&self) -> u32 {

@@ -183,7 +183,6 @@ pub(super) struct Connect {
 
 impl Connect {
     /// `None` if `op` has all its connections.
-    #[inline]
     pub(super) fn needed_by(op: &Op, is_captured: bool) -> Result<Option<Self>> {
         let comm = &op.comm;
         let Some(options) = comm.options.connect.filter(|_| comm.size > 1) else {
@@ -193,21 +192,6 @@ impl Connect {
             Action::Collective(it) => Some(it.connection),
             _ => None,
         };
-        let is_connected = |connection: &Connection| comm.connected.has(connection);
-        if !is_captured && collective.as_ref().is_some_and(is_connected) {
-            return Ok(None);
-        }
-        Self::of_missing(op, collective, options, is_captured)
-    }
-
-    #[inline(never)]
-    fn of_missing(
-        op: &Op,
-        collective: Option<Connection>,
-        options: ConnectOptions,
-        is_captured: bool,
-    ) -> Result<Option<Self>> {
-        let comm = &op.comm;
         let remote = op.transfers().iter().filter(|it| it.call.root != comm.rank);
         let mut connections: Vec<_> = collective
             .into_iter()
